@@ -1,0 +1,60 @@
+"""Announcements, warnings and progress, all on standard error."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
+log = logging.getLogger("pgcidl")
+Advance = Callable[[int], None]
+
+_LOG_FILE_INTERVAL_S = 15
+_RATE_WINDOW_S = 3600  # one end-to-end step can take minutes
+
+
+class Warnings(list[str]):
+    """Warnings shown as they arise, and kept for `run.json` and the report."""
+
+    def add(self, message: str) -> None:
+        if message not in self:
+            self.append(message)
+            log.warning(message)
+
+
+@contextmanager
+def progress(description: str, total: int) -> Iterator[Advance]:
+    """A bar with the time remaining on a terminal; a line now and then in a log file."""
+    console = Console(stderr=True)
+    if not console.is_terminal:
+        yield _logged_progress(description, total)
+        return
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn()
+    with Progress(
+        *columns,
+        TimeRemainingColumn(elapsed_when_finished=True),
+        console=console,
+        speed_estimate_period=_RATE_WINDOW_S,
+        redirect_stdout=False,
+    ) as bar:
+        task = bar.add_task(description, total=total)
+        yield lambda amount: bar.advance(task, amount)
+
+
+def _logged_progress(description: str, total: int) -> Advance:
+    started = last_line = time.monotonic()
+    done = 0
+
+    def advance(amount: int) -> None:
+        nonlocal done, last_line
+        done += amount
+        now = time.monotonic()
+        if done and now - last_line >= _LOG_FILE_INTERVAL_S:
+            last_line = now
+            remaining = timedelta(seconds=round((now - started) * (total - done) / done))
+            log.info(f"{description}: {done / total:.0%}, {remaining} remaining")
+
+    return advance

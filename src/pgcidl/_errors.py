@@ -1,0 +1,17 @@
+"""Errors that the user can mend. Each message names the thing, the cause and the remedy."""
+
+
+class PgcidlError(Exception):
+    """Bad input or usage: the job cannot be done as asked."""
+
+
+class SlideError(PgcidlError):
+    """One slide cannot be used; the others can. `status` is its short code in the output."""
+
+    def __init__(self, status: str, message: str) -> None:
+        super().__init__(status, message)
+        self.status = status
+        self.message = message
+
+    def __str__(self) -> str:
+        return self.message

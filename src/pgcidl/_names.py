@@ -1,0 +1,51 @@
+"""How slide ids relate to file names, to each other, and to safe output names."""
+
+import re
+import unicodedata
+from collections.abc import Iterable
+from urllib.parse import unquote
+
+FEATURE_SUFFIX = ".h5"
+READABLE_SUFFIXES = (
+    *(".ome.tiff", ".ome.tif", ".tiff", ".tif", ".btf", ".tf8"),
+    *(".svs", ".ndpi", ".mrxs", ".scn", ".bif", ".czi", ".svslide", ".avs"),
+)
+# Slides that get a row which says so, where other files are passed over as clutter.
+UNSUPPORTED_SUFFIXES = (".dcm", ".vms", ".vmu", ".vsi", ".isyntax", ".qptiff", ".kfb", ".sdpc")
+SLIDE_SUFFIXES = READABLE_SUFFIXES + UNSUPPORTED_SUFFIXES
+
+_UNSAFE_IN_A_FILE_NAME = re.compile(r'[\x00-\x1f/\\:*?"<>|%]|^\.|[. ]$')
+
+
+def without_suffix(name: str) -> str:
+    """Drop a known extension only: ids such as TCGA's have dots of their own."""
+    for suffix in (*SLIDE_SUFFIXES, FEATURE_SUFFIX):
+        if name.lower().endswith(suffix) and len(name) > len(suffix):
+            return name[: -len(suffix)]
+    return name
+
+
+def is_feature_file(name: str) -> bool:
+    return name.lower().endswith(FEATURE_SUFFIX)
+
+
+def slide_id_of(file_name: str) -> str:
+    stem = without_suffix(file_name)
+    return unquote(stem) if is_feature_file(file_name) else stem
+
+
+def safe_name(slide_id: str) -> str:
+    """One path component for any id, by percent-encoding what a file system would interpret."""
+    return _UNSAFE_IN_A_FILE_NAME.sub(lambda found: f"%{ord(found[0]):02X}", slide_id)
+
+
+def spelling_key(text: str) -> str:
+    """Equal for texts that differ only in letter case, spacing or Unicode composition."""
+    return " ".join(unicodedata.normalize("NFC", text).casefold().split())
+
+
+def some_of(names: Iterable[str], limit: int = 8) -> str:
+    """The first few names, and a count of the rest, for a message."""
+    listed = list(names)
+    rest = f" and {len(listed) - limit} more" if len(listed) > limit else ""
+    return ", ".join(listed[:limit]) + rest

@@ -1,0 +1,1 @@
+"""Private. Parse, call one workflow, print."""

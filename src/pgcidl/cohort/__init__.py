@@ -1,0 +1,1 @@
+"""Private. Input files, label tables and splits."""

@@ -1,0 +1,1 @@
+"""Private. Tiles to vectors."""

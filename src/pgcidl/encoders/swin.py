@@ -1,0 +1,106 @@
+"""Swin-T (Liu et al., ICCV 2021) with Microsoft's ImageNet-1k weights, on small tiles.
+
+The weights were trained at 224 px with window 7. A smaller tile gets a window the size of its
+last feature map, so 3 at 96 px, and keeps the position biases of the offsets that still occur.
+"""
+
+from __future__ import annotations
+
+import math
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from pgcidl._errors import PgcidlError
+from pgcidl._units import Microns, TilePx, Tiling
+from pgcidl.encoders.hub import weights_file
+from pgcidl.encoders.spec import EncoderSpec
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+REPOSITORY = "microsoft/swin-tiny-patch4-window7-224"
+_STRIDE_PX = 32
+_TRAINED_WINDOW = 7
+
+# Applied in order, to turn a `transformers` key into timm's.
+_RENAMES = (
+    ("swin.embeddings.patch_embeddings.projection", "patch_embed.proj"),
+    ("swin.embeddings.norm", "patch_embed.norm"),
+    ("swin.layernorm", "norm"),
+    ("swin.encoder.", ""),
+    ("layernorm_before", "norm1"),
+    ("layernorm_after", "norm2"),
+    ("attention.self.query", "attn.qkv"),
+    ("attention.self", "attn"),
+    ("attention.output.dense", "attn.proj"),
+    ("intermediate.dense", "mlp.fc1"),
+    ("output.dense", "mlp.fc2"),
+    # timm merges patches at the start of a stage, `transformers` at the end of the one before.
+    *((f"layers.{stage}.downsample", f"layers.{stage + 1}.downsample") for stage in (2, 1, 0)),
+)
+_NOT_COPIED = ("classifier.", "relative_position_index", ".key.", ".value.")
+
+
+def convert_weights(source: dict[str, Tensor], window: int) -> dict[str, Tensor]:
+    """A `transformers` checkpoint as timm's state dict, for the given window."""
+    import torch
+
+    converted = {}
+    for key, tensor in source.items():
+        if any(part in key for part in _NOT_COPIED):
+            continue
+        if ".query." in key:
+            parts = ("query", "key", "value")
+            tensor = torch.cat([source[key.replace("query", part)] for part in parts])
+        elif key.endswith("relative_position_bias_table"):
+            tensor = _crop_bias_table(tensor, window)
+        for old, new in _RENAMES:
+            key = key.replace(old, new)
+        converted[key] = tensor
+    return converted
+
+
+def _crop_bias_table(table: Tensor, window: int) -> Tensor:
+    """The centre of the grid of offsets: ((2w − 1)², heads) for a smaller w."""
+    side = math.isqrt(len(table))
+    centre = slice(side // 2 - window + 1, side // 2 + window)
+    return table.reshape(side, side, -1)[centre, centre].flatten(0, 1)
+
+
+def _window(tile_px: TilePx) -> int:
+    if tile_px % _STRIDE_PX or tile_px < 2 * _STRIDE_PX:
+        raise PgcidlError(
+            f"Swin cannot take tiles of {tile_px} px. Set --tile-px to a multiple of "
+            f"{_STRIDE_PX}, from {2 * _STRIDE_PX} up."
+        )
+    return min(_TRAINED_WINDOW, tile_px // _STRIDE_PX)
+
+
+def _build(tile_px: TilePx) -> nn.Module:
+    import timm
+
+    return timm.create_model(
+        "swin_tiny_patch4_window7_224",
+        img_size=tile_px,
+        window_size=_window(tile_px),
+        num_classes=0,
+    )
+
+
+def _pretrained(tile_px: TilePx, folder: Path | None) -> nn.Module:
+    from safetensors.torch import load_file
+
+    network = _build(tile_px)
+    weights = load_file(weights_file(REPOSITORY, folder))
+    network.load_state_dict(convert_weights(weights, _window(tile_px)))
+    return network
+
+
+SWIN_TINY = EncoderSpec(
+    name="swin-tiny",
+    tiling=Tiling(Microns(96.0), TilePx(96)),
+    mean=(0.485, 0.456, 0.406),
+    std=(0.229, 0.224, 0.225),
+    build=_build,
+    pretrained=_pretrained,
+)

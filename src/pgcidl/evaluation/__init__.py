@@ -1,0 +1,1 @@
+"""Private. Predictions, their metrics and intervals."""

@@ -1,0 +1,1 @@
+"""Private. Encoding slides, and the files that hold the result."""

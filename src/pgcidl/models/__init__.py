@@ -1,0 +1,1 @@
+"""Private. A bag of vectors to a slide output. Knows only tensors."""

@@ -1,0 +1,1 @@
+"""Private. PG-CIDL: grouping, effects, and the model that joins them."""

@@ -1,0 +1,1 @@
+"""Private. Per-slide files, figures and the HTML report."""

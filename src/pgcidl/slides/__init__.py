@@ -1,0 +1,1 @@
+"""Private. Pixels, tissue and tile grids."""

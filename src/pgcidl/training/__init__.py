@@ -1,0 +1,1 @@
+"""Private. Fitting a model, and the folder that stores it."""
