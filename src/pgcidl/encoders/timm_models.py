@@ -37,7 +37,9 @@ def timm_spec(name: str) -> EncoderSpec:
         return timm.create_model(
             full_name,
             pretrained=weights is not None,
-            pretrained_cfg_overlay={"file": str(weights), "custom_load": False} if weights else None,
+            pretrained_cfg_overlay={"file": str(weights), "custom_load": False}
+            if weights
+            else None,
             num_classes=0,
             **size,  # type: ignore[arg-type]
         )

@@ -1,0 +1,129 @@
+"""What every slide model offers, so that training and reporting never ask for its name."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+FACTORS = ("tumour", "microenvironment", "background")
+
+
+@dataclass(frozen=True)
+class Task:
+    """D values a tile, C classes, and the index of the class that means no lesion."""
+
+    in_features: int
+    classes: int
+    normal_class: int | None = None
+
+
+@dataclass(frozen=True)
+class Bag:
+    """One slide: features (N, D), and where known each tile's (column, row) on its grid."""
+
+    features: Tensor
+    cells: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Grouping:
+    """Each tile's index into `FACTORS` (N,), and each factor's effect and weight (3,)."""
+
+    factors: Tensor
+    effects: Tensor
+    weights: Tensor
+
+
+@dataclass(frozen=True)
+class SlideOutput:
+    """A model's answer for one slide.
+
+    `logits` (C,); `vector`, the slide as the last layer saw it; `scores` (N, C), the heatmap for
+    each class. Where they exist, `bias` (C,) plus the sum of `contributions` (N, C) is `logits`.
+    """
+
+    logits: Tensor
+    vector: Tensor
+    scores: Tensor
+    bias: Tensor | None = None
+    contributions: Tensor | None = None
+    grouping: Grouping | None = None
+
+
+@dataclass(frozen=True)
+class Moment:
+    """Where training stands: the epoch from 0, their number, and the share of steps done."""
+
+    epoch: int
+    epochs: int
+    done: float
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """A model's training defaults. `schedule` gives the factor on both learning rates."""
+
+    epochs: int
+    optimiser: Callable[[list[dict[str, Any]]], torch.optim.Optimizer]
+    learning_rate: float
+    encoder_learning_rate: float = 1e-5
+    schedule: Callable[[Moment], float] = lambda moment: 1.0
+    max_gradient_norm: float | None = None
+    standardise: bool = True
+
+
+@dataclass(frozen=True)
+class NoOptions:
+    pass
+
+
+class SlideModel(nn.Module, ABC):
+    """Subclasses define `forward` and `recipe`, and override the rest where their method differs.
+
+    `Options` is a frozen dataclass whose defaults are text, numbers or tuples of numbers.
+    """
+
+    Options: ClassVar[type[Any]] = NoOptions
+    score_name: ClassVar[str] = "Evidence for {label}"
+    scores_are_signed: ClassVar[bool] = True
+    map_caveat: ClassVar[str] = ""  # what the report tells a reader before the maps
+
+    def __init__(self, task: Task, options: Any) -> None:
+        super().__init__()
+        self.task, self.options = task, options
+
+    @abstractmethod
+    def forward(self, features: Tensor, cells: Tensor | None = None) -> SlideOutput: ...
+
+    @classmethod
+    @abstractmethod
+    def recipe(cls, end_to_end: bool) -> Recipe: ...
+
+    def steps(self, labels: Sequence[int], rng: np.random.Generator) -> list[list[int]]:
+        """One epoch: for each optimiser step, which training slides it takes."""
+        return [[index] for index in rng.permutation(len(labels)).tolist()]
+
+    def loss(self, bags: Sequence[Bag], labels: Tensor, moment: Moment) -> Tensor:
+        """The scalar to minimise for one step's slides."""
+        logits = torch.stack([self(bag.features, bag.cells).logits for bag in bags])
+        return functional.cross_entropy(logits, labels)
+
+    def clip_groups(self) -> list[list[nn.Parameter]]:
+        """Sets of parameters whose gradient norms are clipped separately."""
+        return [list(self.parameters())]
+
+    def begin_next_stage(self, training_bags: Iterable[Bag]) -> bool:
+        """Called after a stage, with its best weights loaded. True asks for another stage."""
+        return False
+
+    def check_bag(self, features: Tensor) -> None:
+        width = self.task.in_features
+        if features.ndim != 2 or features.shape[1] != width or not len(features):
+            raise ValueError(
+                f"A bag must have shape (N, {width}) with N ≥ 1, not {tuple(features.shape)}."
+            )

@@ -1,0 +1,30 @@
+"""Mean pooling."""
+
+import torch
+from torch import Tensor, nn
+
+from pgcidl.models.contract import NoOptions, Recipe, SlideModel, SlideOutput, Task
+
+
+class MeanPooling(SlideModel):
+    """logits = f(mean of all z), with one linear layer f: PG-CIDL without its three steps."""
+
+    def __init__(self, task: Task, options: NoOptions) -> None:
+        super().__init__(task, options)
+        self.classifier = nn.Linear(task.in_features, task.classes)
+
+    def forward(self, features: Tensor, cells: Tensor | None = None) -> SlideOutput:
+        self.check_bag(features)
+        vector = features.mean(0)
+        scores = features @ self.classifier.weight.T
+        return SlideOutput(
+            logits=self.classifier(vector),
+            vector=vector,
+            scores=scores,
+            bias=self.classifier.bias,
+            contributions=scores / len(features),
+        )
+
+    @classmethod
+    def recipe(cls, end_to_end: bool) -> Recipe:
+        return Recipe(epochs=20, optimiser=torch.optim.AdamW, learning_rate=1e-3)

@@ -1,0 +1,75 @@
+"""Step 1: k-means within one slide, under a positive semi-definite metric."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+GROUPS = 3
+_MAX_ITERATIONS = 100
+# Equal tiles can be projected to points that differ by float32 rounding; that is no structure.
+_ROUNDING = 1e-5
+
+
+class LearnedMetric(nn.Module):
+    """z -> Az, so that ‖Aa − Ab‖ is the distance under W = AᵀA: (..., D) -> (..., r).
+
+    A is used at unit Frobenius norm. Otherwise scaling it up would lower the loss for ever.
+    """
+
+    def __init__(self, in_features: int, rank: int) -> None:
+        super().__init__()
+        self.matrix = nn.Parameter(torch.randn(rank, in_features) / in_features**0.5)
+
+    def forward(self, vectors: Tensor) -> Tensor:
+        return vectors @ (self.matrix / self.matrix.norm()).to(vectors.dtype).T
+
+
+class EuclideanMetric(nn.Module):
+    """The ablation: A is the identity, at the same unit norm."""
+
+    def forward(self, vectors: Tensor) -> Tensor:
+        return vectors / vectors.shape[-1] ** 0.5
+
+
+@torch.no_grad()
+def k_means(points: Tensor) -> Tensor:
+    """Each point's group, whatever the order of the points: (N, r) -> (N,).
+
+    Lloyd's iterations, started from equal cuts of the range along the first principal axis.
+    A group that is empty stays empty.
+    """
+    # In float64 the order of summation is too slight to move a point across a boundary.
+    points = points.double()
+    centred = points - points.mean(0)
+    # Written so that values that are not finite end here too, and show in the logits.
+    if not centred.abs().max() > _ROUNDING * points.abs().max():
+        return points.new_zeros(len(points), dtype=torch.long)
+    groups = equal_cuts(centred @ _principal_axis(centred))
+    for _ in range(_MAX_ITERATIONS):
+        sums, counts = group_sums(centred, groups)
+        centres = sums / counts.clamp(min=1)[:, None]
+        # ‖p − c‖² without ‖p‖², which is the same for every centre.
+        offsets = centres.square().sum(1).masked_fill(counts == 0, torch.inf)
+        nearest = torch.addmm(offsets, centred, centres.T, alpha=-2).min(1).indices
+        if torch.equal(nearest, groups):
+            break
+        groups = nearest
+    return groups
+
+
+def equal_cuts(values: Tensor) -> Tensor:
+    """Which third of their range each value is in: (N,) -> (N,)."""
+    low, high = values.aminmax()
+    return ((values - low) / (high - low) * GROUPS).long().clamp(max=GROUPS - 1)
+
+
+def group_sums(vectors: Tensor, groups: Tensor) -> tuple[Tensor, Tensor]:
+    """(N, D), (N,) -> sums (K, D), counts (K,). A product, as scattering varies on a GPU."""
+    members = functional.one_hot(groups, GROUPS).to(vectors.dtype)
+    return members.T @ vectors, members.sum(0)
+
+
+def _principal_axis(centred: Tensor) -> Tensor:
+    axis = torch.linalg.eigh(centred.T @ centred).eigenvectors[:, -1]
+    # The solver may return either sign, and that would number the groups the other way round.
+    return axis * axis[axis.abs().argmax()].sign()

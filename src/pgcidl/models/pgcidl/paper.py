@@ -1,0 +1,159 @@
+"""PG-CIDL as published."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from pgcidl.models.contract import Bag, Grouping, Moment, Recipe, SlideModel, SlideOutput, Task
+from pgcidl.models.options import require
+from pgcidl.models.pgcidl import effects
+from pgcidl.models.pgcidl.grouping import (
+    GROUPS,
+    EuclideanMetric,
+    LearnedMetric,
+    group_sums,
+    k_means,
+)
+
+
+@dataclass(frozen=True)
+class PaperOptions:
+    grouping: str = "learned"
+    rank: int = 64
+    effect: str = "kl"
+    weighting: str = "effect"
+    fixed_weights: tuple[float, ...] = (0.6, 0.3, 0.1)
+    gamma: float = 0.1
+
+    def __post_init__(self) -> None:
+        require(self.grouping in ("learned", "euclidean"), "grouping", "learned or euclidean")
+        require(self.rank > 0, "rank", "at least 1")
+        names = ", ".join(effects.DIVERGENCES)
+        require(self.effect in effects.DIVERGENCES, "effect", f"one of {names}")
+        require(self.weighting in ("effect", "fixed"), "weighting", "effect or fixed")
+        weights = self.fixed_weights
+        require(
+            len(weights) == GROUPS and math.inf > weights[0] >= weights[1] >= weights[2] > 0,
+            "fixed_weights",
+            "three positive numbers in falling order, such as 0.6,0.3,0.1",
+        )
+        require(
+            self.weighting == "fixed" or weights == PaperOptions.fixed_weights,
+            "weighting",
+            "fixed for fixed_weights to be used",
+        )
+        require(0 <= self.gamma < math.inf, "gamma", "0 or more")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PaperOutput(SlideOutput):
+    """`separation` is d_W(mean of the tumour group, mean of all other tiles)."""
+
+    separation: Tensor
+
+
+class PaperPgcidl(SlideModel):
+    """Li, Bozorgtabar, Ping, Huang and Qin, "Positive Semi-definite Latent Factor
+    Grouping-Boosted Cluster-reasoning Instance Disentangled Learning for WSI Representation".
+
+    1. Group the tiles by k-means under d_W(a, b) = ‖A(a − b)‖.
+    2. D_k = KL(f(mean of all z) ‖ f(mean of the z outside group k)), and w_k = D_k / Σ D.
+    3. Predict f((1/N) Σ_k w_k Σ_{i∈k} z_i), with the same linear layer f.
+
+    The loss is cross-entropy − γ · separation. docs/method.md lists the choices that the paper
+    leaves open, and where training departs from it.
+    """
+
+    Options = PaperOptions
+    options: PaperOptions
+    map_caveat = (
+        "“Tumour” here is the group of tiles whose removal changes the prediction most. Every "
+        "slide has such a group, a normal slide too, and a large group is favoured whatever it "
+        "holds. The map shows how this model decided; it is not an outline of the lesion."
+    )
+
+    def __init__(self, task: Task, options: PaperOptions) -> None:
+        super().__init__(task, options)
+        self.classifier = nn.Linear(task.in_features, task.classes)
+        rank = max(1, min(options.rank, task.in_features - 1))
+        learned = options.grouping == "learned"
+        self.metric = LearnedMetric(task.in_features, rank) if learned else EuclideanMetric()
+
+    def forward(self, features: Tensor, cells: Tensor | None = None) -> PaperOutput:
+        self.check_bag(features)
+        # Effects are small differences of probabilities, which half precision would round away.
+        with torch.autocast(features.device.type, enabled=False):
+            return self._reason(features.to(torch.promote_types(features.dtype, torch.float32)))
+
+    def _reason(self, features: Tensor) -> PaperOutput:
+        with torch.no_grad():
+            groups = k_means(self.metric(features))
+        sums, counts = (total.double() for total in group_sums(features, groups))
+        effect = self._effects(sums, counts)
+        order = effects.by_falling_effect(effect, counts > 0)
+        # From here on, row k belongs to factor k.
+        sums, counts, effect = sums[order], counts[order], effect[order]
+        factors = order.argsort()[groups]
+        weights = self._weights(effect, counts > 0)
+        vector = weights @ sums / len(features)
+
+        dtype = features.dtype
+        scores = features @ self.classifier.weight.to(dtype).T
+        return PaperOutput(
+            logits=self._logits(vector).to(dtype),
+            vector=vector.to(dtype),
+            scores=scores,
+            bias=self.classifier.bias,
+            contributions=scores * (weights[factors, None] / len(features)).to(dtype),
+            grouping=Grouping(factors, effect, weights),
+            separation=self._separation(sums, counts).to(dtype),
+        )
+
+    def _logits(self, vectors: Tensor) -> Tensor:
+        return vectors @ self.classifier.weight.double().T + self.classifier.bias.double()
+
+    def _effects(self, sums: Tensor, counts: Tensor) -> Tensor:
+        whole = self._logits(sums.sum(0) / counts.sum()).log_softmax(-1)
+        without = self._logits(effects.leave_one_out_means(sums, counts)).log_softmax(-1)
+        return effects.DIVERGENCES[self.options.effect](whole, without).clamp(min=0) * (counts > 0)
+
+    def _weights(self, effect: Tensor, occupied: Tensor) -> Tensor:
+        if self.options.weighting == "fixed":
+            effect = effect.new_tensor(self.options.fixed_weights) * occupied
+        return effects.normalised(effect, occupied)
+
+    def _separation(self, sums: Tensor, counts: Tensor) -> Tensor:
+        gap = sums[0] / counts[0] - effects.leave_one_out_means(sums, counts)[0]
+        has_other_tiles = counts[1] > 0
+        return self.metric(gap).norm() * has_other_tiles
+
+    def loss(self, bags: Sequence[Bag], labels: Tensor, moment: Moment) -> Tensor:
+        outputs = [self(bag.features) for bag in bags]
+        logits = torch.stack([output.logits for output in outputs])
+        separation = torch.stack([output.separation for output in outputs]).mean()
+        return functional.cross_entropy(logits, labels) - self.options.gamma * separation
+
+    @classmethod
+    def recipe(cls, end_to_end: bool) -> Recipe:
+        if end_to_end:
+            return Recipe(
+                epochs=100,
+                optimiser=torch.optim.RMSprop,
+                learning_rate=1e-5,
+                encoder_learning_rate=1e-5,
+                schedule=_paper_schedule,
+                standardise=False,
+            )
+        return Recipe(
+            epochs=20, optimiser=torch.optim.AdamW, learning_rate=1e-3, max_gradient_norm=5.0
+        )
+
+
+def _paper_schedule(moment: Moment) -> float:
+    """Full rate for the first half of the epochs, half for a quarter, then a tenth."""
+    share = moment.epoch / moment.epochs
+    return 1.0 if share < 0.5 else 0.5 if share < 0.75 else 0.1

@@ -1,0 +1,49 @@
+"""Models by name."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from pgcidl._errors import PgcidlError
+from pgcidl.models.abmil import Abmil
+from pgcidl.models.contract import SlideModel, Task
+from pgcidl.models.mean import MeanPooling
+from pgcidl.models.options import parse_options
+from pgcidl.models.pgcidl.paper import PaperPgcidl
+
+MODELS: dict[str, type[SlideModel]] = {
+    "pgcidl-paper": PaperPgcidl,
+    "abmil": Abmil,
+    "mean": MeanPooling,
+}
+# An alias may come to stand for a newer model, so runs record the full name.
+ALIASES = {"pgcidl": "pgcidl-paper"}
+
+
+def list_models() -> list[str]:
+    """The names that `create_model` and `--model` accept."""
+    return [*ALIASES, *MODELS]
+
+
+def create_model(
+    name: str, in_features: int, classes: int, *, options: Mapping[str, object] | None = None
+) -> SlideModel:
+    """An untrained `nn.Module`. Called on (N, in_features), its result has `.logits` (classes,)."""
+    if in_features < 1 or classes < 2:
+        raise PgcidlError("A model needs at least one feature and two classes.")
+    return build_model(name, Task(in_features, classes), options or {})
+
+
+def build_model(name: str, task: Task, options: Mapping[str, object]) -> SlideModel:
+    return MODELS[full_name(name)](task, model_options(name, options))
+
+
+def model_options(name: str, given: Mapping[str, object]) -> Any:
+    return parse_options(MODELS[full_name(name)].Options(), given, name)
+
+
+def full_name(name: str) -> str:
+    if name not in list_models():
+        raise PgcidlError(
+            f"There is no model named {name!r}. Choose from: {', '.join(list_models())}."
+        )
+    return ALIASES.get(name, name)
