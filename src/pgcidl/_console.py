@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 log = logging.getLogger("pgcidl")
-Advance = Callable[[int], None]
+Advance = Callable[[float], None]
 
 _LOG_FILE_INTERVAL_S = 15
 _RATE_WINDOW_S = 3600  # one end-to-end step can take minutes
@@ -19,17 +19,22 @@ _RATE_WINDOW_S = 3600  # one end-to-end step can take minutes
 class Warnings(list[str]):
     """Warnings shown as they arise, and kept for `run.json` and the report."""
 
+    def __init__(self, *, shown: bool = True) -> None:
+        super().__init__()
+        self.shown = shown
+
     def add(self, message: str) -> None:
         if message not in self:
             self.append(message)
-            log.warning(message)
+            if self.shown:
+                log.warning(message)
 
 
 @contextmanager
 def progress(description: str, total: int) -> Iterator[Advance]:
     """A bar with the time remaining on a terminal; a line now and then in a log file."""
     console = Console(stderr=True)
-    if not console.is_terminal:
+    if not console.is_terminal or not total:
         yield _logged_progress(description, total)
         return
     columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn()
@@ -46,15 +51,15 @@ def progress(description: str, total: int) -> Iterator[Advance]:
 
 def _logged_progress(description: str, total: int) -> Advance:
     started = last_line = time.monotonic()
-    done = 0
+    done = 0.0
 
-    def advance(amount: int) -> None:
+    def advance(amount: float) -> None:
         nonlocal done, last_line
         done += amount
         now = time.monotonic()
         if done and now - last_line >= _LOG_FILE_INTERVAL_S:
             last_line = now
-            remaining = timedelta(seconds=round((now - started) * (total - done) / done))
+            remaining = timedelta(seconds=round((now - started) * max(0, total - done) / done))
             log.info(f"{description}: {done / total:.0%}, {remaining} remaining")
 
     return advance

@@ -44,8 +44,8 @@ def spelling_key(text: str) -> str:
     return " ".join(unicodedata.normalize("NFC", text).casefold().split())
 
 
-def some_of(names: Iterable[str], limit: int = 8) -> str:
+def some_of(names: Iterable[str], limit: int = 8, separator: str = ", ") -> str:
     """The first few names, and a count of the rest, for a message."""
     listed = list(names)
     rest = f" and {len(listed) - limit} more" if len(listed) > limit else ""
-    return ", ".join(listed[:limit]) + rest
+    return separator.join(listed[:limit]) + rest

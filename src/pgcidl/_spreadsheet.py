@@ -1,0 +1,36 @@
+"""CSV output in which a user's text cannot become a spreadsheet formula."""
+
+import csv
+import io
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from pgcidl._atomic import write_text
+
+# A plain number or a lone sign is harmless, and is a common label. Text that already starts with
+# apostrophes gets one more, so that reading it back is unambiguous.
+_FORMULA = re.compile(r"(?![+-][\d.]*\Z)'*[=+\-@\t\r]")
+
+
+def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(header)
+    writer.writerows([_as_text(cell) for cell in row] for row in rows)
+    write_text(path, text.getvalue())
+
+
+def read_csv(path: Path) -> list[dict[str, str]]:
+    """The rows of a file from `write_csv`, with each text as it was given."""
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        rows = csv.DictReader(file, restval="")
+        return [{name: _as_given(str(cell)) for name, cell in row.items()} for row in rows]
+
+
+def _as_text(cell: object) -> object:
+    return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell
+
+
+def _as_given(cell: str) -> str:
+    return cell[1:] if cell.startswith("'") and _FORMULA.match(cell[1:]) else cell
