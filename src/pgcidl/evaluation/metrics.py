@@ -1,0 +1,68 @@
+"""Classification metrics for many resamples at once.
+
+`counts` is (R, N): how often each of N slides occurs in each of R resamples. `truth` is (N,) class
+indices and `probabilities` is (N, C). Each metric returns (R,), with NaN where it is undefined.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import NDArray
+
+Values = NDArray[np.float64]
+Indices = NDArray[np.int64]
+Metric = Callable[[Values, Indices, Values], Values]
+
+
+def binary_auc(counts: Values, positive: NDArray[np.bool_], scores: Values) -> Values:
+    """The chance that a positive outranks a negative, a tie counting half."""
+    order = np.argsort(scores)
+    starts = np.unique(scores[order], return_index=True)[1]
+    positives = np.add.reduceat((counts * positive)[:, order], starts, axis=1)
+    negatives = np.add.reduceat((counts * ~positive)[:, order], starts, axis=1)
+    outranked = negatives.cumsum(1) - negatives / 2
+    return _ratio((positives * outranked).sum(1), positives.sum(1) * negatives.sum(1))
+
+
+def class_auc(index: int) -> Metric:
+    """One class against the rest."""
+    return lambda counts, truth, scores: binary_auc(counts, truth == index, scores[:, index])
+
+
+def macro_auc(counts: Values, truth: Indices, probabilities: Values) -> Values:
+    classes = range(probabilities.shape[1])
+    return np.mean([class_auc(index)(counts, truth, probabilities) for index in classes], axis=0)
+
+
+def micro_auc(counts: Values, truth: Indices, probabilities: Values) -> Values:
+    """Over all pairs of a slide and a class. Undefined for one class: it would rank nothing."""
+    classes = probabilities.shape[1]
+    is_class = truth[:, None] == np.arange(classes)
+    auc = binary_auc(counts.repeat(classes, axis=1), is_class.ravel(), probabilities.ravel())
+    return np.where((counts @ is_class > 0).sum(1) > 1, auc, np.nan)
+
+
+def accuracy(counts: Values, truth: Indices, probabilities: Values) -> Values:
+    return counts @ (probabilities.argmax(1) == truth) / counts.sum(1)
+
+
+def weighted_f1(counts: Values, truth: Indices, probabilities: Values) -> Values:
+    """Each class's F1, weighted by its number of slides."""
+    classes = np.arange(probabilities.shape[1])
+    actual, predicted = truth[:, None] == classes, probabilities.argmax(1)[:, None] == classes
+    support = counts @ actual
+    f1 = _ratio(2 * counts @ (actual & predicted), support + counts @ predicted)
+    return np.nansum(f1 * support, axis=1) / support.sum(1)
+
+
+def _ratio(numerator: Values, denominator: Values) -> Values:
+    undefined = np.full_like(numerator, np.nan)
+    return np.divide(numerator, denominator, out=undefined, where=denominator > 0)
+
+
+METRICS: dict[str, Metric] = {
+    "auc": macro_auc,
+    "accuracy": accuracy,
+    "weighted_f1": weighted_f1,
+    "auc_micro": micro_auc,
+}

@@ -1,0 +1,109 @@
+"""The content of `metrics.json`."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from pgcidl._names import some_of
+from pgcidl.evaluation.intervals import estimate
+from pgcidl.evaluation.metrics import METRICS, Indices, Metric, Values, class_auc
+from pgcidl.evaluation.predictions import OK, Prediction
+
+FORMAT = 1
+METRICS_FILE = "metrics.json"
+_FEW_PATIENTS = 20
+
+
+def summarise(predictions: Sequence[Prediction], classes: list[str]) -> dict[str, Any]:
+    """Metrics of the slides that have both a prediction and a label among `classes`."""
+    rows = scored(predictions, classes)
+    truth, probabilities = as_arrays(rows, classes)
+    confusion = np.zeros((len(classes), len(classes)), int)
+    np.add.at(confusion, (truth, probabilities.argmax(1)), 1)
+    per_class = {name: class_auc(index) for index, name in enumerate(classes)}
+    summary = {
+        "level": "slide",
+        **_block(rows, classes),
+        "classes": classes,
+        "auc_by_class": _estimates(per_class, rows, classes),
+        "confusion": confusion.tolist(),
+        "folds": _blocks_by("fold", rows, classes),
+        "sites": _blocks_by("site", rows, classes),
+        "n_failed": sum(row.status != OK for row in predictions),
+    }
+    return summary | {"warnings": _warnings(summary, predictions, rows, classes)}
+
+
+def scored(predictions: Sequence[Prediction], classes: list[str]) -> list[Prediction]:
+    return [row for row in predictions if row.status == OK and row.label in classes]
+
+
+def as_arrays(rows: Sequence[Prediction], classes: list[str]) -> tuple[Indices, Values]:
+    """True class indices (N,), and probabilities (N, C)."""
+    truth = np.array([classes.index(row.label) for row in rows], np.int64)
+    return truth, np.array([row.probabilities for row in rows]).reshape(len(rows), len(classes))
+
+
+def _patients(rows: Sequence[Prediction]) -> Indices:
+    keys = [
+        f"patient {row.patient_id}" if row.patient_id else f"slide {row.slide_id}" for row in rows
+    ]
+    return np.unique(keys, return_inverse=True)[1].astype(np.int64)
+
+
+def _estimates(
+    metrics: Mapping[str, Metric], rows: list[Prediction], classes: list[str]
+) -> dict[str, Any]:
+    return estimate(metrics, *as_arrays(rows, classes), _patients(rows))
+
+
+def _block(rows: list[Prediction], classes: list[str]) -> dict[str, Any]:
+    patients = len(set(_patients(rows).tolist()))
+    return {"n": len(rows), "n_patients": patients, **_estimates(METRICS, rows, classes)}
+
+
+def _blocks_by(column: str, rows: list[Prediction], classes: list[str]) -> dict[str, Any]:
+    groups = defaultdict(list)
+    for row in rows:
+        if name := getattr(row, column):
+            groups[name].append(row)
+    # Shorter names first puts fold 2 before fold 10.
+    names = sorted(groups, key=lambda name: (len(name) if name.isdigit() else 0, name))
+    return {name: _block(groups[name], classes) for name in names}
+
+
+def _warnings(
+    summary: dict[str, Any],
+    predictions: Sequence[Prediction],
+    rows: list[Prediction],
+    classes: list[str],
+) -> list[str]:
+    warnings = []
+    predicted = [row for row in predictions if row.status == OK]
+    if foreign := [row for row in predicted if row.label and row.label not in classes]:
+        warnings.append(
+            f"Slides with a label that the model was not trained on are left out of the metrics "
+            f"({len(foreign)}): {some_of(f'{row.slide_id} ({row.label})' for row in foreign)}."
+        )
+    if not rows:
+        return warnings
+    if unlabelled := [row.slide_id for row in predicted if not row.label]:
+        warnings.append(
+            f"Slides without a label are left out of the metrics ({len(unlabelled)}): "
+            f"{some_of(unlabelled)}."
+        )
+    if absent := [name for name in classes if all(row.label != name for row in rows)]:
+        warnings.append(f"No scored slide is {some_of(absent)}, so the AUC is undefined.")
+    if summary["n_patients"] < _FEW_PATIENTS:
+        warnings.append(
+            f"The metrics rest on only {summary['n_patients']} patients, so their intervals may "
+            "be too narrow."
+        )
+    if any((ci := summary[name]["ci"]) and ci[0] == ci[1] for name in METRICS):
+        warnings.append(
+            "An interval of zero width means that resampling these slides never changed the "
+            "score. It does not mean that new slides would score the same."
+        )
+    return warnings
