@@ -1,0 +1,20 @@
+"""What training records of each epoch."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Epoch:
+    """Stages and epochs count from 1. `kept` marks the epoch whose weights a stage ended with.
+
+    `train_loss` is the model's whole loss, and `val_loss` its cross-entropy alone.
+    `feature_norm` is the mean length of the encoder's vectors.
+    """
+
+    stage: int
+    epoch: int
+    train_loss: float
+    val_loss: float | None
+    val_accuracy: float | None
+    feature_norm: float
+    kept: bool = False

@@ -1,0 +1,116 @@
+"""`model/`: all that prediction needs, as JSON and safetensors. It names no slide and no path."""
+
+import dataclasses
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save
+from torch import nn
+
+from pgcidl._atomic import write_bytes
+from pgcidl._errors import PgcidlError
+from pgcidl._records import read_record, write_json
+from pgcidl._units import Tiling
+from pgcidl.encoders.encoder import Encoder
+from pgcidl.encoders.registry import find_encoder
+from pgcidl.encoders.spec import EncoderIdentity
+from pgcidl.models.classifier import Classifier
+from pgcidl.models.contract import Task
+from pgcidl.models.registry import build_model
+
+FORMAT = 1
+MODEL_FOLDER = "model"
+_CARD_FILE = "model.json"
+
+
+@dataclass(frozen=True)
+class ModelCard:
+    """`encoder` is the pretrained one. End to end, each member stores its own trained copy."""
+
+    model: str
+    options: dict[str, Any]
+    classes: list[str]
+    normal_class: str | None
+    encoder: EncoderIdentity
+    tiling: Tiling
+    end_to_end: bool
+    members: int
+    task: str = "classification"
+
+    def untrained_classifier(self) -> Classifier:
+        normal = None if self.normal_class is None else self.classes.index(self.normal_class)
+        task = Task(self.encoder.width, len(self.classes), normal)
+        return Classifier(build_model(self.model, task, self.options))
+
+
+@dataclass(frozen=True)
+class ModelFolder:
+    """One member, numbered from 0, for each fold."""
+
+    path: Path
+    card: ModelCard
+
+    @classmethod
+    def open(cls, run: Path) -> "ModelFolder":
+        """`run` is the output of `train`, or its `model` folder alone."""
+        for path in (run / MODEL_FOLDER, run):
+            if (path / _CARD_FILE).is_file():
+                return cls(path, read_record(path / _CARD_FILE, ModelCard, FORMAT))
+        raise PgcidlError(
+            f"{run} holds no finished model. Name the --out folder of `pgcidl train`; if that "
+            "command was interrupted, run it again to finish."
+        )
+
+    def save_card(self) -> None:
+        """Written after all members, so that a folder with a card is whole."""
+        write_json(self.path / _CARD_FILE, dataclasses.asdict(self.card), FORMAT)
+
+    def save_member(self, member: int, classifier: Classifier, encoder: Encoder | None) -> None:
+        if encoder is not None:
+            _save(self._file("encoder", member), encoder.network)
+        _save(self._file("head", member), classifier)
+
+    def has_member(self, member: int) -> bool:
+        return self._file("head", member).is_file()
+
+    def files(self) -> list[Path]:
+        """The card and all weights, or an error if one is missing."""
+        parts = ("head", "encoder") if self.card.end_to_end else ("head",)
+        weights = [self._file(part, n) for n in range(self.card.members) for part in parts]
+        for path in weights:
+            if not path.is_file():
+                raise PgcidlError(f"{path} is missing. Copy the whole model folder again.")
+        return [self.path / _CARD_FILE, *weights]
+
+    def classifier(self, member: int) -> Classifier:
+        classifier = self.card.untrained_classifier()
+        _load(self._file("head", member), classifier)
+        return classifier.eval()
+
+    def trained_encoder(self, member: int) -> Encoder:
+        identity, tile_px = self.card.encoder, self.card.tiling.tile_px
+        spec = dataclasses.replace(
+            find_encoder(identity.name), mean=identity.mean, std=identity.std
+        )
+        network = spec.build(tile_px)
+        _load(self._file("encoder", member), network)
+        return Encoder(spec, network, tile_px)
+
+    def _file(self, part: str, member: int) -> Path:
+        return self.path / f"{part}-{member}.safetensors"
+
+
+def _save(path: Path, module: nn.Module) -> None:
+    tensors = {name: tensor.cpu().contiguous() for name, tensor in module.state_dict().items()}
+    write_bytes(path, save(tensors, metadata={"pgcidl_format": str(FORMAT)}))
+
+
+def _load(path: Path, module: nn.Module) -> None:
+    try:
+        module.load_state_dict(load_file(path))
+    except (OSError, SafetensorError, RuntimeError) as error:
+        raise PgcidlError(
+            f"{path} is damaged or from another model. Copy the whole model folder again."
+        ) from error
