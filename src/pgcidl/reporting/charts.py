@@ -1,0 +1,62 @@
+"""The report's charts, as SVG."""
+
+import io
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import MaxNLocator
+from sklearn.metrics import roc_curve
+
+from pgcidl.evaluation.metrics import Indices, Values
+from pgcidl.reporting.style import figure_style
+
+History = Mapping[str, Sequence[Mapping[str, Any]]]  # each fold's epochs, as in run.json
+
+
+def roc_chart(truth: Indices, probabilities: Values, aucs: Mapping[str, float | None]) -> bytes:
+    """A curve for each class against the rest. `aucs` is in the order of the classes."""
+    with figure_style():
+        figure = Figure(figsize=(4.6, 4.4), layout="constrained")
+        axes = figure.add_subplot(xlabel="1 − specificity", ylabel="Sensitivity", aspect="equal")
+        axes.plot([0, 1], [0, 1], color="0.7", linestyle=":")
+        lines, labels = [], []
+        for index, (name, auc) in enumerate(aucs.items()):
+            if auc is not None:
+                false, true, _ = roc_curve(truth == index, probabilities[:, index])
+                lines += axes.plot(false, true, linewidth=2, alpha=0.85)
+                labels.append(f"{name} (AUC {auc:.3f})")
+        axes.legend(lines, labels, loc="lower right")
+        return _svg(figure)
+
+
+def learning_chart(history: History) -> bytes:
+    titles = {
+        "train_loss": "Training loss",
+        "val_loss": "Validation cross-entropy",
+        "val_accuracy": "Validation accuracy",
+    }
+    with figure_style():
+        figure = Figure(figsize=(11, 3.3), layout="constrained")
+        for position, (key, title) in enumerate(titles.items(), 1):
+            axes = figure.add_subplot(1, len(titles), position, title=title, xlabel="Epoch")
+            axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+            for colour, epochs in enumerate(history.values()):
+                points = [(n, epoch) for n, epoch in enumerate(epochs, 1) if epoch[key] is not None]
+                numbers, values = [n for n, _ in points], [epoch[key] for _, epoch in points]
+                kept = [at for at, (_, epoch) in enumerate(points) if epoch["kept"]]
+                axes.plot(numbers, values, color=f"C{colour}", marker="o", markevery=kept)
+        if len(history) > 1:
+            entries = [
+                Line2D([], [], color=f"C{colour}", label=f"Fold {name}")
+                for colour, name in enumerate(history)
+            ]
+            figure.legend(handles=entries, loc="outside right center")
+        return _svg(figure)
+
+
+def _svg(figure: Figure) -> bytes:
+    svg = io.BytesIO()
+    figure.savefig(svg, format="svg", metadata={"Date": None})
+    return svg.getvalue()

@@ -1,0 +1,16 @@
+"""Where an output folder keeps its report and each slide's files."""
+
+from pathlib import Path
+
+from pgcidl._names import safe_name
+
+REPORT_FILE = "report.html"
+SLIDES_FOLDER = "slides"
+
+
+def slide_folder(out: Path, slide_id: str) -> Path:
+    return out / SLIDES_FOLDER / safe_name(slide_id)
+
+
+def overview_path(out: Path, slide_id: str) -> Path:
+    return slide_folder(out, slide_id) / "overview.png"

@@ -1,0 +1,130 @@
+"""`overview.png`: the slide, its factor map and its heatmap, side by side."""
+
+import math
+from pathlib import Path
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.colors import Colormap, ListedColormap
+from matplotlib.figure import Figure
+from matplotlib.image import AxesImage
+from matplotlib.patches import Patch, Rectangle
+from numpy.typing import ArrayLike
+from PIL import Image
+
+from pgcidl._atomic import atomic_path
+from pgcidl._units import Geometry
+from pgcidl.models.ensemble import FactorMap
+from pgcidl.reporting.slide_result import SlideResult
+from pgcidl.reporting.style import FACTOR_COLOURS, FACTOR_LEGENDS, figure_style
+
+# The layout, in inches.
+_PANEL, _GAP, _ABOVE, _BELOW = 4.6, 0.2, 0.8, 0.95
+_DPI = 110
+_MAP_OPACITY = 0.85
+
+
+def write_overview(path: Path, result: SlideResult, thumbnail: Image.Image) -> None:
+    geometry, factor_map = result.header.geometry, result.explanation.factor_map
+    with figure_style():
+        figure, panels = _layout(3 if factor_map else 2, geometry)
+        grey = thumbnail.convert("L").convert("RGB")
+        for panel in panels:
+            image = np.asarray(thumbnail if panel is panels[0] else grey)
+            panel.imshow(image, extent=(0, geometry.width_px, geometry.height_px, 0))
+        panels[0].set_title(f"Slide, {len(result.coords):,} tiles")
+        _draw_scale_bar(panels[0], geometry)
+        if factor_map:
+            _draw_factors(panels[1], result, factor_map)
+        _draw_heatmap(figure, panels[-1], result)
+        for panel in panels:
+            panel.set(xlim=(0, geometry.width_px), ylim=(geometry.height_px, 0))
+            panel.set_axis_off()
+        top = 1 - 0.12 / figure.get_figheight()
+        figure.suptitle(_title(result), y=top, fontsize=13, fontweight="bold")
+        with atomic_path(path) as partial:
+            figure.savefig(partial, format="png", dpi=_DPI)
+
+
+def _title(result: SlideResult) -> str:
+    label = f", labelled {result.label}" if result.label else ""
+    probability = result.probabilities.max()
+    return f"{result.slide_id}: predicted {result.prediction} ({probability:.2f}){label}"
+
+
+def _layout(count: int, geometry: Geometry) -> tuple[Figure, list[Axes]]:
+    height = _PANEL * min(max(geometry.height_px / geometry.width_px, 0.3), 1.35)
+    across, down = count * (_PANEL + _GAP) + _GAP, height + _ABOVE + _BELOW
+    figure = Figure(figsize=(across, down))
+    lefts = (_GAP + index * (_PANEL + _GAP) for index in range(count))
+    return figure, [
+        figure.add_axes((left / across, _BELOW / down, _PANEL / across, height / down))
+        for left in lefts
+    ]
+
+
+def _draw_tiles(
+    panel: Axes,
+    result: SlideResult,
+    values: ArrayLike,
+    colours: Colormap | str,
+    limits: tuple[float, float],
+) -> AxesImage:
+    geometry = result.header.geometry
+    grid = np.full(geometry.grid_shape, np.nan)
+    columns, rows = (result.coords // geometry.side_px).T
+    grid[rows, columns] = values
+    height_px, width_px = (cells * geometry.side_px for cells in grid.shape)
+    return panel.imshow(
+        grid,
+        extent=(0, width_px, height_px, 0),
+        cmap=colours,
+        clim=limits,
+        alpha=_MAP_OPACITY,
+        interpolation="nearest",
+    )
+
+
+def _draw_factors(panel: Axes, result: SlideResult, factor_map: FactorMap) -> None:
+    _draw_tiles(panel, result, factor_map.factors, ListedColormap(FACTOR_COLOURS), (-0.5, 2.5))
+    vote = f" (vote of {result.models} models)" if result.models > 1 else ""
+    panel.set_title(f"Factor map{vote}")
+    entries = [
+        Patch(
+            color=colour,
+            label=f"{name}: {(factor_map.factors == index).mean():.0%} of tiles, "
+            f"weight {factor_map.weights[index]:.2f}",
+        )
+        for index, (name, colour) in enumerate(zip(FACTOR_LEGENDS, FACTOR_COLOURS, strict=True))
+    ]
+    panel.legend(handles=entries, loc="upper center", bbox_to_anchor=(0.5, 0))
+
+
+def _draw_heatmap(figure: Figure, panel: Axes, result: SlideResult) -> None:
+    scores = result.scores
+    # Clipping the extremes keeps one odd tile from washing out the rest.
+    top = float(np.percentile(np.abs(scores), 99)) or 1.0
+    signed = result.explanation.scores_are_signed
+    colours, limits = ("PuOr_r", (-top, top)) if signed else ("viridis", (0.0, top))
+    image = _draw_tiles(panel, result, scores, colours, limits)
+    panel.set_title("Heatmap")
+    across, down = figure.get_size_inches()
+    left = 1 - (_GAP + 0.85 * _PANEL) / across
+    bar = figure.add_axes((left, (_BELOW - 0.3) / down, 0.7 * _PANEL / across, 0.14 / down))
+    label = result.explanation.score_name.format(label=result.score_class)
+    figure.colorbar(image, bar, orientation="horizontal", label=label)
+    bar.locator_params(nbins=5)
+
+
+def _draw_scale_bar(panel: Axes, geometry: Geometry) -> None:
+    """The longest of 1, 2 or 5 times a power of ten that fits a third of the width."""
+    room_um = geometry.width_px * geometry.mpp / 3
+    power = 10.0 ** math.floor(math.log10(room_um))
+    length_um = max((step * power for step in (2, 5) if step * power <= room_um), default=power)
+    height = geometry.height_px
+    corner, thickness = (0, 1.03 * height), 0.012 * height
+    panel.add_patch(
+        Rectangle(corner, length_um / geometry.mpp, thickness, color="k", clip_on=False)
+    )
+    text = f"{length_um / 1000:g} mm" if length_um >= 1000 else f"{length_um:g} µm"
+    panel.text(0, 1.06 * height, text, verticalalignment="top")

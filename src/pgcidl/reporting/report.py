@@ -1,0 +1,75 @@
+"""`report.html`: one file that opens offline."""
+
+import base64
+import io
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from PIL import Image
+
+from pgcidl._atomic import write_text
+from pgcidl.evaluation.intervals import RESAMPLES
+from pgcidl.evaluation.predictions import OK, Prediction
+from pgcidl.evaluation.summary import as_arrays, scored
+from pgcidl.reporting.charts import learning_chart, roc_chart
+from pgcidl.reporting.layout import REPORT_FILE, overview_path
+
+_MAX_PICTURES = 100  # about 10 MB, so that the file can still be mailed
+_PICTURE_PX = 1200
+
+
+def write_report(
+    out: Path, run: Mapping[str, Any], metrics: Mapping[str, Any], predictions: Sequence[Prediction]
+) -> None:
+    """`run` and `metrics` are the contents of `run.json` and `metrics.json`."""
+    classes = metrics["classes"]
+    # Confident errors first, then the slides that the model was least sure of.
+    slides = sorted(
+        (row for row in predictions if row.status == OK),
+        key=lambda row: max(row.probabilities) * (-1 if row.is_wrong(classes) else 1),
+    )
+    drawn = [row for row in slides if overview_path(out, row.slide_id).is_file()]
+    aucs = {name: estimate["value"] for name, estimate in metrics["auc_by_class"].items()}
+    roc = None
+    if any(auc is not None for auc in aucs.values()):
+        roc = _data_url(
+            "svg+xml", roc_chart(*as_arrays(scored(predictions, classes), classes), aucs)
+        )
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("pgcidl.reporting", "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    page = environment.get_template("report.html.j2").render(
+        run=run,
+        metrics=metrics,
+        classes=classes,
+        resamples=RESAMPLES,
+        slides=slides,
+        failed=[row for row in predictions if row.status != OK],
+        drawn=len(drawn),
+        pictures={
+            row.slide_id: _picture(overview_path(out, row.slide_id))
+            for row in drawn[:_MAX_PICTURES]
+        },
+        roc=roc,
+        learning=_data_url("svg+xml", learning_chart(run["history"])) if run["history"] else None,
+    )
+    write_text(out / REPORT_FILE, page)
+
+
+def _picture(path: Path) -> str:
+    with Image.open(path, formats=["PNG"]) as original:
+        image = original.convert("RGB")
+    image.thumbnail((_PICTURE_PX, _PICTURE_PX), Image.Resampling.LANCZOS)
+    jpeg = io.BytesIO()
+    image.save(jpeg, "JPEG", quality=80)
+    return _data_url("jpeg", jpeg.getvalue())
+
+
+def _data_url(image_type: str, content: bytes) -> str:
+    return f"data:image/{image_type};base64,{base64.b64encode(content).decode()}"

@@ -1,0 +1,42 @@
+"""Everything known about one predicted slide."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.special import softmax
+
+from pgcidl.features.file import FeatureHeader
+from pgcidl.models.ensemble import Explanation, Values
+
+
+@dataclass(frozen=True)
+class SlideResult:
+    """`models` is how many classifiers were joined in the explanation."""
+
+    slide_id: str
+    label: str
+    header: FeatureHeader
+    coords: NDArray[np.int64]
+    explanation: Explanation
+    classes: list[str]
+    normal_class: str | None
+    models: int
+
+    @property
+    def probabilities(self) -> Values:
+        return softmax(self.explanation.logits)
+
+    @property
+    def prediction(self) -> str:
+        return self.classes[int(self.probabilities.argmax())]
+
+    @property
+    def score_class(self) -> str:
+        """The heatmap's class: the likeliest but the normal one, so that hot means suspect."""
+        ranked = (self.classes[index] for index in np.argsort(-self.explanation.logits))
+        return next(name for name in ranked if name != self.normal_class)
+
+    @property
+    def scores(self) -> Values:
+        return self.explanation.scores[:, self.classes.index(self.score_class)]
