@@ -31,6 +31,7 @@ class SlideReader:
         self.width_px, self.height_px = map(SlidePx, self._slide.dimensions)
         self._factors = self._slide.level_downsamples
         properties = self._slide.properties
+        self.vendor = properties[openslide.PROPERTY_NAME_VENDOR]
         self._glass = "#" + properties.get(openslide.PROPERTY_NAME_BACKGROUND_COLOR, "ffffff")
         x = properties.get(openslide.PROPERTY_NAME_MPP_X)
         y = properties.get(openslide.PROPERTY_NAME_MPP_Y)

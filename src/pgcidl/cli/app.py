@@ -1,0 +1,166 @@
+"""The `pgcidl` command. Each command's parameters are named as its workflow's are."""
+
+import json
+import logging
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import pgcidl
+from pgcidl._errors import PgcidlError
+from pgcidl.cli import options
+from pgcidl.cli.output import StderrHandler, print_inspection, print_result
+from pgcidl.cli.settings import merged_settings
+from pgcidl.workflows._result import Result
+
+_SOME_FAILED, _NOTHING_DONE = 1, 2
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(version("pgcidl"))
+        raise typer.Exit
+
+
+@app.callback()
+def _about(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Train and apply whole-slide classifiers that show their reasons. For research only."""
+
+
+@app.command()
+def demo(
+    out: options.Out = Path("pgcidl-demo"),
+    device: options.Device = None,
+    workers: options.Workers = None,
+    cache: options.Cache = None,
+) -> None:
+    """Draw a small synthetic cohort, train on it, and print the report's path."""
+    settings = merged_settings(locals())
+    from pgcidl.workflows.demo import demo
+
+    _conclude(demo(**settings))
+
+
+@app.command()
+def inspect(
+    inputs: options.Inputs,
+    labels: options.OptionalLabels = None,
+    as_json: options.Json = False,
+    encoder: options.Encoder = None,
+    tile_um: options.TileUm = None,
+    tile_px: options.TilePx = None,
+    slide_mpp: options.SlideMpp = None,
+    workers: options.Workers = None,
+    config: options.Config = None,
+) -> None:
+    """Say what would be used, and list the problems, before any long work."""
+    inspection = pgcidl.inspect(**merged_settings(locals() | {"as_json": None}))
+    if as_json:
+        print(json.dumps(inspection, indent=2))
+    else:
+        print_inspection(inspection)
+    if any(slide["status"] != "ok" for slide in inspection["slides"]):
+        raise typer.Exit(_SOME_FAILED)
+
+
+@app.command()
+def extract(
+    inputs: options.Inputs,
+    out: options.Out,
+    labels: options.OptionalLabels = None,
+    encoder: options.Encoder = None,
+    tile_um: options.TileUm = None,
+    tile_px: options.TilePx = None,
+    slide_mpp: options.SlideMpp = None,
+    device: options.Device = None,
+    workers: options.Workers = None,
+    cache: options.Cache = None,
+    config: options.Config = None,
+) -> None:
+    """Turn slides into feature files, which train and predict take as input."""
+    _conclude(pgcidl.extract(**merged_settings(locals())))
+
+
+@app.command()
+def train(
+    inputs: options.Inputs,
+    labels: options.Labels,
+    out: options.Out,
+    maps: options.Maps = None,
+    model: options.Model = None,
+    model_options: options.ModelOptions = None,
+    end_to_end: options.EndToEnd = None,
+    classes: options.Classes = None,
+    normal_class: options.NormalClass = None,
+    folds: options.Folds = None,
+    epochs: options.Epochs = None,
+    seed: options.Seed = None,
+    encoder: options.Encoder = None,
+    tile_um: options.TileUm = None,
+    tile_px: options.TilePx = None,
+    slide_mpp: options.SlideMpp = None,
+    device: options.Device = None,
+    workers: options.Workers = None,
+    cache: options.Cache = None,
+    config: options.Config = None,
+) -> None:
+    """Train on labelled slides; write the model, held-out metrics, maps and a report."""
+    _conclude(pgcidl.train(**merged_settings(locals())))
+
+
+@app.command()
+def predict(
+    run: options.Run,
+    inputs: options.Inputs,
+    out: options.Out,
+    labels: options.OptionalLabels = None,
+    maps: options.Maps = None,
+    encoder: options.EncoderFolder = None,
+    slide_mpp: options.SlideMpp = None,
+    device: options.Device = None,
+    workers: options.Workers = None,
+    cache: options.Cache = None,
+    config: options.Config = None,
+) -> None:
+    """Apply a trained model to new slides; write predictions, maps and a report."""
+    _conclude(pgcidl.predict(**merged_settings(locals())))
+
+
+@app.command()
+def evaluate(folder: options.Folder, labels: options.Labels) -> None:
+    """Score predictions against a table, and refresh the metrics and the report."""
+    _conclude(pgcidl.evaluate(folder, labels))
+
+
+def _conclude(result: Result) -> None:
+    print_result(result)
+    if result.failed:
+        raise typer.Exit(_SOME_FAILED)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    log = logging.getLogger("pgcidl")
+    log.handlers, log.propagate = [StderrHandler()], False
+    log.setLevel(logging.INFO)
+    try:
+        app(arguments, prog_name="pgcidl")
+    except PgcidlError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(_NOTHING_DONE)
+    except OSError as error:
+        print(
+            f"error: {error}. Check the path, its permissions and the free space, then run the "
+            "same command again.",
+            file=sys.stderr,
+        )
+        sys.exit(_NOTHING_DONE)

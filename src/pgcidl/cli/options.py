@@ -1,0 +1,84 @@
+"""The command line's arguments and options.
+
+Each option defaults to None, for "not given": a settings file, or else the workflow, then decides.
+"""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+_TILES, _TRAINING, _MACHINE = "Tiles and encoder", "Training", "Machine"
+
+
+def _option(metavar: str, text: str, panel: str | None = None, *names: str) -> Any:
+    return typer.Option(*names, metavar=metavar, help=text, rich_help_panel=panel)
+
+
+Inputs = Annotated[
+    list[Path],
+    typer.Argument(metavar="INPUT...", help="Slides, or folders of slides or feature files."),
+]
+Run = Annotated[
+    Path, typer.Argument(metavar="RUN", help="The output of train, or its model folder.")
+]
+Folder = Annotated[Path, typer.Argument(metavar="DIR", help="The output of train or predict.")]
+Out = Annotated[Path, _option("DIR", "The folder to write to.")]
+Labels = Annotated[Path, _option("TABLE", "A CSV file with slide_id and label columns.")]
+OptionalLabels = Annotated[
+    Path | None, _option("TABLE", "A CSV file with slide_id and any of label, mpp, path and more.")
+]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON in place of a table.")]
+Maps = Annotated[
+    str | None, _option("WHICH", "Which slides get pictures: all (default), errors or none.")
+]
+Config = Annotated[Path | None, _option("FILE", "These options as TOML. Flags win.")]
+
+Encoder = Annotated[str | None, _option("NAME", "swin-tiny (default) or timm:NAME.", _TILES)]
+EncoderFolder = Annotated[
+    Path | None, _option("DIR", "A folder with the run's encoder weights, for use offline.", _TILES)
+]
+TileUm = Annotated[
+    float | None, _option("UM", "Tile side on the glass. Default: the encoder's.", _TILES)
+]
+TilePx = Annotated[
+    int | None, _option("PX", "Tile side as the encoder sees it. Default: the encoder's.", _TILES)
+]
+SlideMpp = Annotated[
+    float | None, _option("MPP", "µm/px for slides that state none, or an impossible one.", _TILES)
+]
+
+Model = Annotated[
+    str | None, _option("NAME", "pgcidl (default), pgcidl-paper, abmil or mean.", _TRAINING)
+]
+ModelOptions = Annotated[
+    list[str] | None,
+    _option("KEY=VALUE", "Such as effect=cosine. May be repeated.", _TRAINING, "--model-option"),
+]
+EndToEnd = Annotated[
+    bool | None,
+    typer.Option(
+        "--end-to-end/--frozen",
+        help="Train the encoder too, or keep it frozen (default).",
+        rich_help_panel=_TRAINING,
+    ),
+]
+Classes = Annotated[
+    str | None, _option("A,B,C", "The labels to use, in order. Default: all, sorted.", _TRAINING)
+]
+NormalClass = Annotated[
+    str | None,
+    _option("LABEL", "The label for no lesion. Default: normal, negative or benign.", _TRAINING),
+]
+Folds = Annotated[
+    int | None,
+    _option("N", "Folds, if the table has no split. Default: 5; end to end, 1.", _TRAINING),
+]
+Epochs = Annotated[int | None, _option("N", "Default: the model's.", _TRAINING)]
+Seed = Annotated[int | None, _option("N", "For splits and training. Default: 0.", _TRAINING)]
+
+Device = Annotated[str | None, _option("NAME", "auto (default), cpu, cuda or cuda:N.", _MACHINE)]
+Workers = Annotated[int | None, _option("N", "Default: the cores this job may use.", _MACHINE)]
+Cache = Annotated[
+    Path | None, _option("DIR", "Default: $PGCIDL_CACHE, or the user's cache folder.", _MACHINE)
+]

@@ -1,0 +1,42 @@
+"""Joining a TOML file's settings with the flags, into a workflow's keyword arguments."""
+
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from pgcidl._errors import PgcidlError
+
+
+def merged_settings(flags: dict[str, Any]) -> dict[str, Any]:
+    """Flags win. The workflow checks the names and the values."""
+    given = {name: value for name, value in flags.items() if value is not None}
+    settings = _read_toml(given.pop("config")) if "config" in given else {}
+    if pairs := given.pop("model_options", None):
+        in_file = settings.get("model_options", {})
+        if isinstance(in_file, dict):
+            given["model_options"] = in_file | dict(map(_split_pair, pairs))
+    return settings | given
+
+
+def _read_toml(path: Path) -> dict[str, Any]:
+    try:
+        content = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise PgcidlError(
+            f"The settings file {path} cannot be read ({error}). It must be UTF-8 TOML, with "
+            'lines such as: model = "abmil"'
+        ) from error
+    settings = {name.replace("-", "_"): value for name, value in content.items()}
+    if len(settings) < len(content):
+        raise PgcidlError(f"{path} has a setting twice, with - and with _. Keep one.")
+    for name in ("cache", "labels"):
+        if isinstance(settings.get(name), str):
+            settings[name] = path.parent / Path(settings[name]).expanduser()
+    return settings
+
+
+def _split_pair(pair: str) -> tuple[str, str]:
+    name, equals, value = pair.partition("=")
+    if not equals:
+        raise PgcidlError(f"--model-option takes KEY=VALUE, such as effect=cosine, not {pair!r}.")
+    return name.strip(), value.strip()

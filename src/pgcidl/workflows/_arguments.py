@@ -1,0 +1,80 @@
+"""The types of the public functions' arguments, and their checking.
+
+A workflow's signature is the one definition of its settings, for Python, flags and TOML alike.
+"""
+
+import difflib
+import functools
+import inspect
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Annotated, Literal, ParamSpec, TypeVar
+
+from pydantic import ConfigDict, Field, ValidationError, validate_call
+
+from pgcidl._errors import PgcidlError
+from pgcidl._units import MAX_MPP, MIN_MPP, Microns, TilePx, Tiling
+
+PathLike = Path | str
+Inputs = PathLike | Sequence[PathLike]
+Count = Annotated[int, Field(ge=1, strict=True)]
+Seed = Annotated[int, Field(ge=0, lt=2**32, strict=True)]
+TileUm = Annotated[float, Field(gt=0, le=100_000)]
+TileSide = Annotated[int, Field(ge=8, le=2048, strict=True)]
+Mpp = Annotated[float, Field(ge=MIN_MPP, le=MAX_MPP)]
+Maps = Literal["all", "errors", "none"]
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def checked(workflow: Callable[P, R]) -> Callable[P, R]:
+    """Check the arguments against the annotations, and report faults as `PgcidlError`."""
+    validated = validate_call(workflow, config=ConfigDict(coerce_numbers_to_str=True))  # type: ignore[call-overload]
+    names = list(inspect.signature(workflow).parameters)
+
+    @functools.wraps(workflow)
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        try:
+            return validated(*args, **kwargs)
+        except ValidationError as error:
+            raise PgcidlError(_describe(error, names)) from error
+
+    return call
+
+
+def _describe(error: ValidationError, names: list[str]) -> str:
+    faults: dict[str, str] = {}
+    for fault in error.errors():
+        where = fault["loc"][0]
+        name = names[min(where, len(names) - 1)] if isinstance(where, int) else where
+        if name not in names:
+            close = difflib.get_close_matches(name, names, n=1)
+            remedy = f"Did you mean {close[0]}?" if close else f"Choose from: {', '.join(names)}."
+            message = f"There is no setting named {name!r}. {remedy}"
+        elif fault["type"].startswith("missing"):
+            message = f"The setting {name} is required."
+        else:
+            message = f"--{name.replace('_', '-')} cannot be {fault['input']!r}. {fault['msg']}."
+        faults.setdefault(name, message)
+    return "\n".join(faults.values())
+
+
+def as_path(path: PathLike) -> Path:
+    return Path(path).expanduser()
+
+
+def as_paths(inputs: Inputs) -> list[Path]:
+    return [as_path(path) for path in ([inputs] if isinstance(inputs, Path | str) else inputs)]
+
+
+def tiling_from(default: Tiling, tile_um: float | None, tile_px: int | None) -> Tiling:
+    return Tiling(Microns(tile_um or default.tile_um), TilePx(tile_px or default.tile_px))
+
+
+def worker_count(workers: int | None) -> int:
+    """By default the cores that this job may use, which on a cluster are not all the machine's."""
+    if workers is not None:
+        return workers
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -1,0 +1,75 @@
+"""Training each fold's model, and going on from the folds that are already done."""
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from pgcidl._console import Warnings, log, progress
+from pgcidl.encoders.encoder import Encoder
+from pgcidl.models.contract import Recipe
+from pgcidl.training.feeds import EndToEndFeed, Feed, FrozenFeed
+from pgcidl.training.history import Epoch
+from pgcidl.training.loop import Trainer
+from pgcidl.training.model_folder import ModelFolder
+from pgcidl.training.two_pass import seeded
+from pgcidl.workflows._cases import Case
+from pgcidl.workflows._run_folder import Run
+from pgcidl.workflows._runtime import Runtime
+from pgcidl.workflows._study import Study
+
+_INFLATION = 2
+
+
+def feed_maker(
+    cases: Sequence[Case], files: Mapping[str, Path], to_train: Encoder | None, runtime: Runtime
+) -> Callable[[], Feed]:
+    """End to end, each fold starts from its own copy of the pretrained encoder."""
+    if to_train is None:
+        return lambda: FrozenFeed(files, runtime.device)
+    slides = {case.slide_id: case.tiled for case in cases if case.tiled}
+    return lambda: EndToEndFeed(slides, copy.deepcopy(to_train), runtime.workers)
+
+
+def fit_folds(
+    study: Study,
+    model: ModelFolder,
+    recipe: Recipe,
+    new_feed: Callable[[], Feed],
+    run: Run,
+    runtime: Runtime,
+) -> None:
+    """Store a member of `model` for each fold, and its history in `run`."""
+    if run.splits != study.folds:  # a slide failed in one attempt and not in the other
+        run.splits, run.history = study.folds, {}
+    pending = [
+        (member, fold)
+        for member, fold in enumerate(study.folds)
+        if fold.name not in run.history or not model.has_member(member)
+    ]
+    if done := len(study.folds) - len(pending):
+        log.info(f"Resuming: {done} of {len(study.folds)} models are already trained.")
+    total = recipe.epochs * sum(len(fold.train) for _, fold in pending)
+    with progress("Training", total) as advance:
+        for member, fold in pending:
+            rng = np.random.default_rng([run.settings["seed"], member])
+            with seeded(int(rng.integers(2**62)), runtime.device):
+                classifier, feed = model.card.untrained_classifier().to(runtime.device), new_feed()
+                train, val = ({s: study.labels[s] for s in ids} for ids in (fold.train, fold.val))
+                history = Trainer(classifier, feed, recipe, train, val, rng, advance).fit()
+            model.save_member(member, classifier, feed.encoder)
+            run.history[fold.name] = history
+            run.save(model.path.parent)
+    model.save_card()
+
+
+def warn_of_inflation(history: Mapping[str, list[Epoch]], warnings: Warnings) -> None:
+    """A trained encoder can lower PG-CIDL's loss merely by making its vectors longer."""
+    for name, epochs in history.items():
+        growth = max(epoch.feature_norm for epoch in epochs) / (epochs[0].feature_norm or 1)
+        if growth > _INFLATION:
+            warnings.add(
+                f"In fold {name} the encoder's vectors grew {growth:.1f} times longer, so the "
+                "training loss may have fallen for that reason alone. Go by the validation loss."
+            )

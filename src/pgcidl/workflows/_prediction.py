@@ -1,0 +1,128 @@
+"""The one path from a stored model and a slide to its output, for `train` and `predict`."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import torch
+
+from pgcidl._console import progress
+from pgcidl._errors import PgcidlError
+from pgcidl.cohort.classes import as_class
+from pgcidl.evaluation.predictions import Prediction, write_predictions
+from pgcidl.features.file import read_bag, read_header, read_thumbnail
+from pgcidl.models.ensemble import explain
+from pgcidl.reporting.layout import overview_path, slide_folder
+from pgcidl.reporting.overview import write_overview
+from pgcidl.reporting.slide_files import write_slide_json, write_tile_table
+from pgcidl.reporting.slide_result import SlideResult
+from pgcidl.training.feeds import as_bag
+from pgcidl.training.model_folder import ModelFolder
+from pgcidl.workflows._arguments import Maps
+from pgcidl.workflows._cases import Case, failures, usable
+from pgcidl.workflows._encoding import feature_files
+from pgcidl.workflows._result import Result
+from pgcidl.workflows._run_folder import Run
+from pgcidl.workflows._runtime import Runtime
+from pgcidl.workflows._scoring import result_of, score_and_report
+
+
+class Predictor:
+    """Writes slides' own files under `out`. `frozen_files` is unused with a trained encoder."""
+
+    def __init__(
+        self,
+        model: ModelFolder,
+        frozen_files: Mapping[str, Path],
+        runtime: Runtime,
+        out: Path,
+        maps: Maps,
+    ) -> None:
+        self._model, self._frozen_files, self._runtime = model, frozen_files, runtime
+        self._out, self._maps = out, maps
+        members = range(model.card.members)
+        self._classifiers = [model.classifier(member).to(runtime.device) for member in members]
+
+    def predict(self, cases_by_member: Sequence[Sequence[Case]]) -> dict[str, tuple[float, ...]]:
+        """Probabilities by slide id. A slide given to several members gets their joint answer."""
+        cases = {case.slide_id: case for given in cases_by_member for case in given}
+        files: dict[str, dict[int, Path]] = {slide_id: {} for slide_id in cases}
+        for member, given in enumerate(cases_by_member):
+            found = self._features(member, given)
+            for case in usable(given):
+                files[case.slide_id][member] = found[case.slide_id]
+        probabilities = {}
+        pending = usable(list(cases.values()))
+        with progress("Predicting", len(pending)) as advance:
+            for case in pending:
+                with case.keeping_failure():
+                    probabilities[case.slide_id] = self._predict_slide(case, files[case.slide_id])
+                advance(1)
+        return probabilities
+
+    def _features(self, member: int, cases: Sequence[Case]) -> Mapping[str, Path]:
+        if not self._model.card.end_to_end or not cases:
+            return self._frozen_files
+        return feature_files(cases, self._runtime.extractor(self._model.trained_encoder(member)))
+
+    def _predict_slide(self, case: Case, files: dict[int, Path]) -> tuple[float, ...]:
+        card, any_file = self._model.card, next(iter(files.values()))
+        header = read_header(any_file)
+        if not case.is_feature_file:  # a cached file may have been made from a copy elsewhere
+            header = dataclasses.replace(header, source=str(case.path.absolute()))
+        bags = {}
+        for path in set(files.values()):
+            features, coords = read_bag(path)
+            tensor = torch.from_numpy(features).to(self._runtime.device)
+            bags[path] = as_bag(tensor, coords, header.geometry.side_px)
+        result = SlideResult(
+            slide_id=case.slide_id,
+            label=as_class(case.row.label, card.classes),
+            header=header,
+            coords=coords,
+            explanation=explain(
+                [self._classifiers[member] for member in files], [bags[p] for p in files.values()]
+            ),
+            classes=card.classes,
+            normal_class=card.normal_class,
+            models=len(files),
+        )
+        folder = slide_folder(self._out, case.slide_id)
+        write_slide_json(folder, result)
+        wrong = result.label not in ("", result.prediction)
+        if self._maps == "all" or (self._maps == "errors" and wrong):
+            write_tile_table(folder, result)
+            write_overview(
+                overview_path(self._out, case.slide_id), result, read_thumbnail(any_file)
+            )
+        return tuple(result.probabilities.tolist())
+
+
+def finish_run(
+    out: Path, run: Run, cases: Sequence[Case], probabilities: Mapping[str, tuple[float, ...]]
+) -> Result:
+    """Write a row for each predicted or failed slide, the metrics and the report."""
+    tested_by = [(slide_id, fold.name) for fold in run.splits for slide_id in fold.test]
+    cross_validated = len(run.splits) > 1 and len(dict(tested_by)) == len(tested_by)
+    folds = dict(tested_by) if cross_validated else {}
+    predictions = []
+    for case in cases:
+        row = Prediction(
+            slide_id=case.slide_id,
+            patient_id=case.row.patient_id,
+            site=case.row.site,
+            fold=folds.get(case.slide_id, ""),
+            label=as_class(case.row.label, run.classes),
+            probabilities=probabilities.get(case.slide_id, ()),
+        )
+        if case.error:
+            row = dataclasses.replace(row, status=case.error.status, message=case.error.message)
+        if case.error or row.probabilities:
+            predictions.append(row)
+    write_predictions(out, predictions, run.classes)
+    score_and_report(out, run, predictions)
+    if not usable(cases):
+        raise PgcidlError(f"No slide could be predicted. {cases[0].error}")
+    run.finished = True
+    run.save(out)
+    return result_of(out, failures(cases))

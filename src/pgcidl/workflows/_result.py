@@ -1,0 +1,18 @@
+"""What a workflow returns."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    """`out` is the output folder, `report` its HTML report and `metrics` its `metrics.json`.
+
+    `failed` maps each slide that failed in this call to the cause and the remedy.
+    """
+
+    out: Path
+    report: Path | None = None
+    metrics: dict[str, Any] | None = None
+    failed: dict[str, str] = field(default_factory=dict)

@@ -1,0 +1,74 @@
+"""`pgcidl demo`."""
+
+import dataclasses
+from pathlib import Path
+
+import numpy as np
+
+from pgcidl._console import log, progress
+from pgcidl._errors import PgcidlError
+from pgcidl._spreadsheet import write_csv
+from pgcidl.evaluation.predictions import read_predictions
+from pgcidl.reporting.report import write_report
+from pgcidl.slides import synthetic
+from pgcidl.workflows._arguments import Count, PathLike, as_path, checked
+from pgcidl.workflows._result import Result
+from pgcidl.workflows._run_folder import read_finished_run
+from pgcidl.workflows._scoring import result_of
+from pgcidl.workflows.predict import predict
+from pgcidl.workflows.train import train
+
+_TRAINING_SLIDES, _NEW_SLIDES = 30, 2
+_NAMES = "synthetic-slides", "synthetic-labels.csv", "synthetic-new-slides", "run", "predicted"
+_NOTE = "These slides are synthetic drawings. The scores say nothing about real tissue."
+
+
+@checked
+def demo(
+    out: PathLike,
+    *,
+    device: str = "auto",
+    workers: Count | None = None,
+    cache: PathLike | None = None,
+) -> Result:
+    """Draw a synthetic cohort, train on it, and predict two more slides."""
+    out = as_path(out)
+    if any(path.name not in _NAMES for path in out.glob("[!.]*")):
+        raise PgcidlError(f"{out} already holds other files. Give --out a new or empty folder.")
+    slides, labels, new_slides, run, predicted = (out / name for name in _NAMES)
+    _draw_cohort(slides, labels, new_slides)
+    result = train(slides, labels, run, device=device, workers=workers, cache=cache)
+    predict(run, new_slides, predicted, device=device, workers=workers, cache=cache)
+    _mark_as_synthetic(run)
+    _mark_as_synthetic(predicted)
+    log.info(f"{_NOTE} Predictions for {_NEW_SLIDES} more are in {predicted}.")
+    return result
+
+
+def _draw_cohort(slides: Path, labels: Path, new_slides: Path) -> None:
+    total = _TRAINING_SLIDES + _NEW_SLIDES
+    rows = []
+    with progress("Drawing synthetic slides", total) as advance:
+        for index in range(total):
+            name, lesion = f"synthetic-{index:02d}", index % 2 == 1
+            path = (slides if index < _TRAINING_SLIDES else new_slides) / f"{name}.tiff"
+            if not path.exists():
+                image = synthetic.draw_slide(np.random.default_rng(index), lesion=lesion)
+                synthetic.write_pyramid(path, image, synthetic.MPP)
+            rows.append((name, "tumour" if lesion else "normal", f"patient-{index:02d}"))
+            advance(1)
+    if not labels.exists():
+        write_csv(labels, ("slide_id", "label", "patient_id"), rows[:_TRAINING_SLIDES])
+
+
+def _mark_as_synthetic(out: Path) -> None:
+    run = read_finished_run(out)
+    if not run.note:
+        run.note = _NOTE
+        write_report(
+            out,
+            dataclasses.asdict(run),
+            result_of(out).metrics or {},
+            read_predictions(out, run.classes),
+        )
+        run.save(out)

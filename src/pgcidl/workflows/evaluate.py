@@ -1,0 +1,55 @@
+"""`pgcidl evaluate`."""
+
+import dataclasses
+
+from pgcidl._console import Warnings
+from pgcidl._errors import PgcidlError
+from pgcidl._names import some_of, spelling_key
+from pgcidl.cohort.classes import as_class
+from pgcidl.cohort.table import Row, read_table
+from pgcidl.evaluation.predictions import OK, Prediction, read_predictions
+from pgcidl.evaluation.summary import scored
+from pgcidl.workflows._arguments import PathLike, as_path, checked
+from pgcidl.workflows._result import Result
+from pgcidl.workflows._run_folder import read_finished_run
+from pgcidl.workflows._scoring import result_of, score_and_report
+
+
+@checked
+def evaluate(folder: PathLike, labels: PathLike) -> Result:
+    """Score the output of `train` or `predict` against a table; rewrite its metrics and report."""
+    out, warnings = as_path(folder), Warnings()
+    run = read_finished_run(out)
+    table = read_table(as_path(labels), warnings, need_labels=True)
+    rows = {spelling_key(row.slide_id): row for row in table.rows}
+    predictions = [
+        _relabelled(prediction, rows.get(spelling_key(prediction.slide_id)), run.classes)
+        for prediction in read_predictions(out, run.classes)
+    ]
+    counted = scored(predictions, run.classes)
+    if not counted:
+        raise PgcidlError(
+            f"{table.path.name} gives no predicted slide a label among {', '.join(run.classes)}. "
+            f"The predicted slides are: "
+            f"{some_of((p.slide_id for p in predictions if p.status == OK), 3) or 'none'}. "
+            "Check the ids and the labels."
+        )
+    seen = [p.slide_id for p in counted if rows[spelling_key(p.slide_id)].split in ("train", "val")]
+    if seen:
+        warnings.add(
+            f"The table marks {len(seen)} scored slides as train or val: {some_of(seen)}. If the "
+            "model was trained on them, these metrics are too good."
+        )
+    score_and_report(out, run, predictions, warnings)
+    return result_of(out)
+
+
+def _relabelled(prediction: Prediction, row: Row | None, classes: list[str]) -> Prediction:
+    if row is None:
+        return dataclasses.replace(prediction, label="")
+    return dataclasses.replace(
+        prediction,
+        label=as_class(row.label, classes),
+        patient_id=row.patient_id or prediction.patient_id,
+        site=row.site or prediction.site,
+    )

@@ -1,0 +1,185 @@
+"""`pgcidl train`."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from pgcidl._console import Warnings, log
+from pgcidl._errors import PgcidlError
+from pgcidl.cohort.classes import count_by_class
+from pgcidl.cohort.splits import check_assignments
+from pgcidl.models import registry
+from pgcidl.training.model_folder import MODEL_FOLDER, ModelCard, ModelFolder
+from pgcidl.workflows._arguments import (
+    Count,
+    Inputs,
+    Maps,
+    Mpp,
+    PathLike,
+    Seed,
+    TileSide,
+    TileUm,
+    as_path,
+    checked,
+)
+from pgcidl.workflows._cases import Case, gather
+from pgcidl.workflows._encoding import feature_files
+from pgcidl.workflows._fitting import feed_maker, fit_folds, warn_of_inflation
+from pgcidl.workflows._prediction import Predictor, finish_run
+from pgcidl.workflows._result import Result
+from pgcidl.workflows._run_folder import Run, check_out_folder, inputs_digest, start_or_resume
+from pgcidl.workflows._runtime import Runtime, running_on
+from pgcidl.workflows._scoring import already_finished
+from pgcidl.workflows._source import Source, open_source
+from pgcidl.workflows._study import DEFAULT_FOLDS, Study, participants, plan_study
+
+
+@dataclasses.dataclass(frozen=True)
+class _Settings:
+    """All that can change a run's results, with the defaults filled in."""
+
+    model: str
+    model_options: dict[str, Any]
+    encoder: str
+    end_to_end: bool
+    tile_um: float
+    tile_px: int
+    slide_mpp: float | None
+    classes: list[str] | None
+    normal_class: str | None
+    folds: int
+    epochs: int
+    seed: int
+    maps: Maps
+
+
+@checked
+def train(
+    inputs: Inputs,
+    labels: PathLike,
+    out: PathLike,
+    *,
+    model: str = "pgcidl",
+    model_options: Mapping[str, object] | None = None,
+    encoder: str | None = None,
+    end_to_end: bool = False,
+    tile_um: TileUm | None = None,
+    tile_px: TileSide | None = None,
+    slide_mpp: Mpp | None = None,
+    classes: str | Sequence[str] | None = None,
+    normal_class: str | None = None,
+    folds: Count | None = None,
+    epochs: Count | None = None,
+    seed: Seed = 0,
+    maps: Maps = "all",
+    device: str = "auto",
+    workers: Count | None = None,
+    cache: PathLike | None = None,
+) -> Result:
+    """Train on labelled slides or feature files; write the model, held-out metrics and maps.
+
+    The arguments are the options of `pgcidl train`. The same call again resumes `out`.
+    """
+    out, warnings = as_path(out), Warnings()
+    model = registry.full_name(model)
+    options = dataclasses.asdict(registry.model_options(model, model_options or {}))
+    names = classes.split(",") if isinstance(classes, str) else classes
+    wanted = [name.strip() for name in names] if names else None
+    with running_on(device, workers, cache) as runtime:
+        cases = participants(
+            gather(inputs, labels, warnings, need_labels=True, out=out), wanted, warnings
+        )
+        _check_request(cases, folds, end_to_end, warnings)
+        source = open_source(cases, encoder, tile_um, tile_px, runtime)
+        settings = _Settings(
+            model=model,
+            model_options=options,
+            encoder=source.identity.name,
+            end_to_end=end_to_end,
+            tile_um=source.tiling.tile_um,
+            tile_px=source.tiling.tile_px,
+            slide_mpp=slide_mpp,
+            classes=wanted,
+            normal_class=normal_class,
+            folds=folds or (1 if end_to_end else DEFAULT_FOLDS),
+            epochs=epochs or registry.MODELS[model].recipe(end_to_end).epochs,
+            seed=seed,
+            maps=maps,
+        )
+        return _run(cases, source, settings, out, runtime, warnings)
+
+
+def _check_request(
+    cases: list[Case], folds: int | None, end_to_end: bool, warnings: Warnings
+) -> None:
+    check_assignments([case.row for case in cases])
+    if end_to_end and cases[0].is_feature_file:
+        raise PgcidlError("--end-to-end needs pixels. Give the slides, not their feature files.")
+    if folds and any(case.row.split or case.row.fold for case in cases):
+        warnings.add("--folds is not used, because the table has its own split or fold column.")
+
+
+def _run(
+    cases: list[Case],
+    source: Source,
+    settings: _Settings,
+    out: Path,
+    runtime: Runtime,
+    warnings: Warnings,
+) -> Result:
+    def plan() -> Study:
+        classes, normal_class = settings.classes, settings.normal_class
+        return plan_study(cases, classes, normal_class, settings.folds, settings.seed, warnings)
+
+    recorded = dataclasses.asdict(settings)
+    check_out_folder(out, "train", recorded)
+    source.survey(cases, settings.slide_mpp, runtime, warnings)
+    _announce(plan(), cases)
+    digest = inputs_digest(cases, runtime.cache, source.identity.weights_sha256)
+    run = start_or_resume(out, Run("train", recorded, digest, str(runtime.device)))
+    if run.finished:
+        return already_finished(out)
+
+    # End to end too: this finds a damaged slide before training rather than hours into it.
+    files = feature_files(cases, source.extractor)
+    study = plan()
+    kind = registry.MODELS[settings.model]
+    run.classes, run.normal_class = study.classes, study.normal_class
+    run.map_caveat, run.warnings = kind.map_caveat, warnings
+    model = ModelFolder(out / MODEL_FOLDER, _card(settings, source, study))
+    recipe = dataclasses.replace(kind.recipe(settings.end_to_end), epochs=settings.epochs)
+    new_feed = feed_maker(cases, files, source.encoder if settings.end_to_end else None, runtime)
+    fit_folds(study, model, recipe, new_feed, run, runtime)
+    warn_of_inflation(run.history, warnings)
+
+    by_id = {case.slide_id: case for case in cases}
+    held_out = [[by_id[slide_id] for slide_id in fold.test] for fold in study.folds]
+    probabilities = Predictor(model, files, runtime, out, settings.maps).predict(held_out)
+    return finish_run(out, run, cases, probabilities)
+
+
+def _card(settings: _Settings, source: Source, study: Study) -> ModelCard:
+    return ModelCard(
+        model=settings.model,
+        options=settings.model_options,
+        classes=study.classes,
+        normal_class=study.normal_class,
+        encoder=source.identity,
+        tiling=source.tiling,
+        end_to_end=settings.end_to_end,
+        members=len(study.folds),
+    )
+
+
+def _announce(study: Study, cases: list[Case]) -> None:
+    labels = [case.row.label for case in cases if not case.error]
+    log.info(f"Classes: {count_by_class(labels, study.classes)}.")
+    if study.normal_class:
+        log.info(f"{study.normal_class!r} is taken to mean no lesion.")
+    first = study.folds[0]
+    which = f"{len(study.folds)} folds; the first has" if len(study.folds) > 1 else "One split:"
+    log.info(
+        f"{which} {len(first.train)} training, {len(first.val)} validation and "
+        f"{len(first.test)} test slides."
+    )
