@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 
@@ -19,8 +19,8 @@ _RATE_WINDOW_S = 3600  # one end-to-end step can take minutes
 class Warnings(list[str]):
     """Warnings shown as they arise, and kept for `run.json` and the report."""
 
-    def __init__(self, *, shown: bool = True) -> None:
-        super().__init__()
+    def __init__(self, earlier: Iterable[str] = (), *, shown: bool = True) -> None:
+        super().__init__(earlier)
         self.shown = shown
 
     def add(self, message: str) -> None:

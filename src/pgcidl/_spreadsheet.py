@@ -10,7 +10,7 @@ from pgcidl._atomic import write_text
 
 # A plain number or a lone sign is harmless, and is a common label. Text that already starts with
 # apostrophes gets one more, so that reading it back is unambiguous.
-_FORMULA = re.compile(r"(?![+-][\d.]*\Z)'*[=+\-@\t\r]")
+_FORMULA = re.compile(r"(?![+-][\d.]*\Z)'*[=+\-@\t\n]")
 
 
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -29,7 +29,10 @@ def read_csv(path: Path) -> list[dict[str, str]]:
 
 
 def _as_text(cell: object) -> object:
-    return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell
+    if not isinstance(cell, str):
+        return cell
+    text = cell.replace("\r", "\n")  # csv.writer may leave a lone CR unquoted, to end the row
+    return f"'{text}" if _FORMULA.match(text) else text
 
 
 def _as_given(cell: str) -> str:

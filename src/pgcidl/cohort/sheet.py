@@ -32,13 +32,15 @@ def read_sheet(path: Path, required: tuple[str, ...]) -> Iterator[tuple[int, dic
     text = _read_text(path)
     delimiter, header_line, header = _find_header(path, text)
     columns = _columns(path, header, required)
-    for line, cells in _rows(path, text, delimiter):
+    named = max(at for at, name in enumerate(header, 1) if name)
+    # Strict, or a quote that is never closed would swallow the rows below it.
+    for line, cells in _rows(path, text, delimiter, strict=True):
         if line <= header_line or cells == header:
             continue
-        if any(cells[len(header) :]):
+        if any(cells[named : named + 1]) or any(cells[len(header) :]):
             raise PgcidlError(
-                f"{path.name}, line {line}, has more cells than the header. Put quotes around "
-                f"any value that contains {delimiter!r}."
+                f"{path.name}, line {line}, has more cells than the header. Name every column, "
+                f"and put quotes around any value that contains {delimiter!r}."
             )
         row = {name: cells[at] if at < len(cells) else "" for name, at in columns.items()}
         if any(row.values()):
@@ -61,14 +63,19 @@ def _read_text(path: Path) -> str:
         raise PgcidlError(f"{path.name} is not UTF-8 text. {_SAVE_AS}") from error
 
 
-def _rows(path: Path, text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+def _rows(
+    path: Path, text: str, delimiter: str, *, strict: bool = False
+) -> Iterator[tuple[int, list[str]]]:
+    lines = io.StringIO(re.sub(f'" +(?={delimiter}|$)', '"', text, flags=re.MULTILINE))
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
+    line = 0
     try:
         for cells in reader:
-            yield reader.line_num, [cell.strip() for cell in cells]
+            line = reader.line_num
+            yield line, [cell.strip() for cell in cells]
     except csv.Error as error:
         raise PgcidlError(
-            f"{path.name}, line {reader.line_num}, is not valid CSV ({error}). "
+            f"{path.name}, line {line + 1}, is not valid CSV ({error}). "
             "Look for a quote that is never closed."
         ) from error
 

@@ -28,27 +28,24 @@ from pgcidl.workflows._scoring import result_of, score_and_report
 
 
 class Predictor:
-    """Writes slides' own files under `out`. `frozen_files` is unused with a trained encoder."""
+    """Writes slides' own files under `out`."""
 
-    def __init__(
-        self,
-        model: ModelFolder,
-        frozen_files: Mapping[str, Path],
-        runtime: Runtime,
-        out: Path,
-        maps: Maps,
-    ) -> None:
-        self._model, self._frozen_files, self._runtime = model, frozen_files, runtime
-        self._out, self._maps = out, maps
+    def __init__(self, model: ModelFolder, runtime: Runtime, out: Path, maps: Maps) -> None:
+        self._model, self._runtime, self._out, self._maps = model, runtime, out, maps
         members = range(model.card.members)
         self._classifiers = [model.classifier(member).to(runtime.device) for member in members]
 
-    def predict(self, cases_by_member: Sequence[Sequence[Case]]) -> dict[str, tuple[float, ...]]:
+    def predict(
+        self, cases_by_member: Sequence[Sequence[Case]], frozen_files: Mapping[str, Path]
+    ) -> dict[str, tuple[float, ...]]:
         """Probabilities by slide id. A slide given to several members gets their joint answer."""
         cases = {case.slide_id: case for given in cases_by_member for case in given}
         files: dict[str, dict[int, Path]] = {slide_id: {} for slide_id in cases}
         for member, given in enumerate(cases_by_member):
-            found = self._features(member, given)
+            found = frozen_files
+            if self._model.card.end_to_end and given:
+                encoder = self._model.trained_encoder(member)
+                found = feature_files(given, self._runtime.extractor(encoder))
             for case in usable(given):
                 files[case.slide_id][member] = found[case.slide_id]
         probabilities = {}
@@ -59,11 +56,6 @@ class Predictor:
                     probabilities[case.slide_id] = self._predict_slide(case, files[case.slide_id])
                 advance(1)
         return probabilities
-
-    def _features(self, member: int, cases: Sequence[Case]) -> Mapping[str, Path]:
-        if not self._model.card.end_to_end or not cases:
-            return self._frozen_files
-        return feature_files(cases, self._runtime.extractor(self._model.trained_encoder(member)))
 
     def _predict_slide(self, case: Case, files: dict[int, Path]) -> tuple[float, ...]:
         card, any_file = self._model.card, next(iter(files.values()))

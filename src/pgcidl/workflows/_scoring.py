@@ -1,12 +1,14 @@
 """Metrics and the report, for `train`, `predict` and `evaluate` alike."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from pgcidl._console import log
+from pgcidl._console import Warnings, log
+from pgcidl._names import some_of
 from pgcidl._records import read_record, write_json
+from pgcidl.cohort.table import Row
 from pgcidl.evaluation import summary
 from pgcidl.evaluation.predictions import Prediction
 from pgcidl.reporting.layout import REPORT_FILE
@@ -25,6 +27,14 @@ def score_and_report(
     metrics["warnings"] = [w for w in warnings if w not in run.warnings] + metrics["warnings"]
     write_json(out / summary.METRICS_FILE, metrics, summary.FORMAT)
     write_report(out, dataclasses.asdict(run), metrics, predictions)
+
+
+def warn_of_training_slides(rows: Iterable[Row], warnings: Warnings) -> None:
+    if seen := [row.slide_id for row in rows if row.label and row.split in ("train", "val")]:
+        warnings.add(
+            f"The table marks {len(seen)} scored slides as train or val: {some_of(seen)}. If the "
+            "model was trained on them, these metrics are too good."
+        )
 
 
 def result_of(out: Path, failed: dict[str, str] | None = None) -> Result:

@@ -12,7 +12,7 @@ from pgcidl.evaluation.summary import scored
 from pgcidl.workflows._arguments import PathLike, as_path, checked
 from pgcidl.workflows._result import Result
 from pgcidl.workflows._run_folder import read_finished_run
-from pgcidl.workflows._scoring import result_of, score_and_report
+from pgcidl.workflows._scoring import result_of, score_and_report, warn_of_training_slides
 
 
 @checked
@@ -34,12 +34,7 @@ def evaluate(folder: PathLike, labels: PathLike) -> Result:
             f"{some_of((p.slide_id for p in predictions if p.status == OK), 3) or 'none'}. "
             "Check the ids and the labels."
         )
-    seen = [p.slide_id for p in counted if rows[spelling_key(p.slide_id)].split in ("train", "val")]
-    if seen:
-        warnings.add(
-            f"The table marks {len(seen)} scored slides as train or val: {some_of(seen)}. If the "
-            "model was trained on them, these metrics are too good."
-        )
+    warn_of_training_slides((rows[spelling_key(p.slide_id)] for p in counted), warnings)
     score_and_report(out, run, predictions, warnings)
     return result_of(out)
 

@@ -7,13 +7,13 @@ from pgcidl.encoders.registry import find_encoder
 from pgcidl.models import registry
 from pgcidl.training.model_folder import ModelCard, ModelFolder
 from pgcidl.workflows._arguments import Count, Inputs, Maps, Mpp, PathLike, as_path, checked
-from pgcidl.workflows._cases import gather
+from pgcidl.workflows._cases import gather, usable
 from pgcidl.workflows._encoding import feature_files
 from pgcidl.workflows._prediction import Predictor, finish_run
 from pgcidl.workflows._result import Result
 from pgcidl.workflows._run_folder import Run, check_out_folder, inputs_digest, start_or_resume
 from pgcidl.workflows._runtime import Runtime, running_on
-from pgcidl.workflows._scoring import already_finished
+from pgcidl.workflows._scoring import already_finished, warn_of_training_slides
 from pgcidl.workflows._source import Source
 
 
@@ -61,8 +61,11 @@ def predict(
             return already_finished(out)
         record.classes, record.normal_class = card.classes, card.normal_class
         record.map_caveat, record.warnings = registry.MODELS[card.model].map_caveat, warnings
-        predictor = Predictor(model, feature_files(cases, source.extractor), runtime, out, maps)
-        return finish_run(out, record, cases, predictor.predict([cases] * card.members))
+        predictor = Predictor(model, runtime, out, maps)
+        files = feature_files(cases, source.extractor)
+        probabilities = predictor.predict([cases] * card.members, files)
+        warn_of_training_slides((case.row for case in usable(cases)), warnings)
+        return finish_run(out, record, cases, probabilities)
 
 
 def _source(

@@ -155,7 +155,7 @@ def _run(
 
     by_id = {case.slide_id: case for case in cases}
     held_out = [[by_id[slide_id] for slide_id in fold.test] for fold in study.folds]
-    probabilities = Predictor(model, files, runtime, out, settings.maps).predict(held_out)
+    probabilities = Predictor(model, runtime, out, settings.maps).predict(held_out, files)
     return finish_run(out, run, cases, probabilities)
 
 
