@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 GROUPS = 3
-_MAX_ITERATIONS = 100
+_MAX_ITERATIONS = 30  # a large bag with no clusters would drift on for hundreds
 # Equal tiles can be projected to points that differ by float32 rounding; that is no structure.
 _ROUNDING = 1e-5
 
@@ -39,22 +39,36 @@ def k_means(points: Tensor) -> Tensor:
     A group that is empty stays empty.
     """
     # In float64 the order of summation is too slight to move a point across a boundary.
-    points = points.double()
-    centred = points - points.mean(0)
+    centred = points.to(torch.float64, copy=True)
+    centred -= centred.mean(0)
+    scatter = centred.T @ centred
     # Written so that values that are not finite end here too, and show in the logits.
-    if not centred.abs().max() > _ROUNDING * points.abs().max():
+    if not scatter.trace().sqrt() > _ROUNDING * points.norm():
         return points.new_zeros(len(points), dtype=torch.long)
-    groups = equal_cuts(centred @ _principal_axis(centred))
+    groups = equal_cuts(centred @ _principal_axis(scatter))
+    sums, counts = group_sums(centred, groups)
+    columns = centred.to(points.dtype).T
+    membership = torch.eye(GROUPS, dtype=sums.dtype, device=sums.device)
     for _ in range(_MAX_ITERATIONS):
-        sums, counts = group_sums(centred, groups)
-        centres = sums / counts.clamp(min=1)[:, None]
-        # ‖p − c‖² without ‖p‖², which is the same for every centre.
-        offsets = centres.square().sum(1).masked_fill(counts == 0, torch.inf)
-        nearest = torch.addmm(offsets, centred, centres.T, alpha=-2).min(1).indices
-        if torch.equal(nearest, groups):
+        nearest = _nearest_centre(columns, sums, counts)
+        (moved,) = (nearest != groups).nonzero(as_tuple=True)
+        if not len(moved):
             break
+        change = membership[nearest[moved]] - membership[groups[moved]]
+        sums.addmm_(change.T, centred[moved])
+        counts += change.sum(0)
         groups = nearest
     return groups
+
+
+def _nearest_centre(columns: Tensor, sums: Tensor, counts: Tensor) -> Tensor:
+    """(r, N), (K, r), (K,) -> (N,)."""
+    centres = (sums / counts.clamp(min=1)[:, None]).to(columns.dtype)
+    # ‖p − c‖² without ‖p‖², which is the same for every centre.
+    offsets = centres.square().sum(1).masked_fill(counts == 0, torch.inf)
+    first, second, third = torch.addmm(offsets[:, None], centres, columns, alpha=-2)
+    # Several times quicker than argmin over so short an axis.
+    return (second < first).long().masked_fill(third < first.minimum(second), 2)
 
 
 def equal_cuts(values: Tensor) -> Tensor:
@@ -69,7 +83,7 @@ def group_sums(vectors: Tensor, groups: Tensor) -> tuple[Tensor, Tensor]:
     return members.T @ vectors, members.sum(0)
 
 
-def _principal_axis(centred: Tensor) -> Tensor:
-    axis = torch.linalg.eigh(centred.T @ centred).eigenvectors[:, -1]
+def _principal_axis(scatter: Tensor) -> Tensor:
+    axis = torch.linalg.eigh(scatter).eigenvectors[:, -1]
     # The solver may return either sign, and that would number the groups the other way round.
     return axis * axis[axis.abs().argmax()].sign()
