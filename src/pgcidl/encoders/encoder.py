@@ -41,7 +41,9 @@ class Encoder(nn.Module):
     def forward(self, tiles: NDArray[np.uint8]) -> Tensor:
         """(B, P, P, 3) -> (B, D)."""
         pixels = torch.from_numpy(tiles).to(self.device).permute(0, 3, 1, 2).to(self.mean.dtype)
-        return self.network((pixels / 255 - self.mean) / self.std)
+        # By default cuDNN rounds to TF32, which is enough to move a tile to another group.
+        with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
+            return self.network((pixels / 255 - self.mean) / self.std)
 
     def train(self, mode: bool = True) -> "Encoder":
         """Batch-norm statistics stay frozen, so that no tile's vector depends on its batch."""
