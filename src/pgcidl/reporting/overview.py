@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.image import AxesImage
 from matplotlib.patches import Patch, Rectangle
 from numpy.typing import ArrayLike
-from PIL import Image
+from PIL import Image, ImageOps
 
 from pgcidl._atomic import atomic_path
 from pgcidl._units import Geometry
@@ -28,11 +28,15 @@ def write_overview(path: Path, result: SlideResult, thumbnail: Image.Image) -> N
     geometry, factor_map = result.header.geometry, result.explanation.factor_map
     with figure_style():
         figure, panels = _layout(3 if factor_map else 2, geometry)
+        # Pillow shrinks an image several times faster than Matplotlib would.
+        size = panels[0].bbox.size.round()
+        thumbnail = ImageOps.contain(thumbnail, (int(size[0]), int(size[1])))
         grey = thumbnail.convert("L").convert("RGB")
         for panel in panels:
             image = np.asarray(thumbnail if panel is panels[0] else grey)
-            panel.imshow(image, extent=(0, geometry.width_px, geometry.height_px, 0))
-        panels[0].set_title(f"Slide, {len(result.coords):,} tiles")
+            extent = (0, geometry.width_px, geometry.height_px, 0)
+            panel.imshow(image, extent=extent, interpolation="nearest")
+        _set_title(panels[0], f"Slide, {len(result.coords):,} tiles")
         _draw_scale_bar(panels[0], geometry)
         if factor_map:
             _draw_factors(panels[1], result, factor_map)
@@ -43,7 +47,11 @@ def write_overview(path: Path, result: SlideResult, thumbnail: Image.Image) -> N
         top = 1 - 0.12 / figure.get_figheight()
         figure.suptitle(_title(result), y=top, fontsize=13, fontweight="bold")
         with atomic_path(path) as partial:
-            figure.savefig(partial, format="png", dpi=_DPI)
+            figure.savefig(partial, format="png", dpi=_DPI, pil_kwargs={"compress_level": 3})
+
+
+def _set_title(panel: Axes, text: str) -> None:
+    panel.set_title(text, y=1)  # a fixed height spares measuring the hidden axes
 
 
 def _title(result: SlideResult) -> str:
@@ -55,7 +63,7 @@ def _title(result: SlideResult) -> str:
 def _layout(count: int, geometry: Geometry) -> tuple[Figure, list[Axes]]:
     height = _PANEL * min(max(geometry.height_px / geometry.width_px, 0.3), 1.35)
     across, down = count * (_PANEL + _GAP) + _GAP, height + _ABOVE + _BELOW
-    figure = Figure(figsize=(across, down))
+    figure = Figure(figsize=(across, down), dpi=_DPI)
     lefts = (_GAP + index * (_PANEL + _GAP) for index in range(count))
     return figure, [
         figure.add_axes((left / across, _BELOW / down, _PANEL / across, height / down))
@@ -88,7 +96,7 @@ def _draw_tiles(
 def _draw_factors(panel: Axes, result: SlideResult, factor_map: FactorMap) -> None:
     _draw_tiles(panel, result, factor_map.factors, ListedColormap(FACTOR_COLOURS), (-0.5, 2.5))
     vote = f" (vote of {result.models} models)" if result.models > 1 else ""
-    panel.set_title(f"Factor map{vote}")
+    _set_title(panel, f"Factor map{vote}")
     entries = [
         Patch(
             color=colour,
@@ -107,7 +115,7 @@ def _draw_heatmap(figure: Figure, panel: Axes, result: SlideResult) -> None:
     signed = result.explanation.scores_are_signed
     colours, limits = ("PuOr_r", (-top, top)) if signed else ("viridis", (0.0, top))
     image = _draw_tiles(panel, result, scores, colours, limits)
-    panel.set_title("Heatmap")
+    _set_title(panel, "Heatmap")
     across, down = figure.get_size_inches()
     left = 1 - (_GAP + 0.85 * _PANEL) / across
     bar = figure.add_axes((left, (_BELOW - 0.3) / down, 0.7 * _PANEL / across, 0.14 / down))

@@ -11,7 +11,8 @@ from pgcidl._atomic import atomic_path
 from pgcidl.slides.reader import Pixels
 
 MPP = 1.0
-_HEIGHT, _WIDTH = 960, 1248
+_HEIGHT, _WIDTH = 768, 960
+_PATCH = 310  # a texture repeats at this many pixels, which is out of step with the tiles
 _GLASS = (244, 244, 244)
 Mask = NDArray[np.bool_]
 
@@ -19,24 +20,23 @@ Mask = NDArray[np.bool_]
 def draw_slide(rng: np.random.Generator, *, lesion: bool) -> Pixels:
     """Pink stroma with a patch of lymphocytes and, if wanted, one of large crowded nuclei."""
     centre = np.array([_HEIGHT, _WIDTH]) / 2
-    tissue = _blob(rng, centre, 410)
+    tissue = _blob(rng, centre, 320)
     angle = rng.uniform(0, 2 * np.pi)
-    offset = 190 * np.array([np.sin(angle), np.cos(angle)])
+    offset = 150 * np.array([np.sin(angle), np.cos(angle)])
     layers = [
-        (tissue, _texture(rng, (233, 170, 198), (110, 62, 140), nuclei=1500, radii=(5, 1.6))),
+        (tissue, _texture(rng, (233, 170, 198), (110, 62, 140), nuclei=120, radii=(5, 1.6))),
         (
-            _blob(rng, centre - offset, rng.uniform(120, 190)),
-            _texture(rng, (214, 165, 205), (66, 40, 120), nuclei=14000, radii=(2.8, 2.8)),
+            _blob(rng, centre - offset, rng.uniform(100, 150)),
+            _texture(rng, (214, 165, 205), (66, 40, 120), nuclei=1100, radii=(2.8, 2.8)),
         ),
     ]
     if lesion:
-        cells = _texture(rng, (200, 130, 180), (118, 52, 138), nuclei=3600, radii=(9, 6.5))
-        layers.append((_blob(rng, centre + offset, rng.uniform(170, 250)), cells))
-    image = np.full((_HEIGHT, _WIDTH, 3), _GLASS, np.float64)
-    stain = rng.normal(1, 0.02, 3)
+        cells = _texture(rng, (200, 130, 180), (118, 52, 138), nuclei=290, radii=(9, 6.5))
+        layers.append((_blob(rng, centre + offset, rng.uniform(150, 200)), cells))
+    image = np.full((_HEIGHT, _WIDTH, 3), _GLASS, np.uint8)
     for mask, texture in layers:
-        image[mask & tissue] = texture[mask & tissue] * stain
-    return image.clip(0, 255).astype(np.uint8)
+        np.copyto(image, texture, where=(mask & tissue)[..., None])
+    return image
 
 
 def write_pyramid(path: Path, image: Pixels, mpp: float) -> None:
@@ -55,11 +55,13 @@ def write_pyramid(path: Path, image: Pixels, mpp: float) -> None:
 
 
 def _blob(rng: np.random.Generator, centre: NDArray[np.float64], radius: float) -> Mask:
-    rows, columns = np.ogrid[:_HEIGHT, :_WIDTH]
-    down, across = rows - centre[0], (columns - centre[1]) / 1.2
-    angle = np.arctan2(down, across)
-    ripple = sum(np.sin(k * angle + rng.uniform(0, 2 * np.pi)) / k for k in (2, 3, 5))
-    return np.hypot(down, across) < radius * (1 + 0.13 * ripple)
+    angles = np.linspace(0, 2 * np.pi, 180)
+    ripple = sum(np.sin(k * angles + rng.uniform(0, 2 * np.pi)) / k for k in (2, 3, 5))
+    reach = radius * (1 + 0.13 * ripple)
+    outline = np.stack([1.2 * reach * np.cos(angles), reach * np.sin(angles)], 1) + centre[::-1]
+    mask = Image.new("1", (_WIDTH, _HEIGHT))
+    ImageDraw.Draw(mask).polygon(outline.ravel().tolist(), fill=1)
+    return np.asarray(mask)
 
 
 def _texture(
@@ -69,14 +71,15 @@ def _texture(
     nuclei: int,
     radii: tuple[float, float],
 ) -> Pixels:
-    grain = Image.fromarray(rng.normal(0, 9, (_HEIGHT // 6, _WIDTH // 12)).astype(np.float32))
-    ground = np.asarray(grain.resize((_WIDTH, _HEIGHT)))[..., None] + cytoplasm
+    grain = Image.fromarray(rng.normal(0, 9, (_PATCH // 6, _PATCH // 12)).astype(np.float32))
+    ground = np.asarray(grain.resize((_PATCH, _PATCH)))[..., None] + rng.normal(cytoplasm, 4)
     image = Image.fromarray(ground.clip(0, 255).astype(np.uint8))
     draw = ImageDraw.Draw(image)
-    centres = rng.uniform((0, 0), (_WIDTH, _HEIGHT), (nuclei, 2))
+    centres = rng.uniform(0, _PATCH, (nuclei, 2))
     sizes = rng.uniform(0.7, 1.3, (nuclei, 2)) * radii
     boxes = np.hstack([centres - sizes, centres + sizes]).tolist()
     colours = (rng.normal(0, 12, (nuclei, 1)) + chromatin).clip(0, 255).astype(int).tolist()
     for box, colour in zip(boxes, colours, strict=True):
         draw.ellipse(box, fill=tuple(colour))
-    return np.asarray(image.filter(ImageFilter.GaussianBlur(0.7)))
+    patch = np.asarray(image.filter(ImageFilter.GaussianBlur(0.7)))
+    return np.pad(patch, ((0, _HEIGHT - _PATCH), (0, _WIDTH - _PATCH), (0, 0)), "wrap")

@@ -18,7 +18,7 @@ from pgcidl.workflows._scoring import result_of
 from pgcidl.workflows.predict import predict
 from pgcidl.workflows.train import train
 
-_TRAINING_SLIDES, _NEW_SLIDES = 30, 2
+_TRAINING_SLIDES, _NEW_SLIDES = 20, 2
 _NAMES = "synthetic-slides", "synthetic-labels.csv", "synthetic-new-slides", "run", "predicted"
 _NOTE = "These slides are synthetic drawings. The scores say nothing about real tissue."
 
