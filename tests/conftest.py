@@ -1,0 +1,89 @@
+from types import SimpleNamespace
+
+import pytest
+import torch
+from hypothesis import settings
+from support import LESION, scene, tiny_spec, write_slide, write_table
+
+import pgcidl
+from pgcidl.encoders import registry
+from pgcidl.encoders.encoder import Encoder
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _tiny_encoder_and_own_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(registry.PRESETS, "tiny", tiny_spec())
+        patch.setenv("PGCIDL_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def cohort(tmp_path_factory):
+    """Twenty drawn slides of ten patients; the last four are the test split. Read-only."""
+    folder = tmp_path_factory.mktemp("cohort")
+    rows = []
+    for index in range(20):
+        name, tumour = f"s{index:02d}", index % 2 == 1
+        write_slide(folder / "slides" / f"{name}.tiff", scene(index, LESION if tumour else None))
+        rows.append(
+            {
+                "slide_id": name,
+                "label": "tumour" if tumour else "normal",
+                "patient_id": f"p{index // 2}",
+                "split": "test" if index >= 16 else "train",
+            }
+        )
+    unsplit = [{name: row[name] for name in row if name != "split"} for row in rows]
+    return SimpleNamespace(
+        slides=folder / "slides",
+        rows=rows,
+        labels=write_table(folder / "labels.csv", rows),
+        unsplit=write_table(folder / "unsplit.csv", unsplit),
+        test_slides=[folder / "slides" / f"{row['slide_id']}.tiff" for row in rows[16:]],
+    )
+
+
+@pytest.fixture(scope="session")
+def train(cohort):
+    """`pgcidl.train` on the cohort, with quick settings that a test may override."""
+
+    def run(out, inputs=cohort.slides, labels=cohort.labels, **options):
+        quick = {"encoder": "tiny", "epochs": 2, "maps": "none", "device": "cpu", "workers": 1}
+        return pgcidl.train(inputs, labels, out, **quick | options)
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def trained(train, tmp_path_factory):
+    """A finished run on the table's split, with maps. Read-only."""
+    return train(tmp_path_factory.mktemp("trained"), epochs=30, maps="all").out
+
+
+@pytest.fixture(scope="session")
+def cross_validated(train, cohort, tmp_path_factory):
+    """A finished run of three folds. Read-only."""
+    return train(tmp_path_factory.mktemp("folds"), labels=cohort.unsplit, folds=3).out
+
+
+@pytest.fixture
+def encoded_tiles(monkeypatch):
+    """The size of each batch of real tiles that any encoder is given."""
+    sizes, forward = [], Encoder.forward
+
+    def counting(self, tiles):
+        if tiles.any():  # an encoder finds its own width from one black tile
+            sizes.append(len(tiles))
+        return forward(self, tiles)
+
+    monkeypatch.setattr(Encoder, "forward", counting)
+    return sizes

@@ -1,0 +1,59 @@
+"""These download the real weights once, about 110 MB."""
+
+import numpy as np
+import pytest
+import torch
+
+from pgcidl import PgcidlError
+from pgcidl.encoders.encoder import load_pretrained
+from pgcidl.encoders.swin import REPOSITORY, SWIN_TINY
+
+
+@pytest.fixture(scope="module")
+def at_96():
+    return load_pretrained(SWIN_TINY, 96)
+
+
+@pytest.fixture(scope="module")
+def at_224():
+    return load_pretrained(SWIN_TINY, 224)
+
+
+def test_converted_weights_give_what_transformers_gives(at_224):
+    from transformers import AutoImageProcessor, SwinModel
+
+    tiles = np.random.default_rng(0).integers(0, 256, (2, 28, 28, 3), np.uint8)
+    tiles = tiles.repeat(8, 1).repeat(8, 2)
+    pixels = AutoImageProcessor.from_pretrained(REPOSITORY)(list(tiles), return_tensors="pt")
+    with torch.no_grad():
+        wanted = SwinModel.from_pretrained(REPOSITORY).eval()(**pixels).pooler_output
+    torch.testing.assert_close(at_224.encode([tiles]), wanted, atol=1e-4, rtol=1e-4)
+
+
+def test_the_papers_size(at_96):
+    assert sum(parameter.numel() for parameter in at_96.parameters()) == 27_499_482
+    assert at_96.width == 768
+    assert {block.window_size for stage in at_96.network.layers for block in stage.blocks} == {
+        (3, 3)
+    }
+
+
+def test_a_small_window_has_the_position_biases_of_a_corner_of_the_large_one(at_96, at_224):
+    corner = [7 * row + column for row in range(3) for column in range(3)]
+    for small, large in zip(at_96.network.layers, at_224.network.layers, strict=True):
+        wanted = large.blocks[0].attn._get_rel_pos_bias()[..., corner, :][..., corner]
+        assert torch.equal(small.blocks[0].attn._get_rel_pos_bias(), wanted)
+
+
+@pytest.mark.parametrize("tile_px", [32, 100])
+def test_a_size_that_swin_cannot_take_is_refused(tile_px):
+    with pytest.raises(PgcidlError, match="multiple of 32"):
+        load_pretrained(SWIN_TINY, tile_px)
+
+
+def test_a_local_folder_with_missing_or_damaged_weights_is_named(tmp_path):
+    with pytest.raises(PgcidlError, match=r"has no model\.safetensors"):
+        load_pretrained(SWIN_TINY, 96, tmp_path)
+    (tmp_path / "model.safetensors").write_text("junk")
+    with pytest.raises(PgcidlError, match="Check the weights file"):
+        load_pretrained(SWIN_TINY, 96, tmp_path)

@@ -1,0 +1,47 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import stats
+from sklearn import metrics as sk
+
+from pgcidl.evaluation.intervals import estimate
+from pgcidl.evaluation.metrics import METRICS
+
+
+def predictions(seed, slides, classes):
+    """Coarse probabilities, so that ties occur."""
+    rng = np.random.default_rng(seed)
+    truth = np.arange(slides) % classes
+    votes = rng.integers(1, 6, (slides, classes)) + 2 * np.eye(classes)[truth]
+    return truth, votes / votes.sum(1, keepdims=True)
+
+
+@given(seed=st.integers(0, 10**6), slides=st.integers(4, 50), classes=st.integers(2, 4))
+def test_metrics_of_a_resample_equal_scikit_learns_on_the_repeated_slides(seed, slides, classes):
+    truth, probabilities = predictions(seed, slides, classes)
+    counts = np.random.default_rng(seed).integers(0, 3, slides) + (np.arange(slides) < classes)
+    y, p = truth.repeat(counts), probabilities.repeat(counts, axis=0)
+    wanted = {
+        "auc": sk.roc_auc_score(np.eye(classes)[y], p, average="macro"),
+        "auc_micro": sk.roc_auc_score(np.eye(classes)[y], p, average="micro"),
+        "accuracy": sk.accuracy_score(y, p.argmax(1)),
+        "weighted_f1": sk.f1_score(y, p.argmax(1), average="weighted"),
+    }
+    found = {n: f(counts[None].astype(float), truth, probabilities)[0] for n, f in METRICS.items()}
+    assert found == pytest.approx(wanted)
+
+
+def test_the_interval_of_accuracy_is_the_binomial_one():
+    truth, probabilities = predictions(0, 300, 2)
+    accuracy = estimate(METRICS, truth, probabilities, np.arange(300))["accuracy"]
+    wanted = np.array(stats.binom.interval(0.95, 300, accuracy["value"])) / 300
+    assert accuracy["ci"] == pytest.approx(wanted, abs=0.007)
+
+
+def test_copies_of_a_patients_slide_do_not_narrow_the_interval():
+    truth, probabilities = predictions(0, 30, 2)
+    single = estimate(METRICS, truth, probabilities, np.arange(30))
+    copied = estimate(METRICS, truth.repeat(5), probabilities.repeat(5, 0), np.arange(30).repeat(5))
+    for name in METRICS:
+        assert copied[name]["ci"] == pytest.approx(single[name]["ci"])

@@ -1,0 +1,123 @@
+"""Small drawn slides, a small encoder, and readers of the output files."""
+
+import csv
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tifffile
+import torch
+from PIL import Image
+from torch import nn
+
+from pgcidl._units import Tiling
+from pgcidl.encoders.spec import EncoderSpec
+
+GLASS, STROMA, LESION = (244, 244, 244), (230, 160, 200), (110, 50, 140)
+SIDE = 32
+SHARED = Path(__file__).resolve().parents[2] / "shared" / "data"
+
+
+def shared_file(name):
+    if not (SHARED / name).exists():
+        pytest.skip(f"the real file {name} is not in ../shared/data")
+    return SHARED / name
+
+
+def _tiny_network(tile_px):
+    return nn.Sequential(
+        nn.Conv2d(3, 12, 8, stride=8),
+        nn.BatchNorm2d(12),
+        nn.Tanh(),
+        nn.Dropout(0.1),
+        nn.AdaptiveAvgPool2d(1),
+        nn.Flatten(),
+    )
+
+
+def tiny_spec(seed=0):
+    """An encoder with batch norm and dropout, whose 'pretrained' weights come from `seed`."""
+
+    def pretrained(tile_px, folder):
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            return _tiny_network(tile_px)
+
+    grey = (0.5, 0.5, 0.5)
+    return EncoderSpec("tiny", Tiling(float(SIDE), SIDE), grey, grey, _tiny_network, pretrained)
+
+
+def scene(seed=0, lesion=None):
+    """8 × 10 tiles of glass around 6 × 8 of tissue, of which 3 × 4 have the colour `lesion`."""
+    rng = np.random.default_rng(seed)
+    cells = np.full((8, 10, 3), GLASS, float)
+    cells[1:7, 1:9] = STROMA
+    if lesion:
+        cells[2:5, 2:6] = lesion
+    cells[1:7, 1:9] += rng.normal(0, 5, (6, 8, 3))
+    return cells.clip(0, 255).astype(np.uint8).repeat(SIDE, 0).repeat(SIDE, 1)
+
+
+def write_slide(path, image, mpp=1.0, factors=(1, 4)):
+    """`mpp` is one number, one for x and one for y, or None to state no scale."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tifffile.TiffWriter(path) as tiff:
+        for factor in factors:
+            scale = {}
+            if mpp is not None:
+                resolution = tuple(1e4 / np.broadcast_to(mpp, 2) / factor)
+                scale = {"resolution": resolution, "resolutionunit": "CENTIMETER"}
+            tiff.write(
+                np.asarray(Image.fromarray(image).reduce(factor)),
+                tile=(64, 64),
+                photometric="rgb",
+                compression="zlib",
+                subfiletype=int(factor > 1),
+                metadata=None,
+                **scale,
+            )
+    return path
+
+
+def damage_first_level(path):
+    """Garble the full-resolution pixels, and leave the overview readable."""
+    with tifffile.TiffFile(path) as tiff:
+        spans = list(zip(tiff.pages[0].dataoffsets, tiff.pages[0].databytecounts, strict=True))
+    content = bytearray(path.read_bytes())
+    for start, length in spans:
+        content[start : start + length] = b"\xff" * length
+    path.write_bytes(content)
+
+
+def write_table(path, rows):
+    with path.open("w", newline="", encoding="utf-8") as file:
+        writer = csv.DictWriter(file, list(rows[0]))
+        writer.writeheader()
+        writer.writerows(rows)
+    return path
+
+
+def rows_of(path):
+    with path.open(newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+def json_of(path):
+    return json.loads(path.read_text())
+
+
+def probabilities_of(out):
+    return {
+        row["slide_id"]: [float(value) for name, value in row.items() if name.startswith("prob_")]
+        for row in rows_of(out / "predictions.csv")
+        if row["status"] == "ok"
+    }
+
+
+def contents_of(folder):
+    return {
+        str(path.relative_to(folder)): path.read_bytes()
+        for path in folder.rglob("*")
+        if path.is_file()
+    }

@@ -1,0 +1,48 @@
+"""The GPU against the processor. `training/test_two_pass.py` has its own GPU cases."""
+
+import numpy as np
+import pytest
+import torch
+from support import probabilities_of
+
+import pgcidl
+from pgcidl.encoders.encoder import Encoder
+from pgcidl.encoders.registry import find_encoder
+from pgcidl.models.registry import MODELS
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_heads_agree(name):
+    model, bag = pgcidl.create_model(name, 64, 3).eval(), torch.randn(3000, 64)
+    bag[:500] += 2
+    wanted = model(bag)
+    found = model.cuda()(bag.cuda())
+    torch.testing.assert_close(found.logits.cpu(), wanted.logits, atol=1e-4, rtol=1e-4)
+    assert torch.equal(model(bag.cuda()).logits, found.logits)
+
+
+@pytest.mark.parametrize("name", ["swin-tiny", "timm:resnet18.a1_in1k"])
+def test_encoders_agree_so_that_one_cache_serves_both(name):
+    spec = find_encoder(name)
+    encoder = Encoder(spec, spec.build(96), 96)
+    tiles = [np.random.default_rng(0).integers(0, 256, (64, 96, 96, 3), np.uint8)]
+    wanted, identity = encoder.encode(tiles), encoder.identity()
+    found = encoder.cuda().encode(tiles).cpu()
+    assert (found - wanted).norm() / wanted.norm() < 1e-5
+    assert encoder.identity() == identity
+
+
+@pytest.mark.parametrize("end_to_end", [False, True])
+@pytest.mark.parametrize("name", MODELS)
+def test_a_model_trained_on_the_gpu_predicts_alike_without_it(
+    train, cohort, tmp_path, name, end_to_end
+):
+    options = {"model": name, "end_to_end": end_to_end, "maps": "all", "cache": tmp_path / "gpu"}
+    run = train(tmp_path / "run", device="cuda", **options).out
+    out = pgcidl.predict(
+        run, cohort.test_slides, tmp_path / "out", maps="none", device="cpu", cache=tmp_path / "cpu"
+    ).out
+    found, wanted = (list(probabilities_of(folder).values()) for folder in (out, run))
+    np.testing.assert_allclose(found, wanted, atol=1e-4)

@@ -1,0 +1,122 @@
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional
+
+from pgcidl import PgcidlError
+from pgcidl.models.classifier import Classifier
+from pgcidl.models.contract import Bag, NoOptions, Recipe, Task
+from pgcidl.models.mean import MeanPooling
+from pgcidl.models.registry import MODELS, build_model
+from pgcidl.training.loop import Trainer
+
+TASK = Task(16, 2, normal_class=0)
+TRAIN = {f"t{index}": index % 2 for index in range(16)}
+VAL = {f"v{index}": index % 2 for index in range(6)}
+
+
+class BagsInMemory:
+    """A third of a positive bag's tiles are shifted."""
+
+    encoder = None
+
+    def __init__(self):
+        self.bags, self.trained_on = {}, []
+        for name, label in (TRAIN | VAL).items():
+            features = torch.randn(30, TASK.in_features)
+            features[:10] += 3 * label
+            self.bags[name] = Bag(features)
+
+    def bag(self, slide_id):
+        return self.bags[slide_id]
+
+    @contextmanager
+    def step(self, slide_ids):
+        self.trained_on.append(slide_ids)
+        yield [self.bags[slide_id] for slide_id in slide_ids]
+
+
+def trainer(head=None, val=VAL, recipe=None, **settings):
+    settings = {"epochs": 4, "optimiser": torch.optim.SGD, "learning_rate": 0.1} | settings
+    classifier = Classifier(head or MeanPooling(TASK, NoOptions()))
+    recipe = recipe or Recipe(**settings)
+    return Trainer(classifier, BagsInMemory(), recipe, TRAIN, val, np.random.default_rng(0))
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_every_model_learns_an_easy_task_with_its_own_recipe(name):
+    history = trainer(build_model(name, TASK, {}), recipe=MODELS[name].recipe(False)).fit()
+    assert history[-1].train_loss < history[0].train_loss
+    assert [epoch.val_accuracy for epoch in history if epoch.kept] == [1]
+
+
+def test_the_weights_of_the_best_validation_epoch_are_kept():
+    flipped = {name: 1 - label for name, label in VAL.items()}  # so learning makes it worse
+    fitted = trainer(val=flipped)
+    history = fitted.fit()
+    assert [epoch.kept for epoch in history] == [True, False, False, False]
+    logits = torch.stack([fitted.classifier(fitted.feed.bag(name)).logits for name in flipped])
+    loss = functional.cross_entropy(logits, torch.tensor(list(flipped.values())))
+    assert loss.item() == pytest.approx(history[0].val_loss)
+
+
+def test_validation_slides_neither_train_nor_standardise():
+    fitted = trainer()
+    fitted.fit()
+    assert sorted(name for (name,) in fitted.feed.trained_on) == sorted(list(TRAIN) * 4)
+    tiles = torch.cat([fitted.feed.bag(name).features for name in TRAIN])
+    torch.testing.assert_close(fitted.classifier.mean, tiles.mean(0))
+
+
+def test_without_validation_slides_the_last_epoch_is_kept():
+    assert [epoch.kept for epoch in trainer(val={}).fit()] == [False, False, False, True]
+
+
+def test_the_schedule_scales_the_learning_rate():
+    history = trainer(schedule=lambda moment: float(moment.epoch < 2)).fit()
+    assert history[0].val_loss > history[1].val_loss == history[2].val_loss == history[3].val_loss
+
+
+def test_a_loss_that_is_not_finite_names_its_slide():
+    fitted = trainer(standardise=False)
+    fitted.feed.bags["t3"].features[0, 0] = torch.nan
+    with pytest.raises(PgcidlError, match="not finite on t3"):
+        fitted.fit()
+
+
+def test_a_model_may_take_pairs_see_the_epoch_and_ask_for_a_second_stage():
+    seen = {"epochs": set(), "bags": []}
+
+    class Demanding(MeanPooling):
+        def steps(self, labels, rng):
+            return [[labels.index(0), labels.index(1)]]
+
+        def loss(self, bags, labels, moment):
+            seen["epochs"].add(moment.epoch)
+            return super().loss(bags, labels, moment)
+
+        def begin_next_stage(self, training_bags):
+            seen["bags"].append(len(list(training_bags)))
+            return len(seen["bags"]) == 1
+
+    fitted = trainer(Demanding(TASK, NoOptions()), epochs=2)
+    assert [(e.stage, e.epoch) for e in fitted.fit()] == [(1, 1), (1, 2), (2, 1), (2, 2)]
+    assert fitted.feed.trained_on == [["t0", "t1"]] * 4
+    assert seen == {"epochs": {0, 1}, "bags": [16, 16]}
+
+
+def test_each_clip_group_is_clipped_on_its_own():
+    class Grouped(MeanPooling):
+        def steps(self, labels, rng):
+            return [[0]]
+
+        def clip_groups(self):
+            return [[parameter] for parameter in self.parameters()]
+
+    head = Grouped(TASK, NoOptions())
+    before = [parameter.detach().clone() for parameter in head.parameters()]
+    trainer(head, epochs=1, learning_rate=1.0, max_gradient_norm=0.01).fit()
+    moved = [(new - old).norm().item() for old, new in zip(before, head.parameters(), strict=True)]
+    assert moved == pytest.approx([0.01, 0.01], rel=1e-3)
