@@ -40,8 +40,8 @@ def safe_name(slide_id: str) -> str:
 
 
 def spelling_key(text: str) -> str:
-    """Equal for texts that differ only in letter case, spacing or Unicode composition."""
-    return " ".join(unicodedata.normalize("NFC", text).casefold().split())
+    """Equal for texts that differ only in letter case, spacing or Unicode form."""
+    return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
 
 
 def some_of(names: Iterable[str], limit: int = 8, separator: str = ", ") -> str:

@@ -16,7 +16,8 @@ def test_classes_are_sorted_unless_an_order_is_given():
         (["a", "a"], None, "at least two classes"),
         (["a", "b"], ["a", "c"], "'c', which no training slide has"),
         (["a", "b"], ["a", "A"], "twice"),
-        (["0", "1", "1.0"], None, "the same number"),
+        (["0", "1", "1.0"], None, "seem to be the same"),
+        (["normal", "Normal.", "tumour"], None, "seem to be the same"),
         ([f"id{n}" for n in range(101)], None, "the limit is 100"),
     ],
 )

@@ -58,8 +58,8 @@ def test_ids_and_labels_are_kept_as_typed(read):
 
 def test_spellings_of_one_label_are_merged_and_announced(read):
     warnings = Warnings()
-    rows = read("slide_id,label\na,Tumor\nb,tumor\nc,tumor \n", warnings)
-    assert [row.label for row in rows] == ["tumor"] * 3
+    rows = read("slide_id,label\na,Tumor\nb,tumor\nc,tumor \nd,ｔｕｍｏｒ\n", warnings)
+    assert [row.label for row in rows] == ["tumor"] * 4
     assert "'tumor' = 'Tumor'" in warnings[0]
 
 
@@ -76,6 +76,7 @@ def test_splits_and_folds_as_spreadsheets_write_them(read):
         ("slide_id,grade\na,1\n", "has no label column, only 'slide_id', 'grade'"),
         ("slide_id,class,type\na,1,2\n", "'class' and 'type' could each be the label column"),
         ("slide_id,label\na,x\na,y\n", "lines 2 and 3 with different values"),
+        ("slide_id,label\na,x\x00\n", "line 2: a cell holds an invisible"),
         ("slide_id,label\n,x\n", "line 2: the slide_id is empty"),
         ("slide_id,label\na,carcinoma, invasive\n", "line 2, has more cells"),
         ("slide_id,label,\na,carcinoma, invasive,\n", "line 2, has more cells"),

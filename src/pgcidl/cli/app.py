@@ -1,5 +1,6 @@
 """The `pgcidl` command. Each command's parameters are named as its workflow's are."""
 
+import io
 import json
 import logging
 import sys
@@ -149,6 +150,8 @@ def _conclude(result: Result) -> None:
 
 
 def main(arguments: list[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a console may lack the letters of an id
+        sys.stdout.reconfigure(errors="backslashreplace")
     log = logging.getLogger("pgcidl")
     log.handlers, log.propagate = [StderrHandler()], False
     log.setLevel(logging.INFO)

@@ -62,7 +62,7 @@ def _find(name: str, classes: list[str], option: str) -> str:
 
 
 def _check_for_accidents(classes: list[str], warnings: Warnings) -> None:
-    numbers: dict[float, str] = {}
+    meanings: dict[float | str, str] = {}
     for name in classes:
         if spelling_key(name) in _MISSING_MARKS:
             warnings.add(
@@ -70,11 +70,11 @@ def _check_for_accidents(classes: list[str], warnings: Warnings) -> None:
                 "empty those cells or leave it out of --classes."
             )
         try:
-            other = numbers.setdefault(float(name.replace(",", ".")), name)
+            meaning: float | str = float(name.replace(",", "."))
         except ValueError:
-            continue
-        if other != name:
+            meaning = spelling_key(name).rstrip(".,;")
+        if (other := meanings.setdefault(meaning, name)) != name:
             raise PgcidlError(
-                f"The labels {other!r} and {name!r} are the same number. Spell them alike or, "
+                f"The labels {other!r} and {name!r} seem to be the same. Spell them alike or, "
                 "if they are different classes, list all classes with --classes."
             )

@@ -17,6 +17,7 @@ _SPLITS = {
     **dict.fromkeys(("val", "valid", "validation"), "val"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
+_CONTROL = re.compile(r"[\x00-\x08\x0e-\x1f\u200b]")
 _NAMED_COLUMNS = ("label", "patient_id", "site")
 
 
@@ -65,6 +66,8 @@ def _parse_row(line: int, cells: dict[str, str]) -> Row:
     # An unclosed quote swallows the rows below it into one cell.
     if any("\n" in cell for cell in cells.values()):
         raise PgcidlError("a cell runs over several lines. Look above for an unclosed quote.")
+    if any(_CONTROL.search(cell) for cell in cells.values()):
+        raise PgcidlError("a cell holds an invisible control character. Type it again.")
     if not cells["slide_id"]:
         raise PgcidlError("the slide_id is empty. Fill it in, or delete the row.")
     split = cells.get("split", "")
