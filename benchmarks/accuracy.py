@@ -14,9 +14,10 @@ def main() -> None:
     parser.add_argument("cohort", type=Path)
     parser.add_argument("--tile-um", type=float)
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--models", nargs="+", default=list(MODELS))
     args = parser.parse_args()
     print("| Model | AUC, seed 0 (95% interval) | Mean of the seeds (range) |\n|---|---|---|")
-    for model in MODELS:
+    for model in args.models:
         aucs = []
         for seed in range(args.seeds):
             with tempfile.TemporaryDirectory() as out:

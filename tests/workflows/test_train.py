@@ -83,6 +83,24 @@ def test_the_test_slides_pixels_do_not_change_the_model(train, cohort, tmp_path)
     assert contents_of(first / "model") == contents_of(second / "model")
 
 
+@pytest.mark.parametrize("named_in_table", [False, True])
+def test_validation_slides_are_given_back_unless_the_table_names_them(
+    train, cohort, tmp_path, monkeypatch, named_in_table
+):
+    fits, fit = [], Trainer.fit
+    monkeypatch.setattr(Trainer, "fit", lambda self: fits.append(self) or fit(self))
+    rows = (
+        [row | {"split": "val"} for row in cohort.rows[:4]] if named_in_table else cohort.rows[:4]
+    )
+    table = write_table(tmp_path / "labels.csv", rows + cohort.rows[4:])
+    out = train(tmp_path / "run", labels=table, epochs=3).out
+    (chosen,) = [e["epoch"] for e in json_of(out / "run.json")["history"]["0"] if e["kept"]]
+    wanted = [(12, 4, 3)] if named_in_table else [(12, 4, 3), (16, 0, chosen)]
+    assert [(len(t.train), len(t.val), t.recipe.epochs) for t in fits] == wanted
+    stored = load_file(out / "model" / "head-0.safetensors")
+    torch.testing.assert_close(stored, fits[-1].classifier.state_dict())
+
+
 def test_without_a_split_every_slide_is_held_out_once(cross_validated):
     rows = rows_of(cross_validated / "predictions.csv")
     folds = {fold["name"]: fold for fold in json_of(cross_validated / "run.json")["splits"]}
@@ -145,7 +163,7 @@ def test_an_interrupted_run_goes_on_from_its_finished_folds(
 
     def interrupted_once(self):
         calls.append(self)
-        if len(calls) == 2:
+        if len(calls) == 3:  # each fold is fitted, then refitted
             raise KeyboardInterrupt
         return fit(self)
 
@@ -153,7 +171,7 @@ def test_an_interrupted_run_goes_on_from_its_finished_folds(
     with pytest.raises(KeyboardInterrupt):
         train(tmp_path, labels=cohort.unsplit, folds=3)
     train(tmp_path, labels=cohort.unsplit, folds=3)
-    assert len(calls) == 4
+    assert len(calls) == 7
     assert probabilities_of(tmp_path) == probabilities_of(cross_validated)
 
 

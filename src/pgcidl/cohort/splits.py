@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -16,12 +16,16 @@ _PARTS = 5  # a validation set, and the test set of a single split, is one part 
 
 @dataclass(frozen=True)
 class Fold:
-    """Slide ids for one model. A test slide of several folds is predicted by them together."""
+    """Slide ids for one model. A test slide of several folds is predicted by them together.
+
+    `val_is_borrowed` says that the table let those slides train, and they were set aside here.
+    """
 
     name: str
     train: list[str]
     val: list[str]
     test: list[str]
+    val_is_borrowed: bool = False
 
 
 def make_folds(rows: Sequence[Row], folds: int, seed: int, warnings: Warnings) -> list[Fold]:
@@ -39,7 +43,7 @@ def make_folds(rows: Sequence[Row], folds: int, seed: int, warnings: Warnings) -
         plan = _by_fold_column(rest, test, seed)
     elif any(row.split for row in rows):
         given = [row for row in rest if row.split == "val"]
-        plan = [_fold("0", rest, given or _set_aside(rest, seed), test)]
+        plan = [_fold("0", rest, given, test) if given else _holding_out("0", rows, test, seed)]
     elif folds == 1:
         plan = [_holding_out("0", rows, _set_aside(rows, seed), seed)]
     else:
@@ -101,7 +105,8 @@ def _cross_validation(rows: list[Row], folds: int, seed: int, warnings: Warnings
 
 def _holding_out(name: str, rows: list[Row], test: list[Row], seed: int) -> Fold:
     rest = _without(rows, test)
-    return _fold(name, rest, _set_aside(rest, seed), test)
+    val = _set_aside(rest, seed)
+    return replace(_fold(name, rest, val, test), val_is_borrowed=bool(val))
 
 
 def _fold(name: str, outside_test: list[Row], val: list[Row], test: list[Row]) -> Fold:

@@ -39,6 +39,13 @@ class Trainer:
             history += self._fit_stage(history[-1].stage + 1)
         return history
 
+    def refit(self, untrained: Classifier, slides: Mapping[str, int], history: list[Epoch]) -> None:
+        """Fit `untrained` on `slides`, for as many epochs as validation chose in `history`."""
+        epochs = max(epoch.epoch for epoch in history if epoch.kept)
+        recipe = dataclasses.replace(self.recipe, epochs=epochs)
+        dataclasses.replace(self, classifier=untrained, recipe=recipe, train=slides, val={}).fit()
+        self.advance((self.recipe.epochs - epochs) * len(slides))
+
     def _fit_stage(self, stage: int) -> list[Epoch]:
         parts: list[tuple[nn.Module, float]] = [(self.classifier, self.recipe.learning_rate)]
         if self.feed.encoder is not None:

@@ -7,12 +7,13 @@ from pathlib import Path
 import numpy as np
 
 from pgcidl._console import Warnings, log, progress
+from pgcidl.cohort.splits import Fold
 from pgcidl.encoders.encoder import Encoder
 from pgcidl.models.contract import Recipe
 from pgcidl.training.feeds import EndToEndFeed, Feed, FrozenFeed
 from pgcidl.training.history import Epoch
 from pgcidl.training.loop import Trainer
-from pgcidl.training.model_folder import ModelFolder
+from pgcidl.training.model_folder import ModelCard, ModelFolder
 from pgcidl.training.two_pass import seeded
 from pgcidl.workflows._cases import Case
 from pgcidl.workflows._run_folder import Run
@@ -50,18 +51,27 @@ def fit_folds(
     ]
     if done := len(study.folds) - len(pending):
         log.info(f"Resuming: {done} of {len(study.folds)} models are already trained.")
-    total = recipe.epochs * sum(len(fold.train) for _, fold in pending)
-    with progress("Training", total) as advance:
+    slides = sum(len(fold.train) + len(_refit_slides(fold, model.card)) for _, fold in pending)
+    with progress("Training", recipe.epochs * slides) as advance:
         for member, fold in pending:
             rng = np.random.default_rng([run.settings["seed"], member])
             with seeded(int(rng.integers(2**62)), runtime.device):
                 classifier, feed = model.card.untrained_classifier().to(runtime.device), new_feed()
-                train, val = ({s: study.labels[s] for s in ids} for ids in (fold.train, fold.val))
-                history = Trainer(classifier, feed, recipe, train, val, rng, advance).fit()
+                train, val = study.labels_of(fold.train), study.labels_of(fold.val)
+                trainer = Trainer(classifier, feed, recipe, train, val, rng, advance)
+                history = trainer.fit()
+                if everything := study.labels_of(_refit_slides(fold, model.card)):
+                    classifier = model.card.untrained_classifier().to(runtime.device)
+                    trainer.refit(classifier, everything, history)
             model.save_member(member, classifier, feed.encoder)
             run.history[fold.name] = history
             run.save(model.path.parent)
     model.save_card()
+
+
+def _refit_slides(fold: Fold, card: ModelCard) -> list[str]:
+    """Borrowed validation slides are given back, unless that would double an end-to-end run."""
+    return fold.train + fold.val if fold.val_is_borrowed and not card.end_to_end else []
 
 
 def warn_of_inflation(history: Mapping[str, list[Epoch]], warnings: Warnings) -> None:

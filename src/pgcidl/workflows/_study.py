@@ -22,6 +22,9 @@ class Study:
     folds: list[Fold]
     labels: dict[str, int]
 
+    def labels_of(self, slide_ids: Sequence[str]) -> dict[str, int]:
+        return {slide_id: self.labels[slide_id] for slide_id in slide_ids}
+
 
 def participants(
     cases: Sequence[Case], classes: list[str] | None, warnings: Warnings

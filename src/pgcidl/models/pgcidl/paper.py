@@ -149,7 +149,11 @@ class PaperPgcidl(SlideModel):
                 standardise=False,
             )
         return Recipe(
-            epochs=20, optimiser=torch.optim.AdamW, learning_rate=1e-3, max_gradient_norm=5.0
+            epochs=10,
+            optimiser=torch.optim.AdamW,
+            learning_rate=2e-3,
+            schedule=lambda moment: 1 - moment.done,
+            max_gradient_norm=5.0,
         )
 
 
