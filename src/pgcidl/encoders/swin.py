@@ -6,9 +6,10 @@ last feature map, so 3 at 96 px, and keeps the position biases of the offsets th
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from pgcidl._errors import PgcidlError
 from pgcidl._units import Microns, TilePx, Tiling
@@ -96,6 +97,12 @@ def _pretrained(tile_px: TilePx, folder: Path | None) -> nn.Module:
     return network
 
 
+def _first_three_stages(swin: Any) -> nn.Module:
+    from pgcidl.encoders.stage_means import StageMeans
+
+    return StageMeans(swin.patch_embed, swin.layers[:3])
+
+
 SWIN_TINY = EncoderSpec(
     name="swin-tiny",
     tiling=Tiling(Microns(96.0), TilePx(96)),
@@ -103,4 +110,10 @@ SWIN_TINY = EncoderSpec(
     std=(0.229, 0.224, 0.225),
     build=_build,
     pretrained=_pretrained,
+)
+SWIN_TINY_MID = dataclasses.replace(
+    SWIN_TINY,
+    name="swin-tiny-mid",
+    build=lambda tile_px: _first_three_stages(_build(tile_px)),
+    pretrained=lambda tile_px, folder: _first_three_stages(_pretrained(tile_px, folder)),
 )
