@@ -1,6 +1,6 @@
 """95% intervals by a percentile bootstrap over patients."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TypedDict
 
 import numpy as np
@@ -41,3 +41,14 @@ def estimate(
             ci = np.nanpercentile(np.concatenate(resampled[name]), [2.5, 97.5]).tolist()
             estimates[name] = Estimate(value=value, ci=ci if total > 1 else None)
     return estimates
+
+
+def estimate_ratio(rows: Sequence[tuple[str, float, float]]) -> Estimate:
+    """Σ numerators / Σ denominators, over rows of a patient, a numerator and a denominator."""
+    patients = np.unique([row[0] for row in rows], return_inverse=True)[1].astype(np.int64)
+    terms = np.array([row[1:] for row in rows], np.float64)
+
+    def ratio(counts: Values, _: Indices, terms: Values) -> Values:
+        return counts @ terms[:, 0] / (counts @ terms[:, 1])
+
+    return estimate({"ratio": ratio}, patients, terms, patients)["ratio"]

@@ -13,6 +13,8 @@ Values = NDArray[np.float64]
 Indices = NDArray[np.int64]
 Metric = Callable[[Values, Indices, Values], Values]
 
+BINS = 10
+
 
 def binary_auc(counts: Values, positive: NDArray[np.bool_], scores: Values) -> Values:
     """The chance that a positive outranks a negative, a tie counting half."""
@@ -55,6 +57,24 @@ def weighted_f1(counts: Values, truth: Indices, probabilities: Values) -> Values
     return np.nansum(f1 * support, axis=1) / support.sum(1)
 
 
+def brier(counts: Values, truth: Indices, probabilities: Values) -> Values:
+    """The mean squared error over the classes' probabilities; for two classes, of one of them."""
+    classes = probabilities.shape[1]
+    errors = ((probabilities - np.eye(classes)[truth]) ** 2).sum(1) / (2 if classes == 2 else 1)
+    return counts @ errors / counts.sum(1)
+
+
+def calibration_error(counts: Values, truth: Indices, probabilities: Values) -> Values:
+    """The gap between the top probability and the accuracy, averaged over ten equal bins."""
+    confidence, right = probabilities.max(1), probabilities.argmax(1) == truth
+    gaps = np.eye(BINS)[confidence_bins(confidence)] * (confidence - right)[:, None]
+    return np.abs(counts @ gaps).sum(1) / counts.sum(1)
+
+
+def confidence_bins(confidence: Values) -> Indices:
+    return np.minimum((confidence * BINS).astype(np.int64), BINS - 1)
+
+
 def _ratio(numerator: Values, denominator: Values) -> Values:
     undefined = np.full_like(numerator, np.nan)
     return np.divide(numerator, denominator, out=undefined, where=denominator > 0)
@@ -65,4 +85,6 @@ METRICS: dict[str, Metric] = {
     "accuracy": accuracy,
     "weighted_f1": weighted_f1,
     "auc_micro": micro_auc,
+    "brier": brier,
+    "calibration_error": calibration_error,
 }

@@ -1,5 +1,6 @@
 """`predictions.csv` and `patients.csv`."""
 
+import json
 import math
 from collections import defaultdict
 from collections.abc import Sequence
@@ -20,7 +21,10 @@ _PATIENT_RULE = "mean of the slides' probabilities"
 
 @dataclass(frozen=True)
 class Prediction:
-    """One slide's row. A failed slide has a status other than `OK`, and no probabilities."""
+    """One slide's row. A failed slide has a status other than `OK`, and no probabilities.
+
+    `class_set` is empty where none can be promised, and `threshold_call` without a threshold.
+    """
 
     slide_id: str
     patient_id: str = ""
@@ -30,6 +34,17 @@ class Prediction:
     status: str = OK
     message: str = ""
     probabilities: tuple[float, ...] = ()
+    class_set: tuple[str, ...] = ()
+    threshold_call: str = ""
+
+    @property
+    def patient(self) -> str:
+        """What the intervals resample."""
+        return f"patient {self.patient_id}" if self.patient_id else f"slide {self.slide_id}"
+
+    @property
+    def is_uncertain(self) -> bool:
+        return len(self.class_set) > 1
 
     def predicted(self, classes: Sequence[str]) -> str:
         return classes[int(np.argmax(self.probabilities))] if self.probabilities else ""
@@ -42,8 +57,11 @@ def write_predictions(folder: Path, predictions: Sequence[Prediction], classes: 
     outcome = ["prediction", *(f"prob_{name}" for name in classes)]
     write_csv(
         folder / PREDICTIONS_FILE,
-        [*_COLUMNS, *outcome],
-        ([*(getattr(row, c) for c in _COLUMNS), *_outcome(row, classes)] for row in predictions),
+        [*_COLUMNS, *outcome, "conformal_set", "uncertain", "threshold_call"],
+        (
+            [*(getattr(row, c) for c in _COLUMNS), *_outcome(row, classes), *_confidence(row)]
+            for row in predictions
+        ),
     )
     patients = defaultdict(list)
     for row in predictions:
@@ -61,10 +79,12 @@ def read_predictions(folder: Path, classes: list[str]) -> list[Prediction]:
             Prediction(
                 **{column: row[column] for column in _COLUMNS},
                 probabilities=_probabilities(row, classes) if row["status"] == OK else (),
+                class_set=tuple(json.loads(row.get("conformal_set") or "[]")),
+                threshold_call=row.get("threshold_call", ""),
             )
             for row in read_csv(path)
         ]
-    except (KeyError, ValueError) as error:
+    except (KeyError, TypeError, ValueError) as error:
         raise PgcidlError(
             f"{path} is not as pgcidl wrote it ({error}). Restore it, or predict again."
         ) from error
@@ -79,6 +99,13 @@ def _probabilities(row: dict[str, str], classes: list[str]) -> tuple[float, ...]
 
 def _outcome(row: Prediction, classes: list[str]) -> list[object]:
     return [row.predicted(classes), *(row.probabilities or [""] * len(classes))]
+
+
+def _confidence(row: Prediction) -> list[str]:
+    if not row.class_set:
+        return ["", "", row.threshold_call]
+    class_set = json.dumps(row.class_set, ensure_ascii=False)
+    return [class_set, json.dumps(row.is_uncertain), row.threshold_call]
 
 
 def _patient_row(patient_id: str, slides: list[Prediction], classes: list[str]) -> list[object]:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from pgcidl._names import some_of
-from pgcidl.evaluation.intervals import estimate
+from pgcidl.evaluation.intervals import estimate, estimate_ratio
 from pgcidl.evaluation.metrics import METRICS, Indices, Metric, Values, class_auc
 from pgcidl.evaluation.predictions import OK, Prediction
 
@@ -29,6 +29,8 @@ def summarise(predictions: Sequence[Prediction], classes: list[str]) -> dict[str
         "classes": classes,
         "auc_by_class": _estimates(per_class, rows, classes),
         "confusion": confusion.tolist(),
+        "conformal": _conformal(rows),
+        "threshold": _threshold(rows, classes),
         "folds": _blocks_by("fold", rows, classes),
         "sites": _blocks_by("site", rows, classes),
         "n_failed": sum(row.status != OK for row in predictions),
@@ -47,10 +49,7 @@ def as_arrays(rows: Sequence[Prediction], classes: list[str]) -> tuple[Indices, 
 
 
 def _patients(rows: Sequence[Prediction]) -> Indices:
-    keys = [
-        f"patient {row.patient_id}" if row.patient_id else f"slide {row.slide_id}" for row in rows
-    ]
-    return np.unique(keys, return_inverse=True)[1].astype(np.int64)
+    return np.unique([row.patient for row in rows], return_inverse=True)[1].astype(np.int64)
 
 
 def _estimates(
@@ -72,6 +71,25 @@ def _blocks_by(column: str, rows: list[Prediction], classes: list[str]) -> dict[
     # Shorter names first puts fold 2 before fold 10.
     names = sorted(groups, key=lambda name: (len(name) if name.isdigit() else 0, name))
     return {name: _block(groups[name], classes) for name in names}
+
+
+def _conformal(rows: list[Prediction]) -> dict[str, Any]:
+    rows = [row for row in rows if row.class_set]
+    return {
+        "n": len(rows),
+        "coverage": estimate_ratio([(row.patient, row.label in row.class_set, 1) for row in rows]),
+        "uncertain": estimate_ratio([(row.patient, row.is_uncertain, 1) for row in rows]),
+    }
+
+
+def _threshold(rows: list[Prediction], classes: list[str]) -> dict[str, Any] | None:
+    """The share of each class's slides that the threshold calls rightly."""
+    rows = [row for row in rows if row.threshold_call]
+    recall = {
+        name: estimate_ratio([(r.patient, r.threshold_call == name, 1) for r in rows if r.label == name])
+        for name in classes
+    }
+    return {"n": len(rows), "recall": recall} if rows else None
 
 
 def _warnings(
@@ -101,7 +119,7 @@ def _warnings(
             f"The metrics rest on only {summary['n_patients']} patients, so their intervals may "
             "be too narrow."
         )
-    if any((ci := summary[name]["ci"]) and ci[0] == ci[1] for name in METRICS):
+    if any((ci := summary[name]["ci"]) and ci[0] == ci[1] for name in ("auc", "accuracy")):
         warnings.append(
             "An interval of zero width means that resampling these slides never changed the "
             "score. It does not mean that new slides would score the same."

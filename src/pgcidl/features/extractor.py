@@ -61,6 +61,7 @@ class Extractor:
             tiles=len(slide),
             slide_sha256=self._cache.content_hash(slide.path),
             source=str(slide.path.absolute()),
+            bounds_origin=reader.bounds_origin,
         )
         path = self._cache.feature_path(slide, self.identity, _PRECISION)
         write_feature_file(path, header, features, slide.coords, thumbnail)

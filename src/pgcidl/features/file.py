@@ -34,6 +34,7 @@ class FeatureHeader:
     tiles: int
     slide_sha256: str
     source: str
+    bounds_origin: tuple[int, int] = (0, 0)
 
 
 def write_feature_file(

@@ -33,6 +33,10 @@ class SlideReader:
         properties = self._slide.properties
         self.vendor = properties[openslide.PROPERTY_NAME_VENDOR]
         self._glass = "#" + properties.get(openslide.PROPERTY_NAME_BACKGROUND_COLOR, "ffffff")
+        self.bounds_origin = (
+            int(properties.get(openslide.PROPERTY_NAME_BOUNDS_X, 0)),
+            int(properties.get(openslide.PROPERTY_NAME_BOUNDS_Y, 0)),
+        )
         x = properties.get(openslide.PROPERTY_NAME_MPP_X)
         y = properties.get(openslide.PROPERTY_NAME_MPP_Y)
         self.stated_mpp = (float(x), float(y)) if x and y else None

@@ -1,0 +1,114 @@
+"""Probabilities, sets of classes and a threshold, from slides that the model did not train on."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from scipy.optimize import minimize_scalar
+from scipy.special import log_softmax, softmax
+
+from pgcidl.evaluation.metrics import Values
+
+_LOG_SCALE_LIMIT = 5
+_ROUNDING = 1e-9  # so that 10 × 0.1 counts as one whole slide
+
+
+@dataclass(frozen=True)
+class LabelledLogits:
+    logits: list[float]
+    label: int
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """`positive` is the class for which `sensitivity` is wanted, if one is."""
+
+    slides: Sequence[LabelledLogits]
+    error_rate: float
+    sensitivity: float | None = None
+    positive: int = 1
+
+    @cached_property
+    def temperature(self) -> float:
+        """One divisor for all logits, so the prediction and its reasons stay the model's own."""
+        if not self.slides:
+            return 1.0
+        logits = np.array([slide.logits for slide in self.slides])
+        count, classes = logits.shape
+        # Laplace's rule: a few slides, all right, must not lead to probabilities of 1.
+        targets = np.full(logits.shape, 1 / (count + 2) / (classes - 1))
+        targets[range(count), [slide.label for slide in self.slides]] = (count + 1) / (count + 2)
+        fit = minimize_scalar(
+            lambda log: -(targets * log_softmax(logits / math.exp(log), axis=1)).sum(),
+            bounds=(-_LOG_SCALE_LIMIT, _LOG_SCALE_LIMIT),
+        )
+        return math.exp(fit.x)
+
+    def probabilities(self, logits: Values) -> Values:
+        return softmax(logits / self.temperature)
+
+    def class_set(self, logits: Values) -> list[int] | None:
+        """Split-conformal: the classes whose logit trails the top one by no more than the true
+        class's did on nearly all calibration slides. None if those are too few for the rate.
+        """
+        if self._allowed_gap is None:
+            return None
+        return np.flatnonzero(logits.max() - logits <= self._allowed_gap).tolist()
+
+    def is_positive(self, logits: Values) -> bool | None:
+        """By the threshold for the wanted sensitivity, or None if there is no such threshold."""
+        if self._allowed_deficit is None:
+            return None
+        return self._deficit(logits.tolist()) <= self._allowed_deficit
+
+    @property
+    def threshold(self) -> float | None:
+        """As a calibrated probability of the positive class."""
+        deficit = self._allowed_deficit
+        return None if deficit is None else float(self.probabilities(np.array([deficit, 0]))[1])
+
+    def shortfalls(self) -> list[str]:
+        """What cannot be promised, and why."""
+        messages = []
+        if not self.slides:
+            messages.append("There are no validation slides, so probabilities are not calibrated.")
+        if self._allowed_gap is None:
+            messages.append(
+                f"Sets of classes at an error rate of {self.error_rate:g} need "
+                f"{_needed(self.error_rate)} calibration slides, and there are {len(self.slides)}. "
+                "No set is given, and no slide is marked certain."
+            )
+        if self.sensitivity is not None and self._allowed_deficit is None:
+            messages.append(
+                f"A threshold for a sensitivity of {self.sensitivity:g} needs "
+                f"{_needed(1 - self.sensitivity)} positive calibration slides, and there are "
+                f"{sum(slide.label == self.positive for slide in self.slides)}. None is given."
+            )
+        return messages
+
+    @cached_property
+    def _allowed_gap(self) -> float | None:
+        gaps = [max(slide.logits) - slide.logits[slide.label] for slide in self.slides]
+        return _upper_bound(gaps, self.error_rate)
+
+    @cached_property
+    def _allowed_deficit(self) -> float | None:
+        if self.sensitivity is None:
+            return None
+        deficits = [self._deficit(s.logits) for s in self.slides if s.label == self.positive]
+        return _upper_bound(deficits, 1 - self.sensitivity)
+
+    def _deficit(self, logits: list[float]) -> float:
+        return logits[1 - self.positive] - logits[self.positive]
+
+
+def _upper_bound(values: list[float], error_rate: float) -> float | None:
+    """What one more value of the same kind exceeds with a chance of at most `error_rate`."""
+    from_top = math.floor((len(values) + 1) * error_rate + _ROUNDING)
+    return sorted(values)[-min(from_top, len(values))] if from_top and values else None
+
+
+def _needed(error_rate: float) -> int:
+    return max(1, math.ceil((1 - _ROUNDING) / error_rate) - 1)

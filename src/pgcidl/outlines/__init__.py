@@ -1,0 +1,1 @@
+"""Private. Pathologists' outlines. They score maps, and never enter training."""

@@ -1,0 +1,55 @@
+"""Which drawn shapes are tumour."""
+
+from collections.abc import Mapping, Sequence
+
+from shapely.geometry.base import BaseGeometry
+
+from pgcidl._console import Warnings
+from pgcidl._errors import PgcidlError
+from pgcidl._names import some_of, spelling_key
+from pgcidl.outlines.shapes import Shape, joined
+
+# `_0`, `_1` and `_2` are CAMELYON16's groups.
+_TUMOUR = {"tumor", "tumour", "malignant", "metastasis", "metastases", "_0", "_1"}
+_CUT_OUT = {"_2", "exclusion"}
+_NOT_TUMOUR = {"normal", "benign", "stroma", "immune cells", "region*", "ignore*"}
+
+
+def lesions_of(
+    shapes: Mapping[str, Sequence[Shape]], tumour_classes: list[str] | None, warnings: Warnings
+) -> dict[str, BaseGeometry]:
+    """Each slide's tumour as one area. `shapes` is by slide id."""
+    everything = [shape for drawn in shapes.values() for shape in drawn]
+    names = {spelling_key(s.class_name): s.class_name for s in everything if not s.area.is_empty}
+    tumour = _chosen(tumour_classes, names) if tumour_classes else _recognised(names)
+    if others := [name for key, name in names.items() if key not in tumour | _CUT_OUT]:
+        warnings.add(f"These outline classes are not counted as tumour: {some_of(others, 20)}.")
+
+    def areas(drawn: Sequence[Shape], classes: set[str]) -> list[BaseGeometry]:
+        return [shape.area for shape in drawn if spelling_key(shape.class_name) in classes]
+
+    if open_marks := sum(area.is_empty for area in areas(everything, tumour)):
+        warnings.add(f"Tumour marks without an area, such as lines, are left out ({open_marks}).")
+    return {
+        slide_id: joined(areas(drawn, tumour), without=areas(drawn, _CUT_OUT - tumour))
+        for slide_id, drawn in shapes.items()
+    }
+
+
+def _chosen(wanted: list[str], names: dict[str, str]) -> set[str]:
+    if absent := [name for name in wanted if spelling_key(name) not in names]:
+        raise PgcidlError(
+            f"--tumour-classes names {some_of(absent)}, which no outline has. "
+            f"Choose from: {some_of(names.values(), 20)}."
+        )
+    return set(map(spelling_key, wanted))
+
+
+def _recognised(names: dict[str, str]) -> set[str]:
+    if unknown := [n for key, n in names.items() if key not in _TUMOUR | _CUT_OUT | _NOT_TUMOUR]:
+        raise PgcidlError(
+            f"pgcidl does not know the outline classes {some_of(map(repr, unknown), 20)}. Which "
+            f"classes mean tumour? List them with --tumour-classes, from: "
+            f"{some_of(names.values(), 20)}."
+        )
+    return _TUMOUR

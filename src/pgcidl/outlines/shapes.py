@@ -1,0 +1,32 @@
+"""What all outline formats have in common."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import shapely
+from shapely.geometry.base import BaseGeometry
+
+UNCLASSIFIED = "unclassified"
+
+
+@dataclass(frozen=True)
+class Shape:
+    """One drawn object, in level-0 pixels. `area` is empty for a point or a line."""
+
+    class_name: str
+    area: BaseGeometry
+
+
+def polygon(vertices: Sequence[Sequence[float]]) -> BaseGeometry:
+    """All that a ring encloses, also where a freehand line crosses itself."""
+    points = np.array([vertex[:2] for vertex in vertices], float)
+    if not np.isfinite(points).all():
+        raise ValueError("a coordinate is not a number")
+    if len(points) < 3:
+        return shapely.Polygon()
+    return shapely.make_valid(shapely.Polygon(points), method="structure", keep_collapsed=False)
+
+
+def joined(areas: Iterable[BaseGeometry], without: Iterable[BaseGeometry] = ()) -> BaseGeometry:
+    return shapely.union_all(list(areas)).difference(shapely.union_all(list(without)))
