@@ -28,12 +28,14 @@ def main() -> None:
 
     # Noise has no clusters, so k-means runs to its limit of iterations: the worst case.
     bag = torch.randn(args.tiles, args.width, device=args.device)
+    cells = torch.stack(torch.unravel_index(torch.arange(args.tiles), (args.tiles, 400)), 1)
+    cells = cells.to(args.device)
     projection = torch.randn(args.width, 64, device=args.device)
     reference = median_seconds(lambda: (bag @ projection).sum().item())
     print(f"{args.tiles} × {args.width} on {args.device}; one projection takes {reference:.4f} s")
     for name in MODELS:
         model = pgcidl.create_model(name, args.width, 2).to(args.device).eval()
-        seconds = median_seconds(partial(lambda model: model(bag).logits.tolist(), model))
+        seconds = median_seconds(partial(lambda model: model(bag, cells).logits.tolist(), model))
         print(f"{name:<14} {seconds:.4f} s, {seconds / reference:.1f} projections")
 
 

@@ -66,7 +66,7 @@ def train(cohort):
 @pytest.fixture(scope="session")
 def trained(train, tmp_path_factory):
     """A finished run on the table's split, with maps. Read-only."""
-    return train(tmp_path_factory.mktemp("trained"), epochs=30, maps="all").out
+    return train(tmp_path_factory.mktemp("trained"), epochs=20, maps="all").out
 
 
 @pytest.fixture(scope="session")

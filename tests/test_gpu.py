@@ -17,13 +17,14 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is 
 def test_heads_agree(name):
     model, bag = pgcidl.create_model(name, 64, 3).eval(), torch.randn(3000, 64)
     bag[:500] += 2
-    wanted = model(bag)
-    found = model.cuda()(bag.cuda())
+    cells = torch.cartesian_prod(torch.arange(50), torch.arange(60))
+    wanted = model(bag, cells)
+    found = model.cuda()(bag.cuda(), cells.cuda())
     torch.testing.assert_close(found.logits.cpu(), wanted.logits, atol=1e-4, rtol=1e-4)
-    assert torch.equal(model(bag.cuda()).logits, found.logits)
+    assert torch.equal(model(bag.cuda(), cells.cuda()).logits, found.logits)
 
 
-@pytest.mark.parametrize("name", ["swin-tiny", "timm:resnet18.a1_in1k"])
+@pytest.mark.parametrize("name", ["swin-tiny", "swin-tiny-mid", "timm:resnet18.a1_in1k"])
 def test_encoders_agree_so_that_one_cache_serves_both(name):
     spec = find_encoder(name)
     encoder = Encoder(spec, spec.build(96), 96)

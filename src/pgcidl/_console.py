@@ -57,7 +57,7 @@ def _logged_progress(description: str, total: int) -> Advance:
         nonlocal done, last_line
         done += amount
         now = time.monotonic()
-        if done and now - last_line >= _LOG_FILE_INTERVAL_S:
+        if done > 0 and now - last_line >= _LOG_FILE_INTERVAL_S:
             last_line = now
             remaining = timedelta(seconds=round((now - started) * max(0, total - done) / done))
             log.info(f"{description}: {done / total:.0%}, {remaining} remaining")

@@ -6,7 +6,7 @@ import torch
 
 from pgcidl import PgcidlError
 from pgcidl.encoders.encoder import load_pretrained
-from pgcidl.encoders.swin import REPOSITORY, SWIN_TINY
+from pgcidl.encoders.swin import REPOSITORY, SWIN_TINY, SWIN_TINY_MID
 
 
 @pytest.fixture(scope="module")
@@ -28,6 +28,16 @@ def test_converted_weights_give_what_transformers_gives(at_224):
     with torch.no_grad():
         wanted = SwinModel.from_pretrained(REPOSITORY).eval()(**pixels).pooler_output
     torch.testing.assert_close(at_224.encode([tiles]), wanted, atol=1e-4, rtol=1e-4)
+
+
+def test_the_mid_preset_is_the_mean_of_each_of_the_first_three_stages(at_96):
+    tiles = [np.random.default_rng(0).integers(0, 256, (2, 96, 96, 3), np.uint8)]
+    pixels = (torch.from_numpy(tiles[0]).permute(0, 3, 1, 2) / 255 - at_96.mean) / at_96.std
+    with torch.no_grad():
+        stages = at_96.network.forward_intermediates(pixels, 4, intermediates_only=True)[:3]
+    wanted = torch.cat([stage.mean((2, 3)) for stage in stages], 1)
+    assert wanted.shape == (2, 672)
+    torch.testing.assert_close(load_pretrained(SWIN_TINY_MID, 96).encode(tiles), wanted)
 
 
 def test_the_papers_size(at_96):

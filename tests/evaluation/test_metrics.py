@@ -17,6 +17,11 @@ def predictions(seed, slides, classes):
     return truth, votes / votes.sum(1, keepdims=True)
 
 
+def binned_gap(confidence, right):
+    bins = (confidence * 10).astype(int)
+    return sum((bins == n).mean() * abs((confidence - right)[bins == n].mean()) for n in set(bins))
+
+
 @given(seed=st.integers(0, 10**6), slides=st.integers(4, 50), classes=st.integers(2, 4))
 def test_metrics_of_a_resample_equal_scikit_learns_on_the_repeated_slides(seed, slides, classes):
     truth, probabilities = predictions(seed, slides, classes)
@@ -27,6 +32,8 @@ def test_metrics_of_a_resample_equal_scikit_learns_on_the_repeated_slides(seed, 
         "auc_micro": sk.roc_auc_score(np.eye(classes)[y], p, average="micro"),
         "accuracy": sk.accuracy_score(y, p.argmax(1)),
         "weighted_f1": sk.f1_score(y, p.argmax(1), average="weighted"),
+        "brier": sk.brier_score_loss(y, p),
+        "calibration_error": binned_gap(p.max(1), p.argmax(1) == y),
     }
     found = {n: f(counts[None].astype(float), truth, probabilities)[0] for n, f in METRICS.items()}
     assert found == pytest.approx(wanted)

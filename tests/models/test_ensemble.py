@@ -37,7 +37,9 @@ def test_the_prediction_without_a_factor_is_the_model_run_on_the_rest():
     for factor, logits in enumerate(factor_map.logits_without):
         rest = features[factor_map.factors != factor]
         np.testing.assert_allclose(logits, model(Bag(rest)).logits)
-    assert explain([model], [Bag(features[:1])]).factor_map.logits_without == [None] * 3
+    single = explain([model], [Bag(features[:1])])
+    assert single.factor_map.logits_without[0] is None
+    np.testing.assert_array_equal(single.factor_map.logits_without[1], single.logits)
 
 
 def test_standardisation_is_over_all_training_tiles_and_spares_constant_features():

@@ -40,7 +40,7 @@ def test_the_drawn_factor_map_is_the_tile_table(trained):
 def test_users_text_stays_text(train, cohort, tmp_path):
     labels = {"normal": "=1+1", "tumour": "<script>$x^$ {0}</script>"}
     rows = [
-        row | {"label": labels[row["label"]], "path": f"{row['slide_id']}.tiff", "site": "<b>"}
+        row | {"label": labels[row["label"]], "path": f"{row['slide_id']}.tiff", "site": "<u>"}
         for row in cohort.rows[:18]
     ]
     rows[16]["slide_id"], rows[17]["slide_id"] = "../../escaped", "@<i>"
@@ -53,7 +53,7 @@ def test_users_text_stays_text(train, cohort, tmp_path):
     assert (first["label"], second["slide_id"]) == ("'=1+1", "'@<i>")
     page = (out / "report.html").read_text()
     assert "&lt;script&gt;$x^$ {0}" in page
-    assert not re.search("<script|<i>|<td><b>", page)
+    assert not re.search("<script|<i>|<u>", page)
     roc = base64.b64decode(re.search(r"svg\+xml;base64,([^\"]*)", page)[1])
     assert labels["tumour"] in "".join(ElementTree.fromstring(roc).itertext())
     assert pgcidl.evaluate(out, table).metrics["n"] == 2

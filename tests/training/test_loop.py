@@ -1,8 +1,7 @@
-from contextlib import contextmanager
-
 import numpy as np
 import pytest
 import torch
+from support import BagsInMemory
 from torch.nn import functional
 
 from pgcidl import PgcidlError
@@ -17,39 +16,26 @@ TRAIN = {f"t{index}": index % 2 for index in range(16)}
 VAL = {f"v{index}": index % 2 for index in range(6)}
 
 
-class BagsInMemory:
+def planted_bags():
     """A third of a positive bag's tiles are shifted."""
-
-    encoder = None
-
-    def __init__(self):
-        self.bags, self.trained_on = {}, []
-        for name, label in (TRAIN | VAL).items():
-            features = torch.randn(30, TASK.in_features)
-            features[:10] += 3 * label
-            self.bags[name] = Bag(features)
-
-    def bag(self, slide_id):
-        return self.bags[slide_id]
-
-    @contextmanager
-    def step(self, slide_ids):
-        self.trained_on.append(slide_ids)
-        yield [self.bags[slide_id] for slide_id in slide_ids]
+    bags = {name: Bag(torch.randn(30, TASK.in_features)) for name in TRAIN | VAL}
+    for name, label in (TRAIN | VAL).items():
+        bags[name].features[:10] += 3 * label
+    return BagsInMemory(bags)
 
 
 def trainer(head=None, val=VAL, recipe=None, **settings):
     settings = {"epochs": 4, "optimiser": torch.optim.SGD, "learning_rate": 0.1} | settings
     classifier = Classifier(head or MeanPooling(TASK, NoOptions()))
     recipe = recipe or Recipe(**settings)
-    return Trainer(classifier, BagsInMemory(), recipe, TRAIN, val, np.random.default_rng(0))
+    return Trainer(classifier, planted_bags(), recipe, TRAIN, val, np.random.default_rng(0))
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_every_model_learns_an_easy_task_with_its_own_recipe(name):
     history = trainer(build_model(name, TASK, {}), recipe=MODELS[name].recipe(False)).fit()
     assert history[-1].train_loss < history[0].train_loss
-    assert [epoch.val_accuracy for epoch in history if epoch.kept] == [1]
+    assert {epoch.val_accuracy for epoch in history if epoch.kept} == {1}
 
 
 def test_the_weights_of_the_best_validation_epoch_are_kept():
@@ -97,14 +83,14 @@ def test_a_model_may_take_pairs_see_the_epoch_and_ask_for_a_second_stage():
             seen["epochs"].add(moment.epoch)
             return super().loss(bags, labels, moment)
 
-        def begin_next_stage(self, training_bags):
-            seen["bags"].append(len(list(training_bags)))
+        def begin_next_stage(self, training, validation):
+            seen["bags"].append((len(list(training)), len(list(validation))))
             return len(seen["bags"]) == 1
 
     fitted = trainer(Demanding(TASK, NoOptions()), epochs=2)
     assert [(e.stage, e.epoch) for e in fitted.fit()] == [(1, 1), (1, 2), (2, 1), (2, 2)]
     assert fitted.feed.trained_on == [["t0", "t1"]] * 4
-    assert seen == {"epochs": {0, 1}, "bags": [16, 16]}
+    assert seen == {"epochs": {0, 1}, "bags": [(16, 6)] * 2}
 
 
 def test_each_clip_group_is_clipped_on_its_own():

@@ -1,6 +1,9 @@
+import json
 import shutil
 
+import numpy as np
 import pytest
+from PIL import Image
 from support import contents_of, json_of, write_table
 
 import pgcidl
@@ -20,7 +23,7 @@ def test_other_labels_change_only_the_metrics_and_the_report(trained, cohort, tm
     out = shutil.copytree(trained, tmp_path / "run")
     swapped = [r | {"label": "Normal" if r["label"] == "tumour" else "tumour"} for r in cohort.rows]
     result = pgcidl.evaluate(out, write_table(tmp_path / "swapped.csv", swapped))
-    assert result.metrics["auc"]["value"] == 1 - json_of(trained / "metrics.json")["auc"]["value"]
+    assert result.metrics["auc"]["value"] == 0
     changed = dict(contents_of(out).items() - contents_of(trained).items())
     assert set(changed) == {"metrics.json", "report.html"}
 
@@ -40,3 +43,46 @@ def test_scoring_training_slides_is_called_out(trained, cohort, tmp_path):
     )
     for result in (later, at_once):
         assert "marks 16 scored slides as train or val" in result.report.read_text()
+
+
+def outline(folder, slide_id, left=64, name="Tumor"):
+    """The drawn lesion, when `left` is 64."""
+    ring = [[left, 64], [left + 128, 64], [left + 128, 160], [left, 160]]
+    geometry = {"type": "Polygon", "coordinates": [ring]}
+    feature = {"type": "Feature", "geometry": geometry, "properties": {"classification": name}}
+    folder.mkdir(exist_ok=True)
+    (folder / f"{slide_id}.geojson").write_text(json.dumps(feature))
+    return folder
+
+
+def test_maps_are_scored_against_outlines_which_are_then_drawn(trained, cohort, tmp_path):
+    out = shutil.copytree(trained, tmp_path / "run")
+    outline(tmp_path / "outlines", "s17", name="DCIS")
+    folder = outline(tmp_path / "outlines", "s19", left=128, name="DCIS")
+    with pytest.raises(PgcidlError, match="Which classes mean tumour"):
+        pgcidl.evaluate(out, cohort.labels, annotations=folder)
+    assert contents_of(out) == contents_of(trained)
+
+    result = pgcidl.evaluate(out, cohort.labels, annotations=folder, tumour_classes="dcis")
+    assert result.metrics["dice"]["value"] == pytest.approx((1 + 0.5) / 2)
+    assert result.metrics["dice_all_tissue"]["value"] == pytest.approx(2 * 12 / (48 + 12))
+    assert result.metrics["n_without_lesion"] == 2
+    assert result.metrics["tumour_on_normal"]["value"] == 0
+    assert "Maps against outlines" in result.report.read_text()
+    for run, drawn in ((trained, False), (out, True)):
+        with Image.open(run / "slides" / "s17" / "overview.png") as picture:
+            assert (np.asarray(picture)[..., :3] == (255, 230, 0)).all(2).any() == drawn
+
+
+def test_a_missing_outline_is_not_taken_for_no_lesion(trained, cohort, tmp_path):
+    out, folder = shutil.copytree(trained, tmp_path / "run"), outline(tmp_path / "outlines", "s17")
+    metrics = pgcidl.evaluate(out, cohort.labels, annotations=folder).metrics
+    assert (metrics["n_with_lesion"], metrics["n_without_lesion"]) == (1, 2)
+    assert "left out of the map scores (1): s19" in metrics["warnings"][0]
+    with pytest.raises(PgcidlError, match="s17 lies mostly outside"):
+        pgcidl.evaluate(out, cohort.labels, annotations=outline(folder, "s17", left=5000))
+
+
+def test_a_run_without_maps_cannot_be_scored_against_outlines(cross_validated, cohort, tmp_path):
+    with pytest.raises(PgcidlError, match="--maps all"):
+        pgcidl.evaluate(cross_validated, cohort.labels, annotations=outline(tmp_path, "s17"))

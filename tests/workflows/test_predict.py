@@ -1,7 +1,6 @@
 import json
 import shutil
 
-import numpy as np
 import pytest
 from safetensors.torch import load_file, save_file
 from support import (
@@ -62,8 +61,26 @@ def test_the_folds_models_predict_together(cross_validated, cohort, tmp_path):
         (model / "model.json").write_text(json.dumps(card))
         singles.append(logits_of(predict(model, slide, tmp_path / str(member)), "s16"))
     joint = logits_of(predict(cross_validated, slide, tmp_path / "joint"), "s16")
-    assert joint == pytest.approx(np.mean(singles, axis=0))
+    assert min(singles) < joint < max(singles)
     assert logits_of(cross_validated, "s16") in singles
+
+
+def test_folds_together_are_calibrated_on_all_out_of_fold_slides(cross_validated, cohort, tmp_path):
+    out = predict(
+        cross_validated, cohort.test_slides, tmp_path / "a", sensitivity=0.9, labels=cohort.labels
+    )
+    rows, metrics = rows_of(out / "predictions.csv"), json_of(out / "metrics.json")
+    assert all(row["prediction"] in json.loads(row["conformal_set"]) for row in rows)
+    threshold = json_of(out / "slides" / "s16" / "slide.json")["threshold"]
+    for row in rows:
+        assert (row["threshold_call"] == "tumour") == (float(row["prob_tumour"]) >= threshold)
+    assert (metrics["conformal"]["n"], metrics["threshold"]["recall"]["tumour"]["value"]) == (4, 1)
+
+    out = predict(cross_validated, cohort.test_slides, tmp_path / "b", error_rate=0.01)
+    assert "need 99 calibration slides, and there are 20" in (out / "report.html").read_text()
+    assert {
+        row["conformal_set"] + row["uncertain"] for row in rows_of(out / "predictions.csv")
+    } == {""}
 
 
 def test_a_finer_scan_is_predicted_alike_once_its_scale_is_known(trained, tmp_path):

@@ -33,7 +33,7 @@ def test_a_run_holds_the_test_slides_predictions_and_their_metrics(trained):
     assert [row["slide_id"] for row in rows] == ["s16", "s17", "s18", "s19"]
     assert [row["patient_id"] for row in rows_of(trained / "patients.csv")] == ["p8", "p9"]
     truth, scores = [r["label"] == "tumour" for r in rows], [float(r["prob_tumour"]) for r in rows]
-    assert metrics["auc"]["value"] == roc_auc_score(truth, scores)
+    assert metrics["auc"]["value"] == roc_auc_score(truth, scores) == 1
     assert (metrics["format"], metrics["level"], metrics["n"]) == (1, "slide", 4)
     run = json_of(trained / "run.json")
     assert (run["settings"]["model"], run["normal_class"]) == (ALIASES["pgcidl"], "normal")
@@ -53,7 +53,7 @@ def test_each_models_files_add_up_to_its_prediction(train, cohort, tmp_path, mod
     for name, logit in slide["logits"].items():
         total = sum(float(tile[f"contribution_{name}"]) for tile in tiles)
         assert slide["bias"][name] + total == pytest.approx(logit, abs=1e-5)
-    wanted = softmax(list(slide["logits"].values()))
+    wanted = softmax(np.array(list(slide["logits"].values())) / slide["temperature"])
     assert probabilities_of(tmp_path)["s17"] == pytest.approx(wanted)
     assert (len(tiles), [tiles[1][key] for key in ("x", "y", "size")]) == (48, ["64", "32", "32"])
     assert (
@@ -93,7 +93,7 @@ def test_validation_slides_are_given_back_unless_the_table_names_them(
         [row | {"split": "val"} for row in cohort.rows[:4]] if named_in_table else cohort.rows[:4]
     )
     table = write_table(tmp_path / "labels.csv", rows + cohort.rows[4:])
-    out = train(tmp_path / "run", labels=table, epochs=3).out
+    out = train(tmp_path / "run", labels=table, epochs=3, model="mean").out
     (chosen,) = [e["epoch"] for e in json_of(out / "run.json")["history"]["0"] if e["kept"]]
     wanted = [(12, 4, 3)] if named_in_table else [(12, 4, 3), (16, 0, chosen)]
     assert [(len(t.train), len(t.val), t.recipe.epochs) for t in fits] == wanted
@@ -178,7 +178,7 @@ def test_an_interrupted_run_goes_on_from_its_finished_folds(
 def test_a_finished_run_is_left_alone_and_never_mixed_with_another(
     train, cohort, trained, tmp_path
 ):
-    out, same = shutil.copytree(trained, tmp_path / "run"), {"epochs": 30, "maps": "all"}
+    out, same = shutil.copytree(trained, tmp_path / "run"), {"epochs": 20, "maps": "all"}
     assert train(out, **same).metrics["n"] == 4
     with pytest.raises(PgcidlError, match="seed was 0, now 1"):
         train(out, seed=1, **same)
@@ -204,7 +204,7 @@ def test_classes_choose_and_order_the_labels(train, cohort, tmp_path):
     )
     assert [row["slide_id"] for row in predicted] == ["s16", "s17", "s18"]
     assert [row["prediction"] for row in predicted] == ["normal", "tumour", "normal"]
-    assert list(predicted[0])[-2:] == ["prob_tumour", "prob_normal"]
+    assert list(predicted[0])[8:10] == ["prob_tumour", "prob_normal"]
 
 
 def test_the_callers_random_numbers_and_threads_are_untouched(train, tmp_path):

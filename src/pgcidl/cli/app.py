@@ -106,6 +106,8 @@ def train(
     folds: options.Folds = None,
     epochs: options.Epochs = None,
     seed: options.Seed = None,
+    error_rate: options.ErrorRate = None,
+    sensitivity: options.Sensitivity = None,
     encoder: options.Encoder = None,
     tile_um: options.TileUm = None,
     tile_px: options.TilePx = None,
@@ -126,6 +128,8 @@ def predict(
     out: options.Out,
     labels: options.OptionalLabels = None,
     maps: options.Maps = None,
+    error_rate: options.ErrorRate = None,
+    sensitivity: options.Sensitivity = None,
     encoder: options.EncoderFolder = None,
     slide_mpp: options.SlideMpp = None,
     device: options.Device = None,
@@ -138,9 +142,14 @@ def predict(
 
 
 @app.command()
-def evaluate(folder: options.Folder, labels: options.Labels) -> None:
-    """Score predictions against a table, and refresh the metrics and the report."""
-    _conclude(pgcidl.evaluate(folder, labels))
+def evaluate(
+    folder: options.Folder,
+    labels: options.Labels,
+    annotations: options.Annotations = None,
+    tumour_classes: options.TumourClasses = None,
+) -> None:
+    """Score predictions against a table, and maps against outlines; refresh the report."""
+    _conclude(pgcidl.evaluate(**merged_settings(locals())))
 
 
 def _conclude(result: Result) -> None:

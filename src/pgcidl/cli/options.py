@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import typer
 
 _TILES, _TRAINING, _MACHINE = "Tiles and encoder", "Training", "Machine"
+_CONFIDENCE = "Confidence"
 
 
 def _option(metavar: str, text: str, panel: str | None = None, *names: str) -> Any:
@@ -28,13 +29,19 @@ Labels = Annotated[Path, _option("TABLE", "A CSV file with slide_id and label co
 OptionalLabels = Annotated[
     Path | None, _option("TABLE", "A CSV file with slide_id and any of label, mpp, path and more.")
 ]
+Annotations = Annotated[
+    Path | None, _option("DIR", "Outlines to score the maps against: GeoJSON or XML, one a slide.")
+]
+TumourClasses = Annotated[str | None, _option("A,B", "The outline classes that mean tumour.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON in place of a table.")]
 Maps = Annotated[
     str | None, _option("WHICH", "Which slides get pictures: all (default), errors or none.")
 ]
 Config = Annotated[Path | None, _option("FILE", "These options as TOML. Flags win.")]
 
-Encoder = Annotated[str | None, _option("NAME", "swin-tiny (default) or timm:NAME.", _TILES)]
+Encoder = Annotated[
+    str | None, _option("NAME", "swin-tiny-mid (default), swin-tiny or timm:NAME.", _TILES)
+]
 EncoderFolder = Annotated[
     Path | None, _option("DIR", "A folder with the run's encoder weights, for use offline.", _TILES)
 ]
@@ -53,7 +60,7 @@ Model = Annotated[
 ]
 ModelOptions = Annotated[
     list[str] | None,
-    _option("KEY=VALUE", "Such as effect=cosine. May be repeated.", _TRAINING, "--model-option"),
+    _option("KEY=VALUE", "Such as smoothing=off. May be repeated.", _TRAINING, "--model-option"),
 ]
 EndToEnd = Annotated[
     bool | None,
@@ -76,6 +83,19 @@ Folds = Annotated[
 ]
 Epochs = Annotated[int | None, _option("N", "Default: the model's.", _TRAINING)]
 Seed = Annotated[int | None, _option("N", "For splits and training. Default: 0.", _TRAINING)]
+
+ErrorRate = Annotated[
+    float | None,
+    _option(
+        "SHARE",
+        "How often a slide's set of classes may miss. Default: 0.1, or the run's.",
+        _CONFIDENCE,
+    ),
+]
+Sensitivity = Annotated[
+    float | None,
+    _option("SHARE", "For two classes: add a call with this sensitivity.", _CONFIDENCE),
+]
 
 Device = Annotated[str | None, _option("NAME", "auto (default), cpu, cuda or cuda:N.", _MACHINE)]
 Workers = Annotated[int | None, _option("N", "Default: the cores this job may use.", _MACHINE)]

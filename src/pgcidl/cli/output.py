@@ -8,7 +8,15 @@ from rich.cells import cell_len, set_cell_size
 
 from pgcidl.workflows._result import Result
 
-_METRICS = {"auc": "AUC", "accuracy": "Accuracy", "weighted_f1": "Weighted F1"}
+_METRICS = {
+    "auc": "AUC",
+    "accuracy": "Accuracy",
+    "weighted_f1": "Weighted F1",
+    "dice": "Dice",
+    "dice_all_tissue": "Dice of all tissue",
+    "tile_auc": "Tile AUC",
+    "tumour_on_normal": "Tumour on normal",
+}
 _COLUMNS = ("slide_id", "status", "format", "mpp", "width", "height", "tiles", "label")
 
 
@@ -23,9 +31,11 @@ def print_result(result: Result) -> None:
     if result.metrics and result.metrics["n"]:
         print(f"{result.metrics['n']} slides scored, with 95% intervals:")
         for key, name in _METRICS.items():
+            if key not in result.metrics:
+                continue
             value, ci = result.metrics[key]["value"], result.metrics[key]["ci"]
             interval = f"  ({ci[0]:.3f} to {ci[1]:.3f})" if ci else ""
-            print(f"  {name:<12} {'undefined' if value is None else f'{value:.3f}'}{interval}")
+            print(f"  {name:<18} {'undefined' if value is None else f'{value:.3f}'}{interval}")
     print((result.report or result.out).absolute())
     if result.failed:
         print(f"Slides that failed ({len(result.failed)}):", file=sys.stderr)

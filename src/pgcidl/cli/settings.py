@@ -38,5 +38,5 @@ def _read_toml(path: Path) -> dict[str, Any]:
 def _split_pair(pair: str) -> tuple[str, str]:
     name, equals, value = pair.partition("=")
     if not equals:
-        raise PgcidlError(f"--model-option takes KEY=VALUE, such as effect=cosine, not {pair!r}.")
+        raise PgcidlError(f"--model-option takes KEY=VALUE, such as smoothing=off, not {pair!r}.")
     return name.strip(), value.strip()

@@ -6,7 +6,7 @@ from pgcidl._errors import PgcidlError
 from pgcidl.encoders import swin, timm_models
 from pgcidl.encoders.spec import EncoderSpec
 
-DEFAULT_ENCODER = swin.SWIN_TINY.name
+DEFAULT_ENCODER = swin.SWIN_TINY_MID.name
 PRESETS = {spec.name: spec for spec in (swin.SWIN_TINY, swin.SWIN_TINY_MID)}
 FAMILIES: dict[str, Callable[[str], EncoderSpec]] = {"timm": timm_models.timm_spec}
 

@@ -24,7 +24,7 @@ class Overlap:
     """How one slide's tiles meet its outline, with areas in tiles.
 
     `covered` (N,) is each tile's share inside the outline. `lesions` has each separate lesion's
-    extent in mm, and the share of it under tumour tiles. `tumour` is None for a model without a map.
+    extent in mm, and the share of it under tumour tiles. `tumour` is None for a baseline.
     """
 
     patient: str

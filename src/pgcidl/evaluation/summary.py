@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from pgcidl._names import some_of
 from pgcidl.evaluation.intervals import estimate, estimate_ratio
 from pgcidl.evaluation.metrics import METRICS, Indices, Metric, Values, class_auc
 from pgcidl.evaluation.predictions import OK, Prediction
+from pgcidl.models.faithfulness import REMOVED, RemovalCurves
 
 FORMAT = 1
 METRICS_FILE = "metrics.json"
@@ -36,6 +38,18 @@ def summarise(predictions: Sequence[Prediction], classes: list[str]) -> dict[str
         "n_failed": sum(row.status != OK for row in predictions),
     }
     return summary | {"warnings": _warnings(summary, predictions, rows, classes)}
+
+
+def faithfulness(slides: Sequence[tuple[str, RemovalCurves]]) -> dict[str, Any]:
+    """The mean area between the removal curves, and the mean curves. It needs no labels."""
+    by_slide = [asdict(curves) for _, curves in slides]
+    orders = by_slide[0] if by_slide else {}
+    return {
+        **estimate_ratio([(patient, curves.area, 1) for patient, curves in slides]),
+        "n": len(slides),
+        "removed": REMOVED.round(2).tolist(),
+        **{order: np.mean([s[order] for s in by_slide], axis=0).tolist() for order in orders},
+    }
 
 
 def scored(predictions: Sequence[Prediction], classes: list[str]) -> list[Prediction]:
@@ -86,7 +100,9 @@ def _threshold(rows: list[Prediction], classes: list[str]) -> dict[str, Any] | N
     """The share of each class's slides that the threshold calls rightly."""
     rows = [row for row in rows if row.threshold_call]
     recall = {
-        name: estimate_ratio([(r.patient, r.threshold_call == name, 1) for r in rows if r.label == name])
+        name: estimate_ratio(
+            [(r.patient, r.threshold_call == name, 1) for r in rows if r.label == name]
+        )
         for name in classes
     }
     return {"n": len(rows), "recall": recall} if rows else None

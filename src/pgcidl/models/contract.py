@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -28,6 +28,9 @@ class Bag:
 
     features: Tensor
     cells: Tensor | None = None
+
+
+LabelledBags = Iterable[tuple[Bag, int]]
 
 
 @dataclass(frozen=True)
@@ -75,6 +78,7 @@ class Recipe:
     schedule: Callable[[Moment], float] = lambda moment: 1.0
     max_gradient_norm: float | None = None
     standardise: bool = True
+    chooses_epoch: bool = True  # by validation loss; otherwise the last one is kept
 
 
 @dataclass(frozen=True)
@@ -117,9 +121,19 @@ class SlideModel(nn.Module, ABC):
         """Sets of parameters whose gradient norms are clipped separately."""
         return [list(self.parameters())]
 
-    def begin_next_stage(self, training_bags: Iterable[Bag]) -> bool:
+    def end_epoch(self) -> None:
+        """Called after an epoch's last step, before validation."""
+
+    def begin_next_stage(self, training: LabelledBags, validation: LabelledBags) -> bool:
         """Called after a stage, with its best weights loaded. True asks for another stage."""
         return False
+
+    def inherit(self, validated: Self) -> None:
+        """Before a refit without validation slides, take over what was chosen with them."""
+
+    def combine(self, outputs: Sequence[SlideOutput]) -> SlideOutput | None:
+        """One output from those of several models like this one. None means to average them."""
+        return None
 
     def check_bag(self, features: Tensor) -> None:
         width = self.task.in_features

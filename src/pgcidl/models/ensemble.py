@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from pgcidl.models.classifier import Classifier
-from pgcidl.models.contract import FACTORS, Bag, Grouping, SlideOutput
+from pgcidl.models.contract import FACTORS, Bag, SlideOutput
 
 Values = NDArray[np.float64]
 
@@ -21,7 +21,7 @@ Values = NDArray[np.float64]
 @dataclass(frozen=True)
 class FactorMap:
     """Each tile's factor (N,) and the share of models that agree on it; each factor's mean effect
-    and weight (3,); and the logits without its tiles, None where it has no tile or all of them.
+    and weight (3,); and the logits without its tiles, None where it has them all.
     """
 
     factors: NDArray[np.int64]
@@ -48,49 +48,73 @@ class Explanation:
 @torch.no_grad()
 def explain(classifiers: Sequence[Classifier], bags: Sequence[Bag]) -> Explanation:
     """`bags` holds the same tiles once per classifier, as its own encoder saw them."""
-    outputs: list[SlideOutput] = [model(bag) for model, bag in zip(classifiers, bags, strict=True)]
+    members = _outputs(classifiers, bags)
+    outputs = _deciding(classifiers, members)
     biases = [output.bias for output in outputs if output.bias is not None]
     parts = [output.contributions for output in outputs if output.contributions is not None]
-    groupings = [output.grouping for output in outputs if output.grouping is not None]
     return Explanation(
         logits=_mean(output.logits for output in outputs),
-        vector=torch.cat([output.vector for output in outputs]).double().cpu().numpy(),
+        vector=torch.cat([output.vector for output in members]).double().cpu().numpy(),
         scores=_mean(output.scores for output in outputs),
         score_name=classifiers[0].head.score_name,
         scores_are_signed=classifiers[0].head.scores_are_signed,
         bias=_mean(biases) if biases else None,
         contributions=_mean(parts) if parts else None,
-        factor_map=_factor_map(groupings, classifiers, bags) if groupings else None,
+        factor_map=_factor_map(outputs, members, classifiers, bags),
     )
 
 
+@torch.no_grad()
+def logits_of_part(
+    classifiers: Sequence[Classifier], bags: Sequence[Bag], kept: NDArray[np.bool_]
+) -> Values:
+    """The answer if the slide had only the tiles of the mask `kept`."""
+    rows = torch.from_numpy(kept).to(bags[0].features.device)
+    # Frozen models share one bag, which is then copied only once.
+    parts = {
+        key: Bag(bag.features[rows], None if bag.cells is None else bag.cells[rows])
+        for key, bag in {id(bag): bag for bag in bags}.items()
+    }
+    members = _outputs(classifiers, [parts[id(bag)] for bag in bags])
+    return _mean(output.logits for output in _deciding(classifiers, members))
+
+
+def _outputs(classifiers: Sequence[Classifier], bags: Sequence[Bag]) -> list[SlideOutput]:
+    return [model(bag) for model, bag in zip(classifiers, bags, strict=True)]
+
+
+def _deciding(classifiers: Sequence[Classifier], members: list[SlideOutput]) -> list[SlideOutput]:
+    """The outputs to average: the models' own joint one, if they can make it."""
+    joint = classifiers[0].head.combine(members) if len(members) > 1 else None
+    return [joint] if joint else members
+
+
 def _factor_map(
-    groupings: list[Grouping], classifiers: Sequence[Classifier], bags: Sequence[Bag]
-) -> FactorMap:
-    votes = _mean(functional.one_hot(grouping.factors, len(FACTORS)) for grouping in groupings)
+    outputs: list[SlideOutput],
+    members: list[SlideOutput],
+    classifiers: Sequence[Classifier],
+    bags: Sequence[Bag],
+) -> FactorMap | None:
+    groupings = [output.grouping for output in outputs if output.grouping]
+    if not groupings:
+        return None
     # A tie goes to the later factor, so that a split vote never paints tumour.
-    factors = len(FACTORS) - 1 - votes[:, ::-1].argmax(1)
+    factors = len(FACTORS) - 1 - _votes(outputs)[:, ::-1].argmax(1)
+    others = (factors != factor for factor in range(len(FACTORS)))
     return FactorMap(
         factors=factors,
-        agreement=votes.max(1),
+        agreement=_votes(members)[range(len(factors)), factors],
         effects=_mean(grouping.effects for grouping in groupings),
         weights=_mean(grouping.weights for grouping in groupings),
         logits_without=[
-            _logits_of_part(classifiers, bags, factors != factor) for factor in range(len(FACTORS))
+            logits_of_part(classifiers, bags, kept) if kept.any() else None for kept in others
         ],
     )
 
 
-def _logits_of_part(
-    classifiers: Sequence[Classifier], bags: Sequence[Bag], kept: NDArray[np.bool_]
-) -> Values | None:
-    if kept.all() or not kept.any():
-        return None
-    rows = torch.from_numpy(kept).to(bags[0].features.device)
-    parts = (
-        Bag(bag.features[rows], None if bag.cells is None else bag.cells[rows]) for bag in bags
-    )
-    return _mean(model(part).logits for model, part in zip(classifiers, parts, strict=True))
+def _votes(outputs: list[SlideOutput]) -> Values:
+    groupings = (output.grouping for output in outputs if output.grouping)
+    return _mean(functional.one_hot(grouping.factors, len(FACTORS)) for grouping in groupings)
 
 
 def _mean(tensors: Iterable[Tensor]) -> Values:

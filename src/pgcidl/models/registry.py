@@ -9,14 +9,16 @@ from pgcidl.models.contract import SlideModel, Task
 from pgcidl.models.mean import MeanPooling
 from pgcidl.models.options import parse_options
 from pgcidl.models.pgcidl.paper import PaperPgcidl
+from pgcidl.models.pgcidl.v1 import PgcidlV1
 
 MODELS: dict[str, type[SlideModel]] = {
+    "pgcidl-v1": PgcidlV1,
     "pgcidl-paper": PaperPgcidl,
     "abmil": Abmil,
     "mean": MeanPooling,
 }
 # An alias may come to stand for a newer model, so runs record the full name.
-ALIASES = {"pgcidl": "pgcidl-paper"}
+ALIASES = {"pgcidl": "pgcidl-v1"}
 
 
 def list_models() -> list[str]:

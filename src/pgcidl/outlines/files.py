@@ -43,7 +43,14 @@ def read_shapes(path: Path, bounds_origin: tuple[int, int] = (0, 0)) -> list[Sha
         is_xml = path.suffix.lower() == ".xml"
         return read_xml(path) if is_xml else read_geojson(path, bounds_origin)
     # The ways in which parsing, or walking a tree of another shape, can fail.
-    except (ValueError, LookupError, TypeError, AttributeError, SyntaxError, RecursionError) as error:
+    except (
+        ValueError,
+        LookupError,
+        TypeError,
+        AttributeError,
+        SyntaxError,
+        RecursionError,
+    ) as error:
         raise PgcidlError(
             f"{path.name} is damaged, or is not QuPath GeoJSON, ASAP XML or ImageScope XML "
             f"({type(error).__name__}: {error}). Export it again."

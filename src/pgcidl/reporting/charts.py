@@ -4,12 +4,13 @@ import io
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 from sklearn.metrics import roc_curve
 
-from pgcidl.evaluation.metrics import Indices, Values
+from pgcidl.evaluation.metrics import Indices, Values, confidence_bins
 from pgcidl.reporting.style import figure_style
 
 History = Mapping[str, Sequence[Mapping[str, Any]]]  # each fold's epochs, as in run.json
@@ -28,6 +29,43 @@ def roc_chart(truth: Indices, probabilities: Values, aucs: Mapping[str, float | 
                 lines += axes.plot(false, true, linewidth=2, alpha=0.85)
                 labels.append(f"{name} (AUC {auc:.3f})")
         axes.legend(lines, labels, loc="lower right")
+        return _svg(figure)
+
+
+def reliability_chart(truth: Indices, probabilities: Values) -> bytes:
+    confidence, right = probabilities.max(1), probabilities.argmax(1) == truth
+    bins = confidence_bins(confidence)
+    with figure_style():
+        figure = Figure(figsize=(4.6, 4.4), layout="constrained")
+        axes = figure.add_subplot(
+            xlabel="Probability of the predicted class", ylabel="Share right", aspect="equal"
+        )
+        axes.plot([0, 1], [0, 1], color="0.7", linestyle=":")
+        for inside in (bins == number for number in np.unique(bins)):
+            point = float(confidence[inside].mean()), float(right[inside].mean())
+            axes.plot(*point, "o", color="C0")
+            axes.annotate(
+                str(inside.sum()), point, xytext=(0, 6), textcoords="offset points", ha="center"
+            )
+        return _svg(figure)
+
+
+def removal_chart(faithfulness: Mapping[str, Any]) -> bytes:
+    orders = {
+        "least_first": "Least relevant first",
+        "random": "At random",
+        "most_first": "Most relevant first",
+    }
+    with figure_style():
+        figure = Figure(figsize=(4.6, 4.4), layout="constrained")
+        axes = figure.add_subplot(
+            xlabel="Share of tiles removed",
+            ylabel="Probability of the heatmap's class",
+            ylim=(0, 1),
+        )
+        for (order, label), colour in zip(orders.items(), ("C0", "0.6", "C1"), strict=True):
+            axes.plot(faithfulness["removed"], faithfulness[order], color=colour, label=label)
+        axes.legend()
         return _svg(figure)
 
 

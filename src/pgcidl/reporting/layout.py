@@ -6,6 +6,10 @@ from pgcidl._names import safe_name
 
 REPORT_FILE = "report.html"
 SLIDES_FOLDER = "slides"
+SLIDE_FILE = "slide.json"
+TILES_FILE = "tiles.csv"
+THUMBNAIL_FILE = "thumbnail.jpg"
+OVERVIEW_FILE = "overview.png"
 
 
 def slide_folder(out: Path, slide_id: str) -> Path:
@@ -13,4 +17,4 @@ def slide_folder(out: Path, slide_id: str) -> Path:
 
 
 def overview_path(out: Path, slide_id: str) -> Path:
-    return slide_folder(out, slide_id) / "overview.png"
+    return slide_folder(out, slide_id) / OVERVIEW_FILE

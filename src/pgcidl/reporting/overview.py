@@ -4,30 +4,39 @@ import math
 from pathlib import Path
 
 import numpy as np
+import shapely
 from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection
 from matplotlib.colors import Colormap, ListedColormap
 from matplotlib.figure import Figure
 from matplotlib.image import AxesImage
 from matplotlib.patches import Patch, Rectangle
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 from PIL import Image, ImageOps
+from shapely.geometry.base import BaseGeometry
 
 from pgcidl._atomic import atomic_path
 from pgcidl._units import Geometry
-from pgcidl.models.ensemble import FactorMap
-from pgcidl.reporting.slide_result import SlideResult
+from pgcidl.models.contract import FACTORS
+from pgcidl.reporting.layout import OVERVIEW_FILE, THUMBNAIL_FILE
+from pgcidl.reporting.slide_map import SlideMap, StoredFactor, StoredSlide, read_slide_map
 from pgcidl.reporting.style import FACTOR_COLOURS, FACTOR_LEGENDS, figure_style
 
 # The layout, in inches.
 _PANEL, _GAP, _ABOVE, _BELOW = 4.6, 0.2, 0.8, 0.95
 _DPI = 110
 _MAP_OPACITY = 0.85
+_OUTLINE_COLOUR = "#ffe600"
 
 
-def write_overview(path: Path, result: SlideResult, thumbnail: Image.Image) -> None:
-    geometry, factor_map = result.header.geometry, result.explanation.factor_map
+def write_overview(folder: Path, label: str, outline: BaseGeometry | None = None) -> None:
+    """Draw the picture from the other files in a slide's folder."""
+    tiles = read_slide_map(folder)
+    geometry = tiles.slide.geometry
+    with Image.open(folder / THUMBNAIL_FILE, formats=["JPEG"]) as stored:
+        thumbnail = stored.convert("RGB")
     with figure_style():
-        figure, panels = _layout(3 if factor_map else 2, geometry)
+        figure, panels = _layout(3 if tiles.slide.factors else 2, geometry)
         # Pillow shrinks an image several times faster than Matplotlib would.
         size = panels[0].bbox.size.round()
         thumbnail = ImageOps.contain(thumbnail, (int(size[0]), int(size[1])))
@@ -36,17 +45,19 @@ def write_overview(path: Path, result: SlideResult, thumbnail: Image.Image) -> N
             image = np.asarray(thumbnail if panel is panels[0] else grey)
             extent = (0, geometry.width_px, geometry.height_px, 0)
             panel.imshow(image, extent=extent, interpolation="nearest")
-        _set_title(panels[0], f"Slide, {len(result.coords):,} tiles")
+        _set_title(panels[0], f"Slide, {len(tiles.coords):,} tiles")
         _draw_scale_bar(panels[0], geometry)
-        if factor_map:
-            _draw_factors(panels[1], result, factor_map)
-        _draw_heatmap(figure, panels[-1], result)
+        if tiles.factors is not None and tiles.slide.factors:
+            _draw_factors(panels[1], tiles, tiles.factors, tiles.slide.factors)
+        _draw_heatmap(figure, panels[-1], tiles)
+        if outline is not None and not outline.is_empty:
+            _draw_outline(panels, outline)
         for panel in panels:
             panel.set(xlim=(0, geometry.width_px), ylim=(geometry.height_px, 0))
             panel.set_axis_off()
         top = 1 - 0.12 / figure.get_figheight()
-        figure.suptitle(_title(result), y=top, fontsize=13, fontweight="bold")
-        with atomic_path(path) as partial:
+        figure.suptitle(_title(tiles.slide, label), y=top, fontsize=13, fontweight="bold")
+        with atomic_path(folder / OVERVIEW_FILE) as partial:
             figure.savefig(partial, format="png", dpi=_DPI, pil_kwargs={"compress_level": 3})
 
 
@@ -54,10 +65,19 @@ def _set_title(panel: Axes, text: str) -> None:
     panel.set_title(text, y=1)  # a fixed height spares measuring the hidden axes
 
 
-def _title(result: SlideResult) -> str:
-    label = f", labelled {result.label}" if result.label else ""
-    probability = result.probabilities.max()
-    return f"{result.slide_id}: predicted {result.prediction} ({probability:.2f}){label}"
+def _title(slide: StoredSlide, label: str) -> str:
+    doubt = ", uncertain" if slide.uncertain else ""
+    answer = f"{slide.prediction} ({slide.probabilities[slide.prediction]:.2f}{doubt})"
+    return f"{slide.slide_id}: predicted {answer}" + (f", labelled {label}" if label else "")
+
+
+def _draw_outline(panels: list[Axes], outline: BaseGeometry) -> None:
+    rings = [np.asarray(ring.coords) for ring in shapely.get_rings(shapely.get_parts(outline))]
+    for panel in panels:
+        for colour, width in (("black", 3.0), (_OUTLINE_COLOUR, 1.5)):
+            panel.add_collection(LineCollection(rings, colors=colour, linewidths=width))
+    entry = Patch(facecolor=_OUTLINE_COLOUR, edgecolor="black", label="Given outline")
+    panels[0].legend(handles=[entry], loc="upper right", bbox_to_anchor=(1, 0))
 
 
 def _layout(count: int, geometry: Geometry) -> tuple[Figure, list[Axes]]:
@@ -73,14 +93,14 @@ def _layout(count: int, geometry: Geometry) -> tuple[Figure, list[Axes]]:
 
 def _draw_tiles(
     panel: Axes,
-    result: SlideResult,
+    tiles: SlideMap,
     values: ArrayLike,
     colours: Colormap | str,
     limits: tuple[float, float],
 ) -> AxesImage:
-    geometry = result.header.geometry
+    geometry = tiles.slide.geometry
     grid = np.full(geometry.grid_shape, np.nan)
-    columns, rows = (result.coords // geometry.side_px).T
+    columns, rows = (tiles.coords // geometry.side_px).T
     grid[rows, columns] = values
     height_px, width_px = (cells * geometry.side_px for cells in grid.shape)
     return panel.imshow(
@@ -93,34 +113,35 @@ def _draw_tiles(
     )
 
 
-def _draw_factors(panel: Axes, result: SlideResult, factor_map: FactorMap) -> None:
-    _draw_tiles(panel, result, factor_map.factors, ListedColormap(FACTOR_COLOURS), (-0.5, 2.5))
-    vote = f" (vote of {result.models} models)" if result.models > 1 else ""
-    _set_title(panel, f"Factor map{vote}")
+def _draw_factors(
+    panel: Axes, tiles: SlideMap, factors: NDArray[np.int64], stored: dict[str, StoredFactor]
+) -> None:
+    _draw_tiles(panel, tiles, factors, ListedColormap(FACTOR_COLOURS), (-0.5, 2.5))
+    models = tiles.slide.models
+    _set_title(panel, f"Factor map of {models} models together" if models > 1 else "Factor map")
     entries = [
         Patch(
-            color=colour,
-            label=f"{name}: {(factor_map.factors == index).mean():.0%} of tiles, "
-            f"weight {factor_map.weights[index]:.2f}",
+            color=FACTOR_COLOURS[index],
+            label=f"{FACTOR_LEGENDS[index]}: {(factors == index).mean():.0%} of tiles, "
+            f"weight {stored[name].weight:.2f}",
         )
-        for index, (name, colour) in enumerate(zip(FACTOR_LEGENDS, FACTOR_COLOURS, strict=True))
+        for index, name in enumerate(FACTORS)
     ]
     panel.legend(handles=entries, loc="upper center", bbox_to_anchor=(0.5, 0))
 
 
-def _draw_heatmap(figure: Figure, panel: Axes, result: SlideResult) -> None:
-    scores = result.scores
+def _draw_heatmap(figure: Figure, panel: Axes, tiles: SlideMap) -> None:
+    scores = tiles.scores
     # Clipping the extremes keeps one odd tile from washing out the rest.
     top = float(np.percentile(np.abs(scores), 99)) or 1.0
-    signed = result.explanation.scores_are_signed
+    signed = tiles.slide.scores_are_signed
     colours, limits = ("PuOr_r", (-top, top)) if signed else ("viridis", (0.0, top))
-    image = _draw_tiles(panel, result, scores, colours, limits)
+    image = _draw_tiles(panel, tiles, scores, colours, limits)
     _set_title(panel, "Heatmap")
     across, down = figure.get_size_inches()
     left = 1 - (_GAP + 0.85 * _PANEL) / across
     bar = figure.add_axes((left, (_BELOW - 0.3) / down, 0.7 * _PANEL / across, 0.14 / down))
-    label = result.explanation.score_name.format(label=result.score_class)
-    figure.colorbar(image, bar, orientation="horizontal", label=label)
+    figure.colorbar(image, bar, orientation="horizontal", label=tiles.slide.score_name)
     bar.locator_params(nbins=5)
 
 

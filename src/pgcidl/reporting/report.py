@@ -13,7 +13,7 @@ from pgcidl._atomic import write_text
 from pgcidl.evaluation.intervals import RESAMPLES
 from pgcidl.evaluation.predictions import OK, Prediction
 from pgcidl.evaluation.summary import as_arrays, scored
-from pgcidl.reporting.charts import learning_chart, roc_chart
+from pgcidl.reporting.charts import learning_chart, reliability_chart, removal_chart, roc_chart
 from pgcidl.reporting.layout import REPORT_FILE, overview_path
 
 _MAX_PICTURES = 100  # about 10 MB, so that the file can still be mailed
@@ -32,11 +32,13 @@ def write_report(
     )
     drawn = [row for row in slides if overview_path(out, row.slide_id).is_file()]
     aucs = {name: estimate["value"] for name, estimate in metrics["auc_by_class"].items()}
-    roc = None
-    if any(auc is not None for auc in aucs.values()):
-        roc = _data_url(
-            "svg+xml", roc_chart(*as_arrays(scored(predictions, classes), classes), aucs)
-        )
+    outcomes = as_arrays(scored(predictions, classes), classes)
+    charts = {
+        "roc": any(auc is not None for auc in aucs.values()) and roc_chart(*outcomes, aucs),
+        "reliability": metrics["n"] and reliability_chart(*outcomes),
+        "removal": slides and removal_chart(metrics["faithfulness"]),
+        "learning": run["history"] and learning_chart(run["history"]),
+    }
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("pgcidl.reporting", "."),
         autoescape=True,
@@ -56,8 +58,7 @@ def write_report(
             row.slide_id: _picture(overview_path(out, row.slide_id))
             for row in drawn[:_MAX_PICTURES]
         },
-        roc=roc,
-        learning=_data_url("svg+xml", learning_chart(run["history"])) if run["history"] else None,
+        **{name: _data_url("svg+xml", svg) if svg else None for name, svg in charts.items()},
     )
     write_text(out / REPORT_FILE, page)
 

@@ -1,20 +1,24 @@
-"""`slide.json` and `tiles.csv`."""
+"""`slide.json`, `tiles.csv` and the thumbnail."""
 
+import dataclasses
 from pathlib import Path
 from typing import Any
 
-from scipy.special import softmax
+from PIL import Image
 
+from pgcidl._atomic import atomic_path
 from pgcidl._records import write_json
 from pgcidl._spreadsheet import write_csv
 from pgcidl.models.contract import FACTORS
 from pgcidl.models.ensemble import FactorMap, Values
+from pgcidl.models.faithfulness import RemovalCurves
+from pgcidl.reporting.layout import SLIDE_FILE, THUMBNAIL_FILE, TILES_FILE
 from pgcidl.reporting.slide_result import SlideResult
 
 FORMAT = 1
 
 
-def write_slide_json(folder: Path, result: SlideResult) -> None:
+def write_slide_json(folder: Path, result: SlideResult, curves: RemovalCurves) -> None:
     header, explanation, classes = result.header, result.explanation, result.classes
     bias, factor_map = explanation.bias, explanation.factor_map
     content = {
@@ -24,17 +28,31 @@ def write_slide_json(folder: Path, result: SlideResult) -> None:
         "height": header.geometry.height_px,
         "mpp": header.geometry.mpp,
         "tile_size": header.geometry.side_px,
+        "bounds_origin": header.bounds_origin,
         "tile_um": header.tiling.tile_um,
         "tile_px": header.tiling.tile_px,
         "tiles": header.tiles,
         "models": result.models,
-        **_decision(explanation.logits, classes),
+        **_decision(explanation.logits, result),
+        "temperature": result.calibration.temperature,
+        "conformal_set": result.class_set or None,
+        "uncertain": len(result.class_set) > 1 if result.class_set else None,
+        "threshold": result.calibration.threshold,
         "bias": None if bias is None else _by_class(bias, classes),
         "score_class": result.score_class,
+        "score_name": explanation.score_name.format(label=result.score_class),
+        "scores_are_signed": explanation.scores_are_signed,
+        "faithfulness": curves.area,
+        "removal_curves": dataclasses.asdict(curves),
         "factors": None if factor_map is None else _factors(factor_map, result),
         "vector": explanation.vector.tolist(),
     }
-    write_json(folder / "slide.json", content, FORMAT)
+    write_json(folder / SLIDE_FILE, content, FORMAT)
+
+
+def write_thumbnail(folder: Path, thumbnail: Image.Image) -> None:
+    with atomic_path(folder / THUMBNAIL_FILE) as partial:
+        thumbnail.save(partial, "JPEG", quality=90)
 
 
 def write_tile_table(folder: Path, result: SlideResult) -> None:
@@ -51,7 +69,7 @@ def write_tile_table(folder: Path, result: SlideResult) -> None:
         values = blank if contributions is None else contributions[:, index].tolist()
         columns[f"contribution_{name}"] = values
     columns["agreement"] = factor_map.agreement.tolist() if factor_map else blank
-    write_csv(folder / "tiles.csv", list(columns), zip(*columns.values(), strict=True))
+    write_csv(folder / TILES_FILE, list(columns), zip(*columns.values(), strict=True))
 
 
 def _factors(factor_map: FactorMap, result: SlideResult) -> dict[str, Any]:
@@ -64,15 +82,16 @@ def _factors(factor_map: FactorMap, result: SlideResult) -> dict[str, Any]:
             "area_mm2": tiles * result.header.geometry.tile_area_mm2,
             "effect": float(factor_map.effects[index]),
             "weight": float(factor_map.weights[index]),
-            "without": None if without is None else _decision(without, result.classes),
+            "without": None if without is None else _decision(without, result),
         }
     return factors
 
 
-def _decision(logits: Values, classes: list[str]) -> dict[str, Any]:
+def _decision(logits: Values, result: SlideResult) -> dict[str, Any]:
+    classes = result.classes
     return {
         "prediction": classes[int(logits.argmax())],
-        "probabilities": _by_class(softmax(logits), classes),
+        "probabilities": _by_class(result.calibration.probabilities(logits), classes),
         "logits": _by_class(logits, classes),
     }
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import softmax
 
+from pgcidl.evaluation.calibration import Calibration
 from pgcidl.features.file import FeatureHeader
 from pgcidl.models.ensemble import Explanation, Values
 
@@ -15,21 +15,35 @@ class SlideResult:
     """`models` is how many classifiers were joined in the explanation."""
 
     slide_id: str
-    label: str
     header: FeatureHeader
     coords: NDArray[np.int64]
     explanation: Explanation
     classes: list[str]
     normal_class: str | None
     models: int
+    calibration: Calibration
 
     @property
     def probabilities(self) -> Values:
-        return softmax(self.explanation.logits)
+        return self.calibration.probabilities(self.explanation.logits)
 
     @property
     def prediction(self) -> str:
         return self.classes[int(self.probabilities.argmax())]
+
+    @property
+    def class_set(self) -> tuple[str, ...]:
+        """Empty where no set can be promised."""
+        indices = self.calibration.class_set(self.explanation.logits) or []
+        return tuple(self.classes[index] for index in indices)
+
+    @property
+    def threshold_call(self) -> str:
+        is_positive = self.calibration.is_positive(self.explanation.logits)
+        positive = self.calibration.positive
+        return (
+            "" if is_positive is None else self.classes[positive if is_positive else 1 - positive]
+        )
 
     @property
     def score_class(self) -> str:

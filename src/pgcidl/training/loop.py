@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,7 +13,7 @@ from torch.nn import functional
 from pgcidl._console import Advance
 from pgcidl._errors import PgcidlError
 from pgcidl.models.classifier import Classifier
-from pgcidl.models.contract import Bag, Moment, Recipe
+from pgcidl.models.contract import LabelledBags, Moment, Recipe
 from pgcidl.training.feeds import Feed
 from pgcidl.training.history import Epoch
 
@@ -35,12 +35,14 @@ class Trainer:
         if self.recipe.standardise:
             self.classifier.fit_standardisation(map(self.feed.bag, self.train))
         history = self._fit_stage(1)
-        while self.classifier.head.begin_next_stage(self._training_bags()):
+        while self.classifier.head.begin_next_stage(self._bags(self.train), self._bags(self.val)):
+            self.advance(-self.recipe.epochs * len(self.train))  # it was not in the estimate
             history += self._fit_stage(history[-1].stage + 1)
         return history
 
     def refit(self, untrained: Classifier, slides: Mapping[str, int], history: list[Epoch]) -> None:
         """Fit `untrained` on `slides`, for as many epochs as validation chose in `history`."""
+        untrained.head.inherit(self.classifier.head)
         epochs = max(epoch.epoch for epoch in history if epoch.kept)
         recipe = dataclasses.replace(self.recipe, epochs=epochs)
         dataclasses.replace(self, classifier=untrained, recipe=recipe, train=slides, val={}).fit()
@@ -62,7 +64,7 @@ class Trainer:
             history.append(
                 Epoch(stage, epoch + 1, train_loss, val_loss, val_accuracy, feature_norm)
             )
-            if val_loss is None or val_loss < best_loss:
+            if val_loss is None or not self.recipe.chooses_epoch or val_loss < best_loss:
                 best, best_loss = epoch, val_loss or 0.0
                 best_weights = {
                     name: tensor.to("cpu", copy=True)
@@ -93,6 +95,7 @@ class Trainer:
             self._clip_gradients()
             optimiser.step()
             self.advance(len(slide_ids) / len(steps))
+        head.end_epoch()
         return float(np.mean(losses)), float(np.mean(norms))
 
     def _clip_gradients(self) -> None:
@@ -117,8 +120,9 @@ class Trainer:
             hits.append(int(logits.argmax()) == label)
         return float(np.mean(losses)), float(np.mean(hits))
 
-    def _training_bags(self) -> Iterator[Bag]:
-        return (self.classifier.standardised(self.feed.bag(slide_id)) for slide_id in self.train)
+    def _bags(self, labels: Mapping[str, int]) -> LabelledBags:
+        for slide_id, label in labels.items():
+            yield self.classifier.standardised(self.feed.bag(slide_id)), label
 
     def _tensor(self, labels: list[int]) -> Tensor:
         return torch.tensor(labels, device=self.classifier.mean.device)

@@ -1,6 +1,7 @@
 """`model/`: all that prediction needs, as JSON and safetensors. It names no slide and no path."""
 
 import dataclasses
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from pgcidl._units import Tiling
 from pgcidl.encoders.encoder import Encoder
 from pgcidl.encoders.registry import find_encoder
 from pgcidl.encoders.spec import EncoderIdentity
+from pgcidl.evaluation.calibration import Calibration, LabelledLogits
 from pgcidl.models.classifier import Classifier
 from pgcidl.models.contract import Task
 from pgcidl.models.registry import build_model
@@ -37,12 +39,30 @@ class ModelCard:
     tiling: Tiling
     end_to_end: bool
     members: int
+    error_rate: float
+    sensitivity: float | None
     task: str = "classification"
+
+    @property
+    def positive(self) -> int:
+        """Of two classes, the one that a sensitivity refers to."""
+        return 0 if self.classes[1] == self.normal_class else 1
 
     def untrained_classifier(self) -> Classifier:
         normal = None if self.normal_class is None else self.classes.index(self.normal_class)
         task = Task(self.encoder.width, len(self.classes), normal)
         return Classifier(build_model(self.model, task, self.options))
+
+
+@dataclass(frozen=True)
+class UnseenSlides:
+    """A member's logits on slides that it had not trained on, for calibration.
+
+    `validation` calibrates it alone. All members' `out_of_fold` calibrate them together.
+    """
+
+    validation: list[LabelledLogits]
+    out_of_fold: list[LabelledLogits]
 
 
 @dataclass(frozen=True)
@@ -67,7 +87,10 @@ class ModelFolder:
         """Written after all members, so that a folder with a card is whole."""
         write_json(self.path / _CARD_FILE, dataclasses.asdict(self.card), FORMAT)
 
-    def save_member(self, member: int, classifier: Classifier, encoder: Encoder | None) -> None:
+    def save_member(
+        self, member: int, classifier: Classifier, encoder: Encoder | None, unseen: UnseenSlides
+    ) -> None:
+        write_json(self._file("calibration", member), dataclasses.asdict(unseen), FORMAT)
         if encoder is not None:
             _save(self._file("encoder", member), encoder.network)
         _save(self._file("head", member), classifier)
@@ -77,7 +100,7 @@ class ModelFolder:
 
     def files(self) -> list[Path]:
         """The card and all weights, or an error if one is missing."""
-        parts = ("head", "encoder") if self.card.end_to_end else ("head",)
+        parts = ("head", "calibration", *(["encoder"] if self.card.end_to_end else []))
         weights = [self._file(part, n) for n in range(self.card.members) for part in parts]
         for path in weights:
             if not path.is_file():
@@ -89,6 +112,13 @@ class ModelFolder:
         _load(self._file("head", member), classifier)
         return classifier.eval()
 
+    def calibration(self, members: Sequence[int]) -> Calibration:
+        """For a slide that these members predict together."""
+        unseen = [read_record(self._file("calibration", n), UnseenSlides, FORMAT) for n in members]
+        together = [slide for member in unseen for slide in member.out_of_fold]
+        slides = unseen[0].validation if len(members) == 1 else together
+        return Calibration(slides, self.card.error_rate, self.card.sensitivity, self.card.positive)
+
     def trained_encoder(self, member: int) -> Encoder:
         identity, tile_px = self.card.encoder, self.card.tiling.tile_px
         spec = dataclasses.replace(
@@ -99,7 +129,7 @@ class ModelFolder:
         return Encoder(spec, network, tile_px)
 
     def _file(self, part: str, member: int) -> Path:
-        return self.path / f"{part}-{member}.safetensors"
+        return self.path / f"{part}-{member}.{'json' if part == 'calibration' else 'safetensors'}"
 
 
 def _save(path: Path, module: nn.Module) -> None:

@@ -23,6 +23,7 @@ Seed = Annotated[int, Field(ge=0, lt=2**32, strict=True)]
 TileUm = Annotated[float, Field(gt=0, le=100_000)]
 TileSide = Annotated[int, Field(ge=8, le=2048, strict=True)]
 Mpp = Annotated[float, Field(ge=MIN_MPP, le=MAX_MPP)]
+Share = Annotated[float, Field(gt=0, lt=1)]
 Maps = Literal["all", "errors", "none"]
 
 P = ParamSpec("P")
@@ -67,6 +68,11 @@ def as_path(path: PathLike) -> Path:
 
 def as_paths(inputs: Inputs) -> list[Path]:
     return [as_path(path) for path in ([inputs] if isinstance(inputs, Path | str) else inputs)]
+
+
+def as_names(names: str | Sequence[str] | None) -> list[str] | None:
+    listed = names.split(",") if isinstance(names, str) else names
+    return [name.strip() for name in listed] if listed else None
 
 
 def tiling_from(default: Tiling, tile_um: float | None, tile_px: int | None) -> Tiling:

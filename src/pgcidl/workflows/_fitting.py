@@ -5,15 +5,18 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from pgcidl._console import Warnings, log, progress
 from pgcidl.cohort.splits import Fold
 from pgcidl.encoders.encoder import Encoder
+from pgcidl.evaluation.calibration import LabelledLogits
+from pgcidl.models.classifier import Classifier
 from pgcidl.models.contract import Recipe
 from pgcidl.training.feeds import EndToEndFeed, Feed, FrozenFeed
 from pgcidl.training.history import Epoch
 from pgcidl.training.loop import Trainer
-from pgcidl.training.model_folder import ModelCard, ModelFolder
+from pgcidl.training.model_folder import ModelCard, ModelFolder, UnseenSlides
 from pgcidl.training.two_pass import seeded
 from pgcidl.workflows._cases import Case
 from pgcidl.workflows._run_folder import Run
@@ -51,7 +54,7 @@ def fit_folds(
     ]
     if done := len(study.folds) - len(pending):
         log.info(f"Resuming: {done} of {len(study.folds)} models are already trained.")
-    slides = sum(len(fold.train) + len(_refit_slides(fold, model.card)) for _, fold in pending)
+    slides = sum(len(f.train) + len(_refit_slides(f, model.card)) for _, f in pending)
     with progress("Training", recipe.epochs * slides) as advance:
         for member, fold in pending:
             rng = np.random.default_rng([run.settings["seed"], member])
@@ -60,13 +63,25 @@ def fit_folds(
                 train, val = study.labels_of(fold.train), study.labels_of(fold.val)
                 trainer = Trainer(classifier, feed, recipe, train, val, rng, advance)
                 history = trainer.fit()
+                validation = _labelled_logits(classifier, feed, val)
                 if everything := study.labels_of(_refit_slides(fold, model.card)):
                     classifier = model.card.untrained_classifier().to(runtime.device)
                     trainer.refit(classifier, everything, history)
-            model.save_member(member, classifier, feed.encoder)
+            # Only a cross-validation's held-out slides have labels here; a test split has none.
+            held_out = [s for s in fold.test if s in study.labels and len(study.folds) > 1]
+            out_of_fold = _labelled_logits(classifier, feed, study.labels_of(held_out))
+            unseen = UnseenSlides(validation, out_of_fold or validation)
+            model.save_member(member, classifier, feed.encoder, unseen)
             run.history[fold.name] = history
             run.save(model.path.parent)
     model.save_card()
+
+
+@torch.no_grad()
+def _labelled_logits(
+    classifier: Classifier, feed: Feed, labels: Mapping[str, int]
+) -> list[LabelledLogits]:
+    return [LabelledLogits(classifier(feed.bag(s)).logits.tolist(), y) for s, y in labels.items()]
 
 
 def _refit_slides(fold: Fold, card: ModelCard) -> list[str]:

@@ -1,20 +1,22 @@
 """The one path from a stored model and a slide to its output, for `train` and `predict`."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import torch
 
-from pgcidl._console import progress
+from pgcidl._console import Warnings, progress
 from pgcidl._errors import PgcidlError
 from pgcidl.cohort.classes import as_class
 from pgcidl.evaluation.predictions import Prediction, write_predictions
 from pgcidl.features.file import read_bag, read_header, read_thumbnail
-from pgcidl.models.ensemble import explain
-from pgcidl.reporting.layout import overview_path, slide_folder
+from pgcidl.models.ensemble import explain, logits_of_part
+from pgcidl.models.faithfulness import removal_curves
+from pgcidl.reporting.layout import slide_folder
 from pgcidl.reporting.overview import write_overview
-from pgcidl.reporting.slide_files import write_slide_json, write_tile_table
+from pgcidl.reporting.slide_files import write_slide_json, write_thumbnail, write_tile_table
 from pgcidl.reporting.slide_result import SlideResult
 from pgcidl.training.feeds import as_bag
 from pgcidl.training.model_folder import ModelFolder
@@ -30,15 +32,19 @@ from pgcidl.workflows._scoring import result_of, score_and_report
 class Predictor:
     """Writes slides' own files under `out`."""
 
-    def __init__(self, model: ModelFolder, runtime: Runtime, out: Path, maps: Maps) -> None:
+    def __init__(
+        self, model: ModelFolder, runtime: Runtime, out: Path, maps: Maps, warnings: Warnings
+    ) -> None:
         self._model, self._runtime, self._out, self._maps = model, runtime, out, maps
+        self._warnings = warnings
+        self._calibration = functools.cache(model.calibration)
         members = range(model.card.members)
         self._classifiers = [model.classifier(member).to(runtime.device) for member in members]
 
     def predict(
         self, cases_by_member: Sequence[Sequence[Case]], frozen_files: Mapping[str, Path]
-    ) -> dict[str, tuple[float, ...]]:
-        """Probabilities by slide id. A slide given to several members gets their joint answer."""
+    ) -> dict[str, Prediction]:
+        """Answers by slide id. A slide given to several members gets their joint answer."""
         cases = {case.slide_id: case for given in cases_by_member for case in given}
         files: dict[str, dict[int, Path]] = {slide_id: {} for slide_id in cases}
         for member, given in enumerate(cases_by_member):
@@ -48,16 +54,16 @@ class Predictor:
                 found = feature_files(given, self._runtime.extractor(encoder))
             for case in usable(given):
                 files[case.slide_id][member] = found[case.slide_id]
-        probabilities = {}
+        answers = {}
         pending = usable(list(cases.values()))
         with progress("Predicting", len(pending)) as advance:
             for case in pending:
                 with case.keeping_failure():
-                    probabilities[case.slide_id] = self._predict_slide(case, files[case.slide_id])
+                    answers[case.slide_id] = self._predict_slide(case, files[case.slide_id])
                 advance(1)
-        return probabilities
+        return answers
 
-    def _predict_slide(self, case: Case, files: dict[int, Path]) -> tuple[float, ...]:
+    def _predict_slide(self, case: Case, files: dict[int, Path]) -> Prediction:
         card, any_file = self._model.card, next(iter(files.values()))
         header = read_header(any_file)
         if not case.is_feature_file:  # a cached file may have been made from a copy elsewhere
@@ -67,31 +73,47 @@ class Predictor:
             features, coords = read_bag(path)
             tensor = torch.from_numpy(features).to(self._runtime.device)
             bags[path] = as_bag(tensor, coords, header.geometry.side_px)
+        classifiers = [self._classifiers[member] for member in files]
+        members_bags = [bags[path] for path in files.values()]
+        calibration = self._calibration(tuple(files))
+        for shortfall in calibration.shortfalls():
+            self._warnings.add(shortfall)
         result = SlideResult(
             slide_id=case.slide_id,
-            label=as_class(case.row.label, card.classes),
             header=header,
             coords=coords,
-            explanation=explain(
-                [self._classifiers[member] for member in files], [bags[p] for p in files.values()]
-            ),
+            explanation=explain(classifiers, members_bags),
             classes=card.classes,
             normal_class=card.normal_class,
             models=len(files),
+            calibration=calibration,
         )
-        folder = slide_folder(self._out, case.slide_id)
-        write_slide_json(folder, result)
-        wrong = result.label not in ("", result.prediction)
-        if self._maps == "all" or (self._maps == "errors" and wrong):
+        shown = card.classes.index(result.score_class)
+        curves = removal_curves(
+            result.scores,
+            lambda kept: float(
+                calibration.probabilities(logits_of_part(classifiers, members_bags, kept))[shown]
+            ),
+        )
+        folder, label = (
+            slide_folder(self._out, case.slide_id),
+            as_class(case.row.label, card.classes),
+        )
+        write_slide_json(folder, result, curves)
+        if self._maps == "all" or (self._maps == "errors" and label not in ("", result.prediction)):
             write_tile_table(folder, result)
-            write_overview(
-                overview_path(self._out, case.slide_id), result, read_thumbnail(any_file)
-            )
-        return tuple(result.probabilities.tolist())
+            write_thumbnail(folder, read_thumbnail(any_file))
+            write_overview(folder, label)
+        return Prediction(
+            case.slide_id,
+            probabilities=tuple(result.probabilities.tolist()),
+            class_set=result.class_set,
+            threshold_call=result.threshold_call,
+        )
 
 
 def finish_run(
-    out: Path, run: Run, cases: Sequence[Case], probabilities: Mapping[str, tuple[float, ...]]
+    out: Path, run: Run, cases: Sequence[Case], answers: Mapping[str, Prediction]
 ) -> Result:
     """Write a row for each predicted or failed slide, the metrics and the report."""
     tested_by = [(slide_id, fold.name) for fold in run.splits for slide_id in fold.test]
@@ -99,13 +121,12 @@ def finish_run(
     folds = dict(tested_by) if cross_validated else {}
     predictions = []
     for case in cases:
-        row = Prediction(
-            slide_id=case.slide_id,
+        row = dataclasses.replace(
+            answers.get(case.slide_id, Prediction(case.slide_id)),
             patient_id=case.row.patient_id,
             site=case.row.site,
             fold=folds.get(case.slide_id, ""),
             label=as_class(case.row.label, run.classes),
-            probabilities=probabilities.get(case.slide_id, ()),
         )
         if case.error:
             row = dataclasses.replace(row, status=case.error.status, message=case.error.message)

@@ -1,7 +1,7 @@
 """Metrics and the report, for `train`, `predict` and `evaluate` alike."""
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,18 +10,29 @@ from pgcidl._names import some_of
 from pgcidl._records import read_record, write_json
 from pgcidl.cohort.table import Row
 from pgcidl.evaluation import summary
-from pgcidl.evaluation.predictions import Prediction
-from pgcidl.reporting.layout import REPORT_FILE
+from pgcidl.evaluation.predictions import OK, Prediction
+from pgcidl.reporting.layout import REPORT_FILE, slide_folder
 from pgcidl.reporting.report import write_report
+from pgcidl.reporting.slide_map import read_slide
 from pgcidl.workflows._result import Result
 from pgcidl.workflows._run_folder import Run
 
 
 def score_and_report(
-    out: Path, run: Run, predictions: Sequence[Prediction], warnings: Sequence[str] = ()
+    out: Path,
+    run: Run,
+    predictions: Sequence[Prediction],
+    warnings: Sequence[str] = (),
+    map_scores: Mapping[str, Any] | None = None,
 ) -> None:
     """`warnings` are about the labels used here, so they are kept with the metrics."""
+    curves = [
+        (row.patient, read_slide(slide_folder(out, row.slide_id)).removal_curves)
+        for row in predictions
+        if row.status == OK
+    ]
     metrics = summary.summarise(predictions, run.classes)
+    metrics |= {"faithfulness": summary.faithfulness(curves), **(map_scores or {})}
     for warning in metrics["warnings"]:
         log.warning(warning)
     metrics["warnings"] = [w for w in warnings if w not in run.warnings] + metrics["warnings"]

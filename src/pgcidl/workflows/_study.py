@@ -52,6 +52,13 @@ def participants(
     return chosen
 
 
+def check_sensitivity(sensitivity: float | None, classes: list[str]) -> None:
+    if sensitivity is not None and len(classes) != 2:
+        raise PgcidlError(
+            f"--sensitivity needs two classes, and there are {len(classes)}. Leave it out."
+        )
+
+
 def plan_study(
     cases: Sequence[Case],
     classes: list[str] | None,

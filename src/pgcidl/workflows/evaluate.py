@@ -1,6 +1,7 @@
 """`pgcidl evaluate`."""
 
 import dataclasses
+from collections.abc import Sequence
 
 from pgcidl._console import Warnings
 from pgcidl._errors import PgcidlError
@@ -9,15 +10,27 @@ from pgcidl.cohort.classes import as_class
 from pgcidl.cohort.table import Row, read_table
 from pgcidl.evaluation.predictions import OK, Prediction, read_predictions
 from pgcidl.evaluation.summary import scored
-from pgcidl.workflows._arguments import PathLike, as_path, checked
+from pgcidl.workflows._arguments import PathLike, as_names, as_path, checked
+from pgcidl.workflows._outlines import score_maps
 from pgcidl.workflows._result import Result
 from pgcidl.workflows._run_folder import read_finished_run
 from pgcidl.workflows._scoring import result_of, score_and_report, warn_of_training_slides
 
 
 @checked
-def evaluate(folder: PathLike, labels: PathLike) -> Result:
-    """Score the output of `train` or `predict` against a table; rewrite its metrics and report."""
+def evaluate(
+    folder: PathLike,
+    labels: PathLike,
+    *,
+    annotations: PathLike | None = None,
+    tumour_classes: str | Sequence[str] | None = None,
+) -> Result:
+    """Score the output of `train` or `predict` against a table, and its maps against outlines.
+
+    The arguments are the options of `pgcidl evaluate`. Metrics and report are written anew.
+    """
+    if tumour_classes and not annotations:
+        raise PgcidlError("--tumour-classes names classes of outlines. Give --annotations too.")
     out, warnings = as_path(folder), Warnings()
     run = read_finished_run(out)
     table = read_table(as_path(labels), warnings, need_labels=True)
@@ -35,7 +48,11 @@ def evaluate(folder: PathLike, labels: PathLike) -> Result:
             "Check the ids and the labels."
         )
     warn_of_training_slides((rows[spelling_key(p.slide_id)] for p in counted), warnings)
-    score_and_report(out, run, predictions, warnings)
+    map_scores = None
+    if annotations:
+        outlines, wanted = as_path(annotations), as_names(tumour_classes)
+        map_scores = score_maps(out, predictions, run.normal_class, outlines, wanted, warnings)
+    score_and_report(out, run, predictions, warnings, map_scores)
     return result_of(out)
 
 

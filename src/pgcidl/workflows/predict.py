@@ -1,12 +1,14 @@
 """`pgcidl predict`."""
 
+import dataclasses
+
 from pgcidl._console import Warnings
 from pgcidl._errors import PgcidlError
 from pgcidl.encoders.encoder import load_pretrained
 from pgcidl.encoders.registry import find_encoder
 from pgcidl.models import registry
 from pgcidl.training.model_folder import ModelCard, ModelFolder
-from pgcidl.workflows._arguments import Count, Inputs, Maps, Mpp, PathLike, as_path, checked
+from pgcidl.workflows._arguments import Count, Inputs, Maps, Mpp, PathLike, Share, as_path, checked
 from pgcidl.workflows._cases import gather, usable
 from pgcidl.workflows._encoding import feature_files
 from pgcidl.workflows._prediction import Predictor, finish_run
@@ -15,6 +17,7 @@ from pgcidl.workflows._run_folder import Run, check_out_folder, inputs_digest, s
 from pgcidl.workflows._runtime import Runtime, running_on
 from pgcidl.workflows._scoring import already_finished, warn_of_training_slides
 from pgcidl.workflows._source import Source
+from pgcidl.workflows._study import check_sensitivity
 
 
 @checked
@@ -26,6 +29,8 @@ def predict(
     labels: PathLike | None = None,
     encoder: PathLike | None = None,
     slide_mpp: Mpp | None = None,
+    error_rate: Share | None = None,
+    sensitivity: Share | None = None,
     maps: Maps = "all",
     device: str = "auto",
     workers: Count | None = None,
@@ -36,8 +41,14 @@ def predict(
     The arguments are the options of `pgcidl predict`. A run's folds predict together.
     """
     out, warnings = as_path(out), Warnings()
-    model = ModelFolder.open(as_path(run))
-    card = model.card
+    stored = ModelFolder.open(as_path(run))
+    card = dataclasses.replace(
+        stored.card,
+        error_rate=error_rate or stored.card.error_rate,
+        sensitivity=sensitivity or stored.card.sensitivity,
+    )
+    check_sensitivity(card.sensitivity, card.classes)
+    model = ModelFolder(stored.path, card)
     settings = {
         "model": registry.full_name(card.model),
         "encoder": card.encoder.name,
@@ -45,6 +56,8 @@ def predict(
         "tile_um": card.tiling.tile_um,
         "tile_px": card.tiling.tile_px,
         "slide_mpp": slide_mpp,
+        "error_rate": card.error_rate,
+        "sensitivity": card.sensitivity,
         "maps": maps,
     }
     check_out_folder(out, "predict", settings)
@@ -61,11 +74,11 @@ def predict(
             return already_finished(out)
         record.classes, record.normal_class = card.classes, card.normal_class
         record.map_caveat, record.warnings = registry.MODELS[card.model].map_caveat, warnings
-        predictor = Predictor(model, runtime, out, maps)
+        predictor = Predictor(model, runtime, out, maps, warnings)
         files = feature_files(cases, source.extractor)
-        probabilities = predictor.predict([cases] * card.members, files)
+        answers = predictor.predict([cases] * card.members, files)
         warn_of_training_slides((case.row for case in usable(cases)), warnings)
-        return finish_run(out, record, cases, probabilities)
+        return finish_run(out, record, cases, answers)
 
 
 def _source(

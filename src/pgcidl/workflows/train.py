@@ -18,8 +18,10 @@ from pgcidl.workflows._arguments import (
     Mpp,
     PathLike,
     Seed,
+    Share,
     TileSide,
     TileUm,
+    as_names,
     as_path,
     checked,
 )
@@ -32,7 +34,13 @@ from pgcidl.workflows._run_folder import Run, check_out_folder, inputs_digest, s
 from pgcidl.workflows._runtime import Runtime, running_on
 from pgcidl.workflows._scoring import already_finished
 from pgcidl.workflows._source import Source, open_source
-from pgcidl.workflows._study import DEFAULT_FOLDS, Study, participants, plan_study
+from pgcidl.workflows._study import (
+    DEFAULT_FOLDS,
+    Study,
+    check_sensitivity,
+    participants,
+    plan_study,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,6 +59,8 @@ class _Settings:
     folds: int
     epochs: int
     seed: int
+    error_rate: float
+    sensitivity: float | None
     maps: Maps
 
 
@@ -72,6 +82,8 @@ def train(
     folds: Count | None = None,
     epochs: Count | None = None,
     seed: Seed = 0,
+    error_rate: Share = 0.1,
+    sensitivity: Share | None = None,
     maps: Maps = "all",
     device: str = "auto",
     workers: Count | None = None,
@@ -84,8 +96,7 @@ def train(
     out, warnings = as_path(out), Warnings()
     model = registry.full_name(model)
     options = dataclasses.asdict(registry.model_options(model, model_options or {}))
-    names = classes.split(",") if isinstance(classes, str) else classes
-    wanted = [name.strip() for name in names] if names else None
+    wanted = as_names(classes)
     with running_on(device, workers, cache) as runtime:
         cases = participants(
             gather(inputs, labels, warnings, need_labels=True, out=out), wanted, warnings
@@ -105,6 +116,8 @@ def train(
             folds=folds or (1 if end_to_end else DEFAULT_FOLDS),
             epochs=epochs or registry.MODELS[model].recipe(end_to_end).epochs,
             seed=seed,
+            error_rate=error_rate,
+            sensitivity=sensitivity,
             maps=maps,
         )
         return _run(cases, source, settings, out, runtime, warnings)
@@ -130,7 +143,9 @@ def _run(
 ) -> Result:
     def plan() -> Study:
         classes, normal_class = settings.classes, settings.normal_class
-        return plan_study(cases, classes, normal_class, settings.folds, settings.seed, warnings)
+        study = plan_study(cases, classes, normal_class, settings.folds, settings.seed, warnings)
+        check_sensitivity(settings.sensitivity, study.classes)
+        return study
 
     recorded = dataclasses.asdict(settings)
     check_out_folder(out, "train", recorded)
@@ -155,8 +170,8 @@ def _run(
 
     by_id = {case.slide_id: case for case in cases}
     held_out = [[by_id[slide_id] for slide_id in fold.test] for fold in study.folds]
-    probabilities = Predictor(model, runtime, out, settings.maps).predict(held_out, files)
-    return finish_run(out, run, cases, probabilities)
+    answers = Predictor(model, runtime, out, settings.maps, warnings).predict(held_out, files)
+    return finish_run(out, run, cases, answers)
 
 
 def _card(settings: _Settings, source: Source, study: Study) -> ModelCard:
@@ -169,6 +184,8 @@ def _card(settings: _Settings, source: Source, study: Study) -> ModelCard:
         tiling=source.tiling,
         end_to_end=settings.end_to_end,
         members=len(study.folds),
+        error_rate=settings.error_rate,
+        sensitivity=settings.sensitivity,
     )
 
 
@@ -177,6 +194,8 @@ def _announce(study: Study, cases: list[Case]) -> None:
     log.info(f"Classes: {count_by_class(labels, study.classes)}.")
     if study.normal_class:
         log.info(f"{study.normal_class!r} is taken to mean no lesion.")
+    else:
+        log.info("No class is taken to mean no lesion. If one does, name it with --normal-class.")
     first = study.folds[0]
     which = f"{len(study.folds)} folds; the first has" if len(study.folds) > 1 else "One split:"
     log.info(

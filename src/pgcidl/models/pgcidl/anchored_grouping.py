@@ -1,0 +1,59 @@
+"""Step 1 of `pgcidl-v1`: groups along the classifier's own direction, anchored at normal tissue.
+
+A tile's position is its score, in standard deviations of the tiles of slides without that lesion.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+TUMOUR_FLOOR = 2.8  # about 1 normal tile in 400 scores higher
+RAISED = 1.28  # 1 in 10
+FALSE_SHARE = 0.35
+_TAIL_QUANTILE, _TAIL_DEVIATIONS = 0.99, 2.326
+
+
+def normal_range(evidence: Tensor) -> tuple[Tensor, Tensor]:
+    """Centre and spread of (N,). The spread is fitted to the upper tail, where the cuts fall."""
+    centre = evidence.median()
+    tail = evidence.kthvalue(max(1, round(_TAIL_QUANTILE * len(evidence)))).values
+    return centre, (tail - centre) / _TAIL_DEVIATIONS
+
+
+@torch.no_grad()
+def factors_of(scores: Tensor, *, smoothed: bool) -> Tensor:
+    """Each tile's index into tumour, microenvironment, background: (N,) -> (N,)."""
+    falling = scores.double().sort(descending=True).values
+    floor = TUMOUR_FLOOR if smoothed else min(TUMOUR_FLOOR, crowd_floor(falling))
+    tumour = scores.double() >= max(floor, anchored_two_means(falling))
+    return torch.where(tumour, 0, torch.where(scores > RAISED, 1, 2))
+
+
+def anchored_two_means(falling: Tensor) -> float:
+    """Halfway between the centres of exact 2-means, the lower one held within normal tissue.
+
+    Holding it there keeps a slide that is all tumour in one group.
+    """
+    if len(falling) < 2:
+        return -math.inf
+    sums, above = falling.cumsum(0)[:-1], _ranks(falling)[:-1]
+    below = len(falling) - above
+    upper, lower = sums / above, (falling.sum() - sums) / below
+    best = (above * below * (upper - lower).square()).argmax()
+    return float(upper[best] + lower[best].clamp(max=TUMOUR_FLOOR)) / 2
+
+
+def crowd_floor(falling: Tensor) -> float:
+    """The lowest score above which normal tissue would explain at most `FALSE_SHARE` of the tiles.
+
+    Many raised tiles are evidence though none is extreme. After smoothing they are not, because
+    one lesion raises all its neighbours.
+    """
+    expected = torch.special.ndtr(-falling) * len(falling) + 1
+    crowded = (expected <= FALSE_SHARE * _ranks(falling)) & (falling > RAISED)
+    return float(falling.masked_fill(~crowded, torch.inf).min())
+
+
+def _ranks(values: Tensor) -> Tensor:
+    return torch.arange(1, len(values) + 1, dtype=values.dtype, device=values.device)

@@ -1,0 +1,44 @@
+"""Sharing evidence between neighbouring tiles."""
+
+import torch
+from torch import Tensor
+
+SIGMA_TILES = 0.9
+_REACH = 2
+_OFFSETS = [
+    (across, down)
+    for across in range(-_REACH, _REACH + 1)
+    for down in range(-_REACH, _REACH + 1)
+    if across**2 + down**2 <= _REACH**2 + 1
+]
+
+
+class Smoother:
+    """A Gaussian over the tiles at `cells` (N, 2), each tile's kernel at unit length.
+
+    So noise keeps its size everywhere, also at an edge, while a patch of evidence grows: three
+    tiles that touch stand out more than before, not less.
+    """
+
+    def __init__(self, cells: Tensor, dtype: torch.dtype) -> None:
+        cells = cells.long() - cells.long().amin(0)
+        offsets = cells.new_tensor(_OFFSETS)
+        stride = cells[:, 0].max() + _REACH + 1
+        keys = cells[:, 1] * stride + cells[:, 0]
+        ordered, order = keys.sort()
+        wanted = keys[:, None] + offsets[:, 1] * stride + offsets[:, 0]
+        places = torch.searchsorted(ordered, wanted).clamp(max=len(keys) - 1)
+        gaussian = (-offsets.square().sum(1).to(dtype) / (2 * SIGMA_TILES**2)).exp()
+        self._neighbours, self._kernels = order[places], gaussian * (ordered[places] == wanted)
+        self._lengths = self._kernels.norm(dim=1, keepdim=True)
+
+    def __call__(self, values: Tensor) -> Tensor:
+        """(N, C) -> (N, C)."""
+        return self._spread(values) / self._lengths
+
+    def transposed(self, weights: Tensor) -> Tensor:
+        """From weights on smoothed tiles to the same sum's weights on plain ones: (N,) -> (N,)."""
+        return self._spread(weights[:, None] / self._lengths)[:, 0]
+
+    def _spread(self, values: Tensor) -> Tensor:
+        return (self._kernels[..., None] * values[self._neighbours]).sum(1)

@@ -1,0 +1,217 @@
+"""The default model: PG-CIDL's three steps, rebuilt so that the tumour group is the lesion."""
+
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from pgcidl.models.contract import (
+    Bag,
+    Grouping,
+    LabelledBags,
+    Moment,
+    Recipe,
+    SlideModel,
+    SlideOutput,
+    Task,
+)
+from pgcidl.models.options import require
+from pgcidl.models.pgcidl import anchored_grouping, smoothing_choice
+from pgcidl.models.pgcidl.grouping import group_sums
+from pgcidl.models.pgcidl.smoothing import Smoother
+
+_SLIDES_A_STEP = 4
+_BIAS_GAIN = 10  # Adam moves all parameters alike, and a bias has much further to go than a weight
+_SAMPLED_TILES = 2000  # of each slide, for the range of normal tissue
+
+
+@dataclass(frozen=True)
+class V1Options:
+    smoothing: str = "auto"
+    penalty: float = 0.15
+
+    def __post_init__(self) -> None:
+        require(self.smoothing in ("auto", "on", "off"), "smoothing", "auto, on or off")
+        require(0 <= self.penalty < math.inf, "penalty", "0 or more")
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """For each of K lesion classes: the tiles' `values` (N, K) in log-odds, the same as `scores`
+    against normal tissue, and the `bias` (K,).
+    """
+
+    values: Tensor
+    scores: Tensor
+    bias: Tensor
+    smoothed: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class V1Output(SlideOutput):
+    evidence: Evidence
+
+
+class PgcidlV1(SlideModel):
+    """e_i = A z_i, with one row of A for each lesion class, smoothed over neighbours.
+
+    1. Group the tiles along those rows, so under W = AᵀA. There is no tumour group unless some
+       tiles score beyond normal tissue.
+    2. D_k = π_k Σ_c exp(b_c + mean of e_c in group k), with π_k the group's share of the tiles:
+       the odds of a lesion that masking the group would take away. w_k = D_k / Σ D.
+    3. logit_c = b_c + Σ_k w_k (mean of e_c in group k − log(w_k / π_k)), and 0 for normal.
+
+    docs/method.md gives the reasons, and the differences from the paper.
+    """
+
+    Options = V1Options
+    options: V1Options
+    score_name = "Evidence for {label}, in SDs of tissue without it"
+    map_caveat = (
+        "“Tumour” is tissue that scores beyond the training slides of the other classes, and "
+        "“microenvironment” is tissue whose score is raised but falls short. The model learnt "
+        "this from slide labels alone: it marks whatever tells the classes apart."
+    )
+    centre: Tensor
+    spread: Tensor
+    smooths: Tensor
+    lesion_classes: Tensor
+
+    def __init__(self, task: Task, options: V1Options) -> None:
+        super().__init__(task, options)
+        lesions = [index for index in range(task.classes) if index != task.normal_class]
+        self.classifier = nn.Linear(task.in_features, len(lesions), bias=False)
+        self.bias = nn.Parameter(torch.zeros(len(lesions)))
+        self.ungrouped_bias = nn.Parameter(torch.zeros(len(lesions)))
+        self.register_buffer("lesion_classes", torch.tensor(lesions), persistent=False)
+        self.register_buffer("centre", torch.zeros(len(lesions)))
+        self.register_buffer("spread", torch.ones(len(lesions)))
+        self.register_buffer("smooths", torch.tensor(options.smoothing != "off"))
+        self._choosing = options.smoothing == "auto"
+        self._seen: list[tuple[Tensor, Tensor]] = []
+
+    def forward(self, features: Tensor, cells: Tensor | None = None) -> V1Output:
+        self.check_bag(features)
+        features = features.to(torch.promote_types(features.dtype, torch.float32))
+        smoother = Smoother(cells, features.dtype) if self.smooths and cells is not None else None
+        with torch.autocast(features.device.type, enabled=False):
+            values = features @ self.classifier.weight.T
+            values = smoother(values) if smoother else values
+            scores = (values - self.centre) / self.spread
+            evidence = Evidence(values, scores, _BIAS_GAIN * self.bias, smoother is not None)
+            output, shares = self._decide(evidence)
+            vector = (smoother.transposed(shares) if smoother else shares) @ features
+        return replace(output, vector=vector)
+
+    def combine(self, outputs: Sequence[Any]) -> SlideOutput:
+        """Average the evidence and group once, so that the joint map is the joint decision."""
+        parts = [output.evidence for output in outputs]
+        values, scores, bias = (
+            torch.stack([getattr(part, name) for part in parts]).mean(0)
+            for name in ("values", "scores", "bias")
+        )
+        return self._decide(Evidence(values, scores, bias, any(p.smoothed for p in parts)))[0]
+
+    def _decide(self, evidence: Evidence) -> tuple[V1Output, Tensor]:
+        """The output, without its vector yet, and each tile's share of the weight (N,)."""
+        values, bias = evidence.values.double(), evidence.bias.double()
+        top_scores = evidence.scores.amax(1)
+        factors = anchored_grouping.factors_of(top_scores, smoothed=evidence.smoothed)
+        sums, counts = group_sums(values, factors)
+        sizes = counts.clamp(min=1)
+        log_shares = (sizes / len(values)).log()
+        log_odds = log_shares + (sums / sizes[:, None] + bias).logsumexp(1)
+        log_odds = log_odds.masked_fill(counts == 0, -torch.inf)
+        log_weights = log_odds.log_softmax(0)
+        shares = (log_weights.exp() / sizes)[factors]
+        # A group pays for the weight that it gets beyond its size, or noise would always win.
+        contributions = shares[:, None] * (values - (log_weights - log_shares)[factors, None])
+        output = V1Output(
+            logits=self._by_class(bias + contributions.sum(0)),
+            vector=values.new_empty(0),
+            scores=self._by_class(evidence.scores, normal=-top_scores[:, None]),
+            bias=self._by_class(bias),
+            contributions=self._by_class(contributions),
+            grouping=Grouping(factors, functional.softplus(log_odds), log_weights.exp()),
+            evidence=evidence,
+        )
+        return output, shares.to(evidence.values.dtype)
+
+    def _by_class(self, by_lesion: Tensor, normal: Tensor | float = 0.0) -> Tensor:
+        """(..., K) -> (..., C)."""
+        filled = self.centre.new_zeros(*by_lesion.shape[:-1], self.task.classes) + normal
+        return filled.index_copy(-1, self.lesion_classes, by_lesion.to(filled.dtype))
+
+    def steps(self, labels: Sequence[int], rng: np.random.Generator) -> list[list[int]]:
+        count = math.ceil(len(labels) / _SLIDES_A_STEP)
+        return [step.tolist() for step in np.array_split(rng.permutation(len(labels)), count)]
+
+    def loss(self, bags: Sequence[Bag], labels: Tensor, moment: Moment) -> Tensor:
+        """The cross-entropy, and each class against the rest with every tile as its own group.
+
+        The second term finds a lesion that no group holds yet, and gives each class's row the
+        same meaning whether or not there is a normal class.
+        """
+        outputs = [self(bag.features, bag.cells) for bag in bags]
+        has_lesion = labels[:, None] == self.lesion_classes
+        values = [output.evidence.values for output in outputs]
+        for tiles, has in zip(values, has_lesion, strict=True):
+            self._seen.append((tiles.detach()[:: 1 + len(tiles) // _SAMPLED_TILES].clone(), has))
+        grouped = functional.cross_entropy(torch.stack([o.logits for o in outputs]), labels)
+        penalty = self.options.penalty * self.classifier.weight.square().sum()
+        return (grouped + self._ungrouped_loss(values, has_lesion)) / 2 + penalty
+
+    def _ungrouped_loss(self, values: list[Tensor], has_lesion: Tensor) -> Tensor:
+        pooled = torch.stack([tiles.logsumexp(0) - math.log(len(tiles)) for tiles in values])
+        return functional.binary_cross_entropy_with_logits(
+            pooled + _BIAS_GAIN * self.ungrouped_bias, has_lesion.to(pooled.dtype), reduction="sum"
+        ) / len(values)
+
+    def end_epoch(self) -> None:
+        """Measure normal tissue: for each lesion class, the tiles of the slides without it."""
+        for index in range(len(self.lesion_classes)):
+            if without := [tiles[:, index] for tiles, has in self._seen if not has[index]]:
+                centre, spread = anchored_grouping.normal_range(torch.cat(without))
+                self.centre[index], self.spread[index] = centre, spread if spread > 0 else 1
+        self._seen = []
+
+    @torch.no_grad()
+    def begin_next_stage(self, training: LabelledBags, validation: LabelledBags) -> bool:
+        """Training starts with smoothing, and starts again without it unless the lesions that it
+        found lie together. The validation loss cannot tell: smoothing also enlarges the logits.
+        """
+        choosing, self._choosing = self._choosing, False
+        gains = self._gains(itertools.chain(training, validation))
+        if not choosing or smoothing_choice.lesions_lie_together(gains):
+            return False
+        self.classifier.reset_parameters()
+        self.smooths.fill_(False)
+        return True
+
+    def inherit(self, validated: Self) -> None:
+        self.smooths.copy_(validated.smooths)
+        self._choosing = False
+
+    def _gains(self, slides: LabelledBags) -> Iterable[tuple[float, bool]]:
+        for bag, label in slides:
+            if bag.cells is not None:
+                values = self(bag.features).evidence.values
+                gains = smoothing_choice.gain_from_layout(values, bag.cells).tolist()
+                yield from zip(gains, (self.lesion_classes == label).tolist(), strict=True)
+
+    @classmethod
+    def recipe(cls, end_to_end: bool) -> Recipe:
+        return Recipe(
+            epochs=20,
+            optimiser=torch.optim.Adam,
+            learning_rate=8e-3,
+            schedule=lambda moment: 1 - moment.done,
+            # On frozen features the penalty does what stopping early would do.
+            chooses_epoch=end_to_end,
+        )

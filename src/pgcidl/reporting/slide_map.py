@@ -1,0 +1,77 @@
+"""A slide's map, read back from its files. So the picture and the scores are of what was stored."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pgcidl._errors import PgcidlError
+from pgcidl._records import read_record
+from pgcidl._spreadsheet import read_csv
+from pgcidl._units import Geometry, SlidePx
+from pgcidl.models.contract import FACTORS
+from pgcidl.models.faithfulness import RemovalCurves
+from pgcidl.reporting.layout import SLIDE_FILE, TILES_FILE
+from pgcidl.reporting.slide_files import FORMAT
+
+
+@dataclass(frozen=True)
+class StoredFactor:
+    weight: float
+
+
+@dataclass(frozen=True)
+class StoredSlide:
+    """The part of `slide.json` that is read again."""
+
+    slide_id: str
+    width: SlidePx
+    height: SlidePx
+    mpp: float
+    tile_size: SlidePx
+    bounds_origin: tuple[int, int]
+    models: int
+    prediction: str
+    probabilities: dict[str, float]
+    uncertain: bool | None
+    score_name: str
+    scores_are_signed: bool
+    factors: dict[str, StoredFactor] | None
+    removal_curves: RemovalCurves
+
+    @property
+    def geometry(self) -> Geometry:
+        return Geometry(self.width, self.height, self.mpp, self.tile_size)
+
+
+@dataclass(frozen=True)
+class SlideMap:
+    """Each tile's corner (N, 2), score (N,) and, where the model has one, index into `FACTORS`."""
+
+    slide: StoredSlide
+    coords: NDArray[np.int64]
+    scores: NDArray[np.float64]
+    factors: NDArray[np.int64] | None
+
+
+def read_slide(folder: Path) -> StoredSlide:
+    return read_record(folder / SLIDE_FILE, StoredSlide, FORMAT)
+
+
+def read_slide_map(folder: Path) -> SlideMap:
+    slide, path = read_slide(folder), folder / TILES_FILE
+    if not path.is_file():
+        raise PgcidlError(f"{slide.slide_id} has no map. Predict again with --maps all.")
+    try:
+        rows = read_csv(path)
+        return SlideMap(
+            slide,
+            np.array([(int(row["x"]), int(row["y"])) for row in rows]),
+            np.array([float(row["score"]) for row in rows]),
+            np.array([FACTORS.index(row["factor"]) for row in rows]) if slide.factors else None,
+        )
+    except (KeyError, ValueError) as error:
+        raise PgcidlError(
+            f"{path} is not as pgcidl wrote it ({error}). Restore it, or predict again."
+        ) from error

@@ -1,0 +1,88 @@
+"""Scoring an output folder's maps against outlines, and drawing the outlines into its pictures."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import shapely
+from shapely.geometry.base import BaseGeometry
+
+from pgcidl._console import Warnings, progress
+from pgcidl._errors import PgcidlError
+from pgcidl._names import some_of
+from pgcidl.evaluation.maps import measure_overlap, summarise_maps
+from pgcidl.evaluation.predictions import OK, Prediction
+from pgcidl.outlines.files import find_outlines, read_shapes
+from pgcidl.outlines.lesions import lesions_of
+from pgcidl.reporting.layout import slide_folder
+from pgcidl.reporting.overview import write_overview
+from pgcidl.reporting.slide_map import StoredSlide, read_slide, read_slide_map
+
+
+def score_maps(
+    out: Path,
+    predictions: Sequence[Prediction],
+    normal_class: str | None,
+    annotations: Path,
+    tumour_classes: list[str] | None,
+    warnings: Warnings,
+) -> dict[str, Any]:
+    rows = {row.slide_id: row for row in predictions if row.status == OK}
+    slides = {slide_id: read_slide(slide_folder(out, slide_id)) for slide_id in rows}
+    files = find_outlines(annotations, rows)
+    shapes = {name: read_shapes(path, slides[name].bounds_origin) for name, path in files.items()}
+    outlines = _agreeing(lesions_of(shapes, tumour_classes, warnings), rows, normal_class, warnings)
+    overlaps = []
+    for slide_id, outline in outlines.items():
+        tiles = read_slide_map(slide_folder(out, slide_id))
+        tumour = None if tiles.factors is None else tiles.factors == 0
+        inside = _on_the_slide(outline, tiles.slide)
+        patient, geometry = rows[slide_id].patient, tiles.slide.geometry
+        overlaps.append(
+            measure_overlap(patient, geometry, tiles.coords, tumour, tiles.scores, inside)
+        )
+    if not any(overlap.lesion_area for overlap in overlaps):
+        warnings.add("No slide has a tumour outline, so there is no Dice.")
+    with progress("Drawing outlines", len(files)) as advance:
+        for slide_id in files:
+            folder = slide_folder(out, slide_id)
+            write_overview(folder, rows[slide_id].label, outlines.get(slide_id))
+            advance(1)
+    return summarise_maps(overlaps)
+
+
+def _agreeing(
+    lesions: dict[str, BaseGeometry],
+    rows: dict[str, Prediction],
+    normal_class: str | None,
+    warnings: Warnings,
+) -> dict[str, BaseGeometry]:
+    """The slides whose outline agrees with their label. A normal slide needs no file."""
+    agreeing, unoutlined, contradicted = {}, [], []
+    for slide_id, row in rows.items():
+        lesion = lesions.get(slide_id, shapely.Polygon())
+        is_normal = row.label == normal_class
+        if is_normal == lesion.is_empty:
+            agreeing[slide_id] = lesion
+        else:
+            (contradicted if is_normal else unoutlined).append(slide_id)
+    for names, reason in (
+        (unoutlined, "have no tumour outline and are not labelled normal"),
+        (contradicted, "are labelled normal but have a tumour outline"),
+    ):
+        if names:
+            warnings.add(
+                f"Slides that {reason} are left out of the map scores ({len(names)}): "
+                f"{some_of(names)}."
+            )
+    return agreeing
+
+
+def _on_the_slide(outline: BaseGeometry, slide: StoredSlide) -> BaseGeometry:
+    inside = outline.intersection(shapely.box(0, 0, slide.width, slide.height))
+    if inside.area < outline.area / 2:
+        raise PgcidlError(
+            f"The outline of {slide.slide_id} lies mostly outside its {slide.width} × "
+            f"{slide.height} pixels. Check that it is this slide's, in full-resolution pixels."
+        )
+    return inside

@@ -1,0 +1,132 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.spatial.distance import cdist
+from scipy.special import logsumexp
+from support import BagsInMemory
+
+from pgcidl.models.classifier import Classifier
+from pgcidl.models.contract import Bag, Moment, Task
+from pgcidl.models.ensemble import explain
+from pgcidl.models.pgcidl.anchored_grouping import anchored_two_means, factors_of
+from pgcidl.models.pgcidl.smoothing import Smoother
+from pgcidl.models.registry import build_model
+from pgcidl.training.loop import Trainer
+
+GRID = torch.cartesian_prod(torch.arange(10), torch.arange(10))
+any_slide = given(seed=st.integers(0, 10**6), tiles=st.integers(1, 100))
+
+
+def head(classes=2, normal=0, smoothing="on"):
+    return build_model("pgcidl-v1", Task(8, classes, normal), {"smoothing": smoothing})
+
+
+def random_slide(seed, tiles):
+    torch.manual_seed(seed)
+    return 4 * torch.randn(tiles, 8), GRID[torch.randperm(100)[:tiles]] - 3
+
+
+def dense_kernel(cells):
+    squared = cdist(cells, cells, "sqeuclidean")
+    kernel = np.exp(-squared / (2 * 0.9**2)) * (squared <= 5)
+    return kernel / np.linalg.norm(kernel, axis=1, keepdims=True)
+
+
+@any_slide
+@torch.no_grad()
+def test_the_logit_is_the_odds_of_the_drawn_groups_and_nothing_else(seed, tiles):
+    (z, cells), model = random_slide(seed, tiles), head()
+    model.bias.fill_(-0.2)
+    output = model(z, cells)
+    smoothed, factors = dense_kernel(cells) @ z.numpy(), output.grouping.factors.numpy()
+    means = np.array([smoothed[factors == k].mean(0) for k in np.unique(factors)])
+    shares = np.unique(factors, return_counts=True)[1] / tiles
+    log_odds = np.log(shares) + means @ model.classifier.weight[0].numpy() - 2
+    weights = np.exp(log_odds - logsumexp(log_odds))
+    np.testing.assert_allclose(output.logits, [0, logsumexp(log_odds)], atol=1e-4)
+    np.testing.assert_allclose(output.grouping.weights[np.unique(factors)], weights, atol=1e-5)
+    np.testing.assert_allclose(output.vector, weights @ means, atol=1e-3)
+
+
+@pytest.mark.parametrize(("classes", "normal"), [(2, 1), (3, 1), (3, None)])
+@any_slide
+def test_with_coordinates_order_does_not_matter_and_contributions_add_up(
+    classes, normal, seed, tiles
+):
+    (z, cells), model = random_slide(seed, tiles), head(classes, normal)
+    order = torch.randperm(tiles)
+    output, shuffled = model(z, cells), model(z[order], cells[order])
+    assert torch.equal(shuffled.grouping.factors, output.grouping.factors[order])
+    torch.testing.assert_close(shuffled.logits, output.logits)
+    torch.testing.assert_close(output.bias + output.contributions.sum(0), output.logits)
+    assert output.grouping.weights.sum().item() == pytest.approx(1)
+
+
+def test_gradients_equal_finite_differences():
+    (z, cells), model = random_slide(0, 12), head(3).double()
+
+    def loss(z, *parameters):
+        return model.loss([Bag(z, cells)], torch.tensor([1]), Moment(0, 1, 0))
+
+    assert torch.autograd.gradcheck(loss, (z.double().requires_grad_(), *model.parameters()))
+
+
+@given(seed=st.integers(0, 10**6))
+def test_the_cut_is_that_of_an_exhaustive_two_means(seed):
+    values = np.sort(np.random.default_rng(seed).exponential(size=30))[::-1].copy()
+    best = min(range(1, 30), key=lambda n: values[:n].var() * n + values[n:].var() * (30 - n))
+    wanted = (values[:best].mean() + values[best:].mean()) / 2
+    assert anchored_two_means(torch.from_numpy(values)) == pytest.approx(wanted)
+
+
+@pytest.mark.parametrize("smoothed", [False, True])
+def test_normal_tissue_has_no_tumour_group_and_a_slide_of_tumour_is_all_tumour(smoothed):
+    scores = torch.randn(100).clamp(max=2.5)
+    assert (factors_of(scores, smoothed=smoothed) > 0).all()
+    assert (factors_of(scores + 12, smoothed=smoothed) == 0).all()
+
+
+@pytest.mark.parametrize("lesion", [[44, 45], [44, 45, 54], [0, 1]])
+def test_smoothing_does_not_erase_a_lesion_of_two_or_three_tiles(lesion):
+    scores = torch.zeros(100, 1)
+    scores[lesion] = 3.5
+    factors = factors_of(Smoother(GRID, torch.float32)(scores)[:, 0], smoothed=True)
+    assert (factors[lesion] == 0).all()
+    assert (factors == 0).sum() <= len(lesion) + 1  # the corner of an L is filled
+
+
+@torch.no_grad()
+def test_several_models_make_one_grouping_that_gives_their_joint_logit():
+    models, bag = [Classifier(head()) for _ in range(3)], Bag(*random_slide(0, 100))
+    joint = explain(models, [bag] * 3)
+    evidence = np.mean([model(bag).evidence.values[:, 0] for model in models], axis=0)
+    groups = [joint.factor_map.factors == k for k in np.unique(joint.factor_map.factors)]
+    odds = sum(group.mean() * np.exp(evidence[group].mean()) for group in groups)
+    assert joint.logits[1] == pytest.approx(np.log(odds), abs=1e-5)
+    np.testing.assert_allclose(joint.bias + joint.contributions.sum(0), joint.logits, atol=1e-5)
+
+
+@pytest.mark.parametrize("layout", ["together", "scattered", "no coordinates"])
+def test_from_slide_labels_it_finds_the_lesion_and_smooths_only_where_that_helps(layout):
+    lesions, bags = {}, {}
+    for index in range(44):
+        lesion = (GRID - torch.randint(1, 9, (2,))).abs().amax(1) <= 1
+        lesions[index] = (lesion if layout == "together" else lesion[torch.randperm(100)]) * bool(
+            index % 2
+        )
+        features = torch.randn(100, 8) + 2.0 * lesions[index][:, None] * (torch.arange(8) < 4)
+        bags[index] = Bag(features, None if layout == "no coordinates" else GRID)
+    train, val, test = ({i: i % 2 for i in part} for part in np.split(np.arange(44), [24, 32]))
+    model = Classifier(head(smoothing="auto"))
+    Trainer(
+        model, BagsInMemory(bags), model.head.recipe(False), train, val, np.random.default_rng(0)
+    ).fit()
+
+    assert bool(model.head.smooths) == (layout == "together")
+    assert [int(model(bags[i]).logits.argmax()) for i in test] == list(test.values())
+    red = torch.stack([model(bags[i]).grouping.factors == 0 for i in test])
+    truth = torch.stack([lesions[i] for i in test])
+    assert 2 * (red & truth).sum() / (red.sum() + truth.sum()) > 0.7
+    assert red[::2].float().mean() <= 0.01
