@@ -2,6 +2,7 @@ import json
 import shutil
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -114,6 +115,7 @@ def test_a_users_mistake_gets_a_message_and_status_2(command, extra, toml, messa
 def test_the_demo_says_that_its_slides_are_synthetic(command, monkeypatch):
     monkeypatch.setitem(registry.PRESETS, registry.DEFAULT_ENCODER, tiny_spec())
     monkeypatch.setattr(demo, "_TRAINING_SLIDES", 6)
+    monkeypatch.setattr(demo, "train", partial(pgcidl.train, epochs=2, maps="errors"))
     status, out, _ = command("demo --out demo")
     assert status == 0
     assert "synthetic drawings" in Path(out.splitlines()[-1]).read_text()

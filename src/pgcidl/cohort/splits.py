@@ -111,7 +111,8 @@ def _holding_out(name: str, rows: list[Row], test: list[Row], seed: int) -> Fold
 
 def _fold(name: str, outside_test: list[Row], val: list[Row], test: list[Row]) -> Fold:
     sides = _without(outside_test, val), val, test
-    return Fold(name, *(sorted(row.slide_id for row in side) for side in sides))
+    train_ids, val_ids, test_ids = (sorted(row.slide_id for row in side) for side in sides)
+    return Fold(name, train_ids, val_ids, test_ids)
 
 
 def _set_aside(rows: list[Row], seed: int) -> list[Row]:

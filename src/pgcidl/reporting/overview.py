@@ -38,8 +38,8 @@ def write_overview(folder: Path, label: str, outline: BaseGeometry | None = None
     with figure_style():
         figure, panels = _layout(3 if tiles.slide.factors else 2, geometry)
         # Pillow shrinks an image several times faster than Matplotlib would.
-        size = panels[0].bbox.size.round()
-        thumbnail = ImageOps.contain(thumbnail, (int(size[0]), int(size[1])))
+        box = panels[0].bbox
+        thumbnail = ImageOps.contain(thumbnail, (round(box.width), round(box.height)))
         grey = thumbnail.convert("L").convert("RGB")
         for panel in panels:
             image = np.asarray(thumbnail if panel is panels[0] else grey)

@@ -58,7 +58,9 @@ def _agreeing(
     warnings: Warnings,
 ) -> dict[str, BaseGeometry]:
     """The slides whose outline agrees with their label. A normal slide needs no file."""
-    agreeing, unoutlined, contradicted = {}, [], []
+    agreeing = {}
+    unoutlined: list[str] = []
+    contradicted: list[str] = []
     for slide_id, row in rows.items():
         lesion = lesions.get(slide_id, shapely.Polygon())
         is_normal = row.label == normal_class
