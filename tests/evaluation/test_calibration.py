@@ -23,6 +23,12 @@ def test_a_few_slides_that_are_all_right_do_not_give_certainty():
     assert calibration.probabilities(np.array([9.0, 0.0]))[0] == pytest.approx(0.9, abs=1e-3)
 
 
+def test_huge_logits_on_some_slides_do_not_make_the_others_unsure():
+    normal, tumour = LabelledLogits([0.0, -2.0], 0), LabelledLogits([0.0, 200.0], 1)
+    calibration = Calibration([normal, tumour] * 4, 0.2)
+    assert calibration.probabilities(np.array(normal.logits))[0] == pytest.approx(0.9, abs=1e-3)
+
+
 @pytest.mark.parametrize(("count", "classes"), [(9, 2), (16, 2), (40, 3), (100, 5)])
 def test_over_200_splits_the_sets_cover_at_their_rate(count, classes):
     rng, covered = np.random.default_rng(0), []

@@ -6,12 +6,11 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from scipy.optimize import minimize_scalar
-from scipy.special import log_softmax, softmax
+from scipy.special import softmax
 
 from pgcidl.evaluation.metrics import Values
 
-_LOG_SCALE_LIMIT = 5
+_TEMPERATURES = np.geomspace(1 / 150, 150, 1001)
 _ROUNDING = 1e-9  # so that 10 × 0.1 counts as one whole slide
 
 
@@ -40,11 +39,9 @@ class Calibration:
         # Laplace's rule: a few slides, all right, must not lead to probabilities of 1.
         targets = np.full(logits.shape, 1 / (count + 2) / (classes - 1))
         targets[range(count), [slide.label for slide in self.slides]] = (count + 1) / (count + 2)
-        fit = minimize_scalar(
-            lambda log: -(targets * log_softmax(logits / math.exp(log), axis=1)).sum(),
-            bounds=(-_LOG_SCALE_LIMIT, _LOG_SCALE_LIMIT),
-        )
-        return math.exp(fit.x)
+        # Squared error, because under the log loss a few huge logits would flatten all others.
+        errors = [np.square(softmax(logits / t, axis=1) - targets).sum() for t in _TEMPERATURES]
+        return float(_TEMPERATURES[np.argmin(errors)])
 
     def probabilities(self, logits: Values) -> Values:
         return softmax(logits / self.temperature)
