@@ -26,6 +26,14 @@ def _seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def _blank_charts(request, monkeypatch):
+    """Charts take a third of a small run. The shared runs below still draw theirs."""
+    if request.path.parent.name != "reporting":
+        for chart in ("learning", "reliability", "removal", "roc"):
+            monkeypatch.setattr(f"pgcidl.reporting.report.{chart}_chart", lambda *_: b"<svg/>")
+
+
 @pytest.fixture(scope="session")
 def cohort(tmp_path_factory):
     """Twenty drawn slides of ten patients; the last four are the test split. Read-only."""
@@ -78,12 +86,12 @@ def cross_validated(train, cohort, tmp_path_factory):
 @pytest.fixture
 def encoded_tiles(monkeypatch):
     """The size of each batch of real tiles that any encoder is given."""
-    sizes, forward = [], Encoder.forward
+    sizes, pixels = [], Encoder.pixels
 
     def counting(self, tiles):
         if tiles.any():  # an encoder finds its own width from one black tile
             sizes.append(len(tiles))
-        return forward(self, tiles)
+        return pixels(self, tiles)
 
-    monkeypatch.setattr(Encoder, "forward", counting)
+    monkeypatch.setattr(Encoder, "pixels", counting)
     return sizes

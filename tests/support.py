@@ -2,7 +2,6 @@
 
 import csv
 import json
-from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -47,23 +46,6 @@ def tiny_spec(seed=0):
 
     grey = (0.5, 0.5, 0.5)
     return EncoderSpec("tiny", Tiling(float(SIDE), SIDE), grey, grey, _tiny_network, pretrained)
-
-
-class BagsInMemory:
-    """A feed for the trainer that notes each step's slides."""
-
-    encoder = None
-
-    def __init__(self, bags):
-        self.bags, self.trained_on = bags, []
-
-    def bag(self, slide_id):
-        return self.bags[slide_id]
-
-    @contextmanager
-    def step(self, slide_ids):
-        self.trained_on.append(slide_ids)
-        yield [self.bags[slide_id] for slide_id in slide_ids]
 
 
 def scene(seed=0, lesion=None):

@@ -30,6 +30,14 @@ class Warnings(list[str]):
                 log.warning(message)
 
 
+def duration(seconds: float) -> str:
+    """To the precision that an estimate deserves."""
+    for unit, length in (("days", 86400), ("hours", 3600), ("minutes", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:.0f} {unit}"
+    return f"{max(2, seconds):.0f} seconds"
+
+
 @contextmanager
 def progress(description: str, total: int) -> Iterator[Advance]:
     """A bar with the time remaining on a terminal; a line now and then in a log file."""

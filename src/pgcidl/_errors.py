@@ -15,3 +15,7 @@ class SlideError(PgcidlError):
 
     def __str__(self) -> str:
         return self.message
+
+
+class LeaderError(PgcidlError):
+    """Under torchrun: the first process failed, and reports it itself."""

@@ -1,5 +1,6 @@
 """Versioned JSON files."""
 
+import functools
 import json
 from pathlib import Path
 from typing import Any, TypeVar
@@ -10,6 +11,7 @@ from pgcidl._atomic import write_text
 from pgcidl._errors import PgcidlError
 
 T = TypeVar("T")
+_adapter: Any = functools.cache(TypeAdapter)  # building one takes longer than reading a file
 
 
 def write_json(path: Path, content: dict[str, Any], version: int) -> None:
@@ -25,7 +27,7 @@ def parse_record(text: str | bytes, kind: type[T], version: int, source: Path) -
                 f"{source} has format {content['format']}, and this pgcidl reads up to {version}. "
                 "Upgrade pgcidl."
             )
-        return TypeAdapter(kind).validate_python(content)
+        return _adapter(kind).validate_python(content)
     except (ValueError, KeyError, TypeError, ValidationError) as error:
         raise PgcidlError(
             f"{source} is damaged or was not written by pgcidl. Restore it, or make it again."

@@ -11,6 +11,7 @@ from pgcidl.encoders.encoder import load_pretrained
 from pgcidl.features.cache import Cache
 from pgcidl.features.extractor import Extractor
 from pgcidl.features.file import read_bag
+from pgcidl.passes.worker import Worker
 from pgcidl.slides.grid import tile_slide
 from pgcidl.slides.reader import SlideReader
 
@@ -26,7 +27,7 @@ def features_of(tmp_path):
         with SlideReader(path) as reader:
             tiled = tile_slide(reader, mpp, Tiling(tile_um, tile_px))
         encoder = load_pretrained(tiny_spec(weights), tile_px)
-        return Extractor(encoder, Cache(tmp_path / "cache"), 1).features_of(tiled)
+        return Extractor(encoder, Cache(tmp_path / "cache"), Worker(1)).features_of(tiled)
 
     return extract
 

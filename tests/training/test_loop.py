@@ -1,7 +1,6 @@
 import numpy as np
 import pytest
 import torch
-from support import BagsInMemory
 from torch.nn import functional
 
 from pgcidl import PgcidlError
@@ -9,6 +8,7 @@ from pgcidl.models.classifier import Classifier
 from pgcidl.models.contract import Bag, NoOptions, Recipe, Task
 from pgcidl.models.mean import MeanPooling
 from pgcidl.models.registry import MODELS, build_model
+from pgcidl.training import steps
 from pgcidl.training.loop import Trainer
 
 TASK = Task(16, 2, normal_class=0)
@@ -16,12 +16,19 @@ TRAIN = {f"t{index}": index % 2 for index in range(16)}
 VAL = {f"v{index}": index % 2 for index in range(6)}
 
 
+@pytest.fixture
+def trained_on(monkeypatch):
+    noted, loss = [], steps.checked_loss
+    monkeypatch.setattr(steps, "checked_loss", lambda *a: noted.append(a[1]) or loss(*a))
+    return noted
+
+
 def planted_bags():
     """A third of a positive bag's tiles are shifted."""
     bags = {name: Bag(torch.randn(30, TASK.in_features)) for name in TRAIN | VAL}
     for name, label in (TRAIN | VAL).items():
         bags[name].features[:10] += 3 * label
-    return BagsInMemory(bags)
+    return bags.get
 
 
 def trainer(head=None, val=VAL, recipe=None, **settings):
@@ -33,7 +40,7 @@ def trainer(head=None, val=VAL, recipe=None, **settings):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_every_model_learns_an_easy_task_with_its_own_recipe(name):
-    history = trainer(build_model(name, TASK, {}), recipe=MODELS[name].recipe(False)).fit()
+    history = trainer(build_model(name, TASK, {}), recipe=MODELS[name].recipe()).fit()
     assert history[-1].train_loss < history[0].train_loss
     assert {epoch.val_accuracy for epoch in history if epoch.kept} == {1}
 
@@ -43,16 +50,16 @@ def test_the_weights_of_the_best_validation_epoch_are_kept():
     fitted = trainer(val=flipped)
     history = fitted.fit()
     assert [epoch.kept for epoch in history] == [True, False, False, False]
-    logits = torch.stack([fitted.classifier(fitted.feed.bag(name)).logits for name in flipped])
+    logits = torch.stack([fitted.classifier(fitted.feed(name)).logits for name in flipped])
     loss = functional.cross_entropy(logits, torch.tensor(list(flipped.values())))
     assert loss.item() == pytest.approx(history[0].val_loss)
 
 
-def test_validation_slides_neither_train_nor_standardise():
+def test_validation_slides_neither_train_nor_standardise(trained_on):
     fitted = trainer()
     fitted.fit()
-    assert sorted(name for (name,) in fitted.feed.trained_on) == sorted(list(TRAIN) * 4)
-    tiles = torch.cat([fitted.feed.bag(name).features for name in TRAIN])
+    assert sorted(name for (name,) in trained_on) == sorted(list(TRAIN) * 4)
+    tiles = torch.cat([fitted.feed(name).features for name in TRAIN])
     torch.testing.assert_close(fitted.classifier.mean, tiles.mean(0))
 
 
@@ -66,17 +73,21 @@ def test_the_schedule_scales_the_learning_rate():
 
 
 def test_a_loss_that_is_not_finite_names_its_slide():
-    fitted = trainer(standardise=False)
-    fitted.feed.bags["t3"].features[0, 0] = torch.nan
-    with pytest.raises(PgcidlError, match="not finite on t3"):
+    class Overflowing(MeanPooling):
+        def forward(self, features, cells=None):
+            return super().forward(features * (torch.inf if features.max() > 15 else 1))
+
+    fitted = trainer(Overflowing(TASK, NoOptions()), slides_per_step=4)
+    fitted.feed("t3").features[0, 0] = 1e6
+    with pytest.raises(PgcidlError, match=r"not finite on t3\."):
         fitted.fit()
 
 
-def test_a_model_may_take_pairs_see_the_epoch_and_ask_for_a_second_stage():
+def test_a_model_may_take_pairs_see_the_epoch_and_ask_for_a_second_stage(trained_on):
     seen = {"epochs": set(), "bags": []}
 
     class Demanding(MeanPooling):
-        def steps(self, labels, rng):
+        def steps(self, labels, size, rng):
             return [[labels.index(0), labels.index(1)]]
 
         def loss(self, bags, labels, moment):
@@ -89,13 +100,13 @@ def test_a_model_may_take_pairs_see_the_epoch_and_ask_for_a_second_stage():
 
     fitted = trainer(Demanding(TASK, NoOptions()), epochs=2)
     assert [(e.stage, e.epoch) for e in fitted.fit()] == [(1, 1), (1, 2), (2, 1), (2, 2)]
-    assert fitted.feed.trained_on == [["t0", "t1"]] * 4
+    assert trained_on == [["t0", "t1"]] * 4
     assert seen == {"epochs": {0, 1}, "bags": [(16, 6)] * 2}
 
 
 def test_each_clip_group_is_clipped_on_its_own():
     class Grouped(MeanPooling):
-        def steps(self, labels, rng):
+        def steps(self, labels, size, rng):
             return [[0]]
 
         def clip_groups(self):

@@ -44,14 +44,6 @@ def test_a_moved_run_predicts_the_same_from_an_empty_cache(
     assert probabilities_of(predict(alone, cohort.test_slides, tmp_path / "again")) == wanted
 
 
-def test_predict_uses_the_trained_encoder(train, cohort, tmp_path):
-    run = train(tmp_path / "run", end_to_end=True).out
-    pretrained = tiny_spec().pretrained(32, None).state_dict()
-    trained = probabilities_of(predict(run, cohort.test_slides, tmp_path / "a"))
-    save_file(pretrained, run / "model" / "encoder-0.safetensors")
-    assert probabilities_of(predict(run, cohort.test_slides, tmp_path / "b")) != trained
-
-
 def test_the_folds_models_predict_together(cross_validated, cohort, tmp_path):
     slide, singles = cohort.test_slides[0], []
     for member in range(3):

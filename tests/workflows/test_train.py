@@ -15,7 +15,6 @@ from support import (
     probabilities_of,
     rows_of,
     scene,
-    tiny_spec,
     write_slide,
     write_table,
 )
@@ -123,16 +122,6 @@ def test_a_second_run_encodes_nothing(train, tmp_path, encoded_tiles):
     train(tmp_path / "b", cache=tmp_path / "cache", model="abmil")
     assert sum(encoded_tiles) == 20 * 48
     assert {path.suffix for path in (tmp_path / "cache").rglob("*")} == {"", ".h5"}
-
-
-def test_end_to_end_changes_the_encoder_and_lowers_the_loss(train, tmp_path):
-    train(tmp_path, end_to_end=True, epochs=4, model="mean")
-    after = load_file(tmp_path / "model" / "encoder-0.safetensors")
-    before = tiny_spec().pretrained(32, None).state_dict()
-    changed = {name for name in before if not torch.equal(before[name], after[name])}
-    assert changed == {"0.weight", "0.bias", "1.weight", "1.bias"}
-    history = json_of(tmp_path / "run.json")["history"]["0"]
-    assert history[-1]["train_loss"] < history[0]["train_loss"]
 
 
 def test_bad_slides_get_rows_and_cost_the_others_nothing(train, cohort, tmp_path):

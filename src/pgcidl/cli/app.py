@@ -3,14 +3,16 @@
 import io
 import json
 import logging
+import signal
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import typer
 
 import pgcidl
-from pgcidl._errors import PgcidlError
+from pgcidl._errors import LeaderError, PgcidlError
+from pgcidl._launch import place
 from pgcidl.cli import options
 from pgcidl.cli.output import StderrHandler, print_inspection, print_result
 from pgcidl.cli.settings import merged_settings
@@ -106,6 +108,14 @@ def train(
     folds: options.Folds = None,
     epochs: options.Epochs = None,
     seed: options.Seed = None,
+    recipe: options.Recipe = None,
+    second_pass: options.SecondPass = None,
+    encoder_stages: options.EncoderStages = None,
+    encoder_lr: options.EncoderLr = None,
+    head_lr: options.HeadLr = None,
+    slides_per_step: options.SlidesPerStep = None,
+    augment: options.Augment = None,
+    precision: options.Precision = None,
     error_rate: options.ErrorRate = None,
     sensitivity: options.Sensitivity = None,
     encoder: options.Encoder = None,
@@ -153,9 +163,18 @@ def evaluate(
 
 
 def _conclude(result: Result) -> None:
+    if place().rank:  # the first process speaks for all
+        return
     print_result(result)
     if result.failed:
         raise typer.Exit(_SOME_FAILED)
+
+
+def _stop(number: int, frame: object) -> NoReturn:
+    """A scheduler's SIGTERM. Leaving by an exception removes any half-written file."""
+    if not place().rank:
+        print("Stopped. Run the same command again to go on.", file=sys.stderr)
+    sys.exit(128 + number)
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -164,8 +183,11 @@ def main(arguments: list[str] | None = None) -> None:
     log = logging.getLogger("pgcidl")
     log.handlers, log.propagate = [StderrHandler()], False
     log.setLevel(logging.INFO)
+    handler = signal.signal(signal.SIGTERM, _stop)
     try:
         app(arguments, prog_name="pgcidl")
+    except LeaderError:
+        pass  # failing first would have torchrun stop the leader before it says why
     except PgcidlError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(_NOTHING_DONE)
@@ -176,3 +198,5 @@ def main(arguments: list[str] | None = None) -> None:
             file=sys.stderr,
         )
         sys.exit(_NOTHING_DONE)
+    finally:
+        signal.signal(signal.SIGTERM, handler)

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 _TILES, _TRAINING, _MACHINE = "Tiles and encoder", "Training", "Machine"
-_CONFIDENCE = "Confidence"
+_CONFIDENCE, _TUNING = "Confidence", "End to end"
 
 
 def _option(metavar: str, text: str, panel: str | None = None, *names: str) -> Any:
@@ -40,7 +40,8 @@ Maps = Annotated[
 Config = Annotated[Path | None, _option("FILE", "These options as TOML. Flags win.")]
 
 Encoder = Annotated[
-    str | None, _option("NAME", "swin-tiny-mid (default), swin-tiny or timm:NAME.", _TILES)
+    str | None,
+    _option("NAME", "swin-tiny-mid (default), swin-tiny, timm:NAME, or an end-to-end run.", _TILES),
 ]
 EncoderFolder = Annotated[
     Path | None, _option("DIR", "A folder with the run's encoder weights, for use offline.", _TILES)
@@ -83,6 +84,30 @@ Folds = Annotated[
 ]
 Epochs = Annotated[int | None, _option("N", "Default: the model's.", _TRAINING)]
 Seed = Annotated[int | None, _option("N", "For splits and training. Default: 0.", _TRAINING)]
+
+Recipe = Annotated[
+    str | None, _option("NAME", "warm or paper. Default: warm; for pgcidl-paper, paper.", _TUNING)
+]
+SecondPass = Annotated[str | None, _option("KIND", "sampled (default) or exact.", _TUNING)]
+EncoderStages = Annotated[
+    int | None, _option("N", "Train only the last N stages. Default: all.", _TUNING)
+]
+EncoderLr = Annotated[
+    float | None, _option("RATE", "The encoder's learning rate. Default: the recipe's.", _TUNING)
+]
+HeadLr = Annotated[
+    float | None, _option("RATE", "The head's learning rate. Default: the recipe's.", _TUNING)
+]
+SlidesPerStep = Annotated[int | None, _option("N", "Default: 1.", _TUNING)]
+Augment = Annotated[
+    bool | None,
+    typer.Option(
+        "--augment/--no-augment",
+        help="Flips, turns and stain jitter. Default: the recipe's.",
+        rich_help_panel=_TUNING,
+    ),
+]
+Precision = Annotated[str | None, _option("NAME", "auto (default), float32 or bfloat16.", _TUNING)]
 
 ErrorRate = Annotated[
     float | None,

@@ -32,6 +32,8 @@ def _read_toml(path: Path) -> dict[str, Any]:
     for name in ("cache", "labels"):
         if isinstance(settings.get(name), str):
             settings[name] = path.parent / Path(settings[name]).expanduser()
+    if "encoder" in settings and (beside := path.parent / str(settings["encoder"])).exists():
+        settings["encoder"] = str(beside)
     return settings
 
 

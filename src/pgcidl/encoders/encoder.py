@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from pgcidl._errors import PgcidlError
 from pgcidl._units import TilePx
 from pgcidl.encoders.spec import EncoderIdentity, EncoderSpec
+from pgcidl.encoders.stages import stages_of
 
-# Pixels a batch, such that a backward pass through Swin-T takes about 0.6 GB, or 2.3 GB on a GPU.
-_BATCH_PIXELS = {"cpu": 32 * 96**2, "cuda": 128 * 96**2}
+_BATCH_PIXELS = {"cpu": 32 * 96**2, "cuda": 256 * 96**2}  # enough to keep the device busy
 
 
 class Encoder(nn.Module):
@@ -40,18 +40,35 @@ class Encoder(nn.Module):
 
     def forward(self, tiles: NDArray[np.uint8]) -> Tensor:
         """(B, P, P, 3) -> (B, D)."""
-        pixels = torch.from_numpy(tiles).to(self.device).permute(0, 3, 1, 2).to(self.mean.dtype)
+        return self.embed(self.pixels(tiles))
+
+    def pixels(self, tiles: NDArray[np.uint8]) -> Tensor:
+        """(B, P, P, 3) -> (B, 3, P, P) in [0, 1], on the device."""
+        return torch.from_numpy(tiles).to(self.device).permute(0, 3, 1, 2).to(self.mean.dtype) / 255
+
+    def embed(self, pixels: Tensor) -> Tensor:
         # By default cuDNN rounds to TF32, which is enough to move a tile to another group.
         with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
-            return self.network((pixels / 255 - self.mean) / self.std)
+            return self.network((pixels - self.mean) / self.std)
 
     def train(self, mode: bool = True) -> "Encoder":
-        """Batch-norm statistics stay frozen, so that no tile's vector depends on its batch."""
-        super().train(mode)
-        for module in self.modules():
-            if isinstance(module, nn.modules.batchnorm._BatchNorm):
-                module.eval()
-        return self
+        """Always as in evaluation, so that no tile's vector depends on its batch."""
+        return super().train(False)
+
+    def train_last(self, count: int | None) -> None:
+        """Let only the last `count` stages learn, or with None all of them."""
+        stages = stages_of(self.network)
+        if count is not None and count > len(stages):
+            raise PgcidlError(
+                f"--encoder-stages is {count}, but {self.spec.name} has {len(stages)}. Lower it."
+            )
+        self.requires_grad_(False)
+        for stage in stages[-(count or 0) :]:
+            for parameter in stage:
+                parameter.requires_grad_()
+
+    def trainable(self) -> list[nn.Parameter]:
+        return [parameter for parameter in self.parameters() if parameter.requires_grad]
 
     @torch.no_grad()
     def encode(self, batches: Iterable[NDArray[np.uint8]]) -> Tensor:

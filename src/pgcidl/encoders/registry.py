@@ -1,10 +1,18 @@
 """Encoders by name."""
 
+from __future__ import annotations
+
+import dataclasses
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from pgcidl._errors import PgcidlError
+from pgcidl._units import TilePx
 from pgcidl.encoders import swin, timm_models
-from pgcidl.encoders.spec import EncoderSpec
+from pgcidl.encoders.spec import TUNED, EncoderSpec, Rgb
+
+if TYPE_CHECKING:
+    from pgcidl.encoders.encoder import Encoder
 
 DEFAULT_ENCODER = swin.SWIN_TINY_MID.name
 PRESETS = {spec.name: spec for spec in (swin.SWIN_TINY, swin.SWIN_TINY_MID)}
@@ -18,4 +26,19 @@ def find_encoder(name: str) -> EncoderSpec:
     if family in FAMILIES and member:
         return FAMILIES[family](member)
     choices = ", ".join([*PRESETS, *(f"{family}:NAME" for family in FAMILIES)])
-    raise PgcidlError(f"There is no encoder named {name!r}. Choose from: {choices}.")
+    raise PgcidlError(
+        f"There is no encoder named {name!r}, and no such path. Choose from: {choices}, or the "
+        "folder of a run that trained one."
+    )
+
+
+def find_architecture(name: str) -> EncoderSpec:
+    """The encoder that one of this name started from."""
+    return find_encoder(name.removesuffix(TUNED))
+
+
+def untrained_encoder(name: str, mean: Rgb, std: Rgb, tile_px: TilePx) -> Encoder:
+    from pgcidl.encoders.encoder import Encoder
+
+    spec = dataclasses.replace(find_architecture(name), name=name, mean=mean, std=std)
+    return Encoder(spec, spec.build(tile_px), tile_px)

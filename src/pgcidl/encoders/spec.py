@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from pgcidl._units import TilePx, Tiling
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from torch import nn
 
 Rgb = tuple[float, float, float]
+TUNED = "+tuned"  # ends the name of an encoder that a run has trained
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class EncoderSpec:
 
     `build(tile_px)` makes the untrained network, (B, 3, P, P) -> (B, D).
     `pretrained(tile_px, folder)` makes it with its weights, from the hub or from `folder`.
+    `trained_on` has the SHA-256 of each slide that trained or validated those weights here.
     """
 
     name: str
@@ -30,6 +32,11 @@ class EncoderSpec:
     std: Rgb
     build: Callable[[TilePx], nn.Module]
     pretrained: Callable[[TilePx, Path | None], nn.Module]
+    trained_on: frozenset[str] = frozenset()
+
+    def tuned_on(self, slides: Iterable[str]) -> EncoderSpec:
+        name = self.name.removesuffix(TUNED) + TUNED
+        return replace(self, name=name, trained_on=self.trained_on.union(slides))
 
 
 @dataclass(frozen=True)

@@ -15,5 +15,9 @@ class StageMeans(nn.Module):
         tokens, means = self.patch_embed(pixels), []
         for stage in self.layers.children():
             tokens = stage(tokens)
-            means.append(tokens.mean((1, 2)))
+            means.append(tokens.mean((1, 2), dtype=pixels.dtype))  # also under autocast
         return torch.cat(means, 1)
+
+    def group_matcher(self, coarse: bool) -> dict[str, str]:
+        """The stages, as timm's models name theirs."""
+        return {"stem": "^patch_embed", "blocks": r"^layers\.(\d+)"}

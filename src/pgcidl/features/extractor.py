@@ -1,6 +1,5 @@
 """Slide to feature file, through the cache."""
 
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -11,9 +10,10 @@ from pgcidl._errors import SlideError
 from pgcidl.encoders.encoder import Encoder
 from pgcidl.features.cache import Cache
 from pgcidl.features.file import FeatureHeader, read_header, write_feature_file
+from pgcidl.passes.worker import Worker
 from pgcidl.slides.grid import TiledSlide
-from pgcidl.slides.reader import Pixels, SlideReader
-from pgcidl.slides.stream import tile_batches
+from pgcidl.slides.reader import SlideReader
+from pgcidl.slides.stream import Tiles
 
 _PRECISION = "float32"
 _THUMBNAIL_PX = 900
@@ -22,8 +22,8 @@ _THUMBNAIL_PX = 900
 class Extractor:
     """Encodes with weights that must not change while it is in use."""
 
-    def __init__(self, encoder: Encoder, cache: Cache, workers: int) -> None:
-        self._encoder, self._cache, self._workers = encoder.eval(), cache, workers
+    def __init__(self, encoder: Encoder, cache: Cache, worker: Worker) -> None:
+        self._encoder, self._cache, self._worker = encoder, cache, worker
         self.identity = encoder.identity()
 
     def cached(self, slide: TiledSlide) -> Path | None:
@@ -39,12 +39,9 @@ class Extractor:
         if path := self.cached(slide):
             return path
 
-        def batches() -> Iterator[Pixels]:
-            for tiles in tile_batches(slide, self._encoder.batch_size, self._workers):
-                yield tiles
-                advance(len(tiles))
-
-        features = self._encoder.encode(batches()).cpu().numpy()
+        features = (
+            self._worker.encode(self._encoder, Tiles.of(slide), advance=advance).cpu().numpy()
+        )
         if not np.isfinite(features).all():
             raise SlideError(
                 "bad_features",
@@ -53,15 +50,17 @@ class Extractor:
             )
         with SlideReader(slide.path) as reader:
             thumbnail = Image.fromarray(reader.thumbnail(_THUMBNAIL_PX))
+        content = self._cache.content_hash(slide.path)
         header = FeatureHeader(
             encoder=self.identity,
             precision=_PRECISION,
             tiling=slide.tiling,
             geometry=slide.geometry,
             tiles=len(slide),
-            slide_sha256=self._cache.content_hash(slide.path),
+            slide_sha256=content,
             source=str(slide.path.absolute()),
             bounds_origin=reader.bounds_origin,
+            encoder_saw_slide=content in self._encoder.spec.trained_on,
         )
         path = self._cache.feature_path(slide, self.identity, _PRECISION)
         write_feature_file(path, header, features, slide.coords, thumbnail)

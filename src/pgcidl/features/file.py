@@ -35,6 +35,7 @@ class FeatureHeader:
     slide_sha256: str
     source: str
     bounds_origin: tuple[int, int] = (0, 0)
+    encoder_saw_slide: bool = False
 
 
 def write_feature_file(

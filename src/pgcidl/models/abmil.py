@@ -55,6 +55,6 @@ class Abmil(SlideModel):
         )
 
     @classmethod
-    def recipe(cls, end_to_end: bool) -> Recipe:
+    def recipe(cls) -> Recipe:
         optimiser = partial(torch.optim.Adam, weight_decay=1e-4)
         return Recipe(epochs=20, optimiser=optimiser, learning_rate=5e-4)

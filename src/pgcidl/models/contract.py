@@ -1,9 +1,10 @@
 """What every slide model offers, so that training and reporting never ask for its name."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 import torch
@@ -69,15 +70,14 @@ class Moment:
 
 @dataclass(frozen=True)
 class Recipe:
-    """A model's training defaults. `schedule` gives the factor on both learning rates."""
+    """A model's defaults on frozen features. `schedule` gives the factor on the learning rate."""
 
     epochs: int
     optimiser: Callable[[list[dict[str, Any]]], torch.optim.Optimizer]
     learning_rate: float
-    encoder_learning_rate: float = 1e-5
+    slides_per_step: int = 1
     schedule: Callable[[Moment], float] = lambda moment: 1.0
     max_gradient_norm: float | None = None
-    standardise: bool = True
     chooses_epoch: bool = True  # by validation loss; otherwise the last one is kept
 
 
@@ -96,6 +96,7 @@ class SlideModel(nn.Module, ABC):
     score_name: ClassVar[str] = "Evidence for {label}"
     scores_are_signed: ClassVar[bool] = True
     map_caveat: ClassVar[str] = ""  # what the report tells a reader before the maps
+    end_to_end_recipe: ClassVar[Literal["warm", "paper"]] = "warm"
 
     def __init__(self, task: Task, options: Any) -> None:
         super().__init__()
@@ -106,11 +107,12 @@ class SlideModel(nn.Module, ABC):
 
     @classmethod
     @abstractmethod
-    def recipe(cls, end_to_end: bool) -> Recipe: ...
+    def recipe(cls) -> Recipe: ...
 
-    def steps(self, labels: Sequence[int], rng: np.random.Generator) -> list[list[int]]:
-        """One epoch: for each optimiser step, which training slides it takes."""
-        return [[index] for index in rng.permutation(len(labels)).tolist()]
+    def steps(self, labels: Sequence[int], size: int, rng: np.random.Generator) -> list[list[int]]:
+        """One epoch: for each optimiser step, which training slides it takes, `size` at most."""
+        count = math.ceil(len(labels) / size)
+        return [step.tolist() for step in np.array_split(rng.permutation(len(labels)), count)]
 
     def loss(self, bags: Sequence[Bag], labels: Tensor, moment: Moment) -> Tensor:
         """The scalar to minimise for one step's slides."""
@@ -121,8 +123,12 @@ class SlideModel(nn.Module, ABC):
         """Sets of parameters whose gradient norms are clipped separately."""
         return [list(self.parameters())]
 
-    def end_epoch(self) -> None:
-        """Called after an epoch's last step, before validation."""
+    def end_epoch(self, plain: LabelledBags | None = None) -> None:
+        """Called after an epoch's last step, before validation.
+
+        End to end, the epoch's own bags were augmented, came from a changing encoder, and may
+        have been seen before a restart. Statistics must then come from `plain` alone.
+        """
 
     def begin_next_stage(self, training: LabelledBags, validation: LabelledBags) -> bool:
         """Called after a stage, with its best weights loaded. True asks for another stage."""

@@ -26,5 +26,5 @@ class MeanPooling(SlideModel):
         )
 
     @classmethod
-    def recipe(cls, end_to_end: bool) -> Recipe:
+    def recipe(cls) -> Recipe:
         return Recipe(epochs=20, optimiser=torch.optim.AdamW, learning_rate=1e-3)

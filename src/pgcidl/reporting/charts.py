@@ -85,6 +85,8 @@ def learning_chart(history: History) -> bytes:
                 numbers, values = [n for n, _ in points], [epoch[key] for _, epoch in points]
                 kept = [at for at, (_, epoch) in enumerate(points) if epoch["kept"]]
                 axes.plot(numbers, values, color=f"C{colour}", marker="o", markevery=kept)
+                if tuned := [n for n, epoch in enumerate(epochs, 1) if epoch["end_to_end"]]:
+                    axes.axvspan(tuned[0] - 0.5, tuned[-1] + 0.5, color="0.92", zorder=0)
         if len(history) > 1:
             entries = [
                 Line2D([], [], color=f"C{colour}", label=f"Fold {name}")

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Epoch:
-    """Stages and epochs count from 1. `kept` marks the epoch whose weights a stage ended with.
+    """Stages and epochs count from 1. `kept` marks the epoch whose weights a stage ended with;
+    an `end_to_end` stage has none if the frozen start was better.
 
     `train_loss` is the model's whole loss, and `val_loss` its cross-entropy alone.
     `feature_norm` is the mean length of the encoder's vectors.
@@ -18,3 +19,4 @@ class Epoch:
     val_accuracy: float | None
     feature_norm: float
     kept: bool = False
+    end_to_end: bool = False

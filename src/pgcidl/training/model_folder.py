@@ -14,13 +14,13 @@ from pgcidl._atomic import write_bytes
 from pgcidl._errors import PgcidlError
 from pgcidl._records import read_record, write_json
 from pgcidl._units import Tiling
-from pgcidl.encoders.encoder import Encoder
-from pgcidl.encoders.registry import find_encoder
+from pgcidl.encoders.encoder import Encoder, load_pretrained
 from pgcidl.encoders.spec import EncoderIdentity
 from pgcidl.evaluation.calibration import Calibration, LabelledLogits
 from pgcidl.models.classifier import Classifier
 from pgcidl.models.contract import Task
 from pgcidl.models.registry import build_model
+from pgcidl.training.encoder_file import read_encoder_spec, write_encoder
 
 FORMAT = 1
 MODEL_FOLDER = "model"
@@ -29,7 +29,7 @@ _CARD_FILE = "model.json"
 
 @dataclass(frozen=True)
 class ModelCard:
-    """`encoder` is the pretrained one. End to end, each member stores its own trained copy."""
+    """`encoder` is the one given. End to end, each member stores its own trained copy."""
 
     model: str
     options: dict[str, Any]
@@ -87,12 +87,8 @@ class ModelFolder:
         """Written after all members, so that a folder with a card is whole."""
         write_json(self.path / _CARD_FILE, dataclasses.asdict(self.card), FORMAT)
 
-    def save_member(
-        self, member: int, classifier: Classifier, encoder: Encoder | None, unseen: UnseenSlides
-    ) -> None:
+    def save_member(self, member: int, classifier: Classifier, unseen: UnseenSlides) -> None:
         write_json(self._file("calibration", member), dataclasses.asdict(unseen), FORMAT)
-        if encoder is not None:
-            _save(self._file("encoder", member), encoder.network)
         _save(self._file("head", member), classifier)
 
     def has_member(self, member: int) -> bool:
@@ -119,14 +115,18 @@ class ModelFolder:
         slides = unseen[0].validation if len(members) == 1 else together
         return Calibration(slides, self.card.error_rate, self.card.sensitivity, self.card.positive)
 
+    def save_encoder(self, member: int | None, encoder: Encoder) -> None:
+        write_encoder(self.encoder_file(member), encoder, self.card.tiling)
+
     def trained_encoder(self, member: int) -> Encoder:
-        identity, tile_px = self.card.encoder, self.card.tiling.tile_px
-        spec = dataclasses.replace(
-            find_encoder(identity.name), mean=identity.mean, std=identity.std
+        spec = read_encoder_spec(self.encoder_file(member))
+        return load_pretrained(spec, self.card.tiling.tile_px)
+
+    def encoder_file(self, member: int | None) -> Path:
+        """With None: the one that all members share, if another run had trained it."""
+        return (
+            self.path / "encoder.safetensors" if member is None else self._file("encoder", member)
         )
-        network = spec.build(tile_px)
-        _load(self._file("encoder", member), network)
-        return Encoder(spec, network, tile_px)
 
     def _file(self, part: str, member: int) -> Path:
         return self.path / f"{part}-{member}.{'json' if part == 'calibration' else 'safetensors'}"

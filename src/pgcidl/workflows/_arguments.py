@@ -14,6 +14,7 @@ from typing import Annotated, Literal, ParamSpec, TypeVar
 from pydantic import ConfigDict, Field, ValidationError, validate_call
 
 from pgcidl._errors import PgcidlError
+from pgcidl._launch import place
 from pgcidl._units import MAX_MPP, MIN_MPP, Microns, TilePx, Tiling
 
 PathLike = Path | str
@@ -24,6 +25,7 @@ TileUm = Annotated[float, Field(gt=0, le=100_000)]
 TileSide = Annotated[int, Field(ge=8, le=2048, strict=True)]
 Mpp = Annotated[float, Field(ge=MIN_MPP, le=MAX_MPP)]
 Share = Annotated[float, Field(gt=0, lt=1)]
+Rate = Annotated[float, Field(gt=0, le=1)]
 Maps = Literal["all", "errors", "none"]
 
 P = ParamSpec("P")
@@ -83,4 +85,5 @@ def worker_count(workers: int | None) -> int:
     """By default the cores that this job may use, which on a cluster are not all the machine's."""
     if workers is not None:
         return workers
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return max(1, (cores or 1) // place().local_processes)

@@ -1,100 +1,92 @@
 """Training each fold's model, and going on from the folds that are already done."""
 
-import copy
-from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 
-from pgcidl._console import Warnings, log, progress
+from pgcidl._console import Advance, log, progress
 from pgcidl.cohort.splits import Fold
-from pgcidl.encoders.encoder import Encoder
-from pgcidl.evaluation.calibration import LabelledLogits
 from pgcidl.models.classifier import Classifier
 from pgcidl.models.contract import Recipe
-from pgcidl.training.feeds import EndToEndFeed, Feed, FrozenFeed
-from pgcidl.training.history import Epoch
+from pgcidl.training.feeds import Feed
 from pgcidl.training.loop import Trainer
-from pgcidl.training.model_folder import ModelCard, ModelFolder, UnseenSlides
-from pgcidl.training.two_pass import seeded
-from pgcidl.workflows._cases import Case
+from pgcidl.training.model_folder import ModelFolder, UnseenSlides
+from pgcidl.training.steps import Fitted, labelled_logits, seeded
 from pgcidl.workflows._run_folder import Run
-from pgcidl.workflows._runtime import Runtime
 from pgcidl.workflows._study import Study
 
-_INFLATION = 2
+
+@dataclass(frozen=True)
+class Fitting:
+    """`feed` gives the frozen features. Members go to `model`, and their histories to `run`."""
+
+    study: Study
+    model: ModelFolder
+    run: Run
+    recipe: Recipe
+    feed: Feed
+    device: torch.device
+
+    def fit_frozen_folds(self) -> None:
+        pending = self.pending()
+        with progress("Training", sum(map(self.work_of, pending.values()))) as advance:
+            for member, fold in pending.items():
+                _, fitted = self.fit_frozen(member, fold, advance)
+                self.store(member, fold, fitted, self.feed)
+        self.model.save_card()
+
+    def pending(self) -> dict[int, Fold]:
+        """The folds that have no model yet, by member."""
+        run, folds = self.run, self.study.folds
+        if run.splits != folds:  # a slide failed in one attempt and not in the other
+            run.splits, run.history = folds, {}
+        pending = {
+            member: fold
+            for member, fold in enumerate(folds)
+            if fold.name not in run.history or not self.model.has_member(member)
+        }
+        if done := len(folds) - len(pending):
+            log.info(f"Resuming: {done} of {len(folds)} models are already trained.")
+        return pending
+
+    def rng(self, member: int) -> np.random.Generator:
+        return np.random.default_rng([self.run.settings["seed"], member])
+
+    def work_of(self, fold: Fold) -> int:
+        """What `fit_frozen` advances by."""
+        return self.recipe.epochs * (len(fold.train) + len(_refit_slides(fold)))
+
+    def fit_frozen(self, member: int, fold: Fold, advance: Advance) -> tuple[Classifier, Fitted]:
+        """The classifier that was validated, and the final one."""
+        rng, labels_of = self.rng(member), self.study.labels_of
+        with seeded(rng, self.device):
+            validated = final = self.untrained()
+            train, val = labels_of(fold.train), labels_of(fold.val)
+            trainer = Trainer(validated, self.feed, self.recipe, train, val, rng, advance)
+            history = trainer.fit()
+            validation = labelled_logits(validated, self.feed, val)
+            if everything := labels_of(_refit_slides(fold)):
+                final = self.untrained()
+                trainer.refit(final, everything, history)
+        return validated, Fitted(final, history, validation)
+
+    def untrained(self) -> Classifier:
+        return self.model.card.untrained_classifier().to(self.device)
+
+    def out_of_fold(self, fold: Fold) -> dict[str, int]:
+        """Only a cross-validation's held-out slides have labels here; a test split has none."""
+        study = self.study
+        return study.labels_of([s for s in fold.test if s in study.labels and len(study.folds) > 1])
+
+    def store(self, member: int, fold: Fold, fitted: Fitted, feed: Feed) -> None:
+        out_of_fold = labelled_logits(fitted.classifier, feed, self.out_of_fold(fold))
+        unseen = UnseenSlides(fitted.validation, out_of_fold or fitted.validation)
+        self.model.save_member(member, fitted.classifier, unseen)
+        self.run.history[fold.name] = fitted.history
+        self.run.save(self.model.path.parent)
 
 
-def feed_maker(
-    cases: Sequence[Case], files: Mapping[str, Path], to_train: Encoder | None, runtime: Runtime
-) -> Callable[[], Feed]:
-    """End to end, each fold starts from its own copy of the pretrained encoder."""
-    if to_train is None:
-        return lambda: FrozenFeed(files, runtime.device)
-    slides = {case.slide_id: case.tiled for case in cases if case.tiled}
-    return lambda: EndToEndFeed(slides, copy.deepcopy(to_train), runtime.workers)
-
-
-def fit_folds(
-    study: Study,
-    model: ModelFolder,
-    recipe: Recipe,
-    new_feed: Callable[[], Feed],
-    run: Run,
-    runtime: Runtime,
-) -> None:
-    """Store a member of `model` for each fold, and its history in `run`."""
-    if run.splits != study.folds:  # a slide failed in one attempt and not in the other
-        run.splits, run.history = study.folds, {}
-    pending = [
-        (member, fold)
-        for member, fold in enumerate(study.folds)
-        if fold.name not in run.history or not model.has_member(member)
-    ]
-    if done := len(study.folds) - len(pending):
-        log.info(f"Resuming: {done} of {len(study.folds)} models are already trained.")
-    slides = sum(len(f.train) + len(_refit_slides(f, model.card)) for _, f in pending)
-    with progress("Training", recipe.epochs * slides) as advance:
-        for member, fold in pending:
-            rng = np.random.default_rng([run.settings["seed"], member])
-            with seeded(int(rng.integers(2**62)), runtime.device):
-                classifier, feed = model.card.untrained_classifier().to(runtime.device), new_feed()
-                train, val = study.labels_of(fold.train), study.labels_of(fold.val)
-                trainer = Trainer(classifier, feed, recipe, train, val, rng, advance)
-                history = trainer.fit()
-                validation = _labelled_logits(classifier, feed, val)
-                if everything := study.labels_of(_refit_slides(fold, model.card)):
-                    classifier = model.card.untrained_classifier().to(runtime.device)
-                    trainer.refit(classifier, everything, history)
-            # Only a cross-validation's held-out slides have labels here; a test split has none.
-            held_out = [s for s in fold.test if s in study.labels and len(study.folds) > 1]
-            out_of_fold = _labelled_logits(classifier, feed, study.labels_of(held_out))
-            unseen = UnseenSlides(validation, out_of_fold or validation)
-            model.save_member(member, classifier, feed.encoder, unseen)
-            run.history[fold.name] = history
-            run.save(model.path.parent)
-    model.save_card()
-
-
-@torch.no_grad()
-def _labelled_logits(
-    classifier: Classifier, feed: Feed, labels: Mapping[str, int]
-) -> list[LabelledLogits]:
-    return [LabelledLogits(classifier(feed.bag(s)).logits.tolist(), y) for s, y in labels.items()]
-
-
-def _refit_slides(fold: Fold, card: ModelCard) -> list[str]:
-    """Borrowed validation slides are given back, unless that would double an end-to-end run."""
-    return fold.train + fold.val if fold.val_is_borrowed and not card.end_to_end else []
-
-
-def warn_of_inflation(history: Mapping[str, list[Epoch]], warnings: Warnings) -> None:
-    """A trained encoder can lower PG-CIDL's loss merely by making its vectors longer."""
-    for name, epochs in history.items():
-        growth = max(epoch.feature_norm for epoch in epochs) / (epochs[0].feature_norm or 1)
-        if growth > _INFLATION:
-            warnings.add(
-                f"In fold {name} the encoder's vectors grew {growth:.1f} times longer, so the "
-                "training loss may have fallen for that reason alone. Go by the validation loss."
-            )
+def _refit_slides(fold: Fold) -> list[str]:
+    """Borrowed validation slides are given back."""
+    return fold.train + fold.val if fold.val_is_borrowed else []

@@ -9,6 +9,7 @@ import torch
 
 from pgcidl._console import Warnings, progress
 from pgcidl._errors import PgcidlError
+from pgcidl._names import some_of
 from pgcidl.cohort.classes import as_class
 from pgcidl.evaluation.predictions import Prediction, write_predictions
 from pgcidl.features.file import read_bag, read_header, read_thumbnail
@@ -61,6 +62,12 @@ class Predictor:
                 with case.keeping_failure():
                     answers[case.slide_id] = self._predict_slide(case, files[case.slide_id])
                 advance(1)
+        seen = [name for name in answers if any(map(_encoder_saw, files[name].values()))]
+        if seen:
+            self._warnings.add(
+                f"The encoder was trained or validated on {len(seen)} of the predicted slides: "
+                f"{some_of(seen)}. Their predictions, and any metrics of them, are too good."
+            )
         return answers
 
     def _predict_slide(self, case: Case, files: dict[int, Path]) -> Prediction:
@@ -110,6 +117,10 @@ class Predictor:
             class_set=result.class_set,
             threshold_call=result.threshold_call,
         )
+
+
+def _encoder_saw(features: Path) -> bool:
+    return read_header(features).encoder_saw_slide
 
 
 def finish_run(

@@ -35,6 +35,7 @@ class Run:
     settings: dict[str, Any]
     inputs_sha256: str
     device: str
+    precision: str = "float32"
     finished: bool = False
     classes: list[str] = field(default_factory=list)
     normal_class: str | None = None

@@ -8,9 +8,13 @@ from dataclasses import dataclass
 import torch
 
 from pgcidl._errors import PgcidlError
+from pgcidl._launch import place
 from pgcidl.encoders.encoder import Encoder
 from pgcidl.features.cache import Cache
 from pgcidl.features.extractor import Extractor
+from pgcidl.passes.link import LEADER, connect
+from pgcidl.passes.team import Leader
+from pgcidl.passes.worker import Worker
 from pgcidl.workflows._arguments import PathLike, as_path, worker_count
 
 
@@ -19,17 +23,19 @@ class Runtime:
     device: torch.device
     workers: int
     cache: Cache
+    worker: Worker
 
     def extractor(self, encoder: Encoder) -> Extractor:
-        return Extractor(encoder.to(self.device), self.cache, self.workers)
+        return Extractor(encoder.to(self.device), self.cache, self.worker)
 
 
 @contextmanager
 def running_on(device: str, workers: int | None, cache: PathLike | None) -> Iterator[Runtime]:
     """Afterwards PyTorch's thread count and random state are the caller's again."""
-    runtime = Runtime(
-        _device(device), worker_count(workers), Cache(as_path(cache) if cache else None)
-    )
+    count = worker_count(workers)
+    leads = place().processes > 1 and place().rank == LEADER
+    worker = Leader(count, connect()) if leads else Worker(count)
+    runtime = Runtime(_device(device), count, Cache(as_path(cache) if cache else None), worker)
     threads = torch.get_num_threads()
     torch.set_num_threads(runtime.workers)
     try:
@@ -49,4 +55,6 @@ def _device(name: str) -> torch.device:
             f"--device is {name}, but PyTorch finds {gpus} GPUs. Use --device cpu, or check "
             "the driver and PyTorch's CUDA build."
         )
+    if name == "cuda" and place().processes > 1:
+        return torch.device(name, place().local_rank % gpus)
     return torch.device(name)

@@ -9,12 +9,12 @@ from pgcidl._console import Warnings, log
 from pgcidl._errors import PgcidlError, SlideError
 from pgcidl._units import Tiling
 from pgcidl.encoders.encoder import Encoder, load_pretrained
-from pgcidl.encoders.registry import DEFAULT_ENCODER, find_encoder
-from pgcidl.encoders.spec import EncoderIdentity
+from pgcidl.encoders.spec import TUNED, EncoderIdentity
 from pgcidl.features.extractor import Extractor
 from pgcidl.features.file import read_header
-from pgcidl.workflows._arguments import tiling_from
+from pgcidl.workflows._arguments import PathLike, tiling_from
 from pgcidl.workflows._cases import Case, survey
+from pgcidl.workflows._encoder_choice import choose_encoder
 from pgcidl.workflows._runtime import Runtime
 
 
@@ -36,7 +36,9 @@ class Source:
         self, cases: Sequence[Case], slide_mpp: float | None, runtime: Runtime, warnings: Warnings
     ) -> None:
         """Check the inputs. Feature files from other weights or tiles fail."""
-        log.info(f"Encoder {self.identity.name} on {runtime.device}; tiles of {self.tiling}.")
+        count = runtime.worker.processes
+        where = f"{runtime.device.type}, in {count} processes" if count > 1 else runtime.device
+        log.info(f"Encoder {self.identity.name} on {where}; tiles of {self.tiling}.")
         survey(cases, self.tiling, slide_mpp, runtime.workers, warnings)
         for case in cases:
             header = case.header
@@ -52,14 +54,14 @@ class Source:
 
 def open_source(
     cases: Sequence[Case],
-    encoder: str | None,
+    encoder: PathLike | None,
     tile_um: float | None,
     tile_px: int | None,
     runtime: Runtime,
 ) -> Source:
     """The wanted encoder for slides; for feature files, whatever most of them were made with."""
     if not cases[0].is_feature_file:
-        spec = find_encoder(encoder or DEFAULT_ENCODER)
+        spec = choose_encoder(encoder)
         tiling = tiling_from(spec.tiling, tile_um, tile_px)
         return Source.encoding_with(load_pretrained(spec, tiling.tile_px), tiling, runtime)
     kinds: Counter[Source] = Counter()
@@ -70,13 +72,15 @@ def open_source(
     if not kinds:
         read_header(cases[0].path)
     source = kinds.most_common(1)[0][0]
-    name = find_encoder(encoder).name if encoder else source.identity.name
-    if (name, tiling_from(source.tiling, tile_um, tile_px)) != (
-        source.identity.name,
-        source.tiling,
-    ):
+    given = choose_encoder(encoder) if encoder else None
+    matches = given is None or given.name == source.identity.name
+    if given and matches and given.name.endswith(TUNED):  # its name does not fix its weights
+        loaded = load_pretrained(given, source.tiling.tile_px)
+        matches = loaded.identity() == source.identity
+        source = Source(source.identity, source.tiling, loaded)
+    if not matches or tiling_from(source.tiling, tile_um, tile_px) != source.tiling:
         raise PgcidlError(
-            f"The feature files were made by {source.identity.name} on tiles of {source.tiling}. "
+            f"The feature files were made by {source.identity} on tiles of {source.tiling}. "
             "Leave out --encoder, --tile-um and --tile-px, or give the slides."
         )
     return source

@@ -22,15 +22,17 @@ from pgcidl.workflows._encoding import feature_files
 from pgcidl.workflows._result import Result
 from pgcidl.workflows._runtime import Runtime, running_on
 from pgcidl.workflows._source import Source, open_source
+from pgcidl.workflows._torchrun import shared
 
 
 @checked
+@shared
 def extract(
     inputs: Inputs,
     out: PathLike,
     *,
     labels: PathLike | None = None,
-    encoder: str | None = None,
+    encoder: PathLike | None = None,
     tile_um: TileUm | None = None,
     tile_px: TileSide | None = None,
     slide_mpp: Mpp | None = None,

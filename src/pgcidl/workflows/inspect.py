@@ -6,7 +6,6 @@ from typing import Any
 from pgcidl._console import Warnings, log
 from pgcidl._errors import PgcidlError
 from pgcidl.cohort.splits import check_assignments
-from pgcidl.encoders.registry import DEFAULT_ENCODER, find_encoder
 from pgcidl.evaluation.predictions import OK
 from pgcidl.workflows._arguments import (
     Count,
@@ -20,6 +19,7 @@ from pgcidl.workflows._arguments import (
     worker_count,
 )
 from pgcidl.workflows._cases import Case, failures, gather, survey
+from pgcidl.workflows._encoder_choice import choose_encoder
 from pgcidl.workflows._study import DEFAULT_FOLDS, participants, plan_study
 
 
@@ -28,7 +28,7 @@ def inspect(
     inputs: Inputs,
     labels: PathLike | None = None,
     *,
-    encoder: str | None = None,
+    encoder: PathLike | None = None,
     tile_um: TileUm | None = None,
     tile_px: TileSide | None = None,
     slide_mpp: Mpp | None = None,
@@ -36,7 +36,7 @@ def inspect(
 ) -> dict[str, Any]:
     """Say what would be used, as `pgcidl inspect --json` does. Needs no weights, writes nothing."""
     warnings = Warnings(shown=False)
-    tiling = tiling_from(find_encoder(encoder or DEFAULT_ENCODER).tiling, tile_um, tile_px)
+    tiling = tiling_from(choose_encoder(encoder).tiling, tile_um, tile_px)
     cases = gather(inputs, labels, warnings)
     check_assignments([case.row for case in cases if case.row.label or case.row.split == "test"])
     if not cases[0].is_feature_file:

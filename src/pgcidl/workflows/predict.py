@@ -1,15 +1,18 @@
 """`pgcidl predict`."""
 
 import dataclasses
+from pathlib import Path
 
 from pgcidl._console import Warnings
 from pgcidl._errors import PgcidlError
 from pgcidl.encoders.encoder import load_pretrained
 from pgcidl.encoders.registry import find_encoder
+from pgcidl.encoders.spec import TUNED, EncoderSpec
 from pgcidl.models import registry
-from pgcidl.training.model_folder import ModelCard, ModelFolder
+from pgcidl.training.model_folder import ModelFolder
 from pgcidl.workflows._arguments import Count, Inputs, Maps, Mpp, PathLike, Share, as_path, checked
 from pgcidl.workflows._cases import gather, usable
+from pgcidl.workflows._encoder_choice import choose_encoder, encoder_file
 from pgcidl.workflows._encoding import feature_files
 from pgcidl.workflows._prediction import Predictor, finish_run
 from pgcidl.workflows._result import Result
@@ -18,9 +21,11 @@ from pgcidl.workflows._runtime import Runtime, running_on
 from pgcidl.workflows._scoring import already_finished, warn_of_training_slides
 from pgcidl.workflows._source import Source
 from pgcidl.workflows._study import check_sensitivity
+from pgcidl.workflows._torchrun import shared
 
 
 @checked
+@shared
 def predict(
     run: PathLike,
     inputs: Inputs,
@@ -66,7 +71,7 @@ def predict(
         raise PgcidlError("--maps errors needs labels. Give --labels, or use --maps all or none.")
     with running_on(device, workers, cache) as runtime:
         weights = [runtime.cache.content_hash(path) for path in model.files()]
-        source = _source(card, encoder, cases[0].is_feature_file, runtime)
+        source = _source(model, encoder, cases[0].is_feature_file, runtime)
         source.survey(cases, slide_mpp, runtime, warnings)
         digest = inputs_digest(cases, runtime.cache, weights)
         record = start_or_resume(out, Run("predict", settings, digest, str(runtime.device)))
@@ -82,22 +87,20 @@ def predict(
 
 
 def _source(
-    card: ModelCard, encoder: PathLike | None, from_features: bool, runtime: Runtime
+    model: ModelFolder, encoder: PathLike | None, from_features: bool, runtime: Runtime
 ) -> Source:
-    if card.end_to_end and from_features:
-        raise PgcidlError(
-            "This model has its own trained encoder, which needs pixels. Give the slides, not "
-            "feature files."
-        )
-    if card.end_to_end or from_features:
-        return Source(card.encoder, card.tiling)
-    folder = None if encoder in (None, card.encoder.name) else as_path(str(encoder))
-    if folder and not folder.is_dir():
+    card = model.card
+    place = None if encoder in (None, card.encoder.name) else as_path(str(encoder))
+    if place and not place.exists():
         raise PgcidlError(
             f"The model was trained on {card.encoder.name}, and {encoder} is not a folder. For "
             "predict, --encoder can only name a folder that holds those same weights."
         )
-    loaded = load_pretrained(find_encoder(card.encoder.name), card.tiling.tile_px, folder)
+    if card.end_to_end:
+        _check_own_encoder(model, place, from_features, runtime)
+    if card.end_to_end or from_features:
+        return Source(card.encoder, card.tiling)
+    loaded = load_pretrained(_frozen_spec(model, place), card.tiling.tile_px, place)
     source = Source.encoding_with(loaded, card.tiling, runtime)
     if source.identity != card.encoder:
         raise PgcidlError(
@@ -105,3 +108,28 @@ def _source(
             "Give --encoder a folder with the original weights."
         )
     return source
+
+
+def _frozen_spec(model: ModelFolder, place: Path | None) -> EncoderSpec:
+    name, own = model.card.encoder.name, model.encoder_file(None)
+    if not name.endswith(TUNED):
+        return find_encoder(name)
+    if not place and not own.exists():
+        raise PgcidlError(
+            f"The model was trained on features of {model.card.encoder}, and does not hold that "
+            "encoder. Give --encoder the run that trained it."
+        )
+    return choose_encoder(place or own)
+
+
+def _check_own_encoder(
+    model: ModelFolder, place: Path | None, from_features: bool, runtime: Runtime
+) -> None:
+    if from_features:
+        raise PgcidlError(
+            "This model has its own trained encoder, which needs pixels. Give the slides, not "
+            "feature files."
+        )
+    content_of = runtime.cache.content_hash
+    if place and content_of(encoder_file(place)) not in map(content_of, model.files()):
+        raise PgcidlError("This model has its own trained encoder. Leave out --encoder.")

@@ -9,14 +9,19 @@ from pgcidl._console import Warnings, log
 from pgcidl._errors import PgcidlError
 from pgcidl.cohort.classes import count_by_class
 from pgcidl.cohort.splits import check_assignments
+from pgcidl.encoders.spec import TUNED
 from pgcidl.models import registry
+from pgcidl.training.feeds import feed_from
 from pgcidl.training.model_folder import MODEL_FOLDER, ModelCard, ModelFolder
+from pgcidl.training.recipes import Precision, RecipeName, SecondPass, Tuning
+from pgcidl.workflows import _tuning
 from pgcidl.workflows._arguments import (
     Count,
     Inputs,
     Maps,
     Mpp,
     PathLike,
+    Rate,
     Seed,
     Share,
     TileSide,
@@ -27,7 +32,7 @@ from pgcidl.workflows._arguments import (
 )
 from pgcidl.workflows._cases import Case, gather
 from pgcidl.workflows._encoding import feature_files
-from pgcidl.workflows._fitting import feed_maker, fit_folds, warn_of_inflation
+from pgcidl.workflows._fitting import Fitting
 from pgcidl.workflows._prediction import Predictor, finish_run
 from pgcidl.workflows._result import Result
 from pgcidl.workflows._run_folder import Run, check_out_folder, inputs_digest, start_or_resume
@@ -41,6 +46,7 @@ from pgcidl.workflows._study import (
     participants,
     plan_study,
 )
+from pgcidl.workflows._torchrun import shared
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,6 +71,7 @@ class _Settings:
 
 
 @checked
+@shared
 def train(
     inputs: Inputs,
     labels: PathLike,
@@ -72,8 +79,16 @@ def train(
     *,
     model: str = "pgcidl",
     model_options: Mapping[str, object] | None = None,
-    encoder: str | None = None,
+    encoder: PathLike | None = None,
     end_to_end: bool = False,
+    recipe: RecipeName | None = None,
+    second_pass: SecondPass | None = None,
+    encoder_stages: Count | None = None,
+    encoder_lr: Rate | None = None,
+    head_lr: Rate | None = None,
+    slides_per_step: Count | None = None,
+    augment: bool | None = None,
+    precision: Precision | None = None,
     tile_um: TileUm | None = None,
     tile_px: TileSide | None = None,
     slide_mpp: Mpp | None = None,
@@ -97,6 +112,19 @@ def train(
     model = registry.full_name(model)
     options = dataclasses.asdict(registry.model_options(model, model_options or {}))
     wanted = as_names(classes)
+    tuning = _tuning.choose_tuning(
+        registry.MODELS[model],
+        end_to_end,
+        epochs,
+        recipe=recipe,
+        second_pass=second_pass,
+        encoder_stages=encoder_stages,
+        encoder_lr=encoder_lr,
+        head_lr=head_lr,
+        slides_per_step=slides_per_step,
+        augment=augment,
+        precision=precision,
+    )
     with running_on(device, workers, cache) as runtime:
         cases = participants(
             gather(inputs, labels, warnings, need_labels=True, out=out), wanted, warnings
@@ -114,13 +142,13 @@ def train(
             classes=wanted,
             normal_class=normal_class,
             folds=folds or (1 if end_to_end else DEFAULT_FOLDS),
-            epochs=epochs or registry.MODELS[model].recipe(end_to_end).epochs,
+            epochs=tuning.epochs if tuning else epochs or registry.MODELS[model].recipe().epochs,
             seed=seed,
             error_rate=error_rate,
             sensitivity=sensitivity,
             maps=maps,
         )
-        return _run(cases, source, settings, out, runtime, warnings)
+        return _run(cases, source, settings, tuning, out, runtime, warnings)
 
 
 def _check_request(
@@ -137,6 +165,7 @@ def _run(
     cases: list[Case],
     source: Source,
     settings: _Settings,
+    tuning: Tuning | None,
     out: Path,
     runtime: Runtime,
     warnings: Warnings,
@@ -147,7 +176,7 @@ def _run(
         check_sensitivity(settings.sensitivity, study.classes)
         return study
 
-    recorded = dataclasses.asdict(settings)
+    recorded = dataclasses.asdict(settings) | (dataclasses.asdict(tuning) if tuning else {})
     check_out_folder(out, "train", recorded)
     source.survey(cases, settings.slide_mpp, runtime, warnings)
     _announce(plan(), cases)
@@ -156,17 +185,25 @@ def _run(
     if run.finished:
         return already_finished(out)
 
-    # End to end too: this finds a damaged slide before training rather than hours into it.
-    files = feature_files(cases, source.extractor)
-    study = plan()
-    kind = registry.MODELS[settings.model]
+    encoder = source.encoder
+    if tuning and encoder:
+        tuning = _tuning.on_device(tuning, runtime)
+        run.precision = tuning.precision
+        _tuning.announce_time(plan(), cases, encoder, tuning, runtime)
+    files = feature_files(_tuning.encoded_first(cases) if tuning else cases, source.extractor)
+    study, kind = plan(), registry.MODELS[settings.model]
     run.classes, run.normal_class = study.classes, study.normal_class
     run.map_caveat, run.warnings = kind.map_caveat, warnings
     model = ModelFolder(out / MODEL_FOLDER, _card(settings, source, study))
-    recipe = dataclasses.replace(kind.recipe(settings.end_to_end), epochs=settings.epochs)
-    new_feed = feed_maker(cases, files, source.encoder if settings.end_to_end else None, runtime)
-    fit_folds(study, model, recipe, new_feed, run, runtime)
-    warn_of_inflation(run.history, warnings)
+    recipe = kind.recipe() if tuning else dataclasses.replace(kind.recipe(), epochs=settings.epochs)
+    fitting = Fitting(study, model, run, recipe, feed_from(files, runtime.device), runtime.device)
+    if tuning and encoder:
+        _tuning.tune_folds(fitting, cases, encoder, tuning, runtime)
+        _tuning.warn_of_outcome(run.history, warnings)
+    else:
+        if encoder and encoder.spec.name.endswith(TUNED):  # nobody could download it
+            model.save_encoder(None, encoder)
+        fitting.fit_frozen_folds()
 
     by_id = {case.slide_id: case for case in cases}
     held_out = [[by_id[slide_id] for slide_id in fold.test] for fold in study.folds]

@@ -11,7 +11,6 @@ from scipy.stats import entropy
 
 from pgcidl import PgcidlError, create_model
 from pgcidl.models.contract import Bag, Moment
-from pgcidl.models.pgcidl.paper import PaperPgcidl
 
 WIDTH = 10
 START = Moment(0, 1, 0.0)
@@ -147,14 +146,6 @@ def test_autocast_does_not_round_the_effects():
     with torch.autocast("cpu", torch.bfloat16):
         under_autocast = model(z)
     assert torch.equal(under_autocast.grouping.weights, model(z).grouping.weights)
-
-
-def test_end_to_end_recipe_is_the_papers():
-    recipe = PaperPgcidl.recipe(end_to_end=True)
-    assert (recipe.epochs, recipe.optimiser) == (100, torch.optim.RMSprop)
-    assert recipe.learning_rate == recipe.encoder_learning_rate
-    rates = [recipe.learning_rate * recipe.schedule(Moment(e, 100, e / 100)) for e in range(100)]
-    assert rates == pytest.approx([1e-5] * 50 + [5e-6] * 25 + [1e-6] * 25)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.spatial.distance import cdist
 from scipy.special import logsumexp
-from support import BagsInMemory
 
 from pgcidl.models.classifier import Classifier
 from pgcidl.models.contract import Bag, Moment, Task
@@ -120,9 +119,7 @@ def test_from_slide_labels_it_finds_the_lesion_and_smooths_only_where_that_helps
         bags[index] = Bag(features, None if layout == "no coordinates" else GRID)
     train, val, test = ({i: i % 2 for i in part} for part in np.split(np.arange(44), [24, 32]))
     model = Classifier(head(smoothing="auto"))
-    Trainer(
-        model, BagsInMemory(bags), model.head.recipe(False), train, val, np.random.default_rng(0)
-    ).fit()
+    Trainer(model, bags.get, model.head.recipe(), train, val, np.random.default_rng(0)).fit()
 
     assert bool(model.head.smooths) == (layout == "together")
     assert [int(model(bags[i]).logits.argmax()) for i in test] == list(test.values())

@@ -70,6 +70,7 @@ class PaperPgcidl(SlideModel):
 
     Options = PaperOptions
     options: PaperOptions
+    end_to_end_recipe = "paper"
     map_caveat = (
         "“Tumour” here is the group of tiles whose removal changes the prediction most. Every "
         "slide has such a group, a normal slide too, and a large group is favoured whatever it "
@@ -138,16 +139,7 @@ class PaperPgcidl(SlideModel):
         return functional.cross_entropy(logits, labels) - self.options.gamma * separation
 
     @classmethod
-    def recipe(cls, end_to_end: bool) -> Recipe:
-        if end_to_end:
-            return Recipe(
-                epochs=100,
-                optimiser=torch.optim.RMSprop,
-                learning_rate=1e-5,
-                encoder_learning_rate=1e-5,
-                schedule=_paper_schedule,
-                standardise=False,
-            )
+    def recipe(cls) -> Recipe:
         return Recipe(
             epochs=10,
             optimiser=torch.optim.AdamW,
@@ -155,9 +147,3 @@ class PaperPgcidl(SlideModel):
             schedule=lambda moment: 1 - moment.done,
             max_gradient_norm=5.0,
         )
-
-
-def _paper_schedule(moment: Moment) -> float:
-    """Full rate for the first half of the epochs, half for a quarter, then a tenth."""
-    share = moment.epoch / moment.epochs
-    return 1.0 if share < 0.5 else 0.5 if share < 0.75 else 0.1

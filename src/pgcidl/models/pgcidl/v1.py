@@ -6,7 +6,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -26,7 +25,6 @@ from pgcidl.models.pgcidl import anchored_grouping, smoothing_choice
 from pgcidl.models.pgcidl.grouping import group_sums
 from pgcidl.models.pgcidl.smoothing import Smoother
 
-_SLIDES_A_STEP = 4
 _BIAS_GAIN = 10  # Adam moves all parameters alike, and a bias has much further to go than a weight
 _SAMPLED_TILES = 2000  # of each slide, for the range of normal tissue
 
@@ -148,10 +146,6 @@ class PgcidlV1(SlideModel):
         filled = self.centre.new_zeros(*by_lesion.shape[:-1], self.task.classes) + normal
         return filled.index_copy(-1, self.lesion_classes, by_lesion.to(filled.dtype))
 
-    def steps(self, labels: Sequence[int], rng: np.random.Generator) -> list[list[int]]:
-        count = math.ceil(len(labels) / _SLIDES_A_STEP)
-        return [step.tolist() for step in np.array_split(rng.permutation(len(labels)), count)]
-
     def loss(self, bags: Sequence[Bag], labels: Tensor, moment: Moment) -> Tensor:
         """The cross-entropy, and each class against the rest with every tile as its own group.
 
@@ -161,8 +155,7 @@ class PgcidlV1(SlideModel):
         outputs = [self(bag.features, bag.cells) for bag in bags]
         has_lesion = labels[:, None] == self.lesion_classes
         values = [output.evidence.values for output in outputs]
-        for tiles, has in zip(values, has_lesion, strict=True):
-            self._seen.append((tiles.detach()[:: 1 + len(tiles) // _SAMPLED_TILES].clone(), has))
+        self._seen += zip(map(_thinned, values), has_lesion, strict=True)
         grouped = functional.cross_entropy(torch.stack([o.logits for o in outputs]), labels)
         penalty = self.options.penalty * self.classifier.weight.square().sum()
         return (grouped + self._ungrouped_loss(values, has_lesion)) / 2 + penalty
@@ -173,8 +166,14 @@ class PgcidlV1(SlideModel):
             pooled + _BIAS_GAIN * self.ungrouped_bias, has_lesion.to(pooled.dtype), reduction="sum"
         ) / len(values)
 
-    def end_epoch(self) -> None:
+    @torch.no_grad()
+    def end_epoch(self, plain: LabelledBags | None = None) -> None:
         """Measure normal tissue: for each lesion class, the tiles of the slides without it."""
+        if plain is not None:
+            self._seen = [
+                (_thinned(self(bag.features, bag.cells).evidence.values), self.lesion_classes == y)
+                for bag, y in plain
+            ]
         for index in range(len(self.lesion_classes)):
             if without := [tiles[:, index] for tiles, has in self._seen if not has[index]]:
                 centre, spread = anchored_grouping.normal_range(torch.cat(without))
@@ -206,12 +205,16 @@ class PgcidlV1(SlideModel):
                 yield from zip(gains, (self.lesion_classes == label).tolist(), strict=True)
 
     @classmethod
-    def recipe(cls, end_to_end: bool) -> Recipe:
+    def recipe(cls) -> Recipe:
         return Recipe(
             epochs=20,
             optimiser=torch.optim.Adam,
             learning_rate=8e-3,
+            slides_per_step=4,
             schedule=lambda moment: 1 - moment.done,
-            # On frozen features the penalty does what stopping early would do.
-            chooses_epoch=end_to_end,
+            chooses_epoch=False,  # the penalty does what stopping early would do
         )
+
+
+def _thinned(values: Tensor) -> Tensor:
+    return values.detach()[:: 1 + len(values) // _SAMPLED_TILES].clone()

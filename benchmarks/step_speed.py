@@ -1,0 +1,80 @@
+"""One end-to-end step on one slide, against a plain float32 forward and backward pass in chunks.
+
+The steps are whole: reading, augmentation, the head and the optimiser. The plain pass only reads
+and runs the encoder. The three take turns, so that a machine's slow spell hits all alike.
+"""
+
+import argparse
+import copy
+import dataclasses
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+
+from pgcidl.encoders.encoder import load_pretrained
+from pgcidl.encoders.registry import DEFAULT_ENCODER, find_encoder
+from pgcidl.models.classifier import Classifier
+from pgcidl.models.contract import Moment, Task
+from pgcidl.models.registry import build_model
+from pgcidl.slides.grid import tile_slide
+from pgcidl.slides.reader import SlideReader
+from pgcidl.slides.stream import Tiles, tile_batches
+from pgcidl.training.checkpoint import Checkpoint
+from pgcidl.training.recipes import default_tuning
+from pgcidl.training.tuner import Tuner
+from pgcidl.workflows._runtime import running_on
+from pgcidl.workflows._tuning import on_device
+
+
+def jobs_for(encoder, tiles, runtime, folder):
+    classifier = Classifier(build_model("pgcidl", Task(encoder.width, 2, 0), {})).to(runtime.device)
+    tuning = on_device(default_tuning("warm", classifier.head.recipe()), runtime)
+
+    def plain():
+        for batch in tile_batches(tiles, encoder.batch_size, runtime.workers):
+            encoder(batch).sum().backward()
+
+    def step(second_pass):
+        tuner = Tuner(
+            copy.deepcopy(classifier),
+            copy.deepcopy(encoder),
+            dataclasses.replace(tuning, second_pass=second_pass),
+            *({"slide": tiles}, {"slide": 1}, {}, runtime.worker, Checkpoint(folder), 0),
+        )
+        return lambda: tuner._step(["slide"], Moment(0, 1, 0), lambda tiles: None)
+
+    return {"plain": plain, "sampled": step("sampled"), "exact": step("exact")}, tuning.precision
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("slide", type=Path)
+    parser.add_argument("--tiles", type=int, default=2000)
+    parser.add_argument("--encoder", default=DEFAULT_ENCODER)
+    parser.add_argument("--device", default="auto")
+    parser.add_argument("--rounds", type=int, default=1)
+    args = parser.parse_args()
+    spec = find_encoder(args.encoder)
+    with SlideReader(args.slide) as reader:
+        tiles = Tiles.of(tile_slide(reader, reader.stated_mpp[0], spec.tiling))[: args.tiles]
+    with running_on(args.device, None, None) as runtime, tempfile.TemporaryDirectory() as folder:
+        encoder = load_pretrained(spec, spec.tiling.tile_px).to(runtime.device)
+        for warm_up in jobs_for(encoder, tiles[:32], runtime, Path(folder))[0].values():
+            warm_up()
+        jobs, precision = jobs_for(encoder, tiles, runtime, Path(folder))
+        seconds = dict.fromkeys(jobs, 0.0)
+        for name, job in list(jobs.items()) * args.rounds:
+            started = time.perf_counter()
+            job()
+            if runtime.device.type == "cuda":
+                torch.cuda.synchronize()
+            seconds[name] += (time.perf_counter() - started) / args.rounds
+    print(f"{len(tiles)} tiles, {spec.name} on {runtime.device}, steps in {precision}")
+    for name, taken in seconds.items():
+        print(f"{name:<8} {taken:6.1f} s, {seconds['plain'] / taken:.2f} times as fast as plain")
+
+
+if __name__ == "__main__":
+    main()

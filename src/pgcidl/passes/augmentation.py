@@ -1,0 +1,36 @@
+"""Flips, quarter turns and stain jitter. Each tile draws from a generator of its own."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+# Optical densities of haematoxylin, eosin and DAB (Ruifrok and Johnston, 2001).
+_STAINS = np.array([[0.65, 0.70, 0.29], [0.07, 0.99, 0.11], [0.27, 0.57, 0.78]])
+_UNMIX = np.linalg.inv(_STAINS)
+GAIN, SHIFT = 0.1, 0.02
+
+
+def augmented(pixels: Tensor, generators: Sequence[np.random.Generator]) -> Tensor:
+    """(B, 3, P, P) in [0, 1] -> the same."""
+    return _restained(_turned(pixels, generators), generators)
+
+
+def _turned(pixels: Tensor, generators: Sequence[np.random.Generator]) -> Tensor:
+    """Three coin tosses reach each of the square's eight symmetries."""
+    tosses = torch.tensor(np.stack([rng.random(3) < 0.5 for rng in generators]))
+    across, down, diagonal = tosses.to(pixels.device).T[..., None, None, None]
+    pixels = torch.where(across, pixels.flip(3), pixels)
+    pixels = torch.where(down, pixels.flip(2), pixels)
+    return torch.where(diagonal, pixels.transpose(2, 3), pixels)
+
+
+def _restained(pixels: Tensor, generators: Sequence[np.random.Generator]) -> Tensor:
+    """Scale and shift the amount of each stain (Tellez et al., IEEE TMI 2018)."""
+    gains, shifts = np.stack([rng.uniform(-1, 1, (2, 3)) for rng in generators], 1)
+    mixing = pixels.new_tensor(_UNMIX @ ((1 + GAIN * gains)[:, :, None] * _STAINS))
+    offset = pixels.new_tensor(SHIFT * shifts @ _STAINS)
+    density = -pixels.clamp(min=1 / 255).log()
+    density = torch.einsum("bchw,bcd->bdhw", density, mixing) + offset[..., None, None]
+    return (-density).exp().clamp(max=1)

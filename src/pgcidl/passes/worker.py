@@ -1,0 +1,46 @@
+"""Both passes over tiles that this process reads itself."""
+
+from collections.abc import Iterator
+
+from torch import Tensor
+
+from pgcidl._console import Advance
+from pgcidl.encoders.encoder import Encoder
+from pgcidl.passes.hardware import activation_budget, fitting_chunk
+from pgcidl.passes.two_pass import PLAIN, View, first_pass, second_pass
+from pgcidl.slides.reader import Pixels
+from pgcidl.slides.stream import Tiles, tile_batches
+
+
+class Worker:
+    """`readers` threads read ahead while the encoder computes."""
+
+    processes = 1
+
+    def __init__(self, readers: int) -> None:
+        self._readers = readers
+        self._chunks: dict[object, int] = {}
+
+    def encode(
+        self, encoder: Encoder, tiles: Tiles, view: View = PLAIN, advance: Advance | None = None
+    ) -> Tensor:
+        """(N, D), without a graph. `advance` hears of the tiles as they are done."""
+
+        def batches() -> Iterator[Pixels]:
+            for batch in tile_batches(tiles, encoder.batch_size, self._readers):
+                yield batch
+                if advance:
+                    advance(len(batch))
+
+        return first_pass(encoder, batches(), tiles.coords, view)
+
+    def backpropagate(self, encoder: Encoder, tiles: Tiles, view: View, gradients: Tensor) -> None:
+        """Add these tiles' share to the encoder's gradients."""
+        kind = encoder.spec.name, encoder.tile_px, len(encoder.trainable()), view.bfloat16
+        if kind not in self._chunks:
+            self._chunks[kind] = fitting_chunk(encoder, view, activation_budget(encoder.device))
+        batches = tile_batches(tiles, self._chunks[kind], self._readers)
+        second_pass(encoder, batches, tiles.coords, view, gradients)
+
+    def weights_changed(self) -> None:
+        """Call this after changing an encoder in place."""

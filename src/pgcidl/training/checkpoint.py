@@ -1,0 +1,96 @@
+"""An end-to-end fit as it stood after some step."""
+
+import shutil
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from pgcidl._errors import PgcidlError
+from pgcidl.evaluation.calibration import LabelledLogits
+from pgcidl.training.history import Epoch
+from pgcidl.training.tensor_file import read_tensor_record, write_tensors
+
+FORMAT = 1
+MIN_INTERVAL_S = 30.0
+_MAX_SHARE_OF_TIME = 0.02
+
+
+@dataclass
+class Position:
+    """The next `epoch` and `step`, from 0. With `seed` they fix every later random number.
+
+    `losses` and `norms` are the epoch's so far. `validation` is from the best weights so far.
+    """
+
+    seed: int
+    epoch: int = 0
+    step: int = 0
+    losses: list[float] = field(default_factory=list)
+    norms: list[float] = field(default_factory=list)
+    history: list[Epoch] = field(default_factory=list)
+    validation: list[LabelledLogits] = field(default_factory=list)
+
+
+@dataclass
+class State:
+    position: Position
+    network: nn.Module
+    optimiser: torch.optim.Optimizer
+    best_weights: dict[str, Tensor] = field(default_factory=dict)
+
+
+class Checkpoint:
+    """`folder` belongs to one fit, and holds nothing else."""
+
+    def __init__(self, folder: Path) -> None:
+        self._path, self._features = folder / "checkpoint.safetensors", folder / "validation"
+        self._due = 0.0
+
+    def save(self, state: State) -> None:
+        started = time.monotonic()
+        parts = {
+            "now": state.network.state_dict(),
+            "best": state.best_weights,
+            **state.optimiser.state_dict()["state"],
+        }
+        tensors = {f"{part}/{name}": t for part in parts for name, t in parts[part].items()}
+        write_tensors(self._path, tensors, state.position, FORMAT)
+        ended = time.monotonic()
+        self._due = ended + max(MIN_INTERVAL_S, (ended - started) / _MAX_SHARE_OF_TIME)
+
+    def is_due(self) -> bool:
+        return time.monotonic() >= self._due
+
+    def restore(self, state: State) -> bool:
+        """False if there is nothing to go on from."""
+        if not self._path.exists():
+            return False
+        try:
+            state.position = read_tensor_record(self._path, Position, FORMAT, "a checkpoint")
+        except PgcidlError as error:
+            raise PgcidlError(f"{error} Deleting it starts this fold again.") from error
+        parts: dict[str, dict[str, Tensor]] = defaultdict(dict)
+        for key, tensor in load_file(self._path).items():
+            part, _, name = key.partition("/")
+            parts[part][name] = tensor.clone()  # or it would keep the replaced file mapped
+        state.network.load_state_dict(parts.pop("now"))
+        state.best_weights = parts.pop("best", {})
+        moments = {int(index): tensors for index, tensors in parts.items()}
+        state.optimiser.load_state_dict(state.optimiser.state_dict() | {"state": moments})
+        return True
+
+    def features(self, position: Position, slide: int, encode: Callable[[], Tensor]) -> Tensor:
+        """A slide's vectors at the end of this epoch, encoded once: validation can take hours."""
+        path = self._features / f"{position.epoch}-{slide}.safetensors"
+        if not path.exists():
+            write_tensors(path, {"features": encode()}, Position(position.seed), FORMAT)
+        return load_file(path)["features"]
+
+    def drop_features(self) -> None:
+        shutil.rmtree(self._features, ignore_errors=True)

@@ -1,0 +1,109 @@
+"""What training on frozen features and training end to end have in common."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from scipy.special import log_softmax
+from torch import Tensor, nn
+
+from pgcidl._errors import PgcidlError
+from pgcidl.evaluation.calibration import LabelledLogits
+from pgcidl.models.classifier import Classifier
+from pgcidl.models.contract import Bag, LabelledBags, Moment
+from pgcidl.training.feeds import Feed
+from pgcidl.training.history import Epoch
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """A fold's model, and its logits on validation slides from before it learnt from them."""
+
+    classifier: Classifier
+    history: list[Epoch]
+    validation: list[LabelledLogits]
+
+
+class NotFiniteError(PgcidlError):
+    def __init__(self, what: str, slide_ids: Iterable[str]) -> None:
+        self.cause = f"The {what} is not finite on {' and '.join(slide_ids)}."
+        super().__init__(f"{self.cause} Leave that slide out, or try another --seed.")
+
+
+def checked_loss(
+    classifier: Classifier,
+    slide_ids: Sequence[str],
+    bags: Sequence[Bag],
+    labels: Mapping[str, int],
+    moment: Moment,
+) -> Tensor:
+    """One step's loss, or an error that names the slide."""
+    slides = list(zip(slide_ids, bags, strict=True))
+    if broken := [name for name, bag in slides if not bag.features.isfinite().all()]:
+        raise NotFiniteError("loss", broken)
+    wanted = torch.tensor([labels[name] for name in slide_ids], device=classifier.mean.device)
+    loss = classifier.head.loss([classifier.standardised(bag) for bag in bags], wanted, moment)
+    if not loss.isfinite():
+        broken = [name for name, bag in slides if not classifier(bag).logits.isfinite().all()]
+        raise NotFiniteError("loss", broken or slide_ids)
+    return loss
+
+
+def set_rates(optimiser: torch.optim.Optimizer, factor: float) -> None:
+    for group in optimiser.param_groups:
+        group["lr"] = group["peak_lr"] * factor
+
+
+def clip_gradients(groups: Iterable[list[nn.Parameter]], limit: float | None) -> None:
+    if limit is not None:
+        for group in groups:
+            nn.utils.clip_grad_norm_(group, limit)
+
+
+def mean_norm(bag: Bag) -> float:
+    return float(bag.features.detach().norm(dim=1).mean())
+
+
+def labelled_bags(classifier: Classifier, feed: Feed, labels: Mapping[str, int]) -> LabelledBags:
+    for slide_id, label in labels.items():
+        yield classifier.standardised(feed(slide_id)), label
+
+
+@torch.no_grad()
+def labelled_logits(
+    classifier: Classifier, feed: Feed, labels: Mapping[str, int]
+) -> list[LabelledLogits]:
+    classifier.eval()
+    slides = []
+    for slide_id, label in labels.items():
+        logits = classifier(feed(slide_id)).logits
+        if not logits.isfinite().all():
+            raise NotFiniteError("loss", [slide_id])
+        slides.append(LabelledLogits(logits.tolist(), label))
+    return slides
+
+
+def loss_and_accuracy(slides: Sequence[LabelledLogits]) -> tuple[float | None, float | None]:
+    if not slides:
+        return None, None
+    losses = [-log_softmax(slide.logits)[slide.label] for slide in slides]
+    hits = [np.argmax(slide.logits) == slide.label for slide in slides]
+    return float(np.mean(losses)), float(np.mean(hits))
+
+
+def copy_of_weights(module: nn.Module) -> dict[str, Tensor]:
+    return {name: tensor.to("cpu", copy=True) for name, tensor in module.state_dict().items()}
+
+
+@contextmanager
+def seeded(rng: np.random.Generator, device: torch.device) -> Iterator[None]:
+    """Seed PyTorch's random numbers from `rng`, and leave the caller's stream as it was."""
+    seed, gpus = int(rng.integers(2**62)), [device] if device.type == "cuda" else []
+    with torch.random.fork_rng(devices=gpus):
+        torch.default_generator.manual_seed(seed)
+        for gpu in gpus:
+            with torch.cuda.device(gpu):
+                torch.cuda.manual_seed(seed)
+        yield

@@ -1,0 +1,204 @@
+"""Fitting one classifier and its encoder together, on training and validation slides only."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+from torch import nn
+
+from pgcidl._console import Advance, log, progress
+from pgcidl.encoders.encoder import Encoder
+from pgcidl.models.classifier import Classifier
+from pgcidl.models.contract import Bag, Moment
+from pgcidl.passes.sampling import draws_for, sample_rows
+from pgcidl.passes.two_pass import View
+from pgcidl.passes.worker import Worker
+from pgcidl.slides.stream import Tiles
+from pgcidl.training import steps
+from pgcidl.training.checkpoint import Checkpoint, Position, State
+from pgcidl.training.feeds import as_bag
+from pgcidl.training.history import Epoch
+from pgcidl.training.recipes import Tuning
+
+
+@dataclass
+class Tuner:
+    """Call `resume`, then `start_from` if there was nothing to resume and a head is warm, then
+    `fit`. `train` and `val` map slide ids to class indices.
+    """
+
+    classifier: Classifier
+    encoder: Encoder
+    tuning: Tuning
+    slides: Mapping[str, Tiles]
+    train: Mapping[str, int]
+    val: Mapping[str, int]
+    worker: Worker
+    checkpoint: Checkpoint
+    seed: int
+
+    def __post_init__(self) -> None:
+        tuning = self.tuning
+        self.encoder.train_last(tuning.encoder_stages)
+        groups = (
+            (list(self.classifier.parameters()), tuning.head_lr),
+            (self.encoder.trainable(), tuning.encoder_lr),
+        )
+        self._state = State(
+            Position(self.seed),
+            nn.ModuleDict({"head": self.classifier, "encoder": self.encoder}),
+            tuning.method.optimiser([{"params": p, "lr": lr, "peak_lr": lr} for p, lr in groups]),
+        )
+
+    def resume(self) -> bool:
+        if found := self.checkpoint.restore(self._state):
+            at = self._state.position
+            log.info(f"Resuming after {at.epoch} epochs and {at.step} steps.")
+        return found
+
+    def start_from(self, validated: Classifier, frozen: steps.Fitted) -> None:
+        """Go on from `validated`, which never saw `val`. `frozen` is the model to beat."""
+        state = self._state
+        self.classifier.load_state_dict(frozen.classifier.state_dict())
+        state.best_weights = steps.copy_of_weights(state.network)
+        self.classifier.load_state_dict(validated.state_dict())
+        state.position.history, state.position.validation = list(frozen.history), frozen.validation
+
+    def fit(self) -> steps.Fitted:
+        """Leave the classifier and the encoder at the epoch of lowest validation loss."""
+        state, at = self._state, self._state.position
+        self.checkpoint.save(state)
+        with progress("Training end to end", self._tiles_left()) as advance:
+            while at.epoch < self.tuning.epochs:
+                self._train_epoch(advance)
+                self._end_epoch(advance)
+        state.network.load_state_dict(state.best_weights)
+        self.worker.weights_changed()
+        state.network.eval().zero_grad()
+        return steps.Fitted(self.classifier, at.history, at.validation)
+
+    def _plan(self) -> list[list[str]]:
+        slide_ids, labels = list(self.train), list(self.train.values())
+        plan = self.classifier.head.steps(labels, self.tuning.slides_per_step, self._rng())
+        if self.tuning.method.alternates_classes:
+            plan = [plan[n] for n in _classes_in_turn([labels[step[0]] for step in plan])]
+        return [[slide_ids[index] for index in step] for step in plan]
+
+    def _rng(self, *step: int) -> np.random.Generator:
+        at = self._state.position
+        return np.random.default_rng(np.random.SeedSequence(at.seed, spawn_key=(at.epoch, *step)))
+
+    def _tiles_left(self) -> int:
+        at = self._state.position
+        done = sum(len(self.slides[name]) for step in self._plan()[: at.step] for name in step)
+        each_epoch = sum(len(self.slides[name]) for name in (*self.train, *self.val))
+        return (self.tuning.epochs - at.epoch) * each_epoch - done
+
+    def _train_epoch(self, advance: Advance) -> None:
+        state, at, plan, epochs = (
+            self._state,
+            self._state.position,
+            self._plan(),
+            self.tuning.epochs,
+        )
+        self.classifier.train()
+        while at.step < len(plan):
+            moment = Moment(at.epoch, epochs, (at.epoch + at.step / len(plan)) / epochs)
+            self._step(plan[at.step], moment, advance)
+            at.step += 1
+            if self.checkpoint.is_due() or at.step == len(plan):
+                self.checkpoint.save(state)
+
+    def _step(self, slide_ids: Sequence[str], moment: Moment, advance: Advance) -> None:
+        at, optimiser, method = self._state.position, self._state.optimiser, self.tuning.method
+        rng = self._rng(at.step)
+        views = [view_for(self.tuning, int(rng.integers(2**62))) for _ in slide_ids]
+        bags = []
+        for name, view in zip(slide_ids, views, strict=True):
+            tiles = self.slides[name]
+            features = self.worker.encode(self.encoder, tiles, view, advance).requires_grad_()
+            bags.append(as_bag(features, tiles.coords, tiles.side_px))
+        with steps.seeded(rng, self.encoder.device):
+            loss = steps.checked_loss(self.classifier, slide_ids, bags, self.train, moment)
+            loss.backward()
+        for name, view, bag in zip(slide_ids, views, bags, strict=True):
+            self._second_pass(name, view, bag, rng)
+        groups = [*self.classifier.head.clip_groups(), self.encoder.trainable()]
+        if not all(p.grad.isfinite().all() for g in groups for p in g if p.grad is not None):
+            raise steps.NotFiniteError("gradient", slide_ids)
+        steps.clip_gradients(groups, method.max_gradient_norm)
+        steps.set_rates(optimiser, method.schedule(moment))
+        optimiser.step()
+        optimiser.zero_grad()
+        self.worker.weights_changed()
+        at.losses.append(float(loss.detach()))
+        at.norms += map(steps.mean_norm, bags)
+
+    def _second_pass(self, name: str, view: View, bag: Bag, rng: np.random.Generator) -> None:
+        tiles, gradients = self.slides[name], bag.features.grad
+        if gradients is None:
+            return
+        if not gradients.isfinite().all():
+            raise steps.NotFiniteError("gradient", [name])
+        if self.tuning.second_pass == "sampled":
+            rows, gradients = sample_rows(gradients, draws_for(len(tiles)), rng)
+            tiles = tiles[rows]
+        if len(tiles):
+            self.worker.backpropagate(self.encoder, tiles, view, gradients)
+
+    def _end_epoch(self, advance: Advance) -> None:
+        state, at = self._state, self._state.position
+        feed = partial(self._plain_bag, advance)
+        self.classifier.head.end_epoch(
+            steps.labelled_bags(self.classifier, feed, self.val or self.train)
+        )
+        validation = steps.labelled_logits(self.classifier, feed, self.val)
+        loss, accuracy = steps.loss_and_accuracy(validation)
+        lowest, _ = steps.loss_and_accuracy(at.validation)
+        if is_best := loss is None or lowest is None or loss < lowest:
+            state.best_weights, at.validation = steps.copy_of_weights(state.network), validation
+            at.history = [
+                dataclasses.replace(e, kept=False) if e.end_to_end else e for e in at.history
+            ]
+        stage = 1 + max((e.stage for e in at.history if not e.end_to_end), default=0)
+        train_loss, norm = float(np.mean(at.losses)), float(np.mean(at.norms))
+        at.history.append(
+            Epoch(stage, at.epoch + 1, train_loss, loss, accuracy, norm, is_best, True)
+        )
+        _announce(at.history[-1], self.tuning.epochs, lowest)
+        at.epoch, at.step, at.losses, at.norms = at.epoch + 1, 0, [], []
+        self.checkpoint.save(state)
+        self.checkpoint.drop_features()
+
+    def _plain_bag(self, advance: Advance, name: str) -> Bag:
+        """As prediction will see the slide."""
+        tiles, index = self.slides[name], list(self.val or self.train).index(name)
+        encode = partial(self.worker.encode, self.encoder, tiles, advance=advance)
+        features = self.checkpoint.features(self._state.position, index, encode)
+        if not features.isfinite().all():
+            raise steps.NotFiniteError("loss", [name])
+        return as_bag(features.to(self.encoder.device), tiles.coords, tiles.side_px)
+
+
+def view_for(tuning: Tuning, seed: int) -> View:
+    """`tuning.precision` must no longer be auto."""
+    return View(seed, tuning.augment, tuning.method.noisy_layers, tuning.precision == "bfloat16")
+
+
+def _classes_in_turn(labels: Sequence[int]) -> list[int]:
+    """An order that spreads each class evenly. A run of one class would drag all vectors along."""
+    sizes, seen, places = Counter(labels), Counter[int](), []
+    for label in labels:
+        seen[label] += 1
+        places.append((seen[label] - 0.5) / sizes[label])
+    return np.lexsort((labels, places)).tolist()
+
+
+def _announce(epoch: Epoch, epochs: int, lowest: float | None) -> None:
+    validation = "" if epoch.val_loss is None else f", validation loss {epoch.val_loss:.3f}"
+    before = "" if lowest is None else f" (the best before it: {lowest:.3f})"
+    losses = f"training loss {epoch.train_loss:.3f}{validation}{before}"
+    log.info(f"Epoch {epoch.epoch} of {epochs}: {losses}.")
