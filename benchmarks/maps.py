@@ -22,6 +22,7 @@ import pgcidl
 from pgcidl.evaluation import maps
 
 MID, FINAL = "swin-tiny-mid", "swin-tiny"
+MODEL = "pgcidl.models.pgcidl.v1.PgcidlV1."
 GROUPING = "pgcidl.models.pgcidl.anchored_grouping."
 # Each variant's settings, and the private names that it replaces.
 VARIANTS = {
@@ -30,10 +31,11 @@ VARIANTS = {
     "`pgcidl-paper` on `swin-tiny`": ({"model": "pgcidl-paper", "encoder": FINAL}, {}),
     "`abmil` on `swin-tiny`": ({"model": "abmil", "encoder": FINAL}, {}),
     "No early stages (`swin-tiny`)": ({"encoder": FINAL}, {}),
+    "No whitening": ({}, {MODEL + "prepare": lambda *_: None}),
     "No smoothing": ({"model_options": {"smoothing": "off"}}, {}),
     "No choice (always smoothed)": ({"model_options": {"smoothing": "on"}}, {}),
     "No penalty": ({"model_options": {"penalty": 0}}, {}),
-    "No ungrouped loss": ({}, {"pgcidl.models.pgcidl.v1.PgcidlV1._ungrouped_loss": lambda *_: 0}),
+    "No ungrouped loss": ({}, {MODEL + "_ungrouped_loss": lambda *_: 0}),
     "No floor": ({}, {GROUPING + "TUMOUR_FLOOR": 0.0}),
     "No 2-means": ({}, {GROUPING + "anchored_two_means": lambda _: -math.inf}),
     "No crowd rule": ({}, {GROUPING + "crowd_floor": lambda _: math.inf}),

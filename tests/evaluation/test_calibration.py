@@ -24,9 +24,15 @@ def test_a_few_slides_that_are_all_right_do_not_give_certainty():
 
 
 def test_huge_logits_on_some_slides_do_not_make_the_others_unsure():
-    normal, tumour = LabelledLogits([0.0, -2.0], 0), LabelledLogits([0.0, 200.0], 1)
+    normal, tumour = LabelledLogits([0.0, -3.0], 0), LabelledLogits([0.0, 200.0], 1)
     calibration = Calibration([normal, tumour] * 4, 0.2)
     assert calibration.probabilities(np.array(normal.logits))[0] == pytest.approx(0.9, abs=1e-3)
+
+
+def test_one_slide_that_is_barely_right_does_not_make_all_others_certain():
+    margins = [0.02, *np.linspace(1, 3, 15)]
+    calibration = Calibration([LabelledLogits([margin, 0.0], 0) for margin in margins], 0.1)
+    assert calibration.probabilities(np.array([0.3, 0.0]))[0] < 0.75
 
 
 @pytest.mark.parametrize(("count", "classes"), [(9, 2), (16, 2), (40, 3), (100, 5)])

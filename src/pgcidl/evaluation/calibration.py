@@ -11,6 +11,7 @@ from scipy.special import softmax
 from pgcidl.evaluation.metrics import Values
 
 _TEMPERATURES = np.geomspace(1 / 150, 150, 1001)
+_COST_OF_SHARPENING = 0.1  # in squared error, for a temperature of 1/e
 _ROUNDING = 1e-9  # so that 10 × 0.1 counts as one whole slide
 
 
@@ -41,7 +42,9 @@ class Calibration:
         targets[range(count), [slide.label for slide in self.slides]] = (count + 1) / (count + 2)
         # Squared error, because under the log loss a few huge logits would flatten all others.
         errors = [np.square(softmax(logits / t, axis=1) - targets).sum() for t in _TEMPERATURES]
-        return float(_TEMPERATURES[np.argmin(errors)])
+        # One slide near the boundary would otherwise turn the softmax into a step.
+        costs = _COST_OF_SHARPENING * np.log(_TEMPERATURES).clip(max=0) ** 2
+        return float(_TEMPERATURES[np.argmin(errors + costs)])
 
     def probabilities(self, logits: Values) -> Values:
         return softmax(logits / self.temperature)

@@ -109,6 +109,9 @@ class SlideModel(nn.Module, ABC):
     @abstractmethod
     def recipe(cls) -> Recipe: ...
 
+    def prepare(self, training: LabelledBags) -> None:
+        """Called once before the first step on frozen features."""
+
     def steps(self, labels: Sequence[int], size: int, rng: np.random.Generator) -> list[list[int]]:
         """One epoch: for each optimiser step, which training slides it takes, `size` at most."""
         count = math.ceil(len(labels) / size)

@@ -31,6 +31,7 @@ class Trainer:
     def fit(self) -> list[Epoch]:
         """Leave the classifier at the epoch of lowest validation loss."""
         self.classifier.fit_standardisation(map(self.feed, self.train))
+        self.classifier.head.prepare(steps.labelled_bags(self.classifier, self.feed, self.train))
         history = self._fit_stage(1)
         while self.classifier.head.begin_next_stage(
             steps.labelled_bags(self.classifier, self.feed, self.train),

@@ -3,6 +3,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.linalg import fractional_matrix_power
 from scipy.spatial.distance import cdist
 from scipy.special import logsumexp
 
@@ -70,6 +71,17 @@ def test_gradients_equal_finite_differences():
         return model.loss([Bag(z, cells)], torch.tensor([1]), Moment(0, 1, 0))
 
     assert torch.autograd.gradcheck(loss, (z.double().requires_grad_(), *model.parameters()))
+
+
+@pytest.mark.parametrize("tiles", [1, 3, 60])
+@torch.no_grad()
+def test_evidence_is_measured_after_whitening_by_the_training_tiles(tiles):
+    model, z = head(smoothing="off"), torch.randn(2 * tiles, 8) @ torch.randn(8, 8)
+    model.prepare([(Bag(z[:tiles]), 0), (Bag(z[tiles:]), 1)])
+    moment = np.einsum("ni,nj->ij", z.double(), z.double()) / len(z)
+    whitened = z.numpy() @ fractional_matrix_power(np.eye(8) + moment / 2, -0.5).real
+    wanted = whitened @ model.classifier.weight.numpy().T
+    np.testing.assert_allclose(model(z).evidence.values, wanted, atol=1e-4)
 
 
 @given(seed=st.integers(0, 10**6))

@@ -24,9 +24,10 @@ from pgcidl.models.options import require
 from pgcidl.models.pgcidl import anchored_grouping, smoothing_choice
 from pgcidl.models.pgcidl.grouping import group_sums
 from pgcidl.models.pgcidl.smoothing import Smoother
+from pgcidl.models.pgcidl.whitening import partial_whitening
 
 _BIAS_GAIN = 10  # Adam moves all parameters alike, and a bias has much further to go than a weight
-_SAMPLED_TILES = 2000  # of each slide, for the range of normal tissue
+_SAMPLED_TILES = 2000  # of each slide, for the whitening and the range of normal tissue
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,7 @@ class PgcidlV1(SlideModel):
         "“microenvironment” is tissue whose score is raised but falls short. The model learnt "
         "this from slide labels alone: it marks whatever tells the classes apart."
     )
+    whitening: Tensor
     centre: Tensor
     spread: Tensor
     smooths: Tensor
@@ -88,6 +90,7 @@ class PgcidlV1(SlideModel):
         self.bias = nn.Parameter(torch.zeros(len(lesions)))
         self.ungrouped_bias = nn.Parameter(torch.zeros(len(lesions)))
         self.register_buffer("lesion_classes", torch.tensor(lesions), persistent=False)
+        self.register_buffer("whitening", torch.eye(task.in_features))
         self.register_buffer("centre", torch.zeros(len(lesions)))
         self.register_buffer("spread", torch.ones(len(lesions)))
         self.register_buffer("smooths", torch.tensor(options.smoothing != "off"))
@@ -99,7 +102,7 @@ class PgcidlV1(SlideModel):
         features = features.to(torch.promote_types(features.dtype, torch.float32))
         smoother = Smoother(cells, features.dtype) if self.smooths and cells is not None else None
         with torch.autocast(features.device.type, enabled=False):
-            values = features @ self.classifier.weight.T
+            values = features @ (self.classifier.weight @ self.whitening).T
             values = smoother(values) if smoother else values
             scores = (values - self.centre) / self.spread
             evidence = Evidence(values, scores, _BIAS_GAIN * self.bias, smoother is not None)
@@ -145,6 +148,10 @@ class PgcidlV1(SlideModel):
         """(..., K) -> (..., C)."""
         filled = self.centre.new_zeros(*by_lesion.shape[:-1], self.task.classes) + normal
         return filled.index_copy(-1, self.lesion_classes, by_lesion.to(filled.dtype))
+
+    @torch.no_grad()
+    def prepare(self, training: LabelledBags) -> None:
+        self.whitening.copy_(partial_whitening(_thinned(bag.features) for bag, _ in training))
 
     def loss(self, bags: Sequence[Bag], labels: Tensor, moment: Moment) -> Tensor:
         """The cross-entropy, and each class against the rest with every tile as its own group.
