@@ -8,7 +8,7 @@ import math
 import torch
 from torch import Tensor
 
-TUMOUR_FLOOR = 2.8  # about 1 normal tile in 400 scores higher
+TUMOUR_FLOOR = 3.0  # about 1 normal tile in 700 scores higher
 RAISED = 1.28  # 1 in 10
 FALSE_SHARE = 0.35
 _TAIL_QUANTILE, _TAIL_DEVIATIONS = 0.99, 2.326
