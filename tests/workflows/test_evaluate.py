@@ -69,6 +69,7 @@ def test_maps_are_scored_against_outlines_which_are_then_drawn(trained, cohort, 
     assert result.metrics["n_without_lesion"] == 2
     assert result.metrics["tumour_on_normal"]["value"] == 0
     assert "Maps against outlines" in result.report.read_text()
+    assert "<b>0.000</b></td><td><small>no interval" in result.report.read_text()
     for run, drawn in ((trained, False), (out, True)):
         with Image.open(run / "slides" / "s17" / "overview.png") as picture:
             assert (np.asarray(picture)[..., :3] == (255, 230, 0)).all(2).any() == drawn
