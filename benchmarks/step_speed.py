@@ -20,7 +20,7 @@ from pgcidl.models.contract import Moment, Task
 from pgcidl.models.registry import build_model
 from pgcidl.slides.grid import tile_slide
 from pgcidl.slides.reader import SlideReader
-from pgcidl.slides.stream import Tiles, tile_batches
+from pgcidl.slides.stream import tile_batches
 from pgcidl.training.checkpoint import Checkpoint
 from pgcidl.training.recipes import default_tuning
 from pgcidl.training.tuner import Tuner
@@ -58,7 +58,7 @@ def main() -> None:
     args = parser.parse_args()
     spec = find_encoder(args.encoder)
     with SlideReader(args.slide) as reader:
-        tiles = Tiles.of(tile_slide(reader, reader.stated_mpp[0], spec.tiling))[: args.tiles]
+        tiles = tile_slide(reader, reader.stated_mpp[0], spec.tiling).tiles[: args.tiles]
     with running_on(args.device, None, None) as runtime, tempfile.TemporaryDirectory() as folder:
         encoder = load_pretrained(spec, spec.tiling.tile_px).to(runtime.device)
         for warm_up in jobs_for(encoder, tiles[:32], runtime, Path(folder))[0].values():

@@ -11,8 +11,10 @@ import torch
 from PIL import Image
 from torch import nn
 
+from pgcidl._console import Warnings
 from pgcidl._units import Tiling
 from pgcidl.encoders.spec import EncoderSpec
+from pgcidl.workflows._gathering import Given, table_of
 
 GLASS, STROMA, LESION = (244, 244, 244), (230, 160, 200), (110, 50, 140)
 SIDE = 32
@@ -96,6 +98,13 @@ def write_table(path, rows):
         writer.writeheader()
         writer.writerows(rows)
     return path
+
+
+def read_rows(*tables, warnings=None, need_labels=True, **columns):
+    warnings = Warnings() if warnings is None else warnings
+    table = table_of(Given(labels=tables, **columns), warnings, need_labels=need_labels)
+    warnings.stop_on_faults()
+    return table.rows
 
 
 def rows_of(path):

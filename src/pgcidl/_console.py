@@ -2,26 +2,48 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
+from pgcidl._errors import PgcidlError
+from pgcidl._names import some_of
+
 log = logging.getLogger("pgcidl")
 Advance = Callable[[float], None]
 
+_MAX_FAULTS = 50
 _LOG_FILE_INTERVAL_S = 15
 _RATE_WINDOW_S = 3600  # one end-to-end step can take minutes
 
 
 class Warnings(list[str]):
-    """Warnings shown as they arise, and kept for `run.json` and the report."""
+    """Warnings shown as they arise, and kept for `run.json` and the report.
+
+    Faults will stop the command, but only once the other checks have had their turn.
+    """
 
     def __init__(self, earlier: Iterable[str] = (), *, shown: bool = True) -> None:
         super().__init__(earlier)
         self.shown = shown
+        self.faults: dict[str, None] = {}
+
+    def fault(self, message: str) -> None:
+        self.faults[message] = None
+
+    @contextmanager
+    def noting_fault(self) -> Iterator[None]:
+        try:
+            yield
+        except PgcidlError as error:
+            self.fault(str(error))
+
+    def stop_on_faults(self) -> None:
+        if self.faults:
+            raise PgcidlError(some_of(self.faults, _MAX_FAULTS, separator="\n"))
 
     def add(self, message: str) -> None:
         if message not in self:
@@ -36,6 +58,13 @@ def duration(seconds: float) -> str:
         if seconds >= 2 * length:
             return f"{seconds / length:.0f} {unit}"
     return f"{max(2, seconds):.0f} seconds"
+
+
+def interval_text(ci: Sequence[float] | None) -> str:
+    """Resampling cases that are all alike gives a width of 0, which is no certainty."""
+    if not ci:
+        return ""
+    return "no interval: all cases alike" if ci[0] == ci[1] else f"{ci[0]:.3f} to {ci[1]:.3f}"
 
 
 @contextmanager

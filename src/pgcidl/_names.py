@@ -6,12 +6,21 @@ from collections.abc import Iterable
 from urllib.parse import unquote
 
 FEATURE_SUFFIX = ".h5"
+FEATURE_SUFFIXES = (FEATURE_SUFFIX, ".hdf5", ".pt", ".pth")
+DICOM_SUFFIX = ".dcm"
+IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp")
+TIFF_SUFFIXES = (
+    *(".ome.tiff", ".ome.tif", ".ome.btf", ".ome.tf8"),
+    *(".tiff", ".tif", ".btf", ".tf8", ".svs", ".qptiff"),
+)
+TILE_SUFFIXES = (*IMAGE_SUFFIXES, ".tif", ".tiff")
 READABLE_SUFFIXES = (
-    *(".ome.tiff", ".ome.tif", ".tiff", ".tif", ".btf", ".tf8"),
-    *(".svs", ".ndpi", ".mrxs", ".scn", ".bif", ".czi", ".svslide", ".avs"),
+    *TIFF_SUFFIXES,
+    *(".ndpi", ".mrxs", ".scn", ".bif", ".czi", ".svslide", ".avs", ".vms", ".vmu", DICOM_SUFFIX),
+    *IMAGE_SUFFIXES,
 )
 # Slides that get a row which says so, where other files are passed over as clutter.
-UNSUPPORTED_SUFFIXES = (".dcm", ".vms", ".vmu", ".vsi", ".isyntax", ".qptiff", ".kfb", ".sdpc")
+UNSUPPORTED_SUFFIXES = (".vsi", ".isyntax", ".i2syntax", ".kfb", ".sdpc", ".nd2", ".lif", ".jp2")
 SLIDE_SUFFIXES = READABLE_SUFFIXES + UNSUPPORTED_SUFFIXES
 
 _UNSAFE_IN_A_FILE_NAME = re.compile(r'[\x00-\x1f/\\:*?"<>|%]|^\.|[. ]$')
@@ -19,14 +28,14 @@ _UNSAFE_IN_A_FILE_NAME = re.compile(r'[\x00-\x1f/\\:*?"<>|%]|^\.|[. ]$')
 
 def without_suffix(name: str) -> str:
     """Drop a known extension only: ids such as TCGA's have dots of their own."""
-    for suffix in (*SLIDE_SUFFIXES, FEATURE_SUFFIX):
+    for suffix in (*SLIDE_SUFFIXES, *FEATURE_SUFFIXES):
         if name.lower().endswith(suffix) and len(name) > len(suffix):
             return name[: -len(suffix)]
     return name
 
 
 def is_feature_file(name: str) -> bool:
-    return name.lower().endswith(FEATURE_SUFFIX)
+    return name.lower().endswith(FEATURE_SUFFIXES)
 
 
 def slide_id_of(file_name: str) -> str:

@@ -18,6 +18,10 @@ def write_json(path: Path, content: dict[str, Any], version: int) -> None:
     write_text(path, json.dumps({"format": version, **content}, indent=2, allow_nan=False) + "\n")
 
 
+def as_record(content: Any, kind: type[T]) -> T:
+    return _adapter(kind).validate_python(content)
+
+
 def parse_record(text: str | bytes, kind: type[T], version: int, source: Path) -> T:
     """Read JSON into the dataclass `kind`, refusing a format newer than `version`."""
     try:
@@ -27,7 +31,7 @@ def parse_record(text: str | bytes, kind: type[T], version: int, source: Path) -
                 f"{source} has format {content['format']}, and this pgcidl reads up to {version}. "
                 "Upgrade pgcidl."
             )
-        return _adapter(kind).validate_python(content)
+        return as_record(content, kind)
     except (ValueError, KeyError, TypeError, ValidationError) as error:
         raise PgcidlError(
             f"{source} is damaged or was not written by pgcidl. Restore it, or make it again."

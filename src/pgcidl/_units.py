@@ -9,31 +9,41 @@ TilePx = NewType("TilePx", int)
 
 # From beyond a 100× oil objective to below a 1× one. A stated scale outside is not a scanner's.
 MIN_MPP, MAX_MPP = 0.05, 16.0
+MAX_TILES = 4_000_000  # of one slide's grid, folder or feature file
 
 
 @dataclass(frozen=True)
 class Tiling:
-    """A tile's side on the glass, and after resizing for the encoder."""
+    """A tile's side on the glass, and after resizing for the encoder.
 
-    tile_um: Microns
+    Tile images may have no `tile_um`. `keep_ink` turns off the search for pen marks.
+    """
+
+    tile_um: Microns | None
     tile_px: TilePx
-
-    @property
-    def mpp(self) -> float:
-        return self.tile_um / self.tile_px
+    keep_ink: bool = False
 
     def __str__(self) -> str:
-        return f"{self.tile_um:g} µm at {self.tile_px} px ({self.mpp:.3g} µm/px)"
+        if self.tile_um is None:
+            return f"unstated size at {self.tile_px} px" if self.tile_px else "another tool"
+        return f"{self.tile_um:g} µm at {self.tile_px} px ({self.tile_um / self.tile_px:.3g} µm/px)"
+
+
+OTHER_TOOLS_TILING = Tiling(None, TilePx(0))
 
 
 @dataclass(frozen=True)
 class Geometry:
-    """One slide's level 0: its size, its scale, and the side of a tile in it."""
+    """One slide's level 0: its size, its scale, and the side of a tile in it.
+
+    Other tools' features may lack the scale, or be `in_microns` until it is known.
+    """
 
     width_px: SlidePx
     height_px: SlidePx
-    mpp: float
+    mpp: float | None
     side_px: SlidePx
+    in_microns: bool = False
 
     @property
     def grid_shape(self) -> tuple[int, int]:
@@ -41,5 +51,5 @@ class Geometry:
         return self.height_px // self.side_px, self.width_px // self.side_px
 
     @property
-    def tile_area_mm2(self) -> float:
-        return (self.side_px * self.mpp / 1000) ** 2
+    def tile_area_mm2(self) -> float | None:
+        return self.mpp and (self.side_px * self.mpp / 1000) ** 2

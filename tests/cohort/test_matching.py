@@ -4,7 +4,8 @@ from pgcidl import PgcidlError
 from pgcidl._console import Warnings
 from pgcidl.cohort.files import find_files
 from pgcidl.cohort.matching import match_files
-from pgcidl.cohort.table import Row, Table
+from pgcidl.cohort.rows import Row
+from pgcidl.cohort.table import Table
 
 
 @pytest.fixture
@@ -16,6 +17,7 @@ def match(tmp_path):
         warnings = Warnings()
         table = Table(tmp_path / "labels.csv", rows) if rows else None
         pairs = match_files(find_files([tmp_path], warnings), table, warnings)
+        warnings.stop_on_faults()
         found = {path.relative_to(tmp_path).as_posix(): (r.slide_id, r.label) for path, r in pairs}
         return found, warnings
 

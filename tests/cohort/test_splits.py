@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from pgcidl import PgcidlError
 from pgcidl._console import Warnings
+from pgcidl.cohort.rows import Row
 from pgcidl.cohort.splits import make_folds
-from pgcidl.cohort.table import Row
 
 
 def table(count, **columns):

@@ -3,12 +3,12 @@ import contextlib
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import shared_file
+from support import read_rows, shared_file
 
 from pgcidl import PgcidlError
 from pgcidl._console import Warnings
 from pgcidl.cohort import sheet
-from pgcidl.cohort.table import Row, read_table
+from pgcidl.cohort.rows import Row
 
 CLEAN = "slide_id,label,patient_id,mpp\na,normal,p1,0.5\nb,tumour,p2,\n"
 ROWS = [Row("a", "normal", "p1", mpp=0.5), Row("b", "tumour", "p2")]
@@ -20,7 +20,7 @@ def read(tmp_path_factory):
 
     def rows(content, warnings=None):
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return read_table(path, Warnings() if warnings is None else warnings, need_labels=True).rows
+        return read_rows(path, warnings=warnings)
 
     return rows
 
@@ -110,5 +110,5 @@ def test_any_text_gives_usable_rows_or_a_clear_error(read, body):
 def test_a_real_table_of_another_tool():
     path = shared_file("tables/tumor_vs_normal_dummy_clean.csv")
     wanted = [tuple(line.split(",")) for line in path.read_text().splitlines()[1:]]
-    rows = read_table(path, Warnings(), need_labels=True).rows
+    rows = read_rows(path)
     assert [(row.patient_id, row.slide_id, row.label) for row in rows] == wanted

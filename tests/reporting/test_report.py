@@ -16,7 +16,9 @@ def test_the_report_is_one_file_with_every_part(trained):
     for part in ("ROC curves", "Confusion matrix", "Learning curves", "not for diagnosis"):
         assert part in page
     low, high = json_of(trained / "metrics.json")["accuracy"]["ci"]
-    assert f"{low:.3f} to {high:.3f}" in page
+    assert low == high == 1
+    assert "no interval: all cases alike" in page
+    assert "1.000 to 1.000" not in page
     assert page.count("data:image/jpeg") == 4
     assert all(
         link.startswith(("data:", "#")) for link in re.findall(r'(?:src|href)="(.*?)"', page)

@@ -7,7 +7,7 @@ from pgcidl._errors import SlideError
 from pgcidl._units import Tiling
 from pgcidl.slides.grid import tile_slide
 from pgcidl.slides.reader import SlideReader
-from pgcidl.slides.stream import Tiles, tile_batches
+from pgcidl.slides.stream import tile_batches
 
 TILING = Tiling(float(SIDE), SIDE)
 TISSUE = [[x * SIDE, y * SIDE] for y in range(1, 7) for x in range(1, 9)]
@@ -19,7 +19,7 @@ def tiled(path, mpp=1.0, tiling=TILING):
 
 
 def pixels(slide, batch_size=7, workers=2):
-    return np.concatenate(list(tile_batches(Tiles.of(slide), batch_size, workers)))
+    return np.concatenate(list(tile_batches(slide.tiles, batch_size, workers)))
 
 
 @pytest.mark.parametrize(("batch_size", "workers"), [(1, 1), (7, 3), (100, 2)])

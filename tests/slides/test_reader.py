@@ -30,7 +30,7 @@ def test_an_overview_of_a_slide_without_a_pyramid_is_read_in_blocks(tmp_path, re
 
 def test_a_level_a_little_coarser_than_asked_for_still_serves(tmp_path, regions_read):
     with SlideReader(write_slide(tmp_path / "a.tiff", scene())) as reader:
-        reader._factors = (1.0, 4.004)
+        reader._pyramid.factors = (1.0, 4.004)
         reader.read((0, 0, 128, 128), (32, 32))
         reader.read((0, 0, 96, 96), (32, 32))
     assert [level for level, _ in regions_read] == [1, 0]
@@ -44,7 +44,7 @@ def test_unscanned_areas_are_white_and_not_black(tmp_path):
 @pytest.mark.parametrize(
     ("name", "message"),
     [
-        ("junk.svs", "cut off, damaged"),
+        ("junk.svs", "cut off, damaged, or not a slide"),
         ("alone.mrxs", "needs its data folder, alone"),
         ("other.vsi", "does not read .vsi slides"),
     ],

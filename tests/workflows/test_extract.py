@@ -52,7 +52,7 @@ def test_unfit_feature_files_fail_one_by_one(trained, cohort, features, tmp_path
     pgcidl.predict(trained, folder, tmp_path / "out", maps="none")
     assert {r["slide_id"]: r["status"] for r in rows_of(tmp_path / "out" / "predictions.csv")} == {
         "cut": "unreadable",
-        "foreign": "unsupported",
+        "foreign": "other_features",
         "good": "ok",
         "nan": "bad_features",
         "s16": "other_features",

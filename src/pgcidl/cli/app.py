@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Annotated, NoReturn
 
 import typer
+from rich.filesize import decimal
 
 import pgcidl
 from pgcidl._errors import LeaderError, PgcidlError
@@ -59,10 +60,18 @@ def inspect(
     inputs: options.Inputs,
     labels: options.OptionalLabels = None,
     as_json: options.Json = False,
+    preview: options.Preview = None,
     encoder: options.Encoder = None,
     tile_um: options.TileUm = None,
     tile_px: options.TilePx = None,
+    keep_ink: options.KeepInk = None,
     slide_mpp: options.SlideMpp = None,
+    masks: options.Masks = None,
+    slide_column: options.SlideColumn = None,
+    label_column: options.LabelColumn = None,
+    patient_column: options.PatientColumn = None,
+    site_column: options.SiteColumn = None,
+    tile_folders: options.TileFolders = None,
     workers: options.Workers = None,
     config: options.Config = None,
 ) -> None:
@@ -72,6 +81,8 @@ def inspect(
         print(json.dumps(inspection, indent=2))
     else:
         print_inspection(inspection)
+    if not inspection["usable"]:
+        raise typer.Exit(_NOTHING_DONE)
     if any(slide["status"] != "ok" for slide in inspection["slides"]):
         raise typer.Exit(_SOME_FAILED)
 
@@ -84,7 +95,14 @@ def extract(
     encoder: options.Encoder = None,
     tile_um: options.TileUm = None,
     tile_px: options.TilePx = None,
+    keep_ink: options.KeepInk = None,
     slide_mpp: options.SlideMpp = None,
+    masks: options.Masks = None,
+    slide_column: options.SlideColumn = None,
+    label_column: options.LabelColumn = None,
+    patient_column: options.PatientColumn = None,
+    site_column: options.SiteColumn = None,
+    tile_folders: options.TileFolders = None,
     device: options.Device = None,
     workers: options.Workers = None,
     cache: options.Cache = None,
@@ -97,8 +115,8 @@ def extract(
 @app.command()
 def train(
     inputs: options.Inputs,
-    labels: options.Labels,
     out: options.Out,
+    labels: options.TrainingLabels = None,
     maps: options.Maps = None,
     model: options.Model = None,
     model_options: options.ModelOptions = None,
@@ -121,14 +139,22 @@ def train(
     encoder: options.Encoder = None,
     tile_um: options.TileUm = None,
     tile_px: options.TilePx = None,
+    keep_ink: options.KeepInk = None,
     slide_mpp: options.SlideMpp = None,
+    masks: options.Masks = None,
+    slide_column: options.SlideColumn = None,
+    label_column: options.LabelColumn = None,
+    patient_column: options.PatientColumn = None,
+    site_column: options.SiteColumn = None,
+    tile_folders: options.TileFolders = None,
     device: options.Device = None,
     workers: options.Workers = None,
     cache: options.Cache = None,
     config: options.Config = None,
 ) -> None:
     """Train on labelled slides; write the model, held-out metrics, maps and a report."""
-    _conclude(pgcidl.train(**merged_settings(locals())))
+    settings = merged_settings(locals())
+    _conclude(pgcidl.train(labels=settings.pop("labels", None), **settings))
 
 
 @app.command()
@@ -142,6 +168,12 @@ def predict(
     sensitivity: options.Sensitivity = None,
     encoder: options.EncoderFolder = None,
     slide_mpp: options.SlideMpp = None,
+    masks: options.Masks = None,
+    slide_column: options.SlideColumn = None,
+    label_column: options.LabelColumn = None,
+    patient_column: options.PatientColumn = None,
+    site_column: options.SiteColumn = None,
+    tile_folders: options.TileFolders = None,
     device: options.Device = None,
     workers: options.Workers = None,
     cache: options.Cache = None,
@@ -157,9 +189,31 @@ def evaluate(
     labels: options.Labels,
     annotations: options.Annotations = None,
     tumour_classes: options.TumourClasses = None,
+    slide_column: options.SlideColumn = None,
+    label_column: options.LabelColumn = None,
+    patient_column: options.PatientColumn = None,
+    site_column: options.SiteColumn = None,
+    tile_folders: options.TileFolders = None,
 ) -> None:
     """Score predictions against a table, and maps against outlines; refresh the report."""
     _conclude(pgcidl.evaluate(**merged_settings(locals())))
+
+
+@app.command()
+def cache(
+    prune: options.Prune = None,
+    keep_days: options.KeepDays = None,
+    keep_gb: options.KeepGb = None,
+    cache: options.Cache = None,
+) -> None:
+    """Show the size of the feature cache, or prune it."""
+    settings = merged_settings(locals())
+    from pgcidl.workflows import cache as workflow
+
+    usage = workflow.cache(**settings)
+    print(f"{usage.folder}: {usage.files:,} feature files, {decimal(usage.size)}")
+    if prune:
+        print(f"Freed {decimal(usage.freed)}.")
 
 
 def _conclude(result: Result) -> None:
@@ -171,7 +225,7 @@ def _conclude(result: Result) -> None:
 
 
 def _stop(number: int, frame: object) -> NoReturn:
-    """A scheduler's SIGTERM. Leaving by an exception removes any half-written file."""
+    """Ctrl-C, or a scheduler's SIGTERM. Leaving by an exception removes any half-written file."""
     if not place().rank:
         print("Stopped. Run the same command again to go on.", file=sys.stderr)
     sys.exit(128 + number)
@@ -183,7 +237,7 @@ def main(arguments: list[str] | None = None) -> None:
     log = logging.getLogger("pgcidl")
     log.handlers, log.propagate = [StderrHandler()], False
     log.setLevel(logging.INFO)
-    handler = signal.signal(signal.SIGTERM, _stop)
+    handlers = {number: signal.signal(number, _stop) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
         app(arguments, prog_name="pgcidl")
     except LeaderError:
@@ -199,4 +253,5 @@ def main(arguments: list[str] | None = None) -> None:
         )
         sys.exit(_NOTHING_DONE)
     finally:
-        signal.signal(signal.SIGTERM, handler)
+        for number, handler in handlers.items():
+            signal.signal(number, handler)

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 _TILES, _TRAINING, _MACHINE = "Tiles and encoder", "Training", "Machine"
-_CONFIDENCE, _TUNING = "Confidence", "End to end"
+_CONFIDENCE, _TUNING, _COLUMNS = "Confidence", "End to end", "Columns"
 
 
 def _option(metavar: str, text: str, panel: str | None = None, *names: str) -> Any:
@@ -18,17 +18,29 @@ def _option(metavar: str, text: str, panel: str | None = None, *names: str) -> A
 
 Inputs = Annotated[
     list[Path],
-    typer.Argument(metavar="INPUT...", help="Slides, or folders of slides or feature files."),
+    typer.Argument(metavar="INPUT...", help="Slides or feature files, or folders of them."),
 ]
 Run = Annotated[
     Path, typer.Argument(metavar="RUN", help="The output of train, or its model folder.")
 ]
 Folder = Annotated[Path, typer.Argument(metavar="DIR", help="The output of train or predict.")]
 Out = Annotated[Path, _option("DIR", "The folder to write to.")]
-Labels = Annotated[Path, _option("TABLE", "A CSV file with slide_id and label columns.")]
-OptionalLabels = Annotated[
-    Path | None, _option("TABLE", "A CSV file with slide_id and any of label, mpp, path and more.")
+_TABLE = "CSV or Excel with slide_id and label; or a split file, or class folders. May be repeated."
+Labels = Annotated[list[Path], _option("TABLE", _TABLE)]
+OptionalLabels = Annotated[list[Path] | None, _option("TABLE", _TABLE)]
+TrainingLabels = Annotated[
+    list[Path] | None, _option("TABLE", f"{_TABLE} Default: each slide's folder.")
 ]
+SlideColumn = Annotated[str | None, _option("NAME", "The table's column of slides.", _COLUMNS)]
+LabelColumn = Annotated[str | None, _option("NAME", "Its column of labels.", _COLUMNS)]
+PatientColumn = Annotated[str | None, _option("NAME", "Its column of patients.", _COLUMNS)]
+SiteColumn = Annotated[str | None, _option("NAME", "Its column of sites.", _COLUMNS)]
+Preview = Annotated[Path | None, _option("FILE.png", "Draw each slide's tiles on a contact sheet.")]
+Prune = Annotated[
+    bool | None, typer.Option("--prune", help="Remove cached features: all, unless some are kept.")
+]
+KeepDays = Annotated[float | None, _option("N", "Keep those used in the last N days.")]
+KeepGb = Annotated[float | None, _option("N", "Keep the last used, up to N GB.")]
 Annotations = Annotated[
     Path | None, _option("DIR", "Outlines to score the maps against: GeoJSON or XML, one a slide.")
 ]
@@ -41,7 +53,9 @@ Config = Annotated[Path | None, _option("FILE", "These options as TOML. Flags wi
 
 Encoder = Annotated[
     str | None,
-    _option("NAME", "swin-tiny-mid (default), swin-tiny, timm:NAME, or an end-to-end run.", _TILES),
+    _option(
+        "NAME", "swin-tiny-mid (default), swin-tiny, timm:NAME, a weights folder or a run.", _TILES
+    ),
 ]
 EncoderFolder = Annotated[
     Path | None, _option("DIR", "A folder with the run's encoder weights, for use offline.", _TILES)
@@ -54,6 +68,16 @@ TilePx = Annotated[
 ]
 SlideMpp = Annotated[
     float | None, _option("MPP", "µm/px for slides that state none, or an impossible one.", _TILES)
+]
+TileFolders = Annotated[
+    bool | None,
+    _option("", "Each folder of images is one slide's tiles.", _TILES, "--tile-folders"),
+]
+Masks = Annotated[
+    Path | None, _option("DIR", "Your own tissue masks or outlines, one a slide.", _TILES)
+]
+KeepInk = Annotated[
+    bool | None, _option("", "Do not look for pen: for blue or green stains.", _TILES, "--keep-ink")
 ]
 
 Model = Annotated[

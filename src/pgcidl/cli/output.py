@@ -6,6 +6,7 @@ from typing import Any
 
 from rich.cells import cell_len, set_cell_size
 
+from pgcidl._console import interval_text
 from pgcidl.workflows._result import Result
 
 _METRICS = {
@@ -34,7 +35,7 @@ def print_result(result: Result) -> None:
             if key not in result.metrics:
                 continue
             value, ci = result.metrics[key]["value"], result.metrics[key]["ci"]
-            interval = f"  ({ci[0]:.3f} to {ci[1]:.3f})" if ci else ""
+            interval = f"  ({interval_text(ci)})" if ci else ""
             print(f"  {name:<18} {'undefined' if value is None else f'{value:.3f}'}{interval}")
     print((result.report or result.out).absolute())
     if result.failed:

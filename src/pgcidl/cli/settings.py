@@ -29,9 +29,14 @@ def _read_toml(path: Path) -> dict[str, Any]:
     settings = {name.replace("-", "_"): value for name, value in content.items()}
     if len(settings) < len(content):
         raise PgcidlError(f"{path} has a setting twice, with - and with _. Keep one.")
-    for name in ("cache", "labels"):
-        if isinstance(settings.get(name), str):
-            settings[name] = path.parent / Path(settings[name]).expanduser()
+
+    def from_here(value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(from_here, value))
+        return path.parent / Path(value).expanduser() if isinstance(value, str) else value
+
+    for name in settings.keys() & {"cache", "labels", "masks", "preview"}:
+        settings[name] = from_here(settings[name])
     if "encoder" in settings and (beside := path.parent / str(settings["encoder"])).exists():
         settings["encoder"] = str(beside)
     return settings

@@ -1,4 +1,4 @@
-"""From the paths that a user names to slide files or feature files."""
+"""From the paths that a user names to slides, tile folders or feature files."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -6,49 +6,102 @@ from pathlib import Path
 
 from pgcidl._console import Warnings
 from pgcidl._errors import PgcidlError
-from pgcidl._names import READABLE_SUFFIXES, SLIDE_SUFFIXES, is_feature_file
+from pgcidl._names import (
+    FEATURE_SUFFIXES,
+    IMAGE_SUFFIXES,
+    READABLE_SUFFIXES,
+    SLIDE_SUFFIXES,
+    TILE_SUFFIXES,
+    is_feature_file,
+    slide_id_of,
+    without_suffix,
+)
+
+# CLAM and TRIDENT keep coordinates alone, or one vector a slide, in such folders.
+_NOT_BAGS = ("patches", "slide_features_")
 
 
-def find_files(inputs: Sequence[Path], warnings: Warnings, skip: Path | None = None) -> list[Path]:
-    """All slides, or else all feature files, sorted. Folders inside `skip` are not searched."""
+def find_files(
+    inputs: Sequence[Path],
+    warnings: Warnings,
+    skip: Sequence[Path] = (),
+    *,
+    tile_folders: bool = False,
+) -> list[Path]:
+    """Sorted. Folders in `skip` are not searched, nor are the outputs of earlier runs."""
     found: dict[Path, Path] = {}
     visited: set[Path] = set()
     for given in inputs:
         if not given.exists():
             raise PgcidlError(f"{given} does not exist. Check the path.")
-        for path in _search(given, skip, visited, warnings) if given.is_dir() else [given]:
+        given = given.resolve() if given.name in ("", "..") else given
+        folders = _search(given, skip, visited, warnings) if given.is_dir() else []
+        if tile_folders:
+            paths = [f for f, names in folders if any(_ends(n, TILE_SUFFIXES) for n in names)]
+        else:
+            paths = _slides_and_bags(given, list(folders)) if given.is_dir() else [given]
+        for path in paths:
             # A link keeps its own name, which may be the one that the table uses.
             found.setdefault(path.parent.resolve() / path.name, path)
-    paths = sorted(found.values())
-    if not paths:
+    where = ", ".join(map(str, inputs))
+    if not found and tile_folders:
         raise PgcidlError(
-            f"There are no slides or feature files in {', '.join(map(str, inputs))}. "
-            f"Slides end in {', '.join(READABLE_SUFFIXES)}, and feature files in .h5."
+            f"There is no folder of tile images in {where}. Leave out --tile-folders."
         )
-    slides = [path for path in paths if not is_feature_file(path.name)]
-    if slides and len(slides) < len(paths):
-        warnings.add(
-            f"The input has both slides and .h5 files. The {len(paths) - len(slides)} .h5 files "
-            "are left out; to use them, name their folder alone."
+    if not found:
+        raise PgcidlError(
+            f"There are no slides or feature files in {where}. Slides end in "
+            f"{', '.join(READABLE_SUFFIXES)}, and feature files in {', '.join(FEATURE_SUFFIXES)}."
         )
-    return slides or paths
+    return sorted(found.values())
+
+
+def _slides_and_bags(root: Path, folders: list[tuple[Path, list[str]]]) -> list[Path]:
+    """Without what other tools write beside their features: pictures, and the same as tensors."""
+    paths: list[Path] = []
+    for folder, names in folders:
+        wanted: tuple[str, ...] = SLIDE_SUFFIXES
+        if any(_ends(name, (".vms", ".vmu")) for name in names):  # their pixels are JPEG files
+            wanted = tuple(set(wanted) - set(IMAGE_SUFFIXES))
+        if folder == root or not (
+            folder.name == _NOT_BAGS[0] or folder.name.startswith(_NOT_BAGS[1])
+        ):
+            wanted += FEATURE_SUFFIXES
+        paths += [folder / name for name in names if _ends(name, wanted)]
+    bags = {slide_id_of(path.name) for path in paths if is_feature_file(path.name)}
+    hdf5 = {slide_id_of(path.name) for path in paths if _ends(path.name, (".h5",))}
+    return [
+        path
+        for path in paths
+        if not (_ends(path.name, IMAGE_SUFFIXES) and without_suffix(path.name) in bags)
+        and not (_ends(path.name, (".pt",)) and slide_id_of(path.name) in hdf5)
+    ]
 
 
 def _search(
-    root: Path, skip: Path | None, visited: set[Path], warnings: Warnings
-) -> Iterator[Path]:
+    root: Path, skip: Sequence[Path], visited: set[Path], warnings: Warnings
+) -> Iterator[tuple[Path, list[str]]]:
     def report(error: OSError) -> None:
         warnings.add(f"The folder {error.filename} cannot be searched ({error.strerror}).")
 
-    skipped = skip.resolve() if skip else None
+    skipped = {path.resolve() for path in skip}
     for name, subfolders, files in os.walk(root, onerror=report, followlinks=True):
         folder = Path(name)
-        if folder.resolve() in visited or (folder != root and folder.resolve() == skipped):
+        is_ours = folder.resolve() in skipped or _is_output(folder, files)
+        if folder.resolve() in visited or (folder != root and is_ours):
             subfolders.clear()
             continue
         visited.add(folder.resolve())
-        subfolders[:] = sorted(sub for sub in subfolders if not sub.startswith("."))
-        for file in files:
-            wanted = file.lower().endswith(SLIDE_SUFFIXES) or is_feature_file(file)
-            if wanted and not file.startswith("."):
-                yield folder / file
+        mirax = {without_suffix(file) for file in files if _ends(file, (".mrxs",))}
+        subfolders[:] = sorted(
+            s for s in subfolders if not s.startswith((".", "@")) and s not in mirax
+        )
+        yield folder, [file for file in files if not file.startswith(".")]
+
+
+def _is_output(folder: Path, files: list[str]) -> bool:
+    return "run.json" in files and any((folder / "slides").glob("*/thumbnail.jpg"))
+
+
+def _ends(name: str, suffixes: tuple[str, ...]) -> bool:
+    return name.lower().endswith(suffixes)

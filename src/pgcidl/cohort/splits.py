@@ -9,7 +9,7 @@ import numpy as np
 from pgcidl._console import Warnings
 from pgcidl._errors import PgcidlError
 from pgcidl._names import some_of
-from pgcidl.cohort.table import Row
+from pgcidl.cohort.rows import Row
 
 _PARTS = 5  # a validation set, and the test set of a single split, is one part in this many
 

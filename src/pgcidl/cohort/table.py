@@ -1,115 +1,136 @@
-"""The label table: one checked row per slide."""
+"""The label table: one checked row per slide, joined from one file or several."""
 
-import re
+import dataclasses
 from collections import Counter, defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from pgcidl._console import Warnings
 from pgcidl._errors import PgcidlError
-from pgcidl._names import some_of, spelling_key, without_suffix
-from pgcidl._units import MAX_MPP, MIN_MPP
-from pgcidl.cohort.sheet import read_sheet
+from pgcidl._names import some_of, spelling_key
+from pgcidl.cohort.columns import OPTIONS, SPELLINGS, Chosen
+from pgcidl.cohort.rows import Row, parse_row
+from pgcidl.cohort.sheet import Sheet
 
-_SPLITS = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validation"), "val"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
-_CONTROL = re.compile(r"[\x00-\x08\x0e-\x1f\u200b]")
 _NAMED_COLUMNS = ("label", "patient_id", "site")
 
 
 @dataclass(frozen=True)
-class Row:
-    """A text that the table does not give is empty."""
-
-    slide_id: str
-    label: str = ""
-    patient_id: str = ""
-    site: str = ""
-    path: str = ""
-    mpp: float | None = None
-    split: str = ""
-    fold: str = ""
-    line: int = field(default=0, compare=False)
-
-
-@dataclass(frozen=True)
 class Table:
+    """Paths in the rows are relative to the folder of `path`."""
+
     path: Path
     rows: list[Row]
 
 
-def read_table(path: Path, warnings: Warnings, *, need_labels: bool) -> Table:
-    sheet = list(read_sheet(path, ("slide_id", "label") if need_labels else ("slide_id",)))
-    if not sheet:
-        raise PgcidlError(f"{path.name} has a header but no rows. Add a row for each slide.")
+def make_table(
+    sheets: Sequence[Sheet], chosen: Chosen, warnings: Warnings, *, need_labels: bool
+) -> Table:
+    """Sheets are joined by slide or, where one lists no slides, by patient.
+
+    A row that cannot be used becomes one of the `warnings`' faults.
+    """
+    _check_columns(sheets, {"slide_id", *chosen, *["label"] * need_labels}, chosen)
     spellings = {
-        column: _one_spelling(column, (cells.get(column, "") for _, cells in sheet), warnings)
+        column: _one_spelling(
+            column, (cells.get(column, "") for s in sheets for _, cells in s.records), warnings
+        )
         for column in _NAMED_COLUMNS
     }
-    rows, faults = [], []
-    for line, cells in sheet:
-        cells |= {column: spellings[column][cells.get(column, "")] for column in _NAMED_COLUMNS}
+    joined: dict[str, Row] = {}
+    for sheet in sorted(sheets, key=lambda sheet: not sheet.has("slide_id")):
+        rows = _rows_of(sheet, spellings, warnings)
+        if not sheet.has("slide_id"):
+            rows = _for_each_slide(sheet, rows, joined, warnings)
+        for key, row in rows.items():
+            joined[key] = _merged(joined.get(key, row), row, sheet, warnings)
+    kept = list(joined.values())
+    if any(sheet.is_split_file for sheet in sheets):
+        if unlisted := [row.slide_id for row in kept if not (row.split or row.fold)]:
+            warnings.add(
+                f"Slides that are in no split are left out ({len(unlisted)}): {some_of(unlisted)}."
+            )
+        kept = [row for row in kept if row.split or row.fold]
+    return Table(next((sheet for sheet in sheets if sheet.has("path")), sheets[0]).path, kept)
+
+
+def _check_columns(sheets: Sequence[Sheet], required: set[str], chosen: Chosen) -> None:
+    for sheet in sheets:
+        if not sheet.records:
+            raise PgcidlError(
+                f"{sheet.path.name} has a header but no rows. Add one for each slide."
+            )
+    names = " and ".join(sheet.path.name for sheet in sheets)
+    present = some_of((repr(name) for sheet in sheets for name in sheet.header if name), 20)
+    missing = [
+        f"{names} has no {chosen.get(column, column)} column, only {present or 'splits'}. "
+        f"Choose one with {option}, or give --labels a second table that has it."
+        for column, option in OPTIONS.items()
+        if column in required and not any(sheet.has(column) for sheet in sheets)
+    ]
+    if missing:
+        raise PgcidlError("\n".join(missing))
+
+
+def _rows_of(
+    sheet: Sheet, spellings: dict[str, dict[str, str]], warnings: Warnings
+) -> dict[str, Row]:
+    """By slide, or by patient in a sheet without slides."""
+    rows: dict[str, Row] = {}
+    repeated, faults = [], []
+    for line, cells in sheet.records:
+        spelt = {name: spellings[name][cells[name]] for name in _NAMED_COLUMNS if name in cells}
         try:
-            rows.append(_parse_row(line, cells))
+            row = parse_row(line, cells | spelt)
         except PgcidlError as fault:
-            faults.append(f"\n  line {line}: {fault}")
+            faults.append(f"line {line}: {fault}")
+            continue
+        name = row.slide_id or row.patient_id
+        earlier = rows.setdefault(spelling_key(name), row)
+        if dataclasses.replace(earlier, slide_id=row.slide_id) != row:
+            faults.append(
+                f"{name} is on lines {earlier.line} and {row.line} with different values. Keep one "
+                "row, or give each slide its own slide_id."
+            )
+        elif earlier is not row:
+            repeated.append(name)
     if faults:
-        raise PgcidlError(f"{path.name} cannot be used:{some_of(faults, separator='')}")
-    return Table(path, _without_repeats(path, rows, warnings))
+        listed = some_of((f"\n  {fault}" for fault in faults), 50, separator="")
+        warnings.fault(f"{sheet.path.name} cannot be used:{listed}")
+    if repeated:
+        warnings.add(f"Repeated rows count once ({len(repeated)}): {some_of(repeated)}.")
+    return rows
 
 
-def _parse_row(line: int, cells: dict[str, str]) -> Row:
-    # An unclosed quote swallows the rows below it into one cell.
-    if any("\n" in cell for cell in cells.values()):
-        raise PgcidlError("a cell runs over several lines. Look above for an unclosed quote.")
-    if any(_CONTROL.search(cell) for cell in cells.values()):
-        raise PgcidlError("a cell holds an invisible control character. Type it again.")
-    if not cells["slide_id"]:
-        raise PgcidlError("the slide_id is empty. Fill it in, or delete the row.")
-    split = cells.get("split", "")
-    if split and split.lower() not in _SPLITS:
-        raise PgcidlError(f"the split is {split!r}. Use train, val or test.")
-    return Row(
-        slide_id=without_suffix(cells["slide_id"]),
-        label=cells["label"],
-        patient_id=cells["patient_id"],
-        site=cells["site"],
-        path=cells.get("path", ""),
-        mpp=_parse_mpp(cells.get("mpp", "")),
-        split=_SPLITS.get(split.lower(), ""),
-        fold=_parse_fold(cells.get("fold", "")),
-        line=line,
-    )
-
-
-def _parse_mpp(text: str) -> float | None:
-    if not text:
-        return None
-    try:
-        # No scale is in the thousands, so a comma is a decimal one.
-        value = float(text.replace(",", "."))
-    except ValueError:
-        value = 0
-    if not MIN_MPP <= value <= MAX_MPP:
-        raise PgcidlError(
-            f"the mpp is {text!r}. Give µm per pixel, from {MIN_MPP:g} to {MAX_MPP:g}, "
-            "or leave the cell empty."
+def _for_each_slide(
+    sheet: Sheet, patients: dict[str, Row], slides: dict[str, Row], warnings: Warnings
+) -> dict[str, Row]:
+    found = {
+        key: patients[spelling_key(row.patient_id)]
+        for key, row in slides.items()
+        if spelling_key(row.patient_id) in patients
+    }
+    if not found:
+        warnings.fault(
+            f"No patient of {sheet.path.name} has a slide in the other tables. Give them a "
+            "patient_id column, with the same ids."
         )
-    return value
+    return found
 
 
-def _parse_fold(text: str) -> str:
-    if not text:
-        return ""
-    # Spreadsheets and pandas write 2 as 2.0 once the column has an empty cell.
-    number = re.fullmatch(r"(?:fold[ _-]?)?([0-9]{1,9})(?:[.,]0*)?", text, re.IGNORECASE)
-    if not number:
-        raise PgcidlError(f"the fold is {text!r}. Use a whole number, or nothing for a test slide.")
-    return str(int(number[1]))
+def _merged(first: Row, second: Row, sheet: Sheet, warnings: Warnings) -> Row:
+    added = {}
+    for column in SPELLINGS:
+        old, new = getattr(first, column), getattr(second, column)
+        if not old:
+            added[column] = new
+        elif new and old != new and column not in ("slide_id", "path"):
+            warnings.fault(
+                f"{sheet.path.name} gives {first.slide_id} the {column} {new!r}, and another "
+                f"table {old!r}. Keep one of the two."
+            )
+    return dataclasses.replace(first, **added)
 
 
 def _one_spelling(column: str, values: Iterable[str], warnings: Warnings) -> dict[str, str]:
@@ -122,20 +143,3 @@ def _one_spelling(column: str, values: Iterable[str], warnings: Warnings) -> dic
     if merged:
         warnings.add(f"In the {column} column these spellings count as one: {some_of(merged)}.")
     return {value: group[0] for group in variants.values() for value in group}
-
-
-def _without_repeats(path: Path, rows: list[Row], warnings: Warnings) -> list[Row]:
-    first: dict[str, Row] = {}
-    repeated = []
-    for row in rows:
-        earlier = first.setdefault(spelling_key(row.slide_id), row)
-        if earlier != row:
-            raise PgcidlError(
-                f"{path.name} lists {row.slide_id} on lines {earlier.line} and {row.line} with "
-                "different values. Keep one row, or give each slide its own slide_id."
-            )
-        if earlier is not row:
-            repeated.append(row.slide_id)
-    if repeated:
-        warnings.add(f"Repeated rows count once ({len(repeated)}): {some_of(repeated)}.")
-    return list(first.values())

@@ -22,12 +22,20 @@ def weights_file(repository: str, folder: Path | None) -> Path:
         return Path(hf_hub_download(repository, WEIGHTS_FILE))
     except errors.GatedRepoError as error:
         raise PgcidlError(
-            f"{repository} is gated. Ask for access on its page at huggingface.co, "
-            "then run `hf auth login`."
+            f"{repository} is gated. Ask for access on its page at huggingface.co, then run "
+            f"`hf auth login`. {_elsewhere(repository)}"
         ) from error
     except (errors.EntryNotFoundError, errors.HfHubHTTPError) as error:
+        offline = isinstance(error, errors.LocalEntryNotFoundError)
+        cause = "there is no network connection to it" if offline else str(error).strip()
         raise PgcidlError(
-            f"The weights of {repository} could not be downloaded "
-            f"({str(error).strip().splitlines()[0]}). Check the network, or run "
-            f"`hf download {repository}` on another machine and copy its Hugging Face cache here."
+            f"The weights of {repository} could not be downloaded from huggingface.co: "
+            f"{cause.splitlines()[0].rstrip('.')}. {_elsewhere(repository)}"
         ) from error
+
+
+def _elsewhere(repository: str) -> str:
+    return (
+        f"Or run `hf download {repository} --local-dir FOLDER` on a machine that can, and give "
+        "--encoder FOLDER."
+    )

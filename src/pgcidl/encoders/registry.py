@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import json
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pgcidl._errors import PgcidlError
@@ -30,6 +32,19 @@ def find_encoder(name: str) -> EncoderSpec:
         f"There is no encoder named {name!r}, and no such path. Choose from: {choices}, or the "
         "folder of a run that trained one."
     )
+
+
+def local_encoder(folder: Path) -> EncoderSpec:
+    """A downloaded repository: timm's model if its config.json names one, or else our Swin."""
+    path = folder / "config.json"
+    try:
+        config = json.loads(path.read_bytes()) if path.exists() else {}
+        architecture, tag = config.get("architecture"), config.get("pretrained_cfg", {}).get("tag")
+    except (ValueError, AttributeError) as error:
+        raise PgcidlError(f"{path} is damaged. Download the model again.") from error
+    name = f"timm:{architecture}{f'.{tag}' if tag else ''}" if architecture else DEFAULT_ENCODER
+    spec = find_encoder(name)
+    return dataclasses.replace(spec, pretrained=lambda tile_px, _: spec.pretrained(tile_px, folder))
 
 
 def find_architecture(name: str) -> EncoderSpec:

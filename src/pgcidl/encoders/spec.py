@@ -41,13 +41,26 @@ class EncoderSpec:
 
 @dataclass(frozen=True)
 class EncoderIdentity:
-    """Enough to tell whether two sets of features came from the same encoder."""
+    """Enough to tell whether two sets of features came from the same encoder.
+
+    Of another tool's encoder, only the width and what its files say of it are known.
+    """
 
     name: str
     weights_sha256: str
     width: int
-    mean: Rgb
-    std: Rgb
+    mean: Rgb | None
+    std: Rgb | None
+
+    @classmethod
+    def of_other_tool(cls, name: str, width: int) -> EncoderIdentity:
+        return cls(name, "", width, None, None)
+
+    @property
+    def is_other_tools(self) -> bool:
+        return not self.weights_sha256
 
     def __str__(self) -> str:
+        if self.is_other_tools:
+            return f"{self.name} with {self.width} values a tile"
         return f"{self.name} (weights {self.weights_sha256[:8]})"

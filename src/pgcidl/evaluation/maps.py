@@ -63,7 +63,7 @@ def measure_overlap(
         shares[at_edge] = shapely.area(shapely.intersection(tiles[near][at_edge], lesion)) / side**2
         covered[near] += shares
         under_tumour = 0 if tumour is None else shares[tumour[near]].sum() * side**2
-        extent_mm = 2 * shapely.minimum_bounding_radius(lesion) * geometry.mpp / 1000
+        extent_mm = 2 * shapely.minimum_bounding_radius(lesion) * (geometry.mpp or np.nan) / 1000
         lesions.append((float(extent_mm), float(under_tumour / lesion.area)))
     return Overlap(patient, tumour, scores, covered, outline.area / side**2, lesions)
 

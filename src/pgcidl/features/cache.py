@@ -1,57 +1,116 @@
-"""Where features are kept between runs, and under what key."""
+"""Where features are kept between runs, under what key, and when they may be removed."""
 
 import hashlib
 import os
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import astuple
 from pathlib import Path
 
 import platformdirs
+from filelock import FileLock, Timeout
 
-from pgcidl._atomic import write_text
+from pgcidl._atomic import PARTIAL_FILES, write_text
+from pgcidl._errors import PgcidlError
 from pgcidl.encoders.spec import EncoderIdentity
 from pgcidl.slides.grid import TiledSlide
-from pgcidl.slides.reader import companion_folder
+from pgcidl.slides.opening import files_of
 
 # Raise this when the same slide, tiles and weights would give other features, as after a change
 # of resampling.
 _VERSION = 1
+_KEY = "[0-9a-f]" * 64
 
 
 class Cache:
     def __init__(self, folder: Path | None) -> None:
         chosen = folder or os.environ.get("PGCIDL_CACHE") or platformdirs.user_cache_dir("pgcidl")
-        self.folder = Path(chosen).expanduser() / f"v{_VERSION}"
+        self.root = Path(chosen).expanduser()
+        self.folder = self.root / f"v{_VERSION}"
 
     def content_hash(self, path: Path) -> str:
-        """SHA-256 of a slide's bytes, wherever it lies and whatever it is called."""
-        folder = companion_folder(path)
-        if folder is None:
-            return self._file_hash(path)
-        parts = sorted(part for part in folder.glob("[!.]*") if part.is_file())
-        return digest_of([self._file_hash(part) for part in (path, *parts)])
+        """SHA-256 of a slide's bytes, wherever it lies and whatever it is called.
 
-    def feature_path(self, slide: TiledSlide, encoder: EncoderIdentity, precision: str) -> Path:
-        key = digest_of(
-            self.content_hash(slide.path),
-            astuple(slide.tiling),
-            astuple(slide.geometry),
-            hashlib.sha256(slide.kept.tobytes()).hexdigest(),
-            astuple(encoder),
-            precision,
-        )
-        return self.folder / "features" / f"{key}.h5"
-
-    def _file_hash(self, path: Path) -> str:
-        """Read a file once. Its change time shows an edit even if the modified time was kept."""
-        stat = path.stat()
-        state = digest_of(str(path.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
-        memo = self.folder / "hashes" / state
-        if memo.exists():
+        They are read once. A file's change time shows an edit even if the modified time was kept.
+        """
+        stats = {file: file.stat() for file in files_of(path)}
+        state = [
+            (str(f.resolve()), s.st_size, s.st_mtime_ns, s.st_ctime_ns) for f, s in stats.items()
+        ]
+        memo = self.folder / "hashes" / digest_of(state)
+        with suppress(FileNotFoundError):
             return memo.read_text()
-        with path.open("rb") as file:
-            content = hashlib.file_digest(file, "sha256").hexdigest()
+        hashes = list(map(_file_hash, stats))
+        content = hashes[0] if len(hashes) == 1 else digest_of(hashes)
         write_text(memo, content)
         return content
+
+    def feature_path(self, slide: TiledSlide, encoder: EncoderIdentity, precision: str) -> Path:
+        content, tiling = self.content_hash(slide.path), astuple(slide.tiling)
+        key = digest_of(content, tiling, slide.sha256, astuple(encoder), precision)
+        return self.folder / "features" / f"{key}.h5"
+
+    @staticmethod
+    def note_use(path: Path) -> None:
+        """Many file systems do not keep the time of access."""
+        with suppress(PermissionError):  # another user's file, in a shared cache
+            os.utime(path)
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Keeps `prune` away. The system releases the lock of a process that is killed."""
+        marker = FileLock(self.folder / "running" / uuid.uuid4().hex)
+        with self._gate():
+            marker.acquire()
+        try:
+            yield
+        finally:
+            marker.release()
+            Path(marker.lock_file).unlink(missing_ok=True)
+
+    def feature_files(self) -> dict[Path, os.stat_result]:
+        """Of all versions, the last used first."""
+        stats = {path: path.stat() for path in self.root.glob(f"v[0-9]*/features/{_KEY}.h5")}
+        return dict(sorted(stats.items(), key=lambda entry: -entry[1].st_mtime))
+
+    def prune(self, keep_days: float, keep_bytes: float) -> None:
+        """Keep the last used features, as far as both limits allow."""
+        with self._gate():
+            self._check_unused()
+            oldest, total = time.time() - keep_days * 86400, 0
+            for path, stat in self.feature_files().items():
+                total += stat.st_size
+                if stat.st_mtime < oldest or total > keep_bytes:
+                    path.unlink()
+            leftovers = [f"v[0-9]*/{part}/{PARTIAL_FILES}" for part in ("features", "hashes")]
+            for pattern in (
+                *leftovers,
+                *([] if self.feature_files() else [f"v[0-9]*/hashes/{_KEY}"]),
+            ):
+                for path in self.root.glob(pattern):
+                    path.unlink()
+
+    def _gate(self) -> FileLock:
+        (self.folder / "running").mkdir(parents=True, exist_ok=True)
+        return FileLock(self.folder / "gate", mode=0o666)
+
+    def _check_unused(self) -> None:
+        for marker in (self.folder / "running").iterdir():
+            try:
+                with FileLock(marker, timeout=0):
+                    pass
+            except Timeout:
+                raise PgcidlError(
+                    f"Another pgcidl command is using {self.root}. Prune it once that has ended."
+                ) from None
+            marker.unlink(missing_ok=True)
+
+
+def _file_hash(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def digest_of(*parts: object) -> str:

@@ -12,11 +12,10 @@ from pgcidl.features.cache import Cache
 from pgcidl.features.file import FeatureHeader, read_header, write_feature_file
 from pgcidl.passes.worker import Worker
 from pgcidl.slides.grid import TiledSlide
-from pgcidl.slides.reader import SlideReader
-from pgcidl.slides.stream import Tiles
+from pgcidl.slides.reader import THUMBNAIL_PX, SlideReader
+from pgcidl.slides.stream import undamaged
 
 _PRECISION = "float32"
-_THUMBNAIL_PX = 900
 
 
 class Extractor:
@@ -32,36 +31,45 @@ class Extractor:
             read_header(path)
         except SlideError:  # absent or damaged: either way it is made again
             return None
+        self._cache.note_use(path)
         return path
 
     def features_of(self, slide: TiledSlide, advance: Advance = lambda tiles: None) -> Path:
         """The slide's file in the cache. `advance` hears of the tiles that had to be encoded."""
         if path := self.cached(slide):
             return path
-
-        features = (
-            self._worker.encode(self._encoder, Tiles.of(slide), advance=advance).cpu().numpy()
-        )
+        tiles = slide.tiles
+        try:
+            encoded = self._worker.encode(self._encoder, tiles, advance=advance)
+        except SlideError:  # rare, so it is cheaper to start again than to check every slide first
+            tiles = undamaged(tiles, slide.damaged)
+            encoded = self._worker.encode(self._encoder, tiles)
+        features = encoded.cpu().numpy()
         if not np.isfinite(features).all():
             raise SlideError(
                 "bad_features",
                 f"{self.identity} gave values that are not finite for {slide.path.name}. "
                 "Try another encoder.",
             )
-        with SlideReader(slide.path) as reader:
-            thumbnail = Image.fromarray(reader.thumbnail(_THUMBNAIL_PX))
+        thumbnail, bounds_origin = None, (0, 0)
+        if tiles.placed:
+            with SlideReader(slide.path) as reader:
+                thumbnail = Image.fromarray(reader.thumbnail(THUMBNAIL_PX))
+                bounds_origin = reader.bounds_origin
         content = self._cache.content_hash(slide.path)
         header = FeatureHeader(
             encoder=self.identity,
             precision=_PRECISION,
             tiling=slide.tiling,
             geometry=slide.geometry,
-            tiles=len(slide),
+            tiles=len(tiles),
             slide_sha256=content,
             source=str(slide.path.absolute()),
-            bounds_origin=reader.bounds_origin,
+            bounds_origin=bounds_origin,
             encoder_saw_slide=content in self._encoder.spec.trained_on,
+            tiles_sha256=slide.sha256,
+            damaged_tiles=slide.damaged + len(slide) - len(tiles),
         )
         path = self._cache.feature_path(slide, self.identity, _PRECISION)
-        write_feature_file(path, header, features, slide.coords, thumbnail)
+        write_feature_file(path, header, features, tiles.coords, thumbnail)
         return path

@@ -3,21 +3,21 @@
 import dataclasses
 import io
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import h5py
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from pgcidl._atomic import atomic_path
+from pgcidl._atomic import write_bytes
 from pgcidl._errors import PgcidlError, SlideError
 from pgcidl._records import parse_record
 from pgcidl._units import Geometry, Tiling
 from pgcidl.encoders.spec import EncoderIdentity
+from pgcidl.features import arrays
 
 FORMAT = 1
 _HEADER = "pgcidl"
@@ -25,17 +25,22 @@ _HEADER = "pgcidl"
 
 @dataclass(frozen=True)
 class FeatureHeader:
-    """How the features were made, and from what. `source` is the slide's path at the time."""
+    """How the features were made, and from what. `source` is the slide's path at the time.
+
+    Tiles without positions have no `geometry`. `tiles_sha256` covers which tiles were chosen.
+    """
 
     encoder: EncoderIdentity
     precision: str
     tiling: Tiling
-    geometry: Geometry
+    geometry: Geometry | None
     tiles: int
     slide_sha256: str
     source: str
     bounds_origin: tuple[int, int] = (0, 0)
     encoder_saw_slide: bool = False
+    tiles_sha256: str = ""
+    damaged_tiles: int = 0
 
 
 def write_feature_file(
@@ -43,39 +48,40 @@ def write_feature_file(
     header: FeatureHeader,
     features: NDArray[np.float32],
     coords: NDArray[np.int64],
-    thumbnail: Image.Image,
+    thumbnail: Image.Image | None,
 ) -> None:
-    jpeg = io.BytesIO()
-    thumbnail.save(jpeg, "JPEG", quality=85)
-    with atomic_path(path) as partial, h5py.File(partial, "w") as file:
-        file["features"] = features
-        file["coords"] = coords
-        file["thumbnail"] = np.frombuffer(jpeg.getvalue(), np.uint8)
-        _write_header(file, header)
+    datasets: dict[str, Any] = {"features": features}
+    # A tile folder's image numbers must not pass for positions.
+    datasets["coords" if header.geometry else "images"] = coords
+    if thumbnail:
+        thumbnail.save(jpeg := io.BytesIO(), "JPEG", quality=85)
+        datasets["thumbnail"] = np.frombuffer(jpeg.getvalue(), np.uint8)
+    _write(path, header, datasets)
 
 
 def copy_feature_file(original: Path, path: Path, source: str) -> None:
     """Copy the file, naming `source` as its slide."""
     header = dataclasses.replace(read_header(original), source=source)
-    with _opened(original) as old, atomic_path(path) as partial, h5py.File(partial, "w") as new:
-        for name in old:
-            old.copy(name, new)
-        _write_header(new, header)
+    with arrays.opened(original) as file:
+        datasets = {name: file[name][()] for name in file}
+    _write(path, header, datasets)
+
+
+def is_own(path: Path) -> bool:
+    if path.suffix.lower() in (".pt", ".pth"):
+        return False
+    with arrays.opened(path) as file:
+        return _HEADER in file.attrs
 
 
 def read_header(path: Path) -> FeatureHeader:
     """The header, once the arrays are seen to have the shapes that it states."""
-    with _opened(path) as file:
-        if _HEADER not in file.attrs:
-            raise SlideError(
-                "unsupported",
-                f"{path.name} was not made by `pgcidl extract`. Give the slide itself instead.",
-            )
+    with arrays.opened(path) as file:
         try:
             header = parse_record(file.attrs[_HEADER], FeatureHeader, FORMAT, path)
         except PgcidlError as error:
             raise SlideError("unreadable", str(error)) from error
-        shapes = file["features"].shape, file["coords"].shape
+        shapes = arrays.dataset(file, "features").shape, _positions(file).shape
     if not header.tiles or shapes != ((header.tiles, header.encoder.width), (header.tiles, 2)):
         raise SlideError(
             "bad_features",
@@ -87,39 +93,28 @@ def read_header(path: Path) -> FeatureHeader:
 
 def read_bag(path: Path) -> tuple[NDArray[np.float32], NDArray[np.int64]]:
     """Features (N, D) and level-0 coordinates (N, 2)."""
-    with _opened(path) as file:
-        features, coords = file["features"][()], file["coords"][()]
-    if not np.isfinite(features).all():
-        raise SlideError(
-            "bad_features", f"{path.name} holds values that are not finite. Extract it again."
-        )
-    return features.astype(np.float32, copy=False), coords.astype(np.int64, copy=False)
+    with arrays.opened(path) as file:
+        return arrays.features_in(path, arrays.dataset(file, "features")), read_coords(path)
+
+
+def read_coords(path: Path) -> NDArray[np.int64]:
+    with arrays.opened(path) as file:
+        return arrays.points_in(path, _positions(file), len(file["features"])).astype(np.int64)
 
 
 def read_thumbnail(path: Path) -> Image.Image:
-    with _opened(path) as file:
-        return Image.open(io.BytesIO(file["thumbnail"][()]), formats=["JPEG"]).convert("RGB")
+    with arrays.opened(path) as file:
+        jpeg = io.BytesIO(arrays.dataset(file, "thumbnail")[()])
+        return Image.open(jpeg, formats=["JPEG"]).convert("RGB")
 
 
-def _write_header(file: h5py.File, header: FeatureHeader) -> None:
-    file.attrs[_HEADER] = json.dumps({"format": FORMAT, **dataclasses.asdict(header)})
+def _positions(file: h5py.File) -> h5py.Dataset:
+    return arrays.dataset(file, "images" if "images" in file else "coords")
 
 
-@contextmanager
-def _opened(path: Path) -> Iterator[h5py.File]:
-    try:
-        # Files never change once renamed into place, and many network drives cannot lock.
-        file = h5py.File(path, "r", locking=False)
-    except OSError as error:
-        raise _damaged(path) from error
-    with file:
-        try:
-            yield file
-        except KeyError as error:
-            raise _damaged(path) from error
-
-
-def _damaged(path: Path) -> SlideError:
-    return SlideError(
-        "unreadable", f"{path.name} is cut off or is not a feature file. Extract it again."
-    )
+def _write(path: Path, header: FeatureHeader, datasets: dict[str, Any]) -> None:
+    """Through memory, because HDF5 does not recover from a full disk."""
+    with h5py.File(content := io.BytesIO(), "w") as file:
+        file.update(datasets)
+        file.attrs[_HEADER] = json.dumps({"format": FORMAT, **dataclasses.asdict(header)})
+    write_bytes(path, content.getbuffer())

@@ -1,7 +1,10 @@
 """Finding each slide's outline file, and reading it."""
 
+import re
 from collections.abc import Iterable
 from pathlib import Path
+
+from shapely.errors import GEOSException
 
 from pgcidl._errors import PgcidlError
 from pgcidl._names import some_of, spelling_key, without_suffix
@@ -10,25 +13,33 @@ from pgcidl.outlines.shapes import Shape
 from pgcidl.outlines.xml_formats import read_xml
 
 MAX_BYTES = 200_000_000
-_SUFFIXES = (".geojson", ".json", ".xml")
+MAX_VERTICES = 2_000_000
+SUFFIXES = (".geojson", ".json", ".xml")
 
 
 def find_outlines(folder: Path, slide_ids: Iterable[str]) -> dict[str, Path]:
-    """A file is named after its slide, with or without the slide's own extension."""
+    return find_by_slide(folder, slide_ids, SUFFIXES, "--annotations", "outline")
+
+
+def find_by_slide(
+    folder: Path, slide_ids: Iterable[str], suffixes: tuple[str, ...], option: str, noun: str
+) -> dict[str, Path]:
+    """A file is named after its slide, with or without the slide's extension, or `_<noun>`."""
     if not folder.is_dir():
-        raise PgcidlError(f"{folder} is not a folder. Give --annotations a folder of outlines.")
+        raise PgcidlError(f"{folder} is not a folder. Give {option} a folder of {noun}s.")
     wanted = {spelling_key(slide_id): slide_id for slide_id in slide_ids}
     found: dict[str, Path] = {}
     for path in sorted(folder.rglob("[!.]*")):
-        slide_id = wanted.get(spelling_key(without_suffix(path.stem)))
-        if slide_id is None or path.suffix.lower() not in _SUFFIXES:
+        name = spelling_key(without_suffix(path.stem))
+        slide_id = wanted.get(name) or wanted.get(re.sub(f"[_.-]{noun}$", "", name))
+        if slide_id is None or path.suffix.lower() not in suffixes:
             continue
         if (other := found.setdefault(slide_id, path)) != path:
-            raise PgcidlError(f"{other} and {path} both outline {slide_id}. Keep one of them.")
+            raise PgcidlError(f"{other} and {path} both {noun} {slide_id}. Keep one of them.")
     if not found:
         raise PgcidlError(
-            f"{folder} has no outline of a predicted slide ({some_of(wanted.values(), 3)}). "
-            "Name each file <slide_id>.geojson or <slide_id>.xml."
+            f"{folder} has no {noun} of any of the slides ({some_of(wanted.values(), 3)}). Name "
+            f"each file after its slide, with one of {', '.join(suffixes)}."
         )
     return found
 
@@ -39,9 +50,14 @@ def read_shapes(path: Path, bounds_origin: tuple[int, int] = (0, 0)) -> list[Sha
             f"{path.name} is over the limit of {MAX_BYTES // 10**6} MB for an outline file. "
             "Export the annotations without the cells."
         )
+    is_xml, content = path.suffix.lower() == ".xml", path.read_bytes()
+    if content.count(b"<" if is_xml else b"[") > MAX_VERTICES:  # each vertex has one
+        raise PgcidlError(
+            f"{path.name} is over the limit of {MAX_VERTICES:,} vertices. Export the annotations "
+            "without the cells, or simplify them."
+        )
     try:
-        is_xml = path.suffix.lower() == ".xml"
-        return read_xml(path) if is_xml else read_geojson(path, bounds_origin)
+        return read_xml(content) if is_xml else read_geojson(content, bounds_origin)
     # The ways in which parsing, or walking a tree of another shape, can fail.
     except (
         ValueError,
@@ -50,6 +66,8 @@ def read_shapes(path: Path, bounds_origin: tuple[int, int] = (0, 0)) -> list[Sha
         AttributeError,
         SyntaxError,
         RecursionError,
+        OverflowError,
+        GEOSException,
     ) as error:
         raise PgcidlError(
             f"{path.name} is damaged, or is not QuPath GeoJSON, ASAP XML or ImageScope XML "

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from shapely.affinity import translate
@@ -13,11 +12,11 @@ from pgcidl.outlines.shapes import UNCLASSIFIED, Shape, joined, polygon
 _WITHOUT_AREA = ("Point", "MultiPoint", "LineString", "MultiLineString")
 
 
-def read_geojson(path: Path, bounds_origin: tuple[int, int]) -> list[Shape]:
+def read_geojson(content: bytes, bounds_origin: tuple[int, int]) -> list[Shape]:
     """QuPath counts from the corner of a slide's scanned bounds, not from (0, 0)."""
     return [
         Shape(_class_name(feature), translate(_area(feature["geometry"]), *bounds_origin))
-        for feature in _features(json.loads(path.read_bytes()))
+        for feature in _features(json.loads(content))
     ]
 
 

@@ -36,6 +36,13 @@ def lesions_of(
     }
 
 
+def all_that_is_drawn(shapes: Sequence[Shape]) -> BaseGeometry:
+    """Of every class, but without what is marked to be cut out or ignored."""
+    is_out = [spelling_key(shape.class_name) in {*_CUT_OUT, "ignore*"} for shape in shapes]
+    pairs = list(zip(shapes, is_out, strict=True))
+    return joined((s.area for s, out in pairs if not out), (s.area for s, out in pairs if out))
+
+
 def _chosen(wanted: list[str], names: dict[str, str]) -> set[str]:
     if absent := [name for name in wanted if spelling_key(name) not in names]:
         raise PgcidlError(

@@ -8,6 +8,7 @@ import shapely
 from shapely.geometry.base import BaseGeometry
 
 UNCLASSIFIED = "unclassified"
+_FARTHEST_PX = 1e9
 
 
 @dataclass(frozen=True)
@@ -21,8 +22,8 @@ class Shape:
 def polygon(vertices: Sequence[Sequence[float]]) -> BaseGeometry:
     """All that a ring encloses, also where a freehand line crosses itself."""
     points = np.array([vertex[:2] for vertex in vertices], float)
-    if not np.isfinite(points).all():
-        raise ValueError("a coordinate is not a number")
+    if not (np.abs(points) < _FARTHEST_PX).all():
+        raise ValueError("a coordinate is not a number, or lies on no slide")
     if len(points) < 3:
         return shapely.Polygon()
     return shapely.make_valid(shapely.Polygon(points), method="structure", keep_collapsed=False)

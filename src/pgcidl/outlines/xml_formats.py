@@ -1,7 +1,6 @@
 """The XML of ASAP and of Aperio ImageScope."""
 
 from collections.abc import Iterator
-from pathlib import Path
 from xml.etree.ElementTree import Element
 
 import numpy as np
@@ -14,8 +13,8 @@ _ASAP_AREAS = ("Polygon", "Spline", "Rectangle")
 _FREEHAND, _RECTANGLE, _ELLIPSE = "0", "1", "2"
 
 
-def read_xml(path: Path) -> list[Shape]:
-    root = ElementTree.fromstring(path.read_bytes())
+def read_xml(content: bytes) -> list[Shape]:
+    root = ElementTree.fromstring(content)
     if root.tag == "ASAP_Annotations":
         return [_asap_shape(annotation) for annotation in root.iter("Annotation")]
     if root.tag == "Annotations":

@@ -61,7 +61,7 @@ class Leader(Worker):
         edges = (-(-len(tiles) * n // self.processes) for n in range(self.processes + 1))
         own, *shares = (slice(*ends) for ends in pairwise(edges))
         order = {
-            "slide": [str(tiles.path.absolute()), tiles.side_px, tiles.tile_px],
+            "slide": [str(tiles.path.absolute()), tiles.side_px, tiles.tile_px, tiles.placed],
             "view": dataclasses.asdict(view),
         }
         for follower, rows in zip(self._link.followers, shares, strict=True):
@@ -118,8 +118,8 @@ def follow(link: Link, device: torch.device, readers: int) -> dict[str, Any]:
 def _do_share(
     worker: Worker, encoder: Encoder, order: dict[str, Any], tensors: dict[str, Tensor], link: Link
 ) -> None:
-    path, side_px, tile_px = order["slide"]
-    tiles = Tiles(Path(path), side_px, tile_px, tensors["coords"].numpy())
+    path, side_px, tile_px, placed = order["slide"]
+    tiles = Tiles(Path(path), side_px, tile_px, placed, tensors["coords"].numpy())
     view, gradients = View(**order["view"]), tensors.get("gradients")
     faults: list[SlideError] = []
     reply = {}

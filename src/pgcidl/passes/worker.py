@@ -8,7 +8,7 @@ from pgcidl._console import Advance
 from pgcidl.encoders.encoder import Encoder
 from pgcidl.passes.hardware import activation_budget, fitting_chunk
 from pgcidl.passes.two_pass import PLAIN, View, first_pass, second_pass
-from pgcidl.slides.reader import Pixels
+from pgcidl.slides.pyramid import Pixels
 from pgcidl.slides.stream import Tiles, tile_batches
 
 

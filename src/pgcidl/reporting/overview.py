@@ -19,8 +19,9 @@ from pgcidl._atomic import atomic_path
 from pgcidl._units import Geometry
 from pgcidl.models.contract import FACTORS
 from pgcidl.reporting.layout import OVERVIEW_FILE, THUMBNAIL_FILE
-from pgcidl.reporting.slide_map import SlideMap, StoredFactor, StoredSlide, read_slide_map
+from pgcidl.reporting.slide_map import SlideMap, StoredFactor, StoredSlide
 from pgcidl.reporting.style import FACTOR_COLOURS, FACTOR_LEGENDS, figure_style
+from pgcidl.reporting.tile_raster import tile_raster
 
 # The layout, in inches.
 _PANEL, _GAP, _ABOVE, _BELOW = 4.6, 0.2, 0.8, 0.95
@@ -29,10 +30,11 @@ _MAP_OPACITY = 0.85
 _OUTLINE_COLOUR = "#ffe600"
 
 
-def write_overview(folder: Path, label: str, outline: BaseGeometry | None = None) -> None:
-    """Draw the picture from the other files in a slide's folder."""
-    tiles = read_slide_map(folder)
-    geometry = tiles.slide.geometry
+def write_overview(
+    folder: Path, tiles: SlideMap, label: str, outline: BaseGeometry | None = None
+) -> None:
+    """Draw the picture over the thumbnail in a slide's folder."""
+    geometry = tiles.geometry
     with Image.open(folder / THUMBNAIL_FILE, formats=["JPEG"]) as stored:
         thumbnail = stored.convert("RGB")
     with figure_style():
@@ -98,14 +100,11 @@ def _draw_tiles(
     colours: Colormap | str,
     limits: tuple[float, float],
 ) -> AxesImage:
-    geometry = tiles.slide.geometry
-    grid = np.full(geometry.grid_shape, np.nan)
-    columns, rows = (tiles.coords // geometry.side_px).T
-    grid[rows, columns] = values
-    height_px, width_px = (cells * geometry.side_px for cells in grid.shape)
+    geometry, box = tiles.geometry, panel.bbox
+    numbers = tile_raster(geometry, tiles.coords, round(max(box.width, box.height)))
     return panel.imshow(
-        grid,
-        extent=(0, width_px, height_px, 0),
+        np.append(values, np.nan)[numbers],
+        extent=(0, geometry.width_px, geometry.height_px, 0),
         cmap=colours,
         clim=limits,
         alpha=_MAP_OPACITY,
@@ -147,6 +146,8 @@ def _draw_heatmap(figure: Figure, panel: Axes, tiles: SlideMap) -> None:
 
 def _draw_scale_bar(panel: Axes, geometry: Geometry) -> None:
     """The longest of 1, 2 or 5 times a power of ten that fits a third of the width."""
+    if geometry.mpp is None:
+        return
     room_um = geometry.width_px * geometry.mpp / 3
     power = 10.0 ** math.floor(math.log10(room_um))
     length_um = max((step * power for step in (2, 5) if step * power <= room_um), default=power)

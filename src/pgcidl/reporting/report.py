@@ -10,6 +10,7 @@ import jinja2
 from PIL import Image
 
 from pgcidl._atomic import write_text
+from pgcidl._console import interval_text
 from pgcidl.evaluation.intervals import RESAMPLES
 from pgcidl.evaluation.predictions import OK, Prediction
 from pgcidl.evaluation.summary import as_arrays, scored
@@ -51,6 +52,7 @@ def write_report(
         metrics=metrics,
         classes=classes,
         resamples=RESAMPLES,
+        interval_text=interval_text,
         slides=slides,
         failed=[row for row in predictions if row.status != OK],
         drawn=len(drawn),

@@ -18,26 +18,30 @@ from pgcidl.reporting.slide_result import SlideResult
 FORMAT = 1
 
 
-def write_slide_json(folder: Path, result: SlideResult, curves: RemovalCurves) -> None:
+def slide_record(result: SlideResult, curves: RemovalCurves) -> dict[str, Any]:
     header, explanation, classes = result.header, result.explanation, result.classes
     bias, factor_map = explanation.bias, explanation.factor_map
-    content = {
+    geometry = header.geometry
+    return {
         "slide_id": result.slide_id,
         "source": header.source,
-        "width": header.geometry.width_px,
-        "height": header.geometry.height_px,
-        "mpp": header.geometry.mpp,
-        "tile_size": header.geometry.side_px,
+        "width": geometry and geometry.width_px,
+        "height": geometry and geometry.height_px,
+        "mpp": geometry and geometry.mpp,
+        "tile_size": geometry and geometry.side_px,
+        "in_microns": bool(geometry and geometry.in_microns),
         "bounds_origin": header.bounds_origin,
         "tile_um": header.tiling.tile_um,
-        "tile_px": header.tiling.tile_px,
+        "tile_px": header.tiling.tile_px or None,
         "tiles": header.tiles,
+        "damaged_tiles": header.damaged_tiles,
         "models": result.models,
         **_decision(explanation.logits, result),
         "temperature": result.calibration.temperature,
         "conformal_set": result.class_set or None,
         "uncertain": len(result.class_set) > 1 if result.class_set else None,
         "threshold": result.calibration.threshold,
+        "threshold_call": result.threshold_call or None,
         "bias": None if bias is None else _by_class(bias, classes),
         "score_class": result.score_class,
         "score_name": explanation.score_name.format(label=result.score_class),
@@ -47,7 +51,10 @@ def write_slide_json(folder: Path, result: SlideResult, curves: RemovalCurves) -
         "factors": None if factor_map is None else _factors(factor_map, result),
         "vector": explanation.vector.tolist(),
     }
-    write_json(folder / SLIDE_FILE, content, FORMAT)
+
+
+def write_slide_record(folder: Path, record: dict[str, Any]) -> None:
+    write_json(folder / SLIDE_FILE, record, FORMAT)
 
 
 def write_thumbnail(folder: Path, thumbnail: Image.Image) -> None:
@@ -57,11 +64,11 @@ def write_thumbnail(folder: Path, thumbnail: Image.Image) -> None:
 
 def write_tile_table(folder: Path, result: SlideResult) -> None:
     factor_map, contributions = result.explanation.factor_map, result.explanation.contributions
-    blank = [""] * len(result.coords)
+    coords, geometry, blank = result.coords, result.header.geometry, [""] * len(result.scores)
     columns: dict[str, list[Any]] = {
-        "x": result.coords[:, 0].tolist(),
-        "y": result.coords[:, 1].tolist(),
-        "size": [result.header.geometry.side_px] * len(result.coords),
+        "x": blank if coords is None else coords[:, 0].tolist(),
+        "y": blank if coords is None else coords[:, 1].tolist(),
+        "size": [geometry.side_px] * len(blank) if geometry else blank,
         "factor": [FACTORS[index] for index in factor_map.factors] if factor_map else blank,
         "score": result.scores.tolist(),
     }
@@ -73,13 +80,14 @@ def write_tile_table(folder: Path, result: SlideResult) -> None:
 
 
 def _factors(factor_map: FactorMap, result: SlideResult) -> dict[str, Any]:
-    factors = {}
+    factors, geometry = {}, result.header.geometry
+    tile_area = geometry.tile_area_mm2 if geometry else None
     for index, name in enumerate(FACTORS):
         tiles = int((factor_map.factors == index).sum())
         without = factor_map.logits_without[index]
         factors[name] = {
             "tiles": tiles,
-            "area_mm2": tiles * result.header.geometry.tile_area_mm2,
+            "area_mm2": tile_area and tiles * tile_area,
             "effect": float(factor_map.effects[index]),
             "weight": float(factor_map.weights[index]),
             "without": None if without is None else _decision(without, result),

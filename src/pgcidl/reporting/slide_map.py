@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pgcidl._errors import PgcidlError
-from pgcidl._records import read_record
+from pgcidl._records import as_record, read_record
 from pgcidl._spreadsheet import read_csv
 from pgcidl._units import Geometry, SlidePx
 from pgcidl.models.contract import FACTORS
@@ -26,10 +27,10 @@ class StoredSlide:
     """The part of `slide.json` that is read again."""
 
     slide_id: str
-    width: SlidePx
-    height: SlidePx
-    mpp: float
-    tile_size: SlidePx
+    width: SlidePx | None
+    height: SlidePx | None
+    mpp: float | None
+    tile_size: SlidePx | None
     bounds_origin: tuple[int, int]
     models: int
     prediction: str
@@ -39,10 +40,15 @@ class StoredSlide:
     scores_are_signed: bool
     factors: dict[str, StoredFactor] | None
     removal_curves: RemovalCurves
+    conformal_set: list[str] | None = None
+    threshold_call: str | None = None
+    in_microns: bool = False
 
     @property
-    def geometry(self) -> Geometry:
-        return Geometry(self.width, self.height, self.mpp, self.tile_size)
+    def geometry(self) -> Geometry | None:
+        if not (self.width and self.height and self.tile_size):
+            return None
+        return Geometry(self.width, self.height, self.mpp, self.tile_size, self.in_microns)
 
 
 @dataclass(frozen=True)
@@ -50,6 +56,7 @@ class SlideMap:
     """Each tile's corner (N, 2), score (N,) and, where the model has one, index into `FACTORS`."""
 
     slide: StoredSlide
+    geometry: Geometry
     coords: NDArray[np.int64]
     scores: NDArray[np.float64]
     factors: NDArray[np.int64] | None
@@ -59,14 +66,20 @@ def read_slide(folder: Path) -> StoredSlide:
     return read_record(folder / SLIDE_FILE, StoredSlide, FORMAT)
 
 
-def read_slide_map(folder: Path) -> SlideMap:
-    slide, path = read_slide(folder), folder / TILES_FILE
-    if not path.is_file():
+def stored_slide(record: dict[str, Any]) -> StoredSlide:
+    """As `read_slide` will give it, once the record is written."""
+    return as_record(record, StoredSlide)
+
+
+def read_slide_map(folder: Path, slide: StoredSlide | None = None) -> SlideMap:
+    slide, path = slide or read_slide(folder), folder / TILES_FILE
+    if not path.is_file() or slide.geometry is None:
         raise PgcidlError(f"{slide.slide_id} has no map. Predict again with --maps all.")
     try:
         rows = read_csv(path)
         return SlideMap(
             slide,
+            slide.geometry,
             np.array([(int(row["x"]), int(row["y"])) for row in rows]),
             np.array([float(row["score"]) for row in rows]),
             np.array([FACTORS.index(row["factor"]) for row in rows]) if slide.factors else None,

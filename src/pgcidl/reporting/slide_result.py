@@ -16,7 +16,7 @@ class SlideResult:
 
     slide_id: str
     header: FeatureHeader
-    coords: NDArray[np.int64]
+    coords: NDArray[np.int64] | None
     explanation: Explanation
     classes: list[str]
     normal_class: str | None

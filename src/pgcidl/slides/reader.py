@@ -1,4 +1,4 @@
-"""Regions of a slide at any scale, through OpenSlide."""
+"""Regions of a slide at any scale, whatever its format."""
 
 import math
 from itertools import product
@@ -6,20 +6,23 @@ from pathlib import Path
 from typing import Self
 
 import numpy as np
-import openslide
 from numpy.typing import NDArray
 from PIL import Image
 
 from pgcidl._errors import SlideError
-from pgcidl._names import UNSUPPORTED_SUFFIXES
 from pgcidl._units import SlidePx
+from pgcidl.slides.opening import open_pyramid
+from pgcidl.slides.pyramid import DamageError, Pixels, Size
 
-Pixels = NDArray[np.uint8]
 Box = tuple[float, float, float, float]  # left, top, right, bottom, in level-0 pixels
+_Block = tuple[int, int, int, int]  # the same, in pixels of a reduced image
+_Job = tuple[int, _Block]  # and the level to read it from
 
+MAX_DAMAGED_SHARE = 0.05
+THUMBNAIL_PX = 900
 _LEVEL_TOLERANCE = 1.02  # a level with factor 4.004 serves a request for 4
-_BLOCK_PX = 2048
-_CONVERT = "convert it to a tiled, pyramidal TIFF"
+_OVERVIEW_TOLERANCE = 1.45  # beside reading 8 times the pixels, a little blur costs nothing
+_DAMAGE_STEP_PX = 64
 
 
 class SlideReader:
@@ -27,97 +30,97 @@ class SlideReader:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._slide = _open(path)
-        self.width_px, self.height_px = map(SlidePx, self._slide.dimensions)
-        self._factors = self._slide.level_downsamples
-        properties = self._slide.properties
-        self.vendor = properties[openslide.PROPERTY_NAME_VENDOR]
-        self._glass = "#" + properties.get(openslide.PROPERTY_NAME_BACKGROUND_COLOR, "ffffff")
-        self.bounds_origin = (
-            int(properties.get(openslide.PROPERTY_NAME_BOUNDS_X, 0)),
-            int(properties.get(openslide.PROPERTY_NAME_BOUNDS_Y, 0)),
-        )
-        x = properties.get(openslide.PROPERTY_NAME_MPP_X)
-        y = properties.get(openslide.PROPERTY_NAME_MPP_Y)
-        self.stated_mpp = (float(x), float(y)) if x and y else None
+        self._pyramid = pyramid = open_pyramid(path)
+        self.width_px, self.height_px = map(SlidePx, pyramid.sizes[0])
+        self.format, self.stated_mpp = pyramid.format, pyramid.stated_mpp
+        self.bounds_origin = pyramid.bounds_origin
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._slide.close()
+        self._pyramid.close()
 
-    def read(self, box: Box, size: tuple[int, int]) -> Pixels:
-        """`box` resized to `size` (width, height), as (height, width, 3) RGB."""
-        level = self._level_for((box[2] - box[0]) / size[0])
-        factor = self._factors[level]
-        left, top, right, bottom = (edge / factor for edge in box)
-        # Start on one of the level's own pixels: OpenSlide blurs at positions between them.
-        x, y = math.floor(left), math.floor(top)
-        extent = math.ceil(right) - x, math.ceil(bottom) - y
+    def read(self, box: Box, size: Size) -> Pixels:
+        """`box` resized to `size`, as (height, width, 3) RGB."""
         try:
-            region = self._slide.read_region((round(x * factor), round(y * factor)), level, extent)
-        except openslide.OpenSlideError as error:
-            raise SlideError(
-                "corrupt",
-                f"{self.path.name} has damaged image data ({error}). Copy or export it again.",
-            ) from error
-        # Unscanned areas are transparent, and would turn black if simply converted.
-        image = Image.new("RGB", extent, self._glass)
-        image.paste(region, mask=region)
-        inside = left - x, top - y, right - x, bottom - y
-        return np.asarray(image.resize(size, Image.Resampling.BICUBIC, box=inside))
+            return self._read(self._level_for((box[2] - box[0]) / size[0]), box, size)
+        except DamageError as error:
+            raise damaged(self.path.name, str(error)) from error
 
-    def read_reduced(self, extent_px: tuple[int, int], size: tuple[int, int]) -> Pixels:
-        """The area from (0, 0) to `extent_px` at `size`, read in blocks to bound the memory."""
-        width, height = size
-        scale_x, scale_y = extent_px[0] / width, extent_px[1] / height
-        step = max(1, int(_BLOCK_PX * self._factors[self._level_for(scale_x)] / scale_x))
-        image = np.empty((height, width, 3), np.uint8)
-        for top, left in product(range(0, height, step), range(0, width, step)):
-            right, bottom = min(left + step, width), min(top + step, height)
-            box = left * scale_x, top * scale_y, right * scale_x, bottom * scale_y
-            image[top:bottom, left:right] = self.read(box, (right - left, bottom - top))
-        return image
+    def read_reduced(self, extent_px: Size, size: Size) -> tuple[Pixels, NDArray[np.bool_]]:
+        """The area from (0, 0) to `extent_px` at `size`, and which of its pixels are damaged.
+
+        It is read in blocks, to bound the memory. Damaged pixels are white.
+        """
+        (width, height), scale = size, np.divide(extent_px, size)
+        image = np.full((height, width, 3), 255, np.uint8)
+        lost, lost_count = np.zeros((height, width), bool), 0
+        level = self._level_for(scale[0] * _OVERVIEW_TOLERANCE)
+        pending = self._blocks(level, (0, 0, width, height), scale, self._pyramid.block(level))
+        while pending:
+            level, (left, top, right, bottom) = pending.pop()
+            box = left * scale[0], top * scale[1], right * scale[0], bottom * scale[1]
+            try:
+                image[top:bottom, left:right] = self._read(level, box, (right - left, bottom - top))
+            except DamageError as error:
+                if retries := self._retries(level, (left, top, right, bottom), scale):
+                    pending += retries
+                    continue
+                lost[top:bottom, left:right] = True
+                lost_count += (right - left) * (bottom - top)
+                if lost_count > lost.size / 2:  # hopeless, and slow to measure further
+                    raise damaged(self.path.name, str(error)) from error
+        return image, lost
 
     def thumbnail(self, longest_px: int) -> Pixels:
         extent = self.width_px, self.height_px
         shrink = max(1.0, max(extent) / longest_px)
         width, height = (max(1, round(side / shrink)) for side in extent)
-        return self.read_reduced(extent, (width, height))
+        return self.read_reduced(extent, (width, height))[0]
+
+    def _read(self, level: int, box: Box, size: Size) -> Pixels:
+        left, top, right, bottom = (edge / self._pyramid.factors[level] for edge in box)
+        # Start on one of the level's own pixels: OpenSlide blurs at positions between them.
+        x, y = math.floor(left), math.floor(top)
+        image = self._pyramid.region(level, (x, y), (math.ceil(right) - x, math.ceil(bottom) - y))
+        inside = left - x, top - y, right - x, bottom - y
+        return np.asarray(image.resize(size, Image.Resampling.BICUBIC, box=inside))
+
+    def _retries(self, level: int, block: _Block, scale: NDArray[np.float64]) -> list[_Job]:
+        """Quarters, down to the damage. A damaged overview is made up from the next finer level."""
+        left, top, right, bottom = block
+        sides = np.array([right - left, bottom - top])
+        sides_px = sides * scale / self._pyramid.factors[level]
+        halved = (sides_px > _DAMAGE_STEP_PX) & (sides > 1)
+        if not halved.any():
+            return self._blocks(level - 1, block, scale, self._pyramid.block(0)) if level else []
+        return [(level, part) for part in _split(block, np.where(halved, -(-sides // 2), sides))]
+
+    def _blocks(
+        self, level: int, block: _Block, scale: NDArray[np.float64], most_px: Size
+    ) -> list[_Job]:
+        steps = (np.multiply(most_px, self._pyramid.factors[level]) / scale).astype(int).clip(1)
+        return [(level, part) for part in _split(block, steps)]
 
     def _level_for(self, reduction: float) -> int:
-        limit = reduction * _LEVEL_TOLERANCE
-        return max((i for i, factor in enumerate(self._factors) if factor <= limit), default=0)
+        limit, factors = reduction * _LEVEL_TOLERANCE, self._pyramid.factors
+        return max((i for i, factor in enumerate(factors) if factor <= limit), default=0)
 
 
-def companion_folder(path: Path) -> Path | None:
-    """The folder that holds a MIRAX slide's pixels."""
-    return path.with_suffix("") if path.suffix.lower() == ".mrxs" else None
+def _split(block: _Block, steps: NDArray[np.int64]) -> list[_Block]:
+    (left, top, right, bottom), (across, down) = block, steps.tolist()
+    corners = product(range(top, bottom, down), range(left, right, across))
+    return [(x, y, min(x + across, right), min(y + down, bottom)) for y, x in corners]
 
 
-def _open(path: Path) -> openslide.OpenSlide:
-    if path.name.lower().endswith(UNSUPPORTED_SUFFIXES):
-        raise SlideError(
-            "unsupported", f"{path.name}: pgcidl does not read {path.suffix} slides; {_CONVERT}."
-        )
-    if (folder := companion_folder(path)) and not folder.is_dir():
-        raise SlideError(
-            "unreadable",
-            f"{path.name} needs its data folder, {folder.name}. Put the folder beside the file.",
-        )
-    try:
-        # OpenSlide reports a missing or forbidden file as an unknown format.
-        path.open("rb").close()
-        return openslide.OpenSlide(path)
-    except OSError as error:
-        raise SlideError(
-            "unreadable",
-            f"{path.name} cannot be opened ({error.strerror}). Check its path and permissions.",
-        ) from error
-    except openslide.OpenSlideError as error:
-        raise SlideError(
-            "unreadable",
-            f"{path.name} is cut off, damaged, or in a form that OpenSlide does not read "
-            f"({error}). Copy it again, or {_CONVERT}.",
-        ) from error
+def damaged(name: str, extent: str) -> SlideError:
+    return SlideError(
+        "corrupt", f"{name} has damaged image data ({extent}). Copy or export it again."
+    )
+
+
+def check_damage(name: str, lost: int, whole: int) -> None:
+    """One tile of the file spoils at most four of ours, which a small slide may lose too."""
+    if lost > MAX_DAMAGED_SHARE * whole and (lost > 4 or lost > whole / 4):
+        raise damaged(name, f"in {lost:,} of {whole:,} tiles; the limit is {MAX_DAMAGED_SHARE:.0%}")

@@ -1,31 +1,38 @@
 """A slide's tiles in batches, read a little ahead of their use and never all at once."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
+from pgcidl._errors import SlideError
 from pgcidl._units import SlidePx, TilePx
-from pgcidl.slides.grid import TiledSlide
-from pgcidl.slides.reader import Pixels, SlideReader
+from pgcidl.slides.pyramid import Pixels
+from pgcidl.slides.reader import SlideReader, check_damage
+from pgcidl.slides.tile_folder import TileFolder
 
 
 @dataclass(frozen=True, eq=False)
 class Tiles:
-    """Some or all of a slide's tiles, by their top-left corners (N, 2) in level-0 pixels."""
+    """Some or all of a slide's tiles, by their top-left corners (N, 2) in level-0 pixels.
+
+    Those of a tile folder are not `placed`: their x is the image's number.
+    """
 
     path: Path
     side_px: SlidePx
     tile_px: TilePx
+    placed: bool
     coords: NDArray[np.int64]
 
-    @classmethod
-    def of(cls, slide: TiledSlide) -> "Tiles":
-        return cls(slide.path, slide.geometry.side_px, slide.tiling.tile_px, slide.coords)
+    @property
+    def cells(self) -> NDArray[np.int64] | None:
+        return self.coords // self.side_px if self.placed else None
 
     def __len__(self) -> int:
         return len(self.coords)
@@ -36,14 +43,11 @@ class Tiles:
 
 def tile_batches(tiles: Tiles, batch_size: int, workers: int) -> Iterator[Pixels]:
     """Yield (B, P, P, 3) RGB bytes, in the order of `tiles.coords`."""
-    side_px, size = tiles.side_px, (tiles.tile_px, tiles.tile_px)
-    with SlideReader(tiles.path) as reader, ThreadPoolExecutor(workers) as pool:
+    with _reading(tiles) as read, ThreadPoolExecutor(workers) as pool:
 
         def read_batch(start: int) -> Pixels:
             corners = tiles.coords[start : start + batch_size].tolist()
-            return np.stack(
-                [reader.read((x, y, x + side_px, y + side_px), size) for x, y in corners]
-            )
+            return np.stack([read(x, y) for x, y in corners])
 
         ahead: deque[Future[Pixels]] = deque()
         for start in range(0, len(tiles), batch_size):
@@ -52,3 +56,28 @@ def tile_batches(tiles: Tiles, batch_size: int, workers: int) -> Iterator[Pixels
                 yield ahead.popleft().result()
         while ahead:
             yield ahead.popleft().result()
+
+
+def undamaged(tiles: Tiles, lost_before: int) -> Tiles:
+    """The tiles that can be read, or an error as soon as too many cannot."""
+    rows, lost = [], lost_before
+    with _reading(tiles) as read:
+        for row, (x, y) in enumerate(tiles.coords.tolist()):
+            try:
+                read(x, y)
+                rows.append(row)
+            except SlideError:
+                lost += 1
+                check_damage(tiles.path.name, lost, len(tiles) + lost_before)
+    return tiles[np.array(rows, np.int64)]
+
+
+@contextmanager
+def _reading(tiles: Tiles) -> Iterator[Callable[[int, int], Pixels]]:
+    side, size = tiles.side_px, (tiles.tile_px, tiles.tile_px)
+    if tiles.placed:
+        with SlideReader(tiles.path) as reader:
+            yield lambda x, y: reader.read((x, y, x + side, y + side), size)
+    else:
+        folder = TileFolder(tiles.path)
+        yield lambda x, y: folder.read(x, side, tiles.tile_px)

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFilter
 
 from pgcidl._atomic import atomic_path
-from pgcidl.slides.reader import Pixels
+from pgcidl.slides.pyramid import Pixels
 
 MPP = 1.0
 _HEIGHT, _WIDTH = 768, 960

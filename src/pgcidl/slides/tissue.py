@@ -1,33 +1,111 @@
-"""Which pixels of a reduced brightfield image are tissue."""
+"""Which pixels of a reduced brightfield image are tissue.
+
+The margins are fixed, because a threshold fitted to the slide would split a slide of all tissue,
+or of none.
+"""
+
+import math
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
+from scipy import ndimage
 
-from pgcidl.slides.reader import Pixels
+from pgcidl.slides.pyramid import Pixels
 
-_MIN_CHROMA = 12
-_MIN_DARKENING = 8
-_GLASS_PERCENTILE = 90
-_DARKEST_GLASS = 225
-_BLACK = 30
-_DARK_SHARE_OF_FLUORESCENCE = 0.8
+Mask = NDArray[np.bool_]
+
+_MIN_TINT, _MIN_DARKENING = 9, 7  # from the glass, of 255
+_BLACK, _PALE = 30, 205
+_GLASS_PERCENTILE, _DIMMEST_GLASS, _GLASS_TINT = 90, 150, 24
+_USUAL_GLASS = (235, 235, 235)
+_MIN_WALL_CONTRAST = 5
+_WALL_UM, _FAT_CELL_UM = 36, 150
 
 
-def tissue_mask(image: Pixels) -> NDArray[np.bool_]:
-    """Coloured, and darker than the glass: (H, W, 3) -> (H, W).
+def tissue_mask(image: Pixels, mpp: float) -> Mask:
+    """Stained pixels, and the cells of fat between them: (H, W, 3) -> (H, W)."""
+    stained = _stained(image)
+    wall, cell = _odd(_WALL_UM / mpp), _odd(_FAT_CELL_UM / mpp)
+    near_solid = ndimage.maximum_filter(_opened(stained, wall), wall + 2)
+    # Walls join up, where specks of dust do not.
+    walls = long_parts(stained | _faint_lines(image, stained, mpp), cell) & ~near_solid
+    fat = ~_opened(~walls, cell, outside=True)
+    return _small_holes_filled(stained | fat, math.pi * (_FAT_CELL_UM / mpp / 2) ** 2)
 
-    Colour rules out shadows and dust. Darkness rules out tinted glass, and the colour that JPEG
-    smears onto the glass beside tissue. The margins are fixed, because a threshold fitted to the
-    slide would split a slide of all tissue, or of none.
-    """
-    brightest, darkest = image.max(axis=2), image.min(axis=2)
-    luma = np.asarray(Image.fromarray(image).convert("L"))
-    glass = max(float(np.percentile(luma, _GLASS_PERCENTILE)), _DARKEST_GLASS)
-    coloured = (brightest - darkest >= _MIN_CHROMA) & (brightest > _BLACK)
-    return coloured & (luma < glass - _MIN_DARKENING)
+
+def long_parts(mask: Mask, pixels: float) -> Mask:
+    """The connected parts that reach this far, across or down."""
+    parts, _ = ndimage.label(mask, np.ones((3, 3)))
+    reaches = (max(s.stop - s.start for s in spans) for spans in ndimage.find_objects(parts))
+    return np.array([False, *(reach >= pixels for reach in reaches)])[parts]
 
 
 def is_dark_field(image: Pixels) -> bool:
-    """Whether the image is light on black, as in fluorescence."""
-    return bool((image.min(axis=2) <= _BLACK).mean() > _DARK_SHARE_OF_FLUORESCENCE)
+    """Light on black, as in fluorescence; not glass and tissue amid a black, unscanned field."""
+    darkest = np.minimum.reduce(np.moveaxis(image, 2, 0))
+    lit = image[darkest > _BLACK]
+    if len(lit) > 0.2 * darkest.size:
+        return False
+    return not len(lit) or bool(np.median(lit.mean(1)) < _DIMMEST_GLASS)
+
+
+def _stained(image: Pixels) -> Mask:
+    """Tinted, and darker than the glass.
+
+    Tint rules out shadows and dust. Darkness rules out the colour that JPEG smears onto the glass
+    beside tissue. Pale yellow is old mounting medium: no stain is pale in that hue.
+    """
+    luma = _luma(image)
+    glass = _glass_colour(image, luma)
+    red, green, blue = (image[..., n].astype(np.int16) - int(glass[n]) for n in range(3))
+    tint = np.maximum.reduce([red, green, blue]) - np.minimum.reduce([red, green, blue])
+    darker = luma < int(_luma(glass[None, None])[0, 0]) - _MIN_DARKENING
+    yellowed = (luma > _PALE) & (blue < green)
+    lit = np.maximum.reduce(np.moveaxis(image, 2, 0)) > _BLACK
+    return (tint >= _MIN_TINT) & darker & lit & ~yellowed
+
+
+def _glass_colour(image: Pixels, luma: Pixels) -> Pixels:
+    """That of the brightest pixels, unless even those are stained."""
+    step = max(1, math.isqrt(luma.size) // 500)
+    image, luma = image[::step, ::step], luma[::step, ::step]
+    lit = luma[luma > _BLACK]
+    if len(lit):
+        floor = np.percentile(lit, _GLASS_PERCENTILE, method="higher")
+        red, green, blue = colour = np.median(image[luma >= floor], axis=0)
+        is_pink = red - green >= _MIN_TINT and blue > green
+        if floor >= _DIMMEST_GLASS and np.ptp(colour) <= _GLASS_TINT and not is_pink:
+            return colour.astype(np.uint8)
+    return np.array(_USUAL_GLASS, np.uint8)
+
+
+def _faint_lines(image: Pixels, stained: Mask, mpp: float) -> Mask:
+    """The walls of fat cells, which at this size are only a little pinker than their sides."""
+    side = _odd(_FAT_CELL_UM / 2 / mpp)
+    red, green, blue = (ndimage.black_tophat(image[..., n], side) for n in range(3))
+    unstained = green[~stained][::7]
+    noise = float(np.percentile(unstained, 25)) if len(unstained) else 0
+    return (green >= max(_MIN_WALL_CONTRAST, 3 * noise)) & (green > np.minimum(red, blue))
+
+
+def _small_holes_filled(mask: Mask, most_pixels: float) -> Mask:
+    holes, _ = ndimage.label(~mask)
+    small = np.bincount(holes.ravel()) <= most_pixels
+    for edge in (holes[0], holes[-1], holes[:, 0], holes[:, -1]):
+        small[edge] = False
+    return mask | small[holes]
+
+
+def _opened(mask: Mask, side: int, *, outside: bool = False) -> Mask:
+    """The part of `mask` into which a square of this side fits."""
+    padded = np.pad(mask, side, constant_values=outside)
+    return ndimage.grey_opening(padded, side)[side:-side, side:-side]
+
+
+def _odd(pixels: float) -> int:
+    return max(3, round(pixels) | 1)
+
+
+def _luma(image: Pixels) -> Pixels:
+    return np.asarray(Image.fromarray(image).convert("L"))

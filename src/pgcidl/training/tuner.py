@@ -120,7 +120,7 @@ class Tuner:
         for name, view in zip(slide_ids, views, strict=True):
             tiles = self.slides[name]
             features = self.worker.encode(self.encoder, tiles, view, advance).requires_grad_()
-            bags.append(as_bag(features, tiles.coords, tiles.side_px))
+            bags.append(as_bag(features, tiles.cells))
         with steps.seeded(rng, self.encoder.device):
             loss = steps.checked_loss(self.classifier, slide_ids, bags, self.train, moment)
             loss.backward()
@@ -180,7 +180,7 @@ class Tuner:
         features = self.checkpoint.features(self._state.position, index, encode)
         if not features.isfinite().all():
             raise steps.NotFiniteError("loss", [name])
-        return as_bag(features.to(self.encoder.device), tiles.coords, tiles.side_px)
+        return as_bag(features.to(self.encoder.device), tiles.cells)
 
 
 def view_for(tuning: Tuning, seed: int) -> View:

@@ -26,6 +26,7 @@ TileSide = Annotated[int, Field(ge=8, le=2048, strict=True)]
 Mpp = Annotated[float, Field(ge=MIN_MPP, le=MAX_MPP)]
 Share = Annotated[float, Field(gt=0, lt=1)]
 Rate = Annotated[float, Field(gt=0, le=1)]
+Amount = Annotated[float, Field(ge=0)]
 Maps = Literal["all", "errors", "none"]
 
 P = ParamSpec("P")
@@ -77,8 +78,11 @@ def as_names(names: str | Sequence[str] | None) -> list[str] | None:
     return [name.strip() for name in listed] if listed else None
 
 
-def tiling_from(default: Tiling, tile_um: float | None, tile_px: int | None) -> Tiling:
-    return Tiling(Microns(tile_um or default.tile_um), TilePx(tile_px or default.tile_px))
+def tiling_from(
+    default: Tiling, tile_um: float | None, tile_px: int | None, keep_ink: bool
+) -> Tiling:
+    side_um = Microns(tile_um) if tile_um else default.tile_um
+    return Tiling(side_um, TilePx(tile_px or default.tile_px), keep_ink or default.keep_ink)
 
 
 def worker_count(workers: int | None) -> int:

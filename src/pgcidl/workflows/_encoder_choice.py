@@ -3,7 +3,8 @@
 from pathlib import Path
 
 from pgcidl._errors import PgcidlError
-from pgcidl.encoders.registry import DEFAULT_ENCODER, PRESETS, find_encoder
+from pgcidl.encoders.hub import WEIGHTS_FILE
+from pgcidl.encoders.registry import DEFAULT_ENCODER, PRESETS, find_encoder, local_encoder
 from pgcidl.encoders.spec import EncoderSpec
 from pgcidl.training.encoder_file import read_encoder_spec
 from pgcidl.workflows._arguments import PathLike, as_path
@@ -13,9 +14,11 @@ _FILES = ("model/encoder*.safetensors", "encoder*.safetensors")
 
 def choose_encoder(choice: PathLike | None) -> EncoderSpec:
     name = str(choice or DEFAULT_ENCODER)
-    if name in PRESETS or not as_path(name).exists():
+    if name in PRESETS or not (path := as_path(name)).exists():
         return find_encoder(name)
-    return read_encoder_spec(encoder_file(as_path(name)))
+    if (path / WEIGHTS_FILE).is_file():
+        return local_encoder(path)
+    return read_encoder_spec(encoder_file(path))
 
 
 def encoder_file(path: Path) -> Path:
@@ -26,7 +29,7 @@ def encoder_file(path: Path) -> Path:
     if not files:
         raise PgcidlError(
             f"{path} holds no trained encoder. Give --encoder the --out folder of a finished "
-            "`pgcidl train --end-to-end`."
+            f"`pgcidl train --end-to-end`, or a folder with a downloaded {WEIGHTS_FILE}."
         )
     if len(files) > 1:
         raise PgcidlError(

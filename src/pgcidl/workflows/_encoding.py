@@ -1,17 +1,17 @@
 """From checked inputs to feature files."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 from pgcidl._console import log, progress
+from pgcidl.features.bags import BagFile
 from pgcidl.features.extractor import Extractor
 from pgcidl.workflows._cases import Case, usable
 
 
-def feature_files(cases: Sequence[Case], extractor: Extractor | None) -> dict[str, Path]:
+def feature_files(cases: Sequence[Case], extractor: Extractor | None) -> dict[str, BagFile]:
     """Each usable input's features by slide id. With no extractor, the inputs are the features."""
     if extractor is None:
-        return {case.slide_id: case.path for case in usable(cases)}
+        return {case.slide_id: case.bag for case in usable(cases) if case.bag}
     slides = [(case, case.tiled) for case in usable(cases) if case.tiled]
     pending = []
     with progress("Searching the cache", len(slides)) as advance:
@@ -28,5 +28,8 @@ def feature_files(cases: Sequence[Case], extractor: Extractor | None) -> dict[st
     with progress("Encoding", tiles) as advance:
         for case, slide in slides:
             with case.keeping_failure():
-                files[case.slide_id] = extractor.features_of(slide, advance)
+                files[case.slide_id] = file = BagFile.own(extractor.features_of(slide, advance))
+                case.damaged_tiles = file.header.damaged_tiles
+                if case.damaged_tiles:
+                    log.warning(f"{case.path.name}: {case.message}")
     return files

@@ -1,5 +1,6 @@
 """Training each fold's model, and going on from the folds that are already done."""
 
+import shutil
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,6 +10,7 @@ from pgcidl._console import Advance, log, progress
 from pgcidl.cohort.splits import Fold
 from pgcidl.models.classifier import Classifier
 from pgcidl.models.contract import Recipe
+from pgcidl.reporting.layout import SLIDES_FOLDER
 from pgcidl.training.feeds import Feed
 from pgcidl.training.loop import Trainer
 from pgcidl.training.model_folder import ModelFolder, UnseenSlides
@@ -40,6 +42,7 @@ class Fitting:
         """The folds that have no model yet, by member."""
         run, folds = self.run, self.study.folds
         if run.splits != folds:  # a slide failed in one attempt and not in the other
+            shutil.rmtree(self.model.path.parent / SLIDES_FOLDER, ignore_errors=True)
             run.splits, run.history = folds, {}
         pending = {
             member: fold

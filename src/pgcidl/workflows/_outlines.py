@@ -10,13 +10,14 @@ from shapely.geometry.base import BaseGeometry
 from pgcidl._console import Warnings, progress
 from pgcidl._errors import PgcidlError
 from pgcidl._names import some_of
+from pgcidl._units import Geometry
 from pgcidl.evaluation.maps import measure_overlap, summarise_maps
 from pgcidl.evaluation.predictions import OK, Prediction
 from pgcidl.outlines.files import find_outlines, read_shapes
 from pgcidl.outlines.lesions import lesions_of
 from pgcidl.reporting.layout import slide_folder
 from pgcidl.reporting.overview import write_overview
-from pgcidl.reporting.slide_map import StoredSlide, read_slide, read_slide_map
+from pgcidl.reporting.slide_map import read_slide, read_slide_map
 
 
 def score_maps(
@@ -29,6 +30,11 @@ def score_maps(
 ) -> dict[str, Any]:
     rows = {row.slide_id: row for row in predictions if row.status == OK}
     slides = {slide_id: read_slide(slide_folder(out, slide_id)) for slide_id in rows}
+    if unplaced := [name for name, s in slides.items() if s.geometry is None or s.in_microns]:
+        raise PgcidlError(
+            f"Outlines cannot be compared with tiles whose positions in pixels are unknown: "
+            f"{some_of(unplaced)}. Predict again, with the slides beside the feature files."
+        )
     files = find_outlines(annotations, rows)
     shapes = {name: read_shapes(path, slides[name].bounds_origin) for name, path in files.items()}
     outlines = _agreeing(lesions_of(shapes, tumour_classes, warnings), rows, normal_class, warnings)
@@ -36,8 +42,8 @@ def score_maps(
     for slide_id, outline in outlines.items():
         tiles = read_slide_map(slide_folder(out, slide_id))
         tumour = None if tiles.factors is None else tiles.factors == 0
-        inside = _on_the_slide(outline, tiles.slide)
-        patient, geometry = rows[slide_id].patient, tiles.slide.geometry
+        patient, geometry = rows[slide_id].patient, tiles.geometry
+        inside = _on_the_slide(outline, slide_id, geometry)
         overlaps.append(
             measure_overlap(patient, geometry, tiles.coords, tumour, tiles.scores, inside)
         )
@@ -46,7 +52,9 @@ def score_maps(
     with progress("Drawing outlines", len(files)) as advance:
         for slide_id in files:
             folder = slide_folder(out, slide_id)
-            write_overview(folder, rows[slide_id].label, outlines.get(slide_id))
+            write_overview(
+                folder, read_slide_map(folder), rows[slide_id].label, outlines.get(slide_id)
+            )
             advance(1)
     return summarise_maps(overlaps)
 
@@ -80,11 +88,11 @@ def _agreeing(
     return agreeing
 
 
-def _on_the_slide(outline: BaseGeometry, slide: StoredSlide) -> BaseGeometry:
-    inside = outline.intersection(shapely.box(0, 0, slide.width, slide.height))
+def _on_the_slide(outline: BaseGeometry, slide_id: str, slide: Geometry) -> BaseGeometry:
+    inside = outline.intersection(shapely.box(0, 0, slide.width_px, slide.height_px))
     if inside.area < outline.area / 2:
         raise PgcidlError(
-            f"The outline of {slide.slide_id} lies mostly outside its {slide.width} × "
-            f"{slide.height} pixels. Check that it is this slide's, in full-resolution pixels."
+            f"The outline of {slide_id} lies mostly outside its {slide.width_px} × "
+            f"{slide.height_px} pixels. Check that it is this slide's, in full-resolution pixels."
         )
     return inside

@@ -4,11 +4,15 @@ import dataclasses
 import json
 import platform
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock, Timeout
+
+from pgcidl._atomic import PARTIAL_FILES
 from pgcidl._console import progress
 from pgcidl._errors import PgcidlError
 from pgcidl._records import read_record, write_json
@@ -18,7 +22,7 @@ from pgcidl.training.history import Epoch
 from pgcidl.workflows._cases import Case
 
 FORMAT = 1
-_RUN_FILE = "run.json"
+_RUN_FILE, _LOCK_FILE = "run.json", ".lock"
 _LIBRARIES = ("pgcidl", "torch", "timm", "numpy", "pillow", "openslide-python", "openslide-bin")
 _REMEDY = "Choose another --out, or delete that folder; cached features are reused either way."
 
@@ -82,10 +86,20 @@ def check_out_folder(out: Path, command: str, settings: dict[str, Any]) -> None:
         )
 
 
-def start_or_resume(out: Path, run: Run) -> Run:
-    """The folder's own run if it has results to keep, else `run`. Call `check_out_folder` first."""
-    earlier = _read(out)
-    if earlier is None or not _holds_results(out):
+def start_or_resume(out: Path, run: Run, held: ExitStack) -> Run:
+    """The folder's own run if it has results to keep, else `run`. No other command may join it."""
+    if not (earlier := _read(out)) or not earlier.finished:
+        out.mkdir(parents=True, exist_ok=True)
+        try:
+            held.enter_context(FileLock(out / _LOCK_FILE, timeout=0))
+        except Timeout:
+            raise PgcidlError(
+                f"Another pgcidl command is writing to {out}. Wait for it, or choose another --out."
+            ) from None
+        check_out_folder(out, run.command, run.settings)
+        for leftover in out.rglob(PARTIAL_FILES):
+            leftover.unlink()
+    if (earlier := _read(out)) is None or not _holds_results(out):
         run.save(out)
         return run
     if earlier.inputs_sha256 != run.inputs_sha256:
@@ -94,13 +108,15 @@ def start_or_resume(out: Path, run: Run) -> Run:
 
 
 def inputs_digest(cases: Sequence[Case], cache: Cache, weights: object) -> str:
-    """The same for the same slides, rows and weights, wherever the files lie."""
+    """The same for the same slides, tiles, rows and weights, wherever the files lie."""
     parts: list[object] = [weights]
     with progress("Fingerprinting slides", len(cases)) as advance:
         for case in cases:
             content = case.error.status if case.error else cache.content_hash(case.path)
             row = dataclasses.replace(case.row, path="", line=0)
-            parts.append((dataclasses.astuple(row), content))
+            tiles = case.tiled.sha256 if case.tiled else ""
+            header = case.bag and dataclasses.replace(case.bag.header, source="")
+            parts.append((dataclasses.astuple(row), content, tiles, repr(header)))
             advance(1)
     return digest_of(parts)
 

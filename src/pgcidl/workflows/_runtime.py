@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -20,10 +20,13 @@ from pgcidl.workflows._arguments import PathLike, as_path, worker_count
 
 @dataclass(frozen=True)
 class Runtime:
+    """`held` has the locks that are released when the command ends."""
+
     device: torch.device
     workers: int
     cache: Cache
     worker: Worker
+    held: ExitStack
 
     def extractor(self, encoder: Encoder) -> Extractor:
         return Extractor(encoder.to(self.device), self.cache, self.worker)
@@ -35,11 +38,15 @@ def running_on(device: str, workers: int | None, cache: PathLike | None) -> Iter
     count = worker_count(workers)
     leads = place().processes > 1 and place().rank == LEADER
     worker = Leader(count, connect()) if leads else Worker(count)
-    runtime = Runtime(_device(device), count, Cache(as_path(cache) if cache else None), worker)
+    runtime = Runtime(
+        _device(device), count, Cache(as_path(cache) if cache else None), worker, ExitStack()
+    )
     threads = torch.get_num_threads()
     torch.set_num_threads(runtime.workers)
     try:
-        with torch.random.fork_rng(devices=[]):
+        with torch.random.fork_rng(devices=[]), runtime.held:
+            if place().rank == LEADER:
+                runtime.held.enter_context(runtime.cache.in_use())
             yield runtime
     finally:
         torch.set_num_threads(threads)

@@ -8,7 +8,7 @@ from typing import Any
 from pgcidl._console import Warnings, log
 from pgcidl._names import some_of
 from pgcidl._records import read_record, write_json
-from pgcidl.cohort.table import Row
+from pgcidl.cohort.rows import Row
 from pgcidl.evaluation import summary
 from pgcidl.evaluation.predictions import OK, Prediction
 from pgcidl.reporting.layout import REPORT_FILE, slide_folder

@@ -48,6 +48,7 @@ def participants(
             f"Slides outside --classes are left out ({len(unwanted)}): {some_of(unwanted)}."
         )
     if not chosen:
+        warnings.stop_on_faults()
         raise PgcidlError("No slide has a label to train on. Check the label column and --classes.")
     return chosen
 

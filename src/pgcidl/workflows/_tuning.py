@@ -11,7 +11,9 @@ from pgcidl._console import Warnings, duration, log, progress
 from pgcidl._errors import PgcidlError, SlideError
 from pgcidl.cohort.splits import Fold
 from pgcidl.encoders.encoder import Encoder
+from pgcidl.features.bags import BagFile
 from pgcidl.features.cache import digest_of
+from pgcidl.features.file import read_coords
 from pgcidl.models.contract import SlideModel
 from pgcidl.passes.hardware import gains_from_bfloat16
 from pgcidl.slides.stream import Tiles
@@ -82,14 +84,23 @@ def encoded_first(cases: Sequence[Case]) -> list[Case]:
 
 
 def tune_folds(
-    fitting: Fitting, cases: Sequence[Case], pretrained: Encoder, tuning: Tuning, runtime: Runtime
+    fitting: Fitting,
+    cases: Sequence[Case],
+    frozen: Mapping[str, BagFile],
+    pretrained: Encoder,
+    tuning: Tuning,
+    runtime: Runtime,
 ) -> None:
+    slides = _slides(cases)
+    for slide_id, file in frozen.items():
+        if file.header.damaged_tiles:
+            slides[slide_id] = dataclasses.replace(slides[slide_id], coords=read_coords(file.path))
     model, by_id = fitting.model, {case.slide_id: case for case in cases}
     checkpoints = model.path.parent / _CHECKPOINTS
     for member, fold in fitting.pending().items():
         encoder = copy.deepcopy(pretrained)
         folder = checkpoints / digest_of(member, fold.train, fold.val)[:16]
-        fitted = _tune(fitting, member, fold, _slides(cases), encoder, tuning, runtime, folder)
+        fitted = _tune(fitting, member, fold, slides, encoder, tuning, runtime, folder)
         if _encoder_learnt(fitted.history):
             seen = (runtime.cache.content_hash(by_id[s].path) for s in fold.train + fold.val)
             encoder.spec = encoder.spec.tuned_on(seen)
@@ -152,4 +163,4 @@ def _encoder_learnt(history: Sequence[Epoch]) -> bool:
 
 
 def _slides(cases: Sequence[Case]) -> dict[str, Tiles]:
-    return {case.slide_id: Tiles.of(case.tiled) for case in usable(cases) if case.tiled}
+    return {case.slide_id: case.tiled.tiles for case in usable(cases) if case.tiled}

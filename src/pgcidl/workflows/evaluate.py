@@ -7,10 +7,11 @@ from pgcidl._console import Warnings
 from pgcidl._errors import PgcidlError
 from pgcidl._names import some_of, spelling_key
 from pgcidl.cohort.classes import as_class
-from pgcidl.cohort.table import Row, read_table
+from pgcidl.cohort.rows import Row
 from pgcidl.evaluation.predictions import OK, Prediction, read_predictions
 from pgcidl.evaluation.summary import scored
-from pgcidl.workflows._arguments import PathLike, as_names, as_path, checked
+from pgcidl.workflows._arguments import Inputs, PathLike, as_names, as_path, checked
+from pgcidl.workflows._gathering import Given, table_of
 from pgcidl.workflows._outlines import score_maps
 from pgcidl.workflows._result import Result
 from pgcidl.workflows._run_folder import read_finished_run
@@ -20,8 +21,13 @@ from pgcidl.workflows._scoring import result_of, score_and_report, warn_of_train
 @checked
 def evaluate(
     folder: PathLike,
-    labels: PathLike,
+    labels: Inputs,
     *,
+    slide_column: str | None = None,
+    label_column: str | None = None,
+    patient_column: str | None = None,
+    site_column: str | None = None,
+    tile_folders: bool = False,
     annotations: PathLike | None = None,
     tumour_classes: str | Sequence[str] | None = None,
 ) -> Result:
@@ -29,11 +35,13 @@ def evaluate(
 
     The arguments are the options of `pgcidl evaluate`. Metrics and report are written anew.
     """
+    given = Given.among(locals())
     if tumour_classes and not annotations:
         raise PgcidlError("--tumour-classes names classes of outlines. Give --annotations too.")
     out, warnings = as_path(folder), Warnings()
     run = read_finished_run(out)
-    table = read_table(as_path(labels), warnings, need_labels=True)
+    table = table_of(given, warnings, need_labels=True)
+    warnings.stop_on_faults()
     rows = {spelling_key(row.slide_id): row for row in table.rows}
     predictions = [
         _relabelled(prediction, rows.get(spelling_key(prediction.slide_id)), run.classes)

@@ -1,6 +1,6 @@
 """`pgcidl extract`."""
 
-import dataclasses
+import contextlib
 from pathlib import Path
 
 from pgcidl._console import Warnings
@@ -17,8 +17,9 @@ from pgcidl.workflows._arguments import (
     as_path,
     checked,
 )
-from pgcidl.workflows._cases import Case, failures, gather, usable
+from pgcidl.workflows._cases import Case, are_features, failures, usable
 from pgcidl.workflows._encoding import feature_files
+from pgcidl.workflows._gathering import Given, gather
 from pgcidl.workflows._result import Result
 from pgcidl.workflows._runtime import Runtime, running_on
 from pgcidl.workflows._source import Source, open_source
@@ -31,7 +32,14 @@ def extract(
     inputs: Inputs,
     out: PathLike,
     *,
-    labels: PathLike | None = None,
+    labels: Inputs | None = None,
+    slide_column: str | None = None,
+    label_column: str | None = None,
+    patient_column: str | None = None,
+    site_column: str | None = None,
+    tile_folders: bool = False,
+    masks: PathLike | None = None,
+    keep_ink: bool = False,
     encoder: PathLike | None = None,
     tile_um: TileUm | None = None,
     tile_px: TileSide | None = None,
@@ -44,19 +52,23 @@ def extract(
 
     The arguments are the options of `pgcidl extract`.
     """
+    given = Given.among(locals())
     out, warnings = as_path(out), Warnings()
-    cases = gather(inputs, labels, warnings, out=out)
-    if cases[0].is_feature_file:
+    cases = gather(given, warnings, prefer_pixels=True)
+    if are_features(cases):
         raise PgcidlError("The input is already feature files. Give slides to extract.")
     with running_on(device, workers, cache) as runtime:
-        source = open_source(cases, encoder, tile_um, tile_px, runtime)
-        source.survey(cases, slide_mpp, runtime, warnings)
-        pending = [case for case in usable(cases) if not _is_done(case, out, source, runtime)]
+        source = open_source(cases, encoder, tile_um, tile_px, keep_ink, runtime, warnings)
+        source.survey(cases, runtime, warnings)
+        pending = [c for c in usable(cases) if not _is_done(c, out, source, runtime, warnings)]
+        warnings.stop_on_faults()
         if pending:
             out.mkdir(parents=True, exist_ok=True)
         files = feature_files(pending, source.extractor)
         for case in usable(pending):
-            copy_feature_file(files[case.slide_id], _target(case, out), str(case.path.absolute()))
+            copy_feature_file(
+                files[case.slide_id].path, _target(case, out), str(case.path.absolute())
+            )
     if not usable(cases):
         raise PgcidlError(f"No slide could be extracted. {cases[0].error}")
     return Result(out=out, failed=failures(cases))
@@ -66,25 +78,23 @@ def _target(case: Case, out: Path) -> Path:
     return out / (safe_name(case.slide_id) + FEATURE_SUFFIX)
 
 
-def _is_done(case: Case, out: Path, source: Source, runtime: Runtime) -> bool:
-    """Whether these very features are there. Any other file in their place is an error."""
+def _is_done(case: Case, out: Path, source: Source, runtime: Runtime, warnings: Warnings) -> bool:
+    """Whether these very features are there. Any other file in their place is a fault."""
     target = _target(case, out)
-    if not target.exists():
+    if not target.exists() or not case.tiled:
         return False
-    refusal = PgcidlError(
+    wanted = (
+        source.identity,
+        source.tiling,
+        runtime.cache.content_hash(case.path),
+        case.tiled.sha256,
+    )
+    with contextlib.suppress(SlideError):
+        header = read_header(target)
+        if (header.encoder, header.tiling, header.slide_sha256, header.tiles_sha256) == wanted:
+            return True
+    warnings.fault(
         f"{target} exists, and is not from this slide with these settings. "
         "Choose another --out, or delete that file."
     )
-    try:
-        header = read_header(target)
-    except SlideError as error:
-        raise refusal from error
-    wanted = dataclasses.replace(
-        header,
-        encoder=source.identity,
-        tiling=source.tiling,
-        slide_sha256=runtime.cache.content_hash(case.path),
-    )
-    if header != wanted or header.geometry.mpp != case.facts.mpp:
-        raise refusal
-    return True
+    return False

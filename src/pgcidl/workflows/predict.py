@@ -11,9 +11,10 @@ from pgcidl.encoders.spec import TUNED, EncoderSpec
 from pgcidl.models import registry
 from pgcidl.training.model_folder import ModelFolder
 from pgcidl.workflows._arguments import Count, Inputs, Maps, Mpp, PathLike, Share, as_path, checked
-from pgcidl.workflows._cases import gather, usable
+from pgcidl.workflows._cases import are_features, usable
 from pgcidl.workflows._encoder_choice import choose_encoder, encoder_file
 from pgcidl.workflows._encoding import feature_files
+from pgcidl.workflows._gathering import Given, gather
 from pgcidl.workflows._prediction import Predictor, finish_run
 from pgcidl.workflows._result import Result
 from pgcidl.workflows._run_folder import Run, check_out_folder, inputs_digest, start_or_resume
@@ -31,7 +32,13 @@ def predict(
     inputs: Inputs,
     out: PathLike,
     *,
-    labels: PathLike | None = None,
+    labels: Inputs | None = None,
+    slide_column: str | None = None,
+    label_column: str | None = None,
+    patient_column: str | None = None,
+    site_column: str | None = None,
+    tile_folders: bool = False,
+    masks: PathLike | None = None,
     encoder: PathLike | None = None,
     slide_mpp: Mpp | None = None,
     error_rate: Share | None = None,
@@ -45,6 +52,7 @@ def predict(
 
     The arguments are the options of `pgcidl predict`. A run's folds predict together.
     """
+    given = Given.among(locals())
     out, warnings = as_path(out), Warnings()
     stored = ModelFolder.open(as_path(run))
     card = dataclasses.replace(
@@ -66,15 +74,18 @@ def predict(
         "maps": maps,
     }
     check_out_folder(out, "predict", settings)
-    cases = gather(inputs, labels, warnings, out=out)
+    cases = gather(given, warnings, prefer_pixels=not card.encoder.is_other_tools)
     if maps == "errors" and not any(case.row.label for case in cases):
         raise PgcidlError("--maps errors needs labels. Give --labels, or use --maps all or none.")
     with running_on(device, workers, cache) as runtime:
         weights = [runtime.cache.content_hash(path) for path in model.files()]
-        source = _source(model, encoder, cases[0].is_feature_file, runtime)
-        source.survey(cases, slide_mpp, runtime, warnings)
+        source = _source(model, encoder, are_features(cases), runtime)
+        source.survey(cases, runtime, warnings)
+        warnings.stop_on_faults()
         digest = inputs_digest(cases, runtime.cache, weights)
-        record = start_or_resume(out, Run("predict", settings, digest, str(runtime.device)))
+        record = start_or_resume(
+            out, Run("predict", settings, digest, str(runtime.device)), runtime.held
+        )
         if record.finished:
             return already_finished(out)
         record.classes, record.normal_class = card.classes, card.normal_class
@@ -95,6 +106,11 @@ def _source(
         raise PgcidlError(
             f"The model was trained on {card.encoder.name}, and {encoder} is not a folder. For "
             "predict, --encoder can only name a folder that holds those same weights."
+        )
+    if card.encoder.is_other_tools and not from_features:
+        raise PgcidlError(
+            f"The model was trained on another tool's features, of {card.encoder}. Give feature "
+            "files that were made in the same way."
         )
     if card.end_to_end:
         _check_own_encoder(model, place, from_features, runtime)

@@ -30,9 +30,10 @@ from pgcidl.workflows._arguments import (
     as_path,
     checked,
 )
-from pgcidl.workflows._cases import Case, gather
+from pgcidl.workflows._cases import Case, are_features
 from pgcidl.workflows._encoding import feature_files
 from pgcidl.workflows._fitting import Fitting
+from pgcidl.workflows._gathering import Given, gather
 from pgcidl.workflows._prediction import Predictor, finish_run
 from pgcidl.workflows._result import Result
 from pgcidl.workflows._run_folder import Run, check_out_folder, inputs_digest, start_or_resume
@@ -57,8 +58,9 @@ class _Settings:
     model_options: dict[str, Any]
     encoder: str
     end_to_end: bool
-    tile_um: float
+    tile_um: float | None
     tile_px: int
+    keep_ink: bool
     slide_mpp: float | None
     classes: list[str] | None
     normal_class: str | None
@@ -74,9 +76,16 @@ class _Settings:
 @shared
 def train(
     inputs: Inputs,
-    labels: PathLike,
+    labels: Inputs | None,
     out: PathLike,
     *,
+    slide_column: str | None = None,
+    label_column: str | None = None,
+    patient_column: str | None = None,
+    site_column: str | None = None,
+    tile_folders: bool = False,
+    masks: PathLike | None = None,
+    keep_ink: bool = False,
     model: str = "pgcidl",
     model_options: Mapping[str, object] | None = None,
     encoder: PathLike | None = None,
@@ -106,8 +115,10 @@ def train(
 ) -> Result:
     """Train on labelled slides or feature files; write the model, held-out metrics and maps.
 
-    The arguments are the options of `pgcidl train`. The same call again resumes `out`.
+    The arguments are the options of `pgcidl train`. The same call again resumes `out`. With
+    no `labels`, each slide's folder is its class.
     """
+    given = Given.among(locals())
     out, warnings = as_path(out), Warnings()
     model = registry.full_name(model)
     options = dataclasses.asdict(registry.model_options(model, model_options or {}))
@@ -126,11 +137,10 @@ def train(
         precision=precision,
     )
     with running_on(device, workers, cache) as runtime:
-        cases = participants(
-            gather(inputs, labels, warnings, need_labels=True, out=out), wanted, warnings
-        )
+        everything = gather(given, warnings, need_labels=True, prefer_pixels=end_to_end)
+        cases = participants(everything, wanted, warnings)
         _check_request(cases, folds, end_to_end, warnings)
-        source = open_source(cases, encoder, tile_um, tile_px, runtime)
+        source = open_source(cases, encoder, tile_um, tile_px, keep_ink, runtime, warnings)
         settings = _Settings(
             model=model,
             model_options=options,
@@ -138,6 +148,7 @@ def train(
             end_to_end=end_to_end,
             tile_um=source.tiling.tile_um,
             tile_px=source.tiling.tile_px,
+            keep_ink=source.tiling.keep_ink,
             slide_mpp=slide_mpp,
             classes=wanted,
             normal_class=normal_class,
@@ -148,14 +159,15 @@ def train(
             sensitivity=sensitivity,
             maps=maps,
         )
-        return _run(cases, source, settings, tuning, out, runtime, warnings)
+        return _run(cases, everything, source, settings, tuning, out, runtime, warnings)
 
 
 def _check_request(
     cases: list[Case], folds: int | None, end_to_end: bool, warnings: Warnings
 ) -> None:
-    check_assignments([case.row for case in cases])
-    if end_to_end and cases[0].is_feature_file:
+    with warnings.noting_fault():
+        check_assignments([case.row for case in cases])
+    if end_to_end and are_features(cases):
         raise PgcidlError("--end-to-end needs pixels. Give the slides, not their feature files.")
     if folds and any(case.row.split or case.row.fold for case in cases):
         warnings.add("--folds is not used, because the table has its own split or fold column.")
@@ -163,6 +175,7 @@ def _check_request(
 
 def _run(
     cases: list[Case],
+    everything: list[Case],
     source: Source,
     settings: _Settings,
     tuning: Tuning | None,
@@ -178,10 +191,12 @@ def _run(
 
     recorded = dataclasses.asdict(settings) | (dataclasses.asdict(tuning) if tuning else {})
     check_out_folder(out, "train", recorded)
-    source.survey(cases, settings.slide_mpp, runtime, warnings)
-    _announce(plan(), cases)
+    source.survey(cases, runtime, warnings)
+    with warnings.noting_fault():
+        _announce(plan(), cases)
+    warnings.stop_on_faults()
     digest = inputs_digest(cases, runtime.cache, source.identity.weights_sha256)
-    run = start_or_resume(out, Run("train", recorded, digest, str(runtime.device)))
+    run = start_or_resume(out, Run("train", recorded, digest, str(runtime.device)), runtime.held)
     if run.finished:
         return already_finished(out)
 
@@ -198,7 +213,7 @@ def _run(
     recipe = kind.recipe() if tuning else dataclasses.replace(kind.recipe(), epochs=settings.epochs)
     fitting = Fitting(study, model, run, recipe, feed_from(files, runtime.device), runtime.device)
     if tuning and encoder:
-        _tuning.tune_folds(fitting, cases, encoder, tuning, runtime)
+        _tuning.tune_folds(fitting, cases, files, encoder, tuning, runtime)
         _tuning.warn_of_outcome(run.history, warnings)
     else:
         if encoder and encoder.spec.name.endswith(TUNED):  # nobody could download it
@@ -208,7 +223,7 @@ def _run(
     by_id = {case.slide_id: case for case in cases}
     held_out = [[by_id[slide_id] for slide_id in fold.test] for fold in study.folds]
     answers = Predictor(model, runtime, out, settings.maps, warnings).predict(held_out, files)
-    return finish_run(out, run, cases, answers)
+    return finish_run(out, run, cases, answers, everything)
 
 
 def _card(settings: _Settings, source: Source, study: Study) -> ModelCard:

@@ -1,0 +1,108 @@
+"""Checks on the arrays in any feature file, made before their memory is asked for."""
+
+import math
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+from numpy.typing import NDArray
+from scipy.spatial import KDTree
+
+from pgcidl._errors import SlideError
+from pgcidl._units import MAX_TILES
+
+MAX_VALUES = 2_000_000_000
+_MAX_COORDINATE = 1e8
+_SPACING_SAMPLE = 1000
+
+
+@contextmanager
+def reporting_damage(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (
+        *(OSError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error),  # of the bytes
+        *(LookupError, TypeError, ValueError, AttributeError, OverflowError),  # of the layout
+    ) as error:
+        raise damaged(path) from error
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[h5py.File]:
+    # Files never change once renamed into place, and many network drives cannot lock.
+    with reporting_damage(path), h5py.File(path, "r", locking=False) as file:
+        yield file
+
+
+def dataset(file: h5py.File, name: str) -> h5py.Dataset:
+    """One whose values are in the file itself: HDF5 can also point into any other file."""
+    is_own = isinstance(file.get(name, getlink=True), h5py.HardLink)
+    if not is_own or file[name].external or file[name].is_virtual:
+        raise KeyError(name)
+    return file[name]
+
+
+def check_file_size(path: Path) -> None:
+    check_shape(path, (1, path.stat().st_size // 8))
+
+
+def check_shape(path: Path, shape: tuple[int, ...]) -> None:
+    if math.prod(shape) > MAX_VALUES or math.prod(shape[:-1]) > MAX_TILES:
+        raise SlideError(
+            "too_large",
+            f"{path.name} is over the limit of {MAX_TILES:,} tiles and {MAX_VALUES:,} values. "
+            "Extract it with larger tiles.",
+        )
+
+
+def features_in(path: Path, stored: Any) -> NDArray[np.float32]:
+    """(N, D), finite, with N ≥ 1."""
+    shape = stored.shape[1:] if stored.shape[:1] == (1,) and stored.ndim == 3 else stored.shape
+    if not math.prod(shape):
+        raise _unfit(path, "is an empty bag")
+    if len(shape) != 2 or stored.dtype.kind not in "fiu":
+        raise _unfit(
+            path, f"should hold a row of numbers for each tile, not {stored.dtype} {shape}"
+        )
+    check_shape(path, shape)
+    with np.errstate(over="ignore"):
+        features = np.ascontiguousarray(stored[()], np.float32).reshape(shape)
+    if not np.isfinite(features).all():
+        raise _unfit(path, "holds values that are not finite")
+    return features
+
+
+def points_in(path: Path, stored: Any, tiles: int) -> NDArray[np.float64]:
+    """(N, 2)."""
+    if stored.shape not in ((tiles, 2), (1, tiles, 2)) or stored.dtype.kind not in "fiu":
+        raise _unfit(path, f"has features of {tiles} tiles, but coords of shape {stored.shape}")
+    points = np.array(stored[()], np.float64).reshape(tiles, 2)
+    if not (np.abs(points) < _MAX_COORDINATE).all():
+        raise _unfit(path, "has coords that lie on no slide")
+    return points
+
+
+def spacing(points: NDArray[np.float64]) -> float | None:
+    """The usual step from a tile to its neighbour."""
+    distinct = np.unique(points[:, 0] + 1j * points[:, 1])
+    if len(distinct) < 2:
+        return None
+    points = np.stack([distinct.real, distinct.imag], 1)
+    sample = points[:: 1 + len(points) // _SPACING_SAMPLE]
+    steps, _ = KDTree(points, balanced_tree=False).query(sample, k=[2], p=np.inf)
+    return float(np.percentile(steps, 25, method="nearest"))
+
+
+def damaged(path: Path) -> SlideError:
+    return SlideError(
+        "unreadable", f"{path.name} is cut off or is not a feature file. Extract it again."
+    )
+
+
+def _unfit(path: Path, fault: str) -> SlideError:
+    return SlideError("bad_features", f"{path.name} {fault}. Extract it again, or leave it out.")

@@ -1,0 +1,71 @@
+"""One slide's features, whichever tool stored them, read each time that they are needed."""
+
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pgcidl._units import OTHER_TOOLS_TILING
+from pgcidl.encoders.spec import EncoderIdentity
+from pgcidl.features.file import FeatureHeader, is_own, read_bag, read_header
+from pgcidl.features.foreign import read_foreign
+from pgcidl.features.placing import place_tiles
+
+_OWN = "features"
+
+
+@dataclass(frozen=True)
+class BagArrays:
+    """Features (N, D) and, where positions are known, corners and grid cells (N, 2)."""
+
+    features: NDArray[np.float32]
+    coords: NDArray[np.int64] | None = None
+    cells: NDArray[np.int64] | None = None
+
+
+@dataclass(frozen=True)
+class BagFile:
+    """`mpp` is the scale that another tool's positions are converted by."""
+
+    path: Path
+    header: FeatureHeader
+    tool: str = _OWN
+    mpp: float | None = None
+
+    @classmethod
+    def own(cls, path: Path) -> "BagFile":
+        return cls(path, read_header(path))
+
+    @classmethod
+    def checked(cls, path: Path, mpp: float | None) -> "BagFile":
+        """Reads all of it, so that a bad value is found before training."""
+        if is_own(path):
+            (found := cls.own(path)).read()
+            return found
+        bag = read_foreign(path)
+        placed, (tiles, width) = place_tiles(bag, mpp), bag.features.shape
+        header = FeatureHeader(
+            encoder=EncoderIdentity.of_other_tool(bag.made_with, width),
+            precision="",
+            tiling=OTHER_TOOLS_TILING,
+            geometry=placed.geometry if placed else None,
+            tiles=tiles,
+            slide_sha256="",
+            source=str(path.absolute()),
+            tiles_sha256=hashlib.sha256(placed.coords.tobytes()).hexdigest() if placed else "",
+        )
+        return cls(path, header, bag.tool, mpp)
+
+    @property
+    def is_own(self) -> bool:
+        return self.tool == _OWN
+
+    def read(self) -> BagArrays:
+        if self.is_own:
+            (features, coords), geometry = read_bag(self.path), self.header.geometry
+            return BagArrays(features, *([coords, coords // geometry.side_px] if geometry else []))
+        bag = read_foreign(self.path)
+        placed = place_tiles(bag, self.mpp)
+        return BagArrays(bag.features, *([placed.coords, placed.cells] if placed else []))

@@ -1,0 +1,182 @@
+"""The feature files of CLAM, TRIDENT, STAMP and Slideflow, each as that tool wrote it."""
+
+import hashlib
+import json
+import pickle
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+from numpy.typing import NDArray
+
+from pgcidl._errors import SlideError
+from pgcidl.features import arrays
+
+UNNAMED = "an unnamed encoder"
+_FEATURE_KEYS = ("features", "feats")
+_OLD_STAMP_PX, _OLD_STAMP_UM = 224, 256
+
+
+@dataclass(frozen=True)
+class Foreign:
+    """`points` (N, 2) are top-left corners in level-0 pixels, unless a flag says otherwise.
+
+    `side` is a tile's in the same unit. `made_with` has all that the file says of its encoder
+    and tiles, so two files that differ in it do not belong together.
+    """
+
+    tool: str
+    features: NDArray[np.float32]
+    points: NDArray[np.float64] | None = None
+    made_with: str = UNNAMED
+    side: float | None = None
+    tile_um: float | None = None
+    extent: tuple[int, int] | None = None
+    in_microns: bool = False
+    centres: bool = False
+
+
+def read_foreign(path: Path) -> Foreign:
+    if path.suffix.lower() in (".pt", ".pth"):
+        return _from_tensor(path)
+    with arrays.opened(path) as file:
+        key = next((key for key in _FEATURE_KEYS if key in file), None)
+        if key is None:
+            raise SlideError(
+                "unsupported",
+                f"{path.name} has no dataset named features or feats. Give the folder that the "
+                "tool's feature extraction wrote.",
+            )
+        features = arrays.features_in(path, arrays.dataset(file, key))
+        if "coords" not in file:
+            return _stamp(file, features, None) if key == "feats" else Foreign("hdf5", features)
+        coords = arrays.dataset(file, "coords")
+        points = arrays.points_in(path, coords, len(features))
+        if key == "feats":
+            return _stamp(file, features, points)
+        if "patch_size_level0" in coords.attrs or "encoder" in file[key].attrs:
+            return _trident(file[key].attrs, coords.attrs, features, points)
+        return Foreign("clam", features, points, side=_clam_side(path, coords.attrs))
+
+
+def _clam_side(path: Path, attributes: Any) -> float | None:
+    """CLAM keeps it in a file of its own, which is looked for in the usual places."""
+    if "patch_size" in attributes and "downsample" in attributes:
+        return float(attributes["patch_size"] * int(np.ravel(attributes["downsample"])[0]))
+    for folder in path.absolute().parents[1:3] if path.parent.name != "patches" else ():
+        if (patches := folder / "patches" / path.name).is_file():
+            with arrays.opened(patches) as file:
+                return _clam_side(patches, file["coords"].attrs)
+    return None
+
+
+def _trident(
+    own: Any, tiling: Any, features: NDArray[np.float32], points: NDArray[np.float64]
+) -> Foreign:
+    found = Foreign("trident", features, points, side=_number(tiling.get("patch_size_level0")))
+    if "level0_width" in tiling:
+        found = replace(found, extent=(int(tiling["level0_width"]), int(tiling["level0_height"])))
+    if "encoder" not in own:
+        return found
+    size, zoom = (_text(tiling.get(name)) for name in ("patch_size", "target_magnification"))
+    return replace(found, made_with=f"{_text(own['encoder'])} (TRIDENT, {size} px at {zoom}×)")
+
+
+def _stamp(
+    file: h5py.File, features: NDArray[np.float32], points: NDArray[np.float64] | None
+) -> Foreign:
+    stated = file.attrs
+    tile_um = _number(stated.get("tile_size_um"))
+    if tile_um is None and _text(stated.get("unit")) == "um":
+        tile_um = _number(stated.get("tile_size"))
+    if tile_um is None and points is not None:
+        if round(_number(stated.get("tile_size")) or arrays.spacing(points) or 0) == _OLD_STAMP_PX:
+            tile_um, points = _OLD_STAMP_UM, points * _OLD_STAMP_UM / _OLD_STAMP_PX
+        else:
+            points = None  # in a unit that nothing states
+    name = UNNAMED
+    if "extractor" in stated or tile_um:
+        name = f"{_text(stated.get('extractor'))} (STAMP, {_text(tile_um)} µm)"
+    return Foreign("stamp", features, points, name, tile_um, tile_um, in_microns=True)
+
+
+def _from_tensor(path: Path) -> Foreign:
+    """CLAM's bare tensor, or Slideflow's with its index and configuration beside it."""
+    content = _load_tensors(path)
+    with arrays.reporting_damage(path):
+        named = content if isinstance(content, dict) else {"features": content}
+        tensor = next((named[key] for key in _FEATURE_KEYS if key in named), None)
+        features = arrays.features_in(path, _as_array(path, tensor))
+        if "coords" in named:
+            points = arrays.points_in(path, _as_array(path, named["coords"]), len(features))
+            return Foreign("tensor", features, points)
+        found = Foreign("tensor", features)
+        for suffix in (".index.npz", ".index.npy"):
+            if (index := path.with_name(path.stem + suffix)).is_file():
+                points = arrays.points_in(index, _load_index(index), len(features))
+                found = Foreign("slideflow", features, points, centres=True)
+    config = path.with_name("bags_config.json")
+    return _with_slideflow_config(found, config) if config.is_file() else found
+
+
+def _load_tensors(path: Path) -> Any:
+    import torch
+
+    try:
+        arrays.check_file_size(path)
+        return torch.load(path, map_location="cpu", weights_only=True)
+    except SlideError:
+        raise
+    except pickle.UnpicklingError as error:
+        raise SlideError(
+            "unsupported",
+            f"{path.name} holds more than plain tensors, and opening it could run code. Give "
+            "the .h5 file instead, or save the features as one tensor.",
+        ) from error
+    except Exception as error:  # on a damaged file, unpickling can fail in any way
+        raise arrays.damaged(path) from error
+
+
+def _as_array(path: Path, tensor: Any) -> NDArray[Any]:
+    import torch
+
+    if not isinstance(tensor, torch.Tensor) or tensor.is_complex():
+        raise SlideError("unsupported", f"{path.name} holds no tensor of features. Leave it out.")
+    arrays.check_shape(path, tuple(tensor.shape))
+    return (tensor.detach().float() if tensor.is_floating_point() else tensor).numpy()
+
+
+def _load_index(path: Path) -> NDArray[Any]:
+    loaded = np.load(path, allow_pickle=False, mmap_mode="r")
+    if isinstance(loaded, np.ndarray):
+        return loaded
+    with loaded:
+        return loaded["arr_0"]
+
+
+def _with_slideflow_config(found: Foreign, path: Path) -> Foreign:
+    with arrays.reporting_damage(path):
+        config = json.loads(path.read_bytes())
+        extractor, size = config["extractor"], config["tile_um"]
+        name = str(extractor["class"]).rpartition(".")[2]
+        rest = json.dumps([extractor.get("kwargs"), config.get("normalizer")], sort_keys=True)
+        settings = hashlib.sha256(rest.encode()).hexdigest()[:8]
+        # The size may also be a magnification, such as "10x".
+        tile_um = None if isinstance(size, str) else _number(size)
+        tiles = f"{config['tile_px']} px for {_text(size)}{' µm' if tile_um else ''}"
+    made_with = f"{name} (Slideflow, {tiles}, settings {settings})"
+    return replace(found, tool="slideflow", made_with=made_with, tile_um=tile_um)
+
+
+def _number(value: Any) -> float | None:
+    if value is not None and not 0 < float(value) < 1e9:
+        raise ValueError(f"{value} is not a size")
+    return None if value is None else float(value)
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, int | float | np.number):
+        return f"{value:g}"
+    return "?" if value is None else value.decode() if isinstance(value, bytes) else str(value)

@@ -1,0 +1,1 @@
+"""One `Pyramid` for each way of reading slide files."""

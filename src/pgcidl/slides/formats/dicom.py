@@ -1,0 +1,99 @@
+"""DICOM series: which files make one slide, and reading those that OpenSlide refuses."""
+
+import functools
+import re
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+from PIL import Image
+
+from pgcidl._names import DICOM_SUFFIX
+from pgcidl.slides.pyramid import DamageError, Pyramid, Size, not_brightfield
+
+
+def is_dicom(path: Path) -> bool:
+    return path.suffix.lower() == DICOM_SUFFIX and not path.is_dir()
+
+
+def series_files(path: Path) -> list[Path]:
+    """The files of the slide that `path`, one of them or their folder, stands for."""
+    if path.is_dir():
+        return _dicom_files(path)
+    series = _series_of(path)
+    return [file for file in _dicom_files(path.parent) if _series_of(file) == series] or [path]
+
+
+def one_path_per_slide(paths: Sequence[Path]) -> list[Path]:
+    """Let a series' folder stand for it, if it has one to itself; otherwise its first file."""
+    series = defaultdict(list)
+    for path in filter(is_dicom, paths):
+        series[path.parent, _series_of(path)].append(path)
+    others = [path for path in paths if not is_dicom(path)]
+    slides_in = Counter([*(path.parent for path in others), *(folder for folder, _ in series)])
+    for (folder, uid), files in series.items():
+        if slides_in[folder] == 1 and {_series_of(file) for file in _dicom_files(folder)} == {uid}:
+            named = len(_dicom_files(folder)) == 1 and not re.fullmatch(
+                r"[\d.]{20,}", files[0].stem
+            )
+            others.append(
+                files[0] if named else folder.resolve() if folder.name in ("", "..") else folder
+            )
+        else:
+            others.append(files[0])
+    return sorted(others)
+
+
+def _dicom_files(folder: Path) -> list[Path]:
+    return sorted(filter(is_dicom, folder.glob("[!.]*")))
+
+
+def _series_of(path: Path) -> str:
+    """A file that cannot be read is a series of its own, and fails by its own name."""
+    try:
+        return _series_uid(path, path.stat().st_ctime_ns)
+    except OSError:
+        return path.name
+
+
+@functools.lru_cache(100_000)
+def _series_uid(path: Path, changed: int) -> str:
+    from pydicom.filereader import read_partial
+
+    series_tag = 0x0020000E
+    with path.open("rb") as file:
+        try:
+            header = read_partial(file, stop_when=lambda tag, *_: tag > series_tag)
+            return str(header.SeriesInstanceUID)
+        except Exception:  # pydicom has no one error for a damaged file
+            return path.name
+
+
+class DicomPyramid(Pyramid):
+    format = "dicom"
+
+    def __init__(self, name: str, files: list[Path]) -> None:
+        from wsidicom import WsiDicom
+
+        self._slide = slide = WsiDicom.open(files)
+        levels = slide.pyramid.levels
+        if levels[0].default_instance.image_data.samples_per_pixel != 3:
+            slide.close()
+            raise not_brightfield(name, "is not in red, green and blue")
+        self._halvings = [level.level for level in levels]
+        self.factors = [2.0**count for count in self._halvings]
+        self.sizes = [level.size.to_tuple() for level in levels]
+        self.stated_mpp = float(slide.mpp.width), float(slide.mpp.height)
+
+    def region(self, level: int, corner: tuple[int, int], size: Size) -> Image.Image:
+        image, (width, height) = Image.new("RGB", size, "white"), self.sizes[level]
+        inside = min(size[0], width - corner[0]), min(size[1], height - corner[1])
+        if min(inside) > 0:
+            try:
+                image.paste(self._slide.read_region(corner, self._halvings[level], inside))
+            except Exception as error:  # whichever codec it chose
+                raise DamageError(error) from error
+        return image
+
+    def close(self) -> None:
+        self._slide.close()

@@ -1,0 +1,186 @@
+"""TIFF that OpenSlide refuses or misreads: strips, sub-IFDs, OME, and other compressions."""
+
+import functools
+import math
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tifffile
+from defusedxml import ElementTree
+from PIL import Image
+
+from pgcidl.slides.formats.tiff_scale import stated_mpp
+from pgcidl.slides.pyramid import (
+    BLOCK_PX,
+    DamageError,
+    Pixels,
+    Pyramid,
+    Size,
+    check_untiled,
+    factors_of,
+    not_brightfield,
+    on_glass,
+)
+
+_CACHE_BYTES = 128 * 2**20
+_RAW_STRIP_ROWS = 32
+_GREY, _RGB, _PALETTE, _YCBCR = 1, 2, 3, 6
+_JPEG = (6, 7, 33007, 34892)  # tifffile turns their YCbCr into RGB
+_APERIO_YCBCR = 33003
+
+
+def misleads_openslide(path: Path) -> bool:
+    """Whether a tiled TIFF keeps levels, a scale or channels where OpenSlide does not look."""
+    with tifffile.TiffFile(path) as tiff:
+        page = tiff.pages.first
+        return bool(page.is_ome or page.is_imagej or page.subifds or page.bitspersample != 8)
+
+
+class TiffPyramid(Pyramid):
+    def __init__(self, path: Path) -> None:
+        # Without _multifile, an OME file's metadata could name other files to open.
+        self._tiff = tiff = tifffile.TiffFile(path, _multifile=False)
+        try:
+            if tiff.ome_metadata:  # refuses entities, before tifffile would expand them
+                ElementTree.fromstring(tiff.ome_metadata)
+            tiff.filehandle.set_lock(True)
+            self._levels = [_Level(path.name, pages) for pages in _pages_by_level(tiff)]
+            self.stated_mpp = stated_mpp(tiff, self._levels[0].page)
+        except Exception:
+            tiff.close()
+            raise
+        self.format = "ome-tiff" if tiff.is_ome else "tiff"
+        self.sizes = [level.size for level in self._levels]
+        self.factors = factors_of(self.sizes)
+
+    def region(self, level: int, corner: tuple[int, int], size: Size) -> Image.Image:
+        return self._levels[level].region(corner, size)
+
+    def block(self, level: int) -> Size:
+        """Whole strips, so that each is decoded once."""
+        width = self._levels[level].piece_size[0]
+        return (width, max(1, BLOCK_PX**2 // width)) if width > BLOCK_PX else super().block(level)
+
+    def close(self) -> None:
+        for level in self._levels:
+            level.piece.cache_clear()
+        self._tiff.close()
+
+
+def _pages_by_level(tiff: tifffile.TiffFile) -> list[list[Any]]:
+    """The largest image's levels. Each has one page, or one for each of red, green and blue."""
+    if not tiff.series:
+        raise ValueError("it holds no image")
+    series = max(tiff.series, key=lambda one: one.keyframe.imagewidth * one.keyframe.imagelength)
+    planes = 1
+    if series.keyframe.samplesperpixel == 1 and series.sizes.get("channel") == 3:
+        planes = 3
+        if series.axes.replace("Y", "").replace("X", "")[-1:] != "C":
+            raise ValueError("its colour channels are not stored in turn")
+    levels = [list(level.pages[:planes]) for level in series.levels]
+    if any(page is None for pages in levels for page in pages):
+        raise ValueError("its pixels are in other files")
+    return levels
+
+
+class _Level:
+    """Decodes the tiles or strips that a region touches, and keeps the last few."""
+
+    def __init__(self, name: str, pages: list[Any]) -> None:
+        self.page = page = pages[0].keyframe
+        self._pages, self.size = pages, (page.imagewidth, page.imagelength)
+        _check_pixels(name, pages)
+        # A whole image is often one uncompressed strip, of which any rows can be read.
+        self._raw = page.is_final and not page.is_tiled and len(pages) == page.shaped[0] == 1
+        rows = _RAW_STRIP_ROWS if self._raw else min(page.rowsperstrip, page.imagelength)
+        self.piece_size = (
+            (page.tilewidth, page.tilelength) if page.is_tiled else (self.size[0], rows)
+        )
+        check_untiled(name, self.piece_size)
+        self._grid = [
+            math.ceil(whole / part) for whole, part in zip(self.size, self.piece_size, strict=True)
+        ]
+        kept = max(1, _CACHE_BYTES // (4 * math.prod(self.piece_size)))
+        self.piece = functools.lru_cache(kept)(self._decode)
+
+    def region(self, corner: tuple[int, int], size: Size) -> Image.Image:
+        image = Image.new("RGB", size, "white")
+        spans = (
+            range(max(0, start // side), min(count, math.ceil((start + length) / side)))
+            for start, length, side, count in zip(
+                corner, size, self.piece_size, self._grid, strict=True
+            )
+        )
+        width, height = self.piece_size
+        for column, row in product(*spans):
+            if (piece := self.piece(column, row)) is not None:
+                image.paste(piece, (column * width - corner[0], row * height - corner[1]))
+        return image
+
+    def _decode(self, column: int, row: int) -> Image.Image | None:
+        """None where nothing was scanned."""
+        try:
+            samples = self._raw_rows(row) if self._raw else self._samples(column, row)
+        # Each codec has an error of its own, and all derive from RuntimeError.
+        except (RuntimeError, ValueError, IndexError) as error:
+            raise DamageError(error) from error
+        if samples is None:
+            return None
+        (width, height), (across, down) = self.size, self.piece_size
+        return _as_rgb(samples[: height - row * down, : width - column * across], self.page)
+
+    def _samples(self, column: int, row: int) -> Any:
+        columns, rows = self._grid
+        planes = []
+        for page, plane in product(self._pages, range(self.page.shaped[0])):
+            index = (plane * rows + row) * columns + column
+            if not page.databytecounts[index]:
+                return None
+            data = self._bytes(page.dataoffsets[index], page.databytecounts[index])
+            planes.append(self.page.decode(data, index, jpegtables=page.jpegtables)[0][0])
+        return np.concatenate(planes, axis=2)
+
+    def _raw_rows(self, strip: int) -> Any:
+        page, first = self.page, strip * _RAW_STRIP_ROWS
+        row_bytes = page.nbytes // page.imagelength
+        rows = min(_RAW_STRIP_ROWS, page.imagelength - first)
+        data = self._bytes(page.dataoffsets[0] + first * row_bytes, rows * row_bytes)
+        kind = page.dtype.newbyteorder(page.parent.byteorder)
+        return np.frombuffer(data, kind).reshape(rows, page.imagewidth, -1)
+
+    def _bytes(self, start: int, length: int) -> bytes:
+        file = self.page.parent.filehandle
+        with file.lock:
+            file.seek(start)
+            return file.read(length)
+
+
+def _check_pixels(name: str, pages: list[Any]) -> None:
+    page = pages[0].keyframe
+    channels = len(pages) * page.samplesperpixel
+    if channels not in (3, 4) and page.photometric != _PALETTE:
+        raise not_brightfield(name, "is not in red, green and blue")
+    if page.photometric not in (_GREY, _RGB, _PALETTE, _YCBCR) or page.dtype not in ("u1", "u2"):
+        raise ValueError("its pixels are not RGB of 8 or 16 bits")
+    if page.compression not in tifffile.TIFF.DECOMPRESSORS:
+        raise ValueError(f"it has the unknown compression {page.compression}")
+    for part in pages:
+        if max(map(sum, zip(part.dataoffsets, part.databytecounts, strict=True))) > (
+            page.parent.filehandle.size
+        ):
+            raise ValueError("it ends before its pixels do")
+
+
+def _as_rgb(samples: Any, page: tifffile.TiffPage) -> Image.Image:
+    if page.colormap is not None and page.photometric == _PALETTE:
+        samples = page.colormap.T[samples[..., 0]]
+    elif samples.itemsize == 2:
+        samples = samples.astype(np.uint16) << (16 - page.bitspersample)
+    pixels: Pixels = samples if samples.itemsize == 1 else (samples >> 8).astype(np.uint8)
+    is_ycbcr = page.photometric == _YCBCR and page.compression not in _JPEG
+    if is_ycbcr or page.compression == _APERIO_YCBCR:
+        height, width, _ = pixels.shape
+        return Image.frombytes("YCbCr", (width, height), pixels[..., :3].tobytes()).convert("RGB")
+    return on_glass(Image.fromarray(np.ascontiguousarray(pixels)))

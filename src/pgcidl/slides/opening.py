@@ -1,0 +1,86 @@
+"""Choosing how to read a slide file, and saying why none can."""
+
+import logging
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import openslide
+
+from pgcidl._errors import SlideError
+from pgcidl._names import IMAGE_SUFFIXES, TIFF_SUFFIXES, TILE_SUFFIXES, UNSUPPORTED_SUFFIXES
+from pgcidl.slides.formats import dicom
+from pgcidl.slides.formats.plain import PlainPyramid
+from pgcidl.slides.formats.tiff import TiffPyramid, misleads_openslide
+from pgcidl.slides.formats.vendor import VendorPyramid
+from pgcidl.slides.pyramid import CONVERT, Pyramid, unreadable
+
+# They log what they then raise, or can do without.
+for _library in ("tifffile", "wsidicom"):
+    logging.getLogger(_library).addHandler(logging.NullHandler())
+
+
+def open_pyramid(path: Path) -> Pyramid:
+    name = path.name
+    if name.lower().endswith(UNSUPPORTED_SUFFIXES):
+        raise SlideError(
+            "unsupported", f"{name}: pgcidl does not read {path.suffix} slides; {CONVERT}."
+        )
+    if path.suffix.lower() == ".mrxs" and not path.with_suffix("").is_dir():
+        raise SlideError(
+            "unreadable", f"{name} needs its data folder, {path.stem}. Put the folder beside it."
+        )
+    try:
+        if not path.is_dir():  # OpenSlide reports a missing or forbidden file as an unknown format
+            path.open("rb").close()
+    except OSError as error:
+        raise SlideError(
+            "unreadable",
+            f"{name} cannot be opened ({error.strerror}). Check its path and permissions.",
+        ) from error
+    try:
+        *preferred, last = _readers(path)
+        for reader in preferred:
+            try:
+                return reader()
+            except openslide.OpenSlideError:
+                continue
+        return last()
+    except (SlideError, MemoryError):
+        raise
+    except Exception as error:  # on a damaged file, the parsers can fail in any way
+        raise unreadable(name, error or type(error).__name__) from error
+
+
+def _readers(path: Path) -> list[Callable[[], Pyramid]]:
+    name = path.name.lower()
+    if path.is_dir() or dicom.is_dicom(path):
+        files = dicom.series_files(path)
+        return [partial(VendorPyramid, files[0]), partial(dicom.DicomPyramid, path.name, files)]
+    if name.endswith(IMAGE_SUFFIXES):
+        return [partial(PlainPyramid, path)]
+    if not name.endswith(TIFF_SUFFIXES):
+        return [partial(VendorPyramid, path)]
+    if openslide.OpenSlide.detect_format(path) == "generic-tiff" and misleads_openslide(path):
+        return [partial(TiffPyramid, path)]
+    return [partial(VendorPyramid, path), partial(TiffPyramid, path)]
+
+
+def files_of(path: Path) -> list[Path]:
+    """All the files that hold a slide, or a folder's tile images."""
+    suffix = path.suffix.lower()
+    if path.is_dir():
+        return sorted(file for file in path.glob("[!.]*") if _holds_pixels(file))
+    if suffix == ".mrxs":
+        return [path, *sorted(f for f in path.with_suffix("").glob("[!.]*") if f.is_file())]
+    if suffix in (".vms", ".vmu"):  # a text file that names the others
+        named = {line.partition(b"=")[2].strip() for line in path.read_bytes().splitlines()}
+        return [
+            path,
+            *sorted(file for file in path.parent.iterdir() if bytes(Path(file.name)) in named),
+        ]
+    return dicom.series_files(path) if dicom.is_dicom(path) else [path]
+
+
+def _holds_pixels(file: Path) -> bool:
+    return dicom.is_dicom(file) or file.name.lower().endswith(TILE_SUFFIXES)

@@ -1,0 +1,46 @@
+"""A folder of images that are already one slide's tiles, without positions."""
+
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from pgcidl._names import TILE_SUFFIXES
+from pgcidl.slides.formats.plain import IMAGE_ERRORS, open_image
+from pgcidl.slides.opening import files_of
+from pgcidl.slides.pyramid import Pixels, on_glass
+from pgcidl.slides.reader import damaged
+
+
+class TileFolder:
+    """The images are numbered in the order of their names."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._files = [file for file in files_of(path) if file.suffix.lower() in TILE_SUFFIXES]
+
+    def __len__(self) -> int:
+        return len(self._files)
+
+    def side_px(self) -> int:
+        """The longest side among a few images: those from a slide's edge may be cut short."""
+        sides = []
+        for file in self._files[:: 1 + len(self) // 8]:
+            try:
+                with open_image(file) as image:
+                    sides.append(max(image.size))
+            except IMAGE_ERRORS:
+                continue
+        if not sides:
+            raise damaged(self.path.name, "its images cannot be opened")
+        return max(sides)
+
+    def read(self, index: int, side_px: int, tile_px: int) -> Pixels:
+        """A smaller image is filled up with glass, because enlarging it would change its scale."""
+        try:
+            with open_image(self._files[index]) as image:
+                tile = Image.new("RGB", (max(side_px, *image.size),) * 2, "white")
+                tile.paste(on_glass(image))
+        except IMAGE_ERRORS as error:
+            raise damaged(self.path.name, f"{self._files[index].name}: {error}") from error
+        return np.asarray(tile.resize((tile_px, tile_px), Image.Resampling.BICUBIC))

@@ -1,0 +1,81 @@
+"""A user's own tissue, as an image or an outline, in place of the detector's."""
+
+from collections.abc import Iterable
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import shapely
+from PIL import Image, ImageChops
+
+from pgcidl._errors import PgcidlError, SlideError
+from pgcidl._names import TILE_SUFFIXES
+from pgcidl._units import Geometry
+from pgcidl.outlines.files import SUFFIXES, find_by_slide, read_shapes
+from pgcidl.outlines.lesions import all_that_is_drawn
+from pgcidl.slides.formats.plain import IMAGE_ERRORS, open_image
+from pgcidl.slides.grid import OwnMask
+from pgcidl.slides.pyramid import Size
+from pgcidl.slides.tissue import Mask
+
+_SHAPE_TOLERANCE = 0.02
+
+
+def find_masks(folder: Path, slide_ids: Iterable[str]) -> dict[str, Path]:
+    return find_by_slide(folder, slide_ids, (*SUFFIXES, *TILE_SUFFIXES), "--masks", "mask")
+
+
+def own_mask(path: Path, bounds_origin: tuple[int, int]) -> OwnMask:
+    if path.suffix.lower() in SUFFIXES:
+        return partial(_from_outline, path, bounds_origin)
+    return partial(_from_image, path)
+
+
+def _from_outline(path: Path, bounds_origin: tuple[int, int], slide: Geometry, size: Size) -> Mask:
+    try:
+        area = all_that_is_drawn(read_shapes(path, bounds_origin))
+    except PgcidlError as error:
+        raise SlideError("bad_mask", str(error)) from error
+    if area.intersection(shapely.box(0, 0, slide.width_px, slide.height_px)).area < area.area / 2:
+        raise _unfit(path, slide, "lies mostly outside")
+    shapely.prepare(area)
+    step = slide.grid_shape[1] * slide.side_px / size[0]
+    across, down = ((np.arange(count) + 0.5) * step for count in size)
+    return shapely.contains_xy(area, across[None], down[:, None])
+
+
+def _from_image(path: Path, slide: Geometry, size: Size) -> Mask:
+    """Of any size, over the whole slide. Black and transparent pixels are not tissue."""
+    try:
+        with open_image(path) as image:
+            width, height = image.size
+            misfit = abs(width * slide.height_px / slide.width_px - height)
+            if misfit > 1 + slide.height_px / slide.width_px + _SHAPE_TOLERANCE * height:
+                raise _unfit(path, slide, f"has {width} × {height} pixels, not the shape of")
+            marked = _marked(image)
+    except IMAGE_ERRORS as error:
+        raise SlideError(
+            "bad_mask", f"The mask {path.name} cannot be read ({error}). Save it as PNG."
+        ) from error
+    rows, columns = slide.grid_shape
+    right = width * columns * slide.side_px / slide.width_px
+    bottom = height * rows * slide.side_px / slide.height_px
+    return np.asarray(marked.resize(size, Image.Resampling.BOX, (0, 0, right, bottom))) >= 128
+
+
+def _marked(image: Image.Image) -> Image.Image:
+    """255 for tissue. A mask may be 0 and 1; only a lossy one needs a margin above black."""
+    floor = 48 if image.format in ("JPEG", "WEBP") else 0
+    if len(image.getbands()) == 1 and image.mode != "P":
+        return Image.fromarray(np.asarray(image) > floor).convert("L")
+    red, green, blue, alpha = image.convert("RGBA").split()
+    brightest = ImageChops.lighter(ImageChops.lighter(red, green), blue)
+    return ImageChops.darker(brightest, alpha).point(lambda value: 255 * (value > floor))
+
+
+def _unfit(path: Path, slide: Geometry, fault: str) -> SlideError:
+    return SlideError(
+        "bad_mask",
+        f"The mask {path.name} {fault} its slide of {slide.width_px} × {slide.height_px}. "
+        "Check that it is this slide's, and spans all of it.",
+    )
