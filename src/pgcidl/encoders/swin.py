@@ -80,12 +80,15 @@ def _window(tile_px: TilePx) -> int:
 def _build(tile_px: TilePx) -> nn.Module:
     import timm
 
-    return timm.create_model(
+    from pgcidl.encoders.processor_kernels import with_processor_kernels
+
+    network = timm.create_model(
         "swin_tiny_patch4_window7_224",
         img_size=tile_px,
         window_size=_window(tile_px),
         num_classes=0,
     )
+    return with_processor_kernels(network)
 
 
 def _pretrained(tile_px: TilePx, folder: Path | None) -> nn.Module:
