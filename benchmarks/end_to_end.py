@@ -17,7 +17,10 @@ from pgcidl.evaluation import maps
 
 
 def scores(out: Path, cohort: Path) -> str:
-    with patch("pgcidl.workflows._outlines.summarise_maps", wraps=maps.summarise_maps) as summarise:
+    with (
+        patch("pgcidl.workflows._outlines.summarise_maps", wraps=maps.summarise_maps) as summarise,
+        patch("pgcidl.workflows._outlines.write_overview"),
+    ):
         found = pgcidl.evaluate(out, cohort / "labels.csv", annotations=cohort / "annotations")
     values = {n: found.metrics[n]["value"] for n in ("auc", "dice", "tumour_on_normal", "tile_auc")}
     if values["dice"] is None:
@@ -33,15 +36,21 @@ def main() -> None:
     parser.add_argument("--encoder", default="swin-tiny-mid")
     parser.add_argument("--seed", default="0")
     parser.add_argument("--processes", type=int, default=1)
+    parser.add_argument("--workers")
     args, tuning = parser.parse_known_args()
     train = [
         *("-m", "pgcidl", "train", args.cohort / "slides", "--labels", args.cohort / "labels.csv"),
         *("--model", args.model, "--encoder", args.encoder, "--seed", args.seed),
+        *(("--workers", args.workers) if args.workers else ()),
     ]
     torchrun = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={args.processes}"]
     for name, launcher, flags in (
         ("frozen", [], []),
-        ("end-to-end", torchrun if args.processes > 1 else [], ["--end-to-end", *tuning]),
+        (
+            "".join(["end-to-end", *tuning]),
+            torchrun if args.processes > 1 else [],
+            ["--end-to-end", *tuning],
+        ),
     ):
         out = args.work / name
         command = [sys.executable, *launcher, *train, "--out", out, *flags]

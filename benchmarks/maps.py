@@ -93,6 +93,8 @@ def measure(work: Path, cohort: Path, variant: str, seed: int) -> dict[str, floa
             stack.enter_context(patch(name, value))
         for module in ("_prediction", "_outlines"):  # pictures would take most of the time
             stack.enter_context(patch(f"pgcidl.workflows.{module}.write_overview"))
+        for name in ("write_factor_regions", "write_thumbnail"):
+            stack.enter_context(patch(f"pgcidl.workflows._prediction.{name}"))
         stack.enter_context(patch("pgcidl.workflows._scoring.write_report"))
         summarise = stack.enter_context(
             patch("pgcidl.workflows._outlines.summarise_maps", wraps=maps.summarise_maps)

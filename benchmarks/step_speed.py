@@ -1,7 +1,7 @@
 """One end-to-end step on one slide, against a plain float32 forward and backward pass in chunks.
 
-The steps are whole: reading, augmentation, the head and the optimiser. The plain pass only reads
-and runs the encoder. The three take turns, so that a machine's slow spell hits all alike.
+The steps are whole: reading, augmentation, the head, rehearsal and the optimiser. The plain pass
+only reads and runs the encoder. The three take turns, so that a slow spell hits all alike.
 """
 
 import argparse
@@ -23,26 +23,31 @@ from pgcidl.slides.reader import SlideReader
 from pgcidl.slides.stream import tile_batches
 from pgcidl.training.checkpoint import Checkpoint
 from pgcidl.training.recipes import default_tuning
+from pgcidl.training.rehearsal import Pool
 from pgcidl.training.tuner import Tuner
 from pgcidl.workflows._runtime import running_on
 from pgcidl.workflows._tuning import on_device
 
 
-def jobs_for(encoder, tiles, runtime, folder):
+def jobs_for(encoder, tiles, runtime, folder, precision):
     classifier = Classifier(build_model("pgcidl", Task(encoder.width, 2, 0), {})).to(runtime.device)
-    tuning = on_device(default_tuning("warm", classifier.head.recipe()), runtime)
+    tuning = default_tuning("warm", classifier.head.recipe())
+    tuning = on_device(dataclasses.replace(tuning, precision=precision), runtime)
 
     def plain():
         for batch in tile_batches(tiles, encoder.batch_size, runtime.workers):
             encoder(batch).sum().backward()
 
     def step(second_pass):
+        labels = {"slide": 1, "normal": 0}
         tuner = Tuner(
             copy.deepcopy(classifier),
             copy.deepcopy(encoder),
             dataclasses.replace(tuning, second_pass=second_pass),
-            *({"slide": tiles}, {"slide": 1}, {}, runtime.worker, Checkpoint(folder), 0),
+            dict.fromkeys(labels, tiles),
+            *(labels, {}, runtime.worker, Checkpoint(folder), 0),
         )
+        tuner._state.position.pool = Pool(*([(n, row) for row in range(32)] for n in (0, 1)))
         return lambda: tuner._step(["slide"], Moment(0, 1, 0), lambda tiles: None)
 
     return {"plain": plain, "sampled": step("sampled"), "exact": step("exact")}, tuning.precision
@@ -54,6 +59,7 @@ def main() -> None:
     parser.add_argument("--tiles", type=int, default=2000)
     parser.add_argument("--encoder", default=DEFAULT_ENCODER)
     parser.add_argument("--device", default="auto")
+    parser.add_argument("--precision", default="auto")
     parser.add_argument("--rounds", type=int, default=1)
     args = parser.parse_args()
     spec = find_encoder(args.encoder)
@@ -61,9 +67,11 @@ def main() -> None:
         tiles = tile_slide(reader, reader.stated_mpp[0], spec.tiling).tiles[: args.tiles]
     with running_on(args.device, None, None) as runtime, tempfile.TemporaryDirectory() as folder:
         encoder = load_pretrained(spec, spec.tiling.tile_px).to(runtime.device)
-        for warm_up in jobs_for(encoder, tiles[:32], runtime, Path(folder))[0].values():
+        for warm_up in jobs_for(encoder, tiles[:32], runtime, Path(folder), args.precision)[
+            0
+        ].values():
             warm_up()
-        jobs, precision = jobs_for(encoder, tiles, runtime, Path(folder))
+        jobs, precision = jobs_for(encoder, tiles, runtime, Path(folder), args.precision)
         seconds = dict.fromkeys(jobs, 0.0)
         for name, job in list(jobs.items()) * args.rounds:
             started = time.perf_counter()

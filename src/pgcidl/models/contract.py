@@ -122,6 +122,20 @@ class SlideModel(nn.Module, ABC):
         logits = torch.stack([self(bag.features, bag.cells).logits for bag in bags])
         return functional.cross_entropy(logits, labels)
 
+    def lesion_chances(self, bag: Bag, label: int) -> Tensor | None:
+        """Where the slide's lesion probably is: (N,) with a sum of 1, or of 0 on a normal slide.
+
+        A model that knows also defines `rehearsal_loss`, and is rehearsed in the warm recipe.
+        """
+        return None
+
+    def rehearsal_loss(self, features: Tensor, labels: Tensor, in_lesion: Tensor) -> Tensor:
+        """For tiles (B, D) of many slides, with their slides' `labels` (B,).
+
+        Those `in_lesion` (B,) were drawn by `lesion_chances`, and the others evenly.
+        """
+        raise NotImplementedError
+
     def clip_groups(self) -> list[list[nn.Parameter]]:
         """Sets of parameters whose gradient norms are clipped separately."""
         return [list(self.parameters())]

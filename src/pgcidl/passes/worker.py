@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+import numpy as np
 from torch import Tensor
 
 from pgcidl._console import Advance
@@ -10,6 +11,8 @@ from pgcidl.passes.hardware import activation_budget, fitting_chunk
 from pgcidl.passes.two_pass import PLAIN, View, first_pass, second_pass
 from pgcidl.slides.pyramid import Pixels
 from pgcidl.slides.stream import Tiles, tile_batches
+
+_READ_AT_ONCE = 32
 
 
 class Worker:
@@ -36,11 +39,19 @@ class Worker:
 
     def backpropagate(self, encoder: Encoder, tiles: Tiles, view: View, gradients: Tensor) -> None:
         """Add these tiles' share to the encoder's gradients."""
+        batches = tile_batches(tiles, self.chunk(encoder, view), self._readers)
+        second_pass(encoder, batches, tiles.coords, view, gradients)
+
+    def read(self, tiles: Tiles) -> Pixels:
+        """All at once, (N, P, P, 3), so only for a few."""
+        return np.concatenate(list(tile_batches(tiles, _READ_AT_ONCE, self._readers)))
+
+    def chunk(self, encoder: Encoder, view: View) -> int:
+        """How many tiles' activations fit in memory."""
         kind = encoder.spec.name, encoder.tile_px, len(encoder.trainable()), view.bfloat16
         if kind not in self._chunks:
             self._chunks[kind] = fitting_chunk(encoder, view, activation_budget(encoder.device))
-        batches = tile_batches(tiles, self._chunks[kind], self._readers)
-        second_pass(encoder, batches, tiles.coords, view, gradients)
+        return self._chunks[kind]
 
     def weights_changed(self) -> None:
         """Call this after changing an encoder in place."""

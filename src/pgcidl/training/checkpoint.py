@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from pgcidl._errors import PgcidlError
 from pgcidl.evaluation.calibration import LabelledLogits
 from pgcidl.training.history import Epoch
+from pgcidl.training.rehearsal import Pool
 from pgcidl.training.tensor_file import read_tensor_record, write_tensors
 
 FORMAT = 1
@@ -35,6 +36,7 @@ class Position:
     norms: list[float] = field(default_factory=list)
     history: list[Epoch] = field(default_factory=list)
     validation: list[LabelledLogits] = field(default_factory=list)
+    pool: Pool | None = None
 
 
 @dataclass

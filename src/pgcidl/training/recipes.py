@@ -47,7 +47,7 @@ class Method:
 def default_tuning(name: RecipeName, frozen: Recipe) -> Tuning:
     if name == "paper":
         return Tuning(name, epochs=100, head_lr=1e-5, encoder_lr=1e-5, augment=False)
-    return Tuning(name, epochs=4, head_lr=frozen.learning_rate / 20, encoder_lr=3e-5, augment=True)
+    return Tuning(name, epochs=4, head_lr=frozen.learning_rate / 20, encoder_lr=5e-5, augment=True)
 
 
 def _rise_then_fall(moment: Moment) -> float:

@@ -4,7 +4,7 @@ import dataclasses
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 from torch import nn
@@ -19,9 +19,10 @@ from pgcidl.passes.worker import Worker
 from pgcidl.slides.stream import Tiles
 from pgcidl.training import steps
 from pgcidl.training.checkpoint import Checkpoint, Position, State
-from pgcidl.training.feeds import as_bag
+from pgcidl.training.feeds import Feed, as_bag
 from pgcidl.training.history import Epoch
 from pgcidl.training.recipes import Tuning
+from pgcidl.training.rehearsal import Rehearsal, draw_pool
 
 
 @dataclass
@@ -59,13 +60,22 @@ class Tuner:
             log.info(f"Resuming after {at.epoch} epochs and {at.step} steps.")
         return found
 
-    def start_from(self, validated: Classifier, frozen: steps.Fitted) -> None:
+    def start_from(self, validated: Classifier, frozen: steps.Fitted, feed: Feed) -> None:
         """Go on from `validated`, which never saw `val`. `frozen` is the model to beat."""
         state = self._state
         self.classifier.load_state_dict(frozen.classifier.state_dict())
         state.best_weights = steps.copy_of_weights(state.network)
         self.classifier.load_state_dict(validated.state_dict())
         state.position.history, state.position.validation = list(frozen.history), frozen.validation
+        count, rng = self.tuning.epochs * len(self._plan()), np.random.default_rng(self.seed)
+        state.position.pool = draw_pool(
+            validated, feed, self.train, count, self.encoder.tile_px, rng
+        )
+
+    @cached_property
+    def _rehearsal(self) -> Rehearsal | None:
+        pool, slides = self._state.position.pool, [self.slides[name] for name in self.train]
+        return pool and Rehearsal(pool, slides, list(self.train.values()), self.worker)
 
     def fit(self) -> steps.Fitted:
         """Leave the classifier and the encoder at the epoch of lowest validation loss."""
@@ -126,6 +136,8 @@ class Tuner:
             loss.backward()
         for name, view, bag in zip(slide_ids, views, bags, strict=True):
             self._second_pass(name, view, bag, rng)
+        if self._rehearsal:
+            self._rehearsal.add_gradients(self.classifier, self.encoder, views[0], rng)
         groups = [*self.classifier.head.clip_groups(), self.encoder.trainable()]
         if not all(p.grad.isfinite().all() for g in groups for p in g if p.grad is not None):
             raise steps.NotFiniteError("gradient", slide_ids)

@@ -131,7 +131,7 @@ def _tune(
     tuner = Tuner(classifier, encoder, tuning, slides, train, val, runtime.worker, checkpoint, seed)
     if not tuner.resume() and tuning.method.starts_warm:
         with progress("Warming the head", fitting.work_of(fold)) as advance:
-            tuner.start_from(*fitting.fit_frozen(member, fold, advance))
+            tuner.start_from(*fitting.fit_frozen(member, fold, advance), fitting.feed)
     try:
         return tuner.fit()
     except NotFiniteError as error:

@@ -27,6 +27,7 @@ from pgcidl.models.pgcidl.smoothing import Smoother
 from pgcidl.models.pgcidl.whitening import partial_whitening
 
 _BIAS_GAIN = 10  # Adam moves all parameters alike, and a bias has much further to go than a weight
+_REHEARSED_MARGIN = 3.0  # the log-odds above normal tissue at which a tile is as likely lesion
 _SAMPLED_TILES = 2000  # of each slide, for the whitening and the range of normal tissue
 
 
@@ -102,7 +103,7 @@ class PgcidlV1(SlideModel):
         features = features.to(torch.promote_types(features.dtype, torch.float32))
         smoother = Smoother(cells, features.dtype) if self.smooths and cells is not None else None
         with torch.autocast(features.device.type, enabled=False):
-            values = features @ (self.classifier.weight @ self.whitening).T
+            values = self._values(features)
             values = smoother(values) if smoother else values
             scores = (values - self.centre) / self.spread
             evidence = Evidence(values, scores, _BIAS_GAIN * self.bias, smoother is not None)
@@ -172,6 +173,27 @@ class PgcidlV1(SlideModel):
         return functional.binary_cross_entropy_with_logits(
             pooled + _BIAS_GAIN * self.ungrouped_bias, has_lesion.to(pooled.dtype), reduction="sum"
         ) / len(values)
+
+    @torch.no_grad()
+    def lesion_chances(self, bag: Bag, label: int) -> Tensor:
+        values = self(bag.features, bag.cells).evidence.values
+        return values.softmax(0)[:, self.lesion_classes == label].sum(1)
+
+    def rehearsal_loss(self, features: Tensor, labels: Tensor, in_lesion: Tensor) -> Tensor:
+        """Each class's lesion tiles against the tiles of slides without that lesion.
+
+        Evidence counts from the mean of the latter, so nothing is gained by shifting all tiles.
+        """
+        values, has_lesion = self._values(features), labels[:, None] == self.lesion_classes
+        without = (~has_lesion).to(values.dtype)
+        centre = (values * without).sum(0) / without.sum(0).clamp(min=1)
+        losses = functional.binary_cross_entropy_with_logits(
+            values - centre - _REHEARSED_MARGIN, 1 - without, reduction="none"
+        )
+        return (losses * (~has_lesion | in_lesion[:, None])).sum(1).mean()
+
+    def _values(self, features: Tensor) -> Tensor:
+        return features @ (self.classifier.weight @ self.whitening).T
 
     @torch.no_grad()
     def end_epoch(self, plain: LabelledBags | None = None) -> None:
