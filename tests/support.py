@@ -82,12 +82,25 @@ def write_slide(path, image, mpp=1.0, factors=(1, 4)):
     return path
 
 
+def write_with_bounds(path, image, left, top):
+    """A tiled TIFF that has no tiles to the left of, or above, this corner."""
+    tifffile.imwrite(path, image, tile=(64, 64), compression="zlib", metadata=None)
+    ys, xs = (corners.ravel() for corners in np.mgrid[: len(image) : 64, : image.shape[1] : 64])
+    with tifffile.TiffFile(path, mode="r+") as tiff:
+        for tag in (tiff.pages[0].tags[name] for name in ("TileOffsets", "TileByteCounts")):
+            tag.overwrite(np.where((xs >= left) & (ys >= top), tag.value, 0).tolist())
+
+
 def damage_first_level(path):
     """Garble the full-resolution pixels, and leave the overview readable."""
+    damage_tiles(path, 0, slice(None))
+
+
+def damage_tiles(path, level, numbers):
     with tifffile.TiffFile(path) as tiff:
-        spans = list(zip(tiff.pages[0].dataoffsets, tiff.pages[0].databytecounts, strict=True))
+        spans = np.c_[tiff.pages[level].dataoffsets, tiff.pages[level].databytecounts][numbers]
     content = bytearray(path.read_bytes())
-    for start, length in spans:
+    for start, length in spans.tolist():
         content[start : start + length] = b"\xff" * length
     path.write_bytes(content)
 

@@ -1,11 +1,13 @@
 """The command as a process of its own, with the tests' small encoder.
 
 With STOP=SIGNAL:N it sends itself that signal in its Nth step, and saves after every third.
+With STOP_WRITING=SIGNAL:ENDING:N it does so just before the Nth such file would get its name.
 """
 
 import itertools
 import os
 import signal
+from pathlib import Path
 
 from support import tiny_spec
 
@@ -26,4 +28,14 @@ if "STOP" in os.environ:
 
     Tuner._second_pass = stopping
     Checkpoint.is_due = lambda self: next(checks) % 3 == 0
+if "STOP_WRITING" in os.environ:
+    name, ending, last = os.environ["STOP_WRITING"].split(":")
+    files, replace = itertools.count(1), Path.replace
+
+    def replacing(partial, path):
+        if path.name.endswith(ending) and next(files) == int(last):
+            signal.raise_signal(signal.Signals[name])
+        return replace(partial, path)
+
+    Path.replace = replacing
 main()

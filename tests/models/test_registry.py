@@ -93,3 +93,14 @@ def test_an_alias_builds_its_model_and_an_unknown_name_lists_the_choices():
     assert type(create_model("pgcidl", WIDTH, 2)) is MODELS[ALIASES["pgcidl"]]
     with pytest.raises(PgcidlError, match=", ".join(list_models())):
         create_model("clam", WIDTH, 2)
+
+
+@every_model
+@pytest.mark.parametrize("tiles", [7, 400_000])
+def test_the_smallest_and_largest_real_bags_give_finite_outputs(name, tiles):
+    model, bag = model_and_bag(name, 0, tiles)
+    numbers = torch.arange(tiles)
+    with torch.no_grad():
+        output = model(bag, torch.stack([numbers % 700, numbers // 700], 1))
+    assert output.logits.isfinite().all()
+    assert output.scores.isfinite().sum() == 3 * tiles

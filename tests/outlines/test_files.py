@@ -1,8 +1,11 @@
+import contextlib
 import json
 import math
 from xml.etree import ElementTree
 
 import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 from support import shared_file
 
 from pgcidl import PgcidlError
@@ -157,3 +160,35 @@ def test_a_real_imagescope_file_has_the_areas_that_it_states():
 def test_real_files(name, classes):
     shapes = read_shapes(shared_file(f"annotations/{name}"))
     assert sorted(shape.class_name for shape in shapes if shape.area.area) == classes
+
+
+def test_too_many_vertices_are_refused_before_parsing(lesion, monkeypatch):
+    monkeypatch.setattr(files, "MAX_VERTICES", 3)
+    for content in (feature([square(0, 10)]), asap(("Tumor", square(0, 10)))):
+        with pytest.raises(PgcidlError, match="over the limit of 3 vertices"):
+            lesion(content)
+
+
+NUMBERS = st.integers(0, 4) | st.sampled_from([0.5, 1e-300, 1e300, math.nan, 10**400])
+RINGS = st.lists(st.tuples(NUMBERS, NUMBERS) | st.tuples(*[st.integers(0, 4)] * 2), max_size=7)
+ANY_JSON = st.recursive(
+    NUMBERS | st.none() | st.sampled_from(["Feature", "FeatureCollection", "Polygon", ""]),
+    lambda inner: (
+        st.lists(inner, max_size=3)
+        | st.dictionaries(st.sampled_from(["type", "features", "geometry", "coordinates"]), inner)
+    ),
+)
+
+
+@settings(max_examples=200, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(
+    ANY_JSON
+    | st.builds(feature, st.lists(RINGS, max_size=3) | ANY_JSON, st.just("Tumor") | ANY_JSON)
+    | RINGS.map(lambda ring: asap(("_0", ring), ("_2", ring[1:])))
+    | st.tuples(st.sampled_from([f'Type="{n}"' for n in range(4)]), RINGS).map(imagescope)
+)
+def test_any_outline_gives_a_valid_area_or_a_clear_error(lesion, content):
+    with contextlib.suppress(PgcidlError):
+        area = lesion(content)
+        assert area.is_valid
+        assert math.isfinite(area.area)

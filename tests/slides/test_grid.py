@@ -95,7 +95,8 @@ def test_a_real_slides_tiles_hold_its_stained_pixels():
     ("name", "status"),
     [
         ("cmu-1-small-region.svs", "ok"),
-        ("1065626.svs", "ok"),
+        ("CMU-1-Small-Region.webp.tiff", "bad_scale"),
+        ("sm_image.dcm", "too_small"),
         ("CMU-1-Small-Region.jpeg.tiff", "bad_scale"),
         ("tcga-cr-7395-01a-01-ts1.svs", "no_scale"),
         ("test3-TRITC 2 (560).ndpi", "not_brightfield"),

@@ -1,7 +1,7 @@
 """Finding each slide's outline file, and reading it."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from pathlib import Path
 
 from shapely.errors import GEOSException
@@ -22,7 +22,12 @@ def find_outlines(folder: Path, slide_ids: Iterable[str]) -> dict[str, Path]:
 
 
 def find_by_slide(
-    folder: Path, slide_ids: Iterable[str], suffixes: tuple[str, ...], option: str, noun: str
+    folder: Path,
+    slide_ids: Iterable[str],
+    suffixes: tuple[str, ...],
+    option: str,
+    noun: str,
+    other_than: Container[Path] = (),
 ) -> dict[str, Path]:
     """A file is named after its slide, with or without the slide's extension, or `_<noun>`."""
     if not folder.is_dir():
@@ -32,7 +37,7 @@ def find_by_slide(
     for path in sorted(folder.rglob("[!.]*")):
         name = spelling_key(without_suffix(path.stem))
         slide_id = wanted.get(name) or wanted.get(re.sub(f"[_.-]{noun}$", "", name))
-        if slide_id is None or path.suffix.lower() not in suffixes:
+        if slide_id is None or path.suffix.lower() not in suffixes or path.resolve() in other_than:
             continue
         if (other := found.setdefault(slide_id, path)) != path:
             raise PgcidlError(f"{other} and {path} both {noun} {slide_id}. Keep one of them.")

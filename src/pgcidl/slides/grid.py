@@ -16,7 +16,7 @@ from pgcidl.slides.pyramid import Size, not_brightfield
 from pgcidl.slides.reader import SlideReader, check_damage, damaged
 from pgcidl.slides.stream import Tiles
 from pgcidl.slides.tile_folder import TileFolder
-from pgcidl.slides.tissue import Mask, is_dark_field, tissue_mask
+from pgcidl.slides.tissue import Mask, glass_colour, is_dark_field, tissue_mask
 
 # The user's own tissue, at a size (width, height) that spans the grid's whole tiles.
 OwnMask = Callable[[Geometry, Size], Mask]
@@ -80,14 +80,14 @@ def tile_slide(
     def share(mask: Mask) -> NDArray[np.float64]:
         return mask.reshape(rows, cell, columns, cell).sum(1, np.int32).sum(2) / cell**2
 
-    image, lost = reader.read_reduced((columns * side_px, rows * side_px), size)
+    image, lost = reader.read_reduced((columns * side_px, rows * side_px), size, cell)
     if is_dark_field(image):
         raise not_brightfield(name, "is mostly black")
     inked = np.zeros((rows, columns), bool)
     if not (tiling.keep_ink or own_mask):
         coloured, marks = ink_masks(image, mask_mpp)
         inked = share(marks) > 0
-        image[coloured] = 255
+        image[coloured | marks] = glass_colour(image)
     kept = detected = share(tissue_mask(image, mask_mpp)) >= _MIN_TISSUE_SHARE
     if own_mask:
         kept = share(own_mask(geometry, size)) >= _MIN_TISSUE_SHARE

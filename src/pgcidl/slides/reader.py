@@ -16,13 +16,12 @@ from pgcidl.slides.pyramid import DamageError, Pixels, Size
 
 Box = tuple[float, float, float, float]  # left, top, right, bottom, in level-0 pixels
 _Block = tuple[int, int, int, int]  # the same, in pixels of a reduced image
-_Job = tuple[int, _Block]  # and the level to read it from
 
 MAX_DAMAGED_SHARE = 0.05
 THUMBNAIL_PX = 900
 _LEVEL_TOLERANCE = 1.02  # a level with factor 4.004 serves a request for 4
 _OVERVIEW_TOLERANCE = 1.45  # beside reading 8 times the pixels, a little blur costs nothing
-_DAMAGE_STEP_PX = 64
+_DAMAGE_UNIT, _USUAL_FILE_TILE_PX, _MAX_FAILED_READS = 16, 256, 3000
 
 
 class SlideReader:
@@ -48,29 +47,42 @@ class SlideReader:
         except DamageError as error:
             raise damaged(self.path.name, str(error)) from error
 
-    def read_reduced(self, extent_px: Size, size: Size) -> tuple[Pixels, NDArray[np.bool_]]:
+    def read_reduced(
+        self, extent_px: Size, size: Size, unit: int = _DAMAGE_UNIT
+    ) -> tuple[Pixels, NDArray[np.bool_]]:
         """The area from (0, 0) to `extent_px` at `size`, and which of its pixels are damaged.
 
-        It is read in blocks, to bound the memory. Damaged pixels are white.
+        It is read in blocks, to bound the memory. Damage is made up from a finer level or else left
+        white, in squares of `unit` pixels.
         """
         (width, height), scale = size, np.divide(extent_px, size)
-        image = np.full((height, width, 3), 255, np.uint8)
-        lost, lost_count = np.zeros((height, width), bool), 0
-        level = self._level_for(scale[0] * _OVERVIEW_TOLERANCE)
-        pending = self._blocks(level, (0, 0, width, height), scale, self._pyramid.block(level))
+        image, lost = np.full((height, width, 3), 255, np.uint8), np.zeros((height, width), bool)
+
+        def parts(
+            level: int, block: _Block, most_px: NDArray[np.int64]
+        ) -> list[tuple[int, _Block]]:
+            units = (most_px * self._pyramid.factors[level] / scale / unit).astype(int).clip(1)
+            return [(level, part) for part in _split(block, unit * units)]
+
+        level, failures = self._level_for(scale[0] * _OVERVIEW_TOLERANCE), 0
+        pending = parts(level, (0, 0, width, height), np.array(self._pyramid.block(level)))
         while pending:
-            level, (left, top, right, bottom) = pending.pop()
+            level, block = pending.pop()
+            left, top, right, bottom = block
             box = left * scale[0], top * scale[1], right * scale[0], bottom * scale[1]
             try:
                 image[top:bottom, left:right] = self._read(level, box, (right - left, bottom - top))
             except DamageError as error:
-                if retries := self._retries(level, (left, top, right, bottom), scale):
-                    pending += retries
-                    continue
-                lost[top:bottom, left:right] = True
-                lost_count += (right - left) * (bottom - top)
-                if lost_count > lost.size / 2:  # hopeless, and slow to measure further
+                if (failures := failures + 1) > _MAX_FAILED_READS:
                     raise damaged(self.path.name, str(error)) from error
+                sides = np.array([right - left, bottom - top])
+                sides_px = sides * scale / self._pyramid.factors[level]
+                if level and (sides.max() <= unit or sides_px.max() <= _USUAL_FILE_TILE_PX):
+                    pending += parts(level - 1, block, np.array(self._pyramid.block(level - 1)))
+                elif sides.max() > unit:
+                    pending += parts(level, block, sides_px / 2)
+                else:
+                    lost[top:bottom, left:right] = True
         return image, lost
 
     def thumbnail(self, longest_px: int) -> Pixels:
@@ -86,22 +98,6 @@ class SlideReader:
         image = self._pyramid.region(level, (x, y), (math.ceil(right) - x, math.ceil(bottom) - y))
         inside = left - x, top - y, right - x, bottom - y
         return np.asarray(image.resize(size, Image.Resampling.BICUBIC, box=inside))
-
-    def _retries(self, level: int, block: _Block, scale: NDArray[np.float64]) -> list[_Job]:
-        """Quarters, down to the damage. A damaged overview is made up from the next finer level."""
-        left, top, right, bottom = block
-        sides = np.array([right - left, bottom - top])
-        sides_px = sides * scale / self._pyramid.factors[level]
-        halved = (sides_px > _DAMAGE_STEP_PX) & (sides > 1)
-        if not halved.any():
-            return self._blocks(level - 1, block, scale, self._pyramid.block(0)) if level else []
-        return [(level, part) for part in _split(block, np.where(halved, -(-sides // 2), sides))]
-
-    def _blocks(
-        self, level: int, block: _Block, scale: NDArray[np.float64], most_px: Size
-    ) -> list[_Job]:
-        steps = (np.multiply(most_px, self._pyramid.factors[level]) / scale).astype(int).clip(1)
-        return [(level, part) for part in _split(block, steps)]
 
     def _level_for(self, reduction: float) -> int:
         limit, factors = reduction * _LEVEL_TOLERANCE, self._pyramid.factors

@@ -57,7 +57,7 @@ def _stained(image: Pixels) -> Mask:
     beside tissue. Pale yellow is old mounting medium: no stain is pale in that hue.
     """
     luma = _luma(image)
-    glass = _glass_colour(image, luma)
+    glass = glass_colour(image)
     red, green, blue = (image[..., n].astype(np.int16) - int(glass[n]) for n in range(3))
     tint = np.maximum.reduce([red, green, blue]) - np.minimum.reduce([red, green, blue])
     darker = luma < int(_luma(glass[None, None])[0, 0]) - _MIN_DARKENING
@@ -66,10 +66,10 @@ def _stained(image: Pixels) -> Mask:
     return (tint >= _MIN_TINT) & darker & lit & ~yellowed
 
 
-def _glass_colour(image: Pixels, luma: Pixels) -> Pixels:
+def glass_colour(image: Pixels) -> Pixels:
     """That of the brightest pixels, unless even those are stained."""
-    step = max(1, math.isqrt(luma.size) // 500)
-    image, luma = image[::step, ::step], luma[::step, ::step]
+    step = max(1, math.isqrt(image.size // 3) // 500)
+    luma = _luma(image := np.ascontiguousarray(image[::step, ::step]))
     lit = luma[luma > _BLACK]
     if len(lit):
         floor = np.percentile(lit, _GLASS_PERCENTILE, method="higher")

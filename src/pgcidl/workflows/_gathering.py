@@ -135,7 +135,7 @@ def _attach_slides(
 def _attach_masks(cases: list[Case], folder: Path, warnings: Warnings) -> None:
     if any(case.is_feature_file for case in cases):
         raise PgcidlError("Feature files already have their tiles. Leave out --masks.")
-    masks = find_masks(folder, [case.slide_id for case in cases])
+    masks = find_masks(folder, {case.slide_id: case.path for case in cases})
     for case in cases:
         case.mask = masks.get(case.slide_id)
     if without := [case.slide_id for case in cases if not case.mask]:

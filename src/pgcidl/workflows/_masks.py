@@ -1,6 +1,6 @@
 """A user's own tissue, as an image or an outline, in place of the detector's."""
 
-from collections.abc import Iterable
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 
@@ -21,8 +21,10 @@ from pgcidl.slides.tissue import Mask
 _SHAPE_TOLERANCE = 0.02
 
 
-def find_masks(folder: Path, slide_ids: Iterable[str]) -> dict[str, Path]:
-    return find_by_slide(folder, slide_ids, (*SUFFIXES, *TILE_SUFFIXES), "--masks", "mask")
+def find_masks(folder: Path, slides: Mapping[str, Path]) -> dict[str, Path]:
+    """The folder may hold the slides too, and none is its own mask."""
+    suffixes, inputs = (*SUFFIXES, *TILE_SUFFIXES), {path.resolve() for path in slides.values()}
+    return find_by_slide(folder, slides, suffixes, "--masks", "mask", inputs)
 
 
 def own_mask(path: Path, bounds_origin: tuple[int, int]) -> OwnMask:
