@@ -127,6 +127,24 @@ def test_all_faults_of_the_tables_are_listed_at_once(file):
         read_rows(first, second)
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        ",train,train_label,test,test_label\n0,a,0,b,1.0\n",
+        "Fold 0\n\ntest;test_label;train;train_label;note\nb;1,0;a;0;seen\n",
+    ],
+)
+def test_a_split_file_as_people_save_it(file, text):
+    assert read_rows(file("a.csv", text)) == [
+        Row("a", "0", split="train"),
+        Row("b", "1", split="test"),
+    ]
+
+
+def test_a_title_above_a_table_without_a_header_is_no_slide(file):
+    assert read_rows(file("a.csv", "Test set,\na,Tumor\n")) == [Row("a", "Tumor")]
+
+
 def test_a_slide_in_two_splits_is_refused(file):
     with pytest.raises(PgcidlError, match="a is on lines 2 and 3"):
         read_rows(file("splits.csv", ",train,val,test\n0,a,b,c\n1,d,,a\n"), need_labels=False)

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from pgcidl._console import Warnings
 from pgcidl._errors import PgcidlError
 from pgcidl._names import some_of, spelling_key
+from pgcidl.cohort.rows import MISSING_MARKS
 
 MAX_CLASSES = 100
 _NORMAL_NAMES = ("normal", "negative", "benign")
-_MISSING_MARKS = ("na", "n/a", "#n/a", "nan", "null", "?", "unknown")
 
 
 def choose_classes(
@@ -64,7 +64,7 @@ def _find(name: str, classes: list[str], option: str) -> str:
 def _check_for_accidents(classes: list[str], warnings: Warnings) -> None:
     meanings: dict[float | str, str] = {}
     for name in classes:
-        if spelling_key(name) in _MISSING_MARKS:
+        if spelling_key(name) in MISSING_MARKS:
             warnings.add(
                 f"The label {name!r} is taken as a class. If it means that the label is missing, "
                 "empty those cells or leave it out of --classes."

@@ -1,10 +1,11 @@
 """One slide's row, and the checking of its cells."""
 
 import re
+import unicodedata
 from dataclasses import dataclass, field
 
 from pgcidl._errors import PgcidlError
-from pgcidl._names import without_suffix
+from pgcidl._names import spelling_key, without_suffix
 from pgcidl._units import MAX_MPP, MIN_MPP
 
 SPLITS = {
@@ -12,6 +13,7 @@ SPLITS = {
     **dict.fromkeys(("val", "valid", "validation"), "val"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
+MISSING_MARKS = ("na", "n/a", "#n/a", "nan", "null", "?", "unknown")
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x1f\u200b]")
 
 
@@ -38,7 +40,7 @@ def parse_row(line: int, cells: dict[str, str]) -> Row:
         raise PgcidlError("a cell holds an invisible control character. Type it again.")
     if not cells.get("slide_id", cells.get("patient_id")):
         raise PgcidlError("the slide_id is empty. Fill it in, or delete the row.")
-    split = cells.get("split", "")
+    split, mpp, fold = (_plain(cells.get(column, "")) for column in ("split", "mpp", "fold"))
     if split and split.lower() not in SPLITS:
         raise PgcidlError(f"the split is {split!r}. Use train, val or test.")
     return Row(
@@ -47,11 +49,16 @@ def parse_row(line: int, cells: dict[str, str]) -> Row:
         patient_id=cells.get("patient_id", ""),
         site=cells.get("site", ""),
         path=cells.get("path", ""),
-        mpp=_parse_mpp(cells.get("mpp", "")),
+        mpp=_parse_mpp(mpp),
         split=SPLITS.get(split.lower(), ""),
-        fold=_parse_fold(cells.get("fold", "")),
+        fold=_parse_fold(fold),
         line=line,
     )
+
+
+def _plain(text: str) -> str:
+    """For a column of numbers or fixed words, where a mark such as R's NA can only mean empty."""
+    return "" if spelling_key(text) in MISSING_MARKS else unicodedata.normalize("NFKC", text)
 
 
 def _parse_mpp(text: str) -> float | None:

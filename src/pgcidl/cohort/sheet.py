@@ -70,10 +70,10 @@ def _check_file(path: Path) -> None:
 
 def _without_header(path: Path, lines: list[Line]) -> Sheet:
     """Only CAMELYON16's test table is known to have none."""
-    labels = {"".join(cells[1:2]).lower() for _, cells in lines}
-    if lines and labels <= {"normal", "tumor", "tumour"}:
+    rows = [(line, cells) for line, cells in lines if any(cells[1:2])]  # titles have one cell
+    if rows and {cells[1].lower() for _, cells in rows} <= {"normal", "tumor", "tumour"}:
         log.info(f"{path.name} has no header. Its first two columns are taken as slide and label.")
-        return Sheet(path, [], list(_records({"slide_id": 0, "label": 1}, lines)))
+        return Sheet(path, [], list(_records({"slide_id": 0, "label": 1}, rows)))
     first = some_of(repr(cell[:40]) for cell in lines[0][1]) if lines else "with nothing"
     raise PgcidlError(
         f"{path.name} has no slide_id column; it begins {first}. Name the column with "
@@ -94,7 +94,8 @@ def _check_widths(path: Path, header: list[str], body: list[Line]) -> None:
 def _records(columns: dict[str, int], lines: list[Line]) -> Iterator[Record]:
     for line, cells in lines:
         record = {name: cells[at] if at < len(cells) else "" for name, at in columns.items()}
-        if any(record.values()):
+        # A row of units or totals has only numbers' columns filled.
+        if any(text for name, text in record.items() if name not in ("mpp", "fold")):
             if "path" in record and "slide_id" not in record:
                 record["slide_id"] = record["path"].replace("\\", "/").rpartition("/")[2]
             yield line, record

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 
 from pgcidl._errors import PgcidlError
-from pgcidl.cohort.columns import plain
+from pgcidl.cohort.columns import SPELLINGS, plain
 from pgcidl.cohort.delimited import Line
 
 Record = tuple[int, dict[str, str]]  # a line's number, and its cells by our column names
@@ -15,11 +15,10 @@ _TRUTH = {"true": True, "false": False, "1": True, "0": False}
 
 
 def is_split_header(header: list[str]) -> bool:
-    """CLAM's and TransMIL's: a column for each split, after an unnamed one."""
-    names = {plain(cell) for cell in header} - {"", "unnamed0"}
-    return (
-        "train" in names and len(names) > 1 and names <= {*_SPLITS, *(f"{s}label" for s in _SPLITS)}
-    )
+    """CLAM's and TransMIL's: a column for each split, and none of our own but the ids."""
+    names = set(map(plain, header))
+    is_ours = any(names.intersection(SPELLINGS[c]) for c in SPELLINGS if c != "slide_id")
+    return "train" in names and bool(names & {"val", "test"}) and not is_ours
 
 
 def split_records(header: list[str], lines: list[Line]) -> Iterator[Record]:
@@ -45,7 +44,10 @@ def split_records(header: list[str], lines: list[Line]) -> Iterator[Record]:
 
 def _whole(label: str) -> str:
     """pandas writes 1 as 1.0 in the columns that it had to pad."""
-    return re.sub(r"\A(\d+)\.0\Z", r"\1", label)
+    try:
+        return f"{float(label.replace(',', '.')):.15g}"
+    except ValueError:
+        return label
 
 
 def stamp_records(name: str, text: str) -> list[Record]:

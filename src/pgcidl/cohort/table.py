@@ -10,7 +10,7 @@ from pgcidl._console import Warnings
 from pgcidl._errors import PgcidlError
 from pgcidl._names import some_of, spelling_key
 from pgcidl.cohort.columns import OPTIONS, SPELLINGS, Chosen
-from pgcidl.cohort.rows import Row, parse_row
+from pgcidl.cohort.rows import MISSING_MARKS, Row, parse_row
 from pgcidl.cohort.sheet import Sheet
 
 _NAMED_COLUMNS = ("label", "patient_id", "site")
@@ -38,6 +38,11 @@ def make_table(
         )
         for column in _NAMED_COLUMNS
     }
+    for name in spellings["patient_id"]:
+        if spelling_key(name) in MISSING_MARKS:
+            warnings.add(
+                f"{name!r} is taken as one patient. If it means unknown, empty those cells."
+            )
     joined: dict[str, Row] = {}
     for sheet in sorted(sheets, key=lambda sheet: not sheet.has("slide_id")):
         rows = _rows_of(sheet, spellings, warnings)
