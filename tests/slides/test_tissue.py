@@ -129,11 +129,13 @@ def test_the_pale_fragments_of_a_real_slide_are_found_and_little_else():
     assert all(min(max(abs(x - a), abs(y - b)) for a, b in centres) <= 3 for x, y in found)
 
 
-def test_neither_shade_of_a_real_slides_glass_is_tissue():
+@pytest.mark.parametrize("side", [96, 192, 384])
+def test_neither_shade_of_a_real_slides_glass_is_tissue(side):
     path = shared_file("slides/tcga-cr-7395-01a-01-ts1.svs")
-    found = cells_of(path, 1)
+    found, columns, rows = cells_of(path, 96 / side), 4443 // side, 3567 // side
     with SlideReader(path) as reader:
-        pixels = reader.read_reduced((46 * 96, 37 * 96), (46 * 24, 37 * 24))[0].astype(int)
-    stained = (pixels[..., 0] - pixels[..., 1] > 20).reshape(37, 24, 46, 24).mean((1, 3))
+        pixels, _ = reader.read_reduced((columns * side, rows * side), (columns * 24, rows * 24))
+    is_pink = pixels[..., 0].astype(int) - pixels[..., 1] > 20
+    stained = is_pink.reshape(rows, 24, columns, 24).mean((1, 3))
     assert all(stained[y, x] > 0 for x, y in found)
     assert {(x, y) for y, x in np.argwhere(stained > 0.4).tolist()} <= found

@@ -1,5 +1,7 @@
 import json
+import multiprocessing
 import shutil
+from concurrent.futures import ProcessPoolExecutor
 
 import h5py
 import numpy as np
@@ -58,7 +60,7 @@ def test_a_damaged_tile_is_skipped_and_counted_and_many_fail_the_slide(trained, 
     out = pgcidl.predict(trained, path, tmp_path / "out", maps="none", **QUICK).out
     (row,) = rows_of(out / "predictions.csv")
     assert (row["status"], row["message"]) == ("ok", "Damaged tiles skipped: 4.")
-    damage_tiles(path, 0, [12, 13, 21])
+    damage_tiles(path, 0, [12, 13, 21, 22])
     with pytest.raises(PgcidlError, match="the limit is 5%"):
         extracted(path, tmp_path / "worse")
 
@@ -118,7 +120,10 @@ def test_a_mask_that_cannot_be_meant_is_named(cohort, tmp_path, mask, problem):
 def test_the_preview_outlines_the_tiles_and_replaces_only_itself(cohort, tmp_path, monkeypatch):
     monkeypatch.setattr(contact_sheet, "_PER_SHEET", 3)
     for _ in range(2):
-        pgcidl.inspect(cohort.test_slides, preview=tmp_path / "p.png", encoder="tiny")
+        inputs = [*cohort.test_slides, *tmp_path.iterdir()]
+        assert (
+            len(pgcidl.inspect(inputs, preview=tmp_path / "p.png", encoder="tiny")["slides"]) == 4
+        )
     with Image.open(tmp_path / "p-2.png") as sheet:
         green = np.argwhere((np.asarray(sheet) == contact_sheet._OUTLINE).all(2))
     assert (np.ptp(green, axis=0) + 1).tolist() == [6 * 38, 8 * 38]
@@ -179,6 +184,16 @@ def test_classes_may_be_named_as_the_inputs_themselves(train, cohort, tmp_path):
     assert [r["label"] for r in rows_of(out / "predictions.csv")] == ["normal", "tumour"] * 10
     with pytest.raises(PgcidlError, match="not in a folder for each class"):
         train(tmp_path / "flat", cohort.slides, None)
+    for name in ("normal", "tumour"):
+        write_slide(tmp_path / name / "batch 1" / f"{name}.tiff", scene())
+    with pytest.raises(PgcidlError, match="could each be the classes"):
+        train(tmp_path / "unsure", [tmp_path / "normal", tmp_path / "tumour"], None)
+
+
+def test_a_process_started_by_spawn_finds_the_same(cohort):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        found = pool.submit(pgcidl.inspect, cohort.slides, cohort.labels, tile_um=SIDE, workers=3)
+        assert found.result() == pgcidl.inspect(cohort.slides, cohort.labels, tile_um=SIDE)
 
 
 def test_all_problems_are_listed_before_anything_is_encoded(train, cohort, tmp_path, encoded_tiles):

@@ -3,7 +3,7 @@ import pytest
 import torch
 from other_tools import MPP, WRITERS, clam, save_tensor, slideflow, stamp, trident
 from PIL import Image
-from support import LESION, SIDE, json_of, rows_of, scene, write_slide
+from support import LESION, SIDE, json_of, probabilities_of, rows_of, scene, write_slide
 
 import pgcidl
 from pgcidl import PgcidlError
@@ -83,6 +83,21 @@ def test_features_of_the_same_width_from_elsewhere_are_refused(run_on, cohort, t
     assert "cannot be checked" in json_of(out / "run.json")["warnings"][0]
     with pytest.raises(PgcidlError, match="trained on another tool's features"):
         pgcidl.predict(run, cohort.test_slides, tmp_path / "other")
+
+
+@pytest.mark.parametrize("trained_on", ["h5_files", "pt_files"])
+def test_positions_at_only_one_of_training_and_prediction(train, tmp_path, trained_on):
+    for index in range(20):
+        clam(tmp_path, f"s{index:02d}", features_of(index), CORNERS)
+    options = {"encoder": None, "model_options": {"smoothing": "on"}}
+    run = train(tmp_path / "run", tmp_path / trained_on, **options).out
+    placed, bare = (
+        pgcidl.predict(run, tmp_path / name, tmp_path / name[:2], maps="none").out
+        for name in ("h5_files/s17.h5", "pt_files/s17.pt")
+    )
+    warned = "probabilities are unreliable" in (bare / "report.html").read_text()
+    assert warned == (trained_on == "h5_files")
+    assert warned or probabilities_of(placed) == probabilities_of(bare)
 
 
 def test_inspect_names_the_odd_bags_and_slides_that_do_not_fit(tmp_path):

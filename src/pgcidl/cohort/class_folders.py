@@ -1,7 +1,7 @@
 """Labels from folders: `CLASS/…/slide`, with or without a folder named for the split."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from pgcidl._errors import PgcidlError
@@ -20,21 +20,17 @@ def sheet_of_folders(roots: Sequence[Path], files: Sequence[Path]) -> Sheet:
         for file in files
         if root in file.absolute().parents
     }
-    # Roots such as normal/ and tumour/ are classes. Roots that hold the same folders are not.
-    firsts = Counter(name for _, name in {path.parts[:2] for path in below.values()})
-    nested = (
-        all(len(path.parts) > 2 for path in below.values()) and max(firsts.values(), default=0) > 1
-    )
+    if len(roots) > 1:
+        _check_roots_are_classes(below.values())
     namesakes = Counter(spelling_key(slide_id_of(file.name)) for file in below)
     records: list[Record] = []
     for file, path in below.items():
-        folders = path.parts[:-1]
+        folders = path.parts[len(roots) == 1 : -1]
         split = next((name for name in folders if name.lower() in SPLITS), "")
-        candidates = folders[1:] if len(roots) == 1 or nested else folders
-        label = next((name for name in candidates if name != split), "")
+        label = next((name for name in folders if name != split), "")
         slide_id = slide_id_of(file.name)
         if namesakes[spelling_key(slide_id)] > 1:
-            slide_id = "-".join([*candidates, slide_id])
+            slide_id = "-".join([*folders, slide_id])
         cells = {"slide_id": slide_id, "label": label, "split": split, "path": str(file.absolute())}
         records.append((len(records) + 1, cells))
     if not any(cells["label"] for _, cells in records):
@@ -43,3 +39,16 @@ def sheet_of_folders(roots: Sequence[Path], files: Sequence[Path]) -> Sheet:
             "a table."
         )
     return Sheet(roots[0], [], records)
+
+
+def _check_roots_are_classes(paths: Iterable[Path]) -> None:
+    """Roots that hold the same folders may be two sites with classes, or classes with batches."""
+    pairs = {path.parts[:2] for path in paths if len(path.parts) > 2}
+    inner = Counter(
+        name for root, name in pairs if not {root.lower(), name.lower()} & SPLITS.keys()
+    )
+    if shared := sorted(name for name, count in inner.items() if count > 1):
+        raise PgcidlError(
+            f"The input folders, and those inside them such as {shared[0]}, could each be the "
+            "classes. Give --labels for each folder that holds class folders, or a table."
+        )

@@ -1,7 +1,6 @@
 """Other tools' lists of who is in which split, as rows of our own columns."""
 
 import json
-import re
 from collections.abc import Iterator
 
 from pgcidl._errors import PgcidlError

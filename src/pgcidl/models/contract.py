@@ -109,6 +109,11 @@ class SlideModel(nn.Module, ABC):
     @abstractmethod
     def recipe(cls) -> Recipe: ...
 
+    @property
+    def uses_cells(self) -> bool:
+        """Whether, as trained, it answers differently for a bag without positions."""
+        return False
+
     def prepare(self, training: LabelledBags) -> None:
         """Called once before the first step on frozen features."""
 

@@ -1,6 +1,7 @@
 """Many slides on one picture, each with its chosen tiles outlined."""
 
 import math
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -48,6 +49,8 @@ def contact_sheet_paths(first: Path, slides: int) -> list[Path]:
 
 
 def is_contact_sheet(path: Path) -> bool:
+    if path.suffix.lower() != ".png" or not os.access(path, os.R_OK) or path.is_dir():
+        return False
     with path.open("rb") as file:
         return _MARK.encode() in file.read(128)
 

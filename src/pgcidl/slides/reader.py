@@ -18,6 +18,7 @@ Box = tuple[float, float, float, float]  # left, top, right, bottom, in level-0 
 _Block = tuple[int, int, int, int]  # the same, in pixels of a reduced image
 
 MAX_DAMAGED_SHARE = 0.05
+_TILES_IN_A_FILE_TILE = 16
 THUMBNAIL_PX = 900
 _LEVEL_TOLERANCE = 1.02  # a level with factor 4.004 serves a request for 4
 _OVERVIEW_TOLERANCE = 1.45  # beside reading 8 times the pixels, a little blur costs nothing
@@ -117,6 +118,6 @@ def damaged(name: str, extent: str) -> SlideError:
 
 
 def check_damage(name: str, lost: int, whole: int) -> None:
-    """One tile of the file spoils at most four of ours, which a small slide may lose too."""
-    if lost > MAX_DAMAGED_SHARE * whole and (lost > 4 or lost > whole / 4):
+    """A small slide may still lose what one of the file's own tiles covers, up to a third."""
+    if lost > max(MAX_DAMAGED_SHARE * whole, min(_TILES_IN_A_FILE_TILE, whole / 3)):
         raise damaged(name, f"in {lost:,} of {whole:,} tiles; the limit is {MAX_DAMAGED_SHARE:.0%}")

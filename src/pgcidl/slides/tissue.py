@@ -16,7 +16,7 @@ from pgcidl.slides.pyramid import Pixels
 Mask = NDArray[np.bool_]
 
 _MIN_TINT, _MIN_DARKENING = 9, 7  # from the glass, of 255
-_BLACK, _PALE = 30, 205
+_BLACK, _PALE, _UNSCANNED = 30, 205, 254
 _GLASS_PERCENTILE, _DIMMEST_GLASS, _GLASS_TINT = 90, 150, 24
 _USUAL_GLASS = (235, 235, 235)
 _MIN_WALL_CONTRAST = 5
@@ -86,7 +86,10 @@ def _faint_lines(image: Pixels, stained: Mask, mpp: float) -> Mask:
     red, green, blue = (ndimage.black_tophat(image[..., n], side) for n in range(3))
     unstained = green[~stained][::7]
     noise = float(np.percentile(unstained, 25)) if len(unstained) else 0
-    return (green >= max(_MIN_WALL_CONTRAST, 3 * noise)) & (green > np.minimum(red, blue))
+    lines = (green >= max(_MIN_WALL_CONTRAST, 3 * noise)) & (green > np.minimum(red, blue))
+    # A strip of glass between tissue and an unscanned area looks like such a line.
+    unscanned = _opened(_luma(image) >= _UNSCANNED, _odd(_FAT_CELL_UM / mpp), outside=True)
+    return lines & ~ndimage.maximum_filter(unscanned, 2 * side + 1)
 
 
 def _small_holes_filled(mask: Mask, most_pixels: float) -> Mask:

@@ -14,6 +14,7 @@ from pgcidl.cohort.matching import by_name, match_files, two_files
 from pgcidl.cohort.rows import Row
 from pgcidl.cohort.sheet import Sheet, read_sheet
 from pgcidl.cohort.table import Table, make_table
+from pgcidl.reporting.contact_sheet import is_contact_sheet
 from pgcidl.slides.formats.dicom import one_path_per_slide
 from pgcidl.workflows._arguments import Inputs, PathLike, as_path, as_paths
 from pgcidl.workflows._cases import Case
@@ -41,7 +42,8 @@ class Given:
 
     def find(self, roots: Sequence[Path], warnings: Warnings) -> list[Path]:
         skip = [as_path(path) for path in (self.out, self.masks) if path]
-        return one_path_per_slide(find_files(roots, warnings, skip, tile_folders=self.tile_folders))
+        paths = find_files(roots, warnings, skip, tile_folders=self.tile_folders)
+        return one_path_per_slide([p for p in paths if not is_contact_sheet(p)] or paths)
 
 
 def gather(

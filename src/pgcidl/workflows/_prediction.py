@@ -74,13 +74,27 @@ class Predictor:
                 with case.keeping_failure():
                     answers[case.slide_id] = self._answer(case, files[case.slide_id])
                 advance(1)
-        seen = [n for n in answers if any(f.header.encoder_saw_slide for f in files[n].values())]
+        self._warn_of_doubts({name: files[name] for name in answers})
+        return answers
+
+    def _warn_of_doubts(self, files: dict[str, dict[int, BagFile]]) -> None:
+        seen, unplaced = [], []
+        for name, by_member in files.items():
+            if any(file.header.encoder_saw_slide for file in by_member.values()):
+                seen.append(name)
+            smooths = any(self._classifiers[member].head.uses_cells for member in by_member)
+            if smooths and not all(file.header.geometry for file in by_member.values()):
+                unplaced.append(name)
         if seen:
             self._warnings.add(
                 f"The encoder was trained or validated on {len(seen)} of the predicted slides: "
                 f"{some_of(seen)}. Their predictions, and any metrics of them, are too good."
             )
-        return answers
+        if unplaced:
+            self._warnings.add(
+                "The model learnt to share evidence between neighbouring tiles, and some slides "
+                f"have no positions: {some_of(unplaced)}. Their probabilities are unreliable."
+            )
 
     def _answer(self, case: Case, files: dict[int, BagFile]) -> Prediction:
         """From the slide's stored record, which an interrupted run may already have written."""

@@ -111,6 +111,10 @@ class PgcidlV1(SlideModel):
             vector = (smoother.transposed(shares) if smoother else shares) @ features
         return replace(output, vector=vector)
 
+    @property
+    def uses_cells(self) -> bool:
+        return bool(self.smooths)
+
     def combine(self, outputs: Sequence[Any]) -> SlideOutput:
         """Average the evidence and group once, so that the joint map is the joint decision."""
         parts = [output.evidence for output in outputs]
@@ -152,7 +156,14 @@ class PgcidlV1(SlideModel):
 
     @torch.no_grad()
     def prepare(self, training: LabelledBags) -> None:
-        self.whitening.copy_(partial_whitening(_thinned(bag.features) for bag, _ in training))
+        def samples() -> Iterable[Tensor]:
+            for bag, _ in training:
+                if bag.cells is None and len(bag.features) > 1:  # all must be scored alike
+                    self.smooths.fill_(False)
+                    self._choosing = False
+                yield _thinned(bag.features)
+
+        self.whitening.copy_(partial_whitening(samples()))
 
     def loss(self, bags: Sequence[Bag], labels: Tensor, moment: Moment) -> Tensor:
         """The cross-entropy, and each class against the rest with every tile as its own group.

@@ -19,7 +19,7 @@ _JPEG_FACTORS = (1, 2, 4, 8)  # JPEG decodes at these sizes directly
 _MICRONS_AN_INCH = 25400
 _OWN_LIMIT = threading.Lock()
 # What Pillow raises for a file that it cannot decode.
-IMAGE_ERRORS = (OSError, ValueError, SyntaxError)
+IMAGE_ERRORS = (OSError, ValueError, SyntaxError, Image.DecompressionBombError)
 
 
 def open_image(path: Path) -> ImageFile.ImageFile:
