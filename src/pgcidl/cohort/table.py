@@ -67,10 +67,11 @@ def _check_columns(sheets: Sequence[Sheet], required: set[str], chosen: Chosen) 
                 f"{sheet.path.name} has a header but no rows. Add one for each slide."
             )
     names = " and ".join(sheet.path.name for sheet in sheets)
-    present = some_of((repr(name) for sheet in sheets for name in sheet.header if name), 20)
+    present = some_of({repr(name): None for sheet in sheets for name in sheet.header if name}, 20)
+    has = "has" if len(sheets) == 1 else "have"
     missing = [
-        f"{names} has no {chosen.get(column, column)} column, only {present or 'splits'}. "
-        f"Choose one with {option}, or give --labels a second table that has it."
+        f"{names} {has} no {chosen.get(column, column)} column, only {present or 'splits'}. "
+        f"Choose one with {option}, or give --labels another table that has it."
         for column, option in OPTIONS.items()
         if column in required and not any(sheet.has(column) for sheet in sheets)
     ]

@@ -43,7 +43,8 @@ def long_parts(mask: Mask, pixels: float) -> Mask:
 
 def is_dark_field(image: Pixels) -> bool:
     """Light on black, as in fluorescence; not glass and tissue amid a black, unscanned field."""
-    darkest = np.minimum.reduce(np.moveaxis(image, 2, 0))
+    image = _thinned(image)
+    darkest = image.min(2)
     lit = image[darkest > _BLACK]
     if len(lit) > 0.2 * darkest.size:
         return False
@@ -68,8 +69,7 @@ def _stained(image: Pixels) -> Mask:
 
 def glass_colour(image: Pixels) -> Pixels:
     """That of the brightest pixels, unless even those are stained."""
-    step = max(1, math.isqrt(image.size // 3) // 500)
-    luma = _luma(image := np.ascontiguousarray(image[::step, ::step]))
+    luma = _luma(image := _thinned(image))
     lit = luma[luma > _BLACK]
     if len(lit):
         floor = np.percentile(lit, _GLASS_PERCENTILE, method="higher")
@@ -104,6 +104,12 @@ def _opened(mask: Mask, side: int, *, outside: bool = False) -> Mask:
     """The part of `mask` into which a square of this side fits."""
     padded = np.pad(mask, side, constant_values=outside)
     return ndimage.grey_opening(padded, side)[side:-side, side:-side]
+
+
+def _thinned(image: Pixels) -> Pixels:
+    """Enough pixels for statistics of the whole."""
+    step = max(1, math.isqrt(image.size // 3) // 500)
+    return np.ascontiguousarray(image[::step, ::step])
 
 
 def _odd(pixels: float) -> int:
