@@ -75,7 +75,7 @@ class Tuner:
     @cached_property
     def _rehearsal(self) -> Rehearsal | None:
         pool, slides = self._state.position.pool, [self.slides[name] for name in self.train]
-        return pool and Rehearsal(pool, slides, list(self.train.values()), self.worker)
+        return Rehearsal(pool, slides, list(self.train.values()), self.worker) if pool else None
 
     def fit(self) -> steps.Fitted:
         """Leave the classifier and the encoder at the epoch of lowest validation loss."""
