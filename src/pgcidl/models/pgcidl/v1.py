@@ -160,7 +160,6 @@ class PgcidlV1(SlideModel):
             for bag, _ in training:
                 if bag.cells is None and len(bag.features) > 1:  # all must be scored alike
                     self.smooths.fill_(False)
-                    self._choosing = False
                 yield _thinned(bag.features)
 
         self.whitening.copy_(partial_whitening(samples()))
