@@ -36,12 +36,12 @@ def main() -> None:
     parser.add_argument("--encoder", default="swin-tiny-mid")
     parser.add_argument("--seed", default="0")
     parser.add_argument("--processes", type=int, default=1)
-    parser.add_argument("--workers")
+    shared = [parser.add_argument(flag) for flag in ("--workers", "--tile-um", "--tile-px")]
     args, tuning = parser.parse_known_args()
     train = [
         *("-m", "pgcidl", "train", args.cohort / "slides", "--labels", args.cohort / "labels.csv"),
         *("--model", args.model, "--encoder", args.encoder, "--seed", args.seed),
-        *(("--workers", args.workers) if args.workers else ()),
+        *(f"{a.option_strings[0]}={value}" for a in shared if (value := getattr(args, a.dest))),
     ]
     torchrun = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={args.processes}"]
     for name, launcher, flags in (
