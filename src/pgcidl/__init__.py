@@ -10,6 +10,7 @@ from pgcidl._errors import PgcidlError
 
 if TYPE_CHECKING:
     from pgcidl.models.registry import create_model, list_models
+    from pgcidl.workflows.compare import compare
     from pgcidl.workflows.evaluate import evaluate
     from pgcidl.workflows.extract import extract
     from pgcidl.workflows.inspect import inspect
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "PgcidlError",
+    "compare",
     "create_model",
     "evaluate",
     "extract",

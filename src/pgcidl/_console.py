@@ -52,6 +52,23 @@ class Warnings(list[str]):
                 log.warning(message)
 
 
+@contextmanager
+def saying_each_once() -> Iterator[None]:
+    """Many runs on the same slides would repeat the same messages."""
+    said: set[str] = set()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        new = record.getMessage() not in said
+        said.add(record.getMessage())
+        return new
+
+    log.addFilter(is_new)
+    try:
+        yield
+    finally:
+        log.removeFilter(is_new)
+
+
 def duration(seconds: float) -> str:
     """To the precision that an estimate deserves."""
     for unit, length in (("days", 86400), ("hours", 3600), ("minutes", 60)):

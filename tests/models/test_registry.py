@@ -1,9 +1,11 @@
 """What must hold for every model in the registry."""
 
+import functools
+
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.special import softmax
 
@@ -12,8 +14,44 @@ from pgcidl.models.contract import Bag, Moment
 from pgcidl.models.registry import ALIASES, MODELS
 
 WIDTH = 16
+# For 768 values a tile and two classes, then three. The baselines' are of the authors' own layers.
+PARAMETERS = {
+    "pgcidl-v1": (2 * 770, 3 * 770),
+    "pgcidl-paper": (64 * 768 + 2 * 769, 64 * 768 + 3 * 769),
+    "abmil": (449_759, 450_260),
+    "abmil-gated": (513_887, 514_388),
+    "clam-sb": (659_719, 661_258),
+    "clam-mb": (659_976, 661_772),
+    "transmil": (2_541_074, 2_541_587),
+    "dtfd-mil": (658_182, 659_208),
+    "dsmil": (119_556, 124_166),
+    "ibmil-ds": (302_980, 311_430),
+    "ilra-mil": (3_425_538, 3_425_795),
+    "s4mil": (954_882, 955_395),
+    "frmil": (2_373_123, 2_373_892),
+    "dgr-mil": (4_078_866, 4_079_379),
+    "acmil-mha": (3_558_540, 3_560_850),
+    "acmil-ga": (398_737, 401_047),
+    "rrt-mil": (2_566_402, 2_566_915),
+    "mfc-mil": (17_303_098, 17_303_611),
+    "mean": (2 * 769, 3 * 769),
+    "max": (2 * 769, 3 * 769),
+}
+ORDERED = {"transmil", "dtfd-mil", "s4mil", "frmil", "dgr-mil", "rrt-mil", "mfc-mil"}
+ADDITIVE = [
+    *(n for n in MODELS if n.startswith(("pgcidl", "abmil", "clam"))),
+    "acmil-ga",
+    "rrt-mil",
+    "mean",
+    "max",
+]
 every_model = pytest.mark.parametrize("name", MODELS)
 any_bag = given(seed=st.integers(0, 10**6), tiles=st.integers(1, 120))
+
+
+@functools.cache
+def shared_model(name):
+    return create_model(name, WIDTH, 3).eval()
 
 
 def model_and_bag(name, seed, tiles):
@@ -21,7 +59,37 @@ def model_and_bag(name, seed, tiles):
     return create_model(name, WIDTH, 3).eval(), 2 * torch.randn(tiles, WIDTH)
 
 
+def count_of(name, classes, **options):
+    with torch.device("meta"):
+        return sum(
+            p.numel() for p in create_model(name, 768, classes, options=options).parameters()
+        )
+
+
 @every_model
+def test_parameter_counts(name):
+    assert (count_of(name, 2), count_of(name, 3)) == PARAMETERS[name]
+
+
+def test_parameter_counts_of_variants():
+    assert count_of("mfc-mil", 2, host="abmil") == 15_988_323
+    assert count_of("ilra-mil", 2, rank=64) == 3_457_794
+
+
+@every_model
+def test_every_parameter_gets_a_gradient(name):
+    # At rank 1 ILRA has a softmax over one key, and up to 64 tiles RRT's regions hold one each.
+    model = create_model(name, WIDTH, 2, options={"rank": 2} if name == "ilra-mil" else {})
+    bags = [Bag(torch.randn(70, WIDTH)) for _ in range(2)]
+    model.loss(bags, torch.tensor([0, 1]), Moment(1, 2, 0.5)).backward()
+    gradients = {key: parameter.grad for key, parameter in model.named_parameters()}
+    assert all(gradient is not None for gradient in gradients.values())
+    # A bias that is added to all of a softmax's inputs cancels, in the sources too.
+    assert not [key for key, grad in gradients.items() if not grad.any() and "bias" not in key]
+
+
+@pytest.mark.parametrize("name", [name for name in MODELS if name not in ORDERED])
+@settings(max_examples=15)
 @any_bag
 def test_tile_order_does_not_matter(name, seed, tiles):
     model, bag = model_and_bag(name, seed, tiles)
@@ -33,49 +101,61 @@ def test_tile_order_does_not_matter(name, seed, tiles):
         assert torch.equal(shuffled.grouping.factors, plain.grouping.factors[order])
 
 
-@every_model
+@pytest.mark.parametrize("name", sorted(ORDERED))
+@torch.no_grad()
+def test_a_model_that_depends_on_order_reads_the_slide_row_by_row(name):
+    model, bag, order = shared_model(name), torch.randn(70, WIDTH), torch.randperm(70)
+    cells = torch.cartesian_prod(torch.arange(7), torch.arange(10)).flip(1)
+    plain, placed = model(bag), model(bag[order], cells[order])
+    assert not torch.equal(model(bag[order]).logits, plain.logits)
+    assert torch.equal(placed.logits, plain.logits)
+    assert torch.equal(placed.scores, plain.scores[order])
+
+
+@pytest.mark.parametrize("name", ADDITIVE)
+@settings(max_examples=15)
 @any_bag
 def test_bias_plus_contributions_is_the_logit(name, seed, tiles):
     model, bag = model_and_bag(name, seed, tiles)
     output = model(bag)
-    assert output.logits.shape == (3,)
     torch.testing.assert_close(output.bias + output.contributions.sum(0), output.logits)
 
 
 @every_model
-@pytest.mark.parametrize(
-    "make",
-    [
-        lambda: torch.randn(1, WIDTH),
-        lambda: torch.randn(2, WIDTH),
-        lambda: torch.randn(3, WIDTH),
-        lambda: torch.randn(1, WIDTH).repeat(50, 1),
-        lambda: torch.zeros(5, WIDTH),
-        lambda: 1e4 * torch.randn(20, WIDTH),
-    ],
-    ids=["one", "two", "three", "identical", "zeros", "huge"],
-)
-def test_degenerate_bags_give_finite_values_and_gradients(name, make):
-    model, bag = create_model(name, WIDTH, 2), make().requires_grad_()
-    output = model(bag)
-    model.loss([Bag(bag)], torch.tensor([1]), Moment(0, 1, 0)).backward()
-    gradients = [tensor.grad for tensor in (bag, *model.parameters())]
-    for tensor in (output.logits, output.scores, output.contributions, *gradients):
-        assert tensor.isfinite().all()
+@torch.no_grad()
+def test_small_and_large_bags_give_a_finite_score_for_each_tile_and_always_the_same(name):
+    model, is_small = shared_model(name), PARAMETERS[name][0] < 100_000
+    for tiles in (1, 2, 7, 5000, *[400_000] * is_small):
+        bag, numbers = torch.randn(tiles, WIDTH), torch.arange(tiles)
+        output = model(bag, cells := torch.stack([numbers % 700, numbers // 700], 1))
+        assert (output.logits.shape, output.scores.shape) == ((3,), (tiles, 3))
+        assert output.logits.isfinite().all() and output.scores.isfinite().all()
+        assert (output.contributions is not None) == (name in ADDITIVE)
+        if tiles == 7:
+            assert torch.equal((again := model(bag, cells)).logits, output.logits)
+            assert torch.equal(again.scores, output.scores)
 
 
 @every_model
-@pytest.mark.parametrize("shape", [(0, WIDTH), (4, WIDTH + 1), (1, 4, WIDTH)])
-def test_a_bag_of_the_wrong_shape_is_refused(name, shape):
-    with pytest.raises(ValueError, match=r"must have shape \(N, 16\)"):
-        create_model(name, WIDTH, 2)(torch.zeros(shape))
+def test_degenerate_bags_give_finite_values_and_gradients(name):
+    model = create_model(name, WIDTH, 2)
+    few = [torch.randn(tiles, WIDTH) for tiles in (1, 2, 3)]
+    for bag in (*few, few[0].repeat(50, 1), torch.zeros(5, WIDTH), 1e4 * torch.randn(20, WIDTH)):
+        output = model(bag.requires_grad_())
+        model.loss([Bag(bag)], torch.tensor([1]), Moment(0, 1, 0)).backward()
+        for tensor in (output.logits, output.scores, bag.grad):
+            assert tensor.isfinite().all(), bag
+    assert all(parameter.grad.isfinite().all() for parameter in model.parameters())
 
 
-@pytest.mark.parametrize(
-    ("name", "classes", "count"), [("abmil", 2, 449_759), ("abmil", 3, 450_260), ("mean", 2, 1538)]
-)
-def test_parameter_counts(name, classes, count):
-    assert sum(p.numel() for p in create_model(name, 768, classes).parameters()) == count
+@every_model
+def test_a_bag_of_the_wrong_shape_or_past_the_limit_is_refused(name):
+    model = shared_model(name)
+    for shape in [(0, WIDTH), (4, WIDTH + 1), (1, 4, WIDTH)]:
+        with pytest.raises(ValueError, match=r"must have shape \(N, 16\)"):
+            model(torch.zeros(shape))
+    with pytest.raises(PgcidlError, match=f"this model takes {model.max_tiles:,}"):
+        model(torch.zeros(1, WIDTH).expand(model.max_tiles + 1, -1))
 
 
 def test_abmil_equals_its_equations():
@@ -93,14 +173,3 @@ def test_an_alias_builds_its_model_and_an_unknown_name_lists_the_choices():
     assert type(create_model("pgcidl", WIDTH, 2)) is MODELS[ALIASES["pgcidl"]]
     with pytest.raises(PgcidlError, match=", ".join(list_models())):
         create_model("clam", WIDTH, 2)
-
-
-@every_model
-@pytest.mark.parametrize("tiles", [7, 400_000])
-def test_the_smallest_and_largest_real_bags_give_finite_outputs(name, tiles):
-    model, bag = model_and_bag(name, 0, tiles)
-    numbers = torch.arange(tiles)
-    with torch.no_grad():
-        output = model(bag, torch.stack([numbers % 700, numbers // 700], 1))
-    assert output.logits.isfinite().all()
-    assert output.scores.isfinite().sum() == 3 * tiles

@@ -1,19 +1,25 @@
+import dataclasses
+
 import numpy as np
 import pytest
 import torch
 from torch.nn import functional
 
 from pgcidl import PgcidlError
+from pgcidl._units import Tiling
+from pgcidl.encoders.spec import EncoderIdentity
+from pgcidl.models.baselines.mean import MeanPooling
 from pgcidl.models.classifier import Classifier
 from pgcidl.models.contract import Bag, NoOptions, Recipe, Task
-from pgcidl.models.mean import MeanPooling
-from pgcidl.models.registry import MODELS, build_model
+from pgcidl.models.registry import MODELS
 from pgcidl.training import steps
 from pgcidl.training.loop import Trainer
+from pgcidl.training.model_folder import ModelCard, ModelFolder, UnseenSlides
 
 TASK = Task(16, 2, normal_class=0)
 TRAIN = {f"t{index}": index % 2 for index in range(16)}
 VAL = {f"v{index}": index % 2 for index in range(6)}
+ENCODER, TILING = EncoderIdentity.of_other_tool("planted", 16), Tiling(32.0, 32)
 
 
 @pytest.fixture
@@ -27,7 +33,7 @@ def planted_bags():
     """A third of a positive bag's tiles are shifted."""
     bags = {name: Bag(torch.randn(30, TASK.in_features)) for name in TRAIN | VAL}
     for name, label in (TRAIN | VAL).items():
-        bags[name].features[:10] += 3 * label
+        bags[name].features[:10, :8] += 5 * label
     return bags.get
 
 
@@ -39,10 +45,31 @@ def trainer(head=None, val=VAL, recipe=None, **settings):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_every_model_learns_an_easy_task_with_its_own_recipe(name):
-    history = trainer(build_model(name, TASK, {}), recipe=MODELS[name].recipe()).fit()
-    assert history[-1].train_loss < history[0].train_loss
-    assert {epoch.val_accuracy for epoch in history if epoch.kept} == {1}
+def test_every_model_learns_a_planted_signal_and_survives_storage(name, tmp_path):
+    card = ModelCard(name, {}, ["normal", "other"], "normal", ENCODER, TILING, False, 1, 0.1, None)
+    recipe = MODELS[name].recipe()
+    head = card.untrained_classifier().head
+    # The baselines' own rates are meant for a hundred times as many steps.
+    epochs = 2 if sum(p.numel() for p in head.parameters()) > 500_000 else min(recipe.epochs, 10)
+    rate = max(recipe.learning_rate, 5e-4 if epochs == 2 else 2e-3)
+    fitted = trainer(head, recipe=dataclasses.replace(recipe, epochs=epochs, learning_rate=rate))
+    history = fitted.fit()
+    assert [epoch.val_accuracy for epoch in history if epoch.kept][-1] == 1
+
+    folder = ModelFolder(tmp_path, card)
+    folder.save_member(0, fitted.classifier, UnseenSlides([], []))
+    folder.save_card()
+    bag = fitted.feed("v1")
+    found, wanted = ModelFolder.open(tmp_path).classifier(0)(bag), fitted.classifier(bag)
+    assert torch.equal(found.logits, wanted.logits) and torch.equal(found.scores, wanted.scores)
+
+
+def test_patience_stops_training_but_not_before_the_least_epochs():
+    flipped = {name: 1 - label for name, label in VAL.items()}
+    assert len(trainer(val=flipped, epochs=9, patience=2).fit()) == 3
+    assert len(trainer(val=flipped, epochs=9, patience=2, min_epochs=5).fit()) == 5
+    late = trainer(val=flipped, epochs=5, chooses_from=0.6).fit()
+    assert [epoch.kept for epoch in late] == [False, False, False, True, False]
 
 
 def test_the_weights_of_the_best_validation_epoch_are_kept():

@@ -5,6 +5,7 @@ import json
 import logging
 import signal
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, NoReturn
 
@@ -15,7 +16,7 @@ import pgcidl
 from pgcidl._errors import LeaderError, PgcidlError
 from pgcidl._launch import place
 from pgcidl.cli import options
-from pgcidl.cli.output import StderrHandler, print_inspection, print_result
+from pgcidl.cli.output import StderrHandler, print_comparison, print_inspection, print_result
 from pgcidl.cli.settings import merged_settings
 from pgcidl.workflows._result import Result
 
@@ -200,6 +201,51 @@ def evaluate(
 
 
 @app.command()
+def compare(
+    inputs: options.Inputs,
+    out: options.Out,
+    labels: options.TrainingLabels = None,
+    models: options.Models = None,
+    annotations: options.Annotations = None,
+    tumour_classes: options.TumourClasses = None,
+    maps: options.Maps = None,
+    end_to_end: options.EndToEnd = None,
+    classes: options.Classes = None,
+    normal_class: options.NormalClass = None,
+    folds: options.Folds = None,
+    epochs: options.Epochs = None,
+    seed: options.Seed = None,
+    recipe: options.Recipe = None,
+    second_pass: options.SecondPass = None,
+    encoder_stages: options.EncoderStages = None,
+    encoder_lr: options.EncoderLr = None,
+    head_lr: options.HeadLr = None,
+    slides_per_step: options.SlidesPerStep = None,
+    augment: options.Augment = None,
+    precision: options.Precision = None,
+    encoder: options.Encoders = None,
+    tile_um: options.TileUm = None,
+    tile_px: options.TilePx = None,
+    keep_ink: options.KeepInk = None,
+    slide_mpp: options.SlideMpp = None,
+    masks: options.Masks = None,
+    slide_column: options.SlideColumn = None,
+    label_column: options.LabelColumn = None,
+    patient_column: options.PatientColumn = None,
+    site_column: options.SiteColumn = None,
+    tile_folders: options.TileFolders = None,
+    device: options.Device = None,
+    workers: options.Workers = None,
+    cache: options.Cache = None,
+    config: options.Config = None,
+) -> None:
+    """Train several models on the same splits; write a run for each, and tables and figures."""
+    settings = merged_settings(locals())
+    result = pgcidl.compare(labels=settings.pop("labels", None), **settings)
+    _conclude(result, print_comparison)
+
+
+@app.command()
 def cache(
     prune: options.Prune = None,
     keep_days: options.KeepDays = None,
@@ -216,10 +262,10 @@ def cache(
         print(f"Freed {decimal(usage.freed)}.")
 
 
-def _conclude(result: Result) -> None:
+def _conclude(result: Result, show: Callable[[Result], None] = print_result) -> None:
     if place().rank:  # the first process speaks for all
         return
-    print_result(result)
+    show(result)
     if result.failed:
         raise typer.Exit(_SOME_FAILED)
 

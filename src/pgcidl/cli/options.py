@@ -51,12 +51,12 @@ Maps = Annotated[
 ]
 Config = Annotated[Path | None, _option("FILE", "These options as TOML. Flags win.")]
 
-Encoder = Annotated[
-    str | None,
-    _option(
-        "NAME", "swin-tiny-mid (default), swin-tiny, timm:NAME, a weights folder or a run.", _TILES
-    ),
-]
+_ENCODER = (
+    "swin-tiny-mid (default), another preset such as uni, timm:NAME, hf:OWNER/NAME, a weights "
+    "folder or a run."
+)
+Encoder = Annotated[str | None, _option("NAME", _ENCODER, _TILES)]
+Encoders = Annotated[list[str] | None, _option("NAME", f"{_ENCODER} May be repeated.", _TILES)]
 EncoderFolder = Annotated[
     Path | None, _option("DIR", "A folder with the run's encoder weights, for use offline.", _TILES)
 ]
@@ -81,7 +81,16 @@ KeepInk = Annotated[
 ]
 
 Model = Annotated[
-    str | None, _option("NAME", "pgcidl (default), pgcidl-paper, abmil or mean.", _TRAINING)
+    str | None,
+    _option("NAME", "pgcidl (default), pgcidl-paper, or a baseline such as abmil.", _TRAINING),
+]
+Models = Annotated[
+    str | None,
+    _option(
+        "A,B",
+        "Models, variants such as clam-sb:subtyping=on, or groups: all (default), baselines, "
+        "end-to-end-baselines, ablation-steps, ablation-effects. The first is the reference.",
+    ),
 ]
 ModelOptions = Annotated[
     list[str] | None,

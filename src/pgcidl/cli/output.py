@@ -37,19 +37,34 @@ def print_result(result: Result) -> None:
             value, ci = result.metrics[key]["value"], result.metrics[key]["ci"]
             interval = f"  ({interval_text(ci)})" if ci else ""
             print(f"  {name:<18} {'undefined' if value is None else f'{value:.3f}'}{interval}")
+    _print_path_and_failures(result, "Slides that failed")
+
+
+def print_comparison(result: Result) -> None:
+    from pgcidl.reporting.comparison.tables import readable_tables
+
+    scores = readable_tables((result.metrics or {})["models"])[0]
+    _print_columns([[row[0], *row[3:]] for row in (scores.header, *scores.cells)])
+    _print_path_and_failures(result, "Models and slides that failed")
+
+
+def _print_path_and_failures(result: Result, heading: str) -> None:
     print((result.report or result.out).absolute())
     if result.failed:
-        print(f"Slides that failed ({len(result.failed)}):", file=sys.stderr)
-        for slide_id, message in result.failed.items():
-            print(f"  {slide_id}: {message}", file=sys.stderr)
+        print(f"{heading} ({len(result.failed)}):", file=sys.stderr)
+        for name, message in result.failed.items():
+            print(f"  {name}: {message}", file=sys.stderr)
+
+
+def _print_columns(rows: list[list[str]]) -> None:
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("  ".join(map(set_cell_size, row, widths)).rstrip())
 
 
 def print_inspection(inspection: dict[str, Any]) -> None:
     slides = inspection["slides"]
-    rows = [list(_COLUMNS), *([_cell(slide[name]) for name in _COLUMNS] for slide in slides)]
-    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print("  ".join(map(set_cell_size, row, widths)).rstrip())
+    _print_columns([list(_COLUMNS), *([_cell(slide[n]) for n in _COLUMNS] for slide in slides)])
     good = [slide for slide in slides if slide["status"] == "ok"]
     tiles = sum(slide["tiles"] for slide in good)
     print(f"\n{len(good)} of {len(slides)} slides can be used, with {tiles:,} tiles.")

@@ -35,11 +35,21 @@ def _read_toml(path: Path) -> dict[str, Any]:
             return list(map(from_here, value))
         return path.parent / Path(value).expanduser() if isinstance(value, str) else value
 
-    for name in settings.keys() & {"cache", "labels", "masks", "preview"}:
+    for name in settings.keys() & {"annotations", "cache", "labels", "masks", "preview"}:
         settings[name] = from_here(settings[name])
-    if "encoder" in settings and (beside := path.parent / str(settings["encoder"])).exists():
-        settings["encoder"] = str(beside)
+    if "encoder" in settings:
+        settings["encoder"] = _encoder_from(path.parent, settings["encoder"])
     return settings
+
+
+def _encoder_from(here: Path, choice: Any) -> Any:
+    """A name stays as it is. A folder, alone or after NAME=, is relative to `here`."""
+    if isinstance(choice, list):
+        return [_encoder_from(here, one) for one in choice]
+    if (here / str(choice)).exists():
+        return str(here / str(choice))
+    name, _, folder = str(choice).partition("=")
+    return f"{name}={here / Path(folder).expanduser()}" if folder else choice
 
 
 def _split_pair(pair: str) -> tuple[str, str]:

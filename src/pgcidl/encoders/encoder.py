@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 
 from pgcidl._errors import PgcidlError
 from pgcidl._units import TilePx
-from pgcidl.encoders.spec import EncoderIdentity, EncoderSpec
+from pgcidl.encoders.spec import MODULE, EncoderIdentity, EncoderSpec
 from pgcidl.encoders.stages import stages_of
 
 _BATCH_PIXELS = {"cpu": 32 * 96**2, "cuda": 256 * 96**2}  # enough to keep the device busy
@@ -28,7 +29,24 @@ class Encoder(nn.Module):
         self.register_buffer("mean", torch.tensor(spec.mean).view(3, 1, 1), persistent=False)
         self.register_buffer("std", torch.tensor(spec.std).view(3, 1, 1), persistent=False)
         self.eval()
-        self.width = self.encode([np.zeros((1, tile_px, tile_px, 3), np.uint8)]).shape[1]
+        with torch.no_grad():
+            vectors = self(np.zeros((1, tile_px, tile_px, 3), np.uint8))
+        if not isinstance(vectors, Tensor) or vectors.ndim != 2 or len(vectors) != 1:
+            found = tuple(vectors.shape) if isinstance(vectors, Tensor) else type(vectors).__name__
+            raise PgcidlError(
+                f"{spec.name} must give one vector for each tile, but for one tile it gave "
+                f"{found}. Wrap it in a module that pools its output, and give that as `encoder`."
+            )
+        self.width = vectors.shape[1]
+
+    @property
+    def description(self) -> dict[str, Any] | None:
+        """What builds its network again, where its name does not."""
+        return (
+            None
+            if self.spec.name.startswith(MODULE)
+            else getattr(self.network, "description", None)
+        )
 
     @property
     def device(self) -> torch.device:
@@ -78,21 +96,43 @@ class Encoder(nn.Module):
     def identity(self) -> EncoderIdentity:
         """Hashes the weights as they are now."""
         digest = hashlib.sha256()
-        for name, tensor in sorted(self.network.state_dict().items()):
-            digest.update(name.encode())
-            digest.update(tensor.cpu().contiguous().numpy().tobytes())
+        weights = sorted(self.network.state_dict().items())
+        if getattr(self.network, "renames_weights", False):
+            digest.update(b"".join(sorted(hashlib.sha256(_bytes(t)).digest() for _, t in weights)))
+        else:
+            for name, tensor in weights:
+                digest.update(name.encode() + _bytes(tensor))
         spec = self.spec
         return EncoderIdentity(spec.name, digest.hexdigest(), self.width, spec.mean, spec.std)
+
+    def code_stamp(self) -> str:
+        """A user's module can change while its weights stay, so its answer to a tile is hashed."""
+        if not self.spec.name.startswith(MODULE):
+            return ""
+        shape = 1, self.tile_px, self.tile_px, 3
+        tile = np.random.default_rng(0).integers(0, 256, shape, np.uint8)
+        return hashlib.sha256(_bytes(self.encode([tile]).half())).hexdigest()
+
+
+def _bytes(tensor: Tensor) -> bytes:
+    return tensor.cpu().contiguous().numpy().tobytes()
 
 
 def load_pretrained(spec: EncoderSpec, tile_px: TilePx, folder: Path | None = None) -> Encoder:
     try:
         return Encoder(spec, spec.pretrained(tile_px, folder), tile_px)
-    # PyTorch and timm report weights or sizes that do not fit by all of these.
-    except (RuntimeError, AssertionError, KeyError, SafetensorError) as error:
+    # The libraries report weights or sizes that do not fit by all of these.
+    except (
+        RuntimeError,
+        AssertionError,
+        KeyError,
+        TypeError,
+        ValueError,
+        SafetensorError,
+    ) as error:
         source = f"the weights in {folder}" if folder else "its weights"
         raise PgcidlError(
             f"{spec.name} cannot run on tiles of {tile_px} px with {source} "
-            f"({str(error).splitlines()[0]}). Check the weights file, or try --tile-px "
-            f"{spec.tiling.tile_px}."
+            f"({next(iter(str(error).splitlines()), '')}). Check the weights file, or try "
+            f"--tile-px {spec.tiling.tile_px}."
         ) from error

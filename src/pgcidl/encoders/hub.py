@@ -1,41 +1,90 @@
-"""Finding a weights file, on the Hugging Face Hub or in a local folder."""
+"""A repository's files, on the Hugging Face Hub or in a local folder."""
 
+from __future__ import annotations
+
+import json
+import pickle
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from pgcidl._errors import PgcidlError
 
-WEIGHTS_FILE = "model.safetensors"
+if TYPE_CHECKING:
+    from torch import Tensor
+
+WEIGHTS_FILES = ("model.safetensors", "pytorch_model.bin")
 
 
 def weights_file(repository: str, folder: Path | None) -> Path:
-    """Safetensors only, so that loading weights never runs code."""
-    if folder is not None:
-        if not (folder / WEIGHTS_FILE).is_file():
-            raise PgcidlError(
-                f"{folder} has no {WEIGHTS_FILE}. Name a folder with that file from {repository}."
-            )
-        return folder / WEIGHTS_FILE
+    for name in WEIGHTS_FILES:
+        if path := _file(repository, folder, name):
+            return path
+    source = f" Name a folder with that file from {repository}." if folder and repository else ""
+    raise PgcidlError(f"{folder or repository} has no {' or '.join(WEIGHTS_FILES)}.{source}")
 
-    from huggingface_hub import errors, hf_hub_download
+
+def read_weights(repository: str, folder: Path | None) -> dict[str, Tensor]:
+    """Tensors only, so that loading never runs code."""
+    import torch
+    from safetensors.torch import load_file
+
+    path = weights_file(repository, folder)
+    if path.name == WEIGHTS_FILES[0]:
+        return load_file(path)
+    try:
+        return dict(torch.load(path, map_location="cpu", weights_only=True))
+    except (pickle.UnpicklingError, EOFError, TypeError, ValueError) as error:
+        raise PgcidlError(
+            f"{path} is damaged, or holds more than tensors. Download it again, or convert it "
+            f"to {WEIGHTS_FILES[0]}."
+        ) from error
+
+
+def read_settings(repository: str, folder: Path | None, name: str) -> dict[str, Any]:
+    """A JSON file's content, or nothing if there is no such file."""
+    path = _file(repository, folder, name)
+    try:
+        return dict(json.loads(path.read_bytes())) if path else {}
+    except (ValueError, TypeError) as error:
+        raise PgcidlError(f"{path} is damaged. Download the model again.") from error
+
+
+def _file(repository: str, folder: Path | None, name: str) -> Path | None:
+    if folder is not None:
+        return folder / name if (folder / name).is_file() else None
+
+    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
 
     try:
-        return Path(hf_hub_download(repository, WEIGHTS_FILE))
+        return Path(hf_hub_download(repository, name))
+    except errors.HFValidationError as error:
+        raise PgcidlError(f"{repository!r} is no repository name. Write hf:OWNER/NAME.") from error
     except errors.GatedRepoError as error:
         raise PgcidlError(
             f"{repository} is gated. Ask for access on its page at huggingface.co, then run "
             f"`hf auth login`. {_elsewhere(repository)}"
         ) from error
-    except (errors.EntryNotFoundError, errors.HfHubHTTPError) as error:
-        offline = isinstance(error, errors.LocalEntryNotFoundError)
-        cause = "there is no network connection to it" if offline else str(error).strip()
-        raise PgcidlError(
-            f"The weights of {repository} could not be downloaded from huggingface.co: "
-            f"{cause.splitlines()[0].rstrip('.')}. {_elsewhere(repository)}"
-        ) from error
+    except errors.LocalEntryNotFoundError as error:
+        if try_to_load_from_cache(repository, name) is not None:  # it is known not to exist
+            return None
+        refusal = isinstance(error.__cause__, errors.HfHubHTTPError)
+        cause = str(error.__cause__) if refusal else "there is no network connection to it"
+        raise _not_downloaded(repository, cause) from error
+    except errors.EntryNotFoundError:
+        return None
+    except errors.HfHubHTTPError as error:
+        raise _not_downloaded(repository, str(error)) from error
+
+
+def _not_downloaded(repository: str, cause: str) -> PgcidlError:
+    return PgcidlError(
+        f"The weights of {repository} could not be downloaded from huggingface.co: "
+        f"{cause.strip().splitlines()[0].rstrip('.:')}. {_elsewhere(repository)}"
+    )
 
 
 def _elsewhere(repository: str) -> str:
     return (
         f"Or run `hf download {repository} --local-dir FOLDER` on a machine that can, and give "
-        "--encoder FOLDER."
+        "--encoder FOLDER, or for a preset --encoder NAME=FOLDER."
     )

@@ -3,57 +3,70 @@
 from __future__ import annotations
 
 import dataclasses
-import json
-from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pgcidl._errors import PgcidlError
 from pgcidl._units import TilePx
-from pgcidl.encoders import swin, timm_models
-from pgcidl.encoders.spec import TUNED, EncoderSpec, Rgb
+from pgcidl.encoders import presets, swin
+from pgcidl.encoders.described import CONFIG_FILE, Description, network_from, repository_spec
+from pgcidl.encoders.hub import read_settings
+from pgcidl.encoders.spec import LOCAL, MODULE, TUNED, Build, EncoderSpec, Rgb, tiling_at_10x
+from pgcidl.encoders.timm_models import timm_spec
 
 if TYPE_CHECKING:
     from pgcidl.encoders.encoder import Encoder
 
 DEFAULT_ENCODER = swin.SWIN_TINY_MID.name
-PRESETS = {spec.name: spec for spec in (swin.SWIN_TINY, swin.SWIN_TINY_MID)}
-FAMILIES: dict[str, Callable[[str], EncoderSpec]] = {"timm": timm_models.timm_spec}
+PRESETS = {spec.name: spec for spec in presets.ALL}
 
 
-def find_encoder(name: str) -> EncoderSpec:
+def find_encoder(name: str, folder: Path | None = None) -> EncoderSpec:
+    """`folder` holds a copy of its repository, if the hub is not to be asked."""
     family, _, member = name.partition(":")
+    of_repository = [spec for spec in PRESETS.values() if spec.repository.lower() == member.lower()]
     if name in PRESETS:
-        return PRESETS[name]
-    if family in FAMILIES and member:
-        return FAMILIES[family](member)
-    choices = ", ".join([*PRESETS, *(f"{family}:NAME" for family in FAMILIES)])
-    raise PgcidlError(
-        f"There is no encoder named {name!r}, and no such path. Choose from: {choices}, or the "
-        "folder of a run that trained one."
+        spec = PRESETS[name]
+    elif family == "timm" and member:
+        spec = timm_spec(member)
+    elif family == "hf" and member:
+        spec = of_repository[0] if of_repository else repository_spec(name, member, folder)
+    else:
+        raise PgcidlError(
+            f"There is no encoder named {name!r}, and no such path. Choose from: "
+            f"{', '.join(PRESETS)}, timm:NAME, hf:OWNER/NAME, or a folder with a model or a run."
+        )
+    return dataclasses.replace(
+        spec, pretrained=lambda tile_px, given: spec.pretrained(tile_px, given or folder)
     )
 
 
 def local_encoder(folder: Path) -> EncoderSpec:
-    """A downloaded repository: timm's model if its config.json names one, or else our Swin."""
-    path = folder / "config.json"
-    try:
-        config = json.loads(path.read_bytes()) if path.exists() else {}
-        architecture, tag = config.get("architecture"), config.get("pretrained_cfg", {}).get("tag")
-    except (ValueError, AttributeError) as error:
-        raise PgcidlError(f"{path} is damaged. Download the model again.") from error
-    name = f"timm:{architecture}{f'.{tag}' if tag else ''}" if architecture else DEFAULT_ENCODER
-    spec = find_encoder(name)
-    return dataclasses.replace(spec, pretrained=lambda tile_px, _: spec.pretrained(tile_px, folder))
+    """A downloaded repository. Swin-T's weights give the default encoder."""
+    config = read_settings("", folder, CONFIG_FILE)
+    if not config or swin.is_tiny(config):
+        return find_encoder(DEFAULT_ENCODER, folder)
+    kind = config.get("architecture") or config.get("model_type")
+    return repository_spec(f"{LOCAL}{kind}", "", folder)
 
 
-def find_architecture(name: str) -> EncoderSpec:
-    """The encoder that one of this name started from."""
-    return find_encoder(name.removesuffix(TUNED))
+def find_architecture(name: str, description: Description | None) -> Build:
+    """What builds the untrained network of an encoder with this name."""
+    if description:
+        return lambda _: network_from(description)
+    if name.startswith(MODULE):
+        raise PgcidlError(
+            f"The encoder {name} is a Python module, whose code is not stored. Call "
+            "pgcidl.predict, and give it that module as `encoder`."
+        )
+    return find_encoder(name.removesuffix(TUNED)).build
 
 
-def untrained_encoder(name: str, mean: Rgb, std: Rgb, tile_px: TilePx) -> Encoder:
+def untrained_encoder(
+    name: str, description: Description | None, mean: Rgb, std: Rgb, tile_px: TilePx
+) -> Encoder:
     from pgcidl.encoders.encoder import Encoder
 
-    spec = dataclasses.replace(find_architecture(name), name=name, mean=mean, std=std)
-    return Encoder(spec, spec.build(tile_px), tile_px)
+    build = find_architecture(name, description)
+    spec = EncoderSpec(name, tiling_at_10x(tile_px), mean, std, build, lambda px, _: build(px))
+    return Encoder(spec, build(tile_px), tile_px)

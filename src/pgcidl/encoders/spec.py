@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from pgcidl._units import TilePx, Tiling
+from pgcidl._units import Microns, TilePx, Tiling
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -15,6 +15,19 @@ if TYPE_CHECKING:
 
 Rgb = tuple[float, float, float]
 TUNED = "+tuned"  # ends the name of an encoder that a run has trained
+LOCAL, MODULE = "local:", "module:"  # begin the names of a user's folder and Python module
+IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+Build = Callable[[TilePx], "nn.Module"]
+
+
+def tiling_at_10x(side_px: int) -> Tiling:
+    """1 µm/px, as in the PG-CIDL paper: for encoders with no scale of their own."""
+    return Tiling(Microns(float(side_px)), TilePx(side_px))
+
+
+def is_users_own(name: str) -> bool:
+    """Whether its name tells nobody where to download the weights."""
+    return name.endswith(TUNED) or name.startswith((LOCAL, MODULE))
 
 
 @dataclass(frozen=True)
@@ -30,9 +43,11 @@ class EncoderSpec:
     tiling: Tiling
     mean: Rgb
     std: Rgb
-    build: Callable[[TilePx], nn.Module]
+    build: Build
     pretrained: Callable[[TilePx, Path | None], nn.Module]
     trained_on: frozenset[str] = frozenset()
+    repository: str = ""
+    licence: str = ""
 
     def tuned_on(self, slides: Iterable[str]) -> EncoderSpec:
         name = self.name.removesuffix(TUNED) + TUNED

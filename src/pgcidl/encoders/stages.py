@@ -10,6 +10,7 @@ def stages_of(network: nn.Module) -> list[list[nn.Parameter]]:
     """
     from timm.models import group_parameters
 
+    network = getattr(network, "timm_model", network)
     if matcher := getattr(network, "group_matcher", None):
         stem, *parts = group_parameters(network, matcher(coarse=True), return_values=True).values()
     else:

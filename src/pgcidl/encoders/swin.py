@@ -1,4 +1,4 @@
-"""Swin-T (Liu et al., ICCV 2021) with Microsoft's ImageNet-1k weights, on small tiles.
+"""Swin-T (Liu et al., ICCV 2021) with ImageNet weights, on small tiles.
 
 The weights were trained at 224 px with window 7. A smaller tile gets a window the size of its
 last feature map, so 3 at 96 px, and keeps the position biases of the offsets that still occur.
@@ -13,13 +13,14 @@ from typing import TYPE_CHECKING, Any
 
 from pgcidl._errors import PgcidlError
 from pgcidl._units import Microns, TilePx, Tiling
-from pgcidl.encoders.hub import weights_file
-from pgcidl.encoders.spec import EncoderSpec
+from pgcidl.encoders.hub import read_weights
+from pgcidl.encoders.spec import IMAGENET, EncoderSpec
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
 REPOSITORY = "microsoft/swin-tiny-patch4-window7-224"
+_REPOSITORY_22K = "timm/swin_tiny_patch4_window7_224.ms_in22k"
 _STRIDE_PX = 32
 _TRAINED_WINDOW = 7
 
@@ -92,12 +93,29 @@ def _build(tile_px: TilePx) -> nn.Module:
 
 
 def _pretrained(tile_px: TilePx, folder: Path | None) -> nn.Module:
-    from safetensors.torch import load_file
-
-    network = _build(tile_px)
-    weights = load_file(weights_file(REPOSITORY, folder))
+    weights, network = read_weights(REPOSITORY, folder), _build(tile_px)
     network.load_state_dict(convert_weights(weights, _window(tile_px)))
     return network
+
+
+def _pretrained_22k(tile_px: TilePx, folder: Path | None) -> nn.Module:
+    from timm.models.swin_transformer import checkpoint_filter_fn
+
+    weights, network = read_weights(_REPOSITORY_22K, folder), _build(tile_px)
+    for key in weights:
+        if key.endswith("relative_position_bias_table"):
+            weights[key] = _crop_bias_table(weights[key], _window(tile_px))
+    current = checkpoint_filter_fn(weights, network)  # timm's files may have its older names
+    network.load_state_dict({k: tensor for k, tensor in current.items() if k[:5] != "head."})
+    return network
+
+
+def is_tiny(config: dict[str, Any]) -> bool:
+    """Whether this is a `transformers` config.json of Swin-T. Its defaults are Swin-T's."""
+    tiny = {"embed_dim": 96, "depths": [2, 2, 6, 2], "window_size": _TRAINED_WINDOW}
+    return config.get("model_type") == "swin" and all(
+        config.get(k, v) == v for k, v in tiny.items()
+    )
 
 
 def _first_three_stages(swin: Any) -> nn.Module:
@@ -109,10 +127,21 @@ def _first_three_stages(swin: Any) -> nn.Module:
 SWIN_TINY = EncoderSpec(
     name="swin-tiny",
     tiling=Tiling(Microns(96.0), TilePx(96)),
-    mean=(0.485, 0.456, 0.406),
-    std=(0.229, 0.224, 0.225),
+    mean=IMAGENET[0],
+    std=IMAGENET[1],
     build=_build,
     pretrained=_pretrained,
+    repository=REPOSITORY,
+    licence="Apache-2.0",
+)
+SWIN_TINY_22K = dataclasses.replace(
+    SWIN_TINY,
+    name="swin-tiny-22k",
+    mean=(0.5, 0.5, 0.5),  # the PG-CIDL paper scales pixels to [−1, 1]
+    std=(0.5, 0.5, 0.5),
+    pretrained=_pretrained_22k,
+    repository=_REPOSITORY_22K,
+    licence="MIT",
 )
 SWIN_TINY_MID = dataclasses.replace(
     SWIN_TINY,

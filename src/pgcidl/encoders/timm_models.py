@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from pgcidl._errors import PgcidlError
-from pgcidl._units import Microns, TilePx, Tiling
-from pgcidl.encoders.hub import weights_file
-from pgcidl.encoders.spec import EncoderSpec
+from pgcidl._units import TilePx
+from pgcidl.encoders.hub import read_weights
+from pgcidl.encoders.spec import EncoderSpec, tiling_at_10x
 
 if TYPE_CHECKING:
-    from torch import nn
-
-_DEFAULT_MPP = 1.0  # 10×, as in the PG-CIDL paper
+    from torch import Tensor, nn
 
 
 def timm_spec(name: str) -> EncoderSpec:
@@ -32,26 +29,26 @@ def timm_spec(name: str) -> EncoderSpec:
     full_name = f"{config.architecture}.{config.tag}" if config.tag else name
     repository = config.hf_hub_id
 
-    def create(tile_px: TilePx, weights: Path | None = None) -> nn.Module:
+    def create(tile_px: TilePx, weights: dict[str, Tensor] | None = None) -> nn.Module:
         size = {"img_size": tile_px} if config.fixed_input_size else {}
-        return timm.create_model(
+        source = {"state_dict": weights, "custom_load": False}
+        # With its classifier at first, or timm would pass over weights that are missing.
+        network: Any = timm.create_model(
             full_name,
             pretrained=weights is not None,
-            pretrained_cfg_overlay={"file": str(weights), "custom_load": False}
-            if weights
-            else None,
-            num_classes=0,
+            pretrained_cfg_overlay=source,
             **size,  # type: ignore[arg-type]
         )
+        network.reset_classifier(0)
+        return network
 
-    side = config.input_size[-1]
     red, green, blue = config.mean
     red_std, green_std, blue_std = config.std
     return EncoderSpec(
         name=f"timm:{full_name}",
-        tiling=Tiling(Microns(side * _DEFAULT_MPP), TilePx(side)),
+        tiling=tiling_at_10x(config.input_size[-1]),
         mean=(red, green, blue),
         std=(red_std, green_std, blue_std),
         build=create,
-        pretrained=lambda tile_px, folder: create(tile_px, weights_file(repository, folder)),
+        pretrained=lambda tile_px, folder: create(tile_px, read_weights(repository, folder)),
     )

@@ -62,18 +62,18 @@ def as_arrays(rows: Sequence[Prediction], classes: list[str]) -> tuple[Indices, 
     return truth, np.array([row.probabilities for row in rows]).reshape(len(rows), len(classes))
 
 
-def _patients(rows: Sequence[Prediction]) -> Indices:
+def patient_numbers(rows: Sequence[Prediction]) -> Indices:
     return np.unique([row.patient for row in rows], return_inverse=True)[1].astype(np.int64)
 
 
 def _estimates(
     metrics: Mapping[str, Metric], rows: list[Prediction], classes: list[str]
 ) -> dict[str, Any]:
-    return estimate(metrics, *as_arrays(rows, classes), _patients(rows))
+    return estimate(metrics, *as_arrays(rows, classes), patient_numbers(rows))
 
 
 def _block(rows: list[Prediction], classes: list[str]) -> dict[str, Any]:
-    patients = len(set(_patients(rows).tolist()))
+    patients = len(set(patient_numbers(rows).tolist()))
     return {"n": len(rows), "n_patients": patients, **_estimates(METRICS, rows, classes)}
 
 

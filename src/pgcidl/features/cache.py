@@ -47,9 +47,9 @@ class Cache:
         write_text(memo, content)
         return content
 
-    def feature_path(self, slide: TiledSlide, encoder: EncoderIdentity, precision: str) -> Path:
+    def feature_path(self, slide: TiledSlide, encoder: EncoderIdentity, variant: str) -> Path:
         content, tiling = self.content_hash(slide.path), astuple(slide.tiling)
-        key = digest_of(content, tiling, slide.sha256, astuple(encoder), precision)
+        key = digest_of(content, tiling, slide.sha256, astuple(encoder), variant)
         return self.folder / "features" / f"{key}.h5"
 
     @staticmethod

@@ -24,9 +24,10 @@ class Extractor:
     def __init__(self, encoder: Encoder, cache: Cache, worker: Worker) -> None:
         self._encoder, self._cache, self._worker = encoder, cache, worker
         self.identity = encoder.identity()
+        self._variant = _PRECISION + encoder.code_stamp()
 
     def cached(self, slide: TiledSlide) -> Path | None:
-        path = self._cache.feature_path(slide, self.identity, _PRECISION)
+        path = self._cache.feature_path(slide, self.identity, self._variant)
         try:
             read_header(path)
         except SlideError:  # absent or damaged: either way it is made again
@@ -70,6 +71,6 @@ class Extractor:
             tiles_sha256=slide.sha256,
             damaged_tiles=slide.damaged + len(slide) - len(tiles),
         )
-        path = self._cache.feature_path(slide, self.identity, _PRECISION)
+        path = self._cache.feature_path(slide, self.identity, self._variant)
         write_feature_file(path, header, features, tiles.coords, thumbnail)
         return path

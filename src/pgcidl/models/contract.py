@@ -11,6 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from pgcidl._errors import PgcidlError
+from pgcidl._units import MAX_TILES
+
 FACTORS = ("tumour", "microenvironment", "background")
 
 
@@ -32,6 +35,7 @@ class Bag:
 
 
 LabelledBags = Iterable[tuple[Bag, int]]
+OptimiserFactory = Callable[[list[dict[str, Any]]], torch.optim.Optimizer]
 
 
 @dataclass(frozen=True)
@@ -70,15 +74,23 @@ class Moment:
 
 @dataclass(frozen=True)
 class Recipe:
-    """A model's defaults on frozen features. `schedule` gives the factor on the learning rate."""
+    """A model's defaults on frozen features. `schedule` gives the factor on the learning rate.
+
+    The epoch kept has the highest sum of the validation metrics in `criterion`, and of those the
+    lowest validation loss. It lies past the share `chooses_from` of the epochs, so 1 keeps the
+    last. Training stops `patience` epochs after it, but not before `min_epochs`.
+    """
 
     epochs: int
-    optimiser: Callable[[list[dict[str, Any]]], torch.optim.Optimizer]
+    optimiser: OptimiserFactory
     learning_rate: float
     slides_per_step: int = 1
     schedule: Callable[[Moment], float] = lambda moment: 1.0
     max_gradient_norm: float | None = None
-    chooses_epoch: bool = True  # by validation loss; otherwise the last one is kept
+    criterion: tuple[str, ...] = ()
+    chooses_from: float = 0.0
+    patience: int | None = None
+    min_epochs: int = 0
 
 
 @dataclass(frozen=True)
@@ -97,6 +109,9 @@ class SlideModel(nn.Module, ABC):
     scores_are_signed: ClassVar[bool] = True
     map_caveat: ClassVar[str] = ""  # what the report tells a reader before the maps
     end_to_end_recipe: ClassVar[Literal["warm", "paper"]] = "warm"
+    needs_warm_start: ClassVar[bool] = False  # its stages run on frozen features only
+    depends_on_order: ClassVar[bool] = False  # of tiles that have no positions
+    max_tiles: ClassVar[int] = MAX_TILES
 
     def __init__(self, task: Task, options: Any) -> None:
         super().__init__()
@@ -168,4 +183,8 @@ class SlideModel(nn.Module, ABC):
         if features.ndim != 2 or features.shape[1] != width or not len(features):
             raise ValueError(
                 f"A bag must have shape (N, {width}) with N ≥ 1, not {tuple(features.shape)}."
+            )
+        if len(features) > self.max_tiles:
+            raise PgcidlError(
+                f"The bag has {len(features):,} tiles, and this model takes {self.max_tiles:,}."
             )

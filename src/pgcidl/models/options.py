@@ -33,6 +33,15 @@ def require(holds: bool, option: str, wanted: str) -> None:
         raise PgcidlError(f"The model option {option} must be {wanted}.")
 
 
+def require_counts(options: object, *names: str) -> None:
+    for name in names:
+        require(getattr(options, name) > 0, name, "at least 1")
+
+
+def require_choice(options: object, name: str, *choices: str) -> None:
+    require(getattr(options, name) in choices, name, f"{', '.join(choices[:-1])} or {choices[-1]}")
+
+
 def _like(default: object, value: Any) -> object:
     if isinstance(default, tuple):
         parts = value.split(",") if isinstance(value, str) else value

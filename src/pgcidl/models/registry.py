@@ -4,9 +4,22 @@ from collections.abc import Mapping
 from typing import Any
 
 from pgcidl._errors import PgcidlError
-from pgcidl.models.abmil import Abmil
+from pgcidl.models.baselines.abmil import Abmil, GatedAbmil
+from pgcidl.models.baselines.acmil import AcmilGated, AcmilMultiHead
+from pgcidl.models.baselines.clam import ClamMultiBranch, ClamSingleBranch
+from pgcidl.models.baselines.dgr import Dgr
+from pgcidl.models.baselines.dsmil import Dsmil
+from pgcidl.models.baselines.dtfd import Dtfd
+from pgcidl.models.baselines.frmil import Frmil
+from pgcidl.models.baselines.ibmil import Ibmil
+from pgcidl.models.baselines.ilra import Ilra
+from pgcidl.models.baselines.max import MaxPooling
+from pgcidl.models.baselines.mean import MeanPooling
+from pgcidl.models.baselines.mfc import Mfc
+from pgcidl.models.baselines.rrt import Rrt
+from pgcidl.models.baselines.s4mil import S4Mil
+from pgcidl.models.baselines.transmil import Transmil
 from pgcidl.models.contract import SlideModel, Task
-from pgcidl.models.mean import MeanPooling
 from pgcidl.models.options import parse_options
 from pgcidl.models.pgcidl.paper import PaperPgcidl
 from pgcidl.models.pgcidl.v1 import PgcidlV1
@@ -15,7 +28,23 @@ MODELS: dict[str, type[SlideModel]] = {
     "pgcidl-v1": PgcidlV1,
     "pgcidl-paper": PaperPgcidl,
     "abmil": Abmil,
+    "abmil-gated": GatedAbmil,
+    "clam-sb": ClamSingleBranch,
+    "clam-mb": ClamMultiBranch,
+    "transmil": Transmil,
+    "dtfd-mil": Dtfd,
+    "dsmil": Dsmil,
+    "ibmil-ds": Ibmil,
+    "ilra-mil": Ilra,
+    "s4mil": S4Mil,
+    "frmil": Frmil,
+    "dgr-mil": Dgr,
+    "acmil-mha": AcmilMultiHead,
+    "acmil-ga": AcmilGated,
+    "rrt-mil": Rrt,
+    "mfc-mil": Mfc,
     "mean": MeanPooling,
+    "max": MaxPooling,
 }
 # An alias may come to stand for a newer model, so runs record the full name.
 ALIASES = {"pgcidl": "pgcidl-v1"}

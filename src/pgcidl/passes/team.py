@@ -78,7 +78,7 @@ class Leader(Worker):
             return
         spec = encoder.spec
         order = {
-            "encoder": [spec.name, spec.mean, spec.std, encoder.tile_px],
+            "encoder": [spec.name, encoder.description, spec.mean, spec.std, encoder.tile_px],
             "trainable": [parameter.requires_grad for parameter in encoder.parameters()],
         }
         for follower in self._link.followers:

@@ -2,6 +2,7 @@
 
 import math
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import shapely
@@ -28,6 +29,11 @@ _PANEL, _GAP, _ABOVE, _BELOW = 4.6, 0.2, 0.8, 0.95
 _DPI = 110
 _MAP_OPACITY = 0.85
 _OUTLINE_COLOUR = "#ffe600"
+OUTLINE_LEGEND: dict[str, Any] = {
+    "facecolor": _OUTLINE_COLOUR,
+    "edgecolor": "black",
+    "label": "Given outline",
+}
 
 
 def write_overview(
@@ -48,12 +54,14 @@ def write_overview(
             extent = (0, geometry.width_px, geometry.height_px, 0)
             panel.imshow(image, extent=extent, interpolation="nearest")
         _set_title(panels[0], f"Slide, {len(tiles.coords):,} tiles")
-        _draw_scale_bar(panels[0], geometry)
+        draw_scale_bar(panels[0], geometry)
         if tiles.factors is not None and tiles.slide.factors:
             _draw_factors(panels[1], tiles, tiles.factors, tiles.slide.factors)
         _draw_heatmap(figure, panels[-1], tiles)
         if outline is not None and not outline.is_empty:
-            _draw_outline(panels, outline)
+            draw_outline(panels, outline)
+            entry = Patch(**OUTLINE_LEGEND)
+            panels[0].legend(handles=[entry], loc="upper right", bbox_to_anchor=(1, 0))
         for panel in panels:
             panel.set(xlim=(0, geometry.width_px), ylim=(geometry.height_px, 0))
             panel.set_axis_off()
@@ -73,13 +81,11 @@ def _title(slide: StoredSlide, label: str) -> str:
     return f"{slide.slide_id}: predicted {answer}" + (f", labelled {label}" if label else "")
 
 
-def _draw_outline(panels: list[Axes], outline: BaseGeometry) -> None:
+def draw_outline(panels: list[Axes], outline: BaseGeometry, weight: float = 1) -> None:
     rings = [np.asarray(ring.coords) for ring in shapely.get_rings(shapely.get_parts(outline))]
     for panel in panels:
         for colour, width in (("black", 3.0), (_OUTLINE_COLOUR, 1.5)):
-            panel.add_collection(LineCollection(rings, colors=colour, linewidths=width))
-    entry = Patch(facecolor=_OUTLINE_COLOUR, edgecolor="black", label="Given outline")
-    panels[0].legend(handles=[entry], loc="upper right", bbox_to_anchor=(1, 0))
+            panel.add_collection(LineCollection(rings, colors=colour, linewidths=weight * width))
 
 
 def _layout(count: int, geometry: Geometry) -> tuple[Figure, list[Axes]]:
@@ -93,7 +99,7 @@ def _layout(count: int, geometry: Geometry) -> tuple[Figure, list[Axes]]:
     ]
 
 
-def _draw_tiles(
+def draw_tiles(
     panel: Axes,
     tiles: SlideMap,
     values: ArrayLike,
@@ -115,7 +121,7 @@ def _draw_tiles(
 def _draw_factors(
     panel: Axes, tiles: SlideMap, factors: NDArray[np.int64], stored: dict[str, StoredFactor]
 ) -> None:
-    _draw_tiles(panel, tiles, factors, ListedColormap(FACTOR_COLOURS), (-0.5, 2.5))
+    draw_tiles(panel, tiles, factors, ListedColormap(FACTOR_COLOURS), (-0.5, 2.5))
     models = tiles.slide.models
     _set_title(panel, f"Factor map of {models} models together" if models > 1 else "Factor map")
     entries = [
@@ -135,7 +141,7 @@ def _draw_heatmap(figure: Figure, panel: Axes, tiles: SlideMap) -> None:
     top = float(np.percentile(np.abs(scores), 99)) or 1.0
     signed = tiles.slide.scores_are_signed
     colours, limits = ("PuOr_r", (-top, top)) if signed else ("viridis", (0.0, top))
-    image = _draw_tiles(panel, tiles, scores, colours, limits)
+    image = draw_tiles(panel, tiles, scores, colours, limits)
     _set_title(panel, "Heatmap")
     across, down = figure.get_size_inches()
     left = 1 - (_GAP + 0.85 * _PANEL) / across
@@ -144,7 +150,7 @@ def _draw_heatmap(figure: Figure, panel: Axes, tiles: SlideMap) -> None:
     bar.locator_params(nbins=5)
 
 
-def _draw_scale_bar(panel: Axes, geometry: Geometry) -> None:
+def draw_scale_bar(panel: Axes, geometry: Geometry) -> None:
     """The longest of 1, 2 or 5 times a power of ten that fits a third of the width."""
     if geometry.mpp is None:
         return

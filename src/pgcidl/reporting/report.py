@@ -1,12 +1,10 @@
 """`report.html`: one file that opens offline."""
 
-import base64
 import io
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import jinja2
 from PIL import Image
 
 from pgcidl._atomic import write_text
@@ -16,6 +14,7 @@ from pgcidl.evaluation.predictions import OK, Prediction
 from pgcidl.evaluation.summary import as_arrays, scored
 from pgcidl.reporting.charts import learning_chart, reliability_chart, removal_chart, roc_chart
 from pgcidl.reporting.layout import REPORT_FILE, overview_path
+from pgcidl.reporting.page import data_url, rendered
 
 _MAX_PICTURES = 100  # about 10 MB, so that the file can still be mailed
 _PICTURE_PX = 1200
@@ -40,14 +39,8 @@ def write_report(
         "removal": slides and removal_chart(metrics["faithfulness"]),
         "learning": run["history"] and learning_chart(run["history"]),
     }
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("pgcidl.reporting", "."),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    page = environment.get_template("report.html.j2").render(
+    page = rendered(
+        "report.html.j2",
         run=run,
         metrics=metrics,
         classes=classes,
@@ -60,7 +53,7 @@ def write_report(
             row.slide_id: _picture(overview_path(out, row.slide_id))
             for row in drawn[:_MAX_PICTURES]
         },
-        **{name: _data_url("svg+xml", svg) if svg else None for name, svg in charts.items()},
+        **{name: data_url("svg+xml", svg) if svg else None for name, svg in charts.items()},
     )
     write_text(out / REPORT_FILE, page)
 
@@ -71,8 +64,4 @@ def _picture(path: Path) -> str:
     image.thumbnail((_PICTURE_PX, _PICTURE_PX), Image.Resampling.LANCZOS)
     jpeg = io.BytesIO()
     image.save(jpeg, "JPEG", quality=80)
-    return _data_url("jpeg", jpeg.getvalue())
-
-
-def _data_url(image_type: str, content: bytes) -> str:
-    return f"data:image/{image_type};base64,{base64.b64encode(content).decode()}"
+    return data_url("jpeg", jpeg.getvalue())

@@ -40,6 +40,7 @@ class StoredSlide:
     scores_are_signed: bool
     factors: dict[str, StoredFactor] | None
     removal_curves: RemovalCurves
+    vector: list[float]
     conformal_set: list[str] | None = None
     threshold_call: str | None = None
     in_microns: bool = False

@@ -18,6 +18,8 @@ def figure_style() -> Iterator[None]:
     settings: dict[Any, Any] = {
         "text.parse_math": False,  # a label with two dollar signs is still text
         "svg.fonttype": "none",  # the browser has fonts for more scripts than Matplotlib
+        "svg.hashsalt": "pgcidl",  # the same figure gives the same file
+        "pdf.fonttype": 42,  # journals refuse the default, Type 3
         "font.family": "sans-serif",
         "font.size": 10,
         "axes.spines.top": False,

@@ -26,7 +26,7 @@ _MAX_SHARE_OF_TIME = 0.02
 class Position:
     """The next `epoch` and `step`, from 0. With `seed` they fix every later random number.
 
-    `losses` and `norms` are the epoch's so far. `validation` is from the best weights so far.
+    `losses`, `norms` and `seconds` are this epoch's. `validation` is from the best weights so far.
     """
 
     seed: int
@@ -37,6 +37,7 @@ class Position:
     history: list[Epoch] = field(default_factory=list)
     validation: list[LabelledLogits] = field(default_factory=list)
     pool: Pool | None = None
+    seconds: float = 0.0
 
 
 @dataclass

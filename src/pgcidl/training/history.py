@@ -1,6 +1,6 @@
 """What training records of each epoch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -9,7 +9,7 @@ class Epoch:
     an `end_to_end` stage has none if the frozen start was better.
 
     `train_loss` is the model's whole loss, and `val_loss` its cross-entropy alone.
-    `feature_norm` is the mean length of the encoder's vectors.
+    `feature_norm` is the mean length of the encoder's vectors, and `seconds` the time of the steps.
     """
 
     stage: int
@@ -20,3 +20,4 @@ class Epoch:
     feature_norm: float
     kept: bool = False
     end_to_end: bool = False
+    seconds: float | None = field(default=None, compare=False)

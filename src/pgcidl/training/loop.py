@@ -2,13 +2,17 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+import time
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
+from scipy.special import softmax
 
 from pgcidl._console import Advance
+from pgcidl.evaluation.calibration import LabelledLogits
+from pgcidl.evaluation.metrics import METRICS
 from pgcidl.models.classifier import Classifier
 from pgcidl.models.contract import Moment, Recipe
 from pgcidl.training import steps
@@ -29,7 +33,7 @@ class Trainer:
     advance: Advance = lambda slides: None
 
     def fit(self) -> list[Epoch]:
-        """Leave the classifier at the epoch of lowest validation loss."""
+        """Leave the classifier at the epoch that the recipe chooses."""
         self.classifier.fit_standardisation(map(self.feed, self.train))
         self.classifier.head.prepare(steps.labelled_bags(self.classifier, self.feed, self.train))
         history = self._fit_stage(1)
@@ -50,22 +54,29 @@ class Trainer:
         self.advance((self.recipe.epochs - epochs) * len(slides))
 
     def _fit_stage(self, stage: int) -> list[Epoch]:
-        rate = self.recipe.learning_rate
-        optimiser = self.recipe.optimiser(
-            [{"params": self.classifier.parameters(), "lr": rate, "peak_lr": rate}]
+        recipe, rate = self.recipe, self.recipe.learning_rate
+        optimiser = recipe.optimiser(
+            [{"params": list(self.classifier.parameters()), "lr": rate, "peak_lr": rate}]
         )
         history: list[Epoch] = []
-        best, best_loss, best_weights = 0, math.inf, {}
-        for epoch in range(self.recipe.epochs):
-            train_loss, feature_norm = self._train_epoch(optimiser, epoch)
+        first_choice = min(int(recipe.chooses_from * recipe.epochs), recipe.epochs - 1)
+        best, best_merit, best_weights = 0, (-math.inf, -math.inf), {}
+        for epoch in range(recipe.epochs):
+            started = time.perf_counter()
+            train_loss, norm = self._train_epoch(optimiser, epoch)
+            seconds = time.perf_counter() - started
             validation = steps.labelled_logits(self.classifier, self.feed, self.val)
-            val_loss, val_accuracy = steps.loss_and_accuracy(validation)
+            loss, accuracy = steps.loss_and_accuracy(validation)
             history.append(
-                Epoch(stage, epoch + 1, train_loss, val_loss, val_accuracy, feature_norm)
+                Epoch(stage, epoch + 1, train_loss, loss, accuracy, norm, seconds=seconds)
             )
-            if val_loss is None or not self.recipe.chooses_epoch or val_loss < best_loss:
-                best, best_loss = epoch, val_loss or 0.0
+            merit = _criterion(validation, recipe.criterion), epoch if loss is None else -loss
+            if epoch <= first_choice or merit > best_merit:
+                best, best_merit = epoch, merit
                 best_weights = steps.copy_of_weights(self.classifier)
+            if epoch - best >= (recipe.patience or math.inf) and epoch + 1 >= recipe.min_epochs:
+                break
+        self.advance((recipe.epochs - len(history)) * len(self.train))
         self.classifier.load_state_dict(best_weights)
         self.classifier.eval().zero_grad()
         history[best] = dataclasses.replace(history[best], kept=True)
@@ -92,3 +103,13 @@ class Trainer:
             self.advance(len(slide_ids) / len(plan))
         head.end_epoch()
         return float(np.mean(losses)), float(np.mean(norms))
+
+
+def _criterion(validation: Sequence[LabelledLogits], metrics: Sequence[str]) -> float:
+    """An undefined metric counts as 0, and leaves the choice to the loss."""
+    if not validation:
+        return 0.0
+    truth = np.array([slide.label for slide in validation])
+    probabilities = softmax([slide.logits for slide in validation], axis=1)
+    once = np.ones((1, len(truth)))
+    return float(np.nansum([METRICS[name](once, truth, probabilities) for name in metrics]))

@@ -15,7 +15,7 @@ from pgcidl._errors import PgcidlError
 from pgcidl._records import read_record, write_json
 from pgcidl._units import Tiling
 from pgcidl.encoders.encoder import Encoder, load_pretrained
-from pgcidl.encoders.spec import EncoderIdentity
+from pgcidl.encoders.spec import EncoderIdentity, EncoderSpec
 from pgcidl.evaluation.calibration import Calibration, LabelledLogits
 from pgcidl.models.classifier import Classifier
 from pgcidl.models.contract import Task
@@ -67,10 +67,11 @@ class UnseenSlides:
 
 @dataclass(frozen=True)
 class ModelFolder:
-    """One member, numbered from 0, for each fold."""
+    """One member, numbered from 0, for each fold. `own_module` has the code of a user's encoder."""
 
     path: Path
     card: ModelCard
+    own_module: EncoderSpec | None = None
 
     @classmethod
     def open(cls, run: Path) -> "ModelFolder":
@@ -119,11 +120,11 @@ class ModelFolder:
         write_encoder(self.encoder_file(member), encoder, self.card.tiling)
 
     def trained_encoder(self, member: int) -> Encoder:
-        spec = read_encoder_spec(self.encoder_file(member))
+        spec = read_encoder_spec(self.encoder_file(member), self.own_module)
         return load_pretrained(spec, self.card.tiling.tile_px)
 
     def encoder_file(self, member: int | None) -> Path:
-        """With None: the one that all members share, if another run had trained it."""
+        """With None: the one that all members share, if nobody could download it."""
         return (
             self.path / "encoder.safetensors" if member is None else self._file("encoder", member)
         )

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 
-from pgcidl.models.contract import Moment, Recipe
+from pgcidl.models.contract import Moment, OptimiserFactory, Recipe
 
 RecipeName = Literal["warm", "paper"]
 SecondPass = Literal["sampled", "exact"]
@@ -36,7 +36,7 @@ class Tuning:
 class Method:
     """The rest of a recipe. `schedule` gives the factor on both learning rates."""
 
-    optimiser: Callable[[list[dict[str, Any]]], torch.optim.Optimizer]
+    optimiser: OptimiserFactory
     schedule: Callable[[Moment], float]
     starts_warm: bool = False
     alternates_classes: bool = False

@@ -1,6 +1,7 @@
 """Fitting one classifier and its encoder together, on training and validation slides only."""
 
 import dataclasses
+import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -117,7 +118,9 @@ class Tuner:
         self.classifier.train()
         while at.step < len(plan):
             moment = Moment(at.epoch, epochs, (at.epoch + at.step / len(plan)) / epochs)
+            started = time.perf_counter()
             self._step(plan[at.step], moment, advance)
+            at.seconds += time.perf_counter() - started
             at.step += 1
             if self.checkpoint.is_due() or at.step == len(plan):
                 self.checkpoint.save(state)
@@ -178,10 +181,10 @@ class Tuner:
         stage = 1 + max((e.stage for e in at.history if not e.end_to_end), default=0)
         train_loss, norm = float(np.mean(at.losses)), float(np.mean(at.norms))
         at.history.append(
-            Epoch(stage, at.epoch + 1, train_loss, loss, accuracy, norm, is_best, True)
+            Epoch(stage, at.epoch + 1, train_loss, loss, accuracy, norm, is_best, True, at.seconds)
         )
         _announce(at.history[-1], self.tuning.epochs, lowest)
-        at.epoch, at.step, at.losses, at.norms = at.epoch + 1, 0, [], []
+        at.epoch, at.step, at.losses, at.norms, at.seconds = at.epoch + 1, 0, [], [], 0.0
         self.checkpoint.save(state)
         self.checkpoint.drop_features()
 

@@ -9,7 +9,7 @@ import inspect
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Annotated, Literal, ParamSpec, TypeVar
+from typing import Annotated, Any, Literal, ParamSpec, Protocol, TypeVar, runtime_checkable
 
 from pydantic import ConfigDict, Field, ValidationError, validate_call
 
@@ -17,7 +17,16 @@ from pgcidl._errors import PgcidlError
 from pgcidl._launch import place
 from pgcidl._units import MAX_MPP, MIN_MPP, Microns, TilePx, Tiling
 
+
+@runtime_checkable
+class Module(Protocol):
+    """An `nn.Module`, known without importing PyTorch."""
+
+    def state_dict(self) -> Any: ...
+
+
 PathLike = Path | str
+EncoderChoice = PathLike | Module
 Inputs = PathLike | Sequence[PathLike]
 Count = Annotated[int, Field(ge=1, strict=True)]
 Seed = Annotated[int, Field(ge=0, lt=2**32, strict=True)]
@@ -35,7 +44,8 @@ R = TypeVar("R")
 
 def checked(workflow: Callable[P, R]) -> Callable[P, R]:
     """Check the arguments against the annotations, and report faults as `PgcidlError`."""
-    validated = validate_call(workflow, config=ConfigDict(coerce_numbers_to_str=True))  # type: ignore[call-overload]
+    config = ConfigDict(coerce_numbers_to_str=True, arbitrary_types_allowed=True)
+    validated = validate_call(workflow, config=config)  # type: ignore[call-overload]
     names = list(inspect.signature(workflow).parameters)
 
     @functools.wraps(workflow)

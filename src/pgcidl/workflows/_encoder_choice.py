@@ -1,24 +1,33 @@
-"""What `--encoder` names: a preset, a member of a family, or an encoder that a run trained."""
+"""What `--encoder` names: a preset, a repository, a folder, a module, or a run that trained one."""
 
 from pathlib import Path
 
 from pgcidl._errors import PgcidlError
-from pgcidl.encoders.hub import WEIGHTS_FILE
+from pgcidl.encoders.hub import WEIGHTS_FILES
+from pgcidl.encoders.own_module import module_spec
 from pgcidl.encoders.registry import DEFAULT_ENCODER, PRESETS, find_encoder, local_encoder
 from pgcidl.encoders.spec import EncoderSpec
 from pgcidl.training.encoder_file import read_encoder_spec
-from pgcidl.workflows._arguments import PathLike, as_path
+from pgcidl.workflows._arguments import EncoderChoice, Module, as_path
 
 _FILES = ("model/encoder*.safetensors", "encoder*.safetensors")
 
 
-def choose_encoder(choice: PathLike | None) -> EncoderSpec:
+def choose_encoder(choice: EncoderChoice | None) -> EncoderSpec:
+    if isinstance(choice, Module):
+        return module_spec(choice)  # type: ignore[arg-type]
     name = str(choice or DEFAULT_ENCODER)
     if name in PRESETS or not (path := as_path(name)).exists():
-        return find_encoder(name)
-    if (path / WEIGHTS_FILE).is_file():
+        return find_encoder(*name_and_folder(name))
+    if any((path / file).is_file() for file in WEIGHTS_FILES):
         return local_encoder(path)
     return read_encoder_spec(encoder_file(path))
+
+
+def name_and_folder(choice: str) -> tuple[str, Path | None]:
+    """`uni=weights/` is that encoder, from a downloaded copy."""
+    name, _, folder = choice.partition("=")
+    return name, as_path(folder) if folder else None
 
 
 def encoder_file(path: Path) -> Path:
@@ -29,7 +38,7 @@ def encoder_file(path: Path) -> Path:
     if not files:
         raise PgcidlError(
             f"{path} holds no trained encoder. Give --encoder the --out folder of a finished "
-            f"`pgcidl train --end-to-end`, or a folder with a downloaded {WEIGHTS_FILE}."
+            f"`pgcidl train --end-to-end`, or a folder with a downloaded {WEIGHTS_FILES[0]}."
         )
     if len(files) > 1:
         raise PgcidlError(

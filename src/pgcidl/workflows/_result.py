@@ -7,9 +7,10 @@ from typing import Any
 
 @dataclass(frozen=True, kw_only=True)
 class Result:
-    """`out` is the output folder, `report` its HTML report and `metrics` its `metrics.json`.
+    """`out` is the output folder, `report` its HTML report and `metrics` its `metrics.json`,
+    or for a comparison its `comparison.json`.
 
-    `failed` maps each slide that failed in this call to the cause and the remedy.
+    `failed` maps each slide or model that failed in this call to the cause and the remedy.
     """
 
     out: Path

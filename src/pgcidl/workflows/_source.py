@@ -8,9 +8,9 @@ from pgcidl._console import Warnings, log
 from pgcidl._errors import PgcidlError, SlideError
 from pgcidl._units import OTHER_TOOLS_TILING, Tiling
 from pgcidl.encoders.encoder import Encoder, load_pretrained
-from pgcidl.encoders.spec import TUNED
+from pgcidl.encoders.spec import MODULE, EncoderSpec, is_users_own
 from pgcidl.features.extractor import Extractor
-from pgcidl.workflows._arguments import PathLike, tiling_from
+from pgcidl.workflows._arguments import EncoderChoice, tiling_from
 from pgcidl.workflows._cases import Case, are_features, usable
 from pgcidl.workflows._encoder_choice import choose_encoder
 from pgcidl.workflows._kinds import Kind, commonest_kind, refuse_other_kinds
@@ -24,6 +24,11 @@ class Source(Kind):
 
     encoder: Encoder | None = None
     extractor: Extractor | None = None
+
+    @property
+    def own_module(self) -> EncoderSpec | None:
+        spec = self.encoder.spec if self.encoder else None
+        return spec if spec and spec.name.startswith(MODULE) else None
 
     @classmethod
     def encoding_with(cls, encoder: Encoder, tiling: Tiling, runtime: Runtime) -> "Source":
@@ -50,7 +55,7 @@ class Source(Kind):
 
 def open_source(
     cases: Sequence[Case],
-    encoder: PathLike | None,
+    encoder: EncoderChoice | None,
     tile_um: float | None,
     tile_px: int | None,
     keep_ink: bool,
@@ -60,6 +65,8 @@ def open_source(
     """The wanted encoder for slides; for feature files, whatever most of them were made with."""
     if not are_features(cases):
         spec = choose_encoder(encoder)
+        if spec.licence:
+            log.info(f"The weights of {spec.name} have their own licence: {spec.licence}.")
         tiling = tiling_from(spec.tiling, tile_um, tile_px, keep_ink)
         tiling = tiling_of_folders(cases, tiling, tile_um)
         return Source.encoding_with(load_pretrained(spec, tiling.tile_px), tiling, runtime)
@@ -67,9 +74,9 @@ def open_source(
     if (kind := commonest_kind(cases)) is None:
         raise PgcidlError(f"No feature file can be used. {cases[0].error}")
     source = Source(kind.identity, kind.tiling)
-    given = choose_encoder(encoder) if encoder else None
+    given = None if encoder in (None, "") else choose_encoder(encoder)
     matches = given is None or given.name == source.identity.name
-    if given and matches and given.name.endswith(TUNED):  # its name does not fix its weights
+    if given and matches and is_users_own(given.name):
         loaded = load_pretrained(given, source.tiling.tile_px)
         matches = loaded.identity() == source.identity
         source = dataclasses.replace(source, encoder=loaded)

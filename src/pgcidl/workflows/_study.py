@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pgcidl._console import Warnings
-from pgcidl._errors import PgcidlError
+from pgcidl._errors import PgcidlError, SlideError
 from pgcidl._names import some_of
 from pgcidl.cohort.classes import as_class, choose_classes, choose_normal_class
 from pgcidl.cohort.splits import Fold, make_folds
+from pgcidl.models.registry import MODELS
 from pgcidl.workflows._cases import Case, usable
 
 DEFAULT_FOLDS = 5
@@ -57,6 +58,15 @@ def check_sensitivity(sensitivity: float | None, classes: list[str]) -> None:
     if sensitivity is not None and len(classes) != 2:
         raise PgcidlError(
             f"--sensitivity needs two classes, and there are {len(classes)}. Leave it out."
+        )
+
+
+def check_size(case: Case, model: str) -> None:
+    if case.facts.tiles > (limit := MODELS[model].max_tiles):
+        raise SlideError(
+            "too_large",
+            f"{case.path.name} has {case.facts.tiles:,} tiles, and {model} takes {limit:,}. Use "
+            "a larger --tile-um, or another model.",
         )
 
 

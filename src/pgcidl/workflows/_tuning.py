@@ -45,6 +45,8 @@ def choose_tuning(
             raise PgcidlError(f"--{flag} is for training the encoder. Add --end-to-end.")
         return None
     default = default_tuning(given.get("recipe", kind.end_to_end_recipe), kind.recipe())
+    if kind.needs_warm_start and not default.method.starts_warm:
+        raise PgcidlError("This model has two stages on frozen features. Use --recipe warm.")
     return dataclasses.replace(default, epochs=epochs or default.epochs, **given)
 
 

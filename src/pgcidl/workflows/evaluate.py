@@ -10,9 +10,9 @@ from pgcidl.cohort.classes import as_class
 from pgcidl.cohort.rows import Row
 from pgcidl.evaluation.predictions import OK, Prediction, read_predictions
 from pgcidl.evaluation.summary import scored
-from pgcidl.workflows._arguments import Inputs, PathLike, as_names, as_path, checked
+from pgcidl.workflows._arguments import Inputs, PathLike, as_path, checked
 from pgcidl.workflows._gathering import Given, table_of
-from pgcidl.workflows._outlines import score_maps
+from pgcidl.workflows._outlines import Annotations, score_maps
 from pgcidl.workflows._result import Result
 from pgcidl.workflows._run_folder import read_finished_run
 from pgcidl.workflows._scoring import result_of, score_and_report, warn_of_training_slides
@@ -36,8 +36,7 @@ def evaluate(
     The arguments are the options of `pgcidl evaluate`. Metrics and report are written anew.
     """
     given = Given.among(locals())
-    if tumour_classes and not annotations:
-        raise PgcidlError("--tumour-classes names classes of outlines. Give --annotations too.")
+    outlines = Annotations.given(annotations, tumour_classes)
     out, warnings = as_path(folder), Warnings()
     run = read_finished_run(out)
     table = table_of(given, warnings, need_labels=True)
@@ -57,9 +56,8 @@ def evaluate(
         )
     warn_of_training_slides((rows[spelling_key(p.slide_id)] for p in counted), warnings)
     map_scores = None
-    if annotations:
-        outlines, wanted = as_path(annotations), as_names(tumour_classes)
-        map_scores = score_maps(out, predictions, run.normal_class, outlines, wanted, warnings)
+    if outlines:
+        map_scores = score_maps(out, predictions, run.normal_class, outlines, warnings)
     score_and_report(out, run, predictions, warnings, map_scores)
     return result_of(out)
 

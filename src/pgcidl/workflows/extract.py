@@ -9,6 +9,7 @@ from pgcidl._names import FEATURE_SUFFIX, safe_name
 from pgcidl.features.file import copy_feature_file, read_header
 from pgcidl.workflows._arguments import (
     Count,
+    EncoderChoice,
     Inputs,
     Mpp,
     PathLike,
@@ -40,7 +41,7 @@ def extract(
     tile_folders: bool = False,
     masks: PathLike | None = None,
     keep_ink: bool = False,
-    encoder: PathLike | None = None,
+    encoder: EncoderChoice | None = None,
     tile_um: TileUm | None = None,
     tile_px: TileSide | None = None,
     slide_mpp: Mpp | None = None,

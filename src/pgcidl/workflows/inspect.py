@@ -19,6 +19,7 @@ from pgcidl.reporting.contact_sheet import (
 from pgcidl.slides.reader import SlideReader
 from pgcidl.workflows._arguments import (
     Count,
+    EncoderChoice,
     Inputs,
     Mpp,
     PathLike,
@@ -50,7 +51,7 @@ def inspect(
     tile_folders: bool = False,
     masks: PathLike | None = None,
     keep_ink: bool = False,
-    encoder: PathLike | None = None,
+    encoder: EncoderChoice | None = None,
     tile_um: TileUm | None = None,
     tile_px: TileSide | None = None,
     slide_mpp: Mpp | None = None,

@@ -7,10 +7,22 @@ from pgcidl._console import Warnings
 from pgcidl._errors import PgcidlError
 from pgcidl.encoders.encoder import load_pretrained
 from pgcidl.encoders.registry import find_encoder
-from pgcidl.encoders.spec import TUNED, EncoderSpec
+from pgcidl.encoders.spec import TUNED, EncoderSpec, is_users_own
 from pgcidl.models import registry
-from pgcidl.training.model_folder import ModelFolder
-from pgcidl.workflows._arguments import Count, Inputs, Maps, Mpp, PathLike, Share, as_path, checked
+from pgcidl.training.encoder_file import read_encoder_spec
+from pgcidl.training.model_folder import ModelCard, ModelFolder
+from pgcidl.workflows._arguments import (
+    Count,
+    EncoderChoice,
+    Inputs,
+    Maps,
+    Module,
+    Mpp,
+    PathLike,
+    Share,
+    as_path,
+    checked,
+)
 from pgcidl.workflows._cases import are_features, usable
 from pgcidl.workflows._encoder_choice import choose_encoder, encoder_file
 from pgcidl.workflows._encoding import feature_files
@@ -21,7 +33,7 @@ from pgcidl.workflows._run_folder import Run, check_out_folder, inputs_digest, s
 from pgcidl.workflows._runtime import Runtime, running_on
 from pgcidl.workflows._scoring import already_finished, warn_of_training_slides
 from pgcidl.workflows._source import Source
-from pgcidl.workflows._study import check_sensitivity
+from pgcidl.workflows._study import check_sensitivity, check_size
 from pgcidl.workflows._torchrun import shared
 
 
@@ -39,7 +51,7 @@ def predict(
     site_column: str | None = None,
     tile_folders: bool = False,
     masks: PathLike | None = None,
-    encoder: PathLike | None = None,
+    encoder: EncoderChoice | None = None,
     slide_mpp: Mpp | None = None,
     error_rate: Share | None = None,
     sensitivity: Share | None = None,
@@ -61,7 +73,7 @@ def predict(
         sensitivity=sensitivity or stored.card.sensitivity,
     )
     check_sensitivity(card.sensitivity, card.classes)
-    model = ModelFolder(stored.path, card)
+    model = ModelFolder(stored.path, card, _own_module(card, encoder))
     settings = {
         "model": registry.full_name(card.model),
         "encoder": card.encoder.name,
@@ -81,6 +93,9 @@ def predict(
         weights = [runtime.cache.content_hash(path) for path in model.files()]
         source = _source(model, encoder, are_features(cases), runtime)
         source.survey(cases, runtime, warnings)
+        for case in usable(cases):
+            with case.keeping_failure():
+                check_size(case, card.model)
         warnings.stop_on_faults()
         digest = inputs_digest(cases, runtime.cache, weights)
         record = start_or_resume(
@@ -98,15 +113,10 @@ def predict(
 
 
 def _source(
-    model: ModelFolder, encoder: PathLike | None, from_features: bool, runtime: Runtime
+    model: ModelFolder, encoder: EncoderChoice | None, from_features: bool, runtime: Runtime
 ) -> Source:
     card = model.card
-    place = None if encoder in (None, card.encoder.name) else as_path(str(encoder))
-    if place and not place.exists():
-        raise PgcidlError(
-            f"The model was trained on {card.encoder.name}, and {encoder} is not a folder. For "
-            "predict, --encoder can only name a folder that holds those same weights."
-        )
+    place = None if model.own_module else _weights_folder(card.encoder.name, encoder)
     if card.encoder.is_other_tools and not from_features:
         raise PgcidlError(
             f"The model was trained on another tool's features, of {card.encoder}. Give feature "
@@ -116,7 +126,7 @@ def _source(
         _check_own_encoder(model, place, from_features, runtime)
     if card.end_to_end or from_features:
         return Source(card.encoder, card.tiling)
-    loaded = load_pretrained(_frozen_spec(model, place), card.tiling.tile_px, place)
+    loaded = load_pretrained(_frozen_spec(model, place), card.tiling.tile_px)
     source = Source.encoding_with(loaded, card.tiling, runtime)
     if source.identity != card.encoder:
         raise PgcidlError(
@@ -126,16 +136,44 @@ def _source(
     return source
 
 
-def _frozen_spec(model: ModelFolder, place: Path | None) -> EncoderSpec:
-    name, own = model.card.encoder.name, model.encoder_file(None)
-    if not name.endswith(TUNED):
-        return find_encoder(name)
-    if not place and not own.exists():
+def _own_module(card: ModelCard, encoder: EncoderChoice | None) -> EncoderSpec | None:
+    if not isinstance(encoder, Module):
+        return None
+    spec = choose_encoder(encoder)
+    if spec.name != card.encoder.name.removesuffix(TUNED):
         raise PgcidlError(
-            f"The model was trained on features of {model.card.encoder}, and does not hold that "
-            "encoder. Give --encoder the run that trained it."
+            f"The model was trained on {card.encoder.name}, not on {spec.name}. Give that "
+            "module, or leave `encoder` out."
         )
-    return choose_encoder(place or own)
+    return spec
+
+
+def _weights_folder(name: str, encoder: EncoderChoice | None) -> Path | None:
+    if encoder in (None, name):
+        return None
+    place = as_path(str(encoder).removeprefix(f"{name}="))
+    if not place.exists():
+        raise PgcidlError(
+            f"The model was trained on {name}, and {encoder} is not a folder. For predict, "
+            "--encoder can only name a folder that holds those same weights."
+        )
+    return place
+
+
+def _frozen_spec(model: ModelFolder, place: Path | None) -> EncoderSpec:
+    name, copy = model.card.encoder.name, model.encoder_file(None)
+    if not is_users_own(name):
+        return find_encoder(name, place)
+    if place:
+        return choose_encoder(place)
+    if copy.exists():
+        return read_encoder_spec(copy, model.own_module)
+    if model.own_module:
+        return model.own_module
+    raise PgcidlError(
+        f"The model was trained on features of {model.card.encoder}, and does not hold that "
+        "encoder. Give --encoder the run that trained it, or its folder or module."
+    )
 
 
 def _check_own_encoder(
@@ -146,6 +184,7 @@ def _check_own_encoder(
             "This model has its own trained encoder, which needs pixels. Give the slides, not "
             "feature files."
         )
+    read_encoder_spec(model.encoder_file(0), model.own_module)
     content_of = runtime.cache.content_hash
     if place and content_of(encoder_file(place)) not in map(content_of, model.files()):
         raise PgcidlError("This model has its own trained encoder. Leave out --encoder.")

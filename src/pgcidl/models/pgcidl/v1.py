@@ -251,7 +251,7 @@ class PgcidlV1(SlideModel):
             learning_rate=8e-3,
             slides_per_step=4,
             schedule=lambda moment: 1 - moment.done,
-            chooses_epoch=False,  # the penalty does what stopping early would do
+            chooses_from=1.0,  # the penalty does what stopping early would do
         )
 
 

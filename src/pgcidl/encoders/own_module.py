@@ -1,0 +1,32 @@
+"""A user's own `nn.Module` as an encoder."""
+
+from __future__ import annotations
+
+import copy
+from typing import TYPE_CHECKING, Any
+
+from pgcidl._errors import PgcidlError
+from pgcidl._launch import place
+from pgcidl.encoders.spec import MODULE, EncoderSpec, tiling_at_10x
+
+if TYPE_CHECKING:
+    from torch import nn
+
+_PLAIN_PIXELS = {"input_size": (3, 224, 224), "mean": (0.0, 0.0, 0.0), "std": (1.0, 1.0, 1.0)}
+
+
+def module_spec(module: nn.Module) -> EncoderSpec:
+    """It gets pixels in [0, 1], or if it is one of timm's, as its `pretrained_cfg` says."""
+    if place().processes > 1:
+        raise PgcidlError(
+            "A module cannot be sent to torchrun's other processes. Use one process, or save the "
+            "model in timm's or transformers' layout and give its folder."
+        )
+    stated: dict[str, Any] = _PLAIN_PIXELS | getattr(module, "pretrained_cfg", {})
+
+    def copied(*_: object) -> nn.Module:
+        return copy.deepcopy(module).cpu().float()
+
+    tiling = tiling_at_10x(stated["input_size"][-1])
+    mean, std = tuple(stated["mean"]), tuple(stated["std"])
+    return EncoderSpec(MODULE + type(module).__name__, tiling, mean, std, copied, copied)

@@ -1,0 +1,95 @@
+"""An image model of the `transformers` library as (B, 3, P, P) -> (B, D)."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pgcidl._errors import PgcidlError
+
+
+class TransformersNetwork(nn.Module):
+    """CLIP's projected output; else the class token; else the mean over all positions.
+
+    Only the library's own classes are built, so no repository's code is run.
+    """
+
+    renames_weights = True  # from one version of the library to the next
+
+    def __init__(
+        self, description: dict[str, Any], weights: Mapping[str, Tensor] | None = None
+    ) -> None:
+        super().__init__()
+        self.description = description
+        self.model = _model(description, weights)
+        self._has_class_token = any("cls_token" in name for name, _ in self.named_parameters())
+        self._any_size = _if_taken(self.model.forward, interpolate_pos_encoding=True)
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        output = self.model(pixel_values=pixels, **self._any_size)
+        if "image_embeds" in output:
+            return output.image_embeds
+        states = output.last_hidden_state
+        if states.ndim == 4:
+            return states.mean((2, 3))
+        return states[:, 0] if self._has_class_token else states.mean(1)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], *_: Any, **__: Any) -> Any:
+        """Through the library's loader, which knows what its weights were once called."""
+        weights = {name.removeprefix("model."): tensor for name, tensor in state_dict.items()}
+        self.model = _model(self.description, weights)
+
+    def group_matcher(self, coarse: bool) -> dict[str, str]:
+        """The stages, as timm's models name theirs."""
+        return {
+            "stem": r"^model\.(?:vision_model\.)?(?:embed|pre_)",
+            "blocks": r"^.*?\.(?:layer|layers|stages)\.(\d+)\.",
+        }
+
+
+def _model(description: dict[str, Any], weights: Mapping[str, Tensor] | None) -> Any:
+    try:
+        import transformers
+    except ImportError as error:
+        raise PgcidlError(
+            "This encoder needs the transformers library: pip install 'pgcidl[transformers]'."
+        ) from error
+
+    kind, config = _architecture(transformers, description)
+    without_pooler = _if_taken(kind.__init__, add_pooling_layer=False)
+    if weights is None:
+        return kind(config, **without_pooler)
+    # The library would list the classifier and the text tower, which are left out on purpose.
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    model, report = kind.from_pretrained(
+        None, config=config, state_dict=dict(weights), output_loading_info=True, **without_pooler
+    )
+    if missing := [name for name in report["missing_keys"] if "num_batches" not in name]:
+        raise KeyError(f"no weights for {min(missing)}")
+    return model.to(torch.float32)
+
+
+def _architecture(transformers: Any, description: dict[str, Any]) -> tuple[Any, Any]:
+    name = description["model_type"]
+    if name in transformers.CONFIG_MAPPING and "auto_map" not in description:
+        config = transformers.CONFIG_MAPPING[name].from_dict(dict(description))
+        if name == "clip":
+            config.vision_config.projection_dim = config.projection_dim
+        config = getattr(config, "vision_config", config)
+        if config.model_type == "clip_vision_model":
+            return transformers.CLIPVisionModelWithProjection, config
+        kind = transformers.MODEL_MAPPING.get(type(config), None)
+        if getattr(kind, "main_input_name", "") == "pixel_values":
+            return kind, config
+    raise PgcidlError(
+        f"A model of the type {name!r} is no image encoder that transformers has built in, and "
+        "pgcidl runs no repository's code. Load it yourself in Python, and give it as `encoder`."
+    )
+
+
+def _if_taken(function: Any, **arguments: bool) -> dict[str, bool]:
+    taken = inspect.signature(function).parameters
+    return {name: value for name, value in arguments.items() if name in taken}

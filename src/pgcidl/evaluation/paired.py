@@ -1,0 +1,63 @@
+"""The difference between two models on the same slides."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.stats import rankdata
+
+from pgcidl.evaluation.intervals import estimate
+from pgcidl.evaluation.metrics import Indices, Metric, Values, macro_auc
+
+PERMUTATIONS = 20_000
+_AT_ONCE = 200
+_TIE = 1e-12
+
+
+@dataclass(frozen=True)
+class Difference:
+    """The second model's score less the first's, its 95% interval, and a two-sided p-value."""
+
+    value: float
+    ci: list[float] | None
+    p: float
+
+
+def paired_difference(
+    metric: Metric, truth: Indices, first: Values, second: Values, patients: Indices
+) -> Difference | None:
+    """None where the metric is undefined. `patients` numbers each slide's patient from 0."""
+
+    def gap(counts: Values, truth: Indices, _: Values) -> Values:
+        return metric(counts, truth, second) - metric(counts, truth, first)
+
+    found = estimate({"gap": gap}, truth, first, patients)["gap"]
+    if (value := found["value"]) is None:
+        return None
+    if metric is macro_auc:  # swapped scores must share a scale, and ranks keep each one's AUC
+        first, second = rankdata(first, axis=0), rankdata(second, axis=0)
+    return Difference(value, found["ci"], _p_value(metric, truth, first, second, patients, value))
+
+
+def _p_value(
+    metric: Metric, truth: Indices, first: Values, second: Values, patients: Indices, seen: float
+) -> float:
+    """How often the gap is as large if each patient's two answers are swapped at random.
+
+    Unlike the bootstrap, this stays honest with very few patients.
+    """
+    both, twice = np.concatenate([first, second]), np.tile(truth, 2)
+    rng, as_large = np.random.default_rng(0), 0
+    for _ in range(PERMUTATIONS // _AT_ONCE):
+        swapped = rng.integers(2, size=(_AT_ONCE, patients.max() + 1))[:, patients]
+        taken = np.hstack([swapped, 1 - swapped]).astype(np.float64)
+        gaps = metric(taken, twice, both) - metric(1 - taken, twice, both)
+        as_large += int((np.abs(gaps) >= abs(seen) - _TIE).sum())
+    return (as_large + 1) / (PERMUTATIONS + 1)
+
+
+def holm(p_values: Sequence[float]) -> list[float]:
+    """Corrected for their number, whatever their dependence (Holm 1979)."""
+    order = np.argsort(p_values)
+    rising = np.maximum.accumulate(np.take(p_values, order) * np.arange(len(order), 0, -1))
+    return np.minimum(1, rising[np.argsort(order)]).tolist()

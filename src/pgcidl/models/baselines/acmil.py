@@ -1,0 +1,164 @@
+"""Attention-challenging multiple instance learning."""
+
+import math
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from pgcidl.models.baselines.attention import HEADS, Gate, pooled_values, query_products
+from pgcidl.models.baselines.base import Baseline
+from pgcidl.models.baselines.optimising import cosine
+from pgcidl.models.contract import Moment, Recipe, SlideOutput, Task
+from pgcidl.models.options import require, require_counts
+
+
+@dataclass(frozen=True)
+class AcmilOptions:
+    branches: int = 5
+    top: int = 10
+    masked: float = 0.6
+
+    def __post_init__(self) -> None:
+        require_counts(self, "branches", "top")
+        require(0 <= self.masked < 1, "masked", "from 0 to below 1")
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Output(SlideOutput):
+    """Each branch's vector (J, w) and attention (heads, J, N)."""
+
+    branch_vectors: Tensor
+    attention: Tensor
+
+
+class _Acmil(Baseline):
+    Options = AcmilOptions
+    options: AcmilOptions
+
+    def __init__(self, task: Task, options: AcmilOptions) -> None:
+        super().__init__(task, options)
+        given = task.in_features
+        self.width = 128 if given == 384 else HEADS * math.ceil(given / 2 / HEADS)
+        self.embed = nn.Sequential(nn.Linear(given, self.width, bias=False), nn.ReLU())
+        self.branch_classifiers = nn.ModuleList(
+            nn.Linear(self.width, task.classes) for _ in range(options.branches)
+        )
+        self.classifier = nn.Linear(self.width, task.classes)
+
+    def challenged(self, scores: Tensor) -> Tensor:
+        """Softmax over the tiles (..., N). Training hides some of each row's highest scores."""
+        if self.training:
+            top = scores.topk(min(self.options.top, scores.shape[-1])).indices
+            count = int(self.options.masked * top.shape[-1])
+            hidden = top.gather(-1, torch.rand(top.shape, device=top.device).topk(count).indices)
+            scores = scores.scatter(-1, hidden, torch.finfo(scores.dtype).min)
+        return scores.softmax(-1)
+
+    def slide_loss(self, features: Tensor, label: Tensor, moment: Moment) -> Tensor:
+        output, branches = self.read(features), self.options.branches
+        assert isinstance(output, _Output)
+        loss = functional.cross_entropy(output.logits, label)
+        if branches == 1:
+            return loss
+        pairs = zip(self.branch_classifiers, output.branch_vectors, strict=True)
+        logits = torch.stack([classifier(vector) for classifier, vector in pairs])
+        directions = functional.normalize(output.attention, dim=-1)
+        likeness = (directions @ directions.mT).mean(0).triu(1).sum() / math.comb(branches, 2)
+        return loss + functional.cross_entropy(logits, label.expand(branches)) + likeness
+
+    @classmethod
+    def recipe(cls) -> Recipe:
+        return Recipe(
+            epochs=50,
+            optimiser=partial(torch.optim.AdamW, weight_decay=1e-5, fused=True),
+            learning_rate=1e-4,
+            schedule=lambda moment: cosine(moment.done),
+            criterion=("auc", "weighted_f1"),
+        )
+
+
+class AcmilGated(_Acmil):
+    """Zhang, Li, Sun, Zheng, Zhu and Yang, "Attention-Challenging Multiple Instance Learning for
+    Whole Slide Image Classification", ECCV 2024.
+
+    Five gated attention branches must each classify the slide, and differ from each other. In
+    training, 6 of each branch's 10 most attended tiles are hidden. Their mean attention predicts.
+
+    Departures: a feature width that the source lacks is halved, up to a multiple of 8, and the F1
+    that helps to choose the epoch is weighted by class.
+    """
+
+    def __init__(self, task: Task, options: AcmilOptions) -> None:
+        super().__init__(task, options)
+        self.attend = Gate(self.width, 128, options.branches)
+
+    def read(self, features: Tensor) -> _Output:
+        hidden = self.embed(features)
+        attention = self.challenged(self.attend(hidden).T)
+        vectors, mean = attention @ hidden, attention.mean(0)
+        return _Output(
+            self.classifier(vectors.mean(0)),
+            vectors.mean(0),
+            mean,
+            self.classifier.bias,
+            mean[:, None] * (hidden @ self.classifier.weight.T),
+            branch_vectors=vectors,
+            attention=attention[None],
+        )
+
+
+class _Readout(nn.Module):
+    """Attention (heads, N) and tiles (N, w) -> (w,)."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.value = nn.Linear(width, width)
+        self.out = nn.Sequential(
+            nn.Linear(width, width), nn.Dropout(0.1), nn.LayerNorm(width, eps=1e-6)
+        )
+
+    def forward(self, attention: Tensor, hidden: Tensor) -> Tensor:
+        return self.out(pooled_values(attention, self.value, hidden))
+
+
+class _Question(nn.Module):
+    """A learnt query's scores: (N, w) -> (heads, N)."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.token = nn.Parameter(1e-6 * torch.randn(width))
+        self.query, self.key = nn.Linear(width, width), nn.Linear(width, width)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        products = query_products(self.query(self.token), self.key, hidden)
+        return products / math.sqrt(len(self.token) / HEADS)
+
+
+class AcmilMultiHead(_Acmil):
+    """ACMIL (Zhang et al., ECCV 2024) with a learnt query and 8 heads in each branch.
+
+    Departures: those of `AcmilGated`, whose branches and masking it takes, as the source gives
+    none for this form. The heatmap is also averaged over the heads.
+    """
+
+    def __init__(self, task: Task, options: AcmilOptions) -> None:
+        super().__init__(task, options)
+        self.questions = nn.ModuleList(_Question(self.width) for _ in range(options.branches))
+        self.readouts = nn.ModuleList(_Readout(self.width) for _ in range(options.branches))
+        self.readout = _Readout(self.width)
+
+    def read(self, features: Tensor) -> _Output:
+        hidden = self.embed(features)
+        attention = self.challenged(torch.stack([ask(hidden) for ask in self.questions], 1))
+        vector = self.readout(attention.mean(1), hidden)
+        branches = [readout(attention[:, n], hidden) for n, readout in enumerate(self.readouts)]
+        return _Output(
+            self.classifier(vector),
+            vector,
+            attention.mean((0, 1)),
+            branch_vectors=torch.stack(branches),
+            attention=attention,
+        )

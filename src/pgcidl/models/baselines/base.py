@@ -1,0 +1,67 @@
+"""What the baselines' classes have in common."""
+
+import dataclasses
+from abc import abstractmethod
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from pgcidl.models.contract import Bag, Moment, SlideModel, SlideOutput
+
+
+class Baseline(SlideModel):
+    """A model that reads no positions. If it `depends_on_order`, it gets the tiles row by row,
+    whichever tool stored them.
+    """
+
+    score_name = "Attention"
+    scores_are_signed = False
+
+    @abstractmethod
+    def read(self, features: Tensor) -> SlideOutput:
+        """`scores` may be (N,), where one heatmap serves all classes."""
+
+    def forward(self, features: Tensor, cells: Tensor | None = None) -> SlideOutput:
+        self.check_bag(features)
+        order = self._order(cells)
+        output = self.read(features if order is None else features[order])
+        scores, parts = output.scores, output.contributions
+        if order is not None:
+            place = order.argsort()
+            scores, parts = scores[place], None if parts is None else parts[place]
+        scores = scores.reshape(len(features), -1).expand(-1, self.task.classes)
+        return dataclasses.replace(output, scores=scores, contributions=parts)
+
+    def loss(self, bags: Sequence[Bag], labels: Tensor, moment: Moment) -> Tensor:
+        slides = zip(map(self.in_order, bags), labels, strict=True)
+        return torch.stack([self.slide_loss(*slide, moment) for slide in slides]).mean()
+
+    def slide_loss(self, features: Tensor, label: Tensor, moment: Moment) -> Tensor:
+        return functional.cross_entropy(self.read(features).logits, label)
+
+    def in_order(self, bag: Bag) -> Tensor:
+        order = self._order(bag.cells)
+        return bag.features if order is None else bag.features[order]
+
+    @property
+    def negative_class(self) -> int:
+        """The sources take their class 0, which is their normal one."""
+        return self.task.normal_class or 0
+
+    def _order(self, cells: Tensor | None) -> Tensor | None:
+        if cells is None or not self.depends_on_order:
+            return None
+        return (cells[:, 1] * (cells[:, 0].max() + 1) + cells[:, 0]).argsort(stable=True)
+
+
+def one_hot_bce(logits: Tensor, label: Tensor) -> Tensor:
+    """Sigmoid cross-entropy, averaged over the classes."""
+    target = functional.one_hot(label, len(logits)).to(logits.dtype)
+    return functional.binary_cross_entropy_with_logits(logits, target)
+
+
+def log_mean_sigmoid(*streams: Tensor) -> Tensor:
+    """Logits whose softmax is the streams' mean sigmoid scores, divided by their sum."""
+    return functional.logsigmoid(torch.stack(streams)).logsumexp(0)

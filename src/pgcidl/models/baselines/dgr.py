@@ -1,0 +1,128 @@
+"""Diverse global representations."""
+
+import math
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from pgcidl.models.baselines.attention import HEADS, pooled_values, query_products
+from pgcidl.models.baselines.base import Baseline, log_mean_sigmoid, one_hot_bce
+from pgcidl.models.baselines.nystrom import WIDTH, NystromLayer
+from pgcidl.models.baselines.optimising import cosine
+from pgcidl.models.contract import Moment, Recipe, SlideOutput, Task
+from pgcidl.models.options import require_counts
+
+_AUXILIARY_WEIGHT, _CENTRE_STEP, _WARM_UP_SHARE = 0.1, 0.6, 0.05
+
+
+@dataclass(frozen=True)
+class DgrOptions:
+    vectors: int = 5
+
+    def __post_init__(self) -> None:
+        require_counts(self, "vectors")
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Output(SlideOutput):
+    sigmoid_logits: Tensor
+    mean_tile: Tensor
+    global_vectors: Tensor
+
+
+class Dgr(Baseline):
+    """Zhu, Chen, Qiu, Sotiras, Razi and Wang, "DGR-MIL: Exploring Diverse Global Representation in
+    Multiple Instance Learning for Whole Slide Image Classification", ECCV 2024.
+
+    A token summarises a few learnt global vectors, and queries the tiles. After a warm-up, those
+    vectors are drawn to the running centre of positive slides, away from that of negative ones,
+    and apart from each other by a determinant. Training resamples a tenth of each bag.
+
+    Departures: float32, and float64 for the determinant. The warm-up is 5% of the epochs. Bags of
+    under 10 tiles are not resampled, and none is shuffled in evaluation. The normal class, or else
+    the first, is the negative.
+    """
+
+    Options = DgrOptions
+    depends_on_order = True
+    centres: Tensor  # negative, then positive
+
+    def __init__(self, task: Task, options: DgrOptions) -> None:
+        super().__init__(task, options)
+        self.global_vectors = nn.Parameter(torch.randn(options.vectors, task.in_features))
+        self.token = nn.Parameter(torch.randn(1, WIDTH))
+        self.embed = nn.ModuleList(nn.Linear(width, WIDTH) for width in (task.in_features, WIDTH))
+        # On (N, W), this dropout takes whole rows.
+        self.row_dropout, self.attention_dropout = nn.Dropout1d(0.1), nn.Dropout(0.4)
+        self.tile_layer, self.global_layer = (NystromLayer(nn.Dropout1d(0.4)) for _ in range(2))
+        self.tile_norm, self.global_norm = nn.LayerNorm(WIDTH), nn.LayerNorm(WIDTH)
+        self.query, self.key, self.value, self.out = (nn.Linear(WIDTH, WIDTH) for _ in range(4))
+        self.neck = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.LayerNorm(WIDTH))
+        self.classifier = nn.Linear(WIDTH, task.classes)
+        self.register_buffer("centres", torch.randn(2, WIDTH))
+        for layer in (self.query, self.key, self.value):
+            nn.init.xavier_uniform_(layer.weight, 1 / math.sqrt(2))
+        nn.init.xavier_uniform_(self.out.weight)
+        nn.init.zeros_(self.out.bias)
+
+    def read(self, features: Tensor) -> _Output:
+        embedded: Tensor = features
+        vectors: Tensor = self.global_vectors
+        for layer in self.embed:
+            embedded, vectors = self.row_dropout(layer(embedded).relu()), layer(vectors).relu()
+        tiles = self.tile_norm(self.tile_layer(embedded)[0])
+        (token,), _ = self.global_layer(torch.cat([self.token, vectors]), first_only=True)
+        products = query_products(self.query(self.global_norm(token)), self.key, tiles)
+        attention = (products / math.sqrt(WIDTH // HEADS)).softmax(1)
+        pooled = pooled_values(self.attention_dropout(attention), self.value, tiles)
+        vector = self.neck(self.out(pooled))
+        logits = self.classifier(vector)
+        return _Output(
+            log_mean_sigmoid(logits),
+            vector,
+            attention.mean(0),
+            sigmoid_logits=logits,
+            mean_tile=embedded.detach().mean(0),
+            global_vectors=vectors,
+        )
+
+    def slide_loss(self, features: Tensor, label: Tensor, moment: Moment) -> Tensor:
+        output = self.read(_resampled(features) if self.training else features)
+        if self.training:
+            self.centres[int(label != self.negative_class)].lerp_(output.mean_tile, _CENTRE_STEP)
+        loss = one_hot_bce(output.sigmoid_logits, label)
+        if moment.epoch < _full_rate_epoch(moment):
+            return loss
+        directions = functional.normalize(output.global_vectors.double())
+        negative, positive = functional.normalize(self.centres.double()) @ directions.T
+        triplet = (1 - positive + negative).relu().mean()
+        gram = directions @ directions.T + 1e-10 * torch.diag(torch.ones_like(positive))
+        return loss + _AUXILIARY_WEIGHT * (triplet - gram.logdet()).to(loss.dtype)
+
+    @classmethod
+    def recipe(cls) -> Recipe:
+        optimiser = partial(torch.optim.SGD, momentum=0.9, weight_decay=1e-4, fused=True)
+        return Recipe(200, optimiser, 5e-4, schedule=_schedule)
+
+
+def _resampled(features: Tensor) -> Tensor:
+    """Nine tenths in random order, and a tenth again."""
+    count = len(features)
+    if count < 10:
+        return features
+    drawn = torch.randperm(count)[: 9 * count // 10]
+    return features[torch.cat([drawn, drawn[torch.randperm(len(drawn))[: count // 10]]])]
+
+
+def _full_rate_epoch(moment: Moment) -> int:
+    return max(0, round(_WARM_UP_SHARE * moment.epochs) - 1)
+
+
+def _schedule(moment: Moment) -> float:
+    peak = _full_rate_epoch(moment)
+    if moment.epoch < peak:
+        return moment.epoch / peak
+    return cosine((moment.epoch - peak) / (moment.epochs - peak), floor=0.02)

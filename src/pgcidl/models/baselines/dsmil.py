@@ -1,0 +1,91 @@
+"""Dual-stream multiple instance learning."""
+
+import math
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+from pgcidl.models.baselines.base import Baseline, log_mean_sigmoid, one_hot_bce
+from pgcidl.models.baselines.optimising import adam, cosine_by_epoch
+from pgcidl.models.contract import Moment, Recipe, SlideOutput, Task
+from pgcidl.models.options import require_choice
+
+QUERY_WIDTH = 128
+
+
+@dataclass(frozen=True)
+class DsmilOptions:
+    prediction: str = "bag"
+
+    def __post_init__(self) -> None:
+        require_choice(self, "prediction", "bag", "both")
+
+
+@dataclass(frozen=True, kw_only=True)
+class StreamsOutput(SlideOutput):
+    """`streams` has the sigmoid logits of the bag, and those of each class's critical tile."""
+
+    streams: tuple[Tensor, Tensor]
+
+
+class DualStream(Baseline):
+    """What DSMIL and IBMIL share. Subclasses set `query`."""
+
+    query: nn.Module
+
+    def __init__(self, task: Task, options: object) -> None:
+        super().__init__(task, options)
+        self.tile_classifier = nn.Linear(task.in_features, task.classes)
+
+    def pool(self, features: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """(N, D) -> each class's vector (C, D), attention (N, C) and highest tile logit (C,)."""
+        highest, critical = self.tile_classifier(features).max(0)
+        queries = self.query(features)
+        attention = (queries[critical] @ queries.T / math.sqrt(QUERY_WIDTH)).softmax(1)
+        return attention @ features, attention.T, highest
+
+    def slide_loss(self, features: Tensor, label: Tensor, moment: Moment) -> Tensor:
+        output = self.read(features)
+        assert isinstance(output, StreamsOutput)
+        bag, highest = output.streams
+        return (one_hot_bce(bag, label) + one_hot_bce(highest, label)) / 2
+
+
+class Dsmil(DualStream):
+    """Li, Li and Eliceiri, "Dual-stream Multiple Instance Learning Network for Whole Slide Image
+    Classification with Self-supervised Contrastive Learning", CVPR 2021.
+
+    A linear classifier picks each class's critical tile, and the tiles are pooled by the likeness
+    of their queries to its query. Both streams learn by sigmoid cross-entropy.
+
+    Departures: always one output a class, and the highest wins, with no fitted threshold. It is
+    the released network, without the paper's contrastive encoder or its two magnifications.
+    """
+
+    Options = DsmilOptions
+    options: DsmilOptions
+
+    def __init__(self, task: Task, options: DsmilOptions) -> None:
+        super().__init__(task, options)
+        self.query = nn.Sequential(
+            nn.Linear(task.in_features, QUERY_WIDTH),
+            nn.ReLU(),
+            nn.Linear(QUERY_WIDTH, QUERY_WIDTH),
+            nn.Tanh(),
+        )
+        self.classifier = nn.Linear(task.classes * task.in_features, task.classes)
+        for layer in self.modules():
+            if isinstance(layer, nn.Linear):
+                nn.init.orthogonal_(layer.weight)
+                nn.init.zeros_(layer.bias)
+
+    def read(self, features: Tensor) -> StreamsOutput:
+        vectors, attention, highest = self.pool(features)
+        streams = self.classifier(vectors.flatten()), highest
+        logits = log_mean_sigmoid(*(streams if self.options.prediction == "both" else streams[:1]))
+        return StreamsOutput(logits, vectors.flatten(), attention, streams=streams)
+
+    @classmethod
+    def recipe(cls) -> Recipe:
+        optimiser = adam(1e-3, betas=(0.5, 0.9))
+        return Recipe(50, optimiser, 1e-4, schedule=cosine_by_epoch(0.05), patience=10)

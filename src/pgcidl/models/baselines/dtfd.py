@@ -1,0 +1,113 @@
+"""Double-tier feature distillation."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from pgcidl.models.baselines.attention import Gate
+from pgcidl.models.baselines.base import Baseline
+from pgcidl.models.baselines.optimising import adam, drop_halfway
+from pgcidl.models.contract import Moment, Recipe, SlideOutput, Task
+from pgcidl.models.options import require_choice, require_counts
+
+_WIDTH = 512
+
+
+@dataclass(frozen=True)
+class DtfdOptions:
+    groups: int = 4
+    distil: str = "afs"
+
+    def __post_init__(self) -> None:
+        require_counts(self, "groups")
+        require_choice(self, "distil", "afs", "maxs", "maxmins")
+
+
+class _Tier(nn.Module):
+    def __init__(self, classes: int) -> None:
+        super().__init__()
+        self.attend, self.classifier = Gate(_WIDTH, 128), nn.Linear(_WIDTH, classes)
+
+    def forward(self, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """(N, 512) -> logits (C,), the pooled vector, and each tile's log-odds (N, C)."""
+        attention = self.attend(hidden).softmax(0)
+        vector = attention[:, 0] @ hidden
+        with torch.no_grad():
+            log_odds = _log_odds(attention * (hidden @ self.classifier.weight.T))
+        return self.classifier(vector), vector, log_odds
+
+
+class Dtfd(Baseline):
+    """Zhang, Meng, Zhao, Qiao, Yang, Coupland and Zheng, "DTFD-MIL: Double-Tier Feature
+    Distillation Multiple Instance Learning for Histopathology Whole Slide Image Classification",
+    CVPR 2022.
+
+    A first attention tier classifies random groups of tiles, and distils each into its pooled
+    vector or its extreme tiles. A second tier classifies the slide from those. Each tier's
+    cross-entropy trains that tier alone.
+
+    Departures: in evaluation the groups come from a fixed seed, and there are never more groups
+    than tiles. With over two classes, tiles are ranked by the group's predicted class. The heatmap
+    is the first tier's log-odds with the slide as one group.
+    """
+
+    Options = DtfdOptions
+    options: DtfdOptions
+    depends_on_order = True
+    score_name = "Log-odds of {label}"
+    scores_are_signed = True
+
+    def __init__(self, task: Task, options: DtfdOptions) -> None:
+        super().__init__(task, options)
+        self.embed = nn.Sequential(nn.Linear(task.in_features, _WIDTH, bias=False), nn.ReLU())
+        self.first, self.second = _Tier(task.classes), _Tier(task.classes)
+
+    def read(self, features: Tensor) -> SlideOutput:
+        hidden = self.embed(features)
+        logits, vector, _ = self.second(self._groups(hidden)[1])
+        return SlideOutput(logits, vector, self.first(hidden)[2])
+
+    def slide_loss(self, features: Tensor, label: Tensor, moment: Moment) -> Tensor:
+        group_logits, distilled = self._groups(self.embed(features))
+        first = functional.cross_entropy(group_logits, label.expand(len(group_logits)))
+        return first + functional.cross_entropy(self.second(distilled.detach())[0], label)
+
+    def _groups(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        """Each group's logits, and all distilled vectors."""
+        generator = None if self.training else torch.Generator().manual_seed(0)
+        shuffled = hidden[torch.randperm(len(hidden), generator=generator)]
+        all_logits, distilled = [], []
+        for group in shuffled.tensor_split(min(self.options.groups, len(hidden))):
+            logits, vector, log_odds = self.first(group)
+            by_class = 1 - self.negative_class if len(logits) == 2 else int(logits.argmax())
+            top, bottom = group[log_odds[:, by_class].argsort()[[-1, 0]]]
+            forms = {"afs": [vector], "maxs": [top], "maxmins": [top, bottom]}
+            distilled += forms[self.options.distil]
+            all_logits.append(logits)
+        return torch.stack(all_logits), torch.stack(distilled)
+
+    def clip_groups(self) -> list[list[nn.Parameter]]:
+        parts = self.embed, self.first.attend, self.first.classifier, self.second
+        return [list(part.parameters()) for part in parts]
+
+    @classmethod
+    def recipe(cls) -> Recipe:
+        return Recipe(
+            epochs=200,
+            optimiser=adam(1e-4),
+            learning_rate=1e-4,
+            schedule=drop_halfway(0.2),
+            max_gradient_norm=5.0,
+            criterion=("auc",),
+            chooses_from=0.8,
+        )
+
+
+def _log_odds(logits: Tensor) -> Tensor:
+    """Of each class, with 0 for an even share. In float64, because they are tiny in a large bag."""
+    log_shares = logits.double().log_softmax(1)
+    log_rest = (-log_shares.expm1()).clamp(min=torch.finfo(torch.float64).tiny).log()
+    return (log_shares - log_rest + math.log(logits.shape[1] - 1)).to(logits.dtype)

@@ -1,0 +1,52 @@
+"""A list of tiles folded into a square. It is no picture of the slide."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+
+def square_side(count: int) -> int:
+    return math.isqrt(count - 1) + 1
+
+
+def squared(tokens: Tensor) -> Tensor:
+    """With copies of the first rows, up to a square number."""
+    copies = square_side(len(tokens)) ** 2 - len(tokens)
+    return torch.cat([tokens, tokens[:copies]])
+
+
+def unsquared(scores: Tensor, count: int) -> Tensor:
+    """Each copy's score added to its original's: (s²,) -> (count,)."""
+    return scores[:count] + functional.pad(scores[count:], (0, 2 * count - len(scores)))
+
+
+class GridConv(nn.Module):
+    """The input plus one depthwise convolution of each size: (s², W) -> (s², W)."""
+
+    def __init__(self, width: int, *sizes: int) -> None:
+        super().__init__()
+        self.reach = max(sizes) // 2
+        self.filters = nn.ModuleList(nn.Conv2d(width, width, size, groups=width) for size in sizes)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        # Convolution is linear, so the sum of the filters does the work of all.
+        kernels, biases = zip(*(layer.parameters() for layer in self.filters), strict=True)
+        kernel = torch.stack(
+            [functional.pad(k, [self.reach - k.shape[-1] // 2] * 4) for k in kernels]
+        ).sum(0)
+        side, width = math.isqrt(len(tokens)), tokens.shape[1]
+        grid = tokens.reshape(1, side, side, width).permute(0, 3, 1, 2)
+        bias = torch.stack(biases).sum(0)
+        grid = functional.conv2d(grid, kernel, bias, padding=self.reach, groups=width)
+        return tokens + grid.permute(0, 2, 3, 1).reshape(-1, width)
+
+
+def filtered_along_rows(tokens: Tensor, taps: Tensor) -> Tensor:
+    """One filter for each head's channels, with zero padding: (B, n, W), (heads, k) -> the same."""
+    width = tokens.shape[-1]
+    kernel = taps.repeat_interleave(width // len(taps), 0)[:, None, None]
+    image = tokens.contiguous()[:, None].permute(0, 3, 1, 2)
+    image = functional.conv2d(image, kernel, padding=(0, taps.shape[1] // 2), groups=width)
+    return image.permute(0, 2, 3, 1)[:, 0]

@@ -1,0 +1,123 @@
+"""Feature re-calibration."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from pgcidl._errors import PgcidlError
+from pgcidl.models.baselines.attention import HEADS, pooled_values, query_products
+from pgcidl.models.baselines.base import Baseline
+from pgcidl.models.baselines.folding import GridConv, squared
+from pgcidl.models.baselines.optimising import adam, drop_halfway
+from pgcidl.models.contract import Bag, LabelledBags, Moment, Recipe, SlideOutput, Task
+from pgcidl.models.options import require, require_choice
+
+
+@dataclass(frozen=True)
+class FrmilOptions:
+    margin: float = 8.48
+    padding: str = "off"
+
+    def __post_init__(self) -> None:
+        require(0 <= self.margin < math.inf, "margin", "0 or more")
+        require_choice(self, "padding", "on", "off")
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Output(SlideOutput):
+    """`suspicion` is the critical tile's logit, and `magnitude` the length of the mean shift."""
+
+    suspicion: Tensor
+    magnitude: Tensor
+
+
+class Frmil(Baseline):
+    """Chikontwe, Nam, Go, Kim, Sung and Park, "Feature Re-calibration based Multiple Instance
+    Learning for Whole Slide Image Classification", MICCAI 2022.
+
+    The most suspicious tile is subtracted from all tiles, and is the query that pools the result.
+    The loss is the mean of the slides' cross-entropy, that tile's, and a term that wants large
+    shifts in positive slides alone. The last has a gradient only for an encoder.
+
+    Departures: bags are not padded in training, unless asked. A step takes a slide of every class,
+    and the normal class, or else the first, is the negative. A width that 8 does not divide gets
+    fewer heads. No heatmap was released: ours is each tile's suspicion.
+    """
+
+    Options = FrmilOptions
+    options: FrmilOptions
+    depends_on_order = True
+    score_name = "Suspicion"
+    class_sizes: Tensor
+    largest_bag: Tensor
+
+    def __init__(self, task: Task, options: FrmilOptions) -> None:
+        super().__init__(task, options)
+        width = task.in_features
+        self.dropout, self.suspect = nn.Dropout(0.2), nn.Linear(width, 1)
+        self.token = nn.Parameter(torch.empty(1, width).uniform_(-1, 1) * math.sqrt(3 / width))
+        self.position = GridConv(width, 3)
+        nn.init.xavier_uniform_(next(self.position.parameters()))
+        self.query, self.key, self.value, self.feed = (nn.Linear(width, width) for _ in range(4))
+        self.classifier = nn.Linear(width, task.classes)
+        self.register_buffer("class_sizes", torch.ones(task.classes))
+        self.register_buffer("largest_bag", torch.tensor(0))
+
+    def read(self, features: Tensor) -> _Output:
+        features, width = self.dropout(features), features.shape[1]
+        suspicions = self.suspect(features)[:, 0]
+        critical = features[suspicions.argmax()]
+        shifted = (features - critical).relu()
+        tokens = torch.cat([self.token, self.position(squared(shifted))])
+        query = self.query(critical)
+        products = query_products(query, self.key, tokens, math.gcd(HEADS, width))
+        vector = query + pooled_values((products / math.sqrt(width)).softmax(1), self.value, tokens)
+        vector = vector + self.feed(vector).relu()
+        return _Output(
+            self.classifier(vector),
+            vector,
+            suspicions.sigmoid(),
+            suspicion=suspicions.max(),
+            magnitude=shifted.mean(0).norm(),
+        )
+
+    def prepare(self, training: LabelledBags) -> None:
+        self.largest_bag.fill_(max(len(bag.features) for bag, _ in training))
+
+    def steps(self, labels: Sequence[int], size: int, rng: np.random.Generator) -> list[list[int]]:
+        members = [np.flatnonzero(np.equal(labels, c)) for c in range(self.task.classes)]
+        if not all(map(len, members)):
+            raise PgcidlError(
+                "frmil needs a training slide of every class in every fold. Use fewer --folds, "
+                "or leave the rare class out with --classes."
+            )
+        self.class_sizes.copy_(torch.tensor([len(slides) for slides in members]))
+        return np.stack([rng.choice(slides, len(labels)) for slides in members], 1).tolist()
+
+    def loss(self, bags: Sequence[Bag], labels: Tensor, moment: Moment) -> Tensor:
+        largest = max(int(self.largest_bag), *(len(bag.features) for bag in bags))
+        padded = self.options.padding == "on"
+        outputs = [
+            self.read(functional.pad(tiles, (0, 0, 0, largest - len(tiles))) if padded else tiles)
+            for tiles in map(self.in_order, bags)
+        ]
+        logits = torch.stack([output.logits for output in outputs])
+        suspicions = torch.stack([output.suspicion for output in outputs])
+        magnitudes = torch.stack([output.magnitude for output in outputs])
+        positive, negatives = labels != self.negative_class, self.class_sizes[self.negative_class]
+
+        bag_loss = functional.cross_entropy(logits, labels, 1 / self.class_sizes)
+        tile_loss = functional.binary_cross_entropy_with_logits(suspicions, positive.to(logits))
+        tile_loss = tile_loss * negatives / (self.class_sizes.sum() - negatives)
+        pairs = (self.options.margin - magnitudes[positive]).relu()[:, None] + magnitudes[~positive]
+        magnitude_loss = pairs.square().sum() / max(1, pairs.numel()) / largest
+        return (bag_loss + tile_loss + magnitude_loss) / 3
+
+    @classmethod
+    def recipe(cls) -> Recipe:
+        return Recipe(200, adam(5e-4), 1e-3, schedule=drop_halfway(0.05))

@@ -1,0 +1,98 @@
+"""Interventional bag multiple instance learning, on DSMIL."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from pgcidl.models.baselines.base import log_mean_sigmoid
+from pgcidl.models.baselines.dsmil import QUERY_WIDTH, DualStream, StreamsOutput
+from pgcidl.models.baselines.optimising import adam, cosine_by_epoch
+from pgcidl.models.contract import LabelledBags, Recipe, Task
+from pgcidl.models.options import require_counts
+
+_ITERATIONS = 20
+
+
+@dataclass(frozen=True)
+class IbmilOptions:
+    clusters: int = 8
+
+    def __post_init__(self) -> None:
+        require_counts(self, "clusters")
+
+
+class Ibmil(DualStream):
+    """Lin, Yu, Hu, Xu and Chen, "Interventional Bag Multi-Instance Learning on Whole-Slide
+    Pathological Images", CVPR 2023.
+
+    Stage 1 trains DSMIL with a linear query. The k-means centres of its training slides' vectors
+    become a frozen dictionary of contexts. Stage 2 starts afresh, and classifies each class's
+    vector together with the mixture of contexts that it attends to.
+
+    Departures: epochs are chosen on validation slides, not test slides, and few slides give
+    fewer contexts. Stage 1 borrows stage 2's layers, without those that see a context.
+    """
+
+    Options = IbmilOptions
+    needs_warm_start = True
+    dictionary: Tensor
+    contexts: Tensor  # how many rows of the dictionary count: none in stage 1
+
+    def __init__(self, task: Task, options: IbmilOptions) -> None:
+        super().__init__(task, options)
+        width = task.in_features
+        self.query = nn.Linear(width, QUERY_WIDTH)
+        self.slide_query = nn.Linear(width, QUERY_WIDTH)
+        self.context_key = nn.Sequential(nn.Dropout(0.1), nn.Linear(width, QUERY_WIDTH))
+        self.classifier = nn.Linear(2 * task.classes * width, task.classes)
+        self.register_buffer("dictionary", torch.randn(options.clusters, width))
+        self.register_buffer("contexts", torch.tensor(options.clusters))
+
+    def read(self, features: Tensor) -> StreamsOutput:
+        vectors, attention, highest = self.pool(features)
+        mixtures = torch.zeros_like(vectors)
+        if len(dictionary := self.dictionary[: int(self.contexts)]):
+            likeness = self.slide_query(vectors) @ self.context_key(dictionary).T
+            mixtures = (likeness / math.sqrt(QUERY_WIDTH)).softmax(1) @ dictionary
+        vector = torch.cat([vectors, mixtures], 1).flatten()
+        streams = self.classifier(vector), highest
+        return StreamsOutput(log_mean_sigmoid(*streams), vector, attention, streams=streams)
+
+    @torch.no_grad()
+    def prepare(self, training: LabelledBags) -> None:
+        self.contexts.zero_()
+        for parameter in self.classifier.parameters():
+            parameter.mul_(math.sqrt(2))  # as a layer with half of the inputs would start
+
+    @torch.no_grad()
+    def begin_next_stage(self, training: LabelledBags, validation: LabelledBags) -> bool:
+        if self.contexts:
+            return False
+        vectors = torch.cat([self.pool(bag.features)[0] for bag, _ in training])
+        centres = _cluster_means(vectors, len(self.dictionary))
+        self.dictionary.zero_()[: len(centres)] = centres
+        self.contexts.fill_(len(centres))
+        for layer in self.modules():
+            if isinstance(layer, nn.Linear):
+                layer.reset_parameters()
+        return True
+
+    @classmethod
+    def recipe(cls) -> Recipe:
+        return Recipe(50, adam(1e-4, betas=(0.5, 0.9)), 1e-4, schedule=cosine_by_epoch(0.05))
+
+
+def _cluster_means(vectors: Tensor, clusters: int) -> Tensor:
+    """k-means of the directions, and the mean of each cluster's unscaled vectors."""
+    points = functional.normalize(vectors)
+    distinct = points.unique(dim=0)
+    start = torch.randperm(len(distinct), generator=torch.Generator().manual_seed(0))
+    centres = distinct[start[:clusters]]
+    for _ in range(_ITERATIONS):
+        members = functional.one_hot(torch.cdist(points, centres).argmin(1)).T.to(points.dtype)
+        shares = functional.normalize(members[members.any(1)], p=1)
+        centres = shares @ points
+    return shares @ vectors

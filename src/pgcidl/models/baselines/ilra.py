@@ -1,0 +1,94 @@
+"""Iterative low-rank attention."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from pgcidl.models.baselines.attention import HEADS
+from pgcidl.models.baselines.base import Baseline
+from pgcidl.models.baselines.optimising import adam, cosine_by_epoch
+from pgcidl.models.contract import Recipe, SlideOutput, Task
+from pgcidl.models.options import require_counts
+
+_WIDTH = 256
+
+
+@dataclass(frozen=True)
+class IlraOptions:
+    rank: int = 1
+
+    def __post_init__(self) -> None:
+        require_counts(self, "rank")
+
+
+class _Block(nn.Module):
+    """Queries (P, a) read a context (N, b): (P, 256), and the attention (P, N) if not gated."""
+
+    def __init__(self, query_width: int, context_width: int, *, gated: bool = True) -> None:
+        super().__init__()
+        self.query = nn.Linear(query_width, _WIDTH)
+        self.key, self.value = nn.Linear(context_width, _WIDTH), nn.Linear(context_width, _WIDTH)
+        self.attention = nn.MultiheadAttention(_WIDTH, HEADS)
+        self.first_norm, self.second_norm = nn.LayerNorm(_WIDTH), nn.LayerNorm(_WIDTH)
+        self.feed = nn.Linear(_WIDTH, _WIDTH)
+        self.gate = nn.Linear(query_width, _WIDTH) if gated else None
+
+    def forward(self, queries: Tensor, context: Tensor) -> tuple[Tensor, Tensor | None]:
+        asked = self.query(queries)
+        answers, weights = self.attention(
+            asked, self.key(context), self.value(context), need_weights=self.gate is None
+        )
+        mixed = self.first_norm(asked + answers)
+        mixed = self.second_norm(mixed + self.feed(mixed).relu())
+        return mixed if self.gate is None else mixed * functional.silu(self.gate(queries)), weights
+
+
+class _Round(nn.Module):
+    """The latent vectors read the tiles, and the tiles read them back: (N, width) -> (N, 256)."""
+
+    def __init__(self, width: int, rank: int) -> None:
+        super().__init__()
+        self.latent = _latent(rank)
+        self.gather, self.scatter = _Block(_WIDTH, width), _Block(width, _WIDTH)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.scatter(tokens, self.gather(self.latent, tokens)[0])[0]
+
+
+class Ilra(Baseline):
+    """Xiang and Zhang, "Exploring Low-Rank Property in Multiple Instance Learning for Whole Slide
+    Image Classification", ICLR 2023.
+
+    Tiles exchange information only through `rank` latent vectors, twice, and a learnt query then
+    pools them. The default rank is that of the released experiment.
+
+    Departures: the paper's contrastive loss belongs to its encoder, and is left out. No heatmap
+    was released: ours is the pooling's attention.
+    """
+
+    Options = IlraOptions
+
+    def __init__(self, task: Task, options: IlraOptions) -> None:
+        super().__init__(task, options)
+        self.rounds = nn.Sequential(*(_Round(w, options.rank) for w in (task.in_features, _WIDTH)))
+        self.seed, self.pool = _latent(1), _Block(_WIDTH, _WIDTH, gated=False)
+        self.classifier = nn.Linear(_WIDTH, task.classes)
+        for layer in self.modules():
+            if isinstance(layer, nn.Linear):
+                nn.init.xavier_normal_(layer.weight)
+
+    def read(self, features: Tensor) -> SlideOutput:
+        (vector,), (attention,) = self.pool(self.seed, self.rounds(features))
+        return SlideOutput(self.classifier(vector), vector, attention)
+
+    @classmethod
+    def recipe(cls) -> Recipe:
+        return Recipe(100, adam(0.0), 1e-4, schedule=cosine_by_epoch())
+
+
+def _latent(rows: int) -> nn.Parameter:
+    bound = math.sqrt(6 / (_WIDTH * (rows + 1)))
+    return nn.Parameter(torch.empty(rows, _WIDTH).uniform_(-bound, bound))

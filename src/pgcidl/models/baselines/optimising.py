@@ -1,0 +1,45 @@
+"""Optimisers and learning-rate schedules of the baselines' recipes."""
+
+import itertools
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from pgcidl.models.contract import Moment, OptimiserFactory
+
+_LOOKAHEAD_STEPS, _LOOKAHEAD_SHARE = 6, 0.5
+
+
+def adam(weight_decay: float, **settings: Any) -> OptimiserFactory:
+    """Fused, because with one slide a step the update can cost more than the gradient."""
+    return partial(torch.optim.Adam, weight_decay=weight_decay, fused=True, **settings)
+
+
+def with_lookahead(optimiser: Optimizer) -> Optimizer:
+    """Zhang, Lucas, Hinton and Ba, NeurIPS 2019: now and then, go back half of the way."""
+    fast = [parameter.detach() for group in optimiser.param_groups for parameter in group["params"]]
+    slow, steps = [weights.clone() for weights in fast], itertools.count(1)
+
+    def pull_back(*_: object) -> None:
+        if next(steps) % _LOOKAHEAD_STEPS == 0:
+            for kept, current in zip(slow, fast, strict=True):
+                current.copy_(kept.lerp_(current, _LOOKAHEAD_SHARE))
+
+    optimiser.register_step_post_hook(pull_back)
+    return optimiser
+
+
+def cosine(done: float, floor: float = 0.0) -> float:
+    return floor + (1 - floor) * (1 + math.cos(math.pi * done)) / 2
+
+
+def cosine_by_epoch(floor: float = 0.0) -> Callable[[Moment], float]:
+    return lambda moment: cosine(moment.epoch / moment.epochs, floor)
+
+
+def drop_halfway(factor: float) -> Callable[[Moment], float]:
+    return lambda moment: 1.0 if moment.epoch < moment.epochs / 2 else factor

@@ -1,0 +1,125 @@
+"""The re-embedded regional transformer."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from pgcidl.models.baselines.attention import HEADS
+from pgcidl.models.baselines.base import Baseline
+from pgcidl.models.baselines.folding import filtered_along_rows, square_side
+from pgcidl.models.baselines.optimising import adam, cosine_by_epoch
+from pgcidl.models.contract import Recipe, SlideOutput, Task
+from pgcidl.models.options import require, require_choice, require_counts
+
+_WIDTH, _REGIONS_A_SIDE = 512, 8
+
+
+@dataclass(frozen=True)
+class RrtOptions:
+    taps: int = 15
+    summaries: int = 3
+    cross_heads: int = 8
+    long_skip: str = "off"
+
+    def __post_init__(self) -> None:
+        require_counts(self, "taps", "summaries", "cross_heads")
+        require(self.taps % 2 == 1, "taps", "odd")
+        require(_WIDTH % self.cross_heads == 0, "cross_heads", f"a divisor of {_WIDTH}")
+        require_choice(self, "long_skip", "on", "off")
+
+
+class _SelfAttention(nn.Module):
+    """(B, n, 512) -> the same. With `taps`, each head's scores are filtered along the queries."""
+
+    def __init__(self, heads: int, taps: int | None = None) -> None:
+        super().__init__()
+        self.heads, self.qkv = heads, nn.Linear(_WIDTH, 3 * _WIDTH)
+        self.position = nn.Conv1d(heads, heads, taps, groups=heads) if taps else None
+        self.out = nn.Sequential(nn.Linear(_WIDTH, _WIDTH), nn.Dropout(0.1))
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        queries, keys, values = self.qkv(tokens).chunk(3, -1)
+        if self.position:
+            # Filtering the queries filters the scores, and the bias cancels in the softmax.
+            taps, bias = self.position.parameters()
+            queries = queries + filtered_along_rows(queries, taps[:, 0]) + 0 * bias.sum()
+        by_head = (
+            t.unflatten(-1, (self.heads, -1)).transpose(1, 2) for t in (queries, keys, values)
+        )
+        mixed = functional.scaled_dot_product_attention(*by_head)
+        return self.out(mixed.transpose(1, 2).flatten(2))
+
+
+class Rrt(Baseline):
+    """Tang, Zhou, Huang, Zhu, Zhang and Liu, "Feature Re-Embedding: Towards Foundation Model-Level
+    Performance in Computational Pathology", CVPR 2024.
+
+    The list of tiles is folded into 64 regions. Tiles attend to their own region, and then a few
+    summaries of each region attend to the other regions'. Attention pooling follows.
+
+    Departures: none in the network. Early stopping has the source's values for CAMELYON16.
+    """
+
+    Options = RrtOptions
+    options: RrtOptions
+    depends_on_order = True
+    max_tiles = 150_000  # its time grows with the square
+
+    def __init__(self, task: Task, options: RrtOptions) -> None:
+        super().__init__(task, options)
+        self.embed = nn.Sequential(nn.Linear(task.in_features, _WIDTH), nn.ReLU(), nn.Dropout(0.25))
+        self.region_norm, self.cross_norm, self.norm = (nn.LayerNorm(_WIDTH) for _ in range(3))
+        self.within = _SelfAttention(HEADS, options.taps)
+        self.across = _SelfAttention(options.cross_heads)
+        bound = 1 / math.sqrt(options.summaries)
+        self.summarise = nn.Parameter(
+            torch.empty(_WIDTH, options.summaries).uniform_(-bound, bound)
+        )
+        self.attend = nn.Sequential(
+            nn.Linear(_WIDTH, 128, bias=False), nn.Tanh(), nn.Linear(128, 1, bias=False)
+        )
+        self.classifier = nn.Linear(_WIDTH, task.classes)
+        for layer in self.modules():
+            if isinstance(layer, nn.Linear | nn.Conv1d):
+                nn.init.xavier_normal_(layer.weight)
+                if layer.bias is not None:
+                    nn.init.zeros_(layer.bias)
+
+    def read(self, features: Tensor) -> SlideOutput:
+        count, embedded = len(features), self.embed(features)
+        hidden = embedded + _unfolded(self.within(_regions(self.region_norm(embedded))), count)
+        hidden = hidden + _unfolded(self._across_regions(_regions(self.cross_norm(hidden))), count)
+        hidden = self.norm(hidden + embedded if self.options.long_skip == "on" else hidden)
+        attention = self.attend(hidden).softmax(0)
+        vector, parts = attention[:, 0] @ hidden, attention * (hidden @ self.classifier.weight.T)
+        return SlideOutput(self.classifier(vector), vector, attention, self.classifier.bias, parts)
+
+    def _across_regions(self, regions: Tensor) -> Tensor:
+        scores = regions @ self.summarise
+        summaries = scores.softmax(1).mT @ regions
+        answers = self.across(summaries.transpose(0, 1)).transpose(0, 1)
+        lowest, highest = scores.amin(1, keepdim=True), scores.amax(1, keepdim=True)
+        return (scores.softmax(2) * (scores - lowest) / (highest - lowest + 1e-8)) @ answers
+
+    @classmethod
+    def recipe(cls) -> Recipe:
+        return Recipe(
+            200, adam(1e-5), 2e-4, schedule=cosine_by_epoch(), patience=30, min_epochs=130
+        )
+
+
+def _regions(tokens: Tensor) -> Tensor:
+    """(N, W) -> (64, w², W), filled up with zero rows."""
+    side = math.ceil(square_side(len(tokens)) / _REGIONS_A_SIDE)
+    padded = functional.pad(tokens, (0, 0, 0, (_REGIONS_A_SIDE * side) ** 2 - len(tokens)))
+    grid = padded.view(_REGIONS_A_SIDE, side, _REGIONS_A_SIDE, side, _WIDTH)
+    return grid.transpose(1, 2).reshape(-1, side**2, _WIDTH)
+
+
+def _unfolded(regions: Tensor, count: int) -> Tensor:
+    side = math.isqrt(regions.shape[1])
+    grid = regions.reshape(_REGIONS_A_SIDE, _REGIONS_A_SIDE, side, side, _WIDTH)
+    return grid.transpose(1, 2).reshape(-1, _WIDTH)[:count]

@@ -1,0 +1,102 @@
+"""A structured state-space model over the sequence of tiles."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from pgcidl.models.baselines.base import Baseline
+from pgcidl.models.baselines.folding import square_side
+from pgcidl.models.baselines.optimising import adam, with_lookahead
+from pgcidl.models.contract import Moment, Recipe, SlideOutput, Task
+from pgcidl.models.options import require_choice
+
+_WIDTH, _MODES = 512, 16
+_NEGLIGIBLE_LOG = -30.0  # smaller terms would only become subnormal numbers, which are slow
+
+
+@dataclass(frozen=True)
+class S4Options:
+    double_softmax: str = "off"
+
+    def __post_init__(self) -> None:
+        require_choice(self, "double_softmax", "on", "off")
+
+
+class _StateSpace(nn.Module):
+    """S4D: for each channel, a causal convolution with a sum of 16 damped waves."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.log_step = nn.Parameter(torch.empty(_WIDTH).uniform_(math.log(1e-3), math.log(0.1)))
+        self.log_damping = nn.Parameter(torch.full((_WIDTH, _MODES), math.log(0.5)))
+        self.frequency = nn.Parameter(math.pi * torch.arange(_MODES).repeat(_WIDTH, 1))
+        self.output = nn.Parameter(torch.randn(_WIDTH, _MODES, 2) * math.sqrt(0.5))
+        self.skip = nn.Parameter(torch.randn(_WIDTH))
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        count = len(tokens)
+        length = 256 * math.ceil(2 * count / 256)  # small factors keep the transform fast
+        spectrum = torch.fft.rfft(self._kernel(count), length) * torch.fft.rfft(tokens.T, length)
+        return torch.fft.irfft(spectrum, length)[:, :count].T + self.skip * tokens
+
+    def _kernel(self, count: int) -> Tensor:
+        """(512, count). With t = a·s + b, each wave is a product of two tables of √count values."""
+        pole = torch.complex(-self.log_damping.exp(), self.frequency)
+        rate, side = pole * self.log_step.exp()[:, None], square_side(count)
+        weight = 2 * torch.view_as_complex(self.output) * rate.expm1() / pole
+        times = torch.arange(side, device=pole.device)[:, None]
+
+        def waves(at: Tensor) -> Tensor:
+            size = (rate.real[:, None] * at).clamp(min=_NEGLIGIBLE_LOG).exp()
+            angle = rate.imag[:, None] * at
+            return torch.complex(size * angle.cos(), size * angle.sin())
+
+        coarse, fine = (
+            torch.view_as_real(table).flatten(2)
+            for table in (weight[:, None] * waves(times * side), waves(times).conj_physical())
+        )
+        return (coarse @ fine.mT).flatten(1)[:, :count]
+
+
+class S4Mil(Baseline):
+    """Fillioux, Boyd, Vakalopoulou, Cournède and Christodoulidis, "Structured State Space Models
+    for Multiple Instance Learning in Digital Pathology", MICCAI 2023.
+
+    The tiles pass a diagonal state-space layer and a gated linear unit, and each channel's maximum
+    is classified.
+
+    Departures: the loss is the ordinary cross-entropy, where the source applies softmax twice. No
+    heatmap was released: ours is the classifier on each tile's row, less the mean over the classes,
+    so it also reflects the tiles before it.
+    """
+
+    Options = S4Options
+    options: S4Options
+    depends_on_order = True
+    score_name = "Evidence for {label}"
+    scores_are_signed = True
+
+    def __init__(self, task: Task, options: S4Options) -> None:
+        super().__init__(task, options)
+        self.embed = nn.Sequential(
+            nn.Linear(task.in_features, _WIDTH), nn.ReLU(), nn.LayerNorm(_WIDTH)
+        )
+        self.state_space = _StateSpace()
+        self.mix = nn.Sequential(nn.GELU(), nn.Linear(_WIDTH, 2 * _WIDTH), nn.GLU())
+        self.classifier = nn.Linear(_WIDTH, task.classes)
+
+    def read(self, features: Tensor) -> SlideOutput:
+        rows = self.mix(self.state_space(self.embed(features)))
+        vector, by_tile = rows.amax(0), self.classifier(rows)
+        return SlideOutput(self.classifier(vector), vector, by_tile - by_tile.mean(1, keepdim=True))
+
+    def slide_loss(self, features: Tensor, label: Tensor, moment: Moment) -> Tensor:
+        logits, twice = self.read(features).logits, self.options.double_softmax == "on"
+        return functional.cross_entropy(logits.softmax(0) if twice else logits, label)
+
+    @classmethod
+    def recipe(cls) -> Recipe:
+        return Recipe(200, lambda groups: with_lookahead(adam(1e-5)(groups)), 2e-4, patience=10)

@@ -1,0 +1,71 @@
+"""Correlated multiple instance learning with a transformer."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pgcidl.models.baselines.base import Baseline
+from pgcidl.models.baselines.folding import GridConv, squared, unsquared
+from pgcidl.models.baselines.nystrom import WIDTH, NystromLayer
+from pgcidl.models.baselines.optimising import with_lookahead
+from pgcidl.models.contract import NoOptions, Recipe, SlideOutput, Task
+
+
+class TransmilBody(nn.Module):
+    """A class token and the tiles pass two Nyström layers, with convolutions between them."""
+
+    def __init__(self, in_features: int) -> None:
+        super().__init__()
+        self.embed = nn.Sequential(nn.Linear(in_features, WIDTH), nn.ReLU())
+        self.token = nn.Parameter(torch.randn(1, WIDTH))
+        self.first = NystromLayer(nn.Dropout(0.1))
+        self.position = GridConv(WIDTH, 7, 5, 3)
+        self.second = NystromLayer(nn.Dropout(0.1))
+
+    def forward(self, features: Tensor, *, token_only: bool = False) -> tuple[Tensor, Tensor]:
+        """(N, D) -> the tokens (1 + s², 512) or only the first, and its attention (N,)."""
+        tokens, _ = self.first(torch.cat([self.token, squared(self.embed(features))]))
+        tokens = torch.cat([tokens[:1], self.position(tokens[1:])])
+        tokens, attention = self.second(tokens, first_only=token_only)
+        return tokens, unsquared(attention[1:], len(features)).clamp(min=0)
+
+
+class Transmil(Baseline):
+    """Shao, Bian, Chen, Wang, Zhang, Ji and Zhang, "TransMIL: Transformer based Correlated
+    Multiple Instance Learning for Whole Slide Image Classification", NeurIPS 2021.
+
+    logits = Lin(LN(the class token after `TransmilBody`)).
+
+    Departures: any feature width; float32; each Nyström output stays with its own token, which the
+    source's pinned library gets wrong. No heatmap was released: ours is the class token's attention
+    in the second layer, with the approximation's negative values set to 0.
+    """
+
+    depends_on_order = True
+
+    def __init__(self, task: Task, options: NoOptions) -> None:
+        super().__init__(task, options)
+        self.body = TransmilBody(task.in_features)
+        self.norm = nn.LayerNorm(WIDTH)
+        self.classifier = nn.Linear(WIDTH, task.classes)
+
+    def read(self, features: Tensor) -> SlideOutput:
+        tokens, attention = self.body(features, token_only=True)
+        vector = self.norm(tokens[0])
+        return SlideOutput(self.classifier(vector), vector, attention)
+
+    @classmethod
+    def recipe(cls) -> Recipe:
+        return Recipe(200, _optimiser, 2e-4, slides_per_step=2, patience=10)
+
+
+def _optimiser(groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
+    by_decay = [
+        group
+        | {"params": [p for p in group["params"] if (p.ndim > 1) == decays]}
+        | {"weight_decay": 1e-5 * decays}
+        for group in groups
+        for decays in (True, False)
+    ]
+    return with_lookahead(torch.optim.RAdam(by_decay, decoupled_weight_decay=True))

@@ -1,0 +1,1 @@
+"""Private. The tables, figures and page of a comparison."""

@@ -1,0 +1,226 @@
+"""The baselines take algebraic shortcuts. These are the same networks, written out the long way."""
+
+import math
+
+import numpy as np
+import pytest
+import scipy.signal
+import torch
+from torch.nn import functional as f
+
+from pgcidl import create_model
+from pgcidl.models.baselines.nystrom import NystromLayer
+
+WIDTH = 16
+
+
+@pytest.fixture(autouse=True)
+def _without_graphs():
+    with torch.no_grad():
+        yield
+
+
+def built(name, tiles, **options):
+    """With no bias left at 0, where a wrong one would not show."""
+    model = create_model(name, WIDTH, 3, options=options).double().eval()
+    for parameter in model.parameters():
+        if parameter.ndim == 1:
+            parameter += 0.1 * torch.randn_like(parameter)
+    return model, torch.randn(tiles, WIDTH).double()
+
+
+def same(found, wanted):
+    torch.testing.assert_close(found, wanted, atol=1e-7, rtol=1e-6)
+
+
+def heads(rows):
+    return torch.stack(rows.chunk(8, -1))
+
+
+def joined(by_head):
+    return torch.cat(list(by_head), -1)
+
+
+def attend(queries, keys, values, divisor):
+    weights = (heads(queries) @ heads(keys).mT / divisor).softmax(-1)
+    return joined(weights @ heads(values)), weights
+
+
+def square(rows):
+    return torch.cat([rows, rows[: math.ceil(math.sqrt(len(rows))) ** 2 - len(rows)]])
+
+
+def grid_conv(layer, rows):
+    side = math.isqrt(len(rows))
+    grid = rows.T.reshape(-1, side, side)
+    parts = (
+        f.conv2d(grid, c.weight, c.bias, padding="same", groups=c.groups) for c in layer.filters
+    )
+    return (grid + sum(parts)).flatten(1).T
+
+
+def nystrom(layer, tokens):
+    padding = -len(tokens) % 256
+    padded = f.pad(layer.norm(tokens), (0, 0, padding, 0))
+    q, k, v = map(heads, layer.qkv(padded).chunk(3, 1))
+    q = q / 8
+    q_marks, k_marks = (t.reshape(8, 256, -1, 64).mean(2) for t in (q, k))
+    big_f, g, b = (
+        (x @ y.mT).softmax(-1) for x, y in ((q, k_marks), (q_marks, k_marks), (q_marks, k))
+    )
+    p, eye = g.mT / (g.sum(-1).max() * g.sum(-2).max()), torch.eye(256)
+    for _ in range(6):
+        t = g @ p
+        p = p @ (13 * eye - t @ (15 * eye - t @ (7 * eye - t))) / 4
+    near = f.conv2d(v, layer.taps[:, None, :, None], padding=(16, 0), groups=8)
+    output = layer.out(joined(big_f @ p @ (b @ v) + near))[padding:]
+    return tokens + output, (big_f[:, [padding]] @ p @ b).mean(0)[0, padding:]
+
+
+def transmil_body(body, bag):
+    tokens, _ = nystrom(body.first, torch.cat([body.token, square(body.embed(bag))]))
+    return nystrom(body.second, torch.cat([tokens[:1], grid_conv(body.position, tokens[1:])]))
+
+
+@pytest.mark.parametrize("count", [1, 256, 301])
+def test_nystrom(count):
+    layer, tokens = NystromLayer(torch.nn.Identity()).double(), torch.randn(count, 512).double()
+    wanted, attention = nystrom(layer, tokens)
+    same(layer(tokens), (wanted, attention))
+    same(layer(tokens, first_only=True), (wanted[:1], attention))
+
+
+def test_transmil():
+    model, bag = built("transmil", 22)
+    tokens, attention = transmil_body(model.body, bag)
+    scores = attention[1:23].clone()
+    scores[:3] += attention[23:]
+    same(model(bag).logits, model.classifier(model.norm(tokens[0])))
+    same(model(bag).scores[:, 0], scores.clamp(min=0))
+
+
+def test_s4_equals_its_recurrence():
+    model, bag = built("s4mil", 30)
+    layer, inputs = model.state_space, model.embed(bag)
+    pole = torch.complex(-layer.log_damping.exp(), layer.frequency)
+    decay = (layer.log_step.exp()[:, None] * pole).exp()
+    state, rows = torch.zeros_like(pole), []
+    for row in inputs:
+        state = decay * state + (decay - 1) / pole * row[:, None]
+        rows.append(
+            2 * (torch.view_as_complex(layer.output) * state).sum(1).real + layer.skip * row
+        )
+    value, gate = model.mix[1](f.gelu(torch.stack(rows))).chunk(2, 1)
+    same(model(bag).logits, model.classifier((value * gate.sigmoid()).amax(0)))
+
+
+def test_rrt():
+    model, bag = built("rrt-mil", 500)
+    cells = torch.arange(24 * 24).view(24, 24)
+    regions = [
+        cells[y : y + 3, x : x + 3].flatten() for y in range(0, 24, 3) for x in range(0, 24, 3)
+    ]
+
+    def self_attention(layer, rows):
+        q, k, v = map(heads, layer.qkv(rows).chunk(3, 1))
+        scores = q @ k.mT / 8
+        if layer.position:
+            taps, bias = layer.position.weight[..., None], layer.position.bias
+            scores = scores + f.conv2d(scores, taps, bias, padding=(7, 0), groups=8)
+        return layer.out(joined(scores.softmax(-1) @ v))
+
+    hidden = model.embed(bag)
+    padded = f.pad(model.region_norm(hidden), (0, 0, 0, 76))
+    update = torch.zeros_like(padded)
+    for region in regions:
+        update[region] = self_attention(model.within, padded[region])
+    hidden = hidden + update[:500]
+    padded = f.pad(model.cross_norm(hidden), (0, 0, 0, 76))
+    scores = [padded[region] @ model.summarise for region in regions]
+    summaries = torch.stack(
+        [s.softmax(0).T @ padded[r] for s, r in zip(scores, regions, strict=True)]
+    )
+    answers = torch.stack([self_attention(model.across, summaries[:, j]) for j in range(3)], 1)
+    for region, s, answer in zip(regions, scores, answers, strict=True):
+        update[region] = s.softmax(1) * (s - s.amin(0)) / (s.amax(0) - s.amin(0) + 1e-8) @ answer
+    hidden = model.norm(hidden + update[:500])
+    same(model(bag).logits, model.classifier(model.attend(hidden)[:, 0].softmax(0) @ hidden))
+
+
+def test_frmil():
+    model, bag = built("frmil", 11)
+    critical = bag[model.suspect(bag).argmax(0)]
+    tokens = torch.cat([model.token, grid_conv(model.position, square((bag - critical).relu()))])
+    query = model.query(critical)
+    pooled = query + attend(query, model.key(tokens), model.value(tokens), math.sqrt(WIDTH))[0]
+    same(model(bag).logits, model.classifier(pooled + model.feed(pooled).relu())[0])
+
+
+def test_dgr():
+    model, bag = built("dgr-mil", 11)
+    first, second = model.embed
+    tiles, vectors = (second(first(rows).relu()).relu() for rows in (bag, model.global_vectors))
+    tiles = model.tile_norm(nystrom(model.tile_layer, tiles)[0])
+    queries = model.global_norm(nystrom(model.global_layer, torch.cat([model.token, vectors]))[0])
+    pooled, weights = attend(model.query(queries), model.key(tiles), model.value(tiles), 8)
+    chances = model.classifier(model.neck(model.out(pooled)[0])).sigmoid()
+    same(model(bag).logits.softmax(0), chances / chances.sum())
+    same(model(bag).scores[:, 0], weights[:, 0].mean(0))
+
+
+def test_acmil_with_heads():
+    model, bag = built("acmil-mha", 11)
+    hidden = model.embed(bag)
+    branches = (
+        attend(q.query(q.token[None]), q.key(hidden), hidden, 1)[1] for q in model.questions
+    )
+    pooled = joined(sum(branches) / 5 @ heads(model.readout.value(hidden)))
+    same(model(bag).logits, model.classifier(model.readout.out(pooled))[0])
+
+
+def test_dsmil():
+    model, bag = built("dsmil", 11)
+    queries, critical = model.query(bag), model.tile_classifier(bag).argmax(0)
+    vectors = [(queries @ queries[tile] / math.sqrt(128)).softmax(0) @ bag for tile in critical]
+    chances = model.classifier(torch.cat(vectors)).sigmoid()
+    same(model(bag).logits.softmax(0), chances / chances.sum())
+
+
+@pytest.mark.parametrize(("host", "part"), [("transmil", "real"), ("abmil", "imaginary")])
+def test_mfc(host, part):
+    model, bag = built("mfc-mil", 40, host=host, hilbert=part)
+
+    def frequency(layer, rows):
+        analytic = scipy.signal.hilbert(layer.before(rows).numpy())
+        return rows + layer.after(torch.tensor((np.real if part == "real" else np.imag)(analytic)))
+
+    def multiscale(layer, rows):
+        fine = grid_conv(layer.position, square(layer.norm(rows)))[: len(rows)]
+        total = f.max_pool1d(fine.T, 16)
+        for linear, dilation, padding in zip(layer.filters, (1, 3, 5), (0, 15, 30), strict=True):
+            kernel = linear.weight.view(512, 512, 16)
+            total = total + f.conv1d(fine.T, kernel, linear.bias, 16, padding, dilation)
+        return fine, layer.out(total.T)
+
+    def intervention(vector, memory, rows):
+        layer, written = model.intervene, memory.slots + memory.write(rows).softmax(1).T @ rows
+        query, keys = (
+            layer.query(layer.norm(vector)),
+            layer.key(memory.read(rows).softmax(1) @ written),
+        )
+        value = layer.value((keys @ query / math.sqrt(512)).softmax(0) @ keys)
+        return layer.norm(vector) + layer.out(torch.cat([query, value]))
+
+    own = model.host
+    if host == "transmil":
+        tokens, _ = own.body(bag)
+        vector, fine = tokens[0], frequency(own.frequency, tokens[1:])
+        coarse = multiscale(own.multiscale, fine)[1]
+    else:
+        hidden = own.embed(bag)
+        vector = own.attend(hidden)[:, 0].softmax(0) @ hidden
+        fine, coarse = map(frequency, (own.fine, own.coarse), multiscale(own.multiscale, hidden))
+    corrections = map(
+        intervention, [vector] * 2, (model.fine_memory, model.coarse_memory), (fine, coarse)
+    )
+    same(model(bag).logits, model.classifier(model.norm(vector + sum(corrections))))
