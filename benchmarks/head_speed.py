@@ -1,4 +1,4 @@
-"""Time and memory of each model's head as the bag grows, beside one 64-wide projection of it."""
+"""Time and memory of a model's head as the bag grows, beside one 64-wide projection of it."""
 
 import argparse
 import statistics
@@ -8,7 +8,6 @@ from functools import partial
 import torch
 
 import pgcidl
-from pgcidl.models.registry import MODELS
 
 
 def median_seconds(job) -> float:
@@ -29,6 +28,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tiles", type=int, nargs="+", default=[20_000, 200_000])
     parser.add_argument("--width", type=int, default=768)
+    parser.add_argument("--models", nargs="+", default=["pgcidl", "pgcidl-paper", "abmil"])
     args = parser.parse_args()
     torch.manual_seed(0)
     torch.set_num_threads(2)
@@ -38,7 +38,7 @@ def main() -> None:
         cells = torch.stack(torch.unravel_index(torch.arange(tiles), (tiles, 400)), 1)
         reference = median_seconds(partial(torch.matmul, bag, torch.randn(args.width, 64)))
         print(f"{tiles} × {args.width}; one projection takes {reference:.4f} s")
-        for name in MODELS:
+        for name in args.models:
             job = partial(pgcidl.create_model(name, args.width, 2).eval(), bag, cells)
             seconds, memory = median_seconds(job), peak_megabytes(job)
             print(f"  {name:<14} {seconds:.4f} s, {seconds / reference:.1f}×, {memory:.0f} MB")

@@ -34,6 +34,12 @@ def _blank_charts(request, monkeypatch):
             monkeypatch.setattr(f"pgcidl.reporting.report.{chart}_chart", lambda *_: b"<svg/>")
 
 
+@pytest.fixture
+def no_comparison_figures(monkeypatch):
+    for kind in ("score", "map", "vector"):
+        monkeypatch.setattr(f"pgcidl.reporting.comparison.report._{kind}_figures", lambda *_: ())
+
+
 @pytest.fixture(scope="session")
 def cohort(tmp_path_factory):
     """Twenty drawn slides of ten patients; the last four are the test split. Read-only."""

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import shlex
 from pathlib import Path
 
 import numpy as np
@@ -13,18 +14,30 @@ from torch import nn
 
 from pgcidl._console import Warnings
 from pgcidl._units import Tiling
+from pgcidl.cli.app import main
 from pgcidl.encoders.spec import EncoderSpec
 from pgcidl.workflows._gathering import Given, table_of
 
 GLASS, STROMA, LESION = (244, 244, 244), (230, 160, 200), (110, 50, 140)
 SIDE = 32
-SHARED = Path(__file__).resolve().parents[2] / "shared" / "data"
+ROOT = Path(__file__).resolve().parents[1]
+SHARED = ROOT.parent / "shared" / "data"
 
 
 def shared_file(name):
     if not (SHARED / name).exists():
         pytest.skip(f"the real file {name} is not in ../shared/data")
     return SHARED / name
+
+
+def run_documented(page, word, *flags):
+    """Run each of the page's commands that has `word` in it, with these flags added."""
+    lines = (ROOT / "docs" / page).read_text().splitlines()
+    commands = [line for line in lines if line.startswith("pgcidl ") and word in line]
+    assert commands
+    for command in commands:
+        with pytest.raises(SystemExit, match=r"^0$"):
+            main([*shlex.split(command, comments=True)[1:], "--workers=1", *flags])
 
 
 def _tiny_network(tile_px):

@@ -1,11 +1,12 @@
 import shutil
 
+import numpy as np
 import pytest
-from huggingface_hub import errors
+import torch
+from huggingface_hub import errors, hf_hub_download
 
 import pgcidl
 from pgcidl import PgcidlError
-from pgcidl.encoders import swin
 from pgcidl.encoders.encoder import load_pretrained
 from pgcidl.encoders.hub import weights_file
 from pgcidl.workflows._encoder_choice import choose_encoder
@@ -27,20 +28,14 @@ def test_missing_weights_fail_with_their_cause_before_tiling(
         pgcidl.train(cohort.slides, cohort.labels, tmp_path)
 
 
-@pytest.mark.parametrize(
-    ("name", "repository", "config"),
-    [
-        ("swin-tiny-mid", swin.REPOSITORY, '{"model_type": "swin"}'),
-        (
-            "timm:resnet18.a1_in1k",
-            "timm/resnet18.a1_in1k",
-            '{"architecture": "resnet18", "pretrained_cfg": {"tag": "a1_in1k"}}',
-        ),
-    ],
-)
-def test_a_downloaded_folder_needs_no_network(tmp_path, monkeypatch, name, repository, config):
-    shutil.copy(weights_file(repository, None), tmp_path / "model.safetensors")
-    (tmp_path / "config.json").write_text(config)
-    wanted = load_pretrained(choose_encoder(name), 64).identity()
+@pytest.mark.parametrize("name", ["swin-tiny-mid", "resnet18"])
+def test_a_downloaded_folder_needs_no_network(tmp_path, monkeypatch, name):
+    spec = choose_encoder(name)
+    shutil.copy(weights_file(spec.repository, None), tmp_path / "model.safetensors")
+    shutil.copy(hf_hub_download(spec.repository, "config.json"), tmp_path / "config.json")
+    tiles = [np.random.default_rng(0).integers(0, 256, (1, 64, 64, 3), np.uint8)]
+    wanted = load_pretrained(spec, 64)
     monkeypatch.setattr("huggingface_hub.hf_hub_download", None)
-    assert load_pretrained(choose_encoder(tmp_path), 64).identity() == wanted
+    assert load_pretrained(choose_encoder(f"{name}={tmp_path}"), 64).identity() == wanted.identity()
+    unnamed = load_pretrained(choose_encoder(tmp_path), 64)
+    assert torch.equal(unnamed.encode(tiles), wanted.encode(tiles))

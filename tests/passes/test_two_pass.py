@@ -30,6 +30,7 @@ def random_tiles(count, side):
 
 
 def loss_of(head, features):
+    torch.manual_seed(0)  # for the head's dropout
     return head.loss([Bag(features)], torch.tensor([1], device=features.device), Moment(0, 1, 0))
 
 
@@ -56,6 +57,7 @@ def error_of(found, wanted):
 def test_two_passes_in_chunks_equal_plain_backpropagation(name, model, device):
     encoder, (tiles, coords) = untrained(name, 64, device), random_tiles(7, 64)
     head = create_model(model, encoder.width, 2).to(device, torch.float64)
+    head.train(model != "dgr-mil")  # in training, each step moves its centres
     statistics = [buffer.clone() for buffer in encoder.buffers()]
     loss_of(head, vectors(encoder, tiles, coords, RANDOM)).backward()
     wanted = taken_gradients(encoder), taken_gradients(head)

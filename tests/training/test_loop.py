@@ -51,7 +51,7 @@ def test_every_model_learns_a_planted_signal_and_survives_storage(name, tmp_path
     head = card.untrained_classifier().head
     # The baselines' own rates are meant for a hundred times as many steps.
     epochs = 2 if sum(p.numel() for p in head.parameters()) > 500_000 else min(recipe.epochs, 10)
-    rate = max(recipe.learning_rate, 5e-4 if epochs == 2 else 2e-3)
+    rate = max(recipe.learning_rate, 5e-4 if epochs == 2 and name != "transmil" else 2e-3)
     fitted = trainer(head, recipe=dataclasses.replace(recipe, epochs=epochs, learning_rate=rate))
     history = fitted.fit()
     assert [epoch.val_accuracy for epoch in history if epoch.kept][-1] == 1

@@ -1,3 +1,4 @@
+import dataclasses
 import logging
 import re
 
@@ -13,6 +14,7 @@ from pgcidl.passes.worker import Worker
 from pgcidl.training import steps
 
 PRETRAINED = tiny_spec().pretrained(32, None).state_dict()
+THOROUGHLY_TESTED = "pgcidl-v1", "pgcidl-paper", "abmil", "mean"
 
 
 def encoder_of(out):
@@ -35,8 +37,19 @@ def noted(monkeypatch):
     return note
 
 
-@pytest.mark.parametrize("model", MODELS)
-def test_every_model_trains_its_encoder_and_predicts_with_it(train, cohort, tmp_path, model):
+@pytest.mark.parametrize("model", [name for name in MODELS if name not in THOROUGHLY_TESTED])
+def test_every_models_steps_reach_the_encoder(train, cohort, tmp_path, monkeypatch, model):
+    """As few slides as there can be, and none to predict, because some of these heads are large."""
+    recipe = dataclasses.replace(MODELS[model].recipe(), epochs=1)
+    monkeypatch.setattr(MODELS[model], "recipe", classmethod(lambda _: recipe))
+    slides = sorted(cohort.slides.iterdir())[:2]
+    monkeypatch.setattr("pgcidl.workflows._tuning.announce_time", lambda *arguments: None)
+    out = train(tmp_path, slides, end_to_end=True, model=model, epochs=1).out
+    assert not torch.equal(encoder_of(out)["0.weight"], PRETRAINED["0.weight"])
+
+
+@pytest.mark.parametrize("model", THOROUGHLY_TESTED)
+def test_a_model_trains_its_encoder_and_predicts_with_it(train, cohort, tmp_path, model):
     out = train(tmp_path / "run", end_to_end=True, model=model, encoder_lr=1e-3).out
     after = encoder_of(out)
     changed = {name for name in PRETRAINED if not torch.equal(PRETRAINED[name], after[name])}

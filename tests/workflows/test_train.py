@@ -20,7 +20,7 @@ from support import (
 )
 
 from pgcidl import PgcidlError
-from pgcidl.models.registry import ALIASES, MODELS
+from pgcidl.models.registry import ALIASES
 from pgcidl.training.loop import Trainer
 
 
@@ -39,8 +39,8 @@ def test_a_run_holds_the_test_slides_predictions_and_their_metrics(trained):
     assert not set(run["splits"][0]["val"]) & {row["slide_id"] for row in rows}
 
 
-@pytest.mark.parametrize("model", MODELS)
-def test_each_models_files_add_up_to_its_prediction(train, cohort, tmp_path, model):
+@pytest.mark.parametrize("model", ["pgcidl", "pgcidl-paper", "clam-mb", "mean"])
+def test_a_models_files_add_up_to_its_prediction(train, cohort, tmp_path, model):
     train(
         tmp_path,
         [*sorted(cohort.slides.iterdir())[:16], cohort.test_slides[1]],

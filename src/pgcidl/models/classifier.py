@@ -36,7 +36,7 @@ class Classifier(nn.Module):
         self.std.copy_(std.clamp(min=float(std.mean()) * _MIN_SHARE_OF_MEAN_STD or 1.0))
 
     def standardised(self, bag: Bag) -> Bag:
-        return Bag((bag.features - self.mean) / self.std, bag.cells)
+        return Bag((bag.features - self.mean).div_(self.std), bag.cells)
 
     def forward(self, bag: Bag) -> SlideOutput:
         bag = self.standardised(bag)

@@ -41,7 +41,7 @@ def checked_loss(
 ) -> Tensor:
     """One step's loss, or an error that names the slide."""
     slides = list(zip(slide_ids, bags, strict=True))
-    if broken := [name for name, bag in slides if not bag.features.isfinite().all()]:
+    if broken := [name for name, bag in slides if not bag.features.detach().sum().isfinite()]:
         raise NotFiniteError("loss", broken)
     wanted = torch.tensor([labels[name] for name in slide_ids], device=classifier.mean.device)
     loss = classifier.head.loss([classifier.standardised(bag) for bag in bags], wanted, moment)

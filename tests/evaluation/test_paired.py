@@ -1,0 +1,58 @@
+import itertools
+
+import numpy as np
+import pytest
+from scipy import stats
+from sklearn.metrics import roc_auc_score
+
+from pgcidl.evaluation import embedding
+from pgcidl.evaluation.metrics import accuracy, macro_auc
+from pgcidl.evaluation.paired import holm, paired_difference
+
+
+def two_columns(chances):
+    return np.c_[1 - chances, chances]
+
+
+def test_for_accuracy_the_p_value_is_mcnemars():
+    truth = np.ones(40, int)
+    first, second = (two_columns(1.0 * right) for right in (np.arange(40) < 28, np.arange(40) > 3))
+    found = paired_difference(accuracy, truth, first, second, np.arange(40))
+    assert found.value == pytest.approx(8 / 40)
+    assert found.p == pytest.approx(stats.binomtest(4, 16).pvalue, abs=0.006)
+    assert found.ci[0] < found.value < found.ci[1]
+
+
+def test_for_the_auc_it_is_that_of_all_swaps_of_whole_patients():
+    rng, patients = np.random.default_rng(1), np.arange(7).repeat(2)
+    truth = patients % 2
+    first, second = rng.random(14), (rng.random(14) + 0.6 * truth) / 2
+    ranks = np.array([stats.rankdata(first), stats.rankdata(second)])
+    gaps = [
+        np.diff([roc_auc_score(truth, ranks[side, range(14)]) for side in (swap, 1 - swap)])[0]
+        for swap in np.array(list(itertools.product((0, 1), repeat=7)))[:, patients]
+    ]
+    found = paired_difference(macro_auc, truth, two_columns(first), two_columns(second), patients)
+    assert found.value == pytest.approx(gaps[0])
+    assert found.p == pytest.approx(np.mean(np.abs(gaps) >= abs(gaps[0]) - 1e-9), abs=0.01)
+
+
+def test_holms_correction():
+    assert holm([0.04, 0.01, 0.03, 0.6]) == pytest.approx([0.09, 0.04, 0.09, 0.6])
+
+
+def test_eta_squared_of_two_classes_is_the_squared_correlation():
+    truth = np.arange(30) % 2
+    values = np.random.default_rng(0).normal(truth)
+    found, wanted = embedding.one_way_anova(values, truth), stats.pearsonr(values, truth)
+    assert (found.eta_squared, found.p) == pytest.approx((wanted.statistic**2, wanted.pvalue))
+    assert embedding.one_way_anova(1.0 * truth, truth) is None
+
+
+def test_umap_keeps_two_clusters_apart(monkeypatch):
+    monkeypatch.setenv("NUMBA_DISABLE_JIT", "1")  # compiling takes a minute
+    truth = np.arange(8) % 2
+    vectors = np.random.default_rng(0).normal(20 * truth[:, None], size=(8, 5))
+    monkeypatch.setattr(embedding, "_NEIGHBOURS", 3)
+    assert embedding.method() == "UMAP"
+    assert embedding.one_way_anova(embedding.embedded(vectors, 1)[:, 0], truth).eta_squared > 0.8
