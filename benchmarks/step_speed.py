@@ -44,7 +44,7 @@ def jobs_for(encoder, tiles, runtime, folder, precision):
             copy.deepcopy(classifier),
             copy.deepcopy(encoder),
             dataclasses.replace(tuning, second_pass=second_pass),
-            dict.fromkeys(labels, tiles),
+            {name: [tiles] for name in labels},
             *(labels, {}, runtime.worker, Checkpoint(folder), 0),
         )
         tuner._state.position.pool = Pool(*([(n, row) for row in range(32)] for n in (0, 1)))

@@ -1,11 +1,12 @@
 """Micrometres on the glass, pixels of the scan, and pixels as the encoder sees them."""
 
 from dataclasses import dataclass
-from typing import NewType
+from typing import Literal, NewType
 
 Microns = NewType("Microns", float)
 SlidePx = NewType("SlidePx", int)
 TilePx = NewType("TilePx", int)
+StainMethod = Literal["macenko", "reinhard"]
 
 # From beyond a 100× oil objective to below a 1× one. A stated scale outside is not a scanner's.
 MIN_MPP, MAX_MPP = 0.05, 16.0
@@ -22,11 +23,14 @@ class Tiling:
     tile_um: Microns | None
     tile_px: TilePx
     keep_ink: bool = False
+    stain: StainMethod | None = None
 
     def __str__(self) -> str:
+        stain = f", normalised by {self.stain.title()}'s method" if self.stain else ""
         if self.tile_um is None:
-            return f"unstated size at {self.tile_px} px" if self.tile_px else "another tool"
-        return f"{self.tile_um:g} µm at {self.tile_px} px ({self.tile_um / self.tile_px:.3g} µm/px)"
+            return f"unstated size at {self.tile_px} px{stain}" if self.tile_px else "another tool"
+        mpp = self.tile_um / self.tile_px
+        return f"{self.tile_um:g} µm at {self.tile_px} px ({mpp:.3g} µm/px){stain}"
 
 
 OTHER_TOOLS_TILING = Tiling(None, TilePx(0))

@@ -6,7 +6,7 @@ from scipy import stats
 from sklearn import metrics as sk
 
 from pgcidl.evaluation.intervals import estimate
-from pgcidl.evaluation.metrics import METRICS
+from pgcidl.evaluation.metrics import CLASS_METRICS, GRADE_METRICS, METRICS, class_auc
 
 
 def predictions(seed, slides, classes):
@@ -32,10 +32,17 @@ def test_metrics_of_a_resample_equal_scikit_learns_on_the_repeated_slides(seed, 
         "auc_micro": sk.roc_auc_score(np.eye(classes)[y], p, average="micro"),
         "accuracy": sk.accuracy_score(y, p.argmax(1)),
         "weighted_f1": sk.f1_score(y, p.argmax(1), average="weighted"),
+        "balanced_accuracy": sk.balanced_accuracy_score(y, p.argmax(1)),
+        "average_precision": sk.average_precision_score(np.eye(classes)[y], p),
+        "quadratic_kappa": sk.cohen_kappa_score(y, p.argmax(1), weights="quadratic"),
+        "mean_absolute_error": sk.mean_absolute_error(y, p.argmax(1)),
+        "sensitivity": sk.recall_score(y == 1, p.argmax(1) == 1),
+        "specificity": sk.recall_score(y != 1, p.argmax(1) != 1),
         "brier": sk.brier_score_loss(y, p),
         "calibration_error": binned_gap(p.max(1), p.argmax(1) == y),
     }
-    found = {n: f(counts[None].astype(float), truth, probabilities)[0] for n, f in METRICS.items()}
+    metrics = {name: of(1) for name, of in CLASS_METRICS.items()} | METRICS | GRADE_METRICS
+    found = {n: f(counts[None].astype(float), truth, probabilities)[0] for n, f in metrics.items()}
     assert found == pytest.approx(wanted)
 
 
@@ -44,6 +51,19 @@ def test_the_interval_of_accuracy_is_the_binomial_one():
     accuracy = estimate(METRICS, truth, probabilities, np.arange(300))["accuracy"]
     wanted = np.array(stats.binom.interval(0.95, 300, accuracy["value"])) / 300
     assert accuracy["ci"] == pytest.approx(wanted, abs=0.007)
+
+
+def test_the_interval_of_an_auc_is_scipys_bca_one_a_little_widened():
+    truth = np.arange(60) % 2
+    scores = np.random.default_rng(0).normal(1.8 * truth)
+    found = estimate({"auc": class_auc(1)}, truth, np.c_[-scores, scores], np.arange(60))["auc"]
+    sides = scores[truth == 1], scores[truth == 0]
+
+    def auc(ones, zeros, axis):
+        return (ones[..., None] > zeros[..., None, :]).mean((-1, -2))
+
+    wanted = stats.bootstrap(sides, auc, confidence_level=0.956, n_resamples=5000, rng=0)
+    assert found["ci"] == pytest.approx(wanted.confidence_interval, abs=0.012)
 
 
 def test_copies_of_a_patients_slide_do_not_narrow_the_interval():

@@ -1,8 +1,10 @@
 import pytest
 from support import rows_of
 
-from pgcidl.evaluation.predictions import Prediction, read_predictions, write_predictions
+from pgcidl.evaluation.prediction_tables import read_predictions, write_predictions
+from pgcidl.evaluation.predictions import Prediction
 from pgcidl.evaluation.summary import summarise
+from pgcidl.evaluation.units import Scoring
 
 CLASSES = ["no", "yes"]
 ROWS = [
@@ -16,7 +18,7 @@ ROWS = [
 
 
 def test_a_small_case_worked_by_hand():
-    summary = summarise(ROWS, CLASSES)
+    summary = summarise(ROWS, Scoring(CLASSES))
     assert (summary["n"], summary["n_patients"], summary["n_failed"]) == (3, 2, 1)
     assert summary["auc"]["value"] == 0.5
     assert summary["accuracy"]["value"] == pytest.approx(2 / 3)
@@ -28,12 +30,12 @@ def test_a_small_case_worked_by_hand():
 
 
 def test_without_labels_every_metric_is_null():
-    summary = summarise(ROWS[-1:], CLASSES)
+    summary = summarise(ROWS[-1:], Scoring(CLASSES))
     assert (summary["n"], summary["accuracy"]) == (0, {"value": None, "ci": None})
 
 
 def test_predictions_read_back_as_written_and_patients_get_the_mean(tmp_path):
-    write_predictions(tmp_path, ROWS, CLASSES)
+    write_predictions(tmp_path, ROWS, Scoring(CLASSES))
     assert read_predictions(tmp_path, CLASSES) == ROWS
     first, second, _ = rows_of(tmp_path / "patients.csv")
     assert (first["label"], first["prediction"]) == ("", "no")

@@ -35,16 +35,6 @@ def test_a_table_for_other_slides_loses_nothing(trained, cohort, tmp_path):
     assert contents_of(out) == contents_of(trained)
 
 
-def test_scoring_training_slides_is_called_out(trained, cohort, tmp_path):
-    pgcidl.predict(trained, cohort.slides, tmp_path / "a", maps="none")
-    later = pgcidl.evaluate(tmp_path / "a", cohort.labels)
-    at_once = pgcidl.predict(
-        trained, cohort.slides, tmp_path / "b", labels=cohort.labels, maps="none"
-    )
-    for result in (later, at_once):
-        assert "marks 16 scored slides as train or val" in result.report.read_text()
-
-
 def outline(folder, slide_id, left=64, name="Tumor"):
     """The drawn lesion, when `left` is 64."""
     ring = [[left, 64], [left + 128, 64], [left + 128, 160], [left, 160]]

@@ -16,7 +16,13 @@ import pgcidl
 from pgcidl._errors import LeaderError, PgcidlError
 from pgcidl._launch import place
 from pgcidl.cli import options
-from pgcidl.cli.output import StderrHandler, print_comparison, print_inspection, print_result
+from pgcidl.cli.output import (
+    StderrHandler,
+    print_comparison,
+    print_inspection,
+    print_plan,
+    print_result,
+)
 from pgcidl.cli.settings import merged_settings
 from pgcidl.workflows._result import Result
 
@@ -97,6 +103,7 @@ def extract(
     tile_um: options.TileUm = None,
     tile_px: options.TilePx = None,
     keep_ink: options.KeepInk = None,
+    stain: options.Stain = None,
     slide_mpp: options.SlideMpp = None,
     masks: options.Masks = None,
     slide_column: options.SlideColumn = None,
@@ -119,12 +126,17 @@ def train(
     out: options.Out,
     labels: options.TrainingLabels = None,
     maps: options.Maps = None,
+    dry_run: options.DryRun = None,
     model: options.Model = None,
     model_options: options.ModelOptions = None,
     end_to_end: options.EndToEnd = None,
     classes: options.Classes = None,
     normal_class: options.NormalClass = None,
+    ordinal: options.Ordinal = None,
+    level: options.Level = None,
+    class_weighting: options.ClassWeighting = None,
     folds: options.Folds = None,
+    split_by: options.SplitBy = None,
     epochs: options.Epochs = None,
     seed: options.Seed = None,
     recipe: options.Recipe = None,
@@ -141,6 +153,7 @@ def train(
     tile_um: options.TileUm = None,
     tile_px: options.TilePx = None,
     keep_ink: options.KeepInk = None,
+    stain: options.Stain = None,
     slide_mpp: options.SlideMpp = None,
     masks: options.Masks = None,
     slide_column: options.SlideColumn = None,
@@ -155,7 +168,8 @@ def train(
 ) -> None:
     """Train on labelled slides; write the model, held-out metrics, maps and a report."""
     settings = merged_settings(locals())
-    _conclude(pgcidl.train(labels=settings.pop("labels", None), **settings))
+    result = pgcidl.train(labels=settings.pop("labels", None), **settings)
+    _conclude(result, print_plan if result.plan else print_result)
 
 
 @app.command()
@@ -165,6 +179,8 @@ def predict(
     out: options.Out,
     labels: options.OptionalLabels = None,
     maps: options.Maps = None,
+    level: options.RunsLevel = None,
+    include_seen: options.IncludeSeen = None,
     error_rate: options.ErrorRate = None,
     sensitivity: options.Sensitivity = None,
     encoder: options.EncoderFolder = None,
@@ -188,6 +204,8 @@ def predict(
 def evaluate(
     folder: options.Folder,
     labels: options.Labels,
+    level: options.RunsLevel = None,
+    include_seen: options.IncludeSeen = None,
     annotations: options.Annotations = None,
     tumour_classes: options.TumourClasses = None,
     slide_column: options.SlideColumn = None,
@@ -212,7 +230,11 @@ def compare(
     end_to_end: options.EndToEnd = None,
     classes: options.Classes = None,
     normal_class: options.NormalClass = None,
+    ordinal: options.Ordinal = None,
+    level: options.Level = None,
+    class_weighting: options.ClassWeighting = None,
     folds: options.Folds = None,
+    split_by: options.SplitBy = None,
     epochs: options.Epochs = None,
     seed: options.Seed = None,
     recipe: options.Recipe = None,
@@ -227,6 +249,7 @@ def compare(
     tile_um: options.TileUm = None,
     tile_px: options.TilePx = None,
     keep_ink: options.KeepInk = None,
+    stain: options.Stain = None,
     slide_mpp: options.SlideMpp = None,
     masks: options.Masks = None,
     slide_column: options.SlideColumn = None,

@@ -79,6 +79,9 @@ Masks = Annotated[
 KeepInk = Annotated[
     bool | None, _option("", "Do not look for pen: for blue or green stains.", _TILES, "--keep-ink")
 ]
+Stain = Annotated[
+    str | None, _option("METHOD", "Normalise colours: macenko or reinhard. Default: no.", _TILES)
+]
 
 Model = Annotated[
     str | None,
@@ -110,6 +113,26 @@ Classes = Annotated[
 NormalClass = Annotated[
     str | None,
     _option("LABEL", "The label for no lesion. Default: normal, negative or benign.", _TRAINING),
+]
+Ordinal = Annotated[
+    bool | None, _option("", "The classes are grades, in their order.", _TRAINING, "--ordinal")
+]
+Level = Annotated[
+    str | None, _option("WHAT", "What a label belongs to: slide (default) or patient.", _TRAINING)
+]
+RunsLevel = Annotated[str | None, _option("WHAT", "slide or patient. Default: the run's.")]
+IncludeSeen = Annotated[
+    bool | None,
+    _option("", "Also score slides and patients that trained the model.", None, "--include-seen"),
+]
+ClassWeighting = Annotated[
+    bool | None, _option("", "Give rare classes equal weight.", _TRAINING, "--class-weighting")
+]
+SplitBy = Annotated[
+    str | None, _option("WHAT", "patient (default), site or leave-one-site-out.", _TRAINING)
+]
+DryRun = Annotated[
+    bool | None, _option("", "Print the splits and the cost, and stop.", None, "--dry-run")
 ]
 Folds = Annotated[
     int | None,

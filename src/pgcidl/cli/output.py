@@ -5,14 +5,19 @@ import sys
 from typing import Any
 
 from rich.cells import cell_len, set_cell_size
+from rich.filesize import decimal
 
-from pgcidl._console import interval_text
+from pgcidl._console import duration, interval_text
+from pgcidl._names import some_of
 from pgcidl.workflows._result import Result
 
 _METRICS = {
     "auc": "AUC",
     "accuracy": "Accuracy",
     "weighted_f1": "Weighted F1",
+    "balanced_accuracy": "Balanced accuracy",
+    "quadratic_kappa": "Quadratic kappa",
+    "mean_absolute_error": "Error in grades",
     "dice": "Dice",
     "dice_all_tissue": "Dice of all tissue",
     "tile_auc": "Tile AUC",
@@ -30,7 +35,7 @@ class StderrHandler(logging.Handler):
 
 def print_result(result: Result) -> None:
     if result.metrics and result.metrics["n"]:
-        print(f"{result.metrics['n']} slides scored, with 95% intervals:")
+        print(f"{result.metrics['n']} {result.metrics['level']}s scored, with 95% intervals:")
         for key, name in _METRICS.items():
             if key not in result.metrics:
                 continue
@@ -46,6 +51,20 @@ def print_comparison(result: Result) -> None:
     scores = readable_tables((result.metrics or {})["models"])[0]
     _print_columns([[row[0], *row[3:]] for row in (scores.header, *scores.cells)])
     _print_path_and_failures(result, "Models and slides that failed")
+
+
+def print_plan(result: Result) -> None:
+    plan, rows = result.plan or {}, [["fold", "part", "slides", "patients", "classes", "sites"]]
+    for fold in plan["splits"]:
+        for name, part in ((name, fold[name]) for name in ("train", "val", "test")):
+            counts = str(len(part["slides"])), str(part["patients"])
+            rows.append([fold["name"], name, *counts, part["classes"], some_of(part["sites"], 4)])
+    _print_columns(rows)
+    print(f"\n{plan['slides']:,} slides with {plan['tiles']:,} tiles. Rough estimates:")
+    print(f"  Time    {duration(plan['seconds'])}, or less if training stops early")
+    print(f"  Memory  {decimal(plan['memory_bytes'])}")
+    cache, run = decimal(plan["cache_bytes"]), decimal(plan["run_bytes"])
+    print(f"  Disk    {cache} more in the cache, and {run} in {result.out}")
 
 
 def _print_path_and_failures(result: Result, heading: str) -> None:

@@ -1,5 +1,6 @@
 """Which labels are classes, in what order, and which one means no lesion."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 
@@ -33,6 +34,31 @@ def choose_classes(
     if not wanted:
         _check_for_accidents(classes, warnings)
     return classes
+
+
+def in_order_of_grade(classes: list[str], warnings: Warnings) -> list[str]:
+    """For classes that were merely sorted: by their numbers, so that 10 comes after 9."""
+    if numbers := _numbers_in(classes):
+        return [name for _, name in sorted(zip(numbers, classes, strict=True))]
+    warnings.add(
+        f"The grades are taken in the alphabet's order: {' < '.join(classes)}. If that is wrong, "
+        "give their order with --classes."
+    )
+    return classes
+
+
+def grade_values(classes: list[str]) -> list[float]:
+    """The numbers in the labels if those rise, and otherwise 0, 1, 2 and so on."""
+    numbers = _numbers_in(classes)
+    return numbers if numbers and numbers == sorted(numbers) else [*map(float, range(len(classes)))]
+
+
+def _numbers_in(classes: list[str]) -> list[float]:
+    """Empty unless the labels differ only by a number."""
+    parts = [re.split(r"((?:^-)?[0-9]+(?:[.,][0-9]+)?)", spelling_key(name)) for name in classes]
+    if {len(part) for part in parts} != {3} or len({(p[0], p[2]) for p in parts}) > 1:
+        return []
+    return [float(part[1].replace(",", ".")) for part in parts]
 
 
 def choose_normal_class(classes: list[str], wanted: str | None) -> str | None:

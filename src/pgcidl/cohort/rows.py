@@ -3,11 +3,13 @@
 import re
 import unicodedata
 from dataclasses import dataclass, field
+from typing import Literal
 
 from pgcidl._errors import PgcidlError
 from pgcidl._names import spelling_key, without_suffix
 from pgcidl._units import MAX_MPP, MIN_MPP
 
+Level = Literal["slide", "patient"]  # what a label belongs to
 SPLITS = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("val", "valid", "validation"), "val"),
@@ -30,6 +32,15 @@ class Row:
     split: str = ""
     fold: str = ""
     line: int = field(default=0, compare=False)
+
+    @property
+    def patient(self) -> str:
+        return patient_key(self.patient_id, self.slide_id)
+
+
+def patient_key(patient_id: str, slide_id: str) -> str:
+    """A slide without a patient counts as its own."""
+    return f"patient {patient_id}" if patient_id else f"slide {slide_id}"
 
 
 def parse_row(line: int, cells: dict[str, str]) -> Row:

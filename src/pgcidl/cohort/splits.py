@@ -1,8 +1,9 @@
 """Which slides train a model, choose its epoch, and test it. A patient is never divided."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Literal
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from pgcidl._errors import PgcidlError
 from pgcidl._names import some_of
 from pgcidl.cohort.rows import Row
 
+SplitBy = Literal["patient", "site", "leave-one-site-out"]
 _PARTS = 5  # a validation set, and the test set of a single split, is one part in this many
 
 
@@ -28,7 +30,9 @@ class Fold:
     val_is_borrowed: bool = False
 
 
-def make_folds(rows: Sequence[Row], folds: int, seed: int, warnings: Warnings) -> list[Fold]:
+def make_folds(
+    rows: Sequence[Row], folds: int, seed: int, warnings: Warnings, split_by: SplitBy = "patient"
+) -> list[Fold]:
     """The table's own split and folds where it has them; otherwise `folds` stratified ones."""
     check_assignments(rows)
     rows = sorted(rows, key=lambda row: row.slide_id)
@@ -39,7 +43,9 @@ def make_folds(rows: Sequence[Row], folds: int, seed: int, warnings: Warnings) -
             "The table gives no patient_id, so each slide counts as its own patient. If slides "
             "share a patient, the metrics may be too good."
         )
-    if any(row.fold for row in rest):
+    if split_by != "patient":
+        plan = _by_site(rows, folds if split_by == "site" else None, seed)
+    elif any(row.fold for row in rest):
         plan = _by_fold_column(rest, test, seed)
     elif any(row.split for row in rows):
         given = [row for row in rest if row.split == "val"]
@@ -86,6 +92,30 @@ def _by_fold_column(rest: list[Row], test: list[Row], seed: int) -> list[Fold]:
     return [_holding_out(name, rest, part, seed) for name, part in parts.items()]
 
 
+def _by_site(rows: list[Row], folds: int | None, seed: int) -> list[Fold]:
+    """With no number of `folds`, one for each site, under its name."""
+    if any(row.split or row.fold for row in rows):
+        raise PgcidlError("--split-by needs a table without a split or fold column. Remove that.")
+    if unknown := [row.slide_id for row in rows if not row.site]:
+        raise PgcidlError(
+            f"--split-by needs each slide's site, and has none for {some_of(unknown)}. Fill in a "
+            "site column."
+        )
+    if moved := [p[0].patient_id for p in _by_patient(rows) if len({row.site for row in p}) > 1]:
+        raise PgcidlError(
+            f"Folds by site would divide patients with slides from two sites: {some_of(moved)}. "
+            "Give each patient one site."
+        )
+    sites = _grouped(sorted(rows, key=lambda row: row.site), lambda row: row.site)
+    if len(sites) < 2:
+        raise PgcidlError(f"All slides are from {rows[0].site}, so leave out --split-by.")
+    if folds is None:
+        return [_holding_out(part[0].site, rows, part, seed) for part in sites]
+    parts = _partition(sites, min(_PARTS if folds == 1 else folds, len(sites)), seed)
+    tests = [min(parts, key=len)] if folds == 1 else parts
+    return [_holding_out(str(index), rows, part, seed) for index, part in enumerate(tests)]
+
+
 def _cross_validation(rows: list[Row], folds: int, seed: int, warnings: Warnings) -> list[Fold]:
     patients = _by_patient(rows)
     if len(patients) < folds:
@@ -99,7 +129,7 @@ def _cross_validation(rows: list[Row], folds: int, seed: int, warnings: Warnings
             f"Some classes have fewer patients than the {folds} folds, so some folds cannot "
             f"test them: {some_of(rare)}."
         )
-    parts = _partition(rows, folds, seed)
+    parts = _partition(patients, folds, seed)
     return [_holding_out(str(index), rows, part, seed) for index, part in enumerate(parts)]
 
 
@@ -118,20 +148,20 @@ def _fold(name: str, outside_test: list[Row], val: list[Row], test: list[Row]) -
 def _set_aside(rows: list[Row], seed: int) -> list[Row]:
     """About a fifth, with as many of the classes as can be, that takes no class away entirely."""
     labels = {row.label for row in rows}
-    parts = _partition(rows, min(_PARTS, len(_by_patient(rows))), seed)
+    patients = _by_patient(rows)
+    parts = _partition(patients, min(_PARTS, len(patients)), seed)
     harmless = [part for part in parts if {row.label for row in _without(rows, part)} == labels]
     return max(harmless, key=lambda part: len({row.label for row in part}), default=[])
 
 
-def _partition(rows: list[Row], count: int, seed: int) -> list[list[Row]]:
-    """Deal whole patients, largest first, each to the part that has least of their classes.
+def _partition(groups: list[list[Row]], count: int, seed: int) -> list[list[Row]]:
+    """Deal whole groups, largest first, each to the part that has least of its classes.
 
     scikit-learn's StratifiedGroupKFold refuses small cohorts, and may leave a part empty.
     """
-    labels = sorted({row.label for row in rows})
-    totals = Counter(row.label for row in rows)
-    patients = _by_patient(rows)
-    shuffled = [patients[index] for index in np.random.default_rng(seed).permutation(len(patients))]
+    totals = Counter(row.label for group in groups for row in group)
+    labels = sorted(totals)
+    shuffled = [groups[index] for index in np.random.default_rng(seed).permutation(len(groups))]
     parts: list[list[Row]] = [[] for _ in range(count)]
     shares = np.zeros((count, len(labels)))
     for slides in sorted(shuffled, key=len, reverse=True):
@@ -145,10 +175,14 @@ def _partition(rows: list[Row], count: int, seed: int) -> list[list[Row]]:
 
 
 def _by_patient(rows: list[Row]) -> list[list[Row]]:
-    patients = defaultdict(list)
+    return _grouped(rows, lambda row: row.patient)
+
+
+def _grouped(rows: list[Row], key: Callable[[Row], str]) -> list[list[Row]]:
+    groups = defaultdict(list)
     for row in rows:
-        patients[row.patient_id, "" if row.patient_id else row.slide_id].append(row)
-    return list(patients.values())
+        groups[key(row)].append(row)
+    return list(groups.values())
 
 
 def _without(rows: list[Row], removed: list[Row]) -> list[Row]:

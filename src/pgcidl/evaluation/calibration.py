@@ -23,12 +23,17 @@ class LabelledLogits:
 
 @dataclass(frozen=True)
 class Calibration:
-    """`positive` is the class for which `sensitivity` is wanted, if one is."""
+    """`positive` is the class for which `sensitivity` is wanted, if one is.
+
+    A model that met all classes equally often comes with their true `frequencies`. Its logits must
+    then have `shift` added, before any method here is given them.
+    """
 
     slides: Sequence[LabelledLogits]
     error_rate: float
     sensitivity: float | None = None
     positive: int = 1
+    frequencies: Sequence[float] | None = None
 
     @cached_property
     def temperature(self) -> float:
@@ -41,10 +46,15 @@ class Calibration:
         targets = np.full(logits.shape, 1 / (count + 2) / (classes - 1))
         targets[range(count), [slide.label for slide in self.slides]] = (count + 1) / (count + 2)
         # Squared error, because under the log loss a few huge logits would flatten all others.
-        errors = [np.square(softmax(logits / t, axis=1) - targets).sum() for t in _TEMPERATURES]
+        scaled = (logits / t + self._log_prior for t in _TEMPERATURES)
+        errors = [np.square(softmax(values, axis=1) - targets).sum() for values in scaled]
         # One slide near the boundary would otherwise turn the softmax into a step.
         costs = _COST_OF_SHARPENING * np.log(_TEMPERATURES).clip(max=0) ** 2
         return float(_TEMPERATURES[np.argmin(errors + costs)])
+
+    @property
+    def shift(self) -> Values | float:
+        return self.temperature * self._log_prior
 
     def probabilities(self, logits: Values) -> Values:
         return softmax(logits / self.temperature)
@@ -88,16 +98,26 @@ class Calibration:
             )
         return messages
 
+    @property
+    def _log_prior(self) -> Values | float:
+        if self.frequencies is None:
+            return 0.0
+        return np.log(np.multiply(self.frequencies, len(self.frequencies)))
+
+    @cached_property
+    def _shifted(self) -> list[LabelledLogits]:
+        return [LabelledLogits(np.add(s.logits, self.shift).tolist(), s.label) for s in self.slides]
+
     @cached_property
     def _allowed_gap(self) -> float | None:
-        gaps = [max(slide.logits) - slide.logits[slide.label] for slide in self.slides]
+        gaps = [max(slide.logits) - slide.logits[slide.label] for slide in self._shifted]
         return _upper_bound(gaps, self.error_rate)
 
     @cached_property
     def _allowed_deficit(self) -> float | None:
         if self.sensitivity is None:
             return None
-        deficits = [self._deficit(s.logits) for s in self.slides if s.label == self.positive]
+        deficits = [self._deficit(s.logits) for s in self._shifted if s.label == self.positive]
         return _upper_bound(deficits, 1 - self.sensitivity)
 
     def _deficit(self, logits: list[float]) -> float:

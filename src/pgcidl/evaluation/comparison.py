@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from pgcidl.evaluation.metrics import METRICS
+from pgcidl.evaluation.metrics import GRADE_METRICS, METRICS
 from pgcidl.evaluation.paired import Difference, holm, paired_difference
 from pgcidl.evaluation.predictions import OK, Prediction
 from pgcidl.evaluation.summary import as_arrays, patient_numbers, scored
@@ -14,7 +14,10 @@ COMPARISON_FILE = "comparison.json"
 COMPARED = ("accuracy", "weighted_f1", "auc")
 LEVEL = 0.05
 REFERENCE, WITHIN_NOISE = "reference", "within noise"
-_LISTED = ("auc_micro", "dice", "tile_auc", "tumour_on_normal", "faithfulness")
+_LISTED = (
+    *("balanced_accuracy", "average_precision", "auc_micro", *GRADE_METRICS),
+    *("dice", "tile_auc", "tumour_on_normal", "faithfulness"),
+)
 _DIFFERENCE = ("difference", "difference_low", "difference_high", "p", "verdict")
 
 Row = dict[str, Any]
@@ -57,7 +60,7 @@ def _row(contender: Contender) -> Row:
     row: Row = {"model": contender.model}
     row |= {name: contender.metrics.get(name, {}).get("value") for name in COMPARED}
     row |= {"encoder": contender.encoder, "end_to_end": contender.end_to_end}
-    row |= {"n": contender.metrics.get("n")}
+    row |= {name: contender.metrics.get(name) for name in ("level", "n")}
     for name in (*COMPARED, *_LISTED):
         estimate = contender.metrics.get(name, {})
         low, high = estimate.get("ci") or (None, None)

@@ -1,14 +1,15 @@
-"""95% intervals by a percentile bootstrap over patients."""
+"""95% intervals by a bootstrap over patients."""
 
 from collections.abc import Mapping, Sequence
 from typing import TypedDict
 
 import numpy as np
+from scipy.special import ndtr, ndtri, stdtrit
 
 from pgcidl.evaluation.metrics import Indices, Metric, Values
 
 RESAMPLES = 2000
-_AT_ONCE = 100
+_AT_ONCE, _JACKKNIFE_PARTS = 250, 250
 
 
 class Estimate(TypedDict):
@@ -32,15 +33,37 @@ def estimate(
         for name, metric in metrics.items():
             resampled[name].append(metric(counts, truth, probabilities))
 
+    parts = min(total, _JACKKNIFE_PARTS)
+    without_one = (patients % parts != np.arange(parts)[:, None]).astype(np.float64)
     estimates = {}
     for name, metric in metrics.items():
         value = float(metric(np.ones((1, len(truth))), truth, probabilities)[0])
-        if np.isnan(value):
-            estimates[name] = Estimate(value=None, ci=None)
+        if np.isnan(value) or total == 1:
+            estimates[name] = Estimate(value=None if np.isnan(value) else value, ci=None)
         else:
-            ci = np.nanpercentile(np.concatenate(resampled[name]), [2.5, 97.5]).tolist()
-            estimates[name] = Estimate(value=value, ci=ci if total > 1 else None)
+            draws, left_out = (
+                np.concatenate(resampled[name]),
+                metric(without_one, truth, probabilities),
+            )
+            estimates[name] = Estimate(value=value, ci=_interval(value, draws, left_out, total))
     return estimates
+
+
+def _interval(value: float, draws: Values, left_out: Values, patients: int) -> list[float]:
+    """Bias-corrected and accelerated (Efron 1987), and widened like a t interval (Hesterberg 2015).
+
+    Plain percentiles cover an AUC of 0.9 in only 90% of studies of 40 patients.
+    """
+    draws, left_out = draws[~np.isnan(draws)], left_out[~np.isnan(left_out)]
+    if not len(draws):
+        return [value, value]
+    below = (1 - np.sign((draws - value).round(12)).mean()) / 2
+    bias = ndtri(np.clip(below, 1 / RESAMPLES, 1 - 1 / RESAMPLES))
+    influence = (left_out.mean() - left_out).round(12) if len(left_out) else left_out
+    skew = (influence**3).sum() / (6 * (influence @ influence) ** 1.5) if influence.any() else 0
+    ends = bias + stdtrit(patients - 1, [0.025, 0.975]) * np.sqrt(patients / (patients - 1))
+    low, high = np.quantile(draws, ndtr(bias + ends / np.maximum(1 - skew * ends, 1e-3)))
+    return [min(float(low), value), max(float(high), value)]
 
 
 def estimate_ratio(rows: Sequence[tuple[str, float, float]]) -> Estimate:

@@ -18,12 +18,18 @@ BINS = 10
 
 def binary_auc(counts: Values, positive: NDArray[np.bool_], scores: Values) -> Values:
     """The chance that a positive outranks a negative, a tie counting half."""
-    order = np.argsort(scores)
-    starts = np.unique(scores[order], return_index=True)[1]
-    positives = np.add.reduceat((counts * positive)[:, order], starts, axis=1)
-    negatives = np.add.reduceat((counts * ~positive)[:, order], starts, axis=1)
+    positives, negatives = _by_score(counts, positive, scores)
     outranked = negatives.cumsum(1) - negatives / 2
     return _ratio((positives * outranked).sum(1), positives.sum(1) * negatives.sum(1))
+
+
+def _by_score(counts: Values, positive: NDArray[np.bool_], scores: Values) -> list[Values]:
+    """How many positives, and how many negatives, have each distinct score, from the lowest."""
+    order = np.argsort(scores)
+    starts = np.unique(scores[order], return_index=True)[1]
+    sides = (counts[:, order] * side[order] for side in (positive, ~positive))
+    # Summing runs is slow, and needless without ties.
+    return [s if len(starts) == len(order) else np.add.reduceat(s, starts, axis=1) for s in sides]
 
 
 def class_auc(index: int) -> Metric:
@@ -57,6 +63,48 @@ def weighted_f1(counts: Values, truth: Indices, probabilities: Values) -> Values
     return np.nansum(f1 * support, axis=1) / support.sum(1)
 
 
+def class_precision(index: int) -> Metric:
+    """Average precision: the mean, over the class's slides, of the precision at their score."""
+
+    def metric(counts: Values, truth: Indices, probabilities: Values) -> Values:
+        positives, negatives = _by_score(counts, truth == index, -probabilities[:, index])
+        precision = positives.cumsum(1) / (positives + negatives).cumsum(1).clip(1)
+        return _ratio((positives * precision).sum(1), positives.sum(1) * negatives.any(1))
+
+    return metric
+
+
+def average_precision(counts: Values, truth: Indices, probabilities: Values) -> Values:
+    classes = range(probabilities.shape[1])
+    return np.mean([class_precision(c)(counts, truth, probabilities) for c in classes], axis=0)
+
+
+def sensitivity(index: int) -> Metric:
+    return lambda counts, truth, scores: _share(counts, scores.argmax(1) == index, truth == index)
+
+
+def specificity(index: int) -> Metric:
+    return lambda counts, truth, scores: _share(counts, scores.argmax(1) != index, truth != index)
+
+
+def balanced_accuracy(counts: Values, truth: Indices, probabilities: Values) -> Values:
+    """The mean sensitivity of the classes that have slides."""
+    return np.mean([sensitivity(c)(counts, truth, probabilities) for c in np.unique(truth)], axis=0)
+
+
+def quadratic_kappa(counts: Values, truth: Indices, probabilities: Values) -> Values:
+    """1 less the squared error in grades, as a share of that between unrelated answers."""
+    grades, predicted = np.arange(probabilities.shape[1]), probabilities.argmax(1)
+    actual, given = (counts @ (side[:, None] == grades) for side in (truth, predicted))
+    by_chance = (actual @ np.square(grades[:, None] - grades) * given).sum(1) / counts.sum(1)
+    return 1 - _ratio(counts @ np.square(truth - predicted), by_chance)
+
+
+def mean_absolute_error(counts: Values, truth: Indices, probabilities: Values) -> Values:
+    """In steps between neighbouring grades."""
+    return counts @ np.abs(truth - probabilities.argmax(1)) / counts.sum(1)
+
+
 def brier(counts: Values, truth: Indices, probabilities: Values) -> Values:
     """The mean squared error over the classes' probabilities; for two classes, of one of them."""
     classes = probabilities.shape[1]
@@ -75,6 +123,10 @@ def confidence_bins(confidence: Values) -> Indices:
     return np.minimum((confidence * BINS).astype(np.int64), BINS - 1)
 
 
+def _share(counts: Values, hits: NDArray[np.bool_], among: NDArray[np.bool_]) -> Values:
+    return _ratio(counts @ (hits & among), counts @ among)
+
+
 def _ratio(numerator: Values, denominator: Values) -> Values:
     undefined = np.full_like(numerator, np.nan)
     return np.divide(numerator, denominator, out=undefined, where=denominator > 0)
@@ -84,7 +136,19 @@ METRICS: dict[str, Metric] = {
     "auc": macro_auc,
     "accuracy": accuracy,
     "weighted_f1": weighted_f1,
+    "balanced_accuracy": balanced_accuracy,
+    "average_precision": average_precision,
     "auc_micro": micro_auc,
     "brier": brier,
     "calibration_error": calibration_error,
+}
+GRADE_METRICS: dict[str, Metric] = {
+    "quadratic_kappa": quadratic_kappa,
+    "mean_absolute_error": mean_absolute_error,
+}
+CLASS_METRICS: dict[str, Callable[[int], Metric]] = {
+    "auc": class_auc,
+    "average_precision": class_precision,
+    "sensitivity": sensitivity,
+    "specificity": specificity,
 }

@@ -1,16 +1,18 @@
 """The content of `metrics.json`."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 
 from pgcidl._names import some_of
+from pgcidl.cohort.fingerprints import SEEN_PATIENT, SEEN_SLIDE
 from pgcidl.evaluation.intervals import estimate, estimate_ratio
-from pgcidl.evaluation.metrics import METRICS, Indices, Metric, Values, class_auc
+from pgcidl.evaluation.metrics import CLASS_METRICS, GRADE_METRICS, METRICS, Indices, Metric, Values
 from pgcidl.evaluation.predictions import OK, Prediction
+from pgcidl.evaluation.units import Scoring
 from pgcidl.models.faithfulness import REMOVED, RemovalCurves
 
 FORMAT = 1
@@ -18,26 +20,32 @@ METRICS_FILE = "metrics.json"
 _FEW_PATIENTS = 20
 
 
-def summarise(predictions: Sequence[Prediction], classes: list[str]) -> dict[str, Any]:
-    """Metrics of the slides that have both a prediction and a label among `classes`."""
-    rows = scored(predictions, classes)
+def summarise(predictions: Sequence[Prediction], scoring: Scoring) -> dict[str, Any]:
+    """Metrics of the slides or patients that have a prediction, and a label among the classes."""
+    classes, units = scoring.classes, scoring.units(predictions)
+    rows = scored(units, classes)
     truth, probabilities = as_arrays(rows, classes)
     confusion = np.zeros((len(classes), len(classes)), int)
     np.add.at(confusion, (truth, probabilities.argmax(1)), 1)
-    per_class = {name: class_auc(index) for index, name in enumerate(classes)}
     summary = {
-        "level": "slide",
-        **_block(rows, classes),
+        "level": scoring.level,
+        **_block(rows, scoring),
         "classes": classes,
-        "auc_by_class": _estimates(per_class, rows, classes),
+        **{
+            f"{key}_by_class": _estimates({c: of(n) for n, c in enumerate(classes)}, rows, classes)
+            for key, of in CLASS_METRICS.items()
+        },
         "confusion": confusion.tolist(),
         "conformal": _conformal(rows),
         "threshold": _threshold(rows, classes),
-        "folds": _blocks_by("fold", rows, classes),
-        "sites": _blocks_by("site", rows, classes),
+        "folds": _blocks_by("fold", rows, scoring),
+        "sites": _blocks_by("site", rows, scoring),
         "n_failed": sum(row.status != OK for row in predictions),
+        "n_seen": sum(bool(row.seen) for row in predictions),
+        "n_unlike": sum(bool(row.unlike) for row in predictions),
     }
-    return summary | {"warnings": _warnings(summary, predictions, rows, classes)}
+    warnings = [*_flags(predictions, scoring), *_warnings(summary, units, rows, classes)]
+    return summary | {"warnings": warnings}
 
 
 def faithfulness(slides: Sequence[tuple[str, RemovalCurves]]) -> dict[str, Any]:
@@ -72,19 +80,20 @@ def _estimates(
     return estimate(metrics, *as_arrays(rows, classes), patient_numbers(rows))
 
 
-def _block(rows: list[Prediction], classes: list[str]) -> dict[str, Any]:
+def _block(rows: list[Prediction], scoring: Scoring) -> dict[str, Any]:
     patients = len(set(patient_numbers(rows).tolist()))
-    return {"n": len(rows), "n_patients": patients, **_estimates(METRICS, rows, classes)}
+    metrics = METRICS | (GRADE_METRICS if scoring.ordinal else {})
+    return {"n": len(rows), "n_patients": patients, **_estimates(metrics, rows, scoring.classes)}
 
 
-def _blocks_by(column: str, rows: list[Prediction], classes: list[str]) -> dict[str, Any]:
+def _blocks_by(column: str, rows: list[Prediction], scoring: Scoring) -> dict[str, Any]:
     groups = defaultdict(list)
     for row in rows:
         if name := getattr(row, column):
             groups[name].append(row)
     # Shorter names first puts fold 2 before fold 10.
     names = sorted(groups, key=lambda name: (len(name) if name.isdigit() else 0, name))
-    return {name: _block(groups[name], classes) for name in names}
+    return {name: _block(groups[name], scoring) for name in names}
 
 
 def _conformal(rows: list[Prediction]) -> dict[str, Any]:
@@ -108,14 +117,32 @@ def _threshold(rows: list[Prediction], classes: list[str]) -> dict[str, Any] | N
     return {"n": len(rows), "recall": recall} if rows else None
 
 
+def _flags(predictions: Sequence[Prediction], scoring: Scoring) -> Iterator[str]:
+    fate = (
+        "They count in any metrics, which are then too good."
+        if scoring.include_seen
+        else "They are left out of any metrics, unless you add --include-seen."
+    )
+    for kind, what in (
+        (SEEN_SLIDE, "Slides that the model was trained on"),
+        (SEEN_PATIENT, "Slides with the patient_id of a patient who trained the model"),
+    ):
+        if names := [row.slide_id for row in predictions if row.seen == kind]:
+            yield f"{what} ({len(names)}): {some_of(names)}. {fate}"
+    if names := [row.slide_id for row in predictions if row.unlike]:
+        yield (
+            f"Slides that are unlike the training data, as with another stain or organ "
+            f"({len(names)}): {some_of(names)}. Their predictions are unreliable."
+        )
+
+
 def _warnings(
     summary: dict[str, Any],
-    predictions: Sequence[Prediction],
+    predicted: Sequence[Prediction],
     rows: list[Prediction],
     classes: list[str],
 ) -> list[str]:
     warnings = []
-    predicted = [row for row in predictions if row.status == OK]
     if foreign := [row for row in predicted if row.label and row.label not in classes]:
         warnings.append(
             f"Slides with a label that the model was not trained on are left out of the metrics "
@@ -124,9 +151,11 @@ def _warnings(
     if not rows:
         return warnings
     if unlabelled := [row.slide_id for row in predicted if not row.label]:
+        whose = "Slides without a label"
+        if summary["level"] == "patient":
+            whose = "Slides of patients without one shared label"
         warnings.append(
-            f"Slides without a label are left out of the metrics ({len(unlabelled)}): "
-            f"{some_of(unlabelled)}."
+            f"{whose} are left out of the metrics ({len(unlabelled)}): {some_of(unlabelled)}."
         )
     if absent := [name for name in classes if all(row.label != name for row in rows)]:
         warnings.append(f"No scored slide is {some_of(absent)}, so the AUC is undefined.")

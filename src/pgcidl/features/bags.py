@@ -27,16 +27,21 @@ class BagArrays:
 
 @dataclass(frozen=True)
 class BagFile:
-    """`mpp` is the scale that another tool's positions are converted by."""
+    """`mpp` is the scale that another tool's positions are converted by.
+
+    `fingerprint` is its slide's hash, or where that is unknown a hash of its features.
+    """
 
     path: Path
     header: FeatureHeader
+    fingerprint: str
     tool: str = _OWN
     mpp: float | None = None
 
     @classmethod
     def own(cls, path: Path) -> "BagFile":
-        return cls(path, read_header(path))
+        header = read_header(path)
+        return cls(path, header, header.slide_sha256)
 
     @classmethod
     def checked(cls, path: Path, mpp: float | None) -> "BagFile":
@@ -56,7 +61,8 @@ class BagFile:
             source=str(path.absolute()),
             tiles_sha256=hashlib.sha256(placed.coords.tobytes()).hexdigest() if placed else "",
         )
-        return cls(path, header, bag.tool, mpp)
+        fingerprint = hashlib.sha256(np.ascontiguousarray(bag.features).data).hexdigest()
+        return cls(path, header, fingerprint, bag.tool, mpp)
 
     @property
     def is_own(self) -> bool:

@@ -70,6 +70,7 @@ class Extractor:
             encoder_saw_slide=content in self._encoder.spec.trained_on,
             tiles_sha256=slide.sha256,
             damaged_tiles=slide.damaged + len(slide) - len(tiles),
+            stain=slide.stain,
         )
         path = self._cache.feature_path(slide, self.identity, self._variant)
         write_feature_file(path, header, features, tiles.coords, thumbnail)

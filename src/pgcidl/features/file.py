@@ -18,6 +18,7 @@ from pgcidl._records import parse_record
 from pgcidl._units import Geometry, Tiling
 from pgcidl.encoders.spec import EncoderIdentity
 from pgcidl.features import arrays
+from pgcidl.slides.stain import StainMap
 
 FORMAT = 1
 _HEADER = "pgcidl"
@@ -41,6 +42,7 @@ class FeatureHeader:
     encoder_saw_slide: bool = False
     tiles_sha256: str = ""
     damaged_tiles: int = 0
+    stain: StainMap | None = None
 
 
 def write_feature_file(

@@ -78,7 +78,8 @@ class Recipe:
 
     The epoch kept has the highest sum of the validation metrics in `criterion`, and of those the
     lowest validation loss. It lies past the share `chooses_from` of the epochs, so 1 keeps the
-    last. Training stops `patience` epochs after it, but not before `min_epochs`.
+    last. Training stops `patience` epochs after it, but not before `min_epochs`. With `balanced`,
+    each class is met equally often.
     """
 
     epochs: int
@@ -91,6 +92,7 @@ class Recipe:
     chooses_from: float = 0.0
     patience: int | None = None
     min_epochs: int = 0
+    balanced: bool = False
 
 
 @dataclass(frozen=True)

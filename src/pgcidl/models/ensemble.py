@@ -4,7 +4,7 @@ Logits are averaged, not probabilities, so the averaged bias and contributions s
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -43,6 +43,28 @@ class Explanation:
     bias: Values | None
     contributions: Values | None
     factor_map: FactorMap | None
+
+    def shifted(self, shift: Values | float) -> "Explanation":
+        """As if the model's bias were that much higher."""
+        factor_map = self.factor_map and replace(
+            self.factor_map,
+            logits_without=[v if v is None else v + shift for v in self.factor_map.logits_without],
+        )
+        bias = None if self.bias is None else self.bias + shift
+        return replace(self, logits=self.logits + shift, bias=bias, factor_map=factor_map)
+
+    def of_tiles(self, rows: slice) -> "Explanation":
+        """One slide's part of a patient's. The other tiles' contributions join the bias."""
+        factor_map = self.factor_map and replace(
+            self.factor_map,
+            factors=self.factor_map.factors[rows],
+            agreement=self.factor_map.agreement[rows],
+        )
+        part = replace(self, scores=self.scores[rows], factor_map=factor_map)
+        if self.bias is None or self.contributions is None:
+            return part
+        others = np.delete(self.contributions, rows, 0).sum(0)
+        return replace(part, bias=self.bias + others, contributions=self.contributions[rows])
 
 
 @torch.no_grad()

@@ -1,6 +1,7 @@
 """What a device can hold, and what it is fast at."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 import psutil
@@ -36,13 +37,18 @@ def fitting_chunk(encoder: Encoder, view: View, budget: int) -> int:
     return 2 ** int(math.log2(tiles))
 
 
-def _graph_bytes(encoder: Encoder, view: View, count: int) -> int:
+def graph_bytes(job: Callable[[], object]) -> int:
+    """What `job` keeps for a backward pass."""
     storages = {}
 
     def note(tensor: Tensor) -> None:
         storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
 
-    tiles = np.zeros((count, encoder.tile_px, encoder.tile_px, 3), np.uint8)
     with torch.autograd.graph.saved_tensors_hooks(note, lambda packed: packed):
-        vectors(encoder, tiles, np.zeros((count, 2), np.int64), view)
+        job()
     return sum(storage.nbytes() for storage in storages.values())
+
+
+def _graph_bytes(encoder: Encoder, view: View, count: int) -> int:
+    tiles = np.zeros((count, encoder.tile_px, encoder.tile_px, 3), np.uint8)
+    return graph_bytes(lambda: vectors(encoder, tiles, np.zeros((count, 2), np.int64), view))

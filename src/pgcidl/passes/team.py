@@ -21,6 +21,7 @@ from pgcidl.encoders.registry import untrained_encoder
 from pgcidl.passes.link import LEADER, Link
 from pgcidl.passes.two_pass import PLAIN, View
 from pgcidl.passes.worker import Worker
+from pgcidl.slides.stain import StainMap
 from pgcidl.slides.stream import Tiles
 
 
@@ -63,6 +64,7 @@ class Leader(Worker):
         order = {
             "slide": [str(tiles.path.absolute()), tiles.side_px, tiles.tile_px, tiles.placed],
             "view": dataclasses.asdict(view),
+            "stain": tiles.stain and dataclasses.asdict(tiles.stain),
         }
         for follower, rows in zip(self._link.followers, shares, strict=True):
             extra = {} if gradients is None else {"gradients": gradients[rows]}
@@ -119,7 +121,8 @@ def _do_share(
     worker: Worker, encoder: Encoder, order: dict[str, Any], tensors: dict[str, Tensor], link: Link
 ) -> None:
     path, side_px, tile_px, placed = order["slide"]
-    tiles = Tiles(Path(path), side_px, tile_px, placed, tensors["coords"].numpy())
+    stain = order["stain"] and StainMap(**order["stain"])
+    tiles = Tiles(Path(path), side_px, tile_px, placed, tensors["coords"].numpy(), stain)
     view, gradients = View(**order["view"]), tensors.get("gradients")
     faults: list[SlideError] = []
     reply = {}

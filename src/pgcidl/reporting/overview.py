@@ -78,7 +78,8 @@ def _set_title(panel: Axes, text: str) -> None:
 def _title(slide: StoredSlide, label: str) -> str:
     doubt = ", uncertain" if slide.uncertain else ""
     answer = f"{slide.prediction} ({slide.probabilities[slide.prediction]:.2f}{doubt})"
-    return f"{slide.slide_id}: predicted {answer}" + (f", labelled {label}" if label else "")
+    whose = f", one of its patient's {len(slide.bag)} slides" if len(slide.bag) > 1 else ""
+    return f"{slide.slide_id}{whose}: predicted {answer}" + (f", labelled {label}" if label else "")
 
 
 def draw_outline(panels: list[Axes], outline: BaseGeometry, weight: float = 1) -> None:

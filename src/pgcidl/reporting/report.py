@@ -12,8 +12,10 @@ from pgcidl._console import interval_text
 from pgcidl.evaluation.intervals import RESAMPLES
 from pgcidl.evaluation.predictions import OK, Prediction
 from pgcidl.evaluation.summary import as_arrays, scored
+from pgcidl.evaluation.units import Scoring
 from pgcidl.reporting.charts import learning_chart, reliability_chart, removal_chart, roc_chart
 from pgcidl.reporting.layout import REPORT_FILE, overview_path
+from pgcidl.reporting.methods import flow_lines, methods_paragraph, write_methods
 from pgcidl.reporting.page import data_url, rendered
 
 _MAX_PICTURES = 100  # about 10 MB, so that the file can still be mailed
@@ -21,7 +23,11 @@ _PICTURE_PX = 1200
 
 
 def write_report(
-    out: Path, run: Mapping[str, Any], metrics: Mapping[str, Any], predictions: Sequence[Prediction]
+    out: Path,
+    run: Mapping[str, Any],
+    metrics: Mapping[str, Any],
+    predictions: Sequence[Prediction],
+    scoring: Scoring,
 ) -> None:
     """`run` and `metrics` are the contents of `run.json` and `metrics.json`."""
     classes = metrics["classes"]
@@ -32,7 +38,7 @@ def write_report(
     )
     drawn = [row for row in slides if overview_path(out, row.slide_id).is_file()]
     aucs = {name: estimate["value"] for name, estimate in metrics["auc_by_class"].items()}
-    outcomes = as_arrays(scored(predictions, classes), classes)
+    outcomes = as_arrays(scored(scoring.units(predictions), classes), classes)
     charts = {
         "roc": any(auc is not None for auc in aucs.values()) and roc_chart(*outcomes, aucs),
         "reliability": metrics["n"] and reliability_chart(*outcomes),
@@ -45,6 +51,8 @@ def write_report(
         metrics=metrics,
         classes=classes,
         resamples=RESAMPLES,
+        methods=methods_paragraph(run, metrics),
+        flow=flow_lines(metrics["flow"]),
         interval_text=interval_text,
         slides=slides,
         failed=[row for row in predictions if row.status != OK],
@@ -55,6 +63,7 @@ def write_report(
         },
         **{name: data_url("svg+xml", svg) if svg else None for name, svg in charts.items()},
     )
+    write_methods(out, run, metrics)
     write_text(out / REPORT_FILE, page)
 
 

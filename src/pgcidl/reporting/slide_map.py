@@ -44,6 +44,8 @@ class StoredSlide:
     conformal_set: list[str] | None = None
     threshold_call: str | None = None
     in_microns: bool = False
+    unlikeness: float | None = None
+    bag: tuple[str, ...] = ()
 
     @property
     def geometry(self) -> Geometry | None:

@@ -12,7 +12,10 @@ from pgcidl.models.ensemble import Explanation, Values
 
 @dataclass(frozen=True)
 class SlideResult:
-    """`models` is how many classifiers were joined in the explanation."""
+    """`models` is how many classifiers were joined in the explanation.
+
+    `bag` has the slides that were judged together, this one among them.
+    """
 
     slide_id: str
     header: FeatureHeader
@@ -22,6 +25,8 @@ class SlideResult:
     normal_class: str | None
     models: int
     calibration: Calibration
+    bag: list[str]
+    unlikeness: float | None
 
     @property
     def probabilities(self) -> Values:
@@ -47,10 +52,13 @@ class SlideResult:
 
     @property
     def score_class(self) -> str:
-        """The heatmap's class: the likeliest but the normal one, so that hot means suspect."""
-        ranked = (self.classes[index] for index in np.argsort(-self.explanation.logits))
-        return next(name for name in ranked if name != self.normal_class)
+        return self.classes[score_class(self.explanation.logits, self.classes, self.normal_class)]
 
     @property
     def scores(self) -> Values:
         return self.explanation.scores[:, self.classes.index(self.score_class)]
+
+
+def score_class(logits: Values, classes: list[str], normal_class: str | None) -> int:
+    """The heatmap's class: the likeliest but the normal one, so that hot means suspect."""
+    return next(int(index) for index in np.argsort(-logits) if classes[index] != normal_class)

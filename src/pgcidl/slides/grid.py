@@ -14,6 +14,7 @@ from pgcidl._units import MAX_TILES, Geometry, SlidePx, Tiling
 from pgcidl.slides.ink import ink_masks
 from pgcidl.slides.pyramid import Size, not_brightfield
 from pgcidl.slides.reader import SlideReader, check_damage, damaged
+from pgcidl.slides.stain import StainMap
 from pgcidl.slides.stream import Tiles
 from pgcidl.slides.tile_folder import TileFolder
 from pgcidl.slides.tissue import Mask, glass_colour, is_dark_field, tissue_mask
@@ -43,6 +44,7 @@ class TiledSlide:
     inked: int = 0
     damaged: int = 0
     blank: float = 0.0
+    stain: StainMap | None = None
 
     def __len__(self) -> int:
         return self.count
@@ -64,7 +66,7 @@ class TiledSlide:
     @property
     def tiles(self) -> Tiles:
         placed = self.geometry is not None
-        return Tiles(self.path, self.side_px, self.tiling.tile_px, placed, self.coords)
+        return Tiles(self.path, self.side_px, self.tiling.tile_px, placed, self.coords, self.stain)
 
 
 def tile_slide(

@@ -1,9 +1,9 @@
 """A slide's tiles in batches, read a little ahead of their use and never all at once."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -11,10 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pgcidl._errors import SlideError
-from pgcidl._units import SlidePx, TilePx
+from pgcidl._units import SlidePx, StainMethod, TilePx
 from pgcidl.slides.pyramid import Pixels
 from pgcidl.slides.reader import SlideReader, check_damage
+from pgcidl.slides.stain import StainMap, fit_stain
 from pgcidl.slides.tile_folder import TileFolder
+
+_STAIN_TILES = 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +32,7 @@ class Tiles:
     tile_px: TilePx
     placed: bool
     coords: NDArray[np.int64]
+    stain: StainMap | None = None
 
     @property
     def cells(self) -> NDArray[np.int64] | None:
@@ -47,7 +51,8 @@ def tile_batches(tiles: Tiles, batch_size: int, workers: int) -> Iterator[Pixels
 
         def read_batch(start: int) -> Pixels:
             corners = tiles.coords[start : start + batch_size].tolist()
-            return np.stack([read(x, y) for x, y in corners])
+            pixels = np.stack([read(x, y) for x, y in corners])
+            return tiles.stain(pixels) if tiles.stain else pixels
 
         ahead: deque[Future[Pixels]] = deque()
         for start in range(0, len(tiles), batch_size):
@@ -56,6 +61,27 @@ def tile_batches(tiles: Tiles, batch_size: int, workers: int) -> Iterator[Pixels
                 yield ahead.popleft().result()
         while ahead:
             yield ahead.popleft().result()
+
+
+def among(parts: Sequence[Tiles], rows: NDArray[np.int64]) -> Iterator[tuple[Tiles, slice]]:
+    """For rising `rows` of several slides in a row: each one's tiles, and their place in `rows`."""
+    start = 0
+    for part in parts:
+        place = slice(*np.searchsorted(rows, [start, start + len(part)]).tolist())
+        if place.start < place.stop:
+            yield part[rows[place] - start], place
+        start += len(part)
+
+
+def stain_of(tiles: Tiles, method: StainMethod) -> StainMap:
+    """Fitted to tiles from all over the slide."""
+    rows = np.linspace(0, len(tiles) - 1, min(len(tiles), _STAIN_TILES)).astype(np.int64)
+    sample = []
+    with _reading(tiles) as read:
+        for x, y in tiles.coords[rows].tolist():
+            with suppress(SlideError):  # encoding counts the damage
+                sample.append(read(x, y))
+    return fit_stain(method, np.array(sample, np.uint8))
 
 
 def undamaged(tiles: Tiles, lost_before: int) -> Tiles:

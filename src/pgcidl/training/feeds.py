@@ -1,6 +1,6 @@
-"""Bags by slide id, read each time they are needed, so that a cohort need not fit in memory."""
+"""Bags by name, read each time they are needed, so that a cohort need not fit in memory."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -11,15 +11,28 @@ from pgcidl.features.bags import BagArrays, BagFile
 from pgcidl.models.contract import Bag
 
 Feed = Callable[[str], Bag]
+_ROWS_BETWEEN_SLIDES = 16  # so that no tile has a neighbour on another slide
 
 
-def feed_from(files: Mapping[str, BagFile], device: torch.device) -> Feed:
-    return lambda slide_id: on_device(files[slide_id].read(), device)
+def feed_from(
+    files: Mapping[str, BagFile], slides_of: Mapping[str, Sequence[str]], device: torch.device
+) -> Feed:
+    return lambda name: on_device([files[slide].read() for slide in slides_of[name]], device)
 
 
-def on_device(stored: BagArrays, device: torch.device) -> Bag:
-    return as_bag(torch.from_numpy(stored.features).to(device), stored.cells)
+def on_device(slides: Sequence[BagArrays], device: torch.device) -> Bag:
+    """One bag of all these slides' tiles."""
+    parts = [torch.from_numpy(slide.features) for slide in slides]
+    features = parts[0] if len(parts) == 1 else torch.cat(parts)
+    return as_bag(features.to(device), [slide.cells for slide in slides])
 
 
-def as_bag(features: Tensor, cells: NDArray[np.int64] | None) -> Bag:
-    return Bag(features, None if cells is None else torch.from_numpy(cells).to(features.device))
+def as_bag(features: Tensor, cells_by_slide: Sequence[NDArray[np.int64] | None]) -> Bag:
+    """The slides' grids are laid one below the other. If one has none, the bag has none."""
+    grids: list[NDArray[np.int64]] = []
+    for cells in cells_by_slide:
+        if cells is None:
+            return Bag(features)
+        down = grids[-1][:, 1].max() + _ROWS_BETWEEN_SLIDES - cells[:, 1].min() if grids else 0
+        grids.append(cells + np.array([0, down]))
+    return Bag(features, torch.from_numpy(np.concatenate(grids)).to(features.device))

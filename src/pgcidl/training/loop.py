@@ -84,15 +84,13 @@ class Trainer:
 
     def _train_epoch(self, optimiser: torch.optim.Optimizer, epoch: int) -> tuple[float, float]:
         head, recipe = self.classifier.train().head, self.recipe
-        slide_ids = list(self.train)
-        plan = head.steps(list(self.train.values()), recipe.slides_per_step, self.rng)
+        plan = steps.epoch_plan(head, self.train, recipe.slides_per_step, self.rng, recipe.balanced)
         losses: list[float] = []
         norms: list[float] = []
-        for number, step in enumerate(plan):
+        for number, chosen in enumerate(plan):
             moment = Moment(epoch, recipe.epochs, (epoch + number / len(plan)) / recipe.epochs)
             steps.set_rates(optimiser, recipe.schedule(moment))
             optimiser.zero_grad()
-            chosen = [slide_ids[index] for index in step]
             bags = [self.feed(slide_id) for slide_id in chosen]
             loss = steps.checked_loss(self.classifier, chosen, bags, self.train, moment)
             loss.backward()
@@ -100,7 +98,7 @@ class Trainer:
             norms += map(steps.mean_norm, bags)
             steps.clip_gradients(head.clip_groups(), recipe.max_gradient_norm)
             optimiser.step()
-            self.advance(len(slide_ids) / len(plan))
+            self.advance(len(self.train) / len(plan))
         head.end_epoch()
         return float(np.mean(losses)), float(np.mean(norms))
 

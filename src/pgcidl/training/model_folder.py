@@ -1,22 +1,27 @@
 """`model/`: all that prediction needs, as JSON and safetensors. It names no slide and no path."""
 
 import dataclasses
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save
-from torch import nn
 
 from pgcidl._atomic import write_bytes
 from pgcidl._errors import PgcidlError
 from pgcidl._records import read_record, write_json
 from pgcidl._units import Tiling
+from pgcidl.cohort.fingerprints import Fingerprints
+from pgcidl.cohort.rows import Level
 from pgcidl.encoders.encoder import Encoder, load_pretrained
 from pgcidl.encoders.spec import EncoderIdentity, EncoderSpec
 from pgcidl.evaluation.calibration import Calibration, LabelledLogits
+from pgcidl.evaluation.profile import Profile
 from pgcidl.models.classifier import Classifier
 from pgcidl.models.contract import Task
 from pgcidl.models.registry import build_model
@@ -42,6 +47,9 @@ class ModelCard:
     error_rate: float
     sensitivity: float | None
     task: str = "classification"
+    level: Level = "slide"
+    ordinal: bool = False
+    trained_on: Fingerprints = field(default_factory=Fingerprints)
 
     @property
     def positive(self) -> int:
@@ -59,10 +67,12 @@ class UnseenSlides:
     """A member's logits on slides that it had not trained on, for calibration.
 
     `validation` calibrates it alone. All members' `out_of_fold` calibrate them together.
+    `frequencies` are the classes' true shares, if training evened them out.
     """
 
     validation: list[LabelledLogits]
     out_of_fold: list[LabelledLogits]
+    frequencies: list[float] | None = None
 
 
 @dataclass(frozen=True)
@@ -90,14 +100,14 @@ class ModelFolder:
 
     def save_member(self, member: int, classifier: Classifier, unseen: UnseenSlides) -> None:
         write_json(self._file("calibration", member), dataclasses.asdict(unseen), FORMAT)
-        _save(self._file("head", member), classifier)
+        _save(self._file("head", member), classifier.state_dict())
 
     def has_member(self, member: int) -> bool:
         return self._file("head", member).is_file()
 
     def files(self) -> list[Path]:
         """The card and all weights, or an error if one is missing."""
-        parts = ("head", "calibration", *(["encoder"] if self.card.end_to_end else []))
+        parts = ("head", "calibration", "profile", *(["encoder"] if self.card.end_to_end else []))
         weights = [self._file(part, n) for n in range(self.card.members) for part in parts]
         for path in weights:
             if not path.is_file():
@@ -106,7 +116,8 @@ class ModelFolder:
 
     def classifier(self, member: int) -> Classifier:
         classifier = self.card.untrained_classifier()
-        _load(self._file("head", member), classifier)
+        with _reading(path := self._file("head", member)):
+            classifier.load_state_dict(load_file(path))
         return classifier.eval()
 
     def calibration(self, members: Sequence[int]) -> Calibration:
@@ -114,7 +125,18 @@ class ModelFolder:
         unseen = [read_record(self._file("calibration", n), UnseenSlides, FORMAT) for n in members]
         together = [slide for member in unseen for slide in member.out_of_fold]
         slides = unseen[0].validation if len(members) == 1 else together
-        return Calibration(slides, self.card.error_rate, self.card.sensitivity, self.card.positive)
+        shares = [member.frequencies for member in unseen if member.frequencies]
+        card, frequencies = self.card, np.mean(shares, axis=0).tolist() if shares else None
+        return Calibration(slides, card.error_rate, card.sensitivity, card.positive, frequencies)
+
+    def save_profile(self, member: int, profile: Profile | None) -> None:
+        arrays = dataclasses.asdict(profile) if profile else {}
+        _save(self._file("profile", member), {k: torch.from_numpy(v) for k, v in arrays.items()})
+
+    def profile(self, member: int) -> Profile | None:
+        with _reading(path := self._file("profile", member)):
+            arrays = {name: tensor.numpy() for name, tensor in load_file(path).items()}
+            return Profile(**arrays) if arrays else None
 
     def save_encoder(self, member: int | None, encoder: Encoder) -> None:
         write_encoder(self.encoder_file(member), encoder, self.card.tiling)
@@ -133,15 +155,16 @@ class ModelFolder:
         return self.path / f"{part}-{member}.{'json' if part == 'calibration' else 'safetensors'}"
 
 
-def _save(path: Path, module: nn.Module) -> None:
-    tensors = {name: tensor.cpu().contiguous() for name, tensor in module.state_dict().items()}
+def _save(path: Path, weights: Mapping[str, torch.Tensor]) -> None:
+    tensors = {name: tensor.cpu().contiguous() for name, tensor in weights.items()}
     write_bytes(path, save(tensors, metadata={"pgcidl_format": str(FORMAT)}))
 
 
-def _load(path: Path, module: nn.Module) -> None:
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
     try:
-        module.load_state_dict(load_file(path))
-    except (OSError, SafetensorError, RuntimeError) as error:
+        yield
+    except (OSError, SafetensorError, RuntimeError, TypeError) as error:
         raise PgcidlError(
             f"{path} is damaged or from another model. Copy the whole model folder again."
         ) from error

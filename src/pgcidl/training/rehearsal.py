@@ -17,7 +17,7 @@ from pgcidl.models.classifier import Classifier
 from pgcidl.models.contract import Bag
 from pgcidl.passes.two_pass import View, first_pass, second_pass
 from pgcidl.passes.worker import Worker
-from pgcidl.slides.stream import Tiles
+from pgcidl.slides.stream import Tiles, among
 from pgcidl.training.feeds import Feed
 
 LESION_TILES, OTHER_TILES = 8, 24  # in each step
@@ -67,7 +67,7 @@ class Rehearsal:
     """Holds the pool's pixels. `slides` and `labels` are by the training slides' numbers."""
 
     def __init__(
-        self, pool: Pool, slides: Sequence[Tiles], labels: Sequence[int], worker: Worker
+        self, pool: Pool, slides: Sequence[Sequence[Tiles]], labels: Sequence[int], worker: Worker
     ) -> None:
         self._pool, self._labels, self._worker = pool, labels, worker
         rows_by_slide = defaultdict(list)
@@ -76,7 +76,8 @@ class Rehearsal:
         self._pixels = {
             (number, row): tile
             for number, rows in rows_by_slide.items()
-            for row, tile in zip(rows, worker.read(slides[number][np.array(rows)]), strict=True)
+            for tiles, place in among(slides[number], np.array(rows))
+            for row, tile in zip(rows[place], worker.read(tiles), strict=True)
         }
 
     def add_gradients(

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from pgcidl._errors import PgcidlError
 from pgcidl.evaluation.calibration import LabelledLogits
 from pgcidl.models.classifier import Classifier
-from pgcidl.models.contract import Bag, LabelledBags, Moment
+from pgcidl.models.contract import Bag, LabelledBags, Moment, SlideModel
 from pgcidl.training.feeds import Feed
 from pgcidl.training.history import Epoch
 
@@ -30,6 +30,18 @@ class NotFiniteError(PgcidlError):
     def __init__(self, what: str, slide_ids: Iterable[str]) -> None:
         self.cause = f"The {what} is not finite on {' and '.join(slide_ids)}."
         super().__init__(f"{self.cause} Leave that slide out, or try another --seed.")
+
+
+def epoch_plan(
+    head: SlideModel, labels: Mapping[str, int], size: int, rng: np.random.Generator, balanced: bool
+) -> list[list[str]]:
+    """Each step's bags. Drawing the classes equally often weights any model's own loss."""
+    names = list(labels)
+    if balanced:
+        classes = [[n for n in names if labels[n] == label] for label in sorted({*labels.values()})]
+        each = -(-len(names) // len(classes))
+        names = [own[n] for own in classes for n in np.resize(rng.permutation(len(own)), each)]
+    return [[names[n] for n in step] for step in head.steps([labels[n] for n in names], size, rng)]
 
 
 def checked_loss(

@@ -8,16 +8,17 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 
 import numpy as np
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from pgcidl._console import Advance, log, progress
 from pgcidl.encoders.encoder import Encoder
 from pgcidl.models.classifier import Classifier
 from pgcidl.models.contract import Bag, Moment
 from pgcidl.passes.sampling import draws_for, sample_rows
-from pgcidl.passes.two_pass import View
+from pgcidl.passes.two_pass import PLAIN, View
 from pgcidl.passes.worker import Worker
-from pgcidl.slides.stream import Tiles
+from pgcidl.slides.stream import Tiles, among
 from pgcidl.training import steps
 from pgcidl.training.checkpoint import Checkpoint, Position, State
 from pgcidl.training.feeds import Feed, as_bag
@@ -29,18 +30,19 @@ from pgcidl.training.rehearsal import Rehearsal, draw_pool
 @dataclass
 class Tuner:
     """Call `resume`, then `start_from` if there was nothing to resume and a head is warm, then
-    `fit`. `train` and `val` map slide ids to class indices.
+    `fit`. `train` and `val` map bags to class indices, and `slides` has each bag's slides.
     """
 
     classifier: Classifier
     encoder: Encoder
     tuning: Tuning
-    slides: Mapping[str, Tiles]
+    slides: Mapping[str, Sequence[Tiles]]
     train: Mapping[str, int]
     val: Mapping[str, int]
     worker: Worker
     checkpoint: Checkpoint
     seed: int
+    balanced: bool = False
 
     def __post_init__(self) -> None:
         tuning = self.tuning
@@ -92,11 +94,11 @@ class Tuner:
         return steps.Fitted(self.classifier, at.history, at.validation)
 
     def _plan(self) -> list[list[str]]:
-        slide_ids, labels = list(self.train), list(self.train.values())
-        plan = self.classifier.head.steps(labels, self.tuning.slides_per_step, self._rng())
+        head, size = self.classifier.head, self.tuning.slides_per_step
+        plan = steps.epoch_plan(head, self.train, size, self._rng(), self.balanced)
         if self.tuning.method.alternates_classes:
-            plan = [plan[n] for n in _classes_in_turn([labels[step[0]] for step in plan])]
-        return [[slide_ids[index] for index in step] for step in plan]
+            plan = [plan[n] for n in _classes_in_turn([self.train[step[0]] for step in plan])]
+        return plan
 
     def _rng(self, *step: int) -> np.random.Generator:
         at = self._state.position
@@ -104,8 +106,8 @@ class Tuner:
 
     def _tiles_left(self) -> int:
         at = self._state.position
-        done = sum(len(self.slides[name]) for step in self._plan()[: at.step] for name in step)
-        each_epoch = sum(len(self.slides[name]) for name in (*self.train, *self.val))
+        done = sum(self._size(name) for step in self._plan()[: at.step] for name in step)
+        each_epoch = sum(self._size(name) for name in (*self.train, *self.val))
         return (self.tuning.epochs - at.epoch) * each_epoch - done
 
     def _train_epoch(self, advance: Advance) -> None:
@@ -129,11 +131,10 @@ class Tuner:
         at, optimiser, method = self._state.position, self._state.optimiser, self.tuning.method
         rng = self._rng(at.step)
         views = [view_for(self.tuning, int(rng.integers(2**62))) for _ in slide_ids]
-        bags = []
-        for name, view in zip(slide_ids, views, strict=True):
-            tiles = self.slides[name]
-            features = self.worker.encode(self.encoder, tiles, view, advance).requires_grad_()
-            bags.append(as_bag(features, tiles.cells))
+        bags = [
+            self._bag(name, self._encode(name, view, advance).requires_grad_())
+            for name, view in zip(slide_ids, views, strict=True)
+        ]
         with steps.seeded(rng, self.encoder.device):
             loss = steps.checked_loss(self.classifier, slide_ids, bags, self.train, moment)
             loss.backward()
@@ -153,16 +154,15 @@ class Tuner:
         at.norms += map(steps.mean_norm, bags)
 
     def _second_pass(self, name: str, view: View, bag: Bag, rng: np.random.Generator) -> None:
-        tiles, gradients = self.slides[name], bag.features.grad
+        rows, gradients = np.arange(self._size(name)), bag.features.grad
         if gradients is None:
             return
         if not gradients.isfinite().all():
             raise steps.NotFiniteError("gradient", [name])
         if self.tuning.second_pass == "sampled":
-            rows, gradients = sample_rows(gradients, draws_for(len(tiles)), rng)
-            tiles = tiles[rows]
-        if len(tiles):
-            self.worker.backpropagate(self.encoder, tiles, view, gradients)
+            rows, gradients = sample_rows(gradients, draws_for(len(rows)), rng)
+        for tiles, place in among(self.slides[name], rows):
+            self.worker.backpropagate(self.encoder, tiles, view, gradients[place])
 
     def _end_epoch(self, advance: Advance) -> None:
         state, at = self._state, self._state.position
@@ -190,12 +190,22 @@ class Tuner:
 
     def _plain_bag(self, advance: Advance, name: str) -> Bag:
         """As prediction will see the slide."""
-        tiles, index = self.slides[name], list(self.val or self.train).index(name)
-        encode = partial(self.worker.encode, self.encoder, tiles, advance=advance)
+        index = list(self.val or self.train).index(name)
+        encode = partial(self._encode, name, PLAIN, advance)
         features = self.checkpoint.features(self._state.position, index, encode)
         if not features.isfinite().all():
             raise steps.NotFiniteError("loss", [name])
-        return as_bag(features.to(self.encoder.device), tiles.cells)
+        return self._bag(name, features.to(self.encoder.device))
+
+    def _encode(self, name: str, view: View, advance: Advance) -> Tensor:
+        slides = self.slides[name]
+        return torch.cat([self.worker.encode(self.encoder, t, view, advance) for t in slides])
+
+    def _bag(self, name: str, features: Tensor) -> Bag:
+        return as_bag(features, [tiles.cells for tiles in self.slides[name]])
+
+    def _size(self, name: str) -> int:
+        return sum(map(len, self.slides[name]))
 
 
 def view_for(tuning: Tuning, seed: int) -> View:

@@ -7,7 +7,8 @@ import difflib
 import functools
 import inspect
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Annotated, Any, Literal, ParamSpec, Protocol, TypeVar, runtime_checkable
 
@@ -15,7 +16,7 @@ from pydantic import ConfigDict, Field, ValidationError, validate_call
 
 from pgcidl._errors import PgcidlError
 from pgcidl._launch import place
-from pgcidl._units import MAX_MPP, MIN_MPP, Microns, TilePx, Tiling
+from pgcidl._units import MAX_MPP, MIN_MPP, Microns, StainMethod, TilePx, Tiling
 
 
 @runtime_checkable
@@ -40,6 +41,7 @@ Maps = Literal["all", "errors", "none"]
 
 P = ParamSpec("P")
 R = TypeVar("R")
+T = TypeVar("T")
 
 
 def checked(workflow: Callable[P, R]) -> Callable[P, R]:
@@ -88,11 +90,29 @@ def as_names(names: str | Sequence[str] | None) -> list[str] | None:
     return [name.strip() for name in listed] if listed else None
 
 
-def tiling_from(
-    default: Tiling, tile_um: float | None, tile_px: int | None, keep_ink: bool
-) -> Tiling:
-    side_um = Microns(tile_um) if tile_um else default.tile_um
-    return Tiling(side_um, TilePx(tile_px or default.tile_px), keep_ink or default.keep_ink)
+class FromArguments:
+    """A dataclass whose fields are named as a workflow's arguments are."""
+
+    @classmethod
+    def among(cls: type[T], arguments: Mapping[str, Any]) -> T:
+        names = (field.name for field in fields(cls))  # type: ignore[arg-type]
+        return cls(**{name: arguments[name] for name in names if name in arguments})
+
+
+@dataclass(frozen=True)
+class TileOptions(FromArguments):
+    tile_um: float | None = None
+    tile_px: int | None = None
+    keep_ink: bool = False
+    stain: StainMethod | None = None
+
+    def over(self, default: Tiling) -> Tiling:
+        return Tiling(
+            Microns(self.tile_um) if self.tile_um else default.tile_um,
+            TilePx(self.tile_px or default.tile_px),
+            self.keep_ink or default.keep_ink,
+            self.stain or default.stain,
+        )
 
 
 def worker_count(workers: int | None) -> int:

@@ -10,6 +10,7 @@ from pgcidl._errors import SlideError
 from pgcidl._names import is_feature_file
 from pgcidl.cohort.rows import Row
 from pgcidl.features.bags import BagFile
+from pgcidl.features.cache import Cache
 from pgcidl.slides.grid import TiledSlide
 
 
@@ -55,6 +56,10 @@ class Case:
         if self.error:
             return self.error.message
         return f"Damaged tiles skipped: {self.damaged_tiles}." if self.damaged_tiles else ""
+
+    def fingerprint(self, cache: Cache) -> str:
+        """The same for a slide, its copies and its feature files."""
+        return self.bag.fingerprint if self.bag else cache.content_hash(self.path)
 
     @contextmanager
     def keeping_failure(self, *, shown: bool = True) -> Iterator[None]:

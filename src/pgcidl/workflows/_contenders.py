@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from pgcidl.evaluation.comparison import Contender
-from pgcidl.evaluation.predictions import read_predictions
+from pgcidl.evaluation.prediction_tables import read_predictions
 from pgcidl.training.model_folder import ModelFolder
 from pgcidl.workflows._arms import Arm
 from pgcidl.workflows._run_folder import read_finished_run
@@ -24,7 +24,7 @@ def read_contender(arm: Arm, out: Path, failure: str | None) -> Contender:
         head = ModelFolder.open(folder).card.untrained_classifier()
     return Contender(
         *names,
-        predictions=read_predictions(folder, run.classes),
+        predictions=run.scoring.units(read_predictions(folder, run.classes)),
         metrics=result_of(folder).metrics or {},
         parameters=sum(parameter.numel() for parameter in head.parameters()),
         seconds_per_epoch=statistics.median(epoch.seconds or 0 for epoch in epochs),

@@ -1,6 +1,8 @@
 """Training each fold's model, and going on from the folds that are already done."""
 
+import functools
 import shutil
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,10 +10,13 @@ import torch
 
 from pgcidl._console import Advance, log, progress
 from pgcidl.cohort.splits import Fold
+from pgcidl.evaluation.metrics import Values
+from pgcidl.evaluation.profile import fit_profile, moments, sampled_rows
+from pgcidl.features.bags import BagFile
 from pgcidl.models.classifier import Classifier
 from pgcidl.models.contract import Recipe
 from pgcidl.reporting.layout import SLIDES_FOLDER
-from pgcidl.training.feeds import Feed
+from pgcidl.training.feeds import Feed, feed_from
 from pgcidl.training.loop import Trainer
 from pgcidl.training.model_folder import ModelFolder, UnseenSlides
 from pgcidl.training.steps import Fitted, labelled_logits, seeded
@@ -21,21 +26,31 @@ from pgcidl.workflows._study import Study
 
 @dataclass(frozen=True)
 class Fitting:
-    """`feed` gives the frozen features. Members go to `model`, and their histories to `run`."""
+    """`files` has the frozen features. Members go to `model`, and their histories to `run`."""
 
     study: Study
     model: ModelFolder
     run: Run
     recipe: Recipe
-    feed: Feed
+    files: Mapping[str, BagFile]
     device: torch.device
+
+    @property
+    def feed(self) -> Feed:
+        return feed_from(self.files, self.study.slides_of, self.device)
 
     def fit_frozen_folds(self) -> None:
         pending = self.pending()
+
+        @functools.cache
+        def moments_of(slide_id: str) -> Values:
+            features = self.files[slide_id].read().features
+            return moments(features[sampled_rows(len(features))])
+
         with progress("Training", sum(map(self.work_of, pending.values()))) as advance:
             for member, fold in pending.items():
                 _, fitted = self.fit_frozen(member, fold, advance)
-                self.store(member, fold, fitted, self.feed)
+                self.store(member, fold, fitted, self.files, moments_of)
         self.model.save_card()
 
     def pending(self) -> dict[int, Fold]:
@@ -58,7 +73,8 @@ class Fitting:
 
     def work_of(self, fold: Fold) -> int:
         """What `fit_frozen` advances by."""
-        return self.recipe.epochs * (len(fold.train) + len(_refit_slides(fold)))
+        bags = (self.study.labels_of(slides) for slides in (fold.train, _refit_slides(fold)))
+        return self.recipe.epochs * sum(map(len, bags))
 
     def fit_frozen(self, member: int, fold: Fold, advance: Advance) -> tuple[Classifier, Fitted]:
         """The classifier that was validated, and the final one."""
@@ -77,14 +93,29 @@ class Fitting:
     def untrained(self) -> Classifier:
         return self.model.card.untrained_classifier().to(self.device)
 
-    def out_of_fold(self, fold: Fold) -> dict[str, int]:
+    def out_of_fold(self, fold: Fold) -> list[str]:
         """Only a cross-validation's held-out slides have labels here; a test split has none."""
-        study = self.study
-        return study.labels_of([s for s in fold.test if s in study.labels and len(study.folds) > 1])
+        return [s for s in fold.test if s in self.study.labels and len(self.study.folds) > 1]
 
-    def store(self, member: int, fold: Fold, fitted: Fitted, feed: Feed) -> None:
-        out_of_fold = labelled_logits(fitted.classifier, feed, self.out_of_fold(fold))
-        unseen = UnseenSlides(fitted.validation, out_of_fold or fitted.validation)
+    def store(
+        self,
+        member: int,
+        fold: Fold,
+        fitted: Fitted,
+        files: Mapping[str, BagFile],
+        moments_of: Callable[[str], Values],
+    ) -> None:
+        """`files` and `moments_of` are as this member's encoder sees the slides."""
+        study, feed = self.study, feed_from(files, self.study.slides_of, self.device)
+        out_of_fold = labelled_logits(
+            fitted.classifier, feed, study.labels_of(self.out_of_fold(fold))
+        )
+        labels = list(study.labels_of(fold.train + fold.val).values())
+        counts = np.bincount(labels, minlength=len(study.classes)).clip(1)
+        frequencies = (counts / counts.sum()).tolist() if self.recipe.balanced else None
+        unseen = UnseenSlides(fitted.validation, out_of_fold or fitted.validation, frequencies)
+        profile = fit_profile(*([*map(moments_of, side)] for side in (fold.train, fold.val)))
+        self.model.save_profile(member, profile)
         self.model.save_member(member, fitted.classifier, unseen)
         self.run.history[fold.name] = fitted.history
         self.run.save(self.model.path.parent)

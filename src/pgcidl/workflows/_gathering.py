@@ -1,9 +1,8 @@
 """From the paths and tables that a user gives to one case for each slide."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from pgcidl._console import Warnings, log
 from pgcidl._errors import PgcidlError, SlideError
@@ -16,13 +15,13 @@ from pgcidl.cohort.sheet import Sheet, read_sheet
 from pgcidl.cohort.table import Table, make_table
 from pgcidl.reporting.contact_sheet import is_contact_sheet
 from pgcidl.slides.formats.dicom import one_path_per_slide
-from pgcidl.workflows._arguments import Inputs, PathLike, as_path, as_paths
+from pgcidl.workflows._arguments import FromArguments, Inputs, PathLike, as_path, as_paths
 from pgcidl.workflows._cases import Case
 from pgcidl.workflows._masks import find_masks
 
 
 @dataclass(frozen=True)
-class Given:
+class Given(FromArguments):
     """The arguments, under the workflows' own names, that say what the input is."""
 
     inputs: Inputs = ()
@@ -35,10 +34,6 @@ class Given:
     masks: PathLike | None = None
     slide_mpp: float | None = None
     out: PathLike | None = None
-
-    @classmethod
-    def among(cls, arguments: Mapping[str, Any]) -> "Given":
-        return cls(**{f.name: arguments[f.name] for f in fields(cls) if f.name in arguments})
 
     def find(self, roots: Sequence[Path], warnings: Warnings) -> list[Path]:
         skip = [as_path(path) for path in (self.out, self.masks) if path]

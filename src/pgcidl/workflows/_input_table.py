@@ -9,6 +9,7 @@ from pgcidl.cohort.splits import Fold
 from pgcidl.evaluation.predictions import OK
 from pgcidl.workflows._cases import Case
 
+INPUTS_FILE = "inputs.csv"
 _COLUMNS = ("slide_id", "path", "label", "status", "message", "used_for", "tiles", "damaged_tiles")
 
 
@@ -28,7 +29,7 @@ def write_input_table(
         use = " ".join(uses[case.slide_id]) if folds else "predict" if status == OK else ""
         tiles = (case.facts.tiles, case.damaged_tiles) if status == OK else ("", "")
         rows.append((case.slide_id, str(case.path), case.row.label, status, message, use, *tiles))
-    write_csv(out / "inputs.csv", _COLUMNS, rows)
+    write_csv(out / INPUTS_FILE, _COLUMNS, rows)
 
 
 def _why_left_out(case: Case) -> tuple[str, str]:

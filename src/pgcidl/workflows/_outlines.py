@@ -14,7 +14,8 @@ from pgcidl._errors import PgcidlError
 from pgcidl._names import some_of
 from pgcidl._units import Geometry
 from pgcidl.evaluation.maps import measure_overlap, summarise_maps
-from pgcidl.evaluation.predictions import OK, Prediction, read_predictions
+from pgcidl.evaluation.prediction_tables import read_predictions
+from pgcidl.evaluation.predictions import OK, Prediction
 from pgcidl.features.cache import digest_of
 from pgcidl.outlines.files import find_outlines, read_shapes
 from pgcidl.outlines.lesions import lesions_of

@@ -11,9 +11,11 @@ class Result:
     or for a comparison its `comparison.json`.
 
     `failed` maps each slide or model that failed in this call to the cause and the remedy.
+    A dry run has only a `plan`.
     """
 
     out: Path
     report: Path | None = None
     metrics: dict[str, Any] | None = None
+    plan: dict[str, Any] | None = None
     failed: dict[str, str] = field(default_factory=dict)

@@ -16,7 +16,9 @@ from pgcidl._atomic import PARTIAL_FILES
 from pgcidl._console import progress
 from pgcidl._errors import PgcidlError
 from pgcidl._records import read_record, write_json
+from pgcidl.cohort.fingerprints import Fingerprints
 from pgcidl.cohort.splits import Fold
+from pgcidl.evaluation.units import Scoring
 from pgcidl.features.cache import Cache, digest_of
 from pgcidl.training.history import Epoch
 from pgcidl.workflows._cases import Case
@@ -49,6 +51,13 @@ class Run:
     versions: dict[str, str] = field(default_factory=_versions)
     splits: list[Fold] = field(default_factory=list)
     history: dict[str, list[Epoch]] = field(default_factory=dict)
+    knows_patients: bool = False
+    trained_on: Fingerprints = field(default_factory=Fingerprints)  # of the model that predicted
+
+    @property
+    def scoring(self) -> Scoring:
+        names = self.settings.keys() & {"level", "ordinal", "include_seen"}
+        return Scoring(self.classes, **{name: self.settings[name] for name in names})
 
     def save(self, out: Path) -> None:
         write_json(out / _RUN_FILE, dataclasses.asdict(self), FORMAT)

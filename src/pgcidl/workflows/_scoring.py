@@ -1,19 +1,21 @@
 """Metrics and the report, for `train`, `predict` and `evaluate` alike."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from pgcidl._console import Warnings, log
-from pgcidl._names import some_of
+from pgcidl._console import log
 from pgcidl._records import read_record, write_json
-from pgcidl.cohort.rows import Row
+from pgcidl._spreadsheet import read_csv
 from pgcidl.evaluation import summary
-from pgcidl.evaluation.predictions import OK, Prediction
+from pgcidl.evaluation.flow import slide_flow
+from pgcidl.evaluation.predictions import Prediction
+from pgcidl.evaluation.units import Scoring
 from pgcidl.reporting.layout import REPORT_FILE, slide_folder
 from pgcidl.reporting.report import write_report
 from pgcidl.reporting.slide_map import read_slide
+from pgcidl.workflows._input_table import INPUTS_FILE
 from pgcidl.workflows._result import Result
 from pgcidl.workflows._run_folder import Run
 
@@ -24,28 +26,22 @@ def score_and_report(
     predictions: Sequence[Prediction],
     warnings: Sequence[str] = (),
     map_scores: Mapping[str, Any] | None = None,
+    scoring: Scoring | None = None,
 ) -> None:
     """`warnings` are about the labels used here, so they are kept with the metrics."""
+    scoring = scoring or run.scoring
     curves = [
         (row.patient, read_slide(slide_folder(out, row.slide_id)).removal_curves)
-        for row in predictions
-        if row.status == OK
+        for row in dataclasses.replace(run.scoring, include_seen=True).units(predictions)
     ]
-    metrics = summary.summarise(predictions, run.classes)
+    metrics = summary.summarise(predictions, scoring)
+    metrics["flow"] = slide_flow(read_csv(out / INPUTS_FILE), predictions, scoring)
     metrics |= {"faithfulness": summary.faithfulness(curves), **(map_scores or {})}
     for warning in metrics["warnings"]:
         log.warning(warning)
     metrics["warnings"] = [w for w in warnings if w not in run.warnings] + metrics["warnings"]
     write_json(out / summary.METRICS_FILE, metrics, summary.FORMAT)
-    write_report(out, dataclasses.asdict(run), metrics, predictions)
-
-
-def warn_of_training_slides(rows: Iterable[Row], warnings: Warnings) -> None:
-    if seen := [row.slide_id for row in rows if row.label and row.split in ("train", "val")]:
-        warnings.add(
-            f"The table marks {len(seen)} scored slides as train or val: {some_of(seen)}. If the "
-            "model was trained on them, these metrics are too good."
-        )
+    write_report(out, dataclasses.asdict(run), metrics, predictions, scoring)
 
 
 def result_of(out: Path, failed: dict[str, str] | None = None) -> Result:

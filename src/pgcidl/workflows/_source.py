@@ -10,7 +10,7 @@ from pgcidl._units import OTHER_TOOLS_TILING, Tiling
 from pgcidl.encoders.encoder import Encoder, load_pretrained
 from pgcidl.encoders.spec import MODULE, EncoderSpec, is_users_own
 from pgcidl.features.extractor import Extractor
-from pgcidl.workflows._arguments import EncoderChoice, tiling_from
+from pgcidl.workflows._arguments import EncoderChoice, TileOptions
 from pgcidl.workflows._cases import Case, are_features, usable
 from pgcidl.workflows._encoder_choice import choose_encoder
 from pgcidl.workflows._kinds import Kind, commonest_kind, refuse_other_kinds
@@ -56,9 +56,7 @@ class Source(Kind):
 def open_source(
     cases: Sequence[Case],
     encoder: EncoderChoice | None,
-    tile_um: float | None,
-    tile_px: int | None,
-    keep_ink: bool,
+    tiles: TileOptions,
     runtime: Runtime,
     warnings: Warnings,
 ) -> Source:
@@ -67,8 +65,7 @@ def open_source(
         spec = choose_encoder(encoder)
         if spec.licence:
             log.info(f"The weights of {spec.name} have their own licence: {spec.licence}.")
-        tiling = tiling_from(spec.tiling, tile_um, tile_px, keep_ink)
-        tiling = tiling_of_folders(cases, tiling, tile_um)
+        tiling = tiling_of_folders(cases, tiles.over(spec.tiling), tiles.tile_um)
         return Source.encoding_with(load_pretrained(spec, tiling.tile_px), tiling, runtime)
     survey(cases, OTHER_TOOLS_TILING, runtime.workers, warnings)
     if (kind := commonest_kind(cases)) is None:
@@ -80,9 +77,9 @@ def open_source(
         loaded = load_pretrained(given, source.tiling.tile_px)
         matches = loaded.identity() == source.identity
         source = dataclasses.replace(source, encoder=loaded)
-    if not matches or tiling_from(source.tiling, tile_um, tile_px, keep_ink) != source.tiling:
+    if not matches or tiles.over(source.tiling) != source.tiling:
         raise PgcidlError(
-            f"The files hold features of {source}. Leave out --encoder, --tile-um, --tile-px "
-            "and --keep-ink, or give the slides alone."
+            f"The files hold features of {source}. Leave out --encoder, --tile-um, --tile-px, "
+            "--keep-ink and --stain, or give the slides alone."
         )
     return source

@@ -15,6 +15,7 @@ from pgcidl.features.bags import BagFile
 from pgcidl.slides.grid import tile_folder, tile_slide
 from pgcidl.slides.reader import SlideReader
 from pgcidl.slides.scale import resolve_mpp
+from pgcidl.slides.stream import stain_of
 from pgcidl.slides.tile_folder import TileFolder
 from pgcidl.workflows._cases import Case, Facts, usable
 from pgcidl.workflows._masks import own_mask
@@ -33,6 +34,9 @@ def survey(cases: Sequence[Case], tiling: Tiling, workers: int, warnings: Warnin
                 _examine_tile_folder(case, tiling)
             else:
                 _examine_slide(case, tiling)
+            if case.tiled and tiling.stain:
+                stain = stain_of(case.tiled.tiles, tiling.stain)
+                case.tiled = dataclasses.replace(case.tiled, stain=stain)
 
     pending = [case for case in usable(cases) if not (case.tiled or case.bag)]
     with progress("Checking slides", len(pending)) as advance, ThreadPoolExecutor(workers) as pool:

@@ -1,32 +1,45 @@
 """One model's run, from checked slides to its finished folder, for `train` and `compare`."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pgcidl._console import Warnings, log
+from pgcidl._console import Warnings, log, progress
 from pgcidl._errors import PgcidlError
 from pgcidl.cohort.classes import count_by_class
+from pgcidl.cohort.fingerprints import Fingerprints
+from pgcidl.cohort.leaks import check_copies
 from pgcidl.cohort.splits import check_assignments
 from pgcidl.encoders.spec import is_users_own
+from pgcidl.features.cache import Cache
 from pgcidl.models import registry
-from pgcidl.training.feeds import feed_from
+from pgcidl.models.contract import Recipe
 from pgcidl.training.model_folder import MODEL_FOLDER, ModelCard, ModelFolder
 from pgcidl.training.recipes import Tuning
 from pgcidl.workflows import _tuning
-from pgcidl.workflows._arguments import Maps
+from pgcidl.workflows._arguments import Maps, as_names
 from pgcidl.workflows._cases import Case, are_features, usable
 from pgcidl.workflows._encoding import feature_files
+from pgcidl.workflows._finishing import finish_run
 from pgcidl.workflows._fitting import Fitting
-from pgcidl.workflows._prediction import Predictor, finish_run
+from pgcidl.workflows._prediction import Predictor
 from pgcidl.workflows._result import Result
 from pgcidl.workflows._run_folder import Run, inputs_digest, start_or_resume
 from pgcidl.workflows._runtime import Runtime
 from pgcidl.workflows._scoring import already_finished
 from pgcidl.workflows._source import Source
-from pgcidl.workflows._study import Study, check_sensitivity, check_size, plan_study
+from pgcidl.workflows._study import (
+    DEFAULT_FOLDS,
+    Design,
+    Study,
+    bags_of,
+    check_sensitivity,
+    check_size,
+    participants,
+    share_labels,
+)
 
 
 @dataclass(frozen=True)
@@ -59,21 +72,43 @@ class ModelChoice:
 
 
 @dataclass(frozen=True)
-class Protocol:
+class Protocol(Design):
     """The settings that the models of a comparison share."""
 
-    slide_mpp: float | None
-    classes: list[str] | None
-    normal_class: str | None
-    folds: int
-    seed: int
-    maps: Maps
+    slide_mpp: float | None = None
+    maps: Maps = "all"
+    class_weighting: bool = False
     error_rate: float = 0.1
     sensitivity: float | None = None
 
-    def plan(self, cases: list[Case], warnings: Warnings) -> Study:
-        study = plan_study(cases, self.classes, self.normal_class, self.folds, self.seed, warnings)
+    @classmethod
+    def of(cls, arguments: Mapping[str, Any], end_to_end: bool) -> "Protocol":
+        if arguments["folds"] and arguments["split_by"] == "leave-one-site-out":
+            raise PgcidlError("Leaving one site out makes a fold for each site. Leave out --folds.")
+        folds = arguments["folds"] or (1 if end_to_end else DEFAULT_FOLDS)
+        return cls.among({**arguments, "folds": folds, "classes": as_names(arguments["classes"])})
+
+    def participants(self, everything: list[Case], warnings: Warnings) -> list[Case]:
+        share_labels(everything, self.level, warnings)
+        return participants(everything, self.classes, warnings)
+
+    def plan(self, cases: Sequence[Case], warnings: Warnings) -> Study:
+        study = super().plan(cases, warnings)
         check_sensitivity(self.sensitivity, study.classes)
+        return study
+
+    def checked_plan(self, cases: Sequence[Case], cache: Cache, warnings: Warnings) -> Study:
+        """Stops on any fault so far. Call it once the cases are surveyed."""
+        with warnings.noting_fault():
+            study = self.plan(cases, warnings)
+        warnings.stop_on_faults()
+        contents = {}
+        with progress("Fingerprinting slides", len(usable(cases))) as advance:
+            for case in usable(cases):
+                contents[case.slide_id] = case.fingerprint(cache)
+                advance(1)
+        check_copies(contents, study.folds, warnings)
+        _announce(study, cases, self)
         return study
 
 
@@ -103,13 +138,22 @@ class Training:
             **(dataclasses.asdict(choice.tuning) if choice.tuning else {}),
         }
 
+    def recipe(self) -> Recipe:
+        """For frozen features, which end to end is the warm start."""
+        recipe = registry.MODELS[self.choice.model].recipe()
+        epochs = recipe.epochs if self.choice.tuning else self.choice.epochs
+        return dataclasses.replace(recipe, epochs=epochs, balanced=self.protocol.class_weighting)
+
+    def checked_study(self, runtime: Runtime, warnings: Warnings) -> Study:
+        for bag in bags_of(usable(self.cases), self.protocol.level):
+            with warnings.noting_fault():
+                check_size(bag, self.choice.model)
+        return self.protocol.checked_plan(self.cases, runtime.cache, warnings)
+
     def run(self, runtime: Runtime, warnings: Warnings) -> Result:
         """Call it once the cases are surveyed."""
         cases, source, out = self.cases, self.source, self.out
-        for case in usable(cases):
-            with warnings.noting_fault():
-                check_size(case, self.choice.model)
-        warnings.stop_on_faults()
+        study = self.checked_study(runtime, warnings)
         digest = inputs_digest(cases, runtime.cache, source.identity.weights_sha256)
         new = Run("train", self.settings, digest, str(runtime.device))
         if (run := start_or_resume(out, new, runtime.held)).finished:
@@ -119,19 +163,15 @@ class Training:
         if tuning and encoder:
             tuning = _tuning.on_device(tuning, runtime)
             run.precision = tuning.precision
-            study = self.protocol.plan(cases, warnings)
             _tuning.announce_time(study, cases, encoder, tuning, runtime)
         files = feature_files(_tuning.encoded_first(cases) if tuning else cases, source.extractor)
         study, kind = self.protocol.plan(cases, warnings), registry.MODELS[self.choice.model]
         run.classes, run.normal_class = study.classes, study.normal_class
         run.map_caveat, run.warnings = kind.map_caveat, warnings
-        model = ModelFolder(out / MODEL_FOLDER, self._card(study), source.own_module)
-        recipe = kind.recipe()
-        recipe = recipe if tuning else dataclasses.replace(recipe, epochs=self.choice.epochs)
-        feed = feed_from(files, runtime.device)
-        fitting = Fitting(study, model, run, recipe, feed, runtime.device)
+        model = ModelFolder(out / MODEL_FOLDER, self.card(study, runtime), source.own_module)
+        fitting = Fitting(study, model, run, self.recipe(), files, runtime.device)
         if tuning and encoder:
-            _tuning.tune_folds(fitting, cases, files, encoder, tuning, runtime)
+            _tuning.tune_folds(fitting, cases, encoder, tuning, runtime)
             _tuning.warn_of_outcome(run.history, warnings)
         else:
             if encoder and is_users_own(encoder.spec.name):
@@ -143,7 +183,10 @@ class Training:
         predictor = Predictor(model, runtime, out, self.protocol.maps, warnings)
         return finish_run(out, run, cases, predictor.predict(held_out, files), self.everything)
 
-    def _card(self, study: Study) -> ModelCard:
+    def card(self, study: Study, runtime: Runtime) -> ModelCard:
+        learnt = {slide_id for fold in study.folds for slide_id in fold.train + fold.val}
+        cases = [case for case in self.cases if case.slide_id in learnt]
+        slides = (case.fingerprint(runtime.cache) for case in cases)
         return ModelCard(
             model=self.choice.model,
             options=self.choice.options,
@@ -155,6 +198,9 @@ class Training:
             members=len(study.folds),
             error_rate=self.protocol.error_rate,
             sensitivity=self.protocol.sensitivity,
+            level=self.protocol.level,
+            ordinal=self.protocol.ordinal,
+            trained_on=Fingerprints.of(slides, (case.row.patient_id for case in cases)),
         )
 
 
@@ -169,9 +215,10 @@ def check_request(
         warnings.add("--folds is not used, because the table has its own split or fold column.")
 
 
-def announce(study: Study, cases: list[Case]) -> None:
-    labels = [case.row.label for case in cases if not case.error]
-    log.info(f"Classes: {count_by_class(labels, study.classes)}.")
+def _announce(study: Study, cases: Sequence[Case], design: Design) -> None:
+    labels = [bag[0].row.label for bag in bags_of(usable(cases), design.level)]
+    kind = "Grades, from the lowest" if design.ordinal else "Classes"
+    log.info(f"{kind}, with their {design.level}s: {count_by_class(labels, study.classes)}.")
     if study.normal_class:
         log.info(f"{study.normal_class!r} is taken to mean no lesion.")
     else:

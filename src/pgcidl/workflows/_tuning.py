@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import shutil
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,8 @@ from pgcidl._console import Warnings, duration, log, progress
 from pgcidl._errors import PgcidlError, SlideError
 from pgcidl.cohort.splits import Fold
 from pgcidl.encoders.encoder import Encoder
-from pgcidl.features.bags import BagFile
+from pgcidl.evaluation.metrics import Values
+from pgcidl.evaluation.profile import moments, sampled_rows
 from pgcidl.features.cache import digest_of
 from pgcidl.features.file import read_coords
 from pgcidl.models.contract import SlideModel
@@ -19,7 +21,6 @@ from pgcidl.passes.hardware import gains_from_bfloat16
 from pgcidl.slides.stream import Tiles
 from pgcidl.training.checkpoint import Checkpoint
 from pgcidl.training.estimate import measure_pace
-from pgcidl.training.feeds import feed_from
 from pgcidl.training.history import Epoch
 from pgcidl.training.recipes import Tuning, default_tuning
 from pgcidl.training.steps import Fitted, NotFiniteError, seeded
@@ -59,12 +60,13 @@ def on_device(tuning: Tuning, runtime: Runtime) -> Tuning:
 
 def announce_time(
     study: Study, cases: Sequence[Case], encoder: Encoder, tuning: Tuning, runtime: Runtime
-) -> None:
+) -> float:
+    """Returns the seconds in all."""
     slides, extractor = _slides(cases), runtime.extractor(encoder)
     try:
         pace = measure_pace(runtime.worker, encoder, max(slides.values(), key=len), tuning)
     except SlideError:  # a damaged slide, which encoding is about to report
-        return
+        return 0
 
     def sizes(slide_ids: Sequence[str]) -> list[int]:
         return [len(slides[slide_id]) for slide_id in slide_ids]
@@ -78,6 +80,7 @@ def announce_time(
         f"End to end with the {tuning.recipe} recipe, in {tuning.precision}. Estimated time: "
         f"{duration(total)} in all, and {duration(epochs[0])} for each of {tuning.epochs} epochs."
     )
+    return total
 
 
 def encoded_first(cases: Sequence[Case]) -> list[Case]:
@@ -88,13 +91,12 @@ def encoded_first(cases: Sequence[Case]) -> list[Case]:
 def tune_folds(
     fitting: Fitting,
     cases: Sequence[Case],
-    frozen: Mapping[str, BagFile],
     pretrained: Encoder,
     tuning: Tuning,
     runtime: Runtime,
 ) -> None:
     slides = _slides(cases)
-    for slide_id, file in frozen.items():
+    for slide_id, file in fitting.files.items():
         if file.header.damaged_tiles:
             slides[slide_id] = dataclasses.replace(slides[slide_id], coords=read_coords(file.path))
     model, by_id = fitting.model, {case.slide_id: case for case in cases}
@@ -109,7 +111,7 @@ def tune_folds(
         model.save_encoder(member, encoder)
         held_out = [by_id[slide_id] for slide_id in fitting.out_of_fold(fold)]
         files = feature_files(held_out, runtime.extractor(encoder)) if held_out else {}
-        fitting.store(member, fold, fitted, feed_from(files, runtime.device))
+        fitting.store(member, fold, fitted, files, partial(_moments, slides, encoder, runtime))
         shutil.rmtree(folder)
     shutil.rmtree(checkpoints, ignore_errors=True)
     model.save_card()
@@ -130,7 +132,9 @@ def _tune(
         classifier = fitting.untrained()
     train, val, seed = labels_of(fold.train), labels_of(fold.val), int(rng.integers(2**62))
     checkpoint = Checkpoint(folder)
-    tuner = Tuner(classifier, encoder, tuning, slides, train, val, runtime.worker, checkpoint, seed)
+    bags = {name: [slides[s] for s in fitting.study.slides_of[name]] for name in train | val}
+    worker, balanced = runtime.worker, fitting.recipe.balanced
+    tuner = Tuner(classifier, encoder, tuning, bags, train, val, worker, checkpoint, seed, balanced)
     if not tuner.resume() and tuning.method.starts_warm:
         with progress("Warming the head", fitting.work_of(fold)) as advance:
             tuner.start_from(*fitting.fit_frozen(member, fold, advance), fitting.feed)
@@ -141,6 +145,11 @@ def _tune(
             f"{error.cause} The last good checkpoint is kept in {folder}. Start again with another "
             "--out, and a lower --encoder-lr, --precision float32 or without that slide."
         ) from error
+
+
+def _moments(slides: Mapping[str, Tiles], encoder: Encoder, runtime: Runtime, name: str) -> Values:
+    tiles = slides[name]
+    return moments(runtime.worker.encode(encoder, tiles[sampled_rows(len(tiles))]).cpu().numpy())
 
 
 def warn_of_outcome(history: Mapping[str, list[Epoch]], warnings: Warnings) -> None:

@@ -8,6 +8,9 @@ from typing import Any
 from pgcidl._console import Warnings, log, saying_each_once
 from pgcidl._errors import PgcidlError
 from pgcidl._records import read_record, write_json
+from pgcidl._units import StainMethod
+from pgcidl.cohort.rows import Level
+from pgcidl.cohort.splits import SplitBy
 from pgcidl.evaluation import embedding
 from pgcidl.evaluation.comparison import COMPARISON_FILE, FORMAT, comparison_rows
 from pgcidl.features.cache import digest_of
@@ -25,9 +28,9 @@ from pgcidl.workflows._arguments import (
     PathLike,
     Rate,
     Seed,
+    TileOptions,
     TileSide,
     TileUm,
-    as_names,
     as_path,
     checked,
 )
@@ -40,9 +43,9 @@ from pgcidl.workflows._result import Result
 from pgcidl.workflows._run_folder import Run, check_out_folder, inputs_digest, start_or_resume
 from pgcidl.workflows._runtime import Runtime, running_on
 from pgcidl.workflows._source import open_source
-from pgcidl.workflows._study import DEFAULT_FOLDS, Study, participants
+from pgcidl.workflows._study import Study
 from pgcidl.workflows._torchrun import shared
-from pgcidl.workflows._training import Protocol, Training, announce, check_request
+from pgcidl.workflows._training import Protocol, Training, check_request
 
 
 @checked
@@ -62,6 +65,7 @@ def compare(
     tile_folders: bool = False,
     masks: PathLike | None = None,
     keep_ink: bool = False,
+    stain: StainMethod | None = None,
     encoder: EncoderChoice | Sequence[EncoderChoice] | None = None,
     end_to_end: bool = False,
     recipe: RecipeName | None = None,
@@ -77,7 +81,11 @@ def compare(
     slide_mpp: Mpp | None = None,
     classes: str | Sequence[str] | None = None,
     normal_class: str | None = None,
+    ordinal: bool = False,
+    level: Level = "slide",
+    class_weighting: bool = False,
     folds: Count | None = None,
+    split_by: SplitBy = "patient",
     epochs: Count | None = None,
     seed: Seed = 0,
     maps: Maps = "all",
@@ -93,8 +101,7 @@ def compare(
     given, out, warnings = Given.among(arguments), as_path(out), Warnings()
     entries = parse_entries(models, end_to_end, epochs, arguments)
     tuned = any(entry.choice.tuning for entry in entries)
-    fold_count = folds or (1 if tuned else DEFAULT_FOLDS)
-    protocol = Protocol(slide_mpp, as_names(classes), normal_class, fold_count, seed, maps)
+    protocol = Protocol.of(arguments, tuned)
     outlines = Annotations.given(annotations, tumour_classes)
     if outlines and maps != "all":
         raise PgcidlError("--annotations scores every slide's map. Leave out --maps.")
@@ -103,12 +110,12 @@ def compare(
     choices: Any = [encoder] if is_one else encoder or [None]
     with running_on(device, workers, cache) as runtime, saying_each_once():
         everything = gather(given, warnings, need_labels=True, prefer_pixels=tuned)
-        cases = participants(everything, protocol.classes, warnings)
+        cases = protocol.participants(everything, warnings)
         check_request(cases, folds, tuned, warnings)
         sources = []
         for choice in choices:
             own = _arms.copies(cases)
-            source = open_source(own, choice, tile_um, tile_px, keep_ink, runtime, warnings)
+            source = open_source(own, choice, TileOptions.among(arguments), runtime, warnings)
             sources.append((source, own))
         encodings = _arms.named(sources)
         arms = _arms.plan_arms(entries, encodings)
@@ -117,7 +124,10 @@ def compare(
             check_out_folder(training.out, "train", training.settings)
         _arms.survey_all(encodings, runtime, warnings)
         cases = encodings[0].cases
-        study = _check(cases, protocol, outlines, warnings)
+        if outlines:
+            with warnings.noting_fault():
+                outlines.lesions({case.slide_id: (0, 0) for case in cases}, warnings)
+        study = protocol.checked_plan(cases, runtime.cache, warnings)
         _claim(out, protocol, cases, runtime)
 
         _arms.extract_all(arms, encodings)
@@ -126,18 +136,6 @@ def compare(
         record = _tabulate(arms, failed, out, study, outlines, warnings)
     failed |= failures(cases)
     return Result(out=out, report=out / REPORT_FILE, metrics=record, failed=failed)
-
-
-def _check(
-    cases: list[Case], protocol: Protocol, outlines: Annotations | None, warnings: Warnings
-) -> Study:
-    if outlines:
-        with warnings.noting_fault():
-            outlines.lesions({case.slide_id: (0, 0) for case in cases}, warnings)
-    with warnings.noting_fault():
-        announce(study := protocol.plan(cases, warnings), cases)
-    warnings.stop_on_faults()
-    return study
 
 
 def _claim(out: Path, protocol: Protocol, cases: list[Case], runtime: Runtime) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 from pgcidl._console import log, progress
 from pgcidl._errors import PgcidlError
 from pgcidl._spreadsheet import write_csv
-from pgcidl.evaluation.predictions import read_predictions
+from pgcidl.evaluation.prediction_tables import read_predictions
 from pgcidl.reporting.report import write_report
 from pgcidl.slides import synthetic
 from pgcidl.workflows._arguments import Count, PathLike, as_path, checked
@@ -70,5 +70,6 @@ def _mark_as_synthetic(out: Path) -> None:
             dataclasses.asdict(run),
             result_of(out).metrics or {},
             read_predictions(out, run.classes),
+            run.scoring,
         )
         run.save(out)

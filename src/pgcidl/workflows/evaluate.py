@@ -7,15 +7,17 @@ from pgcidl._console import Warnings
 from pgcidl._errors import PgcidlError
 from pgcidl._names import some_of, spelling_key
 from pgcidl.cohort.classes import as_class
-from pgcidl.cohort.rows import Row
-from pgcidl.evaluation.predictions import OK, Prediction, read_predictions
+from pgcidl.cohort.rows import Level, Row
+from pgcidl.evaluation.prediction_tables import read_predictions
+from pgcidl.evaluation.predictions import OK, Prediction
 from pgcidl.evaluation.summary import scored
+from pgcidl.evaluation.units import with_relatives_seen
 from pgcidl.workflows._arguments import Inputs, PathLike, as_path, checked
 from pgcidl.workflows._gathering import Given, table_of
 from pgcidl.workflows._outlines import Annotations, score_maps
 from pgcidl.workflows._result import Result
-from pgcidl.workflows._run_folder import read_finished_run
-from pgcidl.workflows._scoring import result_of, score_and_report, warn_of_training_slides
+from pgcidl.workflows._run_folder import Run, read_finished_run
+from pgcidl.workflows._scoring import result_of, score_and_report
 
 
 @checked
@@ -28,6 +30,8 @@ def evaluate(
     patient_column: str | None = None,
     site_column: str | None = None,
     tile_folders: bool = False,
+    level: Level | None = None,
+    include_seen: bool = False,
     annotations: PathLike | None = None,
     tumour_classes: str | Sequence[str] | None = None,
 ) -> Result:
@@ -43,31 +47,37 @@ def evaluate(
     warnings.stop_on_faults()
     rows = {spelling_key(row.slide_id): row for row in table.rows}
     predictions = [
-        _relabelled(prediction, rows.get(spelling_key(prediction.slide_id)), run.classes)
+        _relabelled(prediction, rows.get(spelling_key(prediction.slide_id)), run)
         for prediction in read_predictions(out, run.classes)
     ]
-    counted = scored(predictions, run.classes)
-    if not counted:
+    predictions = with_relatives_seen(predictions)
+    if not scored(predictions, run.classes):
         raise PgcidlError(
             f"{table.path.name} gives no predicted slide a label among {', '.join(run.classes)}. "
             f"The predicted slides are: "
             f"{some_of((p.slide_id for p in predictions if p.status == OK), 3) or 'none'}. "
             "Check the ids and the labels."
         )
-    warn_of_training_slides((rows[spelling_key(p.slide_id)] for p in counted), warnings)
+    scoring = dataclasses.replace(
+        run.scoring,
+        level=level or run.scoring.level,
+        include_seen=include_seen or run.scoring.include_seen,
+    )
     map_scores = None
     if outlines:
-        map_scores = score_maps(out, predictions, run.normal_class, outlines, warnings)
-    score_and_report(out, run, predictions, warnings, map_scores)
+        slides = dataclasses.replace(scoring, level="slide").units(predictions)
+        map_scores = score_maps(out, slides, run.normal_class, outlines, warnings)
+    score_and_report(out, run, predictions, warnings, map_scores, scoring)
     return result_of(out)
 
 
-def _relabelled(prediction: Prediction, row: Row | None, classes: list[str]) -> Prediction:
+def _relabelled(prediction: Prediction, row: Row | None, run: Run) -> Prediction:
     if row is None:
         return dataclasses.replace(prediction, label="")
     return dataclasses.replace(
         prediction,
-        label=as_class(row.label, classes),
+        label=as_class(row.label, run.classes),
         patient_id=row.patient_id or prediction.patient_id,
         site=row.site or prediction.site,
+        seen=prediction.seen or run.trained_on.overlap("", row.patient_id),
     )

@@ -6,6 +6,7 @@ from pathlib import Path
 from pgcidl._console import Warnings
 from pgcidl._errors import PgcidlError, SlideError
 from pgcidl._names import FEATURE_SUFFIX, safe_name
+from pgcidl._units import StainMethod
 from pgcidl.features.file import copy_feature_file, read_header
 from pgcidl.workflows._arguments import (
     Count,
@@ -13,6 +14,7 @@ from pgcidl.workflows._arguments import (
     Inputs,
     Mpp,
     PathLike,
+    TileOptions,
     TileSide,
     TileUm,
     as_path,
@@ -41,6 +43,7 @@ def extract(
     tile_folders: bool = False,
     masks: PathLike | None = None,
     keep_ink: bool = False,
+    stain: StainMethod | None = None,
     encoder: EncoderChoice | None = None,
     tile_um: TileUm | None = None,
     tile_px: TileSide | None = None,
@@ -53,13 +56,13 @@ def extract(
 
     The arguments are the options of `pgcidl extract`.
     """
-    given = Given.among(locals())
+    given, tiles = Given.among(locals()), TileOptions(tile_um, tile_px, keep_ink, stain)
     out, warnings = as_path(out), Warnings()
     cases = gather(given, warnings, prefer_pixels=True)
     if are_features(cases):
         raise PgcidlError("The input is already feature files. Give slides to extract.")
     with running_on(device, workers, cache) as runtime:
-        source = open_source(cases, encoder, tile_um, tile_px, keep_ink, runtime, warnings)
+        source = open_source(cases, encoder, tiles, runtime, warnings)
         source.survey(cases, runtime, warnings)
         pending = [c for c in usable(cases) if not _is_done(c, out, source, runtime, warnings)]
         warnings.stop_on_faults()

@@ -23,18 +23,18 @@ from pgcidl.workflows._arguments import (
     Inputs,
     Mpp,
     PathLike,
+    TileOptions,
     TileSide,
     TileUm,
     as_path,
     checked,
-    tiling_from,
     worker_count,
 )
 from pgcidl.workflows._cases import Case, are_features, failures
 from pgcidl.workflows._encoder_choice import choose_encoder
 from pgcidl.workflows._gathering import Given, gather
 from pgcidl.workflows._kinds import commonest_kind, refuse_other_kinds
-from pgcidl.workflows._study import DEFAULT_FOLDS, participants, plan_study
+from pgcidl.workflows._study import Design, participants
 from pgcidl.workflows._survey import survey, tiling_of_folders, warn_of_damage
 
 
@@ -62,7 +62,7 @@ def inspect(
     It writes nothing but the contact sheet of tissue that `preview` asks for.
     """
     given, warnings = Given.among(locals()), Warnings(shown=False)
-    tiling = tiling_from(choose_encoder(encoder).tiling, tile_um, tile_px, keep_ink)
+    tiling = TileOptions(tile_um, tile_px, keep_ink).over(choose_encoder(encoder).tiling)
     cases = gather(given, warnings)
     tiling = tiling_of_folders(cases, tiling, tile_um)
     pages = contact_sheet_paths(as_path(preview), len(cases)) if preview else []
@@ -77,7 +77,7 @@ def inspect(
     warn_of_damage(cases, warnings)
     if any(case.row.label for case in cases) and not warnings.faults:
         try:
-            plan_study(participants(cases, None, warnings), None, None, DEFAULT_FOLDS, 0, warnings)
+            Design().plan(participants(cases, None, warnings), warnings)
         except PgcidlError as error:
             warnings.add(f"Training with the default settings would stop: {error}")
     if pages:

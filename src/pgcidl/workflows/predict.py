@@ -5,6 +5,8 @@ from pathlib import Path
 
 from pgcidl._console import Warnings
 from pgcidl._errors import PgcidlError
+from pgcidl._names import some_of
+from pgcidl.cohort.rows import Level
 from pgcidl.encoders.encoder import load_pretrained
 from pgcidl.encoders.registry import find_encoder
 from pgcidl.encoders.spec import TUNED, EncoderSpec, is_users_own
@@ -26,14 +28,15 @@ from pgcidl.workflows._arguments import (
 from pgcidl.workflows._cases import are_features, usable
 from pgcidl.workflows._encoder_choice import choose_encoder, encoder_file
 from pgcidl.workflows._encoding import feature_files
+from pgcidl.workflows._finishing import finish_run
 from pgcidl.workflows._gathering import Given, gather
-from pgcidl.workflows._prediction import Predictor, finish_run
+from pgcidl.workflows._prediction import Predictor
 from pgcidl.workflows._result import Result
 from pgcidl.workflows._run_folder import Run, check_out_folder, inputs_digest, start_or_resume
 from pgcidl.workflows._runtime import Runtime, running_on
-from pgcidl.workflows._scoring import already_finished, warn_of_training_slides
+from pgcidl.workflows._scoring import already_finished
 from pgcidl.workflows._source import Source
-from pgcidl.workflows._study import check_sensitivity, check_size
+from pgcidl.workflows._study import bags_of, check_sensitivity, check_size, share_labels
 from pgcidl.workflows._torchrun import shared
 
 
@@ -53,6 +56,8 @@ def predict(
     masks: PathLike | None = None,
     encoder: EncoderChoice | None = None,
     slide_mpp: Mpp | None = None,
+    level: Level | None = None,
+    include_seen: bool = False,
     error_rate: Share | None = None,
     sensitivity: Share | None = None,
     maps: Maps = "all",
@@ -69,6 +74,7 @@ def predict(
     stored = ModelFolder.open(as_path(run))
     card = dataclasses.replace(
         stored.card,
+        level=level or stored.card.level,
         error_rate=error_rate or stored.card.error_rate,
         sensitivity=sensitivity or stored.card.sensitivity,
     )
@@ -80,6 +86,10 @@ def predict(
         "end_to_end": card.end_to_end,
         "tile_um": card.tiling.tile_um,
         "tile_px": card.tiling.tile_px,
+        "stain": card.tiling.stain,
+        "level": card.level,
+        "ordinal": card.ordinal,
+        "include_seen": include_seen,
         "slide_mpp": slide_mpp,
         "error_rate": card.error_rate,
         "sensitivity": card.sensitivity,
@@ -87,15 +97,22 @@ def predict(
     }
     check_out_folder(out, "predict", settings)
     cases = gather(given, warnings, prefer_pixels=not card.encoder.is_other_tools)
+    share_labels(cases, card.level, warnings)
+    if card.level == "patient" and (alone := [c.slide_id for c in cases if not c.row.patient_id]):
+        warnings.add(
+            f"Slides without a patient_id are predicted alone ({len(alone)}): {some_of(alone)}. "
+            "To join a patient's slides, give --labels a table with that column."
+        )
     if maps == "errors" and not any(case.row.label for case in cases):
         raise PgcidlError("--maps errors needs labels. Give --labels, or use --maps all or none.")
     with running_on(device, workers, cache) as runtime:
         weights = [runtime.cache.content_hash(path) for path in model.files()]
         source = _source(model, encoder, are_features(cases), runtime)
         source.survey(cases, runtime, warnings)
-        for case in usable(cases):
-            with case.keeping_failure():
-                check_size(case, card.model)
+        for bag in bags_of(usable(cases), card.level):
+            for case in bag:
+                with case.keeping_failure():
+                    check_size(bag, card.model)
         warnings.stop_on_faults()
         digest = inputs_digest(cases, runtime.cache, weights)
         record = start_or_resume(
@@ -108,7 +125,10 @@ def predict(
         predictor = Predictor(model, runtime, out, maps, warnings)
         files = feature_files(cases, source.extractor)
         answers = predictor.predict([cases] * card.members, files)
-        warn_of_training_slides((case.row for case in usable(cases)), warnings)
+        record.trained_on = card.trained_on
+        for case in usable(cases):
+            seen = card.trained_on.overlap(case.fingerprint(runtime.cache), case.row.patient_id)
+            answers[case.slide_id] = dataclasses.replace(answers[case.slide_id], seen=seen)
         return finish_run(out, record, cases, answers)
 
 

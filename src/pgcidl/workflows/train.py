@@ -3,6 +3,9 @@
 from collections.abc import Mapping, Sequence
 
 from pgcidl._console import Warnings
+from pgcidl._units import StainMethod
+from pgcidl.cohort.rows import Level
+from pgcidl.cohort.splits import SplitBy
 from pgcidl.training.recipes import Precision, RecipeName, SecondPass
 from pgcidl.workflows._arguments import (
     Count,
@@ -14,20 +17,21 @@ from pgcidl.workflows._arguments import (
     Rate,
     Seed,
     Share,
+    TileOptions,
     TileSide,
     TileUm,
-    as_names,
     as_path,
     checked,
 )
+from pgcidl.workflows._cases import failures
 from pgcidl.workflows._gathering import Given, gather
+from pgcidl.workflows._planning import plan_of
 from pgcidl.workflows._result import Result
 from pgcidl.workflows._run_folder import check_out_folder
 from pgcidl.workflows._runtime import running_on
 from pgcidl.workflows._source import open_source
-from pgcidl.workflows._study import DEFAULT_FOLDS, participants
 from pgcidl.workflows._torchrun import shared
-from pgcidl.workflows._training import ModelChoice, Protocol, Training, announce, check_request
+from pgcidl.workflows._training import ModelChoice, Protocol, Training, check_request
 
 
 @checked
@@ -44,6 +48,7 @@ def train(
     tile_folders: bool = False,
     masks: PathLike | None = None,
     keep_ink: bool = False,
+    stain: StainMethod | None = None,
     model: str = "pgcidl",
     model_options: Mapping[str, object] | None = None,
     encoder: EncoderChoice | None = None,
@@ -61,12 +66,17 @@ def train(
     slide_mpp: Mpp | None = None,
     classes: str | Sequence[str] | None = None,
     normal_class: str | None = None,
+    ordinal: bool = False,
+    level: Level = "slide",
+    class_weighting: bool = False,
     folds: Count | None = None,
+    split_by: SplitBy = "patient",
     epochs: Count | None = None,
     seed: Seed = 0,
     error_rate: Share = 0.1,
     sensitivity: Share | None = None,
     maps: Maps = "all",
+    dry_run: bool = False,
     device: str = "auto",
     workers: Count | None = None,
     cache: PathLike | None = None,
@@ -79,18 +89,16 @@ def train(
     arguments = dict(locals())
     given, out, warnings = Given.among(arguments), as_path(out), Warnings()
     choice = ModelChoice.of(model, model_options or {}, end_to_end, epochs, arguments)
-    fold_count = folds or (1 if end_to_end else DEFAULT_FOLDS)
-    protocol = Protocol(
-        slide_mpp, as_names(classes), normal_class, fold_count, seed, maps, error_rate, sensitivity
-    )
+    protocol = Protocol.of(arguments, end_to_end)
     with running_on(device, workers, cache) as runtime:
         everything = gather(given, warnings, need_labels=True, prefer_pixels=end_to_end)
-        cases = participants(everything, protocol.classes, warnings)
+        cases = protocol.participants(everything, warnings)
         check_request(cases, folds, end_to_end, warnings)
-        source = open_source(cases, encoder, tile_um, tile_px, keep_ink, runtime, warnings)
+        source = open_source(cases, encoder, TileOptions.among(arguments), runtime, warnings)
         training = Training(choice, protocol, source, cases, everything, out)
         check_out_folder(out, "train", training.settings)
         source.survey(cases, runtime, warnings)
-        with warnings.noting_fault():
-            announce(protocol.plan(cases, warnings), cases)
+        if dry_run:
+            plan = plan_of(training, runtime, warnings)
+            return Result(out=out, plan=plan, failed=failures(cases))
         return training.run(runtime, warnings)

@@ -49,9 +49,9 @@ def readable_tables(rows: Sequence[Row]) -> list[Table]:
             ]
             for row in rows
         ],
-        f"{done[0]['n']} slides, with 95% intervals from resampling the patients. Differences are "
-        f"from the {REFERENCE}, on the same slides. p is from a paired permutation test, with "
-        f"Holm's correction for {compared} {'comparison' if compared == 1 else 'comparisons'}; "
+        f"{done[0]['n']} {done[0]['level']}s, with 95% intervals from resampling the patients. "
+        f"Differences are from the {REFERENCE}, on the same slides. p is from a paired permutation "
+        f"test, with Holm's correction for {compared} comparison{'s' * (compared != 1)}; "
         f"from {LEVEL} up, a difference is within noise. The intervals are not corrected, and "
         "neither covers the randomness of training.",
     )

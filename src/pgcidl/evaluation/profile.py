@@ -1,0 +1,56 @@
+"""What the training slides look like to the encoder, and how unlike them another slide is."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pgcidl.evaluation.metrics import Indices, Values
+
+_SAMPLED_TILES, _AXES, _SLIDES_AN_AXIS = 256, 8, 4
+_MARGIN, _PERCENTILE = 2, 95  # new slides of the same kind lie a little further than validation's
+_TINY = 1e-12
+
+
+def sampled_rows(tiles: int) -> Indices:
+    return np.linspace(0, tiles - 1, min(tiles, _SAMPLED_TILES)).astype(np.int64)
+
+
+def moments(sample: NDArray[np.float32]) -> Values:
+    """The mean and the mean square of each feature: (n, D) -> (2, D)."""
+    values = sample.astype(np.float64)
+    return np.stack([values.mean(0), np.square(values).mean(0)])
+
+
+@dataclass(frozen=True)
+class Profile:
+    """A normal distribution of slides' mean features, in units of the tiles' `spread`.
+
+    `axes` (k, D) are its main directions. The longer one is, the less an offset along it counts.
+    """
+
+    centre: Values
+    spread: Values
+    axes: Values
+
+    def unlikeness(self, slide: Values) -> float:
+        """From a slide's `moments`: its Mahalanobis distance, scaled so that 1 is the threshold."""
+        offset = (slide[0] - self.centre) / self.spread
+        return float(np.sqrt(max(0, offset @ offset - np.square(self.axes @ offset).sum())))
+
+
+def fit_profile(training: Sequence[Values], validation: Sequence[Values]) -> Profile | None:
+    """From each slide's `moments`. None if they are too few or too alike to set a threshold."""
+    if min(len(training), len(validation)) < 2:
+        return None
+    centre, squares = np.mean(training, axis=0)
+    spread = np.sqrt((squares - centre**2).clip(0))
+    spread = spread.clip(0.01 * spread.mean() + _TINY)
+    offsets = (np.array([slide[0] for slide in training]) - centre) / spread
+    _, sizes, axes = np.linalg.svd(offsets, full_matrices=False)
+    count = min(_AXES, len(sizes) // _SLIDES_AN_AXIS)
+    main, rest = sizes[:count] ** 2, np.square(sizes[count:]).sum() / len(centre) + _TINY
+    profile = Profile(centre, spread, axes[:count] * np.sqrt(main / (main + rest))[:, None])
+    limit = _MARGIN * np.percentile([profile.unlikeness(s) for s in validation], _PERCENTILE)
+    return replace(profile, spread=spread * limit) if limit > 0 else None

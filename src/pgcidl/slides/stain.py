@@ -1,0 +1,82 @@
+"""Bringing a slide's colours to one fixed reference. Both methods are affine in logarithms."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pgcidl._units import StainMethod
+from pgcidl.slides.pyramid import Pixels
+
+_Values = NDArray[np.float64]
+
+_GLASS = np.log(240 / 255)
+_MIN_DENSITY, _MIN_PIXELS, _MAX_PIXELS = 0.15, 100, 200_000
+_MAX_GAIN = 4  # a slide of one flat colour must not have its noise blown up
+# The usual reference for Macenko's method: haematoxylin and eosin, and their high amounts.
+_STAINS = np.array([[0.5626, 0.7201, 0.4062], [0.2159, 0.8012, 0.5581]])
+_AMOUNTS = np.array([1.9705, 1.0308])
+# Reinhard's colour space, and the mean and spread in it of OpenSlide's test slide CMU-1.
+_CONES = np.array([[0.3811, 0.5783, 0.0402], [0.1967, 0.7244, 0.0782], [0.0241, 0.1288, 0.8444]]).T
+_OPPONENTS = (np.array([[1, 1, 1], [1, 1, -2], [1, -1, 0]]) / np.sqrt([[3], [6], [2]])).T
+_MEAN, _SPREAD = np.array([-1.464, -0.150, 0.058]), np.array([0.836, 0.155, 0.039])
+
+
+@dataclass(frozen=True)
+class StainMap:
+    """log colour -> log colour · `matrix` + `offset`."""
+
+    method: StainMethod
+    matrix: list[list[float]] = field(hash=False)
+    offset: list[float] = field(hash=False)
+
+    def __call__(self, pixels: Pixels) -> Pixels:
+        basis = _CONES if self.method == "reinhard" else np.eye(3)
+        logs = _logs(pixels, basis) @ np.array(self.matrix) + self.offset
+        return np.rint(255 * np.exp(logs) @ np.linalg.inv(basis)).clip(0, 255).astype(np.uint8)
+
+
+def fit_stain(method: StainMethod, sample: Pixels) -> StainMap:
+    """From some of a slide's tiles. With hardly any stained pixel, the colours stay as they are."""
+    pixels = sample.reshape(-1, 3)
+    pixels = pixels[:: 1 + len(pixels) // _MAX_PIXELS]
+    densities = _GLASS - _logs(pixels, np.eye(3))
+    stained = densities.max(1) > _MIN_DENSITY
+    if stained.sum() < _MIN_PIXELS:
+        matrix, offset = np.eye(3), np.zeros(3)
+    elif method == "macenko":
+        matrix, offset = _macenko(densities[stained])
+    else:
+        matrix, offset = _reinhard(pixels[stained])
+    return StainMap(method, matrix.tolist(), offset.tolist())
+
+
+def _macenko(densities: _Values) -> tuple[_Values, _Values]:
+    """Macenko et al., ISBI 2009: the stains are the extreme directions in the densities' plane."""
+    # Where one channel is nearly clear, rounding decides a pixel's direction.
+    dense = densities[densities.min(1) > _MIN_DENSITY]
+    dense = dense if len(dense) >= _MIN_PIXELS else densities
+    plane = np.linalg.eigh(dense.T @ dense)[1][:, [2, 1]]
+    plane[:, 0] *= np.sign(plane[:, 0].sum())
+    along, across = (dense @ plane).T
+    angles = np.percentile(np.arctan2(across, along), [1, 99])
+    stains = np.c_[np.cos(angles), np.sin(angles)] @ plane.T
+    unmix = np.linalg.pinv(stains[np.argsort(-stains[:, 0])], 1e-3)  # haematoxylin absorbs more red
+    high = np.percentile(densities @ unmix, 99, axis=0)
+    matrix = unmix * _gains(_AMOUNTS, high) @ _STAINS
+    return matrix, _GLASS * (1 - matrix.sum(0))
+
+
+def _reinhard(pixels: Pixels) -> tuple[_Values, _Values]:
+    """Reinhard et al., IEEE CG&A 2001: match the mean and spread of three opponent channels."""
+    values = _logs(pixels, _CONES) @ _OPPONENTS
+    gains = _gains(_SPREAD, values.std(0))
+    return _OPPONENTS * gains @ _OPPONENTS.T, (_MEAN - gains * values.mean(0)) @ _OPPONENTS.T
+
+
+def _gains(wanted: _Values, found: _Values) -> _Values:
+    return wanted / np.maximum(found, wanted / _MAX_GAIN)
+
+
+def _logs(pixels: Pixels, basis: _Values) -> _Values:
+    return np.log(np.maximum(pixels, 1) / 255 @ basis)
