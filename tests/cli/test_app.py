@@ -91,7 +91,7 @@ def test_flags_win_over_the_settings_file(command):
         ("--maps some", "", "'all', 'errors' or 'none'"),
         ("--model clam", "", "no model named 'clam'. Choose from"),
         ("--model-option rank", "", "takes KEY=VALUE"),
-        ("--encoder uni", "", "no encoder named 'uni'"),
+        ("--encoder uno", "", "no encoder named 'uno'"),
         ("--device tpu", "", "Use auto, cpu, cuda"),
         ("--device cuda:99", "", "GPUs. Use --device cpu"),
         ("--normal-class healthy", "", "Choose from: normal, tumour"),

@@ -15,7 +15,8 @@ def test_predictions_scored_later_get_the_metrics_that_training_gave(trained, co
     assert unscored.metrics["n"] == 0
     assert "ROC curves" not in unscored.report.read_text()
     result = pgcidl.evaluate(tmp_path, cohort.labels)
-    assert result.metrics == json_of(trained / "metrics.json")
+    assert result.metrics | {"flow": None} == json_of(trained / "metrics.json") | {"flow": None}
+    assert (result.metrics["flow"]["given"], result.metrics["flow"]["scored"]) == (4, 4)
     assert "ROC curves" in result.report.read_text()
 
 

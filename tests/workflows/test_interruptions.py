@@ -20,24 +20,11 @@ COMMAND = Path(__file__).parents[1] / "tiny_pgcidl.py"
 
 
 def start(cohort, out, cache, **environment):
-    flags = [
-        "--encoder",
-        "tiny",
-        "--epochs",
-        "2",
-        "--folds",
-        "3",
-        "--maps",
-        "none",
-        "--device",
-        "cpu",
-        "--workers",
-        "1",
-    ]
+    flags = "--encoder=tiny", "--epochs=2", "--folds=3", "--maps=none", "--device=cpu"
     return subprocess.Popen(
         [
             *(sys.executable, COMMAND, "train", cohort.slides, "--labels", cohort.unsplit),
-            *("--out", out, "--cache", cache, *flags),
+            *("--out", out, "--cache", cache, *flags, "--workers=1"),
         ],
         env=os.environ | environment,
         stderr=subprocess.PIPE,
@@ -49,7 +36,7 @@ def test_three_kills_and_ctrl_c_end_in_the_undisturbed_result(
     train, cohort, cross_validated, tmp_path
 ):
     out, store = tmp_path / "run", tmp_path / "cache"
-    for stop in ("SIGKILL:.h5:7", "SIGINT:.h5:3", "SIGKILL:.safetensors:2", "SIGKILL:slide.json:5"):
+    for stop in ("SIGKILL:.h5:7", "SIGINT:.h5:3", "SIGKILL:.safetensors:4", "SIGKILL:slide.json:5"):
         process = start(cohort, out, store, STOP_WRITING=stop)
         said = process.communicate()[1]
         assert process.returncode == (-signal.SIGKILL if "KILL" in stop else 130)
@@ -65,7 +52,7 @@ def test_after_a_full_disk_only_the_unfinished_work_is_done(
     train, cohort, cross_validated, tmp_path, monkeypatch, encoded_tiles, failing
 ):
     options = {"labels": cohort.unsplit, "folds": 3, "cache": tmp_path / "cache"}
-    writes, write, predicted, predict = [], Path.write_bytes, [], Predictor._predict_slide
+    writes, write, predicted, predict = [], Path.write_bytes, [], Predictor._predict_bag
 
     def filling(path, content):
         if path.parent.name != "hashes":
@@ -76,7 +63,7 @@ def test_after_a_full_disk_only_the_unfinished_work_is_done(
         return write(path, content)
 
     monkeypatch.setattr(Path, "write_bytes", filling)
-    monkeypatch.setattr(Predictor, "_predict_slide", lambda *a: predicted.append(a) or predict(*a))
+    monkeypatch.setattr(Predictor, "_predict_bag", lambda *a: predicted.append(a) or predict(*a))
     with pytest.raises(OSError, match="No space"):
         train(tmp_path / "run", **options)
     out = train(tmp_path / "run", **options).out

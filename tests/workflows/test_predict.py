@@ -58,9 +58,8 @@ def test_the_folds_models_predict_together(cross_validated, cohort, tmp_path):
 
 
 def test_folds_together_are_calibrated_on_all_out_of_fold_slides(cross_validated, cohort, tmp_path):
-    out = predict(
-        cross_validated, cohort.test_slides, tmp_path / "a", sensitivity=0.9, labels=cohort.labels
-    )
+    options = {"sensitivity": 0.9, "labels": cohort.labels, "include_seen": True}
+    out = predict(cross_validated, cohort.test_slides, tmp_path / "a", **options)
     rows, metrics = rows_of(out / "predictions.csv"), json_of(out / "metrics.json")
     assert all(row["prediction"] in json.loads(row["conformal_set"]) for row in rows)
     threshold = json_of(out / "slides" / "s16" / "slide.json")["threshold"]

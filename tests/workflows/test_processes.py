@@ -57,7 +57,8 @@ def test_after_a_kill_and_a_sigterm_the_run_ends_with_the_same_weights(train, co
 def test_two_processes_give_the_update_that_one_gives(train, cohort, tmp_path, device):
     slides = shutil.copytree(cohort.slides, tmp_path / "slides")
     damage_first_level(slides / "s19.tiff")
-    flags = "--recipe", "paper", "--augment", "--model", "abmil", "--device", device
+    flags = "--recipe", "paper", "--augment", "--model", "abmil", "--stain=reinhard"
+    flags += "--device", device
     two = run(
         slides,
         cohort.labels,
@@ -71,7 +72,8 @@ def test_two_processes_give_the_update_that_one_gives(train, cohort, tmp_path, d
     assert two.stdout.count("report.html") == 1
     assert rows_of(tmp_path / "two" / "predictions.csv")[-1]["status"] == "corrupt"
 
-    train(tmp_path / "one", slides, recipe="paper", augment=True, model="abmil", **SETTINGS)
+    same = {"recipe": "paper", "augment": True, "model": "abmil", "stain": "reinhard"}
+    train(tmp_path / "one", slides, **same, **SETTINGS)
     start = tiny_spec().pretrained(32, None).state_dict()["0.weight"]
     found, wanted = (
         load_file(tmp_path / name / "model" / "encoder-0.safetensors")["0.weight"] - start
