@@ -1,14 +1,18 @@
 import base64
+import io
 import re
 from xml.etree import ElementTree
 
 import numpy as np
 from matplotlib.colors import to_rgb
 from PIL import Image
-from support import json_of, rows_of, write_table
+from scipy.spatial.distance import pdist
+from support import LESION, STROMA, json_of, rows_of, write_table
 
 import pgcidl
+from pgcidl.evaluation.predictions import Prediction
 from pgcidl.reporting.style import FACTOR_COLOURS
+from pgcidl.reporting.triage import in_reading_order
 
 
 def test_the_report_is_one_file_with_every_part(trained):
@@ -19,7 +23,9 @@ def test_the_report_is_one_file_with_every_part(trained):
     assert low == high == 1
     assert "no interval: all cases alike" in page
     assert "1.000 to 1.000" not in page
-    assert page.count("data:image/jpeg") == 4
+    assert page.count('alt="The slide and its maps"') == 4
+    for part in ("Prediction without it", "Argue most for tumour", "Argue most against tumour"):
+        assert part in page
     assert all(
         link.startswith(("data:", "#")) for link in re.findall(r'(?:src|href)="(.*?)"', page)
     )
@@ -55,7 +61,71 @@ def test_users_text_stays_text(train, cohort, tmp_path):
     assert (first["label"], second["slide_id"]) == ("'=1+1", "'@<i>")
     page = (out / "report.html").read_text()
     assert "&lt;script&gt;$x^$ {0}" in page
-    assert not re.search("<script|<i>|<u>", page)
+    assert page.count("<script") == 1  # the table's own
+    assert not re.search("<i>|<u>", page)
     roc = base64.b64decode(re.search(r"svg\+xml;base64,([^\"]*)", page)[1])
     assert labels["tumour"] in "".join(ElementTree.fromstring(roc).itertext())
     assert pgcidl.evaluate(out, table).metrics["n"] == 2
+
+
+def colours_after(page, heading):
+    """The mean colour of each tile between the heading and the next one."""
+    part = page.partition(heading)[2].partition("<h")[0]
+    images = (
+        Image.open(io.BytesIO(base64.b64decode(j))) for j in re.findall('base64,(.*?)"', part)
+    )
+    return np.array([np.mean(image, (0, 1)) for image in images])
+
+
+def test_the_tiles_shown_are_of_the_planted_lesion_or_not(trained, cohort, tmp_path):
+    page = pgcidl.predict(trained, cohort.slides / "s17.tiff", tmp_path).report.read_text()
+    for heading, colour in (
+        ("Tumour</h3>", LESION),
+        ("Argue most for tumour", LESION),
+        ("Other tissue</h3>", STROMA),
+    ):
+        found = colours_after(page, heading)
+        assert len(found) >= 3
+        assert np.abs(found - colour).max() < 25
+
+
+def test_pictures_stop_at_the_budget_and_the_report_says_so(trained, cohort, tmp_path, monkeypatch):
+    monkeypatch.setattr("pgcidl.reporting.slide_entries._PICTURE_BYTES", 1)
+    page = pgcidl.predict(trained, cohort.test_slides[:3], tmp_path).report.read_text()
+    assert page.count('alt="The slide and its maps"') == 1
+    assert page.count("Prediction without it") == 3
+    assert "the last 2 slides" in page
+
+
+def test_confident_errors_then_failed_and_uncertain_slides_come_first():
+    rows = [
+        Prediction("confident error", label="b", probabilities=(0.99, 0.01)),
+        Prediction("error", label="a", probabilities=(0.4, 0.6)),
+        Prediction("failed", status="corrupt"),
+        Prediction("uncertain", probabilities=(0.9, 0.1), class_set=("a", "b")),
+        Prediction("less sure", label="a", probabilities=(0.8, 0.2)),
+        Prediction("sure", probabilities=(0.01, 0.99)),
+    ]
+    assert in_reading_order(rows[::-1], ["a", "b"]) == rows
+
+
+# Linear RGB as the three kinds of dichromat see it (Machado, Oliveira and Fernandes 2009).
+DICHROMATS = (
+    [[0.152, 1.053, -0.205], [0.115, 0.786, 0.099], [-0.004, -0.048, 1.052]],
+    [[0.367, 0.861, -0.228], [0.280, 0.673, 0.047], [-0.012, 0.043, 0.969]],
+    [[1.256, -0.077, -0.179], [-0.078, 0.931, 0.148], [0.005, 0.691, 0.304]],
+)
+TO_XYZ = [[0.434, 0.376, 0.190], [0.213, 0.715, 0.072], [0.018, 0.109, 0.873]]  # with white as 1
+
+
+def least_difference(colours):
+    """In CIELAB, where about 2 is just noticeable."""
+    linear, least = np.array([to_rgb(colour) for colour in colours]).T ** 2.2, []
+    for sight in DICHROMATS:
+        x, y, z = np.cbrt(TO_XYZ @ (sight @ linear).clip(0, 1))
+        least.append(pdist(np.c_[116 * y, 500 * (x - y), 200 * (y - z)]).min())
+    return min(least)
+
+
+def test_colour_blind_readers_can_tell_the_factors_apart():
+    assert least_difference(FACTOR_COLOURS) > 30 > least_difference(["tab:red", "tab:green"])

@@ -269,6 +269,35 @@ def compare(
 
 
 @app.command()
+def view(
+    folder: options.Viewed,
+    slides: options.Slides = None,
+    run: options.MovedRun = None,
+    port: options.Port = None,
+    cache: options.Cache = None,
+) -> None:
+    """Zoom into the slides and their maps in a browser, ask what if, and mark the maps."""
+    settings = merged_settings(locals())
+    from pgcidl.viewer.server import view
+
+    view(**settings)
+
+
+@app.command()
+def qupath(
+    folder: options.Folder,
+    out: options.Out,
+    tiles: options.Tiles = None,
+    crop: options.Crop = None,
+) -> None:
+    """Export a run's maps, with a script that adds them to a QuPath project."""
+    settings = merged_settings(locals())
+    from pgcidl.workflows.qupath import qupath
+
+    _conclude(qupath(**settings))
+
+
+@app.command()
 def cache(
     prune: options.Prune = None,
     keep_days: options.KeepDays = None,

@@ -45,6 +45,19 @@ Annotations = Annotated[
     Path | None, _option("DIR", "Outlines to score the maps against: GeoJSON or XML, one a slide.")
 ]
 TumourClasses = Annotated[str | None, _option("A,B", "The outline classes that mean tumour.")]
+Viewed = Annotated[
+    Path, typer.Argument(metavar="DIR", help="The output of train, predict or compare.")
+]
+Slides = Annotated[
+    list[Path] | None, _option("DIR", "Where the slides or features are now. May be repeated.")
+]
+MovedRun = Annotated[Path | None, _option("RUN", "Where the model that predicted is now.")]
+Port = Annotated[int | None, _option("N", "On this computer. Default: any free one.")]
+Tiles = Annotated[bool | None, _option("", "Also export each tile's scores.", None, "--tiles")]
+Crop = Annotated[
+    bool | None,
+    typer.Option("--crop/--no-crop", help="Count from the scanned area, as QuPath does (default)."),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON in place of a table.")]
 Maps = Annotated[
     str | None, _option("WHICH", "Which slides get pictures: all (default), errors or none.")

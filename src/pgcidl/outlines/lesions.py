@@ -12,7 +12,8 @@ from pgcidl.outlines.shapes import Shape, joined
 # `_0`, `_1` and `_2` are CAMELYON16's groups.
 _TUMOUR = {"tumor", "tumour", "malignant", "metastasis", "metastases", "_0", "_1"}
 _CUT_OUT = {"_2", "exclusion"}
-_NOT_TUMOUR = {"normal", "benign", "stroma", "immune cells", "region*", "ignore*"}
+_OUR_OTHERS = {"microenvironment", "other tissue"}
+_NOT_TUMOUR = {"normal", "benign", "stroma", "immune cells", "region*", "ignore*", *_OUR_OTHERS}
 
 
 def lesions_of(

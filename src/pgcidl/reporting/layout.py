@@ -10,6 +10,7 @@ SLIDE_FILE = "slide.json"
 TILES_FILE = "tiles.csv"
 THUMBNAIL_FILE = "thumbnail.jpg"
 OVERVIEW_FILE = "overview.png"
+EXAMPLES_FILE = "examples.jpg"
 REGIONS_FILE = "factors.geojson"
 
 

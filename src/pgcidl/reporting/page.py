@@ -1,9 +1,11 @@
 """HTML pages that open offline."""
 
 import base64
+import io
 from typing import Any
 
 import jinja2
+from PIL import Image
 
 
 def rendered(template: str, **values: Any) -> str:
@@ -19,3 +21,8 @@ def rendered(template: str, **values: Any) -> str:
 
 def data_url(image_type: str, content: bytes) -> str:
     return f"data:image/{image_type};base64,{base64.b64encode(content).decode()}"
+
+
+def jpeg_url(image: Image.Image) -> str:
+    image.save(jpeg := io.BytesIO(), "JPEG", quality=80)
+    return data_url("jpeg", jpeg.getvalue())

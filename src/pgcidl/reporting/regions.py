@@ -1,7 +1,8 @@
-"""`factors.geojson`: each factor's tiles as merged regions, for QuPath."""
+"""A slide's map as GeoJSON for QuPath: each factor as merged regions, or each tile."""
 
 import json
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import shapely
@@ -10,34 +11,79 @@ from PIL import ImageColor
 from shapely.geometry.base import BaseGeometry
 
 from pgcidl._atomic import write_text
+from pgcidl.models.contract import FACTORS
 from pgcidl.reporting.layout import REGIONS_FILE
 from pgcidl.reporting.slide_map import SlideMap
 from pgcidl.reporting.style import FACTOR_COLOURS
 
-_CLASSES = ("Tumor", "Microenvironment", "Other tissue")  # the first is one of QuPath's own
+_CLASSES = [
+    {"name": name, "color": ImageColor.getrgb(colour)}
+    # The first is one of QuPath's own classes.
+    for name, colour in zip(
+        ("Tumor", "Microenvironment", "Other tissue"), FACTOR_COLOURS, strict=True
+    )
+]
+
+Feature = dict[str, Any]
 
 
 def write_factor_regions(folder: Path, tiles: SlideMap) -> None:
     """QuPath counts from the corner of a slide's scanned bounds, not from (0, 0)."""
-    if tiles.factors is None or tiles.geometry.in_microns:
-        return
-    corners = tiles.coords - tiles.slide.bounds_origin
-    features = [
-        {
-            "type": "Feature",
-            "geometry": _merged(corners[chosen], tiles.geometry.side_px).__geo_interface__,
-            "properties": {
-                "objectType": "annotation",
-                "classification": {"name": name, "color": ImageColor.getrgb(FACTOR_COLOURS[index])},
-                "measurements": {"Tiles": int(chosen.sum())},
-            },
+    if tiles.factors is not None and not tiles.geometry.in_microns:
+        write_features(folder / REGIONS_FILE, factor_features(tiles, tiles.slide.bounds_origin))
+
+
+def write_features(path: Path, features: list[Feature]) -> None:
+    write_text(path, json.dumps({"type": "FeatureCollection", "features": features}))
+
+
+def factor_features(tiles: SlideMap, origin: tuple[int, int]) -> list[Feature]:
+    corners, features = tiles.coords - origin, []
+    for name, factor in (tiles.slide.factors or {}).items():
+        if not factor.tiles:
+            continue
+        index = FACTORS.index(name)
+        measurements = {
+            "Tiles": factor.tiles,
+            "Area mm^2": factor.area_mm2,
+            "Effect": factor.effect,
+            "Weight": factor.weight,
         }
-        for index, name in enumerate(_CLASSES)
-        if (chosen := tiles.factors == index).any()
-    ]
-    write_text(
-        folder / REGIONS_FILE, json.dumps({"type": "FeatureCollection", "features": features})
-    )
+        for label, chance in (factor.without.probabilities if factor.without else {}).items():
+            measurements[f"P({label}) without it"] = chance
+        region = _merged(corners[tiles.factors == index], tiles.geometry.side_px)
+        features.append(
+            _feature(
+                region.__geo_interface__,
+                objectType="annotation",
+                name=f"pgcidl: {_CLASSES[index]['name']}",
+                isLocked=True,
+                classification=_CLASSES[index],
+                measurements={key: v for key, v in measurements.items() if v is not None},
+            )
+        )
+    return features
+
+
+def tile_features(tiles: SlideMap, origin: tuple[int, int]) -> list[Feature]:
+    side, features = tiles.geometry.side_px, []
+    columns = {f"pgcidl {name}": values.tolist() for name, values in tiles.measures.items()}
+    for row, (x, y) in enumerate((tiles.coords - origin).tolist()):
+        ring = [[x, y], [x + side, y], [x + side, y + side], [x, y + side], [x, y]]
+        factor = {} if tiles.factors is None else {"classification": _CLASSES[tiles.factors[row]]}
+        features.append(
+            _feature(
+                {"type": "Polygon", "coordinates": [ring]},
+                objectType="tile",
+                measurements={name: values[row] for name, values in columns.items()},
+                **factor,
+            )
+        )
+    return features
+
+
+def _feature(geometry: dict[str, Any], **properties: Any) -> Feature:
+    return {"type": "Feature", "geometry": geometry, "properties": properties}
 
 
 def _merged(corners: NDArray[np.int64], side: int) -> BaseGeometry:

@@ -12,6 +12,7 @@ from pgcidl._spreadsheet import write_csv
 from pgcidl.models.contract import FACTORS
 from pgcidl.models.ensemble import FactorMap, Values
 from pgcidl.models.faithfulness import RemovalCurves
+from pgcidl.reporting.examples import choose_examples
 from pgcidl.reporting.layout import SLIDE_FILE, THUMBNAIL_FILE, TILES_FILE
 from pgcidl.reporting.slide_result import SlideResult
 
@@ -52,6 +53,7 @@ def slide_record(result: SlideResult, curves: RemovalCurves) -> dict[str, Any]:
         "faithfulness": curves.area,
         "removal_curves": dataclasses.asdict(curves),
         "factors": None if factor_map is None else _factors(factor_map, result),
+        "examples": [dataclasses.asdict(example) for example in choose_examples(result)],
         "vector": explanation.vector.tolist(),
     }
 
@@ -79,6 +81,8 @@ def write_tile_table(folder: Path, result: SlideResult) -> None:
         values = blank if contributions is None else contributions[:, index].tolist()
         columns[f"contribution_{name}"] = values
     columns["agreement"] = factor_map.agreement.tolist() if factor_map else blank
+    for name, scores in zip(result.classes, result.explanation.scores.T, strict=True):
+        columns[f"score_{name}"] = scores.tolist()
     write_csv(folder / TILES_FILE, list(columns), zip(*columns.values(), strict=True))
 
 

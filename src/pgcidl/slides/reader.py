@@ -49,9 +49,9 @@ class SlideReader:
             raise damaged(self.path.name, str(error)) from error
 
     def read_reduced(
-        self, extent_px: Size, size: Size, unit: int = _DAMAGE_UNIT
+        self, extent_px: Size, size: Size, unit: int = _DAMAGE_UNIT, corner: Size = (0, 0)
     ) -> tuple[Pixels, NDArray[np.bool_]]:
-        """The area from (0, 0) to `extent_px` at `size`, and which of its pixels are damaged.
+        """The area of `extent_px` from `corner`, at `size`, and which of its pixels are damaged.
 
         It is read in blocks, to bound the memory. Damage is made up from a finer level or else left
         white, in squares of `unit` pixels.
@@ -70,7 +70,7 @@ class SlideReader:
         while pending:
             level, block = pending.pop()
             left, top, right, bottom = block
-            box = left * scale[0], top * scale[1], right * scale[0], bottom * scale[1]
+            box = tuple((np.reshape(block, (2, 2)) * scale + corner).ravel())
             try:
                 image[top:bottom, left:right] = self._read(level, box, (right - left, bottom - top))
             except DamageError as error:

@@ -6,8 +6,9 @@ from pgcidl._errors import PgcidlError
 from pgcidl.encoders.hub import WEIGHTS_FILES
 from pgcidl.encoders.own_module import module_spec
 from pgcidl.encoders.registry import DEFAULT_ENCODER, PRESETS, find_encoder, local_encoder
-from pgcidl.encoders.spec import EncoderSpec
+from pgcidl.encoders.spec import EncoderSpec, is_users_own
 from pgcidl.training.encoder_file import read_encoder_spec
+from pgcidl.training.model_folder import ModelFolder
 from pgcidl.workflows._arguments import EncoderChoice, Module, as_path
 
 _FILES = ("model/encoder*.safetensors", "encoder*.safetensors")
@@ -22,6 +23,23 @@ def choose_encoder(choice: EncoderChoice | None) -> EncoderSpec:
     if any((path / file).is_file() for file in WEIGHTS_FILES):
         return local_encoder(path)
     return read_encoder_spec(encoder_file(path))
+
+
+def frozen_spec(model: ModelFolder, place: Path | None = None) -> EncoderSpec:
+    """The encoder of a frozen run. `place` is another folder with its weights."""
+    name, copy = model.card.encoder.name, model.encoder_file(None)
+    if not is_users_own(name):
+        return find_encoder(name, place)
+    if place:
+        return choose_encoder(place)
+    if copy.exists():
+        return read_encoder_spec(copy, model.own_module)
+    if model.own_module:
+        return model.own_module
+    raise PgcidlError(
+        f"The model was trained on features of {model.card.encoder}, and does not hold that "
+        "encoder. Give --encoder the run that trained it, or its folder or module."
+    )
 
 
 def name_and_folder(choice: str) -> tuple[str, Path | None]:

@@ -19,6 +19,7 @@ from pgcidl.evaluation.predictions import OK, Prediction
 from pgcidl.features.cache import digest_of
 from pgcidl.outlines.files import find_outlines, read_shapes
 from pgcidl.outlines.lesions import lesions_of
+from pgcidl.reporting.given import write_outline
 from pgcidl.reporting.layout import slide_folder
 from pgcidl.reporting.overview import write_overview
 from pgcidl.reporting.slide_map import StoredSlide, read_slide, read_slide_map
@@ -107,6 +108,7 @@ def score_maps(
         for slide_id in drawn:
             folder, outline = slide_folder(out, slide_id), outlines.get(slide_id)
             write_overview(folder, read_slide_map(folder), rows[slide_id].label, outline)
+            write_outline(folder, outline)
             advance(1)
     return summarise_maps(overlaps) | {_DIGEST: annotations.digest(predictions)}
 

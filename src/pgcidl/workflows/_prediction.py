@@ -7,36 +7,27 @@ from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
 
 from pgcidl._console import Warnings, progress
 from pgcidl._names import some_of
-from pgcidl.cohort.classes import as_class
 from pgcidl.evaluation.predictions import Prediction
 from pgcidl.evaluation.profile import moments, sampled_rows
 from pgcidl.features.bags import BagArrays, BagFile
-from pgcidl.features.file import read_thumbnail
 from pgcidl.models.ensemble import explain, logits_of_part
-from pgcidl.models.faithfulness import RemovalCurves, removal_curves
+from pgcidl.models.faithfulness import removal_curves
 from pgcidl.reporting.layout import SLIDE_FILE, slide_folder
-from pgcidl.reporting.overview import write_overview
-from pgcidl.reporting.regions import write_factor_regions
-from pgcidl.reporting.slide_files import (
-    slide_record,
-    write_slide_record,
-    write_thumbnail,
-    write_tile_table,
+from pgcidl.reporting.slide_map import (
+    read_slide,
 )
-from pgcidl.reporting.slide_map import SlideMap, read_slide, read_slide_map, stored_slide
 from pgcidl.reporting.slide_result import SlideResult, score_class
-from pgcidl.reporting.tile_raster import silhouette
-from pgcidl.slides.reader import THUMBNAIL_PX, SlideReader
 from pgcidl.training.feeds import on_device
 from pgcidl.training.model_folder import ModelFolder
 from pgcidl.workflows._arguments import Maps
 from pgcidl.workflows._cases import Case, usable
 from pgcidl.workflows._encoding import feature_files
+from pgcidl.workflows._origins import SlideOrigin, write_origins
 from pgcidl.workflows._runtime import Runtime
+from pgcidl.workflows._slide_output import slide_of, write_slide
 from pgcidl.workflows._study import bags_of
 
 _Files = dict[int, BagFile]  # one slide's features, by member
@@ -75,6 +66,11 @@ class Predictor:
                 answers |= self._answers(bag, files)
                 advance(len(bag))
         self._warn_of_doubts({name: files[name] for name in answers})
+        cache = self._runtime.cache
+        origins = {
+            name: SlideOrigin.of(slide_of(cases[name], cache), files[name]) for name in answers
+        }
+        write_origins(self._out, self._model.path, origins)
         return answers
 
     def _warn_of_doubts(self, files: dict[str, _Files]) -> None:
@@ -153,7 +149,7 @@ class Predictor:
                 unlikeness=self._unlikeness(files[case.slide_id], stored),
             )
             with case.keeping_failure():
-                self._write(case, file, result, curves)
+                write_slide(self._out, case, file, result, curves, self._maps, self._runtime)
 
     def _unlikeness(self, files: _Files, stored: Mapping[BagFile, BagArrays]) -> float | None:
         distances = [
@@ -162,24 +158,3 @@ class Predictor:
             if (profile := self._profiles[member])
         ]
         return float(np.mean(distances)) if distances else None
-
-    def _write(self, case: Case, file: BagFile, result: SlideResult, curves: RemovalCurves) -> None:
-        folder, record = slide_folder(self._out, case.slide_id), slide_record(result, curves)
-        label = as_class(case.row.label, result.classes)
-        if self._maps == "all" or (self._maps == "errors" and label not in ("", result.prediction)):
-            write_tile_table(folder, result)
-            if result.header.geometry:
-                tiles = read_slide_map(folder, stored_slide(record))
-                write_thumbnail(folder, _thumbnail(case, file, tiles))
-                write_overview(folder, tiles, label)
-                write_factor_regions(folder, tiles)
-        write_slide_record(folder, record)  # last, because it marks the slide as done
-
-
-def _thumbnail(case: Case, file: BagFile, tiles: SlideMap) -> Image.Image:
-    if file.is_own:
-        return read_thumbnail(file.path)
-    if case.slide is None:
-        return silhouette(tiles.geometry, tiles.coords, THUMBNAIL_PX)
-    with SlideReader(case.slide) as reader:
-        return Image.fromarray(reader.thumbnail(THUMBNAIL_PX))

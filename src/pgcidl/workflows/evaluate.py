@@ -12,6 +12,7 @@ from pgcidl.evaluation.prediction_tables import read_predictions
 from pgcidl.evaluation.predictions import OK, Prediction
 from pgcidl.evaluation.summary import scored
 from pgcidl.evaluation.units import with_relatives_seen
+from pgcidl.reporting.given import write_labels
 from pgcidl.workflows._arguments import Inputs, PathLike, as_path, checked
 from pgcidl.workflows._gathering import Given, table_of
 from pgcidl.workflows._outlines import Annotations, score_maps
@@ -67,6 +68,7 @@ def evaluate(
     if outlines:
         slides = dataclasses.replace(scoring, level="slide").units(predictions)
         map_scores = score_maps(out, slides, run.normal_class, outlines, warnings)
+    write_labels(out, predictions)
     score_and_report(out, run, predictions, warnings, map_scores, scoring)
     return result_of(out)
 

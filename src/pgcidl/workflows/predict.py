@@ -8,8 +8,7 @@ from pgcidl._errors import PgcidlError
 from pgcidl._names import some_of
 from pgcidl.cohort.rows import Level
 from pgcidl.encoders.encoder import load_pretrained
-from pgcidl.encoders.registry import find_encoder
-from pgcidl.encoders.spec import TUNED, EncoderSpec, is_users_own
+from pgcidl.encoders.spec import TUNED, EncoderSpec
 from pgcidl.models import registry
 from pgcidl.training.encoder_file import read_encoder_spec
 from pgcidl.training.model_folder import ModelCard, ModelFolder
@@ -26,7 +25,7 @@ from pgcidl.workflows._arguments import (
     checked,
 )
 from pgcidl.workflows._cases import are_features, usable
-from pgcidl.workflows._encoder_choice import choose_encoder, encoder_file
+from pgcidl.workflows._encoder_choice import choose_encoder, encoder_file, frozen_spec
 from pgcidl.workflows._encoding import feature_files
 from pgcidl.workflows._finishing import finish_run
 from pgcidl.workflows._gathering import Given, gather
@@ -146,7 +145,7 @@ def _source(
         _check_own_encoder(model, place, from_features, runtime)
     if card.end_to_end or from_features:
         return Source(card.encoder, card.tiling)
-    loaded = load_pretrained(_frozen_spec(model, place), card.tiling.tile_px)
+    loaded = load_pretrained(frozen_spec(model, place), card.tiling.tile_px)
     source = Source.encoding_with(loaded, card.tiling, runtime)
     if source.identity != card.encoder:
         raise PgcidlError(
@@ -178,22 +177,6 @@ def _weights_folder(name: str, encoder: EncoderChoice | None) -> Path | None:
             "--encoder can only name a folder that holds those same weights."
         )
     return place
-
-
-def _frozen_spec(model: ModelFolder, place: Path | None) -> EncoderSpec:
-    name, copy = model.card.encoder.name, model.encoder_file(None)
-    if not is_users_own(name):
-        return find_encoder(name, place)
-    if place:
-        return choose_encoder(place)
-    if copy.exists():
-        return read_encoder_spec(copy, model.own_module)
-    if model.own_module:
-        return model.own_module
-    raise PgcidlError(
-        f"The model was trained on features of {model.card.encoder}, and does not hold that "
-        "encoder. Give --encoder the run that trained it, or its folder or module."
-    )
 
 
 def _check_own_encoder(

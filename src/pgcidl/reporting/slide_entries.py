@@ -1,0 +1,81 @@
+"""The report's entry for each slide, and its gallery of typical tiles."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from pgcidl.evaluation.predictions import OK, Prediction
+from pgcidl.models.contract import FACTORS
+from pgcidl.reporting.examples import example_titles, read_example_strip
+from pgcidl.reporting.layout import EXAMPLES_FILE, OVERVIEW_FILE, slide_folder
+from pgcidl.reporting.page import jpeg_url
+from pgcidl.reporting.slide_map import StoredSlide, read_slide
+from pgcidl.reporting.triage import flags_of, in_reading_order
+
+_PICTURE_BYTES = 14_000_000  # mail adds a third, and most servers take 25 MB
+_MAX_DETAILED = 2000
+_PICTURE_PX, _GALLERY_TILES = 1200, 18
+
+
+@dataclass
+class Entry:
+    """`picture` and `tiles`, by their title, are data URLs. `stored` is None without details."""
+
+    row: Prediction
+    flags: list[str]
+    stored: StoredSlide | None = None
+    picture: str = ""
+    tiles: dict[str, list[str]] = field(default_factory=dict)
+    is_cut: bool = False  # it has pictures, for which there was no room
+
+
+def slide_entries(out: Path, predictions: Sequence[Prediction], classes: list[str]) -> list[Entry]:
+    entries = [Entry(row, flags_of(row, classes)) for row in in_reading_order(predictions, classes)]
+    room = _PICTURE_BYTES
+    for number, entry in enumerate(entry for entry in entries if entry.row.status == OK):
+        folder = slide_folder(out, entry.row.slide_id)
+        entry.stored = read_slide(folder) if number < _MAX_DETAILED else None
+        if entry.stored and room > 0:
+            _illustrate(entry, entry.stored, folder)
+            room -= len(entry.picture) + sum(len(t) for row in entry.tiles.values() for t in row)
+        else:
+            entry.is_cut = any((folder / name).is_file() for name in (OVERVIEW_FILE, EXAMPLES_FILE))
+    return entries
+
+
+def _illustrate(entry: Entry, slide: StoredSlide, folder: Path) -> None:
+    if (folder / OVERVIEW_FILE).is_file():
+        with Image.open(folder / OVERVIEW_FILE, formats=["PNG"]) as picture:
+            picture.thumbnail((_PICTURE_PX, _PICTURE_PX), Image.Resampling.LANCZOS)
+            entry.picture = jpeg_url(picture.convert("RGB"))
+    titles = example_titles(slide.score_class, slide.scores_are_signed)
+    for example, image in zip(slide.examples, read_example_strip(folder), strict=False):
+        if example.role in titles:
+            entry.tiles.setdefault(titles[example.role], []).append(jpeg_url(image))
+
+
+def gallery(out: Path, entries: Sequence[Entry]) -> dict[str, list[tuple[Prediction, str]]]:
+    """Each factor's tiles, from slides in proportion to how many they have. Never the best ones."""
+    pictured = [
+        (entry.row, entry.stored)
+        for entry in sorted(entries, key=lambda entry: (entry.row.label, entry.row.slide_id))
+        if entry.stored and (slide_folder(out, entry.row.slide_id) / EXAMPLES_FILE).is_file()
+    ]
+    tiles: dict[str, list[tuple[Prediction, str]]] = {}
+    for factor in FACTORS:
+        counts = [slide.factors[factor].tiles if slide.factors else 0 for _, slide in pictured]
+        if not any(counts):
+            continue
+        draws = (np.arange(_GALLERY_TILES) + 0.5) / _GALLERY_TILES * sum(counts)
+        drawn = np.searchsorted(np.cumsum(counts), draws)
+        for index, count in zip(*np.unique(drawn, return_counts=True), strict=True):
+            row, slide = pictured[index]
+            strip = zip(
+                slide.examples, read_example_strip(slide_folder(out, row.slide_id)), strict=True
+            )
+            own = [image for example, image in strip if example.role == factor]
+            tiles.setdefault(factor, []).extend((row, jpeg_url(image)) for image in own[:count])
+    return tiles

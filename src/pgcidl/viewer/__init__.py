@@ -1,0 +1,1 @@
+"""`pgcidl view`: a local server, and the page that it serves."""

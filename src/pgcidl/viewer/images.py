@@ -1,0 +1,97 @@
+"""A slide's pixels for the browser. Only its pyramid is read, never a label or macro image."""
+
+import functools
+import io
+import math
+import threading
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from pgcidl._errors import PgcidlError
+from pgcidl._units import Geometry
+from pgcidl.reporting.layout import THUMBNAIL_FILE, slide_folder
+from pgcidl.reporting.slide_map import read_slide
+from pgcidl.slides.pyramid import Size
+from pgcidl.slides.reader import SlideReader
+from pgcidl.viewer.catalogue import ViewedRun
+from pgcidl.viewer.finding import Finder
+
+TILE_PX = 510
+OVERLAP_PX = 1  # with none, OpenSeadragon stretches each tile by a pixel to hide the seams
+_OPEN_SLIDES = 3
+
+
+@dataclass(frozen=True)
+class SlideImage:
+    """`pixels` is the slide, or the stored thumbnail with a `notice` that says why."""
+
+    width: int
+    height: int
+    mpp: float | None
+    pixels: SlideReader | Image.Image
+    notice: str = ""
+
+    def tile(self, halvings: int, column: int, row: int) -> bytes:
+        """Of the slide reduced by 2 ** `halvings`. A tile at the edge is cut short."""
+        if halvings > max(self.width, self.height).bit_length():
+            raise LookupError
+        scale = 2**halvings
+        whole = math.ceil(self.width / scale), math.ceil(self.height / scale)
+        left, top = (max(0, n * TILE_PX - OVERLAP_PX) for n in (column, row))
+        right, bottom = map(min, ((n + 1) * TILE_PX + OVERLAP_PX for n in (column, row)), whole)
+        if min(size := (right - left, bottom - top)) <= 0:
+            raise LookupError
+        return self.jpeg((left * scale, top * scale), (size[0] * scale, size[1] * scale), size)
+
+    def jpeg(self, corner: Size, extent: Size, size: Size) -> bytes:
+        if isinstance(self.pixels, SlideReader):
+            image = Image.fromarray(self.pixels.read_reduced(extent, size, corner=corner)[0])
+        else:
+            scale = np.divide(self.pixels.size, (self.width, self.height))
+            box = tuple((np.array([corner, np.add(corner, extent)]) * scale).ravel())
+            kind, filtering = Image.Transform.EXTENT, Image.Resampling.BILINEAR
+            image = self.pixels.transform(size, kind, box, filtering, fillcolor="white")
+        image.save(content := io.BytesIO(), "JPEG", quality=90, subsampling=0)
+        return content.getvalue()
+
+
+class SlideImages:
+    """Keeps the last few open. One that is dropped closes once no request still reads it."""
+
+    def __init__(self, runs: list[ViewedRun], finder: Finder) -> None:
+        self._runs, self._finder, self._lock = runs, finder, threading.Lock()
+        self._opened = functools.lru_cache(_OPEN_SLIDES)(self._open)
+
+    def __getitem__(self, slide_id: str) -> SlideImage:
+        with self._lock:
+            return self._opened(slide_id)
+
+    def _open(self, slide_id: str) -> SlideImage:
+        runs = [run for run in self._runs if slide_id in run.origins.slides]
+        if not runs:
+            raise PgcidlError(self._runs[0].row(slide_id).message)
+        folder = slide_folder(runs[0].folder, slide_id)
+        if (geometry := read_slide(folder).geometry) is None:
+            raise PgcidlError("This slide's tiles have no positions, so there is nothing to draw.")
+        if geometry.in_microns:
+            return _stand_in(folder, geometry, "Predict again with the slide beside its features.")
+        try:
+            origin = runs[0].origins.slides[slide_id]
+            reader = SlideReader(self._finder.slide(slide_id, origin))
+            size = reader.width_px, reader.height_px
+            if origin.path and size != (geometry.width_px, geometry.height_px):
+                raise PgcidlError(f"{reader.path} is not the slide that was predicted.")
+        except PgcidlError as error:
+            return _stand_in(folder, geometry, str(error))
+        return SlideImage(*size, geometry.mpp, reader)
+
+
+def _stand_in(folder: Path, geometry: Geometry, cause: str) -> SlideImage:
+    if not (folder / THUMBNAIL_FILE).is_file():
+        raise PgcidlError(cause)
+    with Image.open(folder / THUMBNAIL_FILE, formats=["JPEG"]) as thumbnail:
+        pixels, notice = thumbnail.convert("RGB"), f"This is only a small picture. {cause}"
+    return SlideImage(geometry.width_px, geometry.height_px, geometry.mpp, pixels, notice)

@@ -1,0 +1,88 @@
+"""`pgcidl view`."""
+
+import os
+import secrets
+import signal
+import socket
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+import uvicorn
+from pydantic import Field
+
+from pgcidl._console import log
+from pgcidl._errors import PgcidlError
+from pgcidl.features.cache import Cache
+from pgcidl.viewer.catalogue import open_runs
+from pgcidl.viewer.finding import Finder
+from pgcidl.viewer.guard import guarded
+from pgcidl.viewer.images import SlideImages
+from pgcidl.viewer.routes import Routes
+from pgcidl.viewer.what_if import WhatIf
+from pgcidl.workflows._arguments import Inputs, PathLike, as_path, as_paths, checked
+
+_LOOPBACK = "127.0.0.1"
+
+
+class Viewer:
+    """Listens as soon as it is made, so `link` works even before `serve` has started."""
+
+    def __init__(
+        self,
+        folder: Path,
+        slides: Sequence[Path] = (),
+        model: Path | None = None,
+        port: int = 0,
+        cache: Path | None = None,
+    ) -> None:
+        runs, finder = open_runs(folder), Finder(slides, Cache(cache))
+        routes = Routes(folder, runs, SlideImages(runs, finder), WhatIf(finder, model))
+        token = secrets.token_urlsafe(24)
+        config = uvicorn.Config(
+            guarded(routes.app(f"/{token}"), token),
+            interface="asgi3",
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            access_log=False,  # its lines would hold the token
+            proxy_headers=False,
+        )
+        self._server = uvicorn.Server(config)
+        try:
+            self._socket = socket.create_server((_LOOPBACK, port))
+        except OSError as error:
+            raise PgcidlError(
+                f"Port {port} cannot be used ({error.strerror}). Choose another --port."
+            ) from error
+        self.port = self._socket.getsockname()[1]
+        self.link = f"http://{_LOOPBACK}:{self.port}/{token}/"
+
+    def serve(self) -> None:
+        with self._socket:
+            self._server.run([self._socket])
+
+    def stop(self) -> None:
+        self._server.should_exit = True
+
+
+@checked
+def view(
+    folder: PathLike,
+    *,
+    slides: Inputs = (),
+    run: PathLike | None = None,
+    port: Annotated[int, Field(ge=0, le=65535)] = 0,
+    cache: PathLike | None = None,
+) -> None:
+    """Print a link, and serve it until Ctrl-C."""
+    model, cache = (as_path(path) if path else None for path in (run, cache))
+    viewer = Viewer(as_path(folder), as_paths(slides), model, port, cache)
+    for number in (signal.SIGINT, signal.SIGTERM):  # the usual way to end, and no interruption
+        signal.signal(number, lambda *_: viewer.stop())
+    log.info("Open this link in a browser. Ctrl-C stops the viewer.")
+    if "SSH_CONNECTION" in os.environ:
+        tunnel = f"{viewer.port}:{_LOOPBACK}:{viewer.port} {socket.gethostname()}"
+        log.info(f"On your own computer, first run: ssh -N -L {tunnel}")
+    print(viewer.link, flush=True)
+    viewer.serve()

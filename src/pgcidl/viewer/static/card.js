@@ -1,0 +1,104 @@
+// One model's answer for the slide, its reasons, and its answer without some tiles.
+import { rowsWithin } from "./overlay.js";
+import { attachReview } from "./review.js";
+import { ask, element, fromTemplate, swatch } from "./support.js";
+
+const SLOW_MS = 3000;
+const percent = (share) => `${(100 * share).toFixed(1)}%`;
+const likeliest = (chances) => Object.keys(chances).reduce((a, b) => (chances[b] > chances[a] ? b : a));
+const tableRow = (tag, ...cells) => element("tr", {}, ...cells.map((cell) => element(tag, {}, cell)));
+
+export class Card extends EventTarget {
+  #run; #path; #map; #pane;
+  #regions = [];
+  #asked = 0;
+
+  /** `slide` and `model` are numbers. It sends "change" when a factor is switched. */
+  constructor(run, slide, model, map, pane) {
+    super();
+    [this.#run, this.#path, this.#map, this.#pane] = [run, `slides/${slide}/models/${model}`, map, pane];
+    this.root = fromTemplate("card");
+    const { label, caveat, answers } = run.models[model];
+    if (run.models.length > 1) this.#part("model").textContent = label;
+    if (map.problem) {
+      this.root.replaceChildren(this.#part("model"), element("p", { className: "problem" }, map.problem));
+      return;
+    }
+    const { prediction, flags } = answers[slide];
+    const notes = flags.map((flag) => (flag === "uncertain" ? `uncertain: ${map.couldBe.join(" or ")}` : flag));
+    if (map.bag > 1) notes.push(`from its patient's ${map.bag} slides together`);
+    this.#part("verdict").append("Predicted ", element("b", {}, prediction), " ", element("small", { className: "flag" }, notes.join("; ")));
+    this.#part("caveat").textContent = caveat;
+    this.#showChances();
+    if (map.factors) this.#showFactors();
+    if (map.tiles) this.#showExamples(slide);
+    attachReview(this.root.querySelector("form"), `${this.#path}/review`, model, run.slides[slide].id);
+  }
+
+  get switchedOff() {
+    return new Set([...this.root.querySelectorAll(".factors input:not(:checked)")].map((box) => Number(box.value)));
+  }
+
+  restoreFactors() {
+    for (const box of this.root.querySelectorAll(".factors input")) box.checked = true;
+  }
+
+  async leaveOut(regions = this.#regions) {
+    if (!this.#map.tiles) return;
+    const rows = rowsWithin(this.#map.tiles, this.switchedOff, (this.#regions = regions));
+    const [status, asked] = [this.#part("what-if"), ++this.#asked];
+    this.#pane.setLeftOut(rows, regions);
+    this.#showChances();
+    status.textContent = rows.length ? "Running the model again…" : regions.length ? "No tile lies in that region." : "";
+    if (!rows.length) return;
+    const slow = setTimeout(() => {
+      if (asked === this.#asked) status.append(" If the slide's features are gone, making them again can take minutes.");
+    }, SLOW_MS);
+    const answer = await ask(`${this.#path}/what-if`, rows);
+    clearTimeout(slow);
+    if (asked !== this.#asked) return;
+    if (answer.problem) return status.replaceChildren(answer.problem);
+    const [now, before] = [answer.probabilities, this.#map.probabilities].map(likeliest);
+    const count = `${rows.length.toLocaleString("en")} of ${this.#map.tiles.x.length.toLocaleString("en")} tiles`;
+    status.replaceChildren(`Without ${count}, it ${now === before ? "still " : ""}predicts `, element("b", {}, now), ".");
+    this.#showChances(answer.probabilities);
+  }
+
+  #part(name) {
+    return this.root.querySelector(`.${name}`);
+  }
+
+  #showChances(without) {
+    const columns = [this.#map.probabilities, ...(without ? [without] : [])];
+    this.#part("chances").replaceChildren(
+      tableRow("th", "Probability", ...(without ? ["All tiles", "Without them"] : [""])),
+      ...this.#run.classes.map((name) => tableRow("td", name, ...columns.map((column) => percent(column[name])))),
+    );
+  }
+
+  #showFactors() {
+    const rows = this.#run.factors.map(({ key, name, colour }, index) => {
+      const { tiles, area_mm2: area, effect, weight } = this.#map.factors[key];
+      const box = element("input", { type: "checkbox", value: index, checked: true, disabled: !tiles || !this.#map.tiles });
+      box.onchange = () => this.dispatchEvent(new Event("change"));
+      const size = area === null ? `${tiles} tiles` : `${area.toFixed(area < 10 ? 2 : 0)} mm²`;
+      return tableRow("td", element("label", {}, box, swatch(colour), name), size, effect.toFixed(2), `${Math.round(100 * weight)}%`);
+    });
+    const heading = tableRow("th", "Untick to leave out", "Area", "Effect", "Weight");
+    heading.cells[2].title = "How far hiding this factor would move the model";
+    heading.cells[3].title = "This factor's share of the decision";
+    this.#part("factors").append(heading, ...rows);
+  }
+
+  #showExamples(slide) {
+    const { side, x, y } = this.#map.tiles;
+    const button = (row, rank) => {
+      const src = `api/slides/${slide}/squares/${Math.max(0, x[row])}/${Math.max(0, y[row])}/${side}`;
+      const image = element("img", { src, alt: `Tile ${rank + 1}` });
+      return element("button", { title: "Go to this tile", onclick: () => this.#pane.flyTo(row) }, image);
+    };
+    for (const { title, tiles } of this.#map.examples) {
+      if (tiles.length) this.#part("examples").append(element("h4", {}, title), element("div", {}, ...tiles.map(button)));
+    }
+  }
+}

@@ -1,0 +1,57 @@
+// A layer is a colour for each tile, as [colour, rows] pairs, with a legend.
+import { element, signed, swatch } from "./support.js";
+
+const DIVERGING = ["#2d004b", "#8073ac", "#f7f7f7", "#fd9e2e", "#7f3b08"];
+const RISING = ["#440154", "#3b528b", "#21918c", "#5ec962", "#fde725"];
+const STEPS = 33;
+export const FACTORS = "factors";
+
+/** The layers that these models' maps offer, as a Map of each one's key to its name. */
+export function layerNames(maps, classes) {
+  const names = new Map();
+  if (maps.some((map) => map.tiles.factor)) names.set(FACTORS, "Factors");
+  if (maps.some((map) => differsByClass(map, classes))) {
+    for (const name of classes) names.set(`score_${name}`, `Heatmap: ${name}`);
+  } else if (maps.length) names.set("score", "Heatmap");
+  return names;
+}
+
+function differsByClass({ tiles }, classes) {
+  return classes.some((name) => tiles[`score_${name}`].some((value, row) => value !== tiles.score[row]));
+}
+
+/** A model without factors shows its heatmap in their place. */
+export function layerOf(map, key, factors) {
+  if (key === FACTORS && map.tiles.factor) {
+    const legend = factors.map(({ name, colour }) => element("div", {}, swatch(colour), name));
+    return { groups: grouped(map.tiles.factor, factors.map(({ colour }) => colour)), legend };
+  }
+  const name = key.startsWith("score_") ? key.slice("score_".length) : map.scoreClass;
+  const values = map.tiles[`score_${name}`];
+  // Clipping the extremes keeps one odd tile from washing out the rest.
+  const top = Float64Array.from(values, Math.abs).sort()[Math.floor(0.99 * values.length)] || 1;
+  const [low, stops] = map.signed ? [-top, DIVERGING] : [0, RISING];
+  const steps = values.map((v) => Math.round(Math.min(1, Math.max(0, (v - low) / (top - low))) * (STEPS - 1)));
+  const ends = map.signed ? [`${signed(low)} against`, `for ${signed(top)}`] : ["0", signed(top)];
+  const legend = [
+    name === map.scoreClass ? map.scoreName : `Heatmap for ${name}`,
+    element("div", { className: "ramp", style: `background:linear-gradient(to right,${stops})` }),
+    element("div", { className: "ends" }, ...ends.map((text) => element("span", {}, text))),
+  ];
+  return { groups: grouped(steps, ramp(stops)), legend, values };
+}
+
+function grouped(indices, colours) {
+  const groups = colours.map((colour) => [colour, []]);
+  indices.forEach((index, row) => groups[index][1].push(row));
+  return groups;
+}
+
+function ramp(stops) {
+  const channel = (stop, at) => parseInt(stops[stop].slice(at, at + 2), 16);
+  return Array.from({ length: STEPS }, (_, step) => {
+    const place = (step / (STEPS - 1)) * (stops.length - 1);
+    const [before, after, share] = [Math.floor(place), Math.ceil(place), place % 1];
+    return `rgb(${[1, 3, 5].map((at) => channel(before, at) * (1 - share) + channel(after, at) * share)})`;
+  });
+}

@@ -1,0 +1,189 @@
+// One zoomable picture of the slide, with one model's map on it.
+import { layerOf } from "./layers.js";
+import { drawRings, drawTiles, rectangle, regionOf } from "./overlay.js";
+import { element, fromTemplate, signed, swatch } from "./support.js";
+
+const LEFT_OUT = "#000";
+const TILES_ACROSS = 5; // after flying to one
+const MOVING_KEYS = /^(Arrow.*|[-+=0])$/; // OpenSeadragon's others would turn or flip the slide under its map
+
+export class Pane extends EventTarget {
+  #viewer; #image; #map; #layer; #stroke; #chosen; #factors;
+  #leftOut = new Set();
+  #regions = [];
+  #outlined = true;
+
+  /** Events: "grab" when the reader takes hold of it, "move", and "region" with the drawn ring. */
+  constructor(parent, factors) {
+    super();
+    this.#factors = factors;
+    parent.append((this.root = fromTemplate("pane")));
+    this.#viewer = OpenSeadragon({
+      element: this.#part("tissue"),
+      drawer: "canvas",
+      showNavigationControl: false,
+      animationTime: 0.6,
+      immediateRender: true,
+      imageLoaderLimit: 4,
+      timeout: 300_000,
+      maxZoomPixelRatio: 8,
+      gestureSettingsMouse: { clickToZoom: false, dblClickToZoom: true },
+    });
+    this.#viewer.addHandler("update-viewport", () => this.#draw());
+    this.#viewer.addHandler("viewport-change", () => {
+      this.#part("hover").hidden = true;
+      this.dispatchEvent(new Event("move"));
+    });
+    this.#viewer.addHandler("canvas-key", (event) => {
+      event.preventDefaultAction = !MOVING_KEYS.test(event.originalEvent.key);
+    });
+    for (const type of ["pointerdown", "wheel", "keydown"]) {
+      this.root.addEventListener(type, () => this.dispatchEvent(new Event("grab")), { capture: true, passive: true });
+    }
+    this.root.addEventListener("pointermove", (event) => this.#hover(event));
+    this.root.addEventListener("pointerleave", () => (this.#part("hover").hidden = true));
+    [...this.#part("zoom").children].forEach((button, index) => {
+      button.onclick = () => this.#viewer.viewport.zoomBy(index ? 0.5 : 2).applyConstraints();
+    });
+    this.#listenForStrokes(this.#part("marks"));
+  }
+
+  /** `image` or `map` is undefined if there is none. `place` is as `this.place`. */
+  async show(slide, image, map, model, place) {
+    [this.#image, this.#map, this.#layer, this.#chosen] = [];
+    this.#part("model").textContent = model;
+    this.#viewer.close();
+    this.#draw();
+    if (!image) return;
+    const { width, height, tileSize, tileOverlap } = image;
+    const maxLevel = Math.max(0, Math.ceil(Math.log2(Math.max(width, height) / tileSize)));
+    const getTileUrl = (level, x, y) => `api/slides/${slide}/tiles/${maxLevel - level}/${x}/${y}`;
+    await new Promise((resolve) => {
+      this.#viewer.addOnceHandler("open", resolve);
+      this.#viewer.open({ width, height, tileSize, tileOverlap, minLevel: 0, maxLevel, getTileUrl });
+    });
+    [this.#image, this.#map] = [image, map];
+    if (place) this.goTo(place, true);
+  }
+
+  destroy() {
+    this.#viewer.destroy();
+    this.root.remove();
+  }
+
+  setLayer(key) {
+    this.#layer = this.#map?.tiles && layerOf(this.#map, key, this.#factors);
+    this.#draw();
+  }
+
+  setLook(opacity, outlined) {
+    this.#part("map").style.opacity = opacity;
+    this.#part("legend").hidden = !opacity;
+    this.#outlined = outlined;
+    this.#draw();
+  }
+
+  setLeftOut(rows, regions) {
+    [this.#leftOut, this.#regions] = [new Set(rows), regions];
+    this.#draw();
+  }
+
+  /** The centre and the width of what is seen, in slide pixels. */
+  get place() {
+    if (!this.#image) return undefined;
+    const seen = this.#viewer.viewport.getBounds(true).times(this.#image.width);
+    return { ...seen.getCenter(), width: seen.width };
+  }
+
+  goTo({ x, y, width }, immediately) {
+    if (!this.#image) return;
+    const { viewport } = this.#viewer;
+    viewport.zoomTo(this.#image.width / width, null, immediately);
+    viewport.panTo(new OpenSeadragon.Point(x, y).divide(this.#image.width), immediately);
+  }
+
+  fit() {
+    this.#viewer.viewport.goHome();
+  }
+
+  flyTo(row) {
+    const { side, x, y } = this.#map.tiles;
+    this.#chosen = rectangle(x[row], y[row], x[row] + side, y[row] + side);
+    this.dispatchEvent(new Event("grab"));
+    this.goTo({ x: x[row] + side / 2, y: y[row] + side / 2, width: TILES_ACROSS * side }, false);
+  }
+
+  #part(name) {
+    return this.root.querySelector(`:scope > .${name}`);
+  }
+
+  get #view() {
+    const { viewport } = this.#viewer;
+    const seen = viewport.getBounds(true).times(this.#image?.width ?? 1);
+    return { x: seen.x, y: seen.y, scale: viewport.getContainerSize().x / seen.width };
+  }
+
+  #slidePoint({ clientX, clientY }) {
+    const [{ left, top }, { x, y, scale }] = [this.root.getBoundingClientRect(), this.#view];
+    return [x + (clientX - left) / scale, y + (clientY - top) / scale];
+  }
+
+  #draw() {
+    const [view, layer] = [this.#view, this.#layer];
+    drawTiles(this.#part("map"), view, this.#map?.tiles, layer ? [...layer.groups, [LEFT_OUT, this.#leftOut]] : []);
+    const outline = (this.#outlined && this.#map?.outline) || [];
+    const marks = this.#image ? [...this.#regions, this.#chosen, this.#stroke && regionOf(this.#stroke)] : [];
+    drawRings(this.#part("marks"), view, [["#ffe600", outline], ["#fff", marks.filter(Boolean)]]);
+    const extras = [[outline.length, "#ffe600", "Given outline"], [layer && this.#leftOut.size, LEFT_OUT, "Left out"]];
+    const entries = extras.filter(([shown]) => shown).map(([, colour, name]) => element("div", {}, swatch(colour), name));
+    this.#part("legend").replaceChildren(...(layer?.legend ?? []), ...entries);
+    this.#drawScaleBar(view.scale);
+  }
+
+  #drawScaleBar(scale) {
+    const [bar, mpp] = [this.#part("scale"), this.#image?.mpp];
+    bar.hidden = !mpp;
+    if (!mpp) return;
+    const room = (150 * mpp) / scale;
+    const power = 10 ** Math.floor(Math.log10(room));
+    const microns = power * ([5, 2].find((step) => step * power <= room) ?? 1);
+    bar.textContent = microns >= 1000 ? `${microns / 1000} mm` : `${Number(microns.toPrecision(1))} µm`;
+    bar.style.width = `${(microns / mpp) * scale}px`;
+  }
+
+  #hover(event) {
+    const [box, tiles, [x, y]] = [this.#part("hover"), this.#map?.tiles, this.#slidePoint(event)];
+    const isUnder = (left, row) => x >= left && x < left + tiles.side && y >= tiles.y[row] && y < tiles.y[row] + tiles.side;
+    const row = event.buttons || !this.#layer ? -1 : tiles.x.findLastIndex(isUnder);
+    box.hidden = row < 0;
+    if (box.hidden) return;
+    const factor = this.#factors[tiles.factor?.[row]];
+    const lines = [`Heatmap: ${signed((this.#layer.values ?? tiles.score)[row])}`];
+    for (const name of Object.keys(this.#map.probabilities)) {
+      const column = tiles[`contribution_${name}`];
+      if (column?.some(Boolean)) lines.push(`Contribution to ${name}: ${signed(column[row])}`);
+    }
+    const heading = factor ? [element("b", {}, swatch(factor.colour), factor.name)] : [];
+    box.replaceChildren(...heading, ...lines.map((line) => element("div", {}, line)));
+    const { left, top, width, height } = this.root.getBoundingClientRect();
+    box.style.left = `${Math.min(event.clientX - left + 14, width - box.offsetWidth)}px`;
+    box.style.top = `${Math.min(event.clientY - top + 14, height - box.offsetHeight)}px`;
+  }
+
+  #listenForStrokes(canvas) {
+    canvas.onpointerdown = (event) => {
+      canvas.setPointerCapture(event.pointerId);
+      this.#stroke = this.#slidePoint(event);
+    };
+    canvas.onpointermove = (event) => {
+      if (!this.#stroke) return;
+      this.#stroke.push(...this.#slidePoint(event));
+      this.#draw();
+    };
+    canvas.onlostpointercapture = () => {
+      const stroke = this.#stroke;
+      this.#stroke = undefined;
+      if (stroke.length > 2) this.dispatchEvent(new CustomEvent("region", { detail: regionOf(stroke) }));
+    };
+  }
+}

@@ -1,0 +1,52 @@
+// The list of slides, with its search box.
+import { reviewEvents, reviews } from "./review.js";
+import { element } from "./support.js";
+
+const [list, search] = ["slides", "search"].map((id) => document.getElementById(id));
+
+export class SlideList {
+  #run; #items;
+  #model = 0;
+
+  constructor(run, open) {
+    this.#run = run;
+    this.#items = run.slides.map(({ id }, slide) =>
+      element("li", {}, element("button", { onclick: () => open(slide) }, id, element("small"))),
+    );
+    for (const item of this.#items) list.append(item);
+    search.oninput = () => this.#filter();
+    reviewEvents.addEventListener("change", () => this.#describe());
+  }
+
+  select(slide, model) {
+    if (model !== this.#model) {
+      this.#model = model;
+      this.#describe();
+    }
+    list.querySelector("[aria-current]")?.removeAttribute("aria-current");
+    this.#items[slide].firstChild.ariaCurrent = "true";
+    this.#items[slide].scrollIntoView({ block: "nearest" });
+  }
+
+  /** The next slide in the direction `step` that the search shows, or else this one. */
+  neighbour(slide, step) {
+    let next = slide + step;
+    while (this.#items[next]?.hidden) next += step;
+    return this.#items[next] ? next : slide;
+  }
+
+  #describe() {
+    const reviewed = new Set(reviews[this.#model]?.map((review) => review.slide_id));
+    this.#run.models[this.#model].answers.forEach(({ prediction, flags }, slide) => {
+      const notes = element("span", { className: "flag" }, flags.join(", "));
+      const mark = reviewed.has(this.#run.slides[slide].id) ? " ✓ reviewed" : "";
+      this.#items[slide].querySelector("small").replaceChildren(` ${prediction} `, notes, mark);
+    });
+    this.#filter();
+  }
+
+  #filter() {
+    const words = search.value.toLowerCase().split(/\s+/);
+    for (const item of this.#items) item.hidden = !words.every((word) => item.textContent.toLowerCase().includes(word));
+  }
+}

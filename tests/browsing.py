@@ -1,0 +1,88 @@
+"""A running viewer, and headless Chromium."""
+
+import json
+import os
+import shutil
+import threading
+from contextlib import contextmanager
+from http.client import HTTPConnection
+from types import SimpleNamespace
+from urllib.parse import urlsplit
+
+import pytest
+from playwright.sync_api import sync_playwright
+
+from pgcidl.viewer.server import Viewer
+
+LAPTOP = {"width": 1366, "height": 768}
+_QUIET = ("--disable-gpu", "--disable-quic", "--disable-component-update", "--disable-sync")
+AT_REST = """() => location.hash && [...document.querySelectorAll(".tissue")].every((element) => {
+    const { world, viewport } = OpenSeadragon.getViewer(element);
+    return world.getItemAt(0)?.getFullyLoaded() && !world.needsDraw()
+        && viewport.getBounds().equals(viewport.getBounds(true));
+})"""
+
+
+@contextmanager
+def viewing(folder, **options):
+    viewer = Viewer(folder, **options)
+    (thread := threading.Thread(target=viewer.serve)).start()
+    try:
+        yield viewer.link
+    finally:
+        viewer.stop()
+        thread.join()
+
+
+def request(link, path="", body=None, **headers):
+    """With the path as it is given: other clients would resolve its dots."""
+    parts = urlsplit(link)
+    connection = HTTPConnection(parts.hostname, parts.port)
+    method, content = ("GET", None) if body is None else ("POST", json.dumps(body))
+    connection.request(method, parts.path + path, content, headers)
+    with connection.getresponse() as response:
+        answer = SimpleNamespace(status=response.status, content=response.read())
+    connection.close()
+    return answer
+
+
+def ask(link, path, body=None):
+    return json.loads(request(link, f"api/{path}", body).content)
+
+
+def slide_path(link, slide_id):
+    return f"slides/{[slide['id'] for slide in ask(link, 'overview')['slides']].index(slide_id)}"
+
+
+@contextmanager
+def chromium():
+    program = shutil.which("chromium") or shutil.which("chromium-browser")
+    if not program and not os.environ.get("CI"):
+        pytest.skip("there is no chromium on PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program, args=_QUIET)
+
+
+@contextmanager
+def opened(browser, link, **options):
+    """The page must log no error, and ask for nothing beyond its own link."""
+    page, faults, own = browser.new_page(viewport=LAPTOP, **options), [], link.partition("#")[0]
+    page.on("pageerror", faults.append)
+    page.on("console", lambda message: message.type == "error" and faults.append(message.text))
+    page.on("request", lambda r: r.url.startswith((own, "data:")) or faults.append(r.url))
+    page.goto(link)
+    try:
+        yield page
+    finally:
+        page.context.close()
+    assert not faults
+
+
+def settle(page, pause_ms=250):
+    """Until the slide has stopped moving and is whole, and the link has caught up."""
+    page.wait_for_timeout(pause_ms)
+    for _ in range(1500):
+        if page.evaluate(AT_REST):
+            return page.wait_for_timeout(pause_ms)
+        page.wait_for_timeout(20)
+    raise TimeoutError("the viewer never came to rest")
