@@ -150,7 +150,7 @@ def test_the_overlay_lies_on_the_tissue_within_a_pixel(browser, trained, tmp_pat
     write_planted_square(tmp_path / "square.tiff", bounds)
     out = pgcidl.predict(trained, tmp_path / "square.tiff", tmp_path / "out", slide_mpp=0.25).out
     assert json_of(out / "slides/square/slide.json")["bounds_origin"] == list(bounds)
-    only = "nav, aside, #tools, .pane > :not(.{}) {{ visibility: hidden }} .map {{ opacity: 1 !important }}"
+    only = ".pane > :not(.{}) {{ visibility: hidden }} .map {{ opacity: 1 !important }}"
     with viewing(out) as link, opened(browser, link, device_scale_factor=density) as page:
         for width in (16000, 4700 * density, 900):  # the middle one shows the second level
             page.evaluate(
@@ -212,7 +212,7 @@ def test_the_reports_table_sorts_filters_and_unfolds(browser, trained, cohort, t
         page.get_by_role("button", name="P(tumour)").click(click_count=2)
         chances = {row["slide_id"]: row["prob_tumour"] for row in rows_of(run / "predictions.csv")}
         expect(slides).to_have_text(sorted(chances, key=lambda name: -float(chances[name])))
-        page.get_by_label("Which slides").select_option("error")
+        page.get_by_label("Which slides").select_option("misclassified")
         expect(slides).to_have_text(["s19"])
         page.get_by_label("Which slides").select_option("")
         page.get_by_role("searchbox").fill("S17")

@@ -7,7 +7,7 @@ from pgcidl.evaluation.predictions import OK, Prediction
 
 def flags_of(row: Prediction, classes: Sequence[str]) -> list[str]:
     flags = {
-        "error": row.is_wrong(classes),
+        "misclassified": row.is_wrong(classes),
         "failed": row.status != OK,
         "uncertain": row.is_uncertain,
         "unlike training": row.unlike,

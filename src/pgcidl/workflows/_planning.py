@@ -18,7 +18,7 @@ from pgcidl.workflows._training import Training
 
 # Rough figures for the parts that are not worth a trial.
 _PICTURE_SECONDS, _REPORT_SECONDS, _READ_BYTES_A_SECOND = 0.4, 3, 5e8
-_PICTURE_BYTES, _THUMBNAIL_BYTES, _ROW_BYTES = 900_000, 100_000, 90
+_PICTURE_BYTES, _THUMBNAIL_BYTES, _ROW_BYTES = 1_100_000, 100_000, 90
 _OTHER_READS = 6  # of each bag: for standardising, statistics, validation and the like
 _COPIES = 4  # of a bag's features, and of the weights with their gradients and optimiser
 

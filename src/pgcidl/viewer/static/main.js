@@ -151,7 +151,6 @@ $("layer").onchange = () => {
 $("opacity").oninput = $("hide").onchange = $("outlines").onchange = showLook;
 $("draw").onclick = () => setDrawing($("draw").ariaPressed !== "true");
 $("restore").onclick = restore;
-$("fit").onclick = () => leader.fit();
 $("models").onchange = () => open(slide, leader.place);
 $("models").hidden = run.models.length < 2;
 modelChoices[1].append(element("option", { value: "" }, "none"));

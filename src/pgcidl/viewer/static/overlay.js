@@ -9,7 +9,8 @@ function prepared(canvas, view) {
   return [context, { ...view, scale: (view.scale * width) / canvas.clientWidth }];
 }
 
-export function drawTiles(canvas, screenView, tiles, groups) {
+/** The tile in row `bare` is left uncovered, to be looked at. */
+export function drawTiles(canvas, screenView, tiles, groups, bare) {
   const [context, { x, y, scale }] = prepared(canvas, screenView);
   for (const [colour, rows] of groups) {
     context.fillStyle = colour;
@@ -19,7 +20,7 @@ export function drawTiles(canvas, screenView, tiles, groups) {
       const top = Math.round((tiles.y[row] - y) * scale);
       const right = Math.round((tiles.x[row] + tiles.side - x) * scale);
       const bottom = Math.round((tiles.y[row] + tiles.side - y) * scale);
-      if (right > 0 && bottom > 0 && left < canvas.width && top < canvas.height) {
+      if (row !== bare && right > 0 && bottom > 0 && left < canvas.width && top < canvas.height) {
         context.fillRect(left, top, Math.max(1, right - left), Math.max(1, bottom - top));
       }
     }

@@ -42,9 +42,10 @@ export class Pane extends EventTarget {
     }
     this.root.addEventListener("pointermove", (event) => this.#hover(event));
     this.root.addEventListener("pointerleave", () => (this.#part("hover").hidden = true));
-    [...this.#part("zoom").children].forEach((button, index) => {
-      button.onclick = () => this.#viewer.viewport.zoomBy(index ? 0.5 : 2).applyConstraints();
-    });
+    const [[closer, further, whole], { viewport }] = [this.#part("zoom").children, this.#viewer];
+    closer.onclick = () => viewport.zoomBy(2).applyConstraints();
+    further.onclick = () => viewport.zoomBy(0.5).applyConstraints();
+    whole.onclick = () => viewport.goHome();
     this.#listenForStrokes(this.#part("marks"));
   }
 
@@ -102,13 +103,9 @@ export class Pane extends EventTarget {
     viewport.panTo(new OpenSeadragon.Point(x, y).divide(this.#image.width), immediately);
   }
 
-  fit() {
-    this.#viewer.viewport.goHome();
-  }
-
   flyTo(row) {
     const { side, x, y } = this.#map.tiles;
-    this.#chosen = rectangle(x[row], y[row], x[row] + side, y[row] + side);
+    this.#chosen = { row, ring: rectangle(x[row], y[row], x[row] + side, y[row] + side) };
     this.dispatchEvent(new Event("grab"));
     this.goTo({ x: x[row] + side / 2, y: y[row] + side / 2, width: TILES_ACROSS * side }, false);
   }
@@ -130,9 +127,10 @@ export class Pane extends EventTarget {
 
   #draw() {
     const [view, layer] = [this.#view, this.#layer];
-    drawTiles(this.#part("map"), view, this.#map?.tiles, layer ? [...layer.groups, [LEFT_OUT, this.#leftOut]] : []);
+    const groups = layer ? [...layer.groups, [LEFT_OUT, this.#leftOut]] : [];
+    drawTiles(this.#part("map"), view, this.#map?.tiles, groups, this.#chosen?.row);
     const outline = (this.#outlined && this.#map?.outline) || [];
-    const marks = this.#image ? [...this.#regions, this.#chosen, this.#stroke && regionOf(this.#stroke)] : [];
+    const marks = this.#image ? [...this.#regions, this.#chosen?.ring, this.#stroke && regionOf(this.#stroke)] : [];
     drawRings(this.#part("marks"), view, [["#ffe600", outline], ["#fff", marks.filter(Boolean)]]);
     const extras = [[outline.length, "#ffe600", "Given outline"], [layer && this.#leftOut.size, LEFT_OUT, "Left out"]];
     const entries = extras.filter(([shown]) => shown).map(([, colour, name]) => element("div", {}, swatch(colour), name));

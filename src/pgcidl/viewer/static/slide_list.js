@@ -40,7 +40,7 @@ export class SlideList {
     this.#run.models[this.#model].answers.forEach(({ prediction, flags }, slide) => {
       const notes = element("span", { className: "flag" }, flags.join(", "));
       const mark = reviewed.has(this.#run.slides[slide].id) ? " ✓ reviewed" : "";
-      this.#items[slide].querySelector("small").replaceChildren(` ${prediction} `, notes, mark);
+      this.#items[slide].querySelector("small").replaceChildren(prediction ? ` predicted ${prediction} ` : " ", notes, mark);
     });
     this.#filter();
   }
