@@ -25,7 +25,7 @@ from pgcidl.training.checkpoint import Checkpoint
 from pgcidl.training.recipes import default_tuning
 from pgcidl.training.rehearsal import Pool
 from pgcidl.training.tuner import Tuner
-from pgcidl.workflows._runtime import running_on
+from pgcidl.workflows._runtime import Machine, running_on
 from pgcidl.workflows._tuning import on_device
 
 
@@ -65,7 +65,7 @@ def main() -> None:
     spec = find_encoder(args.encoder)
     with SlideReader(args.slide) as reader:
         tiles = tile_slide(reader, reader.stated_mpp[0], spec.tiling).tiles[: args.tiles]
-    with running_on(args.device, None, None) as runtime, tempfile.TemporaryDirectory() as folder:
+    with running_on(Machine(args.device)) as runtime, tempfile.TemporaryDirectory() as folder:
         encoder = load_pretrained(spec, spec.tiling.tile_px).to(runtime.device)
         for warm_up in jobs_for(encoder, tiles[:32], runtime, Path(folder), args.precision)[
             0

@@ -15,7 +15,7 @@ import time
 from pathlib import Path
 from unittest.mock import patch
 
-import torch
+import numpy as np
 
 import pgcidl
 from pgcidl.evaluation.prediction_tables import read_predictions
@@ -31,12 +31,12 @@ from browsing import LAPTOP, chromium, opened, settle, viewing
 
 def time_viewer(browser, run: Path, slide: Path, work: Path) -> None:
     files = [next(iter(s.features.values())) for s in read_origins(run).slides.values()]
-    pool = torch.cat([torch.from_numpy(read_bag(Path(file))[0]) for file in files[:20]])
+    pool = np.concatenate([read_bag(Path(file))[0] for file in files[:20]])
 
-    def drawn(self, encoder, tiles, *_, **__):
-        return pool[torch.arange(len(tiles)) % len(pool)]
+    def drawn(self, slides, advance):
+        yield from (pool[np.arange(len(tiles)) % len(pool)] for tiles in slides)
 
-    with patch("pgcidl.passes.worker.Worker.encode", drawn):
+    with patch("pgcidl.passes.pipeline.Pipeline.encode", drawn):
         out = pgcidl.predict(run, slide, work / "large", cache=work / "cache").out
     with viewing(out) as link:
         page, started = browser.new_page(viewport=LAPTOP), time.perf_counter()

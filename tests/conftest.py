@@ -17,6 +17,8 @@ settings.load_profile("seeded")
 def _tiny_encoder_and_own_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(registry.PRESETS, "tiny", tiny_spec())
+        # So that tests mean the same on every processor. Those of bfloat16 ask for it.
+        patch.setattr("pgcidl.workflows._runtime.fastest_precision", lambda device: "float32")
         patch.setenv("PGCIDL_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
 

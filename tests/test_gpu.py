@@ -6,14 +6,21 @@ import torch
 from support import probabilities_of
 
 import pgcidl
-from pgcidl.encoders.encoder import Encoder
+from pgcidl._console import quietly
+from pgcidl._units import Tiling
+from pgcidl.encoders.encoder import Encoder, load_pretrained
 from pgcidl.encoders.registry import find_encoder
 from pgcidl.models.registry import MODELS
+from pgcidl.passes.pipeline import Pipeline
+from pgcidl.slides.grid import tile_slide
+from pgcidl.slides.reader import SlideReader
+from pgcidl.workflows._devices import devices_named
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 
 
 @pytest.mark.parametrize("name", MODELS)
+@needs_cuda
 def test_heads_agree(name):
     model, bag = pgcidl.create_model(name, 64, 3).eval(), torch.randn(3000, 64)
     bag[:500] += 2
@@ -25,6 +32,7 @@ def test_heads_agree(name):
 
 
 @pytest.mark.parametrize("name", ["swin-tiny", "swin-tiny-mid", "timm:resnet18.a1_in1k"])
+@needs_cuda
 def test_encoders_agree_so_that_one_cache_serves_both(name):
     spec = find_encoder(name)
     encoder = Encoder(spec, spec.build(96), 96)
@@ -37,6 +45,7 @@ def test_encoders_agree_so_that_one_cache_serves_both(name):
 
 @pytest.mark.parametrize("end_to_end", [False, True])
 @pytest.mark.parametrize("name", MODELS)
+@needs_cuda
 def test_a_model_trained_on_the_gpu_predicts_alike_without_it(
     train, cohort, tmp_path, name, end_to_end
 ):
@@ -47,3 +56,18 @@ def test_a_model_trained_on_the_gpu_predicts_alike_without_it(
     ).out
     found, wanted = (list(probabilities_of(folder).values()) for folder in (out, run))
     np.testing.assert_allclose(found, wanted, atol=1e-4)
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16", "float16"])
+@pytest.mark.parametrize("device", ["cuda", "mps"])
+def test_all_gpus_extract_what_the_processor_does(cohort, device, precision):
+    if not getattr(torch, device).is_available():
+        pytest.skip(f"there is no {device} device")
+    encoder = load_pretrained(find_encoder("swin-tiny-mid"), 96)
+    with SlideReader(cohort.slides / "s01.tiff") as reader:
+        tiles = tile_slide(reader, 1.0, Tiling(32, 96)).tiles
+    (wanted,) = Pipeline(encoder, [encoder.device], "float32", 1).encode([tiles], quietly)
+    for found in Pipeline(encoder, devices_named(device), precision, 4).encode(
+        [tiles] * 8, quietly
+    ):
+        assert torch.cosine_similarity(torch.tensor(found), torch.tensor(wanted)).mean() >= 0.995

@@ -20,6 +20,10 @@ _LOG_FILE_INTERVAL_S = 15
 _RATE_WINDOW_S = 3600  # one end-to-end step can take minutes
 
 
+def quietly(amount: float) -> None:
+    """An `Advance` for work that nobody watches."""
+
+
 class Warnings(list[str]):
     """Warnings shown as they arise, and kept for `run.json` and the report.
 

@@ -27,7 +27,10 @@ def features_of(tmp_path):
         with SlideReader(path) as reader:
             tiled = tile_slide(reader, mpp, Tiling(tile_um, tile_px))
         encoder = load_pretrained(tiny_spec(weights), tile_px)
-        return Extractor(encoder, Cache(tmp_path / "cache"), Worker(1)).features_of(tiled)
+        extractor = Extractor(encoder, Cache(tmp_path / "cache"), "float32")
+        return extractor.cached(tiled) or next(
+            extractor.extract([tiled], Worker(1), [encoder.device])
+        )
 
     return extract
 

@@ -19,6 +19,7 @@ from pgcidl.cli import options
 from pgcidl.cli.output import (
     StderrHandler,
     print_comparison,
+    print_findings,
     print_inspection,
     print_plan,
     print_result,
@@ -114,6 +115,9 @@ def extract(
     device: options.Device = None,
     workers: options.Workers = None,
     cache: options.Cache = None,
+    precision: options.Precision = None,
+    ray: options.Ray = None,
+    shard: options.Shard = None,
     config: options.Config = None,
 ) -> None:
     """Turn slides into feature files, which train and predict take as input."""
@@ -146,7 +150,6 @@ def train(
     head_lr: options.HeadLr = None,
     slides_per_step: options.SlidesPerStep = None,
     augment: options.Augment = None,
-    precision: options.Precision = None,
     error_rate: options.ErrorRate = None,
     sensitivity: options.Sensitivity = None,
     encoder: options.Encoder = None,
@@ -164,6 +167,8 @@ def train(
     device: options.Device = None,
     workers: options.Workers = None,
     cache: options.Cache = None,
+    precision: options.Precision = None,
+    ray: options.Ray = None,
     config: options.Config = None,
 ) -> None:
     """Train on labelled slides; write the model, held-out metrics, maps and a report."""
@@ -194,6 +199,9 @@ def predict(
     device: options.Device = None,
     workers: options.Workers = None,
     cache: options.Cache = None,
+    precision: options.Precision = None,
+    ray: options.Ray = None,
+    shard: options.Shard = None,
     config: options.Config = None,
 ) -> None:
     """Apply a trained model to new slides; write predictions, maps and a report."""
@@ -244,7 +252,6 @@ def compare(
     head_lr: options.HeadLr = None,
     slides_per_step: options.SlidesPerStep = None,
     augment: options.Augment = None,
-    precision: options.Precision = None,
     encoder: options.Encoders = None,
     tile_um: options.TileUm = None,
     tile_px: options.TilePx = None,
@@ -260,6 +267,8 @@ def compare(
     device: options.Device = None,
     workers: options.Workers = None,
     cache: options.Cache = None,
+    precision: options.Precision = None,
+    ray: options.Ray = None,
     config: options.Config = None,
 ) -> None:
     """Train several models on the same splits; write a run for each, and tables and figures."""
@@ -295,6 +304,16 @@ def qupath(
     from pgcidl.workflows.qupath import qupath
 
     _conclude(qupath(**settings))
+
+
+@app.command()
+def doctor(device: options.Device = None, cache: options.Cache = None) -> None:
+    """Check the readers, devices, weights and speed, and say how to mend what is missing."""
+    settings = merged_settings(locals())
+    from pgcidl.workflows.doctor import doctor
+
+    if not print_findings(doctor(**settings)):
+        raise typer.Exit(_SOME_FAILED)
 
 
 @app.command()

@@ -176,7 +176,6 @@ Augment = Annotated[
         rich_help_panel=_TUNING,
     ),
 ]
-Precision = Annotated[str | None, _option("NAME", "auto (default), float32 or bfloat16.", _TUNING)]
 
 ErrorRate = Annotated[
     float | None,
@@ -191,7 +190,16 @@ Sensitivity = Annotated[
     _option("SHARE", "For two classes: add a call with this sensitivity.", _CONFIDENCE),
 ]
 
-Device = Annotated[str | None, _option("NAME", "auto (default), cpu, cuda or cuda:N.", _MACHINE)]
+Device = Annotated[
+    str | None, _option("NAME", "auto (default), cpu, cuda, cuda:N or mps.", _MACHINE)
+]
+Precision = Annotated[
+    str | None, _option("NAME", "The encoder's: auto (default), float32 or bfloat16.", _MACHINE)
+]
+Ray = Annotated[
+    str | None, _option("ADDRESS", "Run on a Ray cluster: auto, HOST:PORT or local.", _MACHINE)
+]
+Shard = Annotated[str | None, _option("I/N", "Take only part I of N of the slides.", _MACHINE)]
 Workers = Annotated[int | None, _option("N", "Default: the cores this job may use.", _MACHINE)]
 Cache = Annotated[
     Path | None, _option("DIR", "Default: $PGCIDL_CACHE, or the user's cache folder.", _MACHINE)

@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 from rich.cells import cell_len, set_cell_size
@@ -65,6 +66,17 @@ def print_plan(result: Result) -> None:
     print(f"  Memory  {decimal(plan['memory_bytes'])}")
     cache, run = decimal(plan["cache_bytes"]), decimal(plan["run_bytes"])
     print(f"  Disk    {cache} more in the cache, and {run} in {result.out}")
+
+
+def print_findings(findings: Iterable[Any]) -> bool:
+    """As they come. Returns whether nothing is broken."""
+    marks = []
+    for finding in findings:
+        marks.append(finding.mark)
+        print(f"{finding.mark:<7}{finding.topic:<11}{finding.text}", flush=True)
+        if finding.remedy:
+            print(f"{'':<18}{finding.remedy}")
+    return "BROKEN" not in marks
 
 
 def _print_path_and_failures(result: Result, heading: str) -> None:

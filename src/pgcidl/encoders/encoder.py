@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,13 @@ from pgcidl._units import TilePx
 from pgcidl.encoders.spec import MODULE, EncoderIdentity, EncoderSpec
 from pgcidl.encoders.stages import stages_of
 
-_BATCH_PIXELS = {"cpu": 32 * 96**2, "cuda": 256 * 96**2}  # enough to keep the device busy
+# Enough to keep the device busy.
+_BATCH_PIXELS = {"cpu": 32 * 96**2, "mps": 128 * 96**2, "cuda": 256 * 96**2}
+
+
+def exact_convolutions() -> AbstractContextManager[Any]:
+    """By default cuDNN rounds to TF32, which is enough to move a tile to another group."""
+    return torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False)
 
 
 class Encoder(nn.Module):
@@ -61,12 +68,14 @@ class Encoder(nn.Module):
         return self.embed(self.pixels(tiles))
 
     def pixels(self, tiles: NDArray[np.uint8]) -> Tensor:
-        """(B, P, P, 3) -> (B, 3, P, P) in [0, 1], on the device."""
-        return torch.from_numpy(tiles).to(self.device).permute(0, 3, 1, 2).to(self.mean.dtype) / 255
+        """(B, P, P, 3) -> (B, 3, P, P) in [0, 1], on the device. They travel as bytes."""
+        held = torch.from_numpy(tiles)
+        if self.device.type == "cuda":
+            held = held.pin_memory().to(self.device, non_blocking=True)
+        return held.to(self.device).permute(0, 3, 1, 2).to(self.mean.dtype) / 255
 
     def embed(self, pixels: Tensor) -> Tensor:
-        # By default cuDNN rounds to TF32, which is enough to move a tile to another group.
-        with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
+        with exact_convolutions():
             return self.network((pixels - self.mean) / self.std)
 
     def train(self, mode: bool = True) -> "Encoder":

@@ -28,6 +28,10 @@ class _Softmax(nn.Softmax):
         return values.flatten(0, -2).T.contiguous().softmax(0).T.reshape(values.shape)
 
 
+def is_plain_linear(layer: nn.Module) -> bool:
+    return type(layer) in (nn.Linear, _Linear)
+
+
 def with_processor_kernels(network: nn.Module) -> nn.Module:
     faster: dict[type, type] = {nn.Softmax: _Softmax}
     if torch.backends.mkldnn.is_available():

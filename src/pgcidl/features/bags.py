@@ -1,6 +1,7 @@
 """One slide's features, whichever tool stored them, read each time that they are needed."""
 
 import hashlib
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -75,3 +76,8 @@ class BagFile:
         bag = read_foreign(self.path)
         placed = place_tiles(bag, self.mpp)
         return BagArrays(bag.features, *([placed.coords, placed.cells] if placed else []))
+
+
+def precision_of(files: Iterable[BagFile]) -> str:
+    """Empty for another tool's."""
+    return " and ".join(sorted({file.header.precision for file in files}))

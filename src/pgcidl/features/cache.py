@@ -4,7 +4,7 @@ import hashlib
 import os
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import astuple
 from pathlib import Path
@@ -39,13 +39,19 @@ class Cache:
         state = [
             (str(f.resolve()), s.st_size, s.st_mtime_ns, s.st_ctime_ns) for f, s in stats.items()
         ]
-        memo = self.folder / "hashes" / digest_of(state)
+
+        def read() -> str:
+            hashes = list(map(_file_hash, stats))
+            return hashes[0] if len(hashes) == 1 else digest_of(hashes)
+
+        return self.remembered(state, read)
+
+    def remembered(self, key: object, work: Callable[[], str]) -> str:
+        memo = self.folder / "hashes" / digest_of(key)
         with suppress(FileNotFoundError):
             return memo.read_text()
-        hashes = list(map(_file_hash, stats))
-        content = hashes[0] if len(hashes) == 1 else digest_of(hashes)
-        write_text(memo, content)
-        return content
+        write_text(memo, text := work())
+        return text
 
     def feature_path(self, slide: TiledSlide, encoder: EncoderIdentity, variant: str) -> Path:
         content, tiling = self.content_hash(slide.path), astuple(slide.tiling)

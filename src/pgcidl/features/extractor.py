@@ -1,56 +1,99 @@
-"""Slide to feature file, through the cache."""
+"""Slides to feature files, through the cache."""
 
+from collections.abc import Generator, Iterable, Sequence
+from contextlib import closing
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import torch
 from PIL import Image
 
-from pgcidl._console import Advance
+from pgcidl._console import Advance, quietly
 from pgcidl._errors import SlideError
 from pgcidl.encoders.encoder import Encoder
 from pgcidl.features.cache import Cache
 from pgcidl.features.file import FeatureHeader, read_header, write_feature_file
+from pgcidl.passes.pipeline import Features, Pipeline
+from pgcidl.passes.two_pass import View
 from pgcidl.passes.worker import Worker
 from pgcidl.slides.grid import TiledSlide
 from pgcidl.slides.reader import THUMBNAIL_PX, SlideReader
-from pgcidl.slides.stream import undamaged
-
-_PRECISION = "float32"
+from pgcidl.slides.stream import Tiles, undamaged
 
 
 class Extractor:
     """Encodes with weights that must not change while it is in use."""
 
-    def __init__(self, encoder: Encoder, cache: Cache, worker: Worker) -> None:
-        self._encoder, self._cache, self._worker = encoder, cache, worker
-        self.identity = encoder.identity()
-        self._variant = _PRECISION + encoder.code_stamp()
+    def __init__(self, encoder: Encoder, cache: Cache, precision: str) -> None:
+        self._encoder, self._cache, self.precision = encoder, cache, precision
+        self.identity, self._stamp = encoder.identity(), encoder.code_stamp()
+        self._pipeline: Pipeline | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Another machine has other devices."""
+        return self.__dict__ | {"_pipeline": None}
 
     def cached(self, slide: TiledSlide) -> Path | None:
-        path = self._cache.feature_path(slide, self.identity, self._variant)
         try:
-            read_header(path)
+            read_header(path := self._path(slide))
         except SlideError:  # absent or damaged: either way it is made again
             return None
         self._cache.note_use(path)
         return path
 
-    def features_of(self, slide: TiledSlide, advance: Advance = lambda tiles: None) -> Path:
-        """The slide's file in the cache. `advance` hears of the tiles that had to be encoded."""
-        if path := self.cached(slide):
-            return path
-        tiles = slide.tiles
-        try:
-            encoded = self._worker.encode(self._encoder, tiles, advance=advance)
-        except SlideError:  # rare, so it is cheaper to start again than to check every slide first
-            tiles = undamaged(tiles, slide.damaged)
-            encoded = self._worker.encode(self._encoder, tiles)
-        features = encoded.cpu().numpy()
-        if not np.isfinite(features).all():
+    def extract(
+        self,
+        slides: Sequence[TiledSlide],
+        worker: Worker,
+        devices: Sequence[torch.device],
+        advance: Advance = quietly,
+    ) -> Generator[Path | SlideError, None, None]:
+        """Each slide's new file in the cache, in turn. `advance` hears of the tiles."""
+        with closing(self.encode((s.tiles for s in slides), worker, devices, advance)) as encoded:
+            for slide in slides:
+                tiles, features = slide.tiles, next(encoded)
+                try:
+                    # Damage is rare, so starting again is cheaper than checking every slide first.
+                    if isinstance(features, SlideError):
+                        tiles = undamaged(tiles, slide.damaged)
+                        (features,) = self.encode([tiles], worker, devices)
+                    if isinstance(features, SlideError):
+                        raise features
+                    outcome: Path | SlideError = self._store(slide, tiles, features)
+                except SlideError as error:
+                    outcome = error
+                del features
+                yield outcome
+
+    def encode(
+        self,
+        slides: Iterable[Tiles],
+        worker: Worker,
+        devices: Sequence[torch.device],
+        advance: Advance = quietly,
+    ) -> Generator[Features | SlideError, None, None]:
+        if worker.processes == 1:
+            if not self._pipeline:
+                self._pipeline = Pipeline(self._encoder, devices, self.precision, worker.threads)
+            yield from self._pipeline.encode(slides, advance)
+            return
+        view = View(bfloat16=self.precision == "bfloat16")
+        for tiles in slides:
+            try:
+                yield worker.encode(self._encoder, tiles, view, advance).cpu().numpy()
+            except SlideError as error:
+                yield error
+
+    def _path(self, slide: TiledSlide) -> Path:
+        return self._cache.feature_path(slide, self.identity, self.precision + self._stamp)
+
+    def _store(self, slide: TiledSlide, tiles: Tiles, features: Features) -> Path:
+        if not np.isfinite([features.min(), features.max()]).all():
             raise SlideError(
                 "bad_features",
                 f"{self.identity} gave values that are not finite for {slide.path.name}. "
-                "Try another encoder.",
+                "Try --precision float32, or another encoder.",
             )
         thumbnail, bounds_origin = None, (0, 0)
         if tiles.placed:
@@ -60,7 +103,7 @@ class Extractor:
         content = self._cache.content_hash(slide.path)
         header = FeatureHeader(
             encoder=self.identity,
-            precision=_PRECISION,
+            precision=self.precision,
             tiling=slide.tiling,
             geometry=slide.geometry,
             tiles=len(tiles),
@@ -72,6 +115,5 @@ class Extractor:
             damaged_tiles=slide.damaged + len(slide) - len(tiles),
             stain=slide.stain,
         )
-        path = self._cache.feature_path(slide, self.identity, self._variant)
-        write_feature_file(path, header, features, tiles.coords, thumbnail)
+        write_feature_file(path := self._path(slide), header, features, tiles.coords, thumbnail)
         return path

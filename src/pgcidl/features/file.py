@@ -65,8 +65,7 @@ def copy_feature_file(original: Path, path: Path, source: str) -> None:
     """Copy the file, naming `source` as its slide."""
     header = dataclasses.replace(read_header(original), source=source)
     with arrays.opened(original) as file:
-        datasets = {name: file[name][()] for name in file}
-    _write(path, header, datasets)
+        _write(path, header, {name: file[name][()] for name in file})
 
 
 def is_own(path: Path) -> bool:

@@ -19,6 +19,8 @@ def gains_from_bfloat16(device: torch.device) -> bool:
     """Without instructions for it, bfloat16 is many times slower than float32."""
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
+    if device.type != "cpu" or torch.backends.cpu.get_cpu_capability() != "AVX512":
+        return False
     # PyTorch 2.6 has no public way to ask.
     return getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)()
 

@@ -16,12 +16,12 @@ _READ_AT_ONCE = 32
 
 
 class Worker:
-    """`readers` threads read ahead while the encoder computes."""
+    """Its `threads` read ahead while the encoder computes."""
 
     processes = 1
 
-    def __init__(self, readers: int) -> None:
-        self._readers = readers
+    def __init__(self, threads: int) -> None:
+        self.threads = threads
         self._chunks: dict[object, int] = {}
 
     def encode(
@@ -30,7 +30,7 @@ class Worker:
         """(N, D), without a graph. `advance` hears of the tiles as they are done."""
 
         def batches() -> Iterator[Pixels]:
-            for batch in tile_batches(tiles, encoder.batch_size, self._readers):
+            for batch in tile_batches(tiles, encoder.batch_size, self.threads):
                 yield batch
                 if advance:
                     advance(len(batch))
@@ -39,12 +39,12 @@ class Worker:
 
     def backpropagate(self, encoder: Encoder, tiles: Tiles, view: View, gradients: Tensor) -> None:
         """Add these tiles' share to the encoder's gradients."""
-        batches = tile_batches(tiles, self.chunk(encoder, view), self._readers)
+        batches = tile_batches(tiles, self.chunk(encoder, view), self.threads)
         second_pass(encoder, batches, tiles.coords, view, gradients)
 
     def read(self, tiles: Tiles) -> Pixels:
         """All at once, (N, P, P, 3), so only for a few."""
-        return np.concatenate(list(tile_batches(tiles, _READ_AT_ONCE, self._readers)))
+        return np.concatenate(list(tile_batches(tiles, _READ_AT_ONCE, self.threads)))
 
     def chunk(self, encoder: Encoder, view: View) -> int:
         """How many tiles' activations fit in memory."""

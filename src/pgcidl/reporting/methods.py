@@ -77,6 +77,8 @@ def _tiles(run: Record, metrics: Record) -> Iterator[str]:
         yield f"Colours were normalised by {stain.title()}'s method, fitted once to each slide."
     state = "trained end to end" if settings["end_to_end"] else "kept frozen"
     yield f"The tile encoder was {settings['encoder']}, {state}."
+    if precision := run["feature_precision"]:
+        yield f"Features were computed in {precision}."
 
 
 def _training(run: Record, metrics: Record) -> Iterator[str]:

@@ -34,6 +34,10 @@ class Pyramid(ABC):
     def region(self, level: int, corner: tuple[int, int], size: Size) -> Image.Image:
         """RGB, in the level's own pixels. What was not scanned, or lies outside, is glass."""
 
+    def pixels(self, level: int, corner: tuple[int, int], size: Size) -> Pixels:
+        """The same as an array, for formats that can spare the detour."""
+        return np.asarray(self.region(level, corner, size))
+
     def block(self, level: int) -> Size:
         """How much to read at once of a large area."""
         return BLOCK_PX, BLOCK_PX

@@ -93,11 +93,14 @@ class SlideReader:
         return self.read_reduced(extent, (width, height))[0]
 
     def _read(self, level: int, box: Box, size: Size) -> Pixels:
-        left, top, right, bottom = (edge / self._pyramid.factors[level] for edge in box)
+        factor = self._pyramid.factors[level]
+        left, top, right, bottom = [edge / factor for edge in box]
         # Start on one of the level's own pixels: OpenSlide blurs at positions between them.
         x, y = math.floor(left), math.floor(top)
-        image = self._pyramid.region(level, (x, y), (math.ceil(right) - x, math.ceil(bottom) - y))
         inside = left - x, top - y, right - x, bottom - y
+        if inside == (0, 0, *size):
+            return self._pyramid.pixels(level, (x, y), size)
+        image = self._pyramid.region(level, (x, y), (math.ceil(right) - x, math.ceil(bottom) - y))
         return np.asarray(image.resize(size, Image.Resampling.BICUBIC, box=inside))
 
     def _level_for(self, reduction: float) -> int:

@@ -45,18 +45,24 @@ class Tiles:
         return replace(self, coords=self.coords[rows])
 
 
-def tile_batches(tiles: Tiles, batch_size: int, workers: int) -> Iterator[Pixels]:
-    """Yield (B, P, P, 3) RGB bytes, in the order of `tiles.coords`."""
-    with _reading(tiles) as read, ThreadPoolExecutor(workers) as pool:
+@contextmanager
+def batch_reader(tiles: Tiles) -> Iterator[Callable[[slice], Pixels]]:
+    """From rows of `tiles.coords` to (B, P, P, 3) RGB bytes. Threads may share it."""
+    with _reading(tiles) as read:
 
-        def read_batch(start: int) -> Pixels:
-            corners = tiles.coords[start : start + batch_size].tolist()
-            pixels = np.stack([read(x, y) for x, y in corners])
+        def read_rows(rows: slice) -> Pixels:
+            pixels = np.stack([read(x, y) for x, y in tiles.coords[rows].tolist()])
             return tiles.stain(pixels) if tiles.stain else pixels
 
+        yield read_rows
+
+
+def tile_batches(tiles: Tiles, batch_size: int, workers: int) -> Iterator[Pixels]:
+    """Yield (B, P, P, 3) RGB bytes, in the order of `tiles.coords`."""
+    with batch_reader(tiles) as read, ThreadPoolExecutor(workers) as pool:
         ahead: deque[Future[Pixels]] = deque()
         for start in range(0, len(tiles), batch_size):
-            ahead.append(pool.submit(read_batch, start))
+            ahead.append(pool.submit(read, slice(start, start + batch_size)))
             if len(ahead) > workers:
                 yield ahead.popleft().result()
         while ahead:

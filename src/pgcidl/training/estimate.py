@@ -55,15 +55,11 @@ def measure_pace(worker: Worker, encoder: Encoder, tiles: Tiles, tuning: Tuning)
         worker.backpropagate(encoder, some, view, encoder.mean.new_ones(len(some), encoder.width))
 
     return Pace(
-        plain=plain_pace(worker, encoder, tiles),
+        plain=_pace(lambda some: worker.encode(encoder, some), worker, encoder, tiles),
         first=_pace(lambda some: worker.encode(encoder, some, view), worker, encoder, tiles),
         second=_pace(backward, worker, encoder, tiles, batches=1),
         sampled=tuning.second_pass == "sampled",
     )
-
-
-def plain_pace(worker: Worker, encoder: Encoder, tiles: Tiles) -> float:
-    return _pace(lambda some: worker.encode(encoder, some), worker, encoder, tiles)
 
 
 def measure_head(classifier: Classifier, recipe: Recipe, tiles: int) -> HeadCost:

@@ -49,6 +49,7 @@ class ModelCard:
     task: str = "classification"
     level: Level = "slide"
     ordinal: bool = False
+    precision: str = "float32"  # of the features that it learnt from
     trained_on: Fingerprints = field(default_factory=Fingerprints)
 
     @property

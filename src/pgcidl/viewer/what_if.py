@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from pgcidl._console import quietly
 from pgcidl._errors import PgcidlError
 from pgcidl.encoders.encoder import load_pretrained
 from pgcidl.evaluation.calibration import Calibration
@@ -15,7 +16,8 @@ from pgcidl.features.bags import BagArrays, BagFile
 from pgcidl.models.classifier import Classifier
 from pgcidl.models.contract import Bag
 from pgcidl.models.ensemble import Values, logits_of_part
-from pgcidl.passes.worker import Worker
+from pgcidl.passes.pipeline import Pipeline
+from pgcidl.passes.precision import FULL, fastest_precision
 from pgcidl.reporting.layout import slide_folder
 from pgcidl.reporting.slide_map import read_slide, read_slide_map
 from pgcidl.slides.stream import Tiles
@@ -25,9 +27,10 @@ from pgcidl.viewer.catalogue import ViewedRun
 from pgcidl.viewer.finding import Finder
 from pgcidl.workflows._arguments import worker_count
 from pgcidl.workflows._encoder_choice import frozen_spec
+from pgcidl.workflows._runtime import succeeded
 
 _LOADED_SLIDES = 2
-_TOLERANCE = 0.03  # of the logits: features made on another device differ a little
+_TOLERANCE = 0.05  # of the logits: features made on another device differ a little
 
 
 @dataclass(frozen=True)
@@ -112,5 +115,10 @@ class WhatIf:
             encoder = model.trained_encoder(member)
         else:
             encoder = load_pretrained(frozen_spec(model), tile_px)
-        features = Worker(worker_count(None)).encode(encoder, tiles).numpy()
-        return BagArrays(features, tiles.coords, tiles.cells)
+        cpu = torch.device("cpu")
+        alike = run.record.feature_precision == fastest_precision(cpu)
+        pipeline = Pipeline(
+            encoder, [cpu], fastest_precision(cpu) if alike else FULL, worker_count(None)
+        )
+        (features,) = pipeline.encode([tiles], quietly)
+        return BagArrays(succeeded(features), tiles.coords, tiles.cells)

@@ -86,13 +86,14 @@ def survey_all(encodings: Sequence[Encoding], runtime: Runtime, warnings: Warnin
     _share_failures(encodings)
 
 
-def extract_all(arms: Sequence[Arm], encodings: Sequence[Encoding]) -> None:
+def extract_all(arms: Sequence[Arm], encodings: Sequence[Encoding], runtime: Runtime) -> None:
     """Before any training, because a slide that fails here changes the splits."""
     for encoding in encodings:
         choices = [arm.entry.choice for arm in arms if arm.encoding is encoding]
         if choices:
             cases, frozen = encoding.cases, not all(choice.tuning for choice in choices)
-            feature_files(cases if frozen else encoded_first(cases), encoding.source.extractor)
+            cases = cases if frozen else encoded_first(cases)
+            feature_files(cases, encoding.source.extractor, runtime)
     _share_failures(encodings)
 
 

@@ -1,9 +1,8 @@
 """Training each fold's model, and going on from the folds that are already done."""
 
-import functools
 import shutil
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -17,10 +16,12 @@ from pgcidl.models.classifier import Classifier
 from pgcidl.models.contract import Recipe
 from pgcidl.reporting.layout import SLIDES_FOLDER
 from pgcidl.training.feeds import Feed, feed_from
+from pgcidl.training.history import Epoch
 from pgcidl.training.loop import Trainer
 from pgcidl.training.model_folder import ModelFolder, UnseenSlides
 from pgcidl.training.steps import Fitted, labelled_logits, seeded
 from pgcidl.workflows._run_folder import Run
+from pgcidl.workflows._runtime import Runtime, succeeded
 from pgcidl.workflows._study import Study
 
 
@@ -39,18 +40,39 @@ class Fitting:
     def feed(self) -> Feed:
         return feed_from(self.files, self.study.slides_of, self.device)
 
-    def fit_frozen_folds(self) -> None:
+    def fit_frozen_folds(self, runtime: Runtime) -> None:
+        known: dict[str, Values] = {}
+
+        def moments_of(slide_id: str) -> Values:
+            if slide_id not in known:
+                features = self.files[slide_id].read().features
+                known[slide_id] = moments(features[sampled_rows(len(features))])
+            return known[slide_id]
+
+        def fit(fitting: Fitting, _: Runtime, member: int, advance: Advance) -> list[Epoch]:
+            fold = self.study.folds[member]
+            fitted = fitting.fit_frozen(member, fold, advance)[1]
+            return fitting.store(member, fold, fitted, self.files, moments_of)
+
+        self.fit_folds(fit, runtime, self.work_of)
+
+    def fit_folds(
+        self,
+        fit: Callable[["Fitting", Runtime, int, Advance], list[Epoch]],
+        runtime: Runtime,
+        work_of: Callable[[Fold], int],
+    ) -> None:
+        """`fit` stores one member and returns its history. It may run on another machine."""
         pending = self.pending()
 
-        @functools.cache
-        def moments_of(slide_id: str) -> Values:
-            features = self.files[slide_id].read().features
-            return moments(features[sampled_rows(len(features))])
+        def job(runtime: Runtime, member: int, advance: Advance) -> list[Epoch]:
+            return fit(replace(self, device=runtime.device), runtime, member, advance)
 
-        with progress("Training", sum(map(self.work_of, pending.values()))) as advance:
-            for member, fold in pending.items():
-                _, fitted = self.fit_frozen(member, fold, advance)
-                self.store(member, fold, fitted, self.files, moments_of)
+        with progress("Training", sum(map(work_of, pending.values()))) as advance:
+            histories = runtime.each(job, list(pending), advance, lambda m: work_of(pending[m]))
+            for fold, history in zip(pending.values(), histories, strict=True):
+                self.run.history[fold.name] = succeeded(history)
+                self.run.save(self.model.path.parent)
         self.model.save_card()
 
     def pending(self) -> dict[int, Fold]:
@@ -104,7 +126,7 @@ class Fitting:
         fitted: Fitted,
         files: Mapping[str, BagFile],
         moments_of: Callable[[str], Values],
-    ) -> None:
+    ) -> list[Epoch]:
         """`files` and `moments_of` are as this member's encoder sees the slides."""
         study, feed = self.study, feed_from(files, self.study.slides_of, self.device)
         out_of_fold = labelled_logits(
@@ -117,8 +139,7 @@ class Fitting:
         profile = fit_profile(*([*map(moments_of, side)] for side in (fold.train, fold.val)))
         self.model.save_profile(member, profile)
         self.model.save_member(member, fitted.classifier, unseen)
-        self.run.history[fold.name] = fitted.history
-        self.run.save(self.model.path.parent)
+        return fitted.history
 
 
 def _refit_slides(fold: Fold) -> list[str]:

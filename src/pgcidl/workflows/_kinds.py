@@ -47,6 +47,11 @@ def refuse_other_kinds(cases: Sequence[Case], wanted: Kind, warnings: Warnings) 
                     f"{case.path.name} has features of {found}, but this model takes {wanted}. "
                     "Extract it again with those settings.",
                 )
+    if len(precisions := {c.bag.header.precision for c in usable(cases) if c.bag}) > 1:
+        warnings.add(
+            f"The feature files were made in {' and '.join(sorted(precisions))}. They differ "
+            "little; to have them all alike, extract them with one --precision."
+        )
     if unchecked:
         warnings.add(
             f"For {len(unchecked)} feature files the encoder and tile size cannot be checked, "

@@ -1,15 +1,18 @@
 """`train --dry-run`: the splits, and what the run would cost. It writes nothing to `--out`."""
 
 import dataclasses
+import time
 from typing import Any
 
 import psutil
 
 from pgcidl._console import Warnings
 from pgcidl.cohort.classes import count_by_class
+from pgcidl.features.extractor import Extractor
 from pgcidl.models.faithfulness import REMOVED
 from pgcidl.passes.hardware import activation_budget
-from pgcidl.training.estimate import measure_head, plain_pace
+from pgcidl.slides.grid import TiledSlide
+from pgcidl.training.estimate import measure_head
 from pgcidl.workflows import _tuning
 from pgcidl.workflows._cases import usable
 from pgcidl.workflows._runtime import Runtime
@@ -19,6 +22,7 @@ from pgcidl.workflows._training import Training
 # Rough figures for the parts that are not worth a trial.
 _PICTURE_SECONDS, _REPORT_SECONDS, _READ_BYTES_A_SECOND = 0.4, 3, 5e8
 _PICTURE_BYTES, _THUMBNAIL_BYTES, _ROW_BYTES = 1_100_000, 100_000, 90
+_TRIAL_TILES = 64  # for each thread
 _OTHER_READS = 6  # of each bag: for standardising, statistics, validation and the like
 _COPIES = 4  # of a bag's features, and of the weights with their gradients and optimiser
 
@@ -85,13 +89,19 @@ def _costs(training: Training, study: Study, runtime: Runtime) -> dict[str, int]
         encoder = 4 * sum(parameter.numel() for parameter in source.encoder.parameters())
         memory += (2 + _COPIES) * encoder + activation_budget(runtime.device)
         run += (len(study.folds) + 2 * _COPIES) * encoder  # with two checkpoints
-    elif new and source.encoder:
-        seconds += plain_pace(runtime.worker, source.encoder, max(new, key=len).tiles) * sum(
-            map(len, new)
-        )
+    elif new and source.extractor:
+        seconds += _seconds_a_tile(source.extractor, new, runtime) * sum(map(len, new))
     return {
         "seconds": round(seconds),
         "memory_bytes": psutil.Process().memory_info().rss + memory,
         "cache_bytes": sum(len(slide) * tile_bytes + _THUMBNAIL_BYTES for slide in new),
         "run_bytes": run,
     }
+
+
+def _seconds_a_tile(extractor: Extractor, slides: list[TiledSlide], runtime: Runtime) -> float:
+    tiles = max(slides, key=len).tiles[:_TRIAL_TILES]
+    for trial in ([tiles[:1]], [tiles] * runtime.workers):  # the first loads kernels
+        started = time.perf_counter()
+        list(extractor.encode(trial, runtime.worker, runtime.devices))
+    return (time.perf_counter() - started) / len(tiles) / len(trial)

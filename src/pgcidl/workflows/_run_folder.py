@@ -41,7 +41,8 @@ class Run:
     settings: dict[str, Any]
     inputs_sha256: str
     device: str
-    precision: str = "float32"
+    precision: str = "float32"  # of training the encoder
+    feature_precision: str = ""
     finished: bool = False
     classes: list[str] = field(default_factory=list)
     normal_class: str | None = None

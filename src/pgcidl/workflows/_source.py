@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from pgcidl._console import Warnings, log
+from pgcidl._console import Warnings, log, progress
 from pgcidl._errors import PgcidlError, SlideError
 from pgcidl._units import OTHER_TOOLS_TILING, Tiling
 from pgcidl.encoders.encoder import Encoder, load_pretrained
@@ -37,11 +37,13 @@ class Source(Kind):
 
     def survey(self, cases: Sequence[Case], runtime: Runtime, warnings: Warnings) -> None:
         """Check the inputs. Feature files from other weights, tiles or slides fail."""
-        count = runtime.worker.processes
-        where = f"{runtime.device.type}, in {count} processes" if count > 1 else runtime.device
-        log.info(f"Features of {self}; computing on {where}.")
+        log.info(f"Features of {self}; computing on {runtime}.")
         survey(cases, self.tiling, runtime.workers, warnings)
         refuse_other_kinds(cases, self, warnings)
+        if runtime.cluster:  # this reads every byte, and the cache remembers the result
+            paths = [case.path for case in usable(cases)]
+            with progress("Fingerprinting slides", len(paths)) as advance:
+                list(runtime.each(lambda on, path, _: on.cache.content_hash(path), paths, advance))
         for case in usable(cases):
             made_from = case.bag.header.slide_sha256 if case.bag else ""
             with case.keeping_failure():

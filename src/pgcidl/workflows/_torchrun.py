@@ -11,7 +11,7 @@ from pgcidl._launch import place
 from pgcidl.passes.link import LEADER, connect
 from pgcidl.passes.team import dismiss, follow
 from pgcidl.workflows._result import Result
-from pgcidl.workflows._runtime import running_on
+from pgcidl.workflows._runtime import Machine, running_on
 
 P = ParamSpec("P")
 
@@ -39,7 +39,8 @@ def shared(workflow: Callable[P, Result]) -> Callable[P, Result]:
 
 
 def _follow(settings: dict[str, Any]) -> Result:
-    with running_on(settings.get("device", "auto"), settings.get("workers"), None) as runtime:
+    machine = Machine(settings.get("device", "auto"), settings.get("workers"))
+    with running_on(machine) as runtime:
         outcome = follow(connect(), runtime.device, runtime.workers)
     if "error" in outcome:
         raise LeaderError(outcome["error"])

@@ -13,6 +13,7 @@ from pgcidl.cohort.fingerprints import Fingerprints
 from pgcidl.cohort.leaks import check_copies
 from pgcidl.cohort.splits import check_assignments
 from pgcidl.encoders.spec import is_users_own
+from pgcidl.features.bags import precision_of
 from pgcidl.features.cache import Cache
 from pgcidl.models import registry
 from pgcidl.models.contract import Recipe
@@ -80,13 +81,15 @@ class Protocol(Design):
     class_weighting: bool = False
     error_rate: float = 0.1
     sensitivity: float | None = None
+    precision: str = "auto"
 
     @classmethod
     def of(cls, arguments: Mapping[str, Any], end_to_end: bool) -> "Protocol":
         if arguments["folds"] and arguments["split_by"] == "leave-one-site-out":
             raise PgcidlError("Leaving one site out makes a fold for each site. Leave out --folds.")
         folds = arguments["folds"] or (1 if end_to_end else DEFAULT_FOLDS)
-        return cls.among({**arguments, "folds": folds, "classes": as_names(arguments["classes"])})
+        filled = {"classes": as_names(arguments["classes"]), "folds": folds}
+        return cls.among({**arguments, **filled, "precision": arguments["precision"] or "auto"})
 
     def participants(self, everything: list[Case], warnings: Warnings) -> list[Case]:
         share_labels(everything, self.level, warnings)
@@ -155,7 +158,7 @@ class Training:
         cases, source, out = self.cases, self.source, self.out
         study = self.checked_study(runtime, warnings)
         digest = inputs_digest(cases, runtime.cache, source.identity.weights_sha256)
-        new = Run("train", self.settings, digest, str(runtime.device))
+        new = Run("train", self.settings, digest, str(runtime))
         if (run := start_or_resume(out, new, runtime.held)).finished:
             return already_finished(out)
 
@@ -163,12 +166,17 @@ class Training:
         if tuning and encoder:
             tuning = _tuning.on_device(tuning, runtime)
             run.precision = tuning.precision
-            _tuning.announce_time(study, cases, encoder, tuning, runtime)
-        files = feature_files(_tuning.encoded_first(cases) if tuning else cases, source.extractor)
+            if not runtime.cluster:  # the trial would time this machine
+                _tuning.announce_time(study, cases, encoder, tuning, runtime)
+        first = _tuning.encoded_first(cases) if tuning else cases
+        files = feature_files(first, source.extractor, runtime)
         study, kind = self.protocol.plan(cases, warnings), registry.MODELS[self.choice.model]
         run.classes, run.normal_class = study.classes, study.normal_class
         run.map_caveat, run.warnings = kind.map_caveat, warnings
-        model = ModelFolder(out / MODEL_FOLDER, self.card(study, runtime), source.own_module)
+        card = dataclasses.replace(
+            self.card(study, runtime), precision=precision_of(files.values())
+        )
+        model = ModelFolder(out / MODEL_FOLDER, card, source.own_module)
         fitting = Fitting(study, model, run, self.recipe(), files, runtime.device)
         if tuning and encoder:
             _tuning.tune_folds(fitting, cases, encoder, tuning, runtime)
@@ -176,12 +184,14 @@ class Training:
         else:
             if encoder and is_users_own(encoder.spec.name):
                 model.save_encoder(None, encoder)
-            fitting.fit_frozen_folds()
+            fitting.fit_frozen_folds(runtime)
 
         by_id = {case.slide_id: case for case in cases}
         held_out = [[by_id[slide_id] for slide_id in fold.test] for fold in study.folds]
         predictor = Predictor(model, runtime, out, self.protocol.maps, warnings)
-        return finish_run(out, run, cases, predictor.predict(held_out, files), self.everything)
+        answers = predictor.predict(held_out, files)
+        run.feature_precision = predictor.precision
+        return finish_run(out, run, cases, answers, self.everything)
 
     def card(self, study: Study, runtime: Runtime) -> ModelCard:
         learnt = {slide_id for fold in study.folds for slide_id in fold.train + fold.val}

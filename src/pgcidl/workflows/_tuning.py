@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from pgcidl._console import Warnings, duration, log, progress
+from pgcidl._console import Advance, Warnings, duration, log, progress
 from pgcidl._errors import PgcidlError, SlideError
 from pgcidl.cohort.splits import Fold
 from pgcidl.encoders.encoder import Encoder
@@ -17,7 +17,6 @@ from pgcidl.evaluation.profile import moments, sampled_rows
 from pgcidl.features.cache import digest_of
 from pgcidl.features.file import read_coords
 from pgcidl.models.contract import SlideModel
-from pgcidl.passes.hardware import gains_from_bfloat16
 from pgcidl.slides.stream import Tiles
 from pgcidl.training.checkpoint import Checkpoint
 from pgcidl.training.estimate import measure_pace
@@ -41,6 +40,7 @@ def choose_tuning(
     """The recipe's defaults, with the options that are not None."""
     given = {name: value for name, value in options.items() if value is not None}
     if not end_to_end:
+        given.pop("precision", None)  # it is also that of frozen features
         if given:
             flag = next(iter(given)).replace("_", "-")
             raise PgcidlError(f"--{flag} is for training the encoder. Add --end-to-end.")
@@ -54,7 +54,7 @@ def choose_tuning(
 def on_device(tuning: Tuning, runtime: Runtime) -> Tuning:
     if tuning.precision != "auto":
         return tuning
-    gains = gains_from_bfloat16(runtime.device)
+    gains = runtime.fastest == "bfloat16"
     return dataclasses.replace(tuning, precision="bfloat16" if gains else "float32")
 
 
@@ -101,8 +101,9 @@ def tune_folds(
             slides[slide_id] = dataclasses.replace(slides[slide_id], coords=read_coords(file.path))
     model, by_id = fitting.model, {case.slide_id: case for case in cases}
     checkpoints = model.path.parent / _CHECKPOINTS
-    for member, fold in fitting.pending().items():
-        encoder = copy.deepcopy(pretrained)
+
+    def fit(fitting: Fitting, runtime: Runtime, member: int, _: Advance) -> list[Epoch]:
+        fold, encoder = fitting.study.folds[member], copy.deepcopy(pretrained).to(runtime.device)
         folder = checkpoints / digest_of(member, fold.train, fold.val)[:16]
         fitted = _tune(fitting, member, fold, slides, encoder, tuning, runtime, folder)
         if _encoder_learnt(fitted.history):
@@ -110,11 +111,15 @@ def tune_folds(
             encoder.spec = encoder.spec.tuned_on(seen)
         model.save_encoder(member, encoder)
         held_out = [by_id[slide_id] for slide_id in fitting.out_of_fold(fold)]
-        files = feature_files(held_out, runtime.extractor(encoder)) if held_out else {}
-        fitting.store(member, fold, fitted, files, partial(_moments, slides, encoder, runtime))
+        files = feature_files(held_out, runtime.extractor(encoder), runtime) if held_out else {}
+        moments_of = partial(_moments, slides, encoder, runtime)
+        history = fitting.store(member, fold, fitted, files, moments_of)
         shutil.rmtree(folder)
+        return history
+
+    # Here, each fold shows its own progress.
+    fitting.fit_folds(fit, runtime, lambda _: int(bool(runtime.cluster)))
     shutil.rmtree(checkpoints, ignore_errors=True)
-    model.save_card()
 
 
 def _tune(

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from pgcidl._console import Warnings, log, saying_each_once
+from pgcidl._console import Advance, Warnings, log, progress, saying_each_once
 from pgcidl._errors import PgcidlError
 from pgcidl._records import read_record, write_json
 from pgcidl._units import StainMethod
@@ -41,7 +41,7 @@ from pgcidl.workflows._gathering import Given, gather
 from pgcidl.workflows._outlines import Annotations
 from pgcidl.workflows._result import Result
 from pgcidl.workflows._run_folder import Run, check_out_folder, inputs_digest, start_or_resume
-from pgcidl.workflows._runtime import Runtime, running_on
+from pgcidl.workflows._runtime import Machine, Runtime, running_on
 from pgcidl.workflows._source import open_source
 from pgcidl.workflows._study import Study
 from pgcidl.workflows._torchrun import shared
@@ -92,6 +92,7 @@ def compare(
     device: str = "auto",
     workers: Count | None = None,
     cache: PathLike | None = None,
+    ray: str | None = None,
 ) -> Result:
     """Train several models on the same splits; write a run for each, and tables and figures.
 
@@ -108,7 +109,7 @@ def compare(
     check_out_folder(out, "compare", dataclasses.asdict(protocol))
     is_one = encoder is None or isinstance(encoder, str | Path | Module)
     choices: Any = [encoder] if is_one else encoder or [None]
-    with running_on(device, workers, cache) as runtime, saying_each_once():
+    with running_on(Machine.among(arguments), inputs) as runtime, saying_each_once():
         everything = gather(given, warnings, need_labels=True, prefer_pixels=tuned)
         cases = protocol.participants(everything, warnings)
         check_request(cases, folds, tuned, warnings)
@@ -130,7 +131,7 @@ def compare(
         study = protocol.checked_plan(cases, runtime.cache, warnings)
         _claim(out, protocol, cases, runtime)
 
-        _arms.extract_all(arms, encodings)
+        _arms.extract_all(arms, encodings, runtime)
         trainings = {arm.label: arm.training(protocol, everything, out) for arm in arms}
         failed = _train_all(trainings, outlines, runtime, warnings)
         record = _tabulate(arms, failed, out, study, outlines, warnings)
@@ -143,7 +144,7 @@ def _claim(out: Path, protocol: Protocol, cases: list[Case], runtime: Runtime) -
     slides = [dataclasses.replace(case, tiled=None, bag=None) for case in cases]
     digest = inputs_digest(slides, runtime.cache, "")
     start_or_resume(
-        out, Run("compare", dataclasses.asdict(protocol), digest, str(runtime.device)), runtime.held
+        out, Run("compare", dataclasses.asdict(protocol), digest, str(runtime)), runtime.held
     )
 
 
@@ -154,9 +155,10 @@ def _train_all(
     warnings: Warnings,
 ) -> dict[str, str]:
     """The cause for each model that failed."""
-    failed = {}
-    for number, (label, training) in enumerate(trainings.items(), 1):
-        log.info(f"Model {number} of {len(trainings)}: {label}.")
+
+    def train_one(runtime: Runtime, label: str, _: Advance) -> str:
+        training = trainings[label]
+        log.info(f"Model {list(trainings).index(label) + 1} of {len(trainings)}: {label}.")
         try:
             metrics = training.run(runtime, Warnings(warnings)).metrics
             if outlines:
@@ -165,8 +167,16 @@ def _train_all(
             raise
         except Exception as error:
             known = isinstance(error, PgcidlError)
-            failed[label] = str(error) if known else f"{type(error).__name__}: {error}"
-            log.warning(f"{label} failed. {failed[label]}")
+            return str(error) if known else f"{type(error).__name__}: {error}"
+        return ""
+
+    failed = {}
+    with progress("Training models", len(trainings) if runtime.cluster else 0) as advance:
+        causes = runtime.each(train_one, list(trainings), advance)
+        for label, cause in zip(trainings, causes, strict=True):
+            if cause:
+                failed[label] = str(cause)
+                log.warning(f"{label} failed. {cause}")
     if len(failed) == len(trainings):
         raise PgcidlError(f"No model could be trained. {next(iter(failed.values()))}")
     return failed

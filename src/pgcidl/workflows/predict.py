@@ -3,15 +3,17 @@
 import dataclasses
 from pathlib import Path
 
-from pgcidl._console import Warnings
+from pgcidl._console import Warnings, log
 from pgcidl._errors import PgcidlError
 from pgcidl._names import some_of
 from pgcidl.cohort.rows import Level
 from pgcidl.encoders.encoder import load_pretrained
 from pgcidl.encoders.spec import TUNED, EncoderSpec
 from pgcidl.models import registry
+from pgcidl.passes.precision import FULL
 from pgcidl.training.encoder_file import read_encoder_spec
 from pgcidl.training.model_folder import ModelCard, ModelFolder
+from pgcidl.training.recipes import Precision
 from pgcidl.workflows._arguments import (
     Count,
     EncoderChoice,
@@ -22,6 +24,7 @@ from pgcidl.workflows._arguments import (
     PathLike,
     Share,
     as_path,
+    as_paths,
     checked,
 )
 from pgcidl.workflows._cases import are_features, usable
@@ -32,8 +35,9 @@ from pgcidl.workflows._gathering import Given, gather
 from pgcidl.workflows._prediction import Predictor
 from pgcidl.workflows._result import Result
 from pgcidl.workflows._run_folder import Run, check_out_folder, inputs_digest, start_or_resume
-from pgcidl.workflows._runtime import Runtime, running_on
+from pgcidl.workflows._runtime import Machine, Runtime, running_on
 from pgcidl.workflows._scoring import already_finished
+from pgcidl.workflows._shards import shard_of
 from pgcidl.workflows._source import Source
 from pgcidl.workflows._study import bags_of, check_sensitivity, check_size, share_labels
 from pgcidl.workflows._torchrun import shared
@@ -60,15 +64,18 @@ def predict(
     error_rate: Share | None = None,
     sensitivity: Share | None = None,
     maps: Maps = "all",
+    precision: Precision | None = None,
     device: str = "auto",
     workers: Count | None = None,
     cache: PathLike | None = None,
+    ray: str | None = None,
+    shard: str | None = None,
 ) -> Result:
     """Apply the model in `run` to slides or feature files; write predictions and maps to `out`.
 
     The arguments are the options of `pgcidl predict`. A run's folds predict together.
     """
-    given = Given.among(locals())
+    given, machine = Given.among(locals()), Machine.among(locals())
     out, warnings = as_path(out), Warnings()
     stored = ModelFolder.open(as_path(run))
     card = dataclasses.replace(
@@ -93,10 +100,15 @@ def predict(
         "error_rate": card.error_rate,
         "sensitivity": card.sensitivity,
         "maps": maps,
+        "precision": precision,
+        "shard": shard,
     }
     check_out_folder(out, "predict", settings)
     cases = gather(given, warnings, prefer_pixels=not card.encoder.is_other_tools)
     share_labels(cases, card.level, warnings)
+    if not (cases := shard_of(cases, shard)):
+        log.info(f"Part {shard} has no slide.")
+        return Result(out=out)
     if card.level == "patient" and (alone := [c.slide_id for c in cases if not c.row.patient_id]):
         warnings.add(
             f"Slides without a patient_id are predicted alone ({len(alone)}): {some_of(alone)}. "
@@ -104,7 +116,9 @@ def predict(
         )
     if maps == "errors" and not any(case.row.label for case in cases):
         raise PgcidlError("--maps errors needs labels. Give --labels, or use --maps all or none.")
-    with running_on(device, workers, cache) as runtime:
+    if precision is None and card.precision == FULL:
+        machine = dataclasses.replace(machine, precision=FULL)
+    with running_on(machine, [*as_paths(inputs), run]) as runtime:
         weights = [runtime.cache.content_hash(path) for path in model.files()]
         source = _source(model, encoder, are_features(cases), runtime)
         source.survey(cases, runtime, warnings)
@@ -114,16 +128,15 @@ def predict(
                     check_size(bag, card.model)
         warnings.stop_on_faults()
         digest = inputs_digest(cases, runtime.cache, weights)
-        record = start_or_resume(
-            out, Run("predict", settings, digest, str(runtime.device)), runtime.held
-        )
+        record = start_or_resume(out, Run("predict", settings, digest, str(runtime)), runtime.held)
         if record.finished:
             return already_finished(out)
         record.classes, record.normal_class = card.classes, card.normal_class
         record.map_caveat, record.warnings = registry.MODELS[card.model].map_caveat, warnings
         predictor = Predictor(model, runtime, out, maps, warnings)
-        files = feature_files(cases, source.extractor)
+        files = feature_files(cases, source.extractor, runtime)
         answers = predictor.predict([cases] * card.members, files)
+        record.feature_precision = predictor.precision
         record.trained_on = card.trained_on
         for case in usable(cases):
             seen = card.trained_on.overlap(case.fingerprint(runtime.cache), case.row.patient_id)

@@ -28,7 +28,7 @@ from pgcidl.workflows._gathering import Given, gather
 from pgcidl.workflows._planning import plan_of
 from pgcidl.workflows._result import Result
 from pgcidl.workflows._run_folder import check_out_folder
-from pgcidl.workflows._runtime import running_on
+from pgcidl.workflows._runtime import Machine, running_on
 from pgcidl.workflows._source import open_source
 from pgcidl.workflows._torchrun import shared
 from pgcidl.workflows._training import ModelChoice, Protocol, Training, check_request
@@ -80,6 +80,7 @@ def train(
     device: str = "auto",
     workers: Count | None = None,
     cache: PathLike | None = None,
+    ray: str | None = None,
 ) -> Result:
     """Train on labelled slides or feature files; write the model, held-out metrics and maps.
 
@@ -90,7 +91,7 @@ def train(
     given, out, warnings = Given.among(arguments), as_path(out), Warnings()
     choice = ModelChoice.of(model, model_options or {}, end_to_end, epochs, arguments)
     protocol = Protocol.of(arguments, end_to_end)
-    with running_on(device, workers, cache) as runtime:
+    with running_on(Machine.among(arguments), inputs) as runtime:
         everything = gather(given, warnings, need_labels=True, prefer_pixels=end_to_end)
         cases = protocol.participants(everything, warnings)
         check_request(cases, folds, end_to_end, warnings)

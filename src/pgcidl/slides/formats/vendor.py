@@ -1,14 +1,21 @@
-"""The scanners' own formats, and plain tiled TIFF, through OpenSlide."""
+"""The scanners' own formats, and plain tiled TIFF, through OpenSlide or beside it."""
 
+import threading
+from contextlib import suppress
 from pathlib import Path
 from queue import Empty, SimpleQueue
 
+import numpy as np
 import openslide
+import tifffile
 from PIL import Image
 
-from pgcidl.slides.pyramid import DamageError, Pyramid, Size, on_glass
+from pgcidl.slides.formats.jpeg_tiles import JpegTiles
+from pgcidl.slides.pyramid import DamageError, Pixels, Pyramid, Size, on_glass
 
-_CACHE_BYTES = 32 * 2**20
+_CACHE_BYTES = 64 * 2**20
+_PLAIN_TIFF = ("aperio", "generic-tiff")  # whose tiles lie on one grid, with no overlap
+_MAX_COLOUR_GAP = 2
 
 
 class VendorPyramid(Pyramid):
@@ -30,8 +37,42 @@ class VendorPyramid(Pyramid):
         y = properties.get(openslide.PROPERTY_NAME_MPP_Y)
         self.stated_mpp = (float(x), float(y)) if x and y else None
         self._idle.put(slide)
+        self._tiff: tifffile.TiffFile | None = None
+        self._direct: dict[int, JpegTiles | None] = {}
+        self._opening = threading.Lock()
 
     def region(self, level: int, corner: tuple[int, int], size: Size) -> Image.Image:
+        pixels = self._read_directly(level, corner, size)
+        return self._painted(level, corner, size) if pixels is None else Image.fromarray(pixels)
+
+    def pixels(self, level: int, corner: tuple[int, int], size: Size) -> Pixels:
+        pixels = self._read_directly(level, corner, size)
+        return np.asarray(self._painted(level, corner, size)) if pixels is None else pixels
+
+    def _read_directly(self, level: int, corner: tuple[int, int], size: Size) -> Pixels | None:
+        if level not in self._direct:
+            with self._opening:
+                if level not in self._direct:
+                    self._direct[level] = self._jpeg_tiles(level)
+        tiles = self._direct[level]
+        return tiles.pixels(corner, size) if tiles else None
+
+    def _jpeg_tiles(self, level: int) -> JpegTiles | None:
+        """Only if they give OpenSlide's colours: a file can misstate how it stores them."""
+        if self.format not in _PLAIN_TIFF:
+            return None
+        with suppress(ValueError, DamageError):
+            if not self._tiff:
+                self._tiff = tifffile.TiffFile(self._path, _multifile=False)
+                self._tiff.filehandle.set_lock(True)
+            with self._tiff.filehandle.lock:
+                tiles = JpegTiles.of_level(self._tiff, self.sizes[level])
+            if tiles and (ours := tiles.pixels(*(first := tiles.first_tile()))) is not None:
+                gap = ours.mean((0, 1)) - np.asarray(self._painted(level, *first)).mean((0, 1))
+                return tiles if np.abs(gap).max() <= _MAX_COLOUR_GAP else None
+        return None
+
+    def _painted(self, level: int, corner: tuple[int, int], size: Size) -> Image.Image:
         x, y = (round(edge * self.factors[level]) for edge in corner)
         try:
             slide = self._borrow()
@@ -42,6 +83,10 @@ class VendorPyramid(Pyramid):
         return on_glass(region, self._glass)
 
     def close(self) -> None:
+        for tiles in filter(None, self._direct.values()):
+            tiles.close()
+        if self._tiff:
+            self._tiff.close()
         while not self._idle.empty():
             self._idle.get().close()
 

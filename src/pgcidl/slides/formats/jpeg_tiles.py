@@ -1,0 +1,84 @@
+"""The JPEG tiles of a TIFF, decoded directly: several times faster than through OpenSlide."""
+
+import functools
+from itertools import product
+
+import numpy as np
+import simplejpeg
+import tifffile
+
+from pgcidl.slides.pyramid import Pixels, Size
+
+_CACHE_BYTES = 96 * 2**20  # some rows of the file's tiles, so that each is decoded once
+_JPEG, _RGB = 7, 2
+_START = b"\xff\xd8"
+_STORED_AS_RGB = b"\xff\xee\x00\x0eAdobe\x00\x64\x00\x00\x00\x00\x00"
+
+
+class JpegTiles:
+    """One level. Where a tile is absent or at all irregular, it leaves the region to OpenSlide."""
+
+    def __init__(self, page: tifffile.TiffPage) -> None:
+        self._page, self._piece = page, (page.tilewidth, page.tilelength)
+        self._size = page.imagewidth, page.imagelength
+        self._columns = -(-page.imagewidth // page.tilewidth)
+        colours = _STORED_AS_RGB if page.photometric == _RGB else b""
+        self._head = _START + colours + (page.jpegtables or b"")[2:-2]
+        kept = max(4, _CACHE_BYTES // (3 * page.tilewidth * page.tilelength))
+        self._decoded = functools.lru_cache(kept)(self._decode)
+
+    @classmethod
+    def of_level(cls, tiff: tifffile.TiffFile, size: Size) -> "JpegTiles | None":
+        pages = [
+            page
+            for page in tiff.pages
+            if isinstance(page, tifffile.TiffPage) and page.shape == (size[1], size[0], 3)
+        ]
+        if len(pages) == 1 and pages[0].is_tiled and pages[0].compression == _JPEG:
+            return cls(pages[0])
+        return None
+
+    def first_tile(self) -> tuple[tuple[int, int], Size]:
+        """The corner and size of the first that is stored."""
+        row, column = divmod(int(np.argmax(np.array(self._page.databytecounts) > 0)), self._columns)
+        return (column * self._piece[0], row * self._piece[1]), self._piece
+
+    def pixels(self, corner: tuple[int, int], size: Size) -> Pixels | None:
+        """Outside the level is white."""
+        (left, top), (across, down) = corner, self._piece
+        right, bottom = min(left + size[0], self._size[0]), min(top + size[1], self._size[1])
+        if not (0 <= left < right and 0 <= top < bottom):
+            return None
+        region = np.full((size[1], size[0], 3), 255, np.uint8)
+        starts = range(top - top % down, bottom, down), range(left - left % across, right, across)
+        for y, x in product(*starts):
+            piece = self._decoded(y // down * self._columns + x // across)
+            if piece is None:
+                return None
+            x0, y0, x1, y1 = (
+                max(x, left),
+                max(y, top),
+                min(x + across, right),
+                min(y + down, bottom),
+            )
+            part = piece[y0 - y : y1 - y, x0 - x : x1 - x]
+            region[y0 - top : y1 - top, x0 - left : x1 - left] = part
+        return region
+
+    def close(self) -> None:
+        self._decoded.cache_clear()
+
+    def _decode(self, index: int) -> Pixels | None:
+        page, file = self._page, self._page.parent.filehandle
+        try:
+            with file.lock:
+                file.seek(page.dataoffsets[index])
+                stored = file.read(page.databytecounts[index])
+            if not stored.startswith(_START):
+                return None
+            # A decoder would otherwise paint over damage, and say nothing.
+            content, piece = self._head + stored[2:], np.empty((*self._piece[::-1], 3), np.uint8)
+            found = simplejpeg.decode_jpeg(content, buffer=piece, strict=True)
+        except (ValueError, IndexError):
+            return None
+        return piece if found.shape == piece.shape else None

@@ -1,0 +1,131 @@
+"""Running jobs on a Ray cluster. Only `--ray` imports Ray."""
+
+import importlib
+import logging
+import os
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pgcidl._errors import PgcidlError, SlideError
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_RETRIES = 3
+_CORES = 4  # of a worker: fewer would mean more copies of the encoder
+_jobs: dict[str, Callable[[Any], Any]] = {}  # in a worker, the one that it was last given
+
+
+class Cluster:
+    """Each worker has `cores`, and one GPU if `device` is cuda."""
+
+    def __init__(self, ray: Any, device: str, cores: int | None) -> None:
+        self._ray = ray
+        offers = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        gpus = device != "cpu" and any(offer.get("GPU") for offer in offers)
+        if device not in ("auto", "cpu") and not (device == "cuda" and gpus):
+            raise PgcidlError(
+                f"The cluster offers no device {device}. With --ray, use --device auto."
+            )
+        self.device, self._gpus = ("cuda", 1) if gpus else ("cpu", 0)
+        room = [int(o.get("CPU", 0) // (o.get("GPU", 0) if gpus else 1)) for o in self._fit(offers)]
+        self.cores = cores or max(1, min(room, default=1) if gpus else min([_CORES, *room]))
+        self._nodes = [
+            node["NodeID"]
+            for node in ray.nodes()
+            if node["Alive"] and self._fit([node["Resources"]], self.cores)
+        ]
+        if not self._nodes:
+            raise PgcidlError(
+                f"No node of the cluster has {self.cores} cores to offer. Add a node, or lower "
+                "--workers."
+            )
+        # Without max_calls, Ray would start a new process for each task that has a GPU.
+        needs = {"num_cpus": self.cores, "num_gpus": self._gpus}
+        self._task = ray.remote(**needs, max_retries=_RETRIES, max_calls=0)(_work)
+
+    def __str__(self) -> str:
+        each = f"{self.cores} cores" + " and a GPU" * self._gpus
+        return f"Ray: {len(self._nodes)} nodes, with {each} for each worker"
+
+    def map(self, job: Callable[[T], R], items: Sequence[T]) -> Iterator[R | SlideError]:
+        """In order. When a worker dies, another takes up its item."""
+        return self._results(job, [(self._task, item) for item in items])
+
+    def on_every_node(self, job: Callable[[], R]) -> list[R]:
+        """One that dies meanwhile is passed over."""
+        pinned = self._ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy
+        tasks = [self._task.options(scheduling_strategy=pinned(n, soft=True)) for n in self._nodes]
+        results = self._results(lambda _: job(), [(task, None) for task in tasks])
+        return [result for result in results if not isinstance(result, SlideError)]
+
+    def _fit(self, offers: list[dict[str, float]], cores: int = 1) -> list[dict[str, float]]:
+        return [o for o in offers if o.get("CPU", 0) >= cores and o.get("GPU", 0) >= self._gpus]
+
+    def _results(
+        self, job: Callable[[Any], R], calls: list[tuple[Any, Any]]
+    ) -> Iterator[R | SlideError]:
+        ray, errors = self._ray, self._ray.exceptions
+        # In a list, the job is not fetched for each task, but only when a worker asks for it.
+        order = uuid.uuid4().hex, [ray.put(job)], Path.cwd()
+        pending = [task.remote(*order, item) for task, item in calls][::-1]
+        try:
+            while pending:
+                try:
+                    result = ray.get(pending[-1])
+                except errors.RayTaskError as error:
+                    raise _own_kind(error) from None
+                except errors.RayError as error:
+                    result = SlideError(
+                        "worker_died",
+                        f"The cluster's workers kept dying on it ({type(error).__name__}). Give "
+                        "each more memory, by raising --workers.",
+                    )
+                pending.pop()
+                yield result
+        finally:
+            for reference in pending if ray.is_initialized() else ():
+                ray.cancel(reference)
+
+
+def _own_kind(error: Any) -> BaseException:
+    if isinstance(error.cause, PgcidlError | OSError):
+        return error.cause
+    return error
+
+
+def _work(key: str, reference: list[Any], folder: Path, item: Any) -> Any:
+    with suppress(FileNotFoundError):  # it matters only to relative paths, which are checked
+        os.chdir(folder)
+    if key not in _jobs:
+        _jobs.clear()
+        _jobs[key] = importlib.import_module("ray").get(reference[0])
+    return _jobs[key](item)
+
+
+@contextmanager
+def joined(address: str, device: str, cores: int | None) -> Iterator[Cluster]:
+    """A connection that the caller has already made is used, and left open."""
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    try:
+        ray: Any = importlib.import_module("ray")
+    except ImportError as error:
+        raise PgcidlError("--ray needs Ray. Install it: pip install 'pgcidl[ray]'.") from error
+    if address.startswith("ray://"):
+        raise PgcidlError("--ray takes auto, local or HOST:PORT. Run pgcidl on one of the nodes.")
+    if is_ours := not ray.is_initialized():
+        own = {"include_dashboard": False} if address == "local" else {}
+        try:
+            ray.init(address, log_to_driver=False, logging_level=logging.ERROR, **own)
+        except (ConnectionError, ValueError, RuntimeError) as error:
+            raise PgcidlError(
+                f"No Ray cluster answers at {address} ({error}). Check it with `ray status`."
+            ) from error
+    try:
+        yield Cluster(ray, device, cores)
+    finally:
+        if is_ours:
+            ray.shutdown()

@@ -1,0 +1,34 @@
+"""What `--device` names on this machine."""
+
+import re
+
+import torch
+
+from pgcidl._errors import PgcidlError
+from pgcidl._launch import place
+
+
+def check_device_name(name: str) -> None:
+    if not re.fullmatch(r"auto|cpu|mps|cuda(:(0|[1-9][0-9]?))?", name):
+        raise PgcidlError(f"--device cannot be {name!r}. Use auto, cpu, mps, cuda or cuda:NUMBER.")
+
+
+def devices_named(name: str) -> list[torch.device]:
+    """Those that extract features. Under torchrun, each process has one."""
+    check_device_name(name)
+    gpus, is_alone = torch.cuda.device_count(), place().processes == 1
+    has_mps = torch.backends.mps.is_available() and is_alone
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "mps" if has_mps else "cpu"
+    if name == "mps" and not has_mps:
+        raise PgcidlError("--device is mps, but PyTorch finds no Apple GPU. Use --device cpu.")
+    if name.startswith("cuda") and (torch.device(name).index or 0) >= gpus:
+        raise PgcidlError(
+            f"--device is {name}, but PyTorch finds {gpus} GPUs. Use --device cpu, or check "
+            "the driver and PyTorch's CUDA build."
+        )
+    if name != "cuda":
+        return [torch.device(name)]
+    return [
+        torch.device(name, n) for n in (range(gpus) if is_alone else [place().local_rank % gpus])
+    ]

@@ -1,0 +1,45 @@
+import pytest
+import timm
+import torch
+
+from pgcidl.encoders.encoder import load_pretrained
+from pgcidl.encoders.inference import for_inference
+from pgcidl.encoders.registry import find_encoder
+from pgcidl.passes.precision import MIN_COSINE, fidelity
+
+SWIN = {"embed_dim": 32, "depths": (2, 2), "num_heads": (1, 2)}
+VIT = {"img_size": 64, "depth": 2, "embed_dim": 48, "num_heads": 3}
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("swin_tiny_patch4_window7_224", SWIN | {"img_size": 48, "window_size": 3}),
+        ("swin_tiny_patch4_window7_224", SWIN | {"img_size": 112}),
+        ("swin_tiny_patch4_window7_224", SWIN | {"img_size": 64}),  # its windows need padding
+        ("swinv2_tiny_window8_256", SWIN | {"img_size": 64}),
+        ("vit_tiny_patch16_224", VIT | {"dynamic_img_size": True}),
+        ("beit_base_patch16_224", VIT),  # it reads its layers' weights itself
+        ("test_convnext", {}),
+        ("test_resnet", {}),
+    ],
+)
+@torch.no_grad()
+def test_the_fast_copy_is_timms_network_and_leaves_it_as_it_was(name, settings):
+    network = timm.create_model(name, num_classes=0, **settings).eval()
+    for parameter in network.parameters():  # so that no bias or table is 0
+        parameter += 0.05 * torch.randn_like(parameter)
+    pixels = torch.randn(3, 3, *[settings.get("img_size", 64)] * 2)
+    wanted = network(pixels)
+    torch.testing.assert_close(
+        for_inference(network, torch.float32)(pixels), wanted, atol=1e-4, rtol=1e-4
+    )
+    with torch.autocast("cpu", torch.bfloat16):
+        lower = for_inference(network, torch.bfloat16)(pixels)
+    assert torch.cosine_similarity(lower.float(), wanted).min() > 0.995
+    assert torch.equal(network(pixels), wanted)
+
+
+def test_the_default_encoder_passes_its_trial_in_bfloat16():
+    encoder = load_pretrained(find_encoder("swin-tiny-mid"), 96)
+    assert MIN_COSINE <= fidelity(encoder, encoder.device, "bfloat16") < 1
