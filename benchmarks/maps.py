@@ -77,7 +77,7 @@ def dice_at_best_threshold(overlaps) -> float:
 
 def extract(work: Path, cohort: Path, tile_um: float | None, encoder: str) -> None:
     out = work / cohort.name / encoder
-    pgcidl.extract(cohort / "slides", out, encoder=encoder, tile_um=tile_um, workers=2)
+    pgcidl.extract(cohort / "slides", out, encoder=encoder, tile_um=tile_um, precision="float32")
 
 
 def measure(work: Path, cohort: Path, variant: str, seed: int) -> dict[str, float | None]:
@@ -91,10 +91,10 @@ def measure(work: Path, cohort: Path, variant: str, seed: int) -> dict[str, floa
     with ExitStack() as stack:
         for name, value in replaced.items():
             stack.enter_context(patch(name, value))
-        for module in ("_prediction", "_outlines"):  # pictures would take most of the time
+        for module in ("_slide_output", "_outlines"):  # pictures would take most of the time
             stack.enter_context(patch(f"pgcidl.workflows.{module}.write_overview"))
-        for name in ("write_factor_regions", "write_thumbnail"):
-            stack.enter_context(patch(f"pgcidl.workflows._prediction.{name}"))
+        for name in ("write_factor_regions", "write_thumbnail", "write_example_strip"):
+            stack.enter_context(patch(f"pgcidl.workflows._slide_output.{name}"))
         stack.enter_context(patch("pgcidl.workflows._scoring.write_report"))
         summarise = stack.enter_context(
             patch("pgcidl.workflows._outlines.summarise_maps", wraps=maps.summarise_maps)

@@ -39,7 +39,7 @@ def main() -> None:
     cohort, labels, other = args.cohort, args.cohort / "labels.csv", args.work / "other-site"
     logging.getLogger("pgcidl").setLevel(logging.ERROR)
     write_other_site(cohort, other)
-    for module in ("_prediction", "_outlines"):
+    for module in ("_slide_output", "_outlines"):
         patch(f"pgcidl.workflows.{module}.write_overview").start()
     for stain in (None, "macenko", "reinhard"):
         run, moved = args.work / f"{stain}-same", args.work / f"{stain}-other"

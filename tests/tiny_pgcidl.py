@@ -15,8 +15,10 @@ from pgcidl.cli.app import main
 from pgcidl.encoders.registry import PRESETS
 from pgcidl.training.checkpoint import Checkpoint
 from pgcidl.training.tuner import Tuner
+from pgcidl.workflows import _runtime
 
 PRESETS["tiny"] = tiny_spec()
+_runtime.fastest_precision = lambda device: "float32"  # as in conftest.py
 if "STOP" in os.environ:
     name, last = os.environ["STOP"].split(":")
     steps, checks, second_pass = itertools.count(1), itertools.count(1), Tuner._second_pass

@@ -104,7 +104,7 @@ def test_the_time_is_estimated_before_any_long_work(train, tmp_path, caplog, mon
     monkeypatch.setattr(logging.getLogger("pgcidl"), "handlers", [caplog.handler])
     with caplog.at_level(logging.INFO, "pgcidl"):
         train(tmp_path, end_to_end=True, epochs=1)
-    assert re.search(r"Estimated time: \d+ seconds.*Features:.*Epoch 1 of 1", caplog.text, re.S)
+    assert re.search(r"Estimated time: \d+ seconds.*Features in.*Epoch 1 of 1", caplog.text, re.S)
 
 
 def test_folds_each_train_their_own_encoder(train, cohort, tmp_path):

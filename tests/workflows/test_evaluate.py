@@ -26,7 +26,7 @@ def test_other_labels_change_only_the_metrics_and_the_report(trained, cohort, tm
     result = pgcidl.evaluate(out, write_table(tmp_path / "swapped.csv", swapped))
     assert result.metrics["auc"]["value"] == 0
     changed = dict(contents_of(out).items() - contents_of(trained).items())
-    assert set(changed) == {"metrics.json", "report.html"}
+    assert set(changed) == {"evaluated.json", "metrics.json", "report.html"}
 
 
 def test_a_table_for_other_slides_loses_nothing(trained, cohort, tmp_path):

@@ -95,18 +95,22 @@ def read_header(path: Path) -> FeatureHeader:
 def read_bag(path: Path) -> tuple[NDArray[np.float32], NDArray[np.int64]]:
     """Features (N, D) and level-0 coordinates (N, 2)."""
     with arrays.opened(path) as file:
-        return arrays.features_in(path, arrays.dataset(file, "features")), read_coords(path)
+        return arrays.features_in(path, arrays.dataset(file, "features")), _coords(path, file)
 
 
 def read_coords(path: Path) -> NDArray[np.int64]:
     with arrays.opened(path) as file:
-        return arrays.points_in(path, _positions(file), len(file["features"])).astype(np.int64)
+        return _coords(path, file)
 
 
 def read_thumbnail(path: Path) -> Image.Image:
     with arrays.opened(path) as file:
         jpeg = io.BytesIO(arrays.dataset(file, "thumbnail")[()])
         return Image.open(jpeg, formats=["JPEG"]).convert("RGB")
+
+
+def _coords(path: Path, file: h5py.File) -> NDArray[np.int64]:
+    return arrays.points_in(path, _positions(file), len(file["features"])).astype(np.int64)
 
 
 def _positions(file: h5py.File) -> h5py.Dataset:

@@ -10,7 +10,7 @@ from pgcidl._launch import place
 
 def check_device_name(name: str) -> None:
     if not re.fullmatch(r"auto|cpu|mps|cuda(:(0|[1-9][0-9]?))?", name):
-        raise PgcidlError(f"--device cannot be {name!r}. Use auto, cpu, mps, cuda or cuda:NUMBER.")
+        raise PgcidlError(f"--device cannot be {name!r}. Use auto, cpu, cuda, cuda:NUMBER or mps.")
 
 
 def devices_named(name: str) -> list[torch.device]:
