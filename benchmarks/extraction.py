@@ -121,9 +121,8 @@ def encoding(name: str, tiled, devices, precision: str) -> float:
         whole = np.resize(features, (len(tiled), encoder.width))
         extractor = Extractor(encoder, Cache(Path(folder)), precision)
         writing = timed(lambda: extractor._store(tiled, tiled.tiles, whole))[1]
-    print(
-        f"  {precision}: encode {seconds / SAMPLE * len(tiled):.1f} s, hash and write {writing:.2f} s"
-    )
+    in_all = seconds / SAMPLE * len(tiled)
+    print(f"  {precision}: encode {in_all:.1f} s, hash and write {writing:.2f} s")
     return SAMPLE / seconds
 
 

@@ -65,13 +65,13 @@ class Cache:
             os.utime(path)
 
     @contextmanager
-    def in_use(self) -> Iterator[None]:
-        """Keeps `prune` away. The system releases the lock of a process that is killed."""
+    def in_use(self) -> Iterator[Path]:
+        """Keeps `prune` away by a new, locked file. The system unlocks it if we are killed."""
         marker = FileLock(self.folder / "running" / uuid.uuid4().hex)
         with self._gate():
             marker.acquire()
         try:
-            yield
+            yield Path(marker.lock_file)
         finally:
             marker.release()
             Path(marker.lock_file).unlink(missing_ok=True)

@@ -9,13 +9,13 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from queue import SimpleQueue
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 
 from pgcidl._console import Advance
 from pgcidl._errors import PgcidlError, SlideError
@@ -28,6 +28,7 @@ from pgcidl.slides.stream import Tiles, batch_reader
 Features = NDArray[np.float32]
 
 _MAX_LANES = 16  # beyond that, Python's lock and the activations' memory would tell
+_ALIKE = 0.98  # a cosine that rounding stays above
 _STREAMS_PER_GPU = 2  # one copies while the other computes
 
 
@@ -41,7 +42,7 @@ class Replica:
         self._encoder, self._network = encoder, encoder.network
         self.batch_size = encoder.batch_size
         if device.type == "cpu" and not encoder.spec.name.startswith(MODULE):
-            self._network = for_inference(encoder.network, self._dtype)
+            self._network = self._faster(encoder.network)
 
     def __call__(self, tiles: Pixels) -> Features:
         while True:
@@ -57,12 +58,25 @@ class Replica:
                     ) from error
                 self.batch_size = size // 2
 
-    @torch.no_grad()
     def _vectors(self, tiles: Pixels) -> Tensor:
-        encoder, is_lower = self._encoder, self._dtype != torch.float32
-        pixels = (encoder.pixels(tiles) - encoder.mean) / encoder.std
+        encoder = self._encoder
+        return self._run(self._network, (encoder.pixels(tiles) - encoder.mean) / encoder.std)
+
+    @torch.no_grad()
+    def _run(self, network: nn.Module, pixels: Tensor) -> Tensor:
+        is_lower = self._dtype != torch.float32
         with torch.autocast(self.device.type, self._dtype) if is_lower else nullcontext():
-            return self._network(pixels).float()
+            return network(pixels).float()
+
+    def _faster(self, network: nn.Module) -> nn.Module:
+        """Among timm's many architectures, one may use its layers in a way that this breaks."""
+        side = self._encoder.tile_px
+        tile = torch.randn(1, 3, side, side, generator=torch.Generator().manual_seed(0))
+        with suppress(RuntimeError, AttributeError, TypeError):
+            faster = for_inference(network, self._dtype)
+            if torch.cosine_similarity(self._run(faster, tile), self._run(network, tile)) > _ALIKE:
+                return faster
+        return network
 
 
 class _Slide:

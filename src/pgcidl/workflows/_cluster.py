@@ -62,6 +62,14 @@ class Cluster:
         results = self._results(lambda _: job(), [(task, None) for task in tasks])
         return [result for result in results if not isinstance(result, SlideError)]
 
+    def check_shared(self, paths: Sequence[Path]) -> None:
+        found = self.on_every_node(lambda: [path for path in paths if not path.exists()])
+        if unseen := [path for own in found for path in own if path.exists()]:
+            raise PgcidlError(
+                f"A node of the cluster cannot see {unseen[0]}. The inputs, --out and --cache "
+                "must be on storage that all nodes share, under the same paths."
+            )
+
     def _fit(self, offers: list[dict[str, float]], cores: int = 1) -> list[dict[str, float]]:
         return [o for o in offers if o.get("CPU", 0) >= cores and o.get("GPU", 0) >= self._gpus]
 
@@ -110,6 +118,8 @@ def _work(key: str, reference: list[Any], folder: Path, item: Any) -> Any:
 def joined(address: str, device: str, cores: int | None) -> Iterator[Cluster]:
     """A connection that the caller has already made is used, and left open."""
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    if address == "local":  # Ray's switch for listening on loopback alone
+        os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
     try:
         ray: Any = importlib.import_module("ray")
     except ImportError as error:

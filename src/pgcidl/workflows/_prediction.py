@@ -30,7 +30,7 @@ class Predictor:
         self, model: ModelFolder, runtime: Runtime, out: Path, maps: Maps, warnings: Warnings
     ) -> None:
         self._model, self._runtime, self._out, self._warnings = model, runtime, out, warnings
-        self._judge, self.precision = Judge(model, out, maps), ""
+        self._judge, self._maps, self.precision = Judge(model, out, maps), maps, ""
 
     def predict(
         self, cases_by_member: Sequence[Sequence[Case]], frozen_files: Mapping[str, BagFile]
@@ -53,7 +53,9 @@ class Predictor:
         done = {case.slide_id: files[case.slide_id] for bag in bags for case in usable(bag)}
         self._warn_of_doubts(done)
         self.precision = precision_of(file for own in done.values() for file in own.values())
-        origins = {s: SlideOrigin.of(slide_of(cases[s], runtime.cache), done[s]) for s in done}
+        origins = {
+            s: SlideOrigin.of(slide_of(cases[s], runtime.cache, self._maps), done[s]) for s in done
+        }
         write_origins(self._out, self._model.path, origins)
         return {slide_id: self._stored_answer(slide_id) for slide_id in done}
 

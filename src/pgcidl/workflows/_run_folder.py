@@ -4,7 +4,6 @@ import dataclasses
 import json
 import platform
 from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
@@ -22,6 +21,7 @@ from pgcidl.evaluation.units import Scoring
 from pgcidl.features.cache import Cache, digest_of
 from pgcidl.training.history import Epoch
 from pgcidl.workflows._cases import Case
+from pgcidl.workflows._runtime import Runtime
 
 FORMAT = 1
 _RUN_FILE, _LOCK_FILE = "run.json", ".lock"
@@ -96,17 +96,19 @@ def check_out_folder(out: Path, command: str, settings: dict[str, Any]) -> None:
         )
 
 
-def start_or_resume(out: Path, run: Run, held: ExitStack) -> Run:
+def start_or_resume(out: Path, run: Run, runtime: Runtime) -> Run:
     """The folder's own run if it has results to keep, else `run`. No other command may join it."""
     if not (earlier := _read(out)) or not earlier.finished:
         out.mkdir(parents=True, exist_ok=True)
         try:
-            held.enter_context(FileLock(out / _LOCK_FILE, timeout=0))
+            runtime.held.enter_context(FileLock(out / _LOCK_FILE, timeout=0))
         except Timeout:
             raise PgcidlError(
                 f"Another pgcidl command is writing to {out}. Wait for it, or choose another --out."
             ) from None
         check_out_folder(out, run.command, run.settings)
+        if runtime.cluster:
+            runtime.cluster.check_shared([out / _LOCK_FILE])
         for leftover in out.rglob(PARTIAL_FILES):
             leftover.unlink()
     if (earlier := _read(out)) is None or not _holds_results(out):

@@ -1,11 +1,10 @@
 """The devices, threads and cache of one command, and the cluster that it may hand work to."""
 
 import dataclasses
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -137,37 +136,32 @@ def running_on(machine: Machine, inputs: PathLike | Sequence[PathLike] = ()) -> 
     """
     if machine.ray and place().processes > 1:
         raise PgcidlError("--ray and torchrun both spread the work. Use one of them.")
-    count = worker_count(None if machine.ray else machine.workers)
-    leads = place().processes > 1 and place().rank == LEADER
-    worker = Leader(count, connect()) if leads else Worker(count)
     check_device_name(machine.device)
+    count = worker_count(None if machine.ray else machine.workers)
     devices = devices_named("cpu" if machine.ray else machine.device)
-    cache, threads = (
-        Cache(as_path(machine.cache) if machine.cache else None),
-        torch.get_num_threads(),
-    )
+    cache = Cache(as_path(machine.cache) if machine.cache else None)
+    worker, fastest, cluster = Worker(count), _agreed(map(fastest_precision, devices)), None
+    if place().processes > 1 and place().rank == LEADER:
+        worker, fastest = Leader(count, connect()), fastest if fastest == "bfloat16" else FULL
+    threads, precision = torch.get_num_threads(), machine.precision or "auto"
     torch.set_num_threads(count)
     try:
         with torch.random.fork_rng(devices=[]), ExitStack() as held:
             if place().rank == LEADER:
-                held.enter_context(cache.in_use())
-            cluster, found = None, set(map(fastest_precision, devices))
+                in_cache = held.enter_context(cache.in_use())
             if machine.ray:
                 cluster = held.enter_context(joined(machine.ray, machine.device, machine.workers))
-                shared = [cache.folder, *as_paths(inputs)]
-                found = set(cluster.on_every_node(partial(_check_node, shared, cluster.device)))
-            is_usable = len(found) == 1 and not (leads and "float16" in found)
-            fastest, precision = found.pop() if is_usable else FULL, machine.precision or "auto"
+                cluster.check_shared([*as_paths(inputs), in_cache])
+                fastest = _agreed(cluster.on_every_node(partial(_fastest, cluster.device)))
             yield Runtime(devices, count, cache, worker, held, precision, fastest, cluster)
     finally:
         torch.set_num_threads(threads)
 
 
-def _check_node(shared: list[Path], device: str) -> str:
-    """Returns its fastest precision."""
-    if unseen := [path for path in shared if not path.exists()]:
-        raise PgcidlError(
-            f"A node of the cluster cannot see {unseen[0]}. The inputs, --out and --cache must be "
-            "on storage that all nodes share, under the same paths."
-        )
-    return fastest_precision(devices_named(device)[0])
+def _fastest(device: str) -> str:
+    return _agreed(map(fastest_precision, devices_named(device)))
+
+
+def _agreed(precisions: Iterable[str]) -> str:
+    offers = set(precisions)
+    return offers.pop() if len(offers) == 1 else FULL

@@ -60,13 +60,20 @@ def write_slide(
     write_slide_record(folder, record)  # last, because it marks the slide as done
 
 
-def slide_of(case: Case, cache: Cache) -> Path | None:
+def slide_of(case: Case, cache: Cache, maps: Maps = "all") -> Path | None:
     """The input's pixels. Our own feature file names them, but they may have changed since."""
     if not case.bag or case.slide:
         return case.slide or case.path
+    if maps == "none":  # not worth reading a whole slide for
+        return None
     named = Path(case.bag.header.source)
     with suppress(OSError, SlideError):
-        if case.bag.is_own and cache.content_hash(named) == case.bag.header.slide_sha256:
+        is_there = named.is_file() or named.is_dir()  # reading a device or a pipe might never end
+        if (
+            case.bag.is_own
+            and is_there
+            and cache.content_hash(named) == case.bag.header.slide_sha256
+        ):
             return named
     return None
 

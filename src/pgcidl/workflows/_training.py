@@ -159,7 +159,7 @@ class Training:
         study = self.checked_study(runtime, warnings)
         digest = inputs_digest(cases, runtime.cache, source.identity.weights_sha256)
         new = Run("train", self.settings, digest, str(runtime))
-        if (run := start_or_resume(out, new, runtime.held)).finished:
+        if (run := start_or_resume(out, new, runtime)).finished:
             return already_finished(out)
 
         encoder, tuning = source.encoder, self.choice.tuning

@@ -144,7 +144,7 @@ def _claim(out: Path, protocol: Protocol, cases: list[Case], runtime: Runtime) -
     slides = [dataclasses.replace(case, tiled=None, bag=None) for case in cases]
     digest = inputs_digest(slides, runtime.cache, "")
     start_or_resume(
-        out, Run("compare", dataclasses.asdict(protocol), digest, str(runtime)), runtime.held
+        out, Run("compare", dataclasses.asdict(protocol), digest, str(runtime)), runtime
     )
 
 

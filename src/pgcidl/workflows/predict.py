@@ -128,7 +128,7 @@ def predict(
                     check_size(bag, card.model)
         warnings.stop_on_faults()
         digest = inputs_digest(cases, runtime.cache, weights)
-        record = start_or_resume(out, Run("predict", settings, digest, str(runtime)), runtime.held)
+        record = start_or_resume(out, Run("predict", settings, digest, str(runtime)), runtime)
         if record.finished:
             return already_finished(out)
         record.classes, record.normal_class = card.classes, card.normal_class
