@@ -9,26 +9,12 @@ import csv
 import logging
 import tempfile
 from pathlib import Path
-from unittest.mock import patch
 
 import numpy as np
-import torch
 
 import pgcidl
-from pgcidl.models.pgcidl.v1 import PgcidlV1
 
-NAMES, PLAIN_LOSS = ("quadratic_kappa", "mean_absolute_error", "auc"), PgcidlV1.loss
-
-
-def ordered_loss(weight: float):
-    """Adds the squared earth mover's distance (Hou, Yu and Samaras 2016)."""
-
-    def loss(self, bags, labels, moment):
-        chances = torch.stack([self(bag.features, bag.cells).logits for bag in bags]).softmax(1)
-        gaps = (chances - torch.nn.functional.one_hot(labels, 3)).cumsum(1)
-        return PLAIN_LOSS(self, bags, labels, moment) + weight * gaps.square().sum(1).mean()
-
-    return loss if weight else PLAIN_LOSS
+NAMES = "quadratic_kappa", "mean_absolute_error", "auc"
 
 
 def link_grades(folder: Path, grade: int, features: Path, table: Path) -> None:
@@ -52,11 +38,11 @@ def main() -> None:
         for grade, cohort in enumerate((args.small, args.large), 1):
             link_grades(Path(name, "slides"), grade, *cohort)
         for weight in (0, 1, 4):
-            with patch.object(PgcidlV1, "loss", ordered_loss(weight)):
-                runs = [
-                    pgcidl.train(f"{name}/slides", None, f"{name}/{weight}-{s}", seed=s, **settings)
-                    for s in (0, 1)
-                ]
+            settings["model_options"] = {"order_weight": weight}
+            runs = [
+                pgcidl.train(f"{name}/slides", None, f"{name}/{weight}-{s}", seed=s, **settings)
+                for s in (0, 1)
+            ]
             scores = {n: np.round([run.metrics[n]["value"] for run in runs], 3) for n in NAMES}
             print(f"weight {weight}:", *(f"{n} {v}" for n, v in scores.items()), flush=True)
 

@@ -19,11 +19,15 @@ FACTORS = ("tumour", "microenvironment", "background")
 
 @dataclass(frozen=True)
 class Task:
-    """D values a tile, C classes, and the index of the class that means no lesion."""
+    """D values a tile, C classes, and the index of the class that means no lesion.
+
+    If `ordinal`, the classes are grades in their order.
+    """
 
     in_features: int
     classes: int
     normal_class: int | None = None
+    ordinal: bool = False
 
 
 @dataclass(frozen=True)

@@ -59,7 +59,7 @@ class ModelCard:
 
     def untrained_classifier(self) -> Classifier:
         normal = None if self.normal_class is None else self.classes.index(self.normal_class)
-        task = Task(self.encoder.width, len(self.classes), normal)
+        task = Task(self.encoder.width, len(self.classes), normal, self.ordinal)
         return Classifier(build_model(self.model, task, self.options))
 
 

@@ -139,3 +139,15 @@ def test_from_slide_labels_it_finds_the_lesion_and_smooths_only_where_that_helps
     truth = torch.stack([lesions[i] for i in test])
     assert 2 * (red & truth).sum() / (red.sum() + truth.sum()) > 0.7
     assert red[::2].float().mean() <= 0.01
+
+
+@pytest.mark.parametrize("label", range(4))
+def test_grades_add_the_squared_gap_between_cumulative_distributions_to_the_loss_alone(label):
+    plain, graded = (build_model("pgcidl-v1", Task(8, 4, 0, is_graded), {}) for is_graded in (0, 1))
+    graded.load_state_dict(plain.state_dict())
+    step = [Bag(*random_slide(0, 30))], torch.tensor([label]), Moment(0, 1, 0)
+    logits = plain(*random_slide(0, 30)).logits.detach()
+    at_most = np.cumsum(np.exp(logits.numpy() - logsumexp(logits)))
+    wanted = 4 * sum((at_most[grade] - (label <= grade)) ** 2 for grade in range(4))
+    assert (graded.loss(*step) - plain.loss(*step)).item() == pytest.approx(wanted, rel=1e-4)
+    assert torch.equal(graded(*random_slide(0, 30)).logits, logits)

@@ -35,10 +35,12 @@ _SAMPLED_TILES = 2000  # of each slide, for the whitening and the range of norma
 class V1Options:
     smoothing: str = "auto"
     penalty: float = 0.15
+    order_weight: float = 4.0
 
     def __post_init__(self) -> None:
         require(self.smoothing in ("auto", "on", "off"), "smoothing", "auto, on or off")
         require(0 <= self.penalty < math.inf, "penalty", "0 or more")
+        require(0 <= self.order_weight < math.inf, "order_weight", "0 or more")
 
 
 @dataclass(frozen=True)
@@ -174,9 +176,13 @@ class PgcidlV1(SlideModel):
         has_lesion = labels[:, None] == self.lesion_classes
         values = [output.evidence.values for output in outputs]
         self._seen += zip(map(_thinned, values), has_lesion, strict=True)
-        grouped = functional.cross_entropy(torch.stack([o.logits for o in outputs]), labels)
+        logits = torch.stack([output.logits for output in outputs])
+        grouped = functional.cross_entropy(logits, labels)
         penalty = self.options.penalty * self.classifier.weight.square().sum()
-        return (grouped + self._ungrouped_loss(values, has_lesion)) / 2 + penalty
+        loss = (grouped + self._ungrouped_loss(values, has_lesion)) / 2 + penalty
+        if self.task.ordinal and self.task.classes > 2:
+            loss = loss + self.options.order_weight * _order_loss(logits, labels)
+        return loss
 
     def _ungrouped_loss(self, values: list[Tensor], has_lesion: Tensor) -> Tensor:
         pooled = torch.stack([tiles.logsumexp(0) - math.log(len(tiles)) for tiles in values])
@@ -253,6 +259,12 @@ class PgcidlV1(SlideModel):
             schedule=lambda moment: 1 - moment.done,
             chooses_from=1.0,  # the penalty does what stopping early would do
         )
+
+
+def _order_loss(logits: Tensor, labels: Tensor) -> Tensor:
+    """The squared earth mover's distance to the label (Hou, Yu and Samaras 2016): (B, C), (B,)."""
+    gaps = logits.softmax(1) - functional.one_hot(labels, logits.shape[1])
+    return gaps.cumsum(1).square().sum(1).mean()
 
 
 def _thinned(values: Tensor) -> Tensor:
