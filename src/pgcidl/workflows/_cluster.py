@@ -48,8 +48,7 @@ class Cluster:
         self._task = ray.remote(**needs, max_retries=_RETRIES, max_calls=0)(_work)
 
     def __str__(self) -> str:
-        each = f"{self.cores} cores" + " and a GPU" * self._gpus
-        return f"Ray: {len(self._nodes)} nodes, with {each} for each worker"
+        return f"Ray ({self.device}; nodes: {len(self._nodes)}; cores a worker: {self.cores})"
 
     def map(self, job: Callable[[T], R], items: Sequence[T]) -> Iterator[R | SlideError]:
         """In order. When a worker dies, another takes up its item."""
