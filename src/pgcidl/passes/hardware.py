@@ -1,6 +1,9 @@
 """What a device can hold, and what it is fast at."""
 
+import ctypes
+import functools
 import math
+import platform
 from collections.abc import Callable
 
 import numpy as np
@@ -13,6 +16,7 @@ from pgcidl.encoders.encoder import Encoder
 from pgcidl.passes.two_pass import View, vectors
 
 _PROCESSOR_BYTES = 640 * 2**20  # larger chunks are no faster there
+_MALLOC_MB = {-1: 256, -2: 64, -3: 32}  # M_TRIM_THRESHOLD, M_TOP_PAD and M_MMAP_THRESHOLD
 
 
 def gains_from_bfloat16(device: torch.device) -> bool:
@@ -23,6 +27,14 @@ def gains_from_bfloat16(device: torch.device) -> bool:
         return False
     # PyTorch 2.6 has no public way to ask.
     return getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)()
+
+
+@functools.cache
+def reuse_freed_memory() -> None:
+    """glibc would hand back each batch's activations, at an eighth of the time in page faults."""
+    if platform.libc_ver()[0] == "glibc":
+        for setting, size in _MALLOC_MB.items():
+            ctypes.CDLL(None).mallopt(setting, size * 2**20)
 
 
 def activation_budget(device: torch.device) -> int:

@@ -22,6 +22,7 @@ from pgcidl._errors import PgcidlError, SlideError
 from pgcidl.encoders.encoder import Encoder, exact_convolutions
 from pgcidl.encoders.inference import for_inference
 from pgcidl.encoders.spec import MODULE
+from pgcidl.passes.hardware import reuse_freed_memory
 from pgcidl.slides.pyramid import Pixels
 from pgcidl.slides.stream import Tiles, batch_reader
 
@@ -106,6 +107,7 @@ class Pipeline:
     def __init__(
         self, encoder: Encoder, devices: Sequence[torch.device], precision: str, workers: int
     ) -> None:
+        reuse_freed_memory()
         replicas = [Replica(encoder, device, precision) for device in devices]
         self._width, self.batch_size = encoder.width, replicas[0].batch_size
         # Nothing says that threads may share a user's module.
