@@ -1,6 +1,7 @@
 """What `--encoder` names: a preset, a repository, a folder, a module, or a run that trained one."""
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from pgcidl._errors import PgcidlError
 from pgcidl.encoders.hub import WEIGHTS_FILES
@@ -8,8 +9,10 @@ from pgcidl.encoders.own_module import module_spec
 from pgcidl.encoders.registry import DEFAULT_ENCODER, PRESETS, find_encoder, local_encoder
 from pgcidl.encoders.spec import EncoderSpec, is_users_own
 from pgcidl.training.encoder_file import read_encoder_spec
-from pgcidl.training.model_folder import ModelFolder
 from pgcidl.workflows._arguments import EncoderChoice, Module, as_path
+
+if TYPE_CHECKING:  # it needs PyTorch, which `inspect` must not wait for
+    from pgcidl.training.model_folder import ModelFolder
 
 _FILES = ("model/encoder*.safetensors", "encoder*.safetensors")
 
@@ -25,7 +28,7 @@ def choose_encoder(choice: EncoderChoice | None) -> EncoderSpec:
     return read_encoder_spec(encoder_file(path))
 
 
-def frozen_spec(model: ModelFolder, place: Path | None = None) -> EncoderSpec:
+def frozen_spec(model: "ModelFolder", place: Path | None = None) -> EncoderSpec:
     """The encoder of a frozen run. `place` is another folder with its weights."""
     name, copy = model.card.encoder.name, model.encoder_file(None)
     if not is_users_own(name):
