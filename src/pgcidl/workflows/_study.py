@@ -12,7 +12,6 @@ from pgcidl.cohort.classes import as_class, choose_classes, choose_normal_class,
 from pgcidl.cohort.rows import Level
 from pgcidl.cohort.sites import warn_if_site_predicts_label
 from pgcidl.cohort.splits import Fold, SplitBy, make_folds
-from pgcidl.models.registry import MODELS
 from pgcidl.workflows._arguments import FromArguments
 from pgcidl.workflows._cases import Case, usable
 
@@ -138,6 +137,8 @@ def check_sensitivity(sensitivity: float | None, classes: list[str]) -> None:
 
 
 def check_size(bag: Sequence[Case], model: str) -> None:
+    from pgcidl.models.registry import MODELS  # not above: `inspect` must not wait for PyTorch
+
     if (tiles := sum(case.facts.tiles for case in bag)) > (limit := MODELS[model].max_tiles):
         name = bag[0].path.name if len(bag) == 1 else f"The patient {bag[0].row.patient_id}"
         raise SlideError(
