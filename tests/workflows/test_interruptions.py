@@ -66,9 +66,12 @@ def test_after_a_full_disk_only_the_unfinished_work_is_done(
     monkeypatch.setattr(Judge, "_predict_bag", lambda *a: predicted.append(a) or predict(*a))
     with pytest.raises(OSError, match="No space"):
         train(tmp_path / "run", **options)
+    stored = sum(path.parent.name == "features" for path in writes[:-1])
+    encoded_tiles.clear()  # a few batches were under way, of slides that are not stored yet
     out = train(tmp_path / "run", **options).out
     assert probabilities_of(out) == probabilities_of(cross_validated)
-    assert sum(encoded_tiles) // 48 + len(predicted) <= 20 + 20 + 1
+    assert sum(encoded_tiles) == 48 * (20 - stored)
+    assert len(predicted) <= 20 + 1
     assert not list(tmp_path.rglob("*.partial"))
 
 

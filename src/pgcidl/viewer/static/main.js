@@ -15,8 +15,8 @@ let leader, linkTimer;
 
 const run = await ask("overview");
 if (run.problem) throw new Error(notify(run.problem));
-const list = new SlideList(run, open);
 const reviewProblem = await loadReviews();
+const list = new SlideList(run, open); // last, or the link would undo an early click
 
 function notify(...texts) {
   $("notice").textContent = texts.filter(Boolean).join(" ");

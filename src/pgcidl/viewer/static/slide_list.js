@@ -16,6 +16,7 @@ export class SlideList {
     for (const item of this.#items) list.append(item);
     search.oninput = () => this.#filter();
     reviewEvents.addEventListener("change", () => this.#describe());
+    this.#describe();
   }
 
   select(slide, model) {
