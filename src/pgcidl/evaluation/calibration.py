@@ -11,6 +11,7 @@ from scipy.special import softmax
 from pgcidl.evaluation.metrics import Values
 
 _TEMPERATURES = np.geomspace(1 / 150, 150, 1001)
+_TEMPERATURE_BATCHES = 20  # so that memory stays small with many slides
 _COST_OF_SHARPENING = 0.1  # in squared error, for a temperature of 1/e
 _ROUNDING = 1e-9  # so that 10 × 0.1 counts as one whole slide
 
@@ -46,8 +47,12 @@ class Calibration:
         targets = np.full(logits.shape, 1 / (count + 2) / (classes - 1))
         targets[range(count), [slide.label for slide in self.slides]] = (count + 1) / (count + 2)
         # Squared error, because under the log loss a few huge logits would flatten all others.
-        scaled = (logits / t + self._log_prior for t in _TEMPERATURES)
-        errors = [np.square(softmax(values, axis=1) - targets).sum() for values in scaled]
+        errors = np.concatenate(
+            [
+                np.square(softmax(logits / t + self._log_prior, axis=2) - targets).sum((1, 2))
+                for t in np.array_split(_TEMPERATURES[:, None, None], _TEMPERATURE_BATCHES)
+            ]
+        )
         # One slide near the boundary would otherwise turn the softmax into a step.
         costs = _COST_OF_SHARPENING * np.log(_TEMPERATURES).clip(max=0) ** 2
         return float(_TEMPERATURES[np.argmin(errors + costs)])
