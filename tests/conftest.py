@@ -1,3 +1,4 @@
+import gc
 from types import SimpleNamespace
 
 import pytest
@@ -11,6 +12,10 @@ from pgcidl.encoders.encoder import Encoder
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would walk all that was imported
 
 
 @pytest.fixture(scope="session", autouse=True)

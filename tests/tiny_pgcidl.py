@@ -4,6 +4,7 @@ With STOP=SIGNAL:N it sends itself that signal in its Nth step, and saves after 
 With STOP_WRITING=SIGNAL:ENDING:N it does so just before the Nth such file would get its name.
 """
 
+import gc
 import itertools
 import os
 import signal
@@ -40,4 +41,5 @@ if "STOP_WRITING" in os.environ:
         return replace(partial, path)
 
     Path.replace = replacing
+gc.freeze()  # spares seconds of collecting, most of them at exit
 main()
