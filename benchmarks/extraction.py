@@ -26,17 +26,17 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from pgcidl._console import quietly
 from pgcidl._units import Tiling
+from pgcidl.compute.devices import devices_named
+from pgcidl.compute.pipeline import Pipeline
+from pgcidl.compute.precision import fastest_precision
 from pgcidl.encoders.encoder import load_pretrained
 from pgcidl.encoders.registry import find_encoder
 from pgcidl.features.cache import Cache
 from pgcidl.features.extractor import Extractor
-from pgcidl.passes.pipeline import Pipeline
-from pgcidl.passes.precision import fastest_precision
 from pgcidl.slides.grid import tile_slide
 from pgcidl.slides.reader import SlideReader
 from pgcidl.slides.stream import tile_batches
 from pgcidl.workflows._arguments import worker_count
-from pgcidl.workflows._devices import devices_named
 
 SIDE, BATCH, SAMPLE, CORES = 96, 32, 640, worker_count(None)
 ARCHITECTURES = {
@@ -114,7 +114,7 @@ def encoding(name: str, tiled, devices, precision: str) -> float:
         next(tile_batches(tiles, SAMPLE, 1)),
         Pipeline(encoder, devices, precision, CORES),
     )
-    with patch("pgcidl.passes.pipeline.batch_reader", lambda _: nullcontext(pixels.__getitem__)):
+    with patch("pgcidl.compute.pipeline.batch_reader", lambda _: nullcontext(pixels.__getitem__)):
         list(pipeline.encode([tiles[: BATCH * CORES]], quietly))
         (features,), seconds = timed(lambda: list(pipeline.encode([tiles], quietly)))
     with tempfile.TemporaryDirectory() as folder:

@@ -16,7 +16,7 @@ import torch
 from pgcidl.encoders.encoder import load_pretrained
 from pgcidl.encoders.registry import DEFAULT_ENCODER, find_encoder
 from pgcidl.models.classifier import Classifier
-from pgcidl.models.contract import Moment, Task
+from pgcidl.models.contract import Progress, Task
 from pgcidl.models.registry import build_model
 from pgcidl.slides.grid import tile_slide
 from pgcidl.slides.reader import SlideReader
@@ -48,7 +48,7 @@ def jobs_for(encoder, tiles, runtime, folder, precision):
             *(labels, {}, runtime.worker, Checkpoint(folder), 0),
         )
         tuner._state.position.pool = Pool(*([(n, row) for row in range(32)] for n in (0, 1)))
-        return lambda: tuner._step(["slide"], Moment(0, 1, 0), lambda tiles: None)
+        return lambda: tuner._step(["slide"], Progress(0, 1, 0), lambda tiles: None)
 
     return {"plain": plain, "sampled": step("sampled"), "exact": step("exact")}, tuning.precision
 

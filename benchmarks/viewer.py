@@ -36,7 +36,7 @@ def time_viewer(browser, run: Path, slide: Path, work: Path) -> None:
     def drawn(self, slides, advance):
         yield from (pool[np.arange(len(tiles)) % len(pool)] for tiles in slides)
 
-    with patch("pgcidl.passes.pipeline.Pipeline.encode", drawn):
+    with patch("pgcidl.compute.pipeline.Pipeline.encode", drawn):
         out = pgcidl.predict(run, slide, work / "large", cache=work / "cache").out
     with viewing(out) as link:
         page, started = browser.new_page(viewport=LAPTOP), time.perf_counter()

@@ -8,13 +8,13 @@ from support import probabilities_of
 import pgcidl
 from pgcidl._console import quietly
 from pgcidl._units import Tiling
+from pgcidl.compute.devices import devices_named
+from pgcidl.compute.pipeline import Pipeline
 from pgcidl.encoders.encoder import Encoder, load_pretrained
 from pgcidl.encoders.registry import find_encoder
 from pgcidl.models.registry import MODELS
-from pgcidl.passes.pipeline import Pipeline
 from pgcidl.slides.grid import tile_slide
 from pgcidl.slides.reader import SlideReader
-from pgcidl.workflows._devices import devices_named
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 

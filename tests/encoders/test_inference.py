@@ -2,10 +2,10 @@ import pytest
 import timm
 import torch
 
+from pgcidl.compute.precision import MIN_COSINE, fidelity
 from pgcidl.encoders.encoder import load_pretrained
 from pgcidl.encoders.inference import for_inference
 from pgcidl.encoders.registry import find_encoder
-from pgcidl.passes.precision import MIN_COSINE, fidelity
 
 SWIN = {"embed_dim": 32, "depths": (2, 2), "num_heads": (1, 2)}
 VIT = {"img_size": 64, "depth": 2, "embed_dim": 48, "num_heads": 3}

@@ -7,11 +7,11 @@ import pytest
 from support import LESION, SIDE, scene, tiny_spec, write_slide
 
 from pgcidl._units import Tiling
+from pgcidl.compute.worker import Worker
 from pgcidl.encoders.encoder import load_pretrained
 from pgcidl.features.cache import Cache
 from pgcidl.features.extractor import Extractor
 from pgcidl.features.file import read_bag
-from pgcidl.passes.worker import Worker
 from pgcidl.slides.grid import tile_slide
 from pgcidl.slides.reader import SlideReader
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from scipy.special import softmax
 
 from pgcidl import PgcidlError, create_model, list_models
-from pgcidl.models.contract import Bag, Moment
+from pgcidl.models.contract import Bag, Progress
 from pgcidl.models.registry import ALIASES, MODELS
 
 WIDTH = 16
@@ -81,7 +81,7 @@ def test_every_parameter_gets_a_gradient(name):
     # At rank 1 ILRA has a softmax over one key, and up to 64 tiles RRT's regions hold one each.
     model = create_model(name, WIDTH, 2, options={"rank": 2} if name == "ilra-mil" else {})
     bags = [Bag(torch.randn(70, WIDTH)) for _ in range(2)]
-    model.loss(bags, torch.tensor([0, 1]), Moment(1, 2, 0.5)).backward()
+    model.loss(bags, torch.tensor([0, 1]), Progress(1, 2, 0.5)).backward()
     gradients = {key: parameter.grad for key, parameter in model.named_parameters()}
     assert all(gradient is not None for gradient in gradients.values())
     # A bias that is added to all of a softmax's inputs cancels, in the sources too.
@@ -142,7 +142,7 @@ def test_degenerate_bags_give_finite_values_and_gradients(name):
     few = [torch.randn(tiles, WIDTH) for tiles in (1, 2, 3)]
     for bag in (*few, few[0].repeat(50, 1), torch.zeros(5, WIDTH), 1e4 * torch.randn(20, WIDTH)):
         output = model(bag.requires_grad_())
-        model.loss([Bag(bag)], torch.tensor([1]), Moment(0, 1, 0)).backward()
+        model.loss([Bag(bag)], torch.tensor([1]), Progress(0, 1, 0)).backward()
         for tensor in (output.logits, output.scores, bag.grad):
             assert tensor.isfinite().all(), bag
     assert all(parameter.grad.isfinite().all() for parameter in model.parameters())

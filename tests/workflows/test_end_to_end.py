@@ -9,8 +9,8 @@ from support import contents_of, json_of, probabilities_of, tiny_spec
 
 import pgcidl
 from pgcidl import PgcidlError
+from pgcidl.compute.worker import Worker
 from pgcidl.models.registry import MODELS
-from pgcidl.passes.worker import Worker
 from pgcidl.training import steps
 
 PRETRAINED = tiny_spec().pretrained(32, None).state_dict()

@@ -9,7 +9,7 @@ import numpy as np
 
 from pgcidl._errors import PgcidlError
 from pgcidl._spreadsheet import read_csv, write_csv
-from pgcidl.cohort.classes import grade_values
+from pgcidl.dataset.classes import grade_values
 from pgcidl.evaluation.predictions import OK, Prediction
 from pgcidl.evaluation.units import Scoring, by_patient, joined
 

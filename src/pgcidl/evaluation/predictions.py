@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pgcidl.cohort.rows import patient_key
+from pgcidl.dataset.tables.rows import patient_key
 
 OK = "ok"
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from pgcidl._names import some_of
-from pgcidl.cohort.fingerprints import SEEN_PATIENT, SEEN_SLIDE
+from pgcidl.dataset.fingerprints import SEEN_PATIENT, SEEN_SLIDE
 from pgcidl.evaluation.intervals import estimate, estimate_ratio
 from pgcidl.evaluation.metrics import CLASS_METRICS, GRADE_METRICS, METRICS, Indices, Metric, Values
 from pgcidl.evaluation.predictions import OK, Prediction

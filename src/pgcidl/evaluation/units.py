@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from pgcidl.cohort.fingerprints import SEEN_PATIENT
-from pgcidl.cohort.rows import Level
+from pgcidl.dataset.fingerprints import SEEN_PATIENT
+from pgcidl.dataset.tables.rows import Level
 from pgcidl.evaluation.predictions import OK, Prediction
 
 

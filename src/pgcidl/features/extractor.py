@@ -11,12 +11,12 @@ from PIL import Image
 
 from pgcidl._console import Advance, quietly
 from pgcidl._errors import SlideError
+from pgcidl.compute.pipeline import Features, Pipeline
+from pgcidl.compute.two_pass import View
+from pgcidl.compute.worker import Worker
 from pgcidl.encoders.encoder import Encoder
 from pgcidl.features.cache import Cache
 from pgcidl.features.file import FeatureHeader, read_header, write_feature_file
-from pgcidl.passes.pipeline import Features, Pipeline
-from pgcidl.passes.two_pass import View
-from pgcidl.passes.worker import Worker
 from pgcidl.slides.grid import TiledSlide
 from pgcidl.slides.reader import THUMBNAIL_PX, SlideReader
 from pgcidl.slides.stream import Tiles, undamaged

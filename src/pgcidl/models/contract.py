@@ -68,7 +68,7 @@ class SlideOutput:
 
 
 @dataclass(frozen=True)
-class Moment:
+class Progress:
     """Where training stands: the epoch from 0, their number, and the share of steps done."""
 
     epoch: int
@@ -90,7 +90,7 @@ class Recipe:
     optimiser: OptimiserFactory
     learning_rate: float
     slides_per_step: int = 1
-    schedule: Callable[[Moment], float] = lambda moment: 1.0
+    schedule: Callable[[Progress], float] = lambda progress: 1.0
     max_gradient_norm: float | None = None
     criterion: tuple[str, ...] = ()
     chooses_from: float = 0.0
@@ -143,7 +143,7 @@ class SlideModel(nn.Module, ABC):
         count = math.ceil(len(labels) / size)
         return [step.tolist() for step in np.array_split(rng.permutation(len(labels)), count)]
 
-    def loss(self, bags: Sequence[Bag], labels: Tensor, moment: Moment) -> Tensor:
+    def loss(self, bags: Sequence[Bag], labels: Tensor, progress: Progress) -> Tensor:
         """The scalar to minimise for one step's slides."""
         logits = torch.stack([self(bag.features, bag.cells).logits for bag in bags])
         return functional.cross_entropy(logits, labels)

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from pgcidl.compute.hardware import graph_bytes
+from pgcidl.compute.sampling import draws_for
+from pgcidl.compute.worker import Worker
 from pgcidl.encoders.encoder import Encoder
 from pgcidl.models.classifier import Classifier
 from pgcidl.models.contract import Recipe
-from pgcidl.passes.hardware import graph_bytes
-from pgcidl.passes.sampling import draws_for
-from pgcidl.passes.worker import Worker
 from pgcidl.slides.stream import Tiles
 from pgcidl.training.feeds import as_bag
 from pgcidl.training.loop import Trainer

@@ -14,7 +14,7 @@ from pgcidl._console import Advance
 from pgcidl.evaluation.calibration import LabelledLogits
 from pgcidl.evaluation.metrics import METRICS
 from pgcidl.models.classifier import Classifier
-from pgcidl.models.contract import Moment, Recipe
+from pgcidl.models.contract import Progress, Recipe
 from pgcidl.training import steps
 from pgcidl.training.feeds import Feed
 from pgcidl.training.history import Epoch
@@ -88,7 +88,7 @@ class Trainer:
         losses: list[float] = []
         norms: list[float] = []
         for number, chosen in enumerate(plan):
-            moment = Moment(epoch, recipe.epochs, (epoch + number / len(plan)) / recipe.epochs)
+            moment = Progress(epoch, recipe.epochs, (epoch + number / len(plan)) / recipe.epochs)
             steps.set_rates(optimiser, recipe.schedule(moment))
             optimiser.zero_grad()
             bags = [self.feed(slide_id) for slide_id in chosen]

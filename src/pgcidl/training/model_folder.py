@@ -16,8 +16,8 @@ from pgcidl._atomic import write_bytes
 from pgcidl._errors import PgcidlError
 from pgcidl._records import read_record, write_json
 from pgcidl._units import Tiling
-from pgcidl.cohort.fingerprints import Fingerprints
-from pgcidl.cohort.rows import Level
+from pgcidl.dataset.fingerprints import Fingerprints
+from pgcidl.dataset.tables.rows import Level
 from pgcidl.encoders.encoder import Encoder, load_pretrained
 from pgcidl.encoders.spec import EncoderIdentity, EncoderSpec
 from pgcidl.evaluation.calibration import Calibration, LabelledLogits

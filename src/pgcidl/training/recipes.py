@@ -6,7 +6,7 @@ from typing import Literal
 
 import torch
 
-from pgcidl.models.contract import Moment, OptimiserFactory, Recipe
+from pgcidl.models.contract import OptimiserFactory, Progress, Recipe
 
 RecipeName = Literal["warm", "paper"]
 SecondPass = Literal["sampled", "exact"]
@@ -37,7 +37,7 @@ class Method:
     """The rest of a recipe. `schedule` gives the factor on both learning rates."""
 
     optimiser: OptimiserFactory
-    schedule: Callable[[Moment], float]
+    schedule: Callable[[Progress], float]
     starts_warm: bool = False
     alternates_classes: bool = False
     noisy_layers: bool = False
@@ -50,12 +50,12 @@ def default_tuning(name: RecipeName, frozen: Recipe) -> Tuning:
     return Tuning(name, epochs=4, head_lr=frozen.learning_rate / 20, encoder_lr=5e-5, augment=True)
 
 
-def _rise_then_fall(moment: Moment) -> float:
+def _rise_then_fall(moment: Progress) -> float:
     """Adam's first steps move every weight by the full rate, which would undo the warm start."""
     return min(1, 0.1 + 9 * moment.done) * (1 - moment.done)
 
 
-def _paper_schedule(moment: Moment) -> float:
+def _paper_schedule(moment: Progress) -> float:
     """Full rate for the first half of the epochs, half for a quarter, then a tenth."""
     share = moment.epoch / moment.epochs
     return 1.0 if share < 0.5 else 0.5 if share < 0.75 else 0.1

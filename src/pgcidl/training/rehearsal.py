@@ -12,11 +12,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
+from pgcidl.compute.two_pass import View, first_pass, second_pass
+from pgcidl.compute.worker import Worker
 from pgcidl.encoders.encoder import Encoder
 from pgcidl.models.classifier import Classifier
 from pgcidl.models.contract import Bag
-from pgcidl.passes.two_pass import View, first_pass, second_pass
-from pgcidl.passes.worker import Worker
 from pgcidl.slides.stream import Tiles, among
 from pgcidl.training.feeds import Feed
 

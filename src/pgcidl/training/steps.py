@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from pgcidl._errors import PgcidlError
 from pgcidl.evaluation.calibration import LabelledLogits
 from pgcidl.models.classifier import Classifier
-from pgcidl.models.contract import Bag, LabelledBags, Moment, SlideModel
+from pgcidl.models.contract import Bag, LabelledBags, Progress, SlideModel
 from pgcidl.training.feeds import Feed
 from pgcidl.training.history import Epoch
 
@@ -49,7 +49,7 @@ def checked_loss(
     slide_ids: Sequence[str],
     bags: Sequence[Bag],
     labels: Mapping[str, int],
-    moment: Moment,
+    moment: Progress,
 ) -> Tensor:
     """One step's loss, or an error that names the slide."""
     slides = list(zip(slide_ids, bags, strict=True))

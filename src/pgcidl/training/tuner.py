@@ -12,12 +12,12 @@ import torch
 from torch import Tensor, nn
 
 from pgcidl._console import Advance, log, progress
+from pgcidl.compute.sampling import draws_for, sample_rows
+from pgcidl.compute.two_pass import PLAIN, View
+from pgcidl.compute.worker import Worker
 from pgcidl.encoders.encoder import Encoder
 from pgcidl.models.classifier import Classifier
-from pgcidl.models.contract import Bag, Moment
-from pgcidl.passes.sampling import draws_for, sample_rows
-from pgcidl.passes.two_pass import PLAIN, View
-from pgcidl.passes.worker import Worker
+from pgcidl.models.contract import Bag, Progress
 from pgcidl.slides.stream import Tiles, among
 from pgcidl.training import steps
 from pgcidl.training.checkpoint import Checkpoint, Position, State
@@ -119,7 +119,7 @@ class Tuner:
         )
         self.classifier.train()
         while at.step < len(plan):
-            moment = Moment(at.epoch, epochs, (at.epoch + at.step / len(plan)) / epochs)
+            moment = Progress(at.epoch, epochs, (at.epoch + at.step / len(plan)) / epochs)
             started = time.perf_counter()
             self._step(plan[at.step], moment, advance)
             at.seconds += time.perf_counter() - started
@@ -127,7 +127,7 @@ class Tuner:
             if self.checkpoint.is_due() or at.step == len(plan):
                 self.checkpoint.save(state)
 
-    def _step(self, slide_ids: Sequence[str], moment: Moment, advance: Advance) -> None:
+    def _step(self, slide_ids: Sequence[str], moment: Progress, advance: Advance) -> None:
         at, optimiser, method = self._state.position, self._state.optimiser, self.tuning.method
         rng = self._rng(at.step)
         views = [view_for(self.tuning, int(rng.integers(2**62))) for _ in slide_ids]

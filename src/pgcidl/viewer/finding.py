@@ -7,7 +7,7 @@ from pathlib import Path, PureWindowsPath
 from pgcidl._console import Warnings
 from pgcidl._errors import PgcidlError
 from pgcidl._names import is_feature_file, slide_id_of, spelling_key
-from pgcidl.cohort.files import find_files
+from pgcidl.dataset.files import find_files
 from pgcidl.features.cache import Cache
 from pgcidl.slides.formats.dicom import one_path_per_slide
 from pgcidl.workflows._origins import SlideOrigin, size_of

@@ -10,14 +10,14 @@ import torch
 
 from pgcidl._console import quietly
 from pgcidl._errors import PgcidlError
+from pgcidl.compute.pipeline import Pipeline
+from pgcidl.compute.precision import FULL, fastest_precision
 from pgcidl.encoders.encoder import load_pretrained
 from pgcidl.evaluation.calibration import Calibration
 from pgcidl.features.bags import BagArrays, BagFile
 from pgcidl.models.classifier import Classifier
 from pgcidl.models.contract import Bag
 from pgcidl.models.ensemble import Values, logits_of_part
-from pgcidl.passes.pipeline import Pipeline
-from pgcidl.passes.precision import FULL, fastest_precision
 from pgcidl.reporting.layout import slide_folder
 from pgcidl.reporting.slide_map import read_slide, read_slide_map
 from pgcidl.slides.stream import Tiles

@@ -8,7 +8,7 @@ from pathlib import Path
 from pgcidl._console import log
 from pgcidl._errors import SlideError
 from pgcidl._names import is_feature_file
-from pgcidl.cohort.rows import Row
+from pgcidl.dataset.tables.rows import Row
 from pgcidl.features.bags import BagFile
 from pgcidl.features.cache import Cache
 from pgcidl.slides.grid import TiledSlide

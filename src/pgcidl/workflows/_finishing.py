@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pgcidl._console import Warnings
 from pgcidl._errors import PgcidlError
-from pgcidl.cohort.classes import as_class
+from pgcidl.dataset.classes import as_class
 from pgcidl.evaluation.prediction_tables import write_predictions
 from pgcidl.evaluation.predictions import OK, Prediction
 from pgcidl.evaluation.units import with_relatives_seen

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from pgcidl._console import Advance, log, progress
-from pgcidl.cohort.splits import Fold
+from pgcidl.dataset.splits import Fold
 from pgcidl.evaluation.metrics import Values
 from pgcidl.evaluation.profile import fit_profile, moments, sampled_rows
 from pgcidl.features.bags import BagFile

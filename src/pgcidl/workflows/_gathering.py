@@ -7,17 +7,17 @@ from pathlib import Path
 from pgcidl._console import Warnings, log
 from pgcidl._errors import PgcidlError, SlideError
 from pgcidl._names import is_feature_file, slide_id_of, some_of, spelling_key
-from pgcidl.cohort.class_folders import sheet_of_folders
-from pgcidl.cohort.files import find_files
-from pgcidl.cohort.matching import by_name, match_files, two_files
-from pgcidl.cohort.rows import Row
-from pgcidl.cohort.sheet import Sheet, read_sheet
-from pgcidl.cohort.table import Table, make_table
+from pgcidl.dataset.files import find_files
+from pgcidl.dataset.tables.class_folders import sheet_of_folders
+from pgcidl.dataset.tables.matching import by_name, match_files, two_files
+from pgcidl.dataset.tables.rows import Row
+from pgcidl.dataset.tables.sheet import Sheet, read_sheet
+from pgcidl.dataset.tables.table import Table, make_table
 from pgcidl.reporting.contact_sheet import is_contact_sheet
+from pgcidl.slides.filters.mask import find_masks
 from pgcidl.slides.formats.dicom import one_path_per_slide
 from pgcidl.workflows._arguments import FromArguments, Inputs, PathLike, as_path, as_paths
 from pgcidl.workflows._cases import Case
-from pgcidl.workflows._masks import find_masks
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from pgcidl._spreadsheet import write_csv
-from pgcidl.cohort.splits import Fold
+from pgcidl.dataset.splits import Fold
 from pgcidl.evaluation.predictions import OK
 from pgcidl.workflows._cases import Case
 

@@ -7,10 +7,10 @@ from typing import Any
 import psutil
 
 from pgcidl._console import Warnings
-from pgcidl.cohort.classes import count_by_class
+from pgcidl.compute.hardware import activation_budget
+from pgcidl.dataset.classes import count_by_class
 from pgcidl.features.extractor import Extractor
 from pgcidl.models.faithfulness import REMOVED
-from pgcidl.passes.hardware import activation_budget
 from pgcidl.slides.grid import TiledSlide
 from pgcidl.training.estimate import measure_head
 from pgcidl.workflows import _tuning

@@ -15,8 +15,8 @@ from pgcidl._atomic import PARTIAL_FILES
 from pgcidl._console import progress
 from pgcidl._errors import PgcidlError
 from pgcidl._records import read_record, write_json
-from pgcidl.cohort.fingerprints import Fingerprints
-from pgcidl.cohort.splits import Fold
+from pgcidl.dataset.fingerprints import Fingerprints
+from pgcidl.dataset.splits import Fold
 from pgcidl.evaluation.units import Scoring
 from pgcidl.features.cache import Cache, digest_of
 from pgcidl.training.history import Epoch

@@ -12,17 +12,17 @@ import torch
 from pgcidl._console import Advance, log, quietly
 from pgcidl._errors import PgcidlError, SlideError
 from pgcidl._launch import place
+from pgcidl.compute.cluster import Cluster, joined
+from pgcidl.compute.devices import check_device_name, devices_named
+from pgcidl.compute.link import LEADER, connect
+from pgcidl.compute.precision import FULL, MIN_COSINE, fastest_precision, fidelity
+from pgcidl.compute.team import Leader
+from pgcidl.compute.worker import Worker
 from pgcidl.encoders.encoder import Encoder
 from pgcidl.encoders.spec import MODULE, TUNED
 from pgcidl.features.cache import Cache
 from pgcidl.features.extractor import Extractor
-from pgcidl.passes.link import LEADER, connect
-from pgcidl.passes.precision import FULL, MIN_COSINE, fastest_precision, fidelity
-from pgcidl.passes.team import Leader
-from pgcidl.passes.worker import Worker
 from pgcidl.workflows._arguments import FromArguments, PathLike, as_path, as_paths, worker_count
-from pgcidl.workflows._cluster import Cluster, joined
-from pgcidl.workflows._devices import check_device_name, devices_named
 
 T = TypeVar("T")
 R = TypeVar("R")

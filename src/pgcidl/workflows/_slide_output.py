@@ -8,7 +8,7 @@ from PIL import Image
 
 from pgcidl._errors import SlideError
 from pgcidl._units import SlidePx
-from pgcidl.cohort.classes import as_class
+from pgcidl.dataset.classes import as_class
 from pgcidl.features.bags import BagFile
 from pgcidl.features.cache import Cache
 from pgcidl.features.file import read_coords, read_thumbnail

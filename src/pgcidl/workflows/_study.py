@@ -8,10 +8,10 @@ from functools import cached_property
 from pgcidl._console import Warnings
 from pgcidl._errors import PgcidlError, SlideError
 from pgcidl._names import some_of
-from pgcidl.cohort.classes import as_class, choose_classes, choose_normal_class, in_order_of_grade
-from pgcidl.cohort.rows import Level
-from pgcidl.cohort.sites import warn_if_site_predicts_label
-from pgcidl.cohort.splits import Fold, SplitBy, make_folds
+from pgcidl.dataset.classes import as_class, choose_classes, choose_normal_class, in_order_of_grade
+from pgcidl.dataset.sites import warn_if_site_predicts_label
+from pgcidl.dataset.splits import Fold, SplitBy, make_folds
+from pgcidl.dataset.tables.rows import Level
 from pgcidl.workflows._arguments import FromArguments
 from pgcidl.workflows._cases import Case, usable
 

@@ -12,13 +12,13 @@ from pgcidl._errors import SlideError
 from pgcidl._names import some_of
 from pgcidl._units import Microns, Tiling
 from pgcidl.features.bags import BagFile
+from pgcidl.slides.filters.mask import own_mask
 from pgcidl.slides.grid import tile_folder, tile_slide
 from pgcidl.slides.reader import SlideReader
 from pgcidl.slides.scale import resolve_mpp
 from pgcidl.slides.stream import stain_of
 from pgcidl.slides.tile_folder import TileFolder
 from pgcidl.workflows._cases import Case, Facts, usable
-from pgcidl.workflows._masks import own_mask
 
 _BLURRY_ENLARGEMENT = 1.5
 _SIZE_TOLERANCE = 0.1  # of a tile image on the glass

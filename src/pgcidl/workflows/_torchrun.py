@@ -8,8 +8,8 @@ from pydantic import TypeAdapter
 
 from pgcidl._errors import LeaderError
 from pgcidl._launch import place
-from pgcidl.passes.link import LEADER, connect
-from pgcidl.passes.team import dismiss, follow
+from pgcidl.compute.link import LEADER, connect
+from pgcidl.compute.team import dismiss, follow
 from pgcidl.workflows._result import Result
 from pgcidl.workflows._runtime import Machine, running_on
 

@@ -8,10 +8,10 @@ from typing import Any
 
 from pgcidl._console import Warnings, log, progress
 from pgcidl._errors import PgcidlError
-from pgcidl.cohort.classes import count_by_class
-from pgcidl.cohort.fingerprints import Fingerprints
-from pgcidl.cohort.leaks import check_copies
-from pgcidl.cohort.splits import check_assignments
+from pgcidl.dataset.classes import count_by_class
+from pgcidl.dataset.fingerprints import Fingerprints
+from pgcidl.dataset.leaks import check_copies
+from pgcidl.dataset.splits import check_assignments
 from pgcidl.encoders.spec import is_users_own
 from pgcidl.features.bags import precision_of
 from pgcidl.features.cache import Cache

@@ -10,7 +10,7 @@ from typing import Any
 
 from pgcidl._console import Advance, Warnings, duration, log, progress
 from pgcidl._errors import PgcidlError, SlideError
-from pgcidl.cohort.splits import Fold
+from pgcidl.dataset.splits import Fold
 from pgcidl.encoders.encoder import Encoder
 from pgcidl.evaluation.metrics import Values
 from pgcidl.evaluation.profile import moments, sampled_rows

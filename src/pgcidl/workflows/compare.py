@@ -9,8 +9,8 @@ from pgcidl._console import Advance, Warnings, log, progress, saying_each_once
 from pgcidl._errors import PgcidlError
 from pgcidl._records import read_record, write_json
 from pgcidl._units import StainMethod
-from pgcidl.cohort.rows import Level
-from pgcidl.cohort.splits import SplitBy
+from pgcidl.dataset.splits import SplitBy
+from pgcidl.dataset.tables.rows import Level
 from pgcidl.evaluation import embedding
 from pgcidl.evaluation.comparison import COMPARISON_FILE, FORMAT, comparison_rows
 from pgcidl.features.cache import digest_of

@@ -70,8 +70,8 @@ def _devices(name: str) -> Iterator[Finding]:
     import psutil
     import torch
 
-    from pgcidl.passes.precision import FULL, fastest_precision
-    from pgcidl.workflows._devices import devices_named
+    from pgcidl.compute.devices import devices_named
+    from pgcidl.compute.precision import FULL, fastest_precision
 
     memory, kind = decimal(psutil.virtual_memory().total), torch.backends.cpu.get_cpu_capability()
     yield Finding(
@@ -133,14 +133,14 @@ def _extras() -> Iterator[Finding]:
 def _speed(device: str) -> Iterator[Finding]:
     """With random weights, which are as fast and need no download."""
     from pgcidl._console import duration, quietly
+    from pgcidl.compute.devices import devices_named
+    from pgcidl.compute.pipeline import Pipeline
+    from pgcidl.compute.precision import fastest_precision
     from pgcidl.encoders.encoder import Encoder
     from pgcidl.encoders.registry import DEFAULT_ENCODER, PRESETS
-    from pgcidl.passes.pipeline import Pipeline
-    from pgcidl.passes.precision import fastest_precision
     from pgcidl.slides import synthetic
     from pgcidl.slides.grid import tile_slide
     from pgcidl.slides.reader import SlideReader
-    from pgcidl.workflows._devices import devices_named
     from pgcidl.workflows._runtime import succeeded
 
     spec, devices = PRESETS[DEFAULT_ENCODER], devices_named(device)

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from pgcidl._console import Warnings
 from pgcidl._errors import PgcidlError
 from pgcidl._names import some_of, spelling_key
-from pgcidl.cohort.classes import as_class
-from pgcidl.cohort.rows import Level, Row
+from pgcidl.dataset.classes import as_class
+from pgcidl.dataset.tables.rows import Level, Row
 from pgcidl.evaluation.prediction_tables import read_predictions
 from pgcidl.evaluation.predictions import OK, Prediction
 from pgcidl.evaluation.summary import scored

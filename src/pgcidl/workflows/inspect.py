@@ -8,7 +8,7 @@ from PIL import Image
 from pgcidl._console import Warnings, log
 from pgcidl._errors import PgcidlError, SlideError
 from pgcidl._names import some_of
-from pgcidl.cohort.splits import check_assignments
+from pgcidl.dataset.splits import check_assignments
 from pgcidl.evaluation.predictions import OK
 from pgcidl.reporting.contact_sheet import (
     PANEL_PX,

@@ -6,11 +6,11 @@ from pathlib import Path
 from pgcidl._console import Warnings, log
 from pgcidl._errors import PgcidlError
 from pgcidl._names import some_of
-from pgcidl.cohort.rows import Level
+from pgcidl.compute.precision import FULL
+from pgcidl.dataset.tables.rows import Level
 from pgcidl.encoders.encoder import load_pretrained
 from pgcidl.encoders.spec import TUNED, EncoderSpec
 from pgcidl.models import registry
-from pgcidl.passes.precision import FULL
 from pgcidl.training.encoder_file import read_encoder_spec
 from pgcidl.training.model_folder import ModelCard, ModelFolder
 from pgcidl.training.recipes import Precision

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 
 from pgcidl._console import Warnings
 from pgcidl._units import StainMethod
-from pgcidl.cohort.rows import Level
-from pgcidl.cohort.splits import SplitBy
+from pgcidl.dataset.splits import SplitBy
+from pgcidl.dataset.tables.rows import Level
 from pgcidl.training.recipes import Precision, RecipeName, SecondPass
 from pgcidl.workflows._arguments import (
     Count,

@@ -10,13 +10,13 @@ from torch.nn import functional
 
 from pgcidl import PgcidlError, create_model
 from pgcidl.models.baselines.optimising import with_lookahead
-from pgcidl.models.contract import Bag, Moment
+from pgcidl.models.contract import Bag, Progress
 
-START = Moment(0, 200, 0)
+START = Progress(0, 200, 0)
 
 
-def loss_of(model, bags, labels, moment=START):
-    return model.loss([Bag(bag) for bag in bags], torch.tensor(labels), moment)
+def loss_of(model, bags, labels, progress=START):
+    return model.loss([Bag(bag) for bag in bags], torch.tensor(labels), progress)
 
 
 @pytest.mark.parametrize(("name", "classes", "tiles"), [("clam-sb", 2, 40), ("clam-mb", 3, 9)])
@@ -90,15 +90,15 @@ def test_frmil_takes_a_slide_of_each_class_and_weighs_its_three_terms():
 
 def test_dgr_adds_its_terms_and_reaches_its_full_rate_in_the_tenth_epoch():
     model, bag = create_model("dgr-mil", 8, 2).eval(), torch.randn(12, 8)
-    ninth, tenth = (loss_of(model, [bag], [1], Moment(epoch, 200, 0)) for epoch in (8, 9))
+    ninth, tenth = (loss_of(model, [bag], [1], Progress(epoch, 200, 0)) for epoch in (8, 9))
     vectors = model(bag).global_vectors
     negative, positive = (functional.cosine_similarity(vectors, c[None]) for c in model.centres)
     volume = torch.linalg.svdvals(functional.normalize(vectors)).prod()
     wanted = 0.1 * ((1 - positive + negative).relu().mean() - 2 * volume.log())
     torch.testing.assert_close(tenth - ninth, wanted)
-    rates = [model.recipe().schedule(Moment(epoch, 200, 0)) for epoch in (0, 3, 9, 199)]
+    rates = [model.recipe().schedule(Progress(epoch, 200, 0)) for epoch in (0, 3, 9, 199)]
     assert rates == pytest.approx([0, 1 / 3, 1, 0.02], abs=1e-3)
-    assert model.recipe().schedule(Moment(0, 1, 0)) == 1
+    assert model.recipe().schedule(Progress(0, 1, 0)) == 1
     before = model.centres.clone()
     loss_of(model.train(), [bag], [1])
     assert (model.centres != before).any(1).tolist() == [False, True]

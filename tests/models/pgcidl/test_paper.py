@@ -10,10 +10,10 @@ from scipy.special import softmax
 from scipy.stats import entropy
 
 from pgcidl import PgcidlError, create_model
-from pgcidl.models.contract import Bag, Moment
+from pgcidl.models.contract import Bag, Progress
 
 WIDTH = 10
-START = Moment(0, 1, 0.0)
+START = Progress(0, 1, 0.0)
 VARIANTS = [
     {},
     {"grouping": "euclidean"},

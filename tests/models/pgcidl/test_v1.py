@@ -8,7 +8,7 @@ from scipy.spatial.distance import cdist
 from scipy.special import logsumexp
 
 from pgcidl.models.classifier import Classifier
-from pgcidl.models.contract import Bag, Moment, Task
+from pgcidl.models.contract import Bag, Progress, Task
 from pgcidl.models.ensemble import explain
 from pgcidl.models.pgcidl.anchored_grouping import anchored_two_means, factors_of
 from pgcidl.models.pgcidl.smoothing import Smoother
@@ -68,7 +68,7 @@ def test_gradients_equal_finite_differences():
     (z, cells), model = random_slide(0, 12), head(3).double()
 
     def loss(z, *parameters):
-        return model.loss([Bag(z, cells)], torch.tensor([1]), Moment(0, 1, 0))
+        return model.loss([Bag(z, cells)], torch.tensor([1]), Progress(0, 1, 0))
 
     assert torch.autograd.gradcheck(loss, (z.double().requires_grad_(), *model.parameters()))
 
@@ -78,8 +78,8 @@ def test_gradients_equal_finite_differences():
 def test_evidence_is_measured_after_whitening_by_the_training_tiles(tiles):
     model, z = head(smoothing="off"), torch.randn(2 * tiles, 8) @ torch.randn(8, 8)
     model.prepare([(Bag(z[:tiles]), 0), (Bag(z[tiles:]), 1)])
-    moment = np.einsum("ni,nj->ij", z.double(), z.double()) / len(z)
-    whitened = z.numpy() @ fractional_matrix_power(np.eye(8) + moment / 2, -0.5).real
+    progress = np.einsum("ni,nj->ij", z.double(), z.double()) / len(z)
+    whitened = z.numpy() @ fractional_matrix_power(np.eye(8) + progress / 2, -0.5).real
     wanted = whitened @ model.classifier.weight.numpy().T
     np.testing.assert_allclose(model(z).evidence.values, wanted, atol=1e-4)
 
@@ -145,7 +145,7 @@ def test_from_slide_labels_it_finds_the_lesion_and_smooths_only_where_that_helps
 def test_grades_add_the_squared_gap_between_cumulative_distributions_to_the_loss_alone(label):
     plain, graded = (build_model("pgcidl-v1", Task(8, 4, 0, is_graded), {}) for is_graded in (0, 1))
     graded.load_state_dict(plain.state_dict())
-    step = [Bag(*random_slide(0, 30))], torch.tensor([label]), Moment(0, 1, 0)
+    step = [Bag(*random_slide(0, 30))], torch.tensor([label]), Progress(0, 1, 0)
     logits = plain(*random_slide(0, 30)).logits.detach()
     at_most = np.cumsum(np.exp(logits.numpy() - logsumexp(logits)))
     wanted = 4 * sum((at_most[grade] - (label <= grade)) ** 2 for grade in range(4))

@@ -11,7 +11,7 @@ from torch.nn import functional
 from pgcidl.models.baselines.attention import HEADS, Gate, pooled_values, query_products
 from pgcidl.models.baselines.base import Baseline
 from pgcidl.models.baselines.optimising import cosine
-from pgcidl.models.contract import Moment, Recipe, SlideOutput, Task
+from pgcidl.models.contract import Progress, Recipe, SlideOutput, Task
 from pgcidl.models.options import require, require_counts
 
 
@@ -57,7 +57,7 @@ class _Acmil(Baseline):
             scores = scores.scatter(-1, hidden, torch.finfo(scores.dtype).min)
         return scores.softmax(-1)
 
-    def slide_loss(self, features: Tensor, label: Tensor, moment: Moment) -> Tensor:
+    def slide_loss(self, features: Tensor, label: Tensor, progress: Progress) -> Tensor:
         output, branches = self.read(features), self.options.branches
         assert isinstance(output, _Output)
         loss = functional.cross_entropy(output.logits, label)
@@ -75,7 +75,7 @@ class _Acmil(Baseline):
             epochs=50,
             optimiser=partial(torch.optim.AdamW, weight_decay=1e-5, fused=True),
             learning_rate=1e-4,
-            schedule=lambda moment: cosine(moment.done),
+            schedule=lambda progress: cosine(progress.done),
             criterion=("auc", "weighted_f1"),
         )
 

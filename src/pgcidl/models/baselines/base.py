@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from pgcidl.models.contract import Bag, Moment, SlideModel, SlideOutput
+from pgcidl.models.contract import Bag, Progress, SlideModel, SlideOutput
 
 
 class Baseline(SlideModel):
@@ -34,11 +34,11 @@ class Baseline(SlideModel):
         scores = scores.reshape(len(features), -1).expand(-1, self.task.classes)
         return dataclasses.replace(output, scores=scores, contributions=parts)
 
-    def loss(self, bags: Sequence[Bag], labels: Tensor, moment: Moment) -> Tensor:
+    def loss(self, bags: Sequence[Bag], labels: Tensor, progress: Progress) -> Tensor:
         slides = zip(map(self.in_order, bags), labels, strict=True)
-        return torch.stack([self.slide_loss(*slide, moment) for slide in slides]).mean()
+        return torch.stack([self.slide_loss(*slide, progress) for slide in slides]).mean()
 
-    def slide_loss(self, features: Tensor, label: Tensor, moment: Moment) -> Tensor:
+    def slide_loss(self, features: Tensor, label: Tensor, progress: Progress) -> Tensor:
         return functional.cross_entropy(self.read(features).logits, label)
 
     def in_order(self, bag: Bag) -> Tensor:

@@ -13,7 +13,7 @@ from torch.nn import functional
 from pgcidl.models.baselines.attention import Gate
 from pgcidl.models.baselines.base import Baseline
 from pgcidl.models.baselines.optimising import adam
-from pgcidl.models.contract import Moment, Recipe, SlideOutput, Task
+from pgcidl.models.contract import Progress, Recipe, SlideOutput, Task
 from pgcidl.models.options import require_choice, require_counts
 
 _WIDTH, _DROPOUT, _RANKED, _BAG_WEIGHT = 512, 0.25, 8, 0.7
@@ -73,7 +73,7 @@ class ClamSingleBranch(Baseline):
         vector = (attention.T @ hidden).flatten()
         return _Output(bias + parts.sum(0), vector, scores, bias, parts, hidden=hidden)
 
-    def slide_loss(self, features: Tensor, label: Tensor, moment: Moment) -> Tensor:
+    def slide_loss(self, features: Tensor, label: Tensor, progress: Progress) -> Tensor:
         output = self.read(features)
         bag_loss = functional.cross_entropy(output.logits, label)
         return _BAG_WEIGHT * bag_loss + (1 - _BAG_WEIGHT) * self._instance_loss(output, int(label))

@@ -12,7 +12,7 @@ from pgcidl.models.baselines.attention import HEADS, pooled_values, query_produc
 from pgcidl.models.baselines.base import Baseline, log_mean_sigmoid, one_hot_bce
 from pgcidl.models.baselines.nystrom import WIDTH, NystromLayer
 from pgcidl.models.baselines.optimising import cosine
-from pgcidl.models.contract import Moment, Recipe, SlideOutput, Task
+from pgcidl.models.contract import Progress, Recipe, SlideOutput, Task
 from pgcidl.models.options import require_counts
 
 _AUXILIARY_WEIGHT, _CENTRE_STEP, _WARM_UP_SHARE = 0.1, 0.6, 0.05
@@ -89,12 +89,12 @@ class Dgr(Baseline):
             global_vectors=vectors,
         )
 
-    def slide_loss(self, features: Tensor, label: Tensor, moment: Moment) -> Tensor:
+    def slide_loss(self, features: Tensor, label: Tensor, progress: Progress) -> Tensor:
         output = self.read(_resampled(features) if self.training else features)
         if self.training:
             self.centres[int(label != self.negative_class)].lerp_(output.mean_tile, _CENTRE_STEP)
         loss = one_hot_bce(output.sigmoid_logits, label)
-        if moment.epoch < _full_rate_epoch(moment):
+        if progress.epoch < _full_rate_epoch(progress):
             return loss
         directions = functional.normalize(output.global_vectors.double())
         negative, positive = functional.normalize(self.centres.double()) @ directions.T
@@ -117,12 +117,12 @@ def _resampled(features: Tensor) -> Tensor:
     return features[torch.cat([drawn, drawn[torch.randperm(len(drawn))[: count // 10]]])]
 
 
-def _full_rate_epoch(moment: Moment) -> int:
-    return max(0, round(_WARM_UP_SHARE * moment.epochs) - 1)
+def _full_rate_epoch(progress: Progress) -> int:
+    return max(0, round(_WARM_UP_SHARE * progress.epochs) - 1)
 
 
-def _schedule(moment: Moment) -> float:
-    peak = _full_rate_epoch(moment)
-    if moment.epoch < peak:
-        return moment.epoch / peak
-    return cosine((moment.epoch - peak) / (moment.epochs - peak), floor=0.02)
+def _schedule(progress: Progress) -> float:
+    peak = _full_rate_epoch(progress)
+    if progress.epoch < peak:
+        return progress.epoch / peak
+    return cosine((progress.epoch - peak) / (progress.epochs - peak), floor=0.02)

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from pgcidl.models.baselines.base import Baseline, log_mean_sigmoid, one_hot_bce
 from pgcidl.models.baselines.optimising import adam, cosine_by_epoch
-from pgcidl.models.contract import Moment, Recipe, SlideOutput, Task
+from pgcidl.models.contract import Progress, Recipe, SlideOutput, Task
 from pgcidl.models.options import require_choice
 
 QUERY_WIDTH = 128
@@ -44,7 +44,7 @@ class DualStream(Baseline):
         attention = (queries[critical] @ queries.T / math.sqrt(QUERY_WIDTH)).softmax(1)
         return attention @ features, attention.T, highest
 
-    def slide_loss(self, features: Tensor, label: Tensor, moment: Moment) -> Tensor:
+    def slide_loss(self, features: Tensor, label: Tensor, progress: Progress) -> Tensor:
         output = self.read(features)
         assert isinstance(output, StreamsOutput)
         bag, highest = output.streams

@@ -10,7 +10,7 @@ from torch.nn import functional
 from pgcidl.models.baselines.attention import Gate
 from pgcidl.models.baselines.base import Baseline
 from pgcidl.models.baselines.optimising import adam, drop_halfway
-from pgcidl.models.contract import Moment, Recipe, SlideOutput, Task
+from pgcidl.models.contract import Progress, Recipe, SlideOutput, Task
 from pgcidl.models.options import require_choice, require_counts
 
 _WIDTH = 512
@@ -70,7 +70,7 @@ class Dtfd(Baseline):
         logits, vector, _ = self.second(self._groups(hidden)[1])
         return SlideOutput(logits, vector, self.first(hidden)[2])
 
-    def slide_loss(self, features: Tensor, label: Tensor, moment: Moment) -> Tensor:
+    def slide_loss(self, features: Tensor, label: Tensor, progress: Progress) -> Tensor:
         group_logits, distilled = self._groups(self.embed(features))
         first = functional.cross_entropy(group_logits, label.expand(len(group_logits)))
         return first + functional.cross_entropy(self.second(distilled.detach())[0], label)

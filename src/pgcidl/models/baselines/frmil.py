@@ -14,7 +14,7 @@ from pgcidl.models.baselines.attention import HEADS, pooled_values, query_produc
 from pgcidl.models.baselines.base import Baseline
 from pgcidl.models.baselines.folding import GridConv, squared
 from pgcidl.models.baselines.optimising import adam, drop_halfway
-from pgcidl.models.contract import Bag, LabelledBags, Moment, Recipe, SlideOutput, Task
+from pgcidl.models.contract import Bag, LabelledBags, Progress, Recipe, SlideOutput, Task
 from pgcidl.models.options import require, require_choice
 
 
@@ -99,7 +99,7 @@ class Frmil(Baseline):
         self.class_sizes.copy_(torch.tensor([len(slides) for slides in members]))
         return np.stack([rng.choice(slides, len(labels)) for slides in members], 1).tolist()
 
-    def loss(self, bags: Sequence[Bag], labels: Tensor, moment: Moment) -> Tensor:
+    def loss(self, bags: Sequence[Bag], labels: Tensor, progress: Progress) -> Tensor:
         largest = max(int(self.largest_bag), *(len(bag.features) for bag in bags))
         padded = self.options.padding == "on"
         outputs = [

@@ -31,4 +31,4 @@ class MaxPooling(Baseline):
 
     @classmethod
     def recipe(cls) -> Recipe:
-        return Recipe(50, torch.optim.AdamW, 1e-3, schedule=lambda moment: 1 - moment.done)
+        return Recipe(50, torch.optim.AdamW, 1e-3, schedule=lambda progress: 1 - progress.done)

@@ -12,7 +12,7 @@ from pgcidl.models.baselines.folding import GridConv, squared
 from pgcidl.models.baselines.nystrom import WIDTH
 from pgcidl.models.baselines.optimising import adam, cosine
 from pgcidl.models.baselines.transmil import TransmilBody
-from pgcidl.models.contract import Moment, Recipe, SlideOutput, Task
+from pgcidl.models.contract import Progress, Recipe, SlideOutput, Task
 from pgcidl.models.options import require, require_choice, require_counts
 
 _WINDOW, _DILATIONS, _WARM_UP_SHARE = 16, (1, 3, 5), 0.1
@@ -169,7 +169,7 @@ class Mfc(Baseline):
         return Recipe(100, optimiser, 2e-4, schedule=_schedule, criterion=("auc",), patience=30)
 
 
-def _schedule(moment: Moment) -> float:
-    if moment.done < _WARM_UP_SHARE:
-        return moment.done / _WARM_UP_SHARE
-    return cosine((moment.done - _WARM_UP_SHARE) / (1 - _WARM_UP_SHARE), floor=1e-3)
+def _schedule(progress: Progress) -> float:
+    if progress.done < _WARM_UP_SHARE:
+        return progress.done / _WARM_UP_SHARE
+    return cosine((progress.done - _WARM_UP_SHARE) / (1 - _WARM_UP_SHARE), floor=1e-3)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from pgcidl.models.contract import Moment, OptimiserFactory
+from pgcidl.models.contract import OptimiserFactory, Progress
 
 _LOOKAHEAD_STEPS, _LOOKAHEAD_SHARE = 6, 0.5
 
@@ -37,9 +37,9 @@ def cosine(done: float, floor: float = 0.0) -> float:
     return floor + (1 - floor) * (1 + math.cos(math.pi * done)) / 2
 
 
-def cosine_by_epoch(floor: float = 0.0) -> Callable[[Moment], float]:
-    return lambda moment: cosine(moment.epoch / moment.epochs, floor)
+def cosine_by_epoch(floor: float = 0.0) -> Callable[[Progress], float]:
+    return lambda progress: cosine(progress.epoch / progress.epochs, floor)
 
 
-def drop_halfway(factor: float) -> Callable[[Moment], float]:
-    return lambda moment: 1.0 if moment.epoch < moment.epochs / 2 else factor
+def drop_halfway(factor: float) -> Callable[[Progress], float]:
+    return lambda progress: 1.0 if progress.epoch < progress.epochs / 2 else factor

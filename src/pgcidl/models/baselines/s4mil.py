@@ -10,7 +10,7 @@ from torch.nn import functional
 from pgcidl.models.baselines.base import Baseline
 from pgcidl.models.baselines.folding import square_side
 from pgcidl.models.baselines.optimising import adam, with_lookahead
-from pgcidl.models.contract import Moment, Recipe, SlideOutput, Task
+from pgcidl.models.contract import Progress, Recipe, SlideOutput, Task
 from pgcidl.models.options import require_choice
 
 _WIDTH, _MODES = 512, 16
@@ -93,7 +93,7 @@ class S4Mil(Baseline):
         vector, by_tile = rows.amax(0), self.classifier(rows)
         return SlideOutput(self.classifier(vector), vector, by_tile - by_tile.mean(1, keepdim=True))
 
-    def slide_loss(self, features: Tensor, label: Tensor, moment: Moment) -> Tensor:
+    def slide_loss(self, features: Tensor, label: Tensor, progress: Progress) -> Tensor:
         logits, twice = self.read(features).logits, self.options.double_softmax == "on"
         return functional.cross_entropy(logits.softmax(0) if twice else logits, label)
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from pgcidl.models.contract import Bag, Grouping, Moment, Recipe, SlideModel, SlideOutput, Task
+from pgcidl.models.contract import Bag, Grouping, Progress, Recipe, SlideModel, SlideOutput, Task
 from pgcidl.models.options import require
 from pgcidl.models.pgcidl import effects
 from pgcidl.models.pgcidl.grouping import (
@@ -132,7 +132,7 @@ class PaperPgcidl(SlideModel):
         has_other_tiles = counts[1] > 0
         return self.metric(gap).norm() * has_other_tiles
 
-    def loss(self, bags: Sequence[Bag], labels: Tensor, moment: Moment) -> Tensor:
+    def loss(self, bags: Sequence[Bag], labels: Tensor, progress: Progress) -> Tensor:
         outputs = [self(bag.features) for bag in bags]
         logits = torch.stack([output.logits for output in outputs])
         separation = torch.stack([output.separation for output in outputs]).mean()
@@ -144,6 +144,6 @@ class PaperPgcidl(SlideModel):
             epochs=10,
             optimiser=torch.optim.AdamW,
             learning_rate=2e-3,
-            schedule=lambda moment: 1 - moment.done,
+            schedule=lambda progress: 1 - progress.done,
             max_gradient_norm=5.0,
         )

@@ -14,7 +14,7 @@ from pgcidl.models.contract import (
     Bag,
     Grouping,
     LabelledBags,
-    Moment,
+    Progress,
     Recipe,
     SlideModel,
     SlideOutput,
@@ -166,7 +166,7 @@ class PgcidlV1(SlideModel):
 
         self.whitening.copy_(partial_whitening(samples()))
 
-    def loss(self, bags: Sequence[Bag], labels: Tensor, moment: Moment) -> Tensor:
+    def loss(self, bags: Sequence[Bag], labels: Tensor, progress: Progress) -> Tensor:
         """The cross-entropy, and each class against the rest with every tile as its own group.
 
         The second term finds a lesion that no group holds yet, and gives each class's row the
@@ -256,7 +256,7 @@ class PgcidlV1(SlideModel):
             optimiser=torch.optim.Adam,
             learning_rate=8e-3,
             slides_per_step=4,
-            schedule=lambda moment: 1 - moment.done,
+            schedule=lambda progress: 1 - progress.done,
             chooses_from=1.0,  # the penalty does what stopping early would do
         )
 

@@ -9,7 +9,7 @@ _KNEE = 2.0  # directions with less variance than this keep their length; a feat
 
 
 def partial_whitening(bags: Iterable[Tensor]) -> Tensor:
-    """(I + Σ / knee)^-½, (D, D), where Σ is the second moment of standardised tiles (N, D).
+    """(I + Σ / knee)^-½, (D, D), where Σ is the second progress of standardised tiles (N, D).
 
     Full whitening would enlarge the faint directions, which a few slides cannot pin down.
     """

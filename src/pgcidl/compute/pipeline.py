@@ -1,0 +1,171 @@
+"""Slides to features with fixed weights: reading and encoding overlap, also from slide to slide.
+
+Each thread takes one batch from the file to its vectors. On a processor that beats spreading each
+product over the cores, and the result does not depend on the number of threads.
+"""
+
+import copy
+import math
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from queue import SimpleQueue
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from pgcidl._console import Advance
+from pgcidl._errors import PgcidlError, SlideError
+from pgcidl.compute.hardware import reuse_freed_memory
+from pgcidl.encoders.encoder import Encoder, exact_convolutions
+from pgcidl.encoders.inference import for_inference
+from pgcidl.encoders.spec import MODULE
+from pgcidl.slides.pyramid import Pixels
+from pgcidl.slides.stream import Tiles, batch_reader
+
+Features = NDArray[np.float32]
+
+_MAX_LANES = 16  # beyond that, Python's lock and the activations' memory would tell
+_ALIKE = 0.98  # a cosine that rounding stays above
+_STREAMS_PER_GPU = 2  # one copies while the other computes
+
+
+class Replica:
+    """The encoder on one device, in one precision. It finds a batch size that fits."""
+
+    def __init__(self, encoder: Encoder, device: torch.device, precision: str) -> None:
+        self.device, self._dtype = device, getattr(torch, precision)
+        if encoder.device != device:
+            encoder = copy.deepcopy(encoder).to(device)
+        self._encoder, self._network = encoder, encoder.network
+        self.batch_size = encoder.batch_size
+        if device.type == "cpu" and not encoder.spec.name.startswith(MODULE):
+            self._network = self._faster(encoder.network)
+
+    def __call__(self, tiles: Pixels) -> Features:
+        while True:
+            size = self.batch_size
+            try:
+                parts = (tiles[start : start + size] for start in range(0, len(tiles), size))
+                return np.concatenate([self._vectors(part).cpu().numpy() for part in parts])
+            except torch.OutOfMemoryError as error:
+                if size == 1:
+                    raise PgcidlError(
+                        f"{self.device} has no room for even one tile. Free its memory, or choose "
+                        "another --device."
+                    ) from error
+                self.batch_size = size // 2
+
+    def _vectors(self, tiles: Pixels) -> Tensor:
+        encoder = self._encoder
+        return self._run(self._network, (encoder.pixels(tiles) - encoder.mean) / encoder.std)
+
+    @torch.no_grad()
+    def _run(self, network: nn.Module, pixels: Tensor) -> Tensor:
+        is_lower = self._dtype != torch.float32
+        with torch.autocast(self.device.type, self._dtype) if is_lower else nullcontext():
+            return network(pixels).float()
+
+    def _faster(self, network: nn.Module) -> nn.Module:
+        """Among timm's many architectures, one may use its layers in a way that this breaks."""
+        side = self._encoder.tile_px
+        tile = torch.randn(1, 3, side, side, generator=torch.Generator().manual_seed(0))
+        with suppress(RuntimeError, AttributeError, TypeError):
+            faster = for_inference(network, self._dtype)
+            if torch.cosine_similarity(self._run(faster, tile), self._run(network, tile)) > _ALIKE:
+                return faster
+        return network
+
+
+class _Slide:
+    """Its batches may finish in any order. After an error, the rest are passed over."""
+
+    def __init__(self, tiles: Tiles, width: int) -> None:
+        self.open = ExitStack()
+        self.error: SlideError | None = None
+        self.features = np.empty((len(tiles), width), np.float32)
+        with self._noting_error():
+            self._read = self.open.enter_context(batch_reader(tiles))
+
+    def fill(self, rows: slice, encode: Callable[[Pixels], Features]) -> None:
+        if not self.error:
+            with self._noting_error():
+                self.features[rows] = encode(self._read(rows))
+
+    @contextmanager
+    def _noting_error(self) -> Iterator[None]:
+        try:
+            yield
+        except SlideError as error:
+            self.error = error
+
+
+class Pipeline:
+    def __init__(
+        self, encoder: Encoder, devices: Sequence[torch.device], precision: str, workers: int
+    ) -> None:
+        reuse_freed_memory()
+        replicas = [Replica(encoder, device, precision) for device in devices]
+        self._width, self.batch_size = encoder.width, replicas[0].batch_size
+        # Nothing says that threads may share a user's module.
+        most = 1 if encoder.spec.name.startswith(MODULE) else _MAX_LANES
+        self._threads_each = math.ceil(workers / most) if devices[0].type == "cpu" else 1
+        at_once = {"cpu": workers // self._threads_each, "cuda": min(most, _STREAMS_PER_GPU)}
+        self._idle: SimpleQueue[tuple[Replica, torch.cuda.Stream | None]] = SimpleQueue()
+        for replica in replicas * at_once.get(devices[0].type, 1):
+            self._idle.put((replica, _own_stream(replica.device)))
+        self.lanes = max(self._idle.qsize(), workers // self._threads_each)
+
+    def encode(self, slides: Iterable[Tiles], advance: Advance) -> Iterator[Features | SlideError]:
+        """In the order given. The next slides are under way while the caller has one."""
+        ahead: deque[tuple[_Slide, slice, Future[None]]] = deque()
+
+        def finish_oldest() -> Iterator[Features | SlideError]:
+            slide, rows, future = ahead[0]
+            future.result()
+            ahead.popleft()
+            advance(len(slide.features[rows]))
+            if rows.stop >= len(slide.features):
+                slide.open.close()
+                yield slide.error or slide.features
+
+        with ExitStack() as files, self._threads() as pool:
+            for tiles in slides:
+                files.enter_context((slide := _Slide(tiles, self._width)).open)
+                for start in range(0, len(tiles), self.batch_size):
+                    rows = slice(start, start + self.batch_size)
+                    ahead.append((slide, rows, pool.submit(slide.fill, rows, self._encode)))
+                    if len(ahead) > 3 * self.lanes:
+                        yield from finish_oldest()
+            while ahead:
+                yield from finish_oldest()
+
+    def _encode(self, tiles: Pixels) -> Features:
+        replica, stream = slot = self._idle.get()
+        try:
+            with torch.cuda.stream(stream) if stream else nullcontext():
+                return replica(tiles)
+        finally:
+            self._idle.put(slot)
+
+    @contextmanager
+    def _threads(self) -> Iterator[ThreadPoolExecutor]:
+        before = torch.get_num_threads()
+        torch.set_num_threads(self._threads_each)  # new threads take it over
+        pool = ThreadPoolExecutor(self.lanes)
+        with exact_convolutions():
+            try:
+                yield pool
+            finally:
+                pool.shutdown(cancel_futures=True)
+                torch.set_num_threads(before)
+
+
+def _own_stream(device: torch.device) -> "torch.cuda.Stream | None":
+    if device.type != "cuda":
+        return None
+    torch.cuda.synchronize(device)  # the weights were copied on another stream
+    return torch.cuda.Stream(device)

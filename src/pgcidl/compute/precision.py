@@ -1,0 +1,40 @@
+"""The precision that features are made in: the fastest that keeps them true to float32."""
+
+import numpy as np
+import torch
+from PIL import Image
+
+from pgcidl.compute.hardware import gains_from_bfloat16
+from pgcidl.compute.pipeline import Replica
+from pgcidl.encoders.encoder import Encoder
+from pgcidl.slides.pyramid import Pixels
+from pgcidl.slides.synthetic import draw_slide
+
+FULL = "float32"
+MIN_COSINE = 0.995
+_TRIAL_TILES, _TRIAL_UM = 12, 96
+
+
+def fastest_precision(device: torch.device) -> str:
+    if gains_from_bfloat16(device):
+        return "bfloat16"
+    has_tensor_cores = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 7
+    return "float16" if has_tensor_cores or device.type == "mps" else FULL
+
+
+def fidelity(encoder: Encoder, device: torch.device, precision: str) -> float:
+    """The mean cosine with float32, on drawn tiles, so that no cohort changes the choice."""
+    tiles = drawn_tiles(encoder.tile_px)
+    try:
+        lower = torch.from_numpy(Replica(encoder, device, precision)(tiles))
+    except RuntimeError:  # a layer that lacks this precision
+        return 0.0
+    full = encoder.encode(np.array_split(tiles, _TRIAL_TILES // 4)).cpu()
+    return float(torch.cosine_similarity(lower, full).nan_to_num().mean())
+
+
+def drawn_tiles(tile_px: int) -> Pixels:
+    slide = Image.fromarray(draw_slide(rng := np.random.default_rng(0), lesion=True))
+    corners = rng.uniform(0.25, 0.65, (_TRIAL_TILES, 2)) * slide.size
+    boxes = np.hstack([corners, corners + _TRIAL_UM]).round().tolist()
+    return np.array([slide.resize((tile_px, tile_px), box=tuple(box)) for box in boxes])

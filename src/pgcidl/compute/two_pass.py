@@ -1,0 +1,70 @@
+"""Encoder gradients for a slide of any size, with the activations of one chunk in memory.
+
+The first pass encodes every tile without a graph. Once the head has given ∂L/∂z, the second pass
+encodes all tiles again, or a sample of them, and backpropagates their rows chunk by chunk.
+"""
+
+from collections.abc import Iterable
+from contextlib import nullcontext
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from pgcidl.compute.augmentation import augmented
+from pgcidl.compute.layer_noise import layer_noise
+from pgcidl.encoders.encoder import Encoder
+
+Batches = Iterable[NDArray[np.uint8]]
+
+
+@dataclass(frozen=True)
+class View:
+    """How one step sees one slide. A tile's chance comes from `seed` and its corner alone."""
+
+    seed: int = 0
+    augment: bool = False
+    noisy_layers: bool = False
+    bfloat16: bool = False
+
+
+PLAIN = View()
+
+
+def vectors(
+    encoder: Encoder, tiles: NDArray[np.uint8], coords: NDArray[np.int64], view: View
+) -> Tensor:
+    """(B, P, P, 3), (B, 2) -> (B, D)."""
+    if view == PLAIN:
+        return encoder(tiles)
+    generators = [np.random.default_rng([view.seed, x, y]) for x, y in coords.tolist()]
+    pixels = encoder.pixels(tiles)
+    if view.augment:
+        pixels = augmented(pixels, generators)
+    with (
+        layer_noise(encoder, generators) if view.noisy_layers else nullcontext(),
+        torch.autocast(encoder.device.type, torch.bfloat16, enabled=view.bfloat16),
+    ):
+        return encoder.embed(pixels).to(pixels.dtype)
+
+
+@torch.no_grad()
+def first_pass(encoder: Encoder, batches: Batches, coords: NDArray[np.int64], view: View) -> Tensor:
+    """(N, D), allocated once: many small results between large activations would pin the heap."""
+    features, start = encoder.mean.new_empty(len(coords), encoder.width), 0
+    for tiles in batches:
+        rows = slice(start, start := start + len(tiles))
+        features[rows] = vectors(encoder, tiles, coords[rows], view)
+    return features
+
+
+def second_pass(
+    encoder: Encoder, batches: Batches, coords: NDArray[np.int64], view: View, gradients: Tensor
+) -> None:
+    """Add the share of these tiles, whose ∂L/∂z are `gradients` (N, D), to the encoder's."""
+    start = 0
+    for tiles in batches:
+        rows = slice(start, start := start + len(tiles))
+        vectors(encoder, tiles, coords[rows], view).backward(gradients[rows])

@@ -1,0 +1,44 @@
+"""Whether a slide's site gives its label away."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pgcidl._console import Warnings
+from pgcidl.dataset.tables.rows import Row
+
+_NOTABLE_AUC, _SHUFFLES, _LEVEL = 0.6, 400, 0.05
+
+
+def warn_if_site_predicts_label(rows: Sequence[Row], warnings: Warnings) -> None:
+    """Many small sites predict anything, so the patients' sites are also shuffled to compare."""
+    rows = [row for row in rows if row.site]
+    sites = np.unique([row.site for row in rows], return_inverse=True)[1]
+    labels = np.unique([row.label for row in rows], return_inverse=True)[1]
+    if not (sites.any() and labels.any()) or (auc := _auc(sites, labels)) < _NOTABLE_AUC:
+        return
+    _, firsts, patients = np.unique(
+        [row.patient for row in rows], return_index=True, return_inverse=True
+    )
+    rng = np.random.default_rng(0)
+    by_chance = [_auc(rng.permutation(sites[firsts])[patients], labels) for _ in range(_SHUFFLES)]
+    if np.mean(np.greater_equal(by_chance, auc - 1e-9)) <= _LEVEL:
+        warnings.add(
+            f"The site alone predicts the label, with an AUC of {auc:.2f}. A model can reach that "
+            "from stain or scanner without looking at the tissue. Go by each site's own metrics, "
+            "or test on other sites with --split-by site."
+        )
+
+
+def _auc(sites: NDArray[np.intp], labels: NDArray[np.intp]) -> float:
+    """Of each class against the rest, with its share at a slide's site as the score."""
+    counts = np.zeros((sites.max() + 1, labels.max() + 1))
+    np.add.at(counts, (sites, labels), 1)
+    sizes, aucs = counts.sum(1), []
+    for own in counts.T:
+        order = np.argsort(own / sizes.clip(1))
+        positives, negatives = own[order], (sizes - own)[order]
+        outranked = negatives.cumsum() - negatives / 2
+        aucs.append(positives @ outranked / (positives.sum() * negatives.sum()))
+    return float(np.mean(aucs))

@@ -1,0 +1,1 @@
+"""Private. Label tables as people save them, read into one checked row for each slide."""

@@ -1,0 +1,96 @@
+"""Which file belongs to which row of the table."""
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path, PurePosixPath
+
+from pgcidl._console import Warnings
+from pgcidl._errors import PgcidlError
+from pgcidl._names import is_feature_file, slide_id_of, some_of, spelling_key
+from pgcidl.dataset.tables.rows import Row
+from pgcidl.dataset.tables.table import Table
+
+_ByName = dict[str, list[Path]]
+
+
+def match_files(
+    files: list[Path], table: Table | None, warnings: Warnings
+) -> list[tuple[Path, Row]]:
+    """Every file with its row, sorted by id. A file that has no row gets an empty one.
+
+    The slide's id is the file's name, unless the row gives a path.
+    """
+    matched = _match_rows(table, by_name(files), warnings) if table else {}
+    pairs: dict[str, tuple[Path, Row]] = {}
+    for file in files:
+        row = matched.get(file) or Row(slide_id_of(file.name))
+        other, _ = pairs.setdefault(spelling_key(row.slide_id), (file, row))
+        if other != file:
+            warnings.fault(two_files(row.slide_id, other, file))
+    if table and len(matched) < len(files):
+        unlisted = [file.name for file in files if file not in matched]
+        warnings.add(f"Files without a row in the table ({len(unlisted)}): {some_of(unlisted)}.")
+    return [pairs[key] for key in sorted(pairs)]
+
+
+def by_name(files: Iterable[Path]) -> _ByName:
+    found = defaultdict(list)
+    for file in files:
+        found[spelling_key(slide_id_of(file.name))].append(file)
+    return found
+
+
+def _match_rows(table: Table, files: _ByName, warnings: Warnings) -> dict[Path, Row]:
+    matched: dict[Path, Row] = {}
+    missing = []
+    for row in table.rows:
+        candidates, row = _candidates(row, table.path.parent, files)
+        if len(candidates) > 1:
+            warnings.fault(two_files(row.slide_id, *candidates[:2]))
+        if not candidates:
+            missing.append(row.path or row.slide_id)
+        elif (other := matched.setdefault(candidates[0], row)) is not row:
+            warnings.fault(
+                f"Lines {other.line} and {row.line} of {table.path.name} both mean "
+                f"{candidates[0]}. Keep one of them."
+            )
+    if not matched:
+        warnings.stop_on_faults()
+        raise PgcidlError(
+            f"No row of {table.path.name} matches a file: it lists {some_of(missing, 3)}, while "
+            f"the files have names like {next(iter(files.values()))[0].name}. Use the file names "
+            "as slide_id."
+        )
+    if missing:
+        warnings.add(f"Rows without a file ({len(missing)}): {some_of(missing)}.")
+    return matched
+
+
+def _candidates(row: Row, table_folder: Path, files: _ByName) -> tuple[list[Path], Row]:
+    named = files.get(spelling_key(row.slide_id), [])
+    # Our own feature files are named after the ids, and other tools' after the slides' files.
+    if row.path and not (len(named) == 1 and is_feature_file(named[0].name)):
+        return _at_path(row.path, table_folder, files), row
+    if named:
+        return named, dataclasses.replace(row, slide_id=slide_id_of(named[0].name))
+    return _at_path(row.slide_id, table_folder, files), row  # as in STAMP's FILENAME
+
+
+def _at_path(text: str, table_folder: Path, files: _ByName) -> list[Path]:
+    """The input at this path from the table's folder, or else those whose own path ends so."""
+    path = PurePosixPath(text.replace("\\", "/"))
+    namesakes = files.get(spelling_key(slide_id_of(path.name)), [])
+    if exact := [file for file in namesakes if file.resolve() == (table_folder / path).resolve()]:
+        return exact
+    depth = len(path.parts)
+    ending = [f for f in namesakes if f.absolute().parts[-depth:-1] == path.parts[:-1]]
+    bags = [file for file in namesakes if is_feature_file(file.name)]
+    return [file for file in ending if file.name == path.name] or ending or bags
+
+
+def two_files(slide_id: str, first: Path, second: Path) -> str:
+    return (
+        f"Two files have the id {slide_id}: {first} and {second}. Name only the wanted files as "
+        "input, or give each a row of the table with its own slide_id and a path."
+    )

@@ -1,0 +1,173 @@
+"""Every stored format's version and migrations, and the keys of the cache and of runs.
+
+Files from every release must keep opening. To change what a format holds, raise its version and
+add a migration from the one before. A key must never change for the same input, or caches would be
+orphaned and finished runs refused. So keys list the stored names that they cover, and a new name
+may enter a key only where its value differs from what older files meant.
+"""
+
+import functools
+import hashlib
+import json
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import TypeAdapter
+
+from pgcidl._atomic import write_text
+from pgcidl._errors import PgcidlError
+
+T = TypeVar("T")
+Record = Mapping[str, Any]  # an object's values, under the names that are stored
+_adapter: Any = functools.cache(TypeAdapter)  # building one takes longer than reading a file
+
+
+@dataclass(frozen=True)
+class Format:
+    """One kind of stored JSON. `migrations[n]` turns content of version n into version n + 1."""
+
+    version: int
+    migrations: Mapping[int, Callable[[dict[str, Any]], dict[str, Any]]] = field(
+        default_factory=dict
+    )
+
+    def dumps(self, content: Record, **style: Any) -> str:
+        return json.dumps({"format": self.version, **content}, **style)
+
+    def write(self, path: Path, content: Record) -> None:
+        write_text(path, self.dumps(content, indent=2, allow_nan=False) + "\n")
+
+    def read(self, path: Path, kind: type[T]) -> T:
+        return self.parse(path.read_bytes(), kind, path)
+
+    def parse(self, text: str | bytes, kind: type[T], source: Path) -> T:
+        """Migrate JSON to today's version, and check it against the dataclass `kind`."""
+        try:
+            content = json.loads(text)
+            self.refuse_newer(content["format"], source)
+            for version in range(content["format"], self.version):
+                content = self.migrations[version](content) | {"format": version + 1}
+            return _adapter(kind).validate_python(content)
+        except (ValueError, KeyError, TypeError) as error:
+            raise PgcidlError(
+                f"{source} is damaged or was not written by pgcidl. Restore it, or make it again."
+            ) from error
+
+    def refuse_newer(self, version: int, source: Path) -> None:
+        if version > self.version:
+            raise PgcidlError(
+                f"{source} has format {version}, and this pgcidl reads up to {self.version}. "
+                "Upgrade pgcidl."
+            )
+
+
+RUN = Format(1)  # run.json
+MODEL = Format(1)  # model.json, and each fold's head, calibration and profile
+ENCODER = Format(1)  # encoder*.safetensors
+CHECKPOINT = Format(1)
+FEATURES = Format(1)  # the header of a feature file
+SLIDE = Format(1)  # slide.json
+METRICS = Format(1)
+ORIGINS = Format(1)
+EVALUATED = Format(1)  # evaluated.json and outline.json
+COMPARISON = Format(1)
+REVIEW = Format(1)
+QUPATH_INDEX = Format(1)
+# Names the cache's folder. Raise it when the same slide, tiles and weights would give other
+# features, as after a change of resampling.
+CACHE = Format(1)
+
+_TILING = "tile_um", "tile_px", "keep_ink", "stain"
+_ENCODER = "name", "weights_sha256", "width", "mean", "std"
+_GEOMETRY = "width_px", "height_px", "mpp", "side_px", "in_microns"
+_ROW = "slide_id", "label", "patient_id", "site", "path", "mpp", "split", "fold", "line"
+_HEADER = (
+    *("encoder", "precision", "tiling", "geometry", "tiles", "slide_sha256", "source"),
+    *("bounds_origin", "encoder_saw_slide", "tiles_sha256", "damaged_tiles", "stain"),
+)
+_NESTED = {
+    "encoder": ("EncoderIdentity", _ENCODER),
+    "tiling": ("Tiling", _TILING),
+    "geometry": ("Geometry", _GEOMETRY),
+    "stain": ("StainMap", ("method", "matrix", "offset")),
+}
+
+
+def digest(*parts: object) -> str:
+    """SHA-256 of plain values: numbers, text, None, and lists, tuples or dicts of them."""
+    return hashlib.sha256(_literal(parts).encode("ascii", "backslashreplace")).hexdigest()
+
+
+def tiles_digest(geometry: Record | None, side_px: int, kept_bits: bytes) -> str:
+    """Identify which tiles of a slide were chosen."""
+    grid = _named("Geometry", geometry, _GEOMETRY)
+    return hashlib.sha256(f"{grid}{side_px}".encode() + kept_bits).hexdigest()
+
+
+def features_key(slide: str, tiling: Record, tiles: str, encoder: Record, variant: str) -> str:
+    """Name a cached feature file. `slide` and `tiles` are digests, and `variant` the precision."""
+    return digest(slide, _values(tiling, _TILING), tiles, _values(encoder, _ENCODER), variant)
+
+
+def fidelity_key(encoder: Record, tile_px: int, precision: str, device: str, torch: str) -> str:
+    """Name the cached result of trying an encoder in a lower precision."""
+    encoder_text = _named("EncoderIdentity", encoder, _ENCODER)
+    return digest(("fidelity", encoder_text, tile_px, precision, device, torch))
+
+
+def file_state_key(files: Iterable[Path]) -> str:
+    """Name a cached content hash. The change time shows an edit that kept the modified time."""
+    stats = {str(file.resolve()): file.stat() for file in files}
+    return digest([(name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in stats.items()])
+
+
+def checkpoint_key(fold_index: int, train: Iterable[str], val: Iterable[str]) -> str:
+    """Name the folder of one fold's checkpoint."""
+    return digest(fold_index, list(train), list(val))[:16]
+
+
+def input_key(row: Record, content: str, tiles: str, header: Record | None) -> tuple[object, ...]:
+    """What one slide adds to `inputs_digest`, leaving out where its files and its row are."""
+    header = header and {**header, "source": ""}
+    cells = _values({**row, "path": "", "line": 0}, _ROW)
+    return cells, content, tiles, _named("FeatureHeader", header, _HEADER)
+
+
+def inputs_digest(weights: str | list[str], slides: Iterable[tuple[object, ...]]) -> str:
+    """Identify all that a run reads: the weights' digests, and each slide's `input_key`."""
+    return digest([weights, *slides])
+
+
+def _values(record: Record, names: Iterable[str]) -> tuple[Any, ...]:
+    return tuple(record[name] for name in names)
+
+
+def _named(title: str, record: Record | None, names: Iterable[str]) -> str:
+    """Spell a record as `title(name=value, ...)`. The titles are fixed words, not class names."""
+    if record is None:
+        return "None"
+
+    def text(name: str) -> str:
+        if isinstance(value := record[name], dict):
+            return _named(_NESTED[name][0], value, _NESTED[name][1])
+        return _literal(value)
+
+    return f"{title}({', '.join(f'{name}={text(name)}' for name in names)})"
+
+
+def _literal(value: object) -> str:
+    """Spell a plain value as a Python literal. Objects are refused, as their text may change."""
+    match value:
+        case None | int() | float():
+            return str(value)
+        case str():
+            return f"{value!r}"
+        case list():
+            return f"[{', '.join(map(_literal, value))}]"
+        case tuple():
+            return f"({', '.join(map(_literal, value))}{',' * (len(value) == 1)})"
+        case dict():
+            return f"{{{', '.join(f'{_literal(k)}: {_literal(v)}' for k, v in value.items())}}}"
+    raise TypeError(f"A key cannot hold a {type(value).__name__}.")

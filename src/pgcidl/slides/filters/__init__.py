@@ -1,0 +1,1 @@
+"""Private. Filters that decide which tiles of a grid are used, one file for each."""

@@ -1,0 +1,66 @@
+import pytest
+
+from pgcidl import PgcidlError
+from pgcidl._console import Warnings
+from pgcidl.dataset.files import find_files
+from pgcidl.dataset.tables.matching import match_files
+from pgcidl.dataset.tables.rows import Row
+from pgcidl.dataset.tables.table import Table
+
+
+@pytest.fixture
+def match(tmp_path):
+    def matched(names, rows=None):
+        for name in names:
+            (tmp_path / name).parent.mkdir(exist_ok=True)
+            (tmp_path / name).touch()
+        warnings = Warnings()
+        table = Table(tmp_path / "labels.csv", rows) if rows else None
+        pairs = match_files(find_files([tmp_path], warnings), table, warnings)
+        warnings.stop_on_faults()
+        found = {path.relative_to(tmp_path).as_posix(): (r.slide_id, r.label) for path, r in pairs}
+        return found, warnings
+
+    return matched
+
+
+def test_clutter_is_ignored_and_nested_folders_are_searched(match):
+    found, warnings = match(["a.SVS", "._a.SVS", ".DS_Store", "Thumbs.db", "é b/c.d.ome.tif"])
+    assert (found, warnings) == ({"a.SVS": ("a", ""), "é b/c.d.ome.tif": ("c.d", "")}, [])
+
+
+def test_case_and_accents_match_but_leading_zeros_do_not(match):
+    found, warnings = match(
+        ["test_001.tif", "e\u0301.svs", "007.svs"],
+        [Row("Test_001", "x"), Row("é", "y"), Row("7", "z")],
+    )
+    assert [label for _, label in found.values()] == ["", "x", "y"]
+    assert warnings == [
+        "Rows without a file (1): 7.",
+        "Files without a row in the table (1): 007.svs.",
+    ]
+
+
+def test_two_files_with_one_id_need_a_path_column(match):
+    names = ["one/a.svs", "two/a.svs"]
+    with pytest.raises(PgcidlError, match=r"one.a\.svs and .*two.a\.svs"):
+        match(names, [Row("a", "x")])
+    found, _ = match(names, [Row("a1", "x", path="one/a.svs"), Row("a2", "y", path=r"two\a.svs")])
+    assert found == {"one/a.svs": ("a1", "x"), "two/a.svs": ("a2", "y")}
+
+
+def test_a_table_that_matches_nothing_shows_both_kinds_of_name(match):
+    with pytest.raises(PgcidlError, match=r"lists b, while the files have names like a\.svs"):
+        match(["a.svs"], [Row("b", "x")])
+
+
+def test_a_link_that_loops_is_searched_once(match, tmp_path):
+    (tmp_path / "loop").symlink_to(tmp_path)
+    assert list(match(["a.svs"])[0]) == ["a.svs"]
+
+
+def test_a_missing_or_empty_folder_is_named(tmp_path):
+    with pytest.raises(PgcidlError, match="does not exist"):
+        find_files([tmp_path / "typo"], Warnings())
+    with pytest.raises(PgcidlError, match="no slides or feature files"):
+        find_files([tmp_path], Warnings())

@@ -1,0 +1,76 @@
+import dataclasses
+import logging
+
+import numpy as np
+import pytest
+from sklearn.metrics import roc_auc_score
+from support import write_table
+
+from pgcidl import PgcidlError
+from pgcidl._console import Warnings
+from pgcidl.dataset.classes import grade_values, in_order_of_grade
+from pgcidl.dataset.sites import warn_if_site_predicts_label
+from pgcidl.dataset.splits import make_folds
+from pgcidl.dataset.tables.rows import Row
+
+
+def cohort(site_of):
+    return [Row(f"s{n}", "ab"[n // 2 % 2], f"p{n // 2}", str(site_of(n // 2))) for n in range(120)]
+
+
+def warnings_for(rows):
+    warn_if_site_predicts_label(rows, warnings := Warnings(shown=False))
+    return warnings
+
+
+def test_the_warning_has_the_auc_of_the_site():
+    rows = cohort(lambda patient: (patient + (patient % 5 == 0)) % 2)
+    auc = roc_auc_score([row.label for row in rows], [int(row.site) for row in rows])
+    assert f"AUC of {auc:.2f}" in warnings_for(rows)[0]
+
+
+@pytest.mark.parametrize("site_of", [lambda p: p % 3, lambda p: p, lambda p: 0, lambda p: ""])
+def test_sites_that_say_nothing_or_are_as_many_as_the_patients_raise_none(site_of):
+    assert not warnings_for(cohort(site_of))
+
+
+def test_the_warning_comes_before_any_tile_is_encoded(train, cohort, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(logging.getLogger("pgcidl"), "handlers", [caplog.handler])
+    monkeypatch.setattr("pgcidl.workflows._training.feature_files", lambda *_: 1 / 0)
+    rows = [row | {"site": row["label"], "patient_id": ""} for row in cohort.rows]
+    with pytest.raises(ZeroDivisionError):
+        train(tmp_path / "run", labels=write_table(tmp_path / "labels.csv", rows))
+    assert "The site alone predicts the label, with an AUC of 1.00" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("split_by", "folds", "count"),
+    [("site", 3, 3), ("site", 9, 7), ("site", 1, 1), ("leave-one-site-out", 5, 7)],
+)
+def test_folds_keep_each_site_whole(split_by, folds, count):
+    rows = cohort(lambda patient: patient % 7)
+    site = {row.slide_id: row.site for row in rows}
+    plan = make_folds(rows, folds, 0, Warnings(), split_by)
+    assert len(plan) == count
+    for fold in plan:
+        assert not {site[s] for s in fold.test} & {site[s] for s in fold.train + fold.val}
+    assert count == 1 or sorted(np.concatenate([fold.test for fold in plan])) == sorted(site)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"), [({"site": ""}, "has none for s0"), ({"site": "9"}, "two sites: p0")]
+)
+def test_folds_by_site_need_one_site_for_each_patient(change, message):
+    first, *rest = cohort(lambda patient: patient % 7)
+    with pytest.raises(PgcidlError, match=message):
+        make_folds([dataclasses.replace(first, **change), *rest], 3, 0, Warnings(), "site")
+
+
+def test_grades_follow_their_numbers_and_otherwise_come_with_a_warning():
+    warnings = Warnings()
+    assert in_order_of_grade(["G10", "G6", "g9"], warnings) == ["G6", "g9", "G10"]
+    assert not warnings
+    in_order_of_grade(["high", "low"], warnings)
+    assert "high < low" in warnings[0]
+    assert grade_values(["G6", "G9"]) == [6, 9]
+    assert grade_values(["normal", "G2"]) == grade_values(["2", "1"]) == [0, 1]

@@ -1,0 +1,96 @@
+from collections import Counter
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pgcidl import PgcidlError
+from pgcidl._console import Warnings
+from pgcidl.dataset.splits import make_folds
+from pgcidl.dataset.tables.rows import Row
+
+
+def table(count, **columns):
+    """Alternating labels; each further column is a function of the row's number."""
+    columns = {"label": lambda i: "ab"[i % 2]} | columns
+    return [Row(f"{i:03d}", **{name: f(i) for name, f in columns.items()}) for i in range(count)]
+
+
+def folds_of(rows, folds=5, seed=0):
+    return make_folds(rows, folds, seed, Warnings())
+
+
+@given(seed=st.integers(0, 10**6), patients=st.integers(12, 40), count=st.integers(2, 6))
+def test_each_slide_is_tested_once_and_no_patient_is_divided(seed, patients, count):
+    rng = np.random.default_rng(seed)
+    owners = [*range(patients), *rng.integers(patients, size=patients)]
+    rows = table(len(owners), patient_id=lambda i: f"p{owners[i]}")
+    folds, everyone = folds_of(rows, count, seed), [row.slide_id for row in rows]
+    assert sorted(slide for fold in folds for slide in fold.test) == everyone
+    for fold in folds:
+        assert sorted(fold.train + fold.val + fold.test) == everyone
+        sides = [{owners[int(s)] for s in side} for side in (fold.train, fold.val, fold.test)]
+        assert all(sides)
+        assert sum(map(len, sides)) == patients
+    assert folds_of(rows[::-1], count, seed) == folds
+
+
+def test_folds_and_validation_sets_are_stratified_and_follow_the_seed():
+    rows = table(125, label=lambda i: "rare" if i < 25 else "common")
+    for fold in folds_of(rows):
+        assert Counter(int(slide) < 25 for slide in fold.test) == {True: 5, False: 20}
+        assert Counter(int(slide) < 25 for slide in fold.val) == {True: 4, False: 16}
+    assert folds_of(rows, seed=1) != folds_of(rows)
+
+
+def test_one_fold_holds_out_a_fifth():
+    (fold,) = folds_of(table(50), 1)
+    assert (len(fold.train), len(fold.val), len(fold.test)) == (32, 8, 10)
+
+
+def test_the_tables_split_is_used_as_it_is():
+    (fold,) = folds_of(table(8, split=lambda i: ("train", "train", "val", "test")[i // 2]))
+    assert (fold.val, fold.test) == (["004", "005"], ["006", "007"])
+
+
+def test_a_fold_column_alone_gives_the_test_sets():
+    folds = folds_of(table(20, fold=lambda i: "10" if i < 10 else "2"))
+    assert [(fold.name, fold.test[0]) for fold in folds] == [("2", "010"), ("10", "000")]
+
+
+def test_beside_a_test_split_the_folds_are_the_validation_sets():
+    rows = table(6, split=lambda i: "test" * (i > 3) or "train", fold=lambda i: "01"[i // 2 % 2])
+    assert [(fold.train, fold.val, fold.test) for fold in folds_of(rows)] == [
+        (["002", "003"], ["000", "001"], ["004", "005"]),
+        (["000", "001"], ["002", "003"], ["004", "005"]),
+    ]
+
+
+def test_a_rare_class_and_a_missing_patient_column_are_told_up_front():
+    warnings = Warnings()
+    folds = make_folds(table(22, label=lambda i: "abc"[i // 10]), 5, 0, warnings)
+    assert "no patient_id" in warnings[0]
+    assert "c (2)" in warnings[1]
+    assert all({"020", "021"} & set(fold.train) for fold in folds)
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        (
+            table(
+                8, patient_id=lambda i: f"p{i // 3}", split=lambda i: "test" * (i > 3) or "train"
+            ),
+            r"p1 \(test and train\)",
+        ),
+        (table(8, patient_id=lambda i: "p", fold=lambda i: str(i % 2)), "fold 0 and fold 1"),
+        (table(8, split=lambda i: "train" * (i > 0)), "split column is empty for 000"),
+        (table(8, fold=lambda i: "1"), "only one value"),
+        (table(4), "4 patients cannot be divided into 5 folds"),
+        (table(8, split=lambda i: "test" * (i % 2) or "train"), "needs two classes"),
+    ],
+)
+def test_a_split_that_would_mislead_is_refused(rows, message):
+    with pytest.raises(PgcidlError, match=message):
+        folds_of(rows)
