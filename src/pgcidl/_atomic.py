@@ -1,4 +1,4 @@
-"""Write, then rename, so that a file is either whole or absent."""
+"""Atomic writes: write, then rename, so that a file is either whole or absent."""
 
 import os
 import uuid

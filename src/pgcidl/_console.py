@@ -21,13 +21,13 @@ _RATE_WINDOW_S = 3600  # one end-to-end step can take minutes
 
 
 def quietly(amount: float) -> None:
-    """An `Advance` for work that nobody watches."""
+    """A progress callback that shows nothing."""
 
 
 class Warnings(list[str]):
-    """Warnings shown as they arise, and kept for `run.json` and the report.
+    """A command's log of warnings, which are shown at once and kept for `run.json` and the report.
 
-    Faults will stop the command, but only once the other checks have had their turn.
+    It also collects faults: errors that are raised together once all inputs have been checked.
     """
 
     def __init__(self, earlier: Iterable[str] = (), *, shown: bool = True) -> None:
@@ -49,6 +49,11 @@ class Warnings(list[str]):
         if self.faults:
             raise PgcidlError(some_of(self.faults, _MAX_FAULTS, separator="\n"))
 
+    def about(self, names: Sequence[str], what: str, remedy: str = "") -> None:
+        """Add one warning that names the slides it applies to, if there are any."""
+        if names:
+            self.add(f"{what} ({len(names)}): {some_of(names)}. {remedy}".strip())
+
     def add(self, message: str) -> None:
         if message not in self:
             self.append(message)
@@ -58,7 +63,7 @@ class Warnings(list[str]):
 
 @contextmanager
 def saying_each_once() -> Iterator[None]:
-    """Many runs on the same slides would repeat the same messages."""
+    """Drop repeated log messages, which several runs on the same slides would give."""
     said: set[str] = set()
 
     def is_new(record: logging.LogRecord) -> bool:
@@ -74,7 +79,7 @@ def saying_each_once() -> Iterator[None]:
 
 
 def duration(seconds: float) -> str:
-    """To the precision that an estimate deserves."""
+    """An estimated time in words, rounded to one unit."""
     for unit, length in (("days", 86400), ("hours", 3600), ("minutes", 60)):
         if seconds >= 2 * length:
             return f"{seconds / length:.0f} {unit}"
@@ -82,7 +87,7 @@ def duration(seconds: float) -> str:
 
 
 def interval_text(ci: Sequence[float] | None) -> str:
-    """Resampling cases that are all alike gives a width of 0, which is no certainty."""
+    """A confidence interval in words. A width of 0 means identical cases, not certainty."""
     if not ci:
         return ""
     return "no interval: all cases alike" if ci[0] == ci[1] else f"{ci[0]:.3f} to {ci[1]:.3f}"
@@ -90,7 +95,7 @@ def interval_text(ci: Sequence[float] | None) -> str:
 
 @contextmanager
 def progress(description: str, total: int) -> Iterator[Advance]:
-    """A bar with the time remaining on a terminal; a line now and then in a log file."""
+    """Show progress: a bar on a terminal, and a line now and then in a log file."""
     console = Console(stderr=True)
     if not console.is_terminal or not total:
         yield _logged_progress(description, total)

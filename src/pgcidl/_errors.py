@@ -17,5 +17,5 @@ class SlideError(PgcidlError):
         return self.message
 
 
-class LeaderError(PgcidlError):
-    """Under torchrun: the first process failed, and reports it itself."""
+class FirstRankError(PgcidlError):
+    """Raised on the other ranks under torchrun when rank 0 has failed, and reports it itself."""

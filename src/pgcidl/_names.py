@@ -1,8 +1,10 @@
-"""How slide ids relate to file names, to each other, and to safe output names."""
+"""Names: which files are inputs, how ids relate to them, and safe names for outputs."""
 
+import os
 import re
 import unicodedata
 from collections.abc import Iterable
+from pathlib import Path
 from urllib.parse import unquote
 
 FEATURE_SUFFIX = ".h5"
@@ -19,15 +21,18 @@ READABLE_SUFFIXES = (
     *(".ndpi", ".mrxs", ".scn", ".bif", ".czi", ".svslide", ".avs", ".vms", ".vmu", DICOM_SUFFIX),
     *IMAGE_SUFFIXES,
 )
-# Slides that get a row which says so, where other files are passed over as clutter.
+# These are reported as slides that cannot be read. Files of any other kind are ignored.
 UNSUPPORTED_SUFFIXES = (".vsi", ".isyntax", ".i2syntax", ".kfb", ".sdpc", ".nd2", ".lif", ".jp2")
 SLIDE_SUFFIXES = READABLE_SUFFIXES + UNSUPPORTED_SUFFIXES
+
+CONTACT_SHEET_MARK = "pgcidl contact sheet"
+MISSING_MARKS = ("na", "n/a", "#n/a", "nan", "null", "?", "unknown")  # as people type "no value"
 
 _UNSAFE_IN_A_FILE_NAME = re.compile(r'[\x00-\x1f/\\:*?"<>|%]|^\.|[. ]$')
 
 
 def without_suffix(name: str) -> str:
-    """Drop a known extension only: ids such as TCGA's have dots of their own."""
+    """Remove a known file extension. Other dots stay, because ids such as TCGA's have them."""
     for suffix in (*SLIDE_SUFFIXES, *FEATURE_SUFFIXES):
         if name.lower().endswith(suffix) and len(name) > len(suffix):
             return name[: -len(suffix)]
@@ -36,6 +41,14 @@ def without_suffix(name: str) -> str:
 
 def is_feature_file(name: str) -> bool:
     return name.lower().endswith(FEATURE_SUFFIXES)
+
+
+def is_contact_sheet(path: Path) -> bool:
+    """Whether this is a picture from `inspect --preview`, which must not pass for a slide."""
+    if path.suffix.lower() != ".png" or not os.access(path, os.R_OK) or path.is_dir():
+        return False
+    with path.open("rb") as file:
+        return CONTACT_SHEET_MARK.encode() in file.read(128)
 
 
 def slide_id_of(file_name: str) -> str:
@@ -51,6 +64,11 @@ def safe_name(slide_id: str) -> str:
 def spelling_key(text: str) -> str:
     """Equal for texts that differ only in letter case, spacing or Unicode form."""
     return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+
+
+def patient_key(patient_id: str, slide_id: str) -> str:
+    """Identify a slide's patient. A slide without one counts as its own patient."""
+    return f"patient {patient_id}" if patient_id else f"slide {slide_id}"
 
 
 def some_of(names: Iterable[str], limit: int = 8, separator: str = ", ") -> str:

@@ -9,7 +9,7 @@ may enter a key only where its value differs from what older files meant.
 import functools
 import hashlib
 import json
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
@@ -21,6 +21,7 @@ from pgcidl._errors import PgcidlError
 
 T = TypeVar("T")
 Record = Mapping[str, Any]  # an object's values, under the names that are stored
+Rewrite = Callable[[dict[str, Any]], dict[str, Any]]
 _adapter: Any = functools.cache(TypeAdapter)  # building one takes longer than reading a file
 
 
@@ -29,9 +30,7 @@ class Format:
     """One kind of stored JSON. `migrations[n]` turns content of version n into version n + 1."""
 
     version: int
-    migrations: Mapping[int, Callable[[dict[str, Any]], dict[str, Any]]] = field(
-        default_factory=dict
-    )
+    migrations: Mapping[int, Rewrite] = field(default_factory=dict)
 
     def dumps(self, content: Record, **style: Any) -> str:
         return json.dumps({"format": self.version, **content}, **style)
@@ -39,17 +38,17 @@ class Format:
     def write(self, path: Path, content: Record) -> None:
         write_text(path, self.dumps(content, indent=2, allow_nan=False) + "\n")
 
-    def read(self, path: Path, kind: type[T]) -> T:
-        return self.parse(path.read_bytes(), kind, path)
+    def read(self, path: Path, kind: type[T], arrange: Rewrite = dict) -> T:
+        return self.parse(path.read_bytes(), kind, path, arrange)
 
-    def parse(self, text: str | bytes, kind: type[T], source: Path) -> T:
-        """Migrate JSON to today's version, and check it against the dataclass `kind`."""
+    def parse(self, text: str | bytes, kind: type[T], source: Path, arrange: Rewrite = dict) -> T:
+        """Migrate JSON to today's version, `arrange` it as the dataclass `kind`, and check it."""
         try:
             content = json.loads(text)
             self.refuse_newer(content["format"], source)
             for version in range(content["format"], self.version):
                 content = self.migrations[version](content) | {"format": version + 1}
-            return _adapter(kind).validate_python(content)
+            return as_record(arrange(content), kind)
         except (ValueError, KeyError, TypeError) as error:
             raise PgcidlError(
                 f"{source} is damaged or was not written by pgcidl. Restore it, or make it again."
@@ -95,6 +94,11 @@ _NESTED = {
 }
 
 
+def as_record(content: Record, kind: type[T]) -> T:
+    """Check stored values against the dataclass `kind`, and ignore those that it lacks."""
+    return _adapter(kind).validate_python(content)
+
+
 def digest(*parts: object) -> str:
     """SHA-256 of plain values: numbers, text, None, and lists, tuples or dicts of them."""
     return hashlib.sha256(_literal(parts).encode("ascii", "backslashreplace")).hexdigest()
@@ -138,6 +142,11 @@ def input_key(row: Record, content: str, tiles: str, header: Record | None) -> t
 def inputs_digest(weights: str | list[str], slides: Iterable[tuple[object, ...]]) -> str:
     """Identify all that a run reads: the weights' digests, and each slide's `input_key`."""
     return digest([weights, *slides])
+
+
+def comparison_digest(rows: Iterable[Record], columns: Collection[str]) -> str:
+    """Identify the runs behind a comparison, by the values that its rows take from them."""
+    return digest([[row.get(name) for name in sorted(columns)] for row in rows])
 
 
 def _values(record: Record, names: Iterable[str]) -> tuple[Any, ...]:

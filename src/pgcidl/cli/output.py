@@ -1,5 +1,6 @@
-"""Results on standard output; everything else on standard error."""
+"""Printing each command's outcome. Results go to standard output, all else to standard error."""
 
+import json
 import logging
 import sys
 from collections.abc import Iterable
@@ -10,20 +11,9 @@ from rich.filesize import decimal
 
 from pgcidl._console import duration, interval_text
 from pgcidl._names import some_of
-from pgcidl.workflows._result import Result
+from pgcidl.runs.result import Result
 
-_METRICS = {
-    "auc": "AUC",
-    "accuracy": "Accuracy",
-    "weighted_f1": "Weighted F1",
-    "balanced_accuracy": "Balanced accuracy",
-    "quadratic_kappa": "Quadratic kappa",
-    "mean_absolute_error": "Error in grades",
-    "dice": "Dice",
-    "dice_all_tissue": "Dice of all tissue",
-    "tile_auc": "Tile AUC",
-    "tumour_on_normal": "Tumour on normal",
-}
+SOME_FAILED, NOTHING_DONE = 1, 2
 _COLUMNS = ("slide_id", "status", "format", "mpp", "width", "height", "tiles", "label")
 
 
@@ -34,27 +24,47 @@ class StderrHandler(logging.Handler):
         print(prefix + record.getMessage(), file=sys.stderr)
 
 
-def print_result(result: Result) -> None:
+def show(command: str, outcome: Any, as_json: bool) -> int:
+    """Print what a command's workflow returned, and return the exit status."""
+    match command:
+        case "inspect":
+            return _print_inspection(outcome, as_json)
+        case "doctor":
+            return _print_findings(outcome)
+        case "cache":
+            print(f"{outcome.folder}: {outcome.files:,} feature files, {decimal(outcome.size)}")
+            if outcome.freed is not None:
+                print(f"Freed {decimal(outcome.freed)}.")
+        case "compare":
+            _print_comparison(outcome)
+        case _ if outcome:
+            (_print_plan if outcome.plan else _print_result)(outcome)
+    return SOME_FAILED if getattr(outcome, "failed", None) else 0
+
+
+def _print_result(result: Result) -> None:
     if result.metrics and result.metrics["n"]:
+        from pgcidl.evaluation.maps import TITLES
+        from pgcidl.runs.folder import Run
+
         print(f"{result.metrics['n']} {result.metrics['level']}s scored, with 95% intervals:")
-        for key, name in _METRICS.items():
-            if key not in result.metrics:
-                continue
-            value, ci = result.metrics[key]["value"], result.metrics[key]["ci"]
-            interval = f"  ({interval_text(ci)})" if ci else ""
-            print(f"  {name:<18} {'undefined' if value is None else f'{value:.3f}'}{interval}")
+        for key, name in (Run.read_finished(result.out).target.headlines | TITLES).items():
+            if estimate := result.metrics.get(key):
+                value, ci = estimate["value"], estimate["ci"]
+                interval = f"  ({interval_text(ci)})" if ci else ""
+                print(f"  {name:<18} {'undefined' if value is None else f'{value:.3f}'}{interval}")
     _print_path_and_failures(result, "Slides that failed")
 
 
-def print_comparison(result: Result) -> None:
-    from pgcidl.reporting.comparison.tables import readable_tables
+def _print_comparison(result: Result) -> None:
+    from pgcidl.comparison.tables import readable_tables
 
     scores = readable_tables((result.metrics or {})["models"])[0]
     _print_columns([[row[0], *row[3:]] for row in (scores.header, *scores.cells)])
     _print_path_and_failures(result, "Models and slides that failed")
 
 
-def print_plan(result: Result) -> None:
+def _print_plan(result: Result) -> None:
     plan, rows = result.plan or {}, [["fold", "part", "slides", "patients", "classes", "sites"]]
     for fold in plan["splits"]:
         for name, part in ((name, fold[name]) for name in ("train", "val", "test")):
@@ -68,15 +78,14 @@ def print_plan(result: Result) -> None:
     print(f"  Disk    {cache} more in the cache, and {run} in {result.out}")
 
 
-def print_findings(findings: Iterable[Any]) -> bool:
-    """As they come. Returns whether nothing is broken."""
+def _print_findings(findings: Iterable[Any]) -> int:
     marks = []
     for finding in findings:
         marks.append(finding.mark)
         print(f"{finding.mark:<7}{finding.topic:<11}{finding.text}", flush=True)
         if finding.remedy:
             print(f"{'':<18}{finding.remedy}")
-    return "BROKEN" not in marks
+    return SOME_FAILED if "BROKEN" in marks else 0
 
 
 def _print_path_and_failures(result: Result, heading: str) -> None:
@@ -93,14 +102,18 @@ def _print_columns(rows: list[list[str]]) -> None:
         print("  ".join(map(set_cell_size, row, widths)).rstrip())
 
 
-def print_inspection(inspection: dict[str, Any]) -> None:
+def _print_inspection(inspection: dict[str, Any], as_json: bool) -> int:
     slides = inspection["slides"]
-    _print_columns([list(_COLUMNS), *([_cell(slide[n]) for n in _COLUMNS] for slide in slides)])
     good = [slide for slide in slides if slide["status"] == "ok"]
-    tiles = sum(slide["tiles"] for slide in good)
-    print(f"\n{len(good)} of {len(slides)} slides can be used, with {tiles:,} tiles.")
-    for problem in inspection["problems"]:
-        print(f"- {problem}")
+    if as_json:
+        print(json.dumps(inspection, indent=2))
+    else:
+        _print_columns([list(_COLUMNS), *([_cell(s[name]) for name in _COLUMNS] for s in slides)])
+        tiles = sum(slide["tiles"] for slide in good)
+        print(f"\n{len(good)} of {len(slides)} slides can be used, with {tiles:,} tiles.")
+        for problem in inspection["problems"]:
+            print(f"- {problem}")
+    return NOTHING_DONE if not inspection["usable"] else SOME_FAILED * (good != slides)
 
 
 def _cell(value: object) -> str:

@@ -1,1 +1,1 @@
-"""Private. Input files, label tables and splits."""
+"""Private. From the paths and tables that a user gives to checked slides and their splits."""

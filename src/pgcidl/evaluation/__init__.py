@@ -1,1 +1,1 @@
-"""Private. Predictions, their metrics and intervals."""
+"""Private. Statistics: metrics, intervals, calibration and the scores of maps."""

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from scipy.special import softmax
@@ -18,16 +19,18 @@ _ROUNDING = 1e-9  # so that 10 × 0.1 counts as one whole slide
 
 @dataclass(frozen=True)
 class LabelledLogits:
+    """A bag's logits, and its label as the target has parsed it."""
+
     logits: list[float]
-    label: int
+    label: Any
 
 
 @dataclass(frozen=True)
 class Calibration:
-    """`positive` is the class for which `sensitivity` is wanted, if one is.
+    """Temperature scaling, conformal sets and a threshold for a classifier's logits.
 
-    A model that met all classes equally often comes with their true `frequencies`. Its logits must
-    then have `shift` added, before any method here is given them.
+    `positive` is the class that `sensitivity` refers to. A model that met all classes equally often
+    comes with their true `frequencies`. Add `shift` to its logits before passing them in.
     """
 
     slides: Sequence[LabelledLogits]
@@ -65,27 +68,29 @@ class Calibration:
         return softmax(logits / self.temperature)
 
     def class_set(self, logits: Values) -> list[int] | None:
-        """Split-conformal: the classes whose logit trails the top one by no more than the true
-        class's did on nearly all calibration slides. None if those are too few for the rate.
+        """The split-conformal set of classes, or None if the calibration slides are too few.
+
+        It has each class whose logit trails the top one by no more than the true class's did on
+        all but `error_rate` of the calibration slides.
         """
         if self._allowed_gap is None:
             return None
         return np.flatnonzero(logits.max() - logits <= self._allowed_gap).tolist()
 
     def is_positive(self, logits: Values) -> bool | None:
-        """By the threshold for the wanted sensitivity, or None if there is no such threshold."""
+        """The call at the threshold for the wanted sensitivity, or None without a threshold."""
         if self._allowed_deficit is None:
             return None
         return self._deficit(logits.tolist()) <= self._allowed_deficit
 
     @property
     def threshold(self) -> float | None:
-        """As a calibrated probability of the positive class."""
+        """The threshold, as a calibrated probability of the positive class."""
         deficit = self._allowed_deficit
         return None if deficit is None else float(self.probabilities(np.array([deficit, 0]))[1])
 
     def shortfalls(self) -> list[str]:
-        """What cannot be promised, and why."""
+        """Warnings about what the calibration slides are too few to give."""
         messages = []
         if not self.slides:
             messages.append("There are no validation slides, so probabilities are not calibrated.")
@@ -130,7 +135,7 @@ class Calibration:
 
 
 def _upper_bound(values: list[float], error_rate: float) -> float | None:
-    """What one more value of the same kind exceeds with a chance of at most `error_rate`."""
+    """The conformal quantile: a new value exceeds it with a chance of at most `error_rate`."""
     from_top = math.floor((len(values) + 1) * error_rate + _ROUNDING)
     return sorted(values)[-min(from_top, len(values))] if from_top and values else None
 

@@ -26,7 +26,7 @@ def method() -> str:
 
 
 def embedded(vectors: Values, dimensions: int) -> Values:
-    """(N, D) -> (N, dimensions), by `method()`. It sees no label."""
+    """Reduce (N, D) to (N, dimensions) by UMAP or PCA, without any label."""
     if not np.ptp(vectors, axis=0).any():
         return np.zeros((len(vectors), dimensions))
     if method() == "PCA":
@@ -41,7 +41,7 @@ def embedded(vectors: Values, dimensions: int) -> Values:
 
 
 def one_way_anova(values: Values, truth: Indices) -> Anova | None:
-    """η² is the share of the variance that lies between the classes. None where undefined."""
+    """One-way ANOVA, or None if undefined. η² is the share of variance between the classes."""
     groups = [values[truth == label] for label in np.unique(truth)]
     if len(groups) < 2 or not any(np.ptp(group) for group in groups):
         return None

@@ -20,7 +20,7 @@ class Estimate(TypedDict):
 def estimate(
     metrics: Mapping[str, Metric], truth: Indices, probabilities: Values, patients: Indices
 ) -> dict[str, Estimate]:
-    """`patients` numbers each slide's patient from 0. Resamples with no value are left out."""
+    """Each metric's value and 95% interval. `patients` numbers each slide's patient from 0."""
     if not len(truth):
         return {name: Estimate(value=None, ci=None) for name in metrics}
     total = int(patients.max()) + 1
@@ -50,8 +50,9 @@ def estimate(
 
 
 def _interval(value: float, draws: Values, left_out: Values, patients: int) -> list[float]:
-    """Bias-corrected and accelerated (Efron 1987), and widened like a t interval (Hesterberg 2015).
+    """The BCa bootstrap interval (Efron 1987), widened like a t interval (Hesterberg 2015).
 
+    Resamples in which the metric is undefined are left out.
     Plain percentiles cover an AUC of 0.9 in only 90% of studies of 40 patients.
     """
     draws, left_out = draws[~np.isnan(draws)], left_out[~np.isnan(left_out)]

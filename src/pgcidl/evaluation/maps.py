@@ -1,4 +1,4 @@
-"""Maps against outlines."""
+"""Scoring maps against outlines: Dice, tile AUC and the share of lesions found."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,6 +13,12 @@ from pgcidl._units import Geometry
 from pgcidl.evaluation.intervals import estimate_ratio
 from pgcidl.evaluation.metrics import Indices, Values, binary_auc
 
+TITLES = {
+    "dice": "Dice",
+    "dice_all_tissue": "Dice of all tissue",
+    "tile_auc": "Tile AUC",
+    "tumour_on_normal": "Tumour on normal",
+}
 # The size classes of lymph-node metastases, by greatest extent in mm.
 _SIZES = {"up to 0.2 mm": (0, 0.2), "0.2 to 2 mm": (0.2, 2), "over 2 mm": (2, np.inf)}
 _FOUND = 0.25  # the share of a lesion that tumour tiles must cover
@@ -69,7 +75,7 @@ def measure_overlap(
 
 
 def summarise_maps(overlaps: Sequence[Overlap]) -> dict[str, Any]:
-    """A slide without a lesion counts as normal. The tumour scores are None without a map."""
+    """The map scores of a cohort. A slide without a lesion counts as normal."""
     with_lesion = [slide for slide in overlaps if slide.lesion_area]
     normal = [slide for slide in overlaps if not slide.lesion_area]
     mapped = [(slide, slide.tumour) for slide in overlaps if slide.tumour is not None]

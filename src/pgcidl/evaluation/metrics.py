@@ -33,7 +33,7 @@ def _by_score(counts: Values, positive: NDArray[np.bool_], scores: Values) -> li
 
 
 def class_auc(index: int) -> Metric:
-    """One class against the rest."""
+    """The AUC of one class against the rest."""
     return lambda counts, truth, scores: binary_auc(counts, truth == index, scores[:, index])
 
 
@@ -43,7 +43,7 @@ def macro_auc(counts: Values, truth: Indices, probabilities: Values) -> Values:
 
 
 def micro_auc(counts: Values, truth: Indices, probabilities: Values) -> Values:
-    """Over all pairs of a slide and a class. Undefined for one class: it would rank nothing."""
+    """The AUC over all pairs of a slide and a class. It is undefined if only one class occurs."""
     classes = probabilities.shape[1]
     is_class = truth[:, None] == np.arange(classes)
     auc = binary_auc(counts.repeat(classes, axis=1), is_class.ravel(), probabilities.ravel())
@@ -93,7 +93,7 @@ def balanced_accuracy(counts: Values, truth: Indices, probabilities: Values) -> 
 
 
 def quadratic_kappa(counts: Values, truth: Indices, probabilities: Values) -> Values:
-    """1 less the squared error in grades, as a share of that between unrelated answers."""
+    """Cohen's kappa with quadratic weights: 1 − squared error in grades / that by chance."""
     grades, predicted = np.arange(probabilities.shape[1]), probabilities.argmax(1)
     actual, given = (counts @ (side[:, None] == grades) for side in (truth, predicted))
     by_chance = (actual @ np.square(grades[:, None] - grades) * given).sum(1) / counts.sum(1)
@@ -101,7 +101,7 @@ def quadratic_kappa(counts: Values, truth: Indices, probabilities: Values) -> Va
 
 
 def mean_absolute_error(counts: Values, truth: Indices, probabilities: Values) -> Values:
-    """In steps between neighbouring grades."""
+    """The mean distance between the predicted and the true grade, in steps."""
     return counts @ np.abs(truth - probabilities.argmax(1)) / counts.sum(1)
 
 

@@ -26,7 +26,7 @@ class Difference:
 def paired_difference(
     metric: Metric, truth: Indices, first: Values, second: Values, patients: Indices
 ) -> Difference | None:
-    """None where the metric is undefined. `patients` numbers each slide's patient from 0."""
+    """Compare two models by one metric, or return None where it is undefined."""
 
     def gap(counts: Values, truth: Indices, _: Values) -> Values:
         return metric(counts, truth, second) - metric(counts, truth, first)
@@ -42,7 +42,7 @@ def paired_difference(
 def _p_value(
     metric: Metric, truth: Indices, first: Values, second: Values, patients: Indices, seen: float
 ) -> float:
-    """How often the gap is as large if each patient's two answers are swapped at random.
+    """A paired permutation test, which swaps each patient's two answers at random.
 
     Unlike the bootstrap, this stays honest with very few patients.
     """
@@ -57,7 +57,7 @@ def _p_value(
 
 
 def holm(p_values: Sequence[float]) -> list[float]:
-    """Corrected for their number, whatever their dependence (Holm 1979)."""
+    """Correct p-values for multiple comparisons, whatever their dependence (Holm 1979)."""
     order = np.argsort(p_values)
     rising = np.maximum.accumulate(np.take(p_values, order) * np.arange(len(order), 0, -1))
     return np.minimum(1, rising[np.argsort(order)]).tolist()

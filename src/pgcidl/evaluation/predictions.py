@@ -1,21 +1,53 @@
-"""One slide's answer, with what the table says of the slide."""
+"""A model's calibrated answer, and the row that joins it to what the table says of the slide."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from pgcidl.dataset.tables.rows import patient_key
+from pgcidl._names import patient_key
+from pgcidl.evaluation.metrics import Indices
 
 OK = "ok"
+SEEN_SLIDE, SEEN_PATIENT = "slide", "patient"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Answer(ABC):
+    """What a model says of one bag. Each kind of target has a subclass.
+
+    The fields are stored in `slide.json` under their own names. `logits` are by output, before
+    calibration; an answer that is read from a table has none.
+    """
+
+    prediction: str | float
+    logits: dict[str, float] = field(default_factory=dict)
+
+    @property
+    @abstractmethod
+    def values(self) -> tuple[float, ...]:
+        """The calibrated value of each output, which the metrics score."""
+
+    @property
+    def could_be(self) -> tuple[str, ...]:
+        """The labels that cannot be ruled out, where the target can say."""
+        return ()
+
+    def is_wrong(self, label: str) -> bool:
+        return False
+
+    def describe(self, note: str = "") -> str:
+        """The answer in a few words, for a title."""
+        return f"{self.prediction:.3g}{note}"
 
 
 @dataclass(frozen=True)
 class Prediction:
-    """One slide's row. A failed slide has a status other than `OK`, and no probabilities.
+    """One row of `predictions.csv`. A failed slide has a status other than `OK`, and no answer.
 
-    `class_set` is empty where none can be promised, and `threshold_call` without a threshold.
-    `seen` says whether the model learnt from this "slide" or "patient".
+    `seen` says whether the model learnt from this slide or its patient. `unlike` says whether the
+    slide is out of distribution, where that is known.
     """
 
     slide_id: str
@@ -25,23 +57,35 @@ class Prediction:
     label: str = ""
     status: str = OK
     message: str = ""
-    probabilities: tuple[float, ...] = ()
-    class_set: tuple[str, ...] = ()
-    threshold_call: str = ""
+    answer: Answer | None = None
     seen: str = ""
     unlike: bool | None = None
 
     @property
     def patient(self) -> str:
-        """What the intervals resample."""
         return patient_key(self.patient_id, self.slide_id)
 
     @property
+    def prediction(self) -> str | float:
+        return self.answer.prediction if self.answer else ""
+
+    @property
+    def values(self) -> tuple[float, ...]:
+        return self.answer.values if self.answer else ()
+
+    @property
+    def could_be(self) -> tuple[str, ...]:
+        return self.answer.could_be if self.answer else ()
+
+    @property
     def is_uncertain(self) -> bool:
-        return len(self.class_set) > 1
+        return len(self.could_be) > 1
 
-    def predicted(self, classes: Sequence[str]) -> str:
-        return classes[int(np.argmax(self.probabilities))] if self.probabilities else ""
+    @property
+    def is_wrong(self) -> bool:
+        return bool(self.label and self.answer and self.answer.is_wrong(self.label))
 
-    def is_wrong(self, classes: Sequence[str]) -> bool:
-        return bool(self.label and self.probabilities) and self.predicted(classes) != self.label
+
+def patient_numbers(rows: Sequence[Prediction]) -> Indices:
+    """Number each row's patient from 0, for the bootstrap."""
+    return np.unique([row.patient for row in rows], return_inverse=True)[1].astype(np.int64)

@@ -1,4 +1,4 @@
-"""What the training slides look like to the encoder, and how unlike them another slide is."""
+"""Out-of-distribution detection: how unlike the training slides' features a slide's are."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -35,13 +35,13 @@ class Profile:
     axes: Values
 
     def unlikeness(self, slide: Values) -> float:
-        """From a slide's `moments`: its Mahalanobis distance, scaled so that 1 is the threshold."""
+        """The Mahalanobis distance of a slide's `moments`, scaled so that 1 is the threshold."""
         offset = (slide[0] - self.centre) / self.spread
         return float(np.sqrt(max(0, offset @ offset - np.square(self.axes @ offset).sum())))
 
 
 def fit_profile(training: Sequence[Values], validation: Sequence[Values]) -> Profile | None:
-    """From each slide's `moments`. None if they are too few or too alike to set a threshold."""
+    """Fit to each slide's `moments`. None if they are too few or too alike for a threshold."""
     if min(len(training), len(validation)) < 2:
         return None
     centre, squares = np.mean(training, axis=0)

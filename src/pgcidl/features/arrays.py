@@ -40,7 +40,7 @@ def opened(path: Path) -> Iterator[h5py.File]:
 
 
 def dataset(file: h5py.File, name: str) -> h5py.Dataset:
-    """One whose values are in the file itself: HDF5 can also point into any other file."""
+    """Open a dataset, and refuse one that links to another file, as HDF5 allows."""
     is_own = isinstance(file.get(name, getlink=True), h5py.HardLink)
     if not is_own or file[name].external or file[name].is_virtual:
         raise KeyError(name)
@@ -61,7 +61,7 @@ def check_shape(path: Path, shape: tuple[int, ...]) -> None:
 
 
 def features_in(path: Path, stored: Any) -> NDArray[np.float32]:
-    """(N, D), finite, with N ≥ 1."""
+    """Read stored features as a finite (N, D) array with N ≥ 1."""
     shape = stored.shape[1:] if stored.shape[:1] == (1,) and stored.ndim == 3 else stored.shape
     if not math.prod(shape):
         raise _unfit(path, "is an empty bag")
@@ -78,7 +78,7 @@ def features_in(path: Path, stored: Any) -> NDArray[np.float32]:
 
 
 def points_in(path: Path, stored: Any, tiles: int) -> NDArray[np.float64]:
-    """(N, 2)."""
+    """Read stored tile positions as an (N, 2) array."""
     if stored.shape not in ((tiles, 2), (1, tiles, 2)) or stored.dtype.kind not in "fiu":
         raise _unfit(path, f"has features of {tiles} tiles, but coords of shape {stored.shape}")
     points = np.array(stored[()], np.float64).reshape(tiles, 2)

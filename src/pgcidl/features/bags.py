@@ -28,9 +28,10 @@ class BagArrays:
 
 @dataclass(frozen=True)
 class BagFile:
-    """`mpp` is the scale that another tool's positions are converted by.
+    """A checked feature file, ours or another tool's.
 
-    `fingerprint` is its slide's hash, or where that is unknown a hash of its features.
+    `fingerprint` is its slide's hash, or where that is unknown a hash of its features. `mpp` is
+    the scale that another tool's positions are converted by.
     """
 
     path: Path
@@ -46,7 +47,7 @@ class BagFile:
 
     @classmethod
     def checked(cls, path: Path, mpp: float | None) -> "BagFile":
-        """Reads all of it, so that a bad value is found before training."""
+        """Open any feature file and read all of it, so that a bad value is found early."""
         if is_own(path):
             (found := cls.own(path)).read()
             return found
@@ -79,5 +80,5 @@ class BagFile:
 
 
 def precision_of(files: Iterable[BagFile]) -> str:
-    """Empty for another tool's."""
+    """The precisions that these files were made in. Another tool's files state none."""
     return " and ".join(sorted({file.header.precision for file in files}))

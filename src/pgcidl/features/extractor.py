@@ -1,7 +1,8 @@
-"""Slides to feature files, through the cache."""
+"""Encoding slides into feature files, through the cache."""
 
 from collections.abc import Generator, Iterable, Sequence
 from contextlib import closing
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -9,32 +10,36 @@ import numpy as np
 import torch
 from PIL import Image
 
-from pgcidl._console import Advance, quietly
+from pgcidl import formats
+from pgcidl._console import Advance, log, progress, quietly
 from pgcidl._errors import SlideError
 from pgcidl.compute.pipeline import Features, Pipeline
+from pgcidl.compute.precision import FULL, MIN_COSINE, fidelity
+from pgcidl.compute.runtime import Runtime, succeeded
 from pgcidl.compute.two_pass import View
-from pgcidl.compute.worker import Worker
 from pgcidl.encoders.encoder import Encoder
-from pgcidl.features.cache import Cache
+from pgcidl.encoders.spec import MODULE, TUNED
 from pgcidl.features.file import FeatureHeader, read_header, write_feature_file
-from pgcidl.slides.grid import TiledSlide
 from pgcidl.slides.reader import THUMBNAIL_PX, SlideReader
 from pgcidl.slides.stream import Tiles, undamaged
+from pgcidl.slides.tileset import TileSet
 
 
 class Extractor:
-    """Encodes with weights that must not change while it is in use."""
+    """An encoder that fills the cache. Its weights must not change while it is in use."""
 
-    def __init__(self, encoder: Encoder, cache: Cache, precision: str) -> None:
-        self._encoder, self._cache, self.precision = encoder, cache, precision
+    def __init__(self, encoder: Encoder, runtime: Runtime) -> None:
+        self.encoder, self._cache = encoder.to(runtime.device), runtime.cache
         self.identity, self._stamp = encoder.identity(), encoder.code_stamp()
+        is_open = runtime.precision == "auto"
+        self.precision = self._choose_precision(runtime) if is_open else runtime.precision
         self._pipeline: Pipeline | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        """Another machine has other devices."""
+        """Pickle without the pipeline, because another machine has other devices."""
         return self.__dict__ | {"_pipeline": None}
 
-    def cached(self, slide: TiledSlide) -> Path | None:
+    def cached(self, slide: TileSet) -> Path | None:
         try:
             read_header(path := self._path(slide))
         except SlideError:  # absent or damaged: either way it is made again
@@ -42,22 +47,45 @@ class Extractor:
         self._cache.note_use(path)
         return path
 
-    def extract(
-        self,
-        slides: Sequence[TiledSlide],
-        worker: Worker,
-        devices: Sequence[torch.device],
-        advance: Advance = quietly,
+    def files(
+        self, slides: Sequence[TileSet], runtime: Runtime
     ) -> Generator[Path | SlideError, None, None]:
-        """Each slide's new file in the cache, in turn. `advance` hears of the tiles."""
-        with closing(self.encode((s.tiles for s in slides), worker, devices, advance)) as encoded:
+        """Yield each slide's feature file in the cache, encoding those that are not there yet."""
+        cached = []
+        with progress("Searching the cache", len(slides)) as advance:
+            for slide in slides:
+                cached.append(self.cached(slide))
+                advance(1)
+        pending = [slide for slide, path in zip(slides, cached, strict=True) if not path]
+        tiles = sum(map(len, pending))
+        log.info(
+            f"Features in {self.precision}: {len(slides) - len(pending)} slides cached, "
+            f"{len(pending)} to encode ({tiles:,} tiles)."
+        )
+        with progress("Encoding", tiles) as advance:
+            if runtime.cluster:
+                made = runtime.each(self._extract_one, pending, advance, len)
+            else:
+                made = self.extract(pending, runtime, advance)
+            with closing(made):
+                yield from (path or next(made) for path in cached)
+
+    def _extract_one(self, runtime: Runtime, slide: TileSet, advance: Advance) -> Path:
+        (outcome,) = self.extract([slide], runtime, advance)
+        return succeeded(outcome)
+
+    def extract(
+        self, slides: Sequence[TileSet], runtime: Runtime, advance: Advance = quietly
+    ) -> Generator[Path | SlideError, None, None]:
+        """Encode each slide in this process, and yield its new file. `advance` counts tiles."""
+        with closing(self.encode((s.tiles for s in slides), runtime, advance)) as encoded:
             for slide in slides:
                 tiles, features = slide.tiles, next(encoded)
                 try:
                     # Damage is rare, so starting again is cheaper than checking every slide first.
                     if isinstance(features, SlideError):
                         tiles = undamaged(tiles, slide.damaged)
-                        (features,) = self.encode([tiles], worker, devices)
+                        (features,) = self.encode([tiles], runtime)
                     if isinstance(features, SlideError):
                         raise features
                     outcome: Path | SlideError = self._store(slide, tiles, features)
@@ -67,28 +95,50 @@ class Extractor:
                 yield outcome
 
     def encode(
-        self,
-        slides: Iterable[Tiles],
-        worker: Worker,
-        devices: Sequence[torch.device],
-        advance: Advance = quietly,
+        self, slides: Iterable[Tiles], runtime: Runtime, advance: Advance = quietly
     ) -> Generator[Features | SlideError, None, None]:
+        """Yield each slide's features (N, D), without storing them."""
+        worker, devices = runtime.worker, runtime.devices
         if worker.processes == 1:
             if not self._pipeline:
-                self._pipeline = Pipeline(self._encoder, devices, self.precision, worker.threads)
+                self._pipeline = Pipeline(self.encoder, devices, self.precision, worker.threads)
             yield from self._pipeline.encode(slides, advance)
             return
         view = View(bfloat16=self.precision == "bfloat16")
         for tiles in slides:
             try:
-                yield worker.encode(self._encoder, tiles, view, advance).cpu().numpy()
+                yield worker.encode(self.encoder, tiles, view, advance).cpu().numpy()
             except SlideError as error:
                 yield error
 
-    def _path(self, slide: TiledSlide) -> Path:
-        return self._cache.feature_path(slide, self.identity, self.precision + self._stamp)
+    def _choose_precision(self, runtime: Runtime) -> str:
+        """The fastest precision whose features stay close to those of float32.
 
-    def _store(self, slide: TiledSlide, tiles: Tiles, features: Features) -> Path:
+        A trained encoder or a user's module may rest on small differences, so it keeps float32.
+        """
+        encoder, name, lower = self.encoder, self.identity.name, runtime.fastest
+        if lower == FULL or name.endswith(TUNED) or name.startswith(MODULE):
+            return FULL
+
+        def measure() -> str:
+            (cosine,) = runtime.each(lambda on, *_: fidelity(encoder, on.devices[0], lower), [name])
+            return str(succeeded(cosine))
+
+        device = runtime.cluster.device if runtime.cluster else runtime.devices[0].type
+        identity, version = asdict(self.identity), str(torch.__version__)
+        key = formats.fidelity_key(identity, encoder.tile_px, lower, device, version)
+        if (cosine := float(self._cache.remembered(key, measure))) >= MIN_COSINE:
+            return lower
+        log.info(f"In {lower}, {name} has a cosine of {cosine:.3f} with {FULL}, so that is used.")
+        return FULL
+
+    def _path(self, slide: TileSet) -> Path:
+        content, variant = self._cache.content_hash(slide.path), self.precision + self._stamp
+        tiling, encoder = asdict(slide.tiling), asdict(self.identity)
+        key = formats.features_key(content, tiling, slide.sha256, encoder, variant)
+        return self._cache.feature_path(key)
+
+    def _store(self, slide: TileSet, tiles: Tiles, features: Features) -> Path:
         if not np.isfinite([features.min(), features.max()]).all():
             raise SlideError(
                 "bad_features",
@@ -110,7 +160,7 @@ class Extractor:
             slide_sha256=content,
             source=str(slide.path.absolute()),
             bounds_origin=bounds_origin,
-            encoder_saw_slide=content in self._encoder.spec.trained_on,
+            encoder_saw_slide=content in self.encoder.spec.trained_on,
             tiles_sha256=slide.sha256,
             damaged_tiles=slide.damaged + len(slide) - len(tiles),
             stain=slide.stain,

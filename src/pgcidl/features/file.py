@@ -2,7 +2,6 @@
 
 import dataclasses
 import io
-import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,13 +13,12 @@ from PIL import Image
 
 from pgcidl._atomic import write_bytes
 from pgcidl._errors import PgcidlError, SlideError
-from pgcidl._records import parse_record
 from pgcidl._units import Geometry, Tiling
 from pgcidl.encoders.spec import EncoderIdentity
 from pgcidl.features import arrays
+from pgcidl.formats import FEATURES
 from pgcidl.slides.stain import StainMap
 
-FORMAT = 1
 _HEADER = "pgcidl"
 
 
@@ -76,10 +74,10 @@ def is_own(path: Path) -> bool:
 
 
 def read_header(path: Path) -> FeatureHeader:
-    """The header, once the arrays are seen to have the shapes that it states."""
+    """Read the header, and check that the arrays have the shapes that it states."""
     with arrays.opened(path) as file:
         try:
-            header = parse_record(file.attrs[_HEADER], FeatureHeader, FORMAT, path)
+            header = FEATURES.parse(file.attrs[_HEADER], FeatureHeader, path)
         except PgcidlError as error:
             raise SlideError("unreadable", str(error)) from error
         shapes = arrays.dataset(file, "features").shape, _positions(file).shape
@@ -118,8 +116,8 @@ def _positions(file: h5py.File) -> h5py.Dataset:
 
 
 def _write(path: Path, header: FeatureHeader, datasets: dict[str, Any]) -> None:
-    """Through memory, because HDF5 does not recover from a full disk."""
+    """Build the file in memory and then write it, as HDF5 does not recover from a full disk."""
     with h5py.File(content := io.BytesIO(), "w") as file:
         file.update(datasets)
-        file.attrs[_HEADER] = json.dumps({"format": FORMAT, **dataclasses.asdict(header)})
+        file.attrs[_HEADER] = FEATURES.dumps(dataclasses.asdict(header))
     write_bytes(path, content.getbuffer())

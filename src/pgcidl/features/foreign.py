@@ -21,8 +21,9 @@ _OLD_STAMP_PX, _OLD_STAMP_UM = 224, 256
 
 @dataclass(frozen=True)
 class Foreign:
-    """`points` (N, 2) are top-left corners in level-0 pixels, unless a flag says otherwise.
+    """The content of another tool's feature file.
 
+    `points` (N, 2) are top-left corners in level-0 pixels, unless a flag says otherwise.
     `side` is a tile's in the same unit. `made_with` has all that the file says of its encoder
     and tiles, so two files that differ in it do not belong together.
     """
@@ -62,7 +63,7 @@ def read_foreign(path: Path) -> Foreign:
 
 
 def _clam_side(path: Path, attributes: Any) -> float | None:
-    """CLAM keeps it in a file of its own, which is looked for in the usual places."""
+    """A tile's side in level-0 pixels. CLAM may keep it in the `patches` folder nearby."""
     if "patch_size" in attributes and "downsample" in attributes:
         return float(attributes["patch_size"] * int(np.ravel(attributes["downsample"])[0]))
     for folder in path.absolute().parents[1:3] if path.parent.name != "patches" else ():

@@ -20,7 +20,7 @@ class Placed:
 
 
 def place_tiles(bag: Foreign, mpp: float | None) -> Placed | None:
-    """None without positions. A size that nothing states is the step between neighbours."""
+    """Position the tiles, if possible. An unstated tile size is the step between neighbours."""
     if bag.points is None:
         return None
     step = spacing(bag.points)

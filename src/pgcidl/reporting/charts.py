@@ -1,4 +1,4 @@
-"""The report's charts, as SVG."""
+"""The report's charts, as SVG in data URLs. The templates call them."""
 
 import io
 from collections.abc import Mapping, Sequence
@@ -10,13 +10,14 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 from sklearn.metrics import roc_curve
 
+from pgcidl.evaluation.intervals import Estimate
 from pgcidl.evaluation.metrics import Indices, Values, confidence_bins
+from pgcidl.reporting.page import data_url
 from pgcidl.reporting.style import figure_style
+from pgcidl.runs.history import Epoch
 
-History = Mapping[str, Sequence[Mapping[str, Any]]]  # each fold's epochs, as in run.json
 
-
-def roc_chart(truth: Indices, probabilities: Values, aucs: Mapping[str, float | None]) -> bytes:
+def roc_chart(truth: Indices, probabilities: Values, aucs: Mapping[str, Estimate]) -> str:
     """A curve for each class against the rest. `aucs` is in the order of the classes."""
     with figure_style():
         figure = Figure(figsize=(4.6, 4.4), layout="constrained")
@@ -24,15 +25,15 @@ def roc_chart(truth: Indices, probabilities: Values, aucs: Mapping[str, float | 
         axes.plot([0, 1], [0, 1], color="0.7", linestyle=":")
         lines, labels = [], []
         for index, (name, auc) in enumerate(aucs.items()):
-            if auc is not None:
+            if auc["value"] is not None:
                 false, true, _ = roc_curve(truth == index, probabilities[:, index])
                 lines += axes.plot(false, true, linewidth=2, alpha=0.85)
-                labels.append(f"{name} (AUC {auc:.3f})")
+                labels.append(f"{name} (AUC {auc['value']:.3f})")
         axes.legend(lines, labels, loc="lower right")
         return _svg(figure)
 
 
-def reliability_chart(truth: Indices, probabilities: Values) -> bytes:
+def reliability_chart(truth: Indices, probabilities: Values) -> str:
     confidence, right = probabilities.max(1), probabilities.argmax(1) == truth
     bins = confidence_bins(confidence)
     with figure_style():
@@ -50,7 +51,7 @@ def reliability_chart(truth: Indices, probabilities: Values) -> bytes:
         return _svg(figure)
 
 
-def removal_chart(faithfulness: Mapping[str, Any]) -> bytes:
+def removal_chart(faithfulness: Mapping[str, Any]) -> str:
     orders = {
         "least_first": "Least relevant first",
         "random": "At random",
@@ -69,7 +70,7 @@ def removal_chart(faithfulness: Mapping[str, Any]) -> bytes:
         return _svg(figure)
 
 
-def learning_chart(history: History) -> bytes:
+def learning_chart(history: Mapping[str, Sequence[Epoch]]) -> str:
     titles = {
         "train_loss": "Training loss",
         "val_loss": "Validation cross-entropy",
@@ -81,11 +82,11 @@ def learning_chart(history: History) -> bytes:
             axes = figure.add_subplot(1, len(titles), position, title=title, xlabel="Epoch")
             axes.xaxis.set_major_locator(MaxNLocator(integer=True))
             for colour, epochs in enumerate(history.values()):
-                points = [(n, epoch) for n, epoch in enumerate(epochs, 1) if epoch[key] is not None]
-                numbers, values = [n for n, _ in points], [epoch[key] for _, epoch in points]
-                kept = [at for at, (_, epoch) in enumerate(points) if epoch["kept"]]
+                points = [(n, e) for n, e in enumerate(epochs, 1) if getattr(e, key) is not None]
+                numbers, values = [n for n, _ in points], [getattr(e, key) for _, e in points]
+                kept = [at for at, (_, epoch) in enumerate(points) if epoch.kept]
                 axes.plot(numbers, values, color=f"C{colour}", marker="o", markevery=kept)
-                if tuned := [n for n, epoch in enumerate(epochs, 1) if epoch["end_to_end"]]:
+                if tuned := [n for n, epoch in enumerate(epochs, 1) if epoch.end_to_end]:
                     axes.axvspan(tuned[0] - 0.5, tuned[-1] + 0.5, color="0.92", zorder=0)
         if len(history) > 1:
             entries = [
@@ -96,7 +97,7 @@ def learning_chart(history: History) -> bytes:
         return _svg(figure)
 
 
-def _svg(figure: Figure) -> bytes:
+def _svg(figure: Figure) -> str:
     svg = io.BytesIO()
     figure.savefig(svg, format="svg", metadata={"Date": None})
-    return svg.getvalue()
+    return data_url("svg+xml", svg.getvalue())

@@ -1,13 +1,11 @@
 """A paragraph for a paper's methods, and the count of slides, from what a run recorded."""
 
-from collections.abc import Iterator, Mapping
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterator
 
 from pgcidl._atomic import write_text
 from pgcidl.evaluation.intervals import RESAMPLES
-
-Record = Mapping[str, Any]
+from pgcidl.formats import Record
+from pgcidl.runs.folder import Run
 
 _REASONS = {
     "no_label": "no label",
@@ -27,10 +25,12 @@ _GROUPS = {
 }
 
 
-def write_methods(out: Path, run: Record, metrics: Record) -> None:
-    """`run` and `metrics` are the contents of `run.json` and `metrics.json`."""
+def write_methods(run: Run, metrics: Record) -> None:
+    """Write `methods.txt`. `metrics` is the content of `metrics.json`."""
     lines = (f"{count:>6}  {what}" for what, count in flow_lines(metrics["flow"]))
-    write_text(out / "methods.txt", "\n".join([methods_paragraph(run, metrics), "", *lines, ""]))
+    write_text(
+        run.folder / "methods.txt", "\n".join([methods_paragraph(run, metrics), "", *lines, ""])
+    )
 
 
 def flow_lines(flow: Record) -> list[tuple[str, int]]:
@@ -46,10 +46,10 @@ def flow_lines(flow: Record) -> list[tuple[str, int]]:
     ]
 
 
-def methods_paragraph(run: Record, metrics: Record) -> str:
-    training = _training(run, metrics) if run["command"] == "train" else _applying(run)
+def methods_paragraph(run: Run, metrics: Record) -> str:
+    training = _training(run, metrics) if run.command == "train" else _applying(run)
     parts = _slides(metrics["flow"]), _tiles(run, metrics), training, _scoring(run, metrics)
-    return " ".join(filter(None, [run["note"], *(sentence for part in parts for sentence in part)]))
+    return " ".join(filter(None, [run.note, *(sentence for part in parts for sentence in part)]))
 
 
 def _reason(status: str) -> str:
@@ -66,8 +66,8 @@ def _slides(flow: Record) -> Iterator[str]:
     )
 
 
-def _tiles(run: Record, metrics: Record) -> Iterator[str]:
-    settings, count = run["settings"], f"{metrics['flow']['tiles']:,}"
+def _tiles(run: Run, metrics: Record) -> Iterator[str]:
+    settings, count = run.settings, f"{metrics['flow']['tiles']:,}"
     if not settings["tile_px"]:
         yield f"The features of {count} tiles came from another tool ({settings['encoder']})."
         return
@@ -77,58 +77,58 @@ def _tiles(run: Record, metrics: Record) -> Iterator[str]:
         yield f"Colours were normalised by {stain.title()}'s method, fitted once to each slide."
     state = "trained end to end" if settings["end_to_end"] else "kept frozen"
     yield f"The tile encoder was {settings['encoder']}, {state}."
-    if precision := run["feature_precision"]:
+    if precision := run.feature_precision:
         yield f"Features were computed in {precision}."
 
 
-def _training(run: Record, metrics: Record) -> Iterator[str]:
-    settings, folds = run["settings"], run["splits"]
-    level, order = settings.get("level", "slide"), " < " if settings.get("ordinal") else ", "
+def _training(run: Run, metrics: Record) -> Iterator[str]:
+    settings, folds = run.settings, run.splits
+    level = settings["level"]
     yield (
         f"The multiple-instance model {settings['model']} learnt one label a {level} "
-        f"({order.join(run['classes'])}), with seed {settings['seed']}."
+        f"({run.target}), with seed {settings['seed']}."
     )
     if level == "patient":
         yield "A patient's slides formed one bag."
     if settings.get("class_weighting"):
         yield "Classes were drawn equally often; calibration restored their true frequencies."
     if metrics["folds"]:
-        kind = _GROUPS.get(settings.get("split_by"), "folds")
+        kind = _GROUPS.get(settings["split_by"], "folds")
         yield f"It was cross-validated in {len(folds)} {kind}, and the predictions were pooled."
     elif len(folds) > 1:
-        yield f"{len(folds)} folds' models together predicted {len(folds[0]['test'])} test slides."
+        yield f"{len(folds)} folds' models together predicted {len(folds[0].test)} test slides."
     else:
-        train, val, test = (len(folds[0][side]) for side in ("train", "val", "test"))
+        train, val, test = (len(getattr(folds[0], side)) for side in ("train", "val", "test"))
         yield f"{train} slides served for training, {val} for validation and {test} for testing."
     yield (
         "No patient was on two sides of a split."
-        if run["knows_patients"]
+        if run.knows_patients
         else "Patients were not all known, so one may have been on two sides of a split."
     )
     yield from _epochs(run)
 
 
-def _epochs(run: Record) -> Iterator[str]:
-    last_kept = [[e for e in epochs if e["kept"]][-1] for epochs in run["history"].values()]
-    numbers = ", ".join(dict.fromkeys(str(epoch["epoch"]) for epoch in last_kept))
+def _epochs(run: Run) -> Iterator[str]:
+    last_kept = [[e for e in epochs if e.kept][-1] for epochs in run.history.values()]
+    numbers = ", ".join(dict.fromkeys(str(epoch.epoch) for epoch in last_kept))
     yield f"The weights were those of epoch {numbers}{' (by fold)' * (',' in numbers)}."
-    frozen = sum(not epoch["end_to_end"] for epoch in last_kept)
-    if run["settings"]["end_to_end"] and frozen:
+    frozen = sum(not epoch.end_to_end for epoch in last_kept)
+    if run.settings["end_to_end"] and frozen:
         where = f" in {frozen} of the folds" if len(last_kept) > 1 else ""
         yield f"Training the encoder did not lower the validation loss{where}, and was undone."
-    if all(fold["val"] for fold in run["splits"]):
+    if all(fold.val for fold in run.splits):
         yield "Probabilities were calibrated by a temperature on validation slides."
-    if frozen and any(fold["val_is_borrowed"] for fold in run["splits"]):
+    if frozen and any(fold.val_is_borrowed for fold in run.splits):
         yield "On frozen features, the model was then fitted again with the validation slides."
 
 
-def _applying(run: Record) -> Iterator[str]:
-    settings = run["settings"]
+def _applying(run: Run) -> Iterator[str]:
+    settings = run.settings
     bags = ", with a patient's slides as one bag" if settings.get("level") == "patient" else ""
     yield f"A trained {settings['model']} model was applied without any change{bags}."
 
 
-def _scoring(run: Record, metrics: Record) -> Iterator[str]:
+def _scoring(run: Run, metrics: Record) -> Iterator[str]:
     if metrics["n"]:
         level, patients = metrics["level"], metrics["n_patients"]
         of = f" of {patients} patients" if patients < metrics["n"] else ""
@@ -137,7 +137,7 @@ def _scoring(run: Record, metrics: Record) -> Iterator[str]:
             f"accelerated intervals from {RESAMPLES:,} bootstrap resamples of the "
             f"{'patients' if of or level == 'patient' else 'slides'}."
         )
-        if level != run["settings"].get("level", "slide") and level == "patient":
+        if level != run.settings.get("level", "slide") and level == "patient":
             yield "A patient's probabilities were the mean of the slides'."
-    versions = run["versions"]
+    versions = run.versions
     yield f"The software was pgcidl {versions['pgcidl']} with PyTorch {versions['torch']}."

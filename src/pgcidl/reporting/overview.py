@@ -12,17 +12,16 @@ from matplotlib.colors import Colormap, ListedColormap
 from matplotlib.figure import Figure
 from matplotlib.image import AxesImage
 from matplotlib.patches import Patch, Rectangle
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 from PIL import Image, ImageOps
 from shapely.geometry.base import BaseGeometry
 
 from pgcidl._atomic import atomic_path
 from pgcidl._units import Geometry
-from pgcidl.models.contract import FACTORS
-from pgcidl.reporting.layout import OVERVIEW_FILE, THUMBNAIL_FILE
-from pgcidl.reporting.slide_map import SlideMap, StoredFactor, StoredSlide
 from pgcidl.reporting.style import FACTOR_COLOURS, FACTOR_LEGENDS, figure_style
 from pgcidl.reporting.tile_raster import tile_raster
+from pgcidl.runs.layout import OVERVIEW_FILE, THUMBNAIL_FILE
+from pgcidl.runs.slide import SlideResult
 
 # The layout, in inches.
 _PANEL, _GAP, _ABOVE, _BELOW = 4.6, 0.2, 0.8, 0.95
@@ -37,14 +36,14 @@ OUTLINE_LEGEND: dict[str, Any] = {
 
 
 def write_overview(
-    folder: Path, tiles: SlideMap, label: str, outline: BaseGeometry | None = None
+    folder: Path, slide: SlideResult, label: str, outline: BaseGeometry | None = None
 ) -> None:
     """Draw the picture over the thumbnail in a slide's folder."""
-    geometry = tiles.geometry
+    geometry = slide.map_geometry
     with Image.open(folder / THUMBNAIL_FILE, formats=["JPEG"]) as stored:
         thumbnail = stored.convert("RGB")
     with figure_style():
-        figure, panels = _layout(3 if tiles.slide.factors else 2, geometry)
+        figure, panels = _layout(3 if slide.factors else 2, geometry)
         # Pillow shrinks an image several times faster than Matplotlib would.
         box = panels[0].bbox
         thumbnail = ImageOps.contain(thumbnail, (round(box.width), round(box.height)))
@@ -53,11 +52,11 @@ def write_overview(
             image = np.asarray(thumbnail if panel is panels[0] else grey)
             extent = (0, geometry.width_px, geometry.height_px, 0)
             panel.imshow(image, extent=extent, interpolation="nearest")
-        _set_title(panels[0], f"Slide, {len(tiles.coords):,} tiles")
+        _set_title(panels[0], f"Slide, {len(slide.coords):,} tiles")
         draw_scale_bar(panels[0], geometry)
-        if tiles.factors is not None and tiles.slide.factors:
-            _draw_factors(panels[1], tiles, tiles.factors, tiles.slide.factors)
-        _draw_heatmap(figure, panels[-1], tiles)
+        if slide.factors:
+            _draw_factor_panel(panels[1], slide)
+        _draw_heatmap(figure, panels[-1], slide)
         if outline is not None and not outline.is_empty:
             draw_outline(panels, outline)
             entry = Patch(**OUTLINE_LEGEND)
@@ -66,7 +65,7 @@ def write_overview(
             panel.set(xlim=(0, geometry.width_px), ylim=(geometry.height_px, 0))
             panel.set_axis_off()
         top = 1 - 0.12 / figure.get_figheight()
-        figure.suptitle(_title(tiles.slide, label), y=top, fontsize=13, fontweight="bold")
+        figure.suptitle(_title(slide, label), y=top, fontsize=13, fontweight="bold")
         with atomic_path(folder / OVERVIEW_FILE) as partial:
             figure.savefig(partial, format="png", dpi=_DPI, pil_kwargs={"compress_level": 3})
 
@@ -75,9 +74,8 @@ def _set_title(panel: Axes, text: str) -> None:
     panel.set_title(text, y=1)  # a fixed height spares measuring the hidden axes
 
 
-def _title(slide: StoredSlide, label: str) -> str:
-    doubt = ", uncertain" if slide.uncertain else ""
-    answer = f"{slide.prediction} ({slide.probabilities[slide.prediction]:.2f}{doubt})"
+def _title(slide: SlideResult, label: str) -> str:
+    answer = slide.answer.describe(", uncertain" * (len(slide.answer.could_be) > 1))
     whose = f", one of its patient's {len(slide.bag)} slides" if len(slide.bag) > 1 else ""
     return f"{slide.slide_id}{whose}: predicted {answer}" + (f", labelled {label}" if label else "")
 
@@ -102,13 +100,13 @@ def _layout(count: int, geometry: Geometry) -> tuple[Figure, list[Axes]]:
 
 def draw_tiles(
     panel: Axes,
-    tiles: SlideMap,
+    slide: SlideResult,
     values: ArrayLike,
     colours: Colormap | str,
     limits: tuple[float, float],
 ) -> AxesImage:
-    geometry, box = tiles.geometry, panel.bbox
-    numbers = tile_raster(geometry, tiles.coords, round(max(box.width, box.height)))
+    geometry, box = slide.map_geometry, panel.bbox
+    numbers = tile_raster(geometry, slide.coords, round(max(box.width, box.height)))
     return panel.imshow(
         np.append(values, np.nan)[numbers],
         extent=(0, geometry.width_px, geometry.height_px, 0),
@@ -119,40 +117,39 @@ def draw_tiles(
     )
 
 
-def _draw_factors(
-    panel: Axes, tiles: SlideMap, factors: NDArray[np.int64], stored: dict[str, StoredFactor]
-) -> None:
-    draw_tiles(panel, tiles, factors, ListedColormap(FACTOR_COLOURS), (-0.5, 2.5))
-    models = tiles.slide.models
+def draw_factors(panel: Axes, slide: SlideResult) -> None:
+    colours = ListedColormap(FACTOR_COLOURS)
+    draw_tiles(panel, slide, np.asarray(slide.tile_factors), colours, (-0.5, 2.5))
+
+
+def _draw_factor_panel(panel: Axes, slide: SlideResult) -> None:
+    draw_factors(panel, slide)
+    models, factors = slide.models, (slide.factors or {}).values()
     _set_title(panel, f"Factor map of {models} models together" if models > 1 else "Factor map")
     entries = [
-        Patch(
-            color=FACTOR_COLOURS[index],
-            label=f"{FACTOR_LEGENDS[index]}: {(factors == index).mean():.0%} of tiles, "
-            f"weight {stored[name].weight:.2f}",
-        )
-        for index, name in enumerate(FACTORS)
+        Patch(color=c, label=f"{name}: {f.tiles / slide.tiles:.0%} of tiles, weight {f.weight:.2f}")
+        for name, c, f in zip(FACTOR_LEGENDS, FACTOR_COLOURS, factors, strict=True)
     ]
     panel.legend(handles=entries, loc="upper center", bbox_to_anchor=(0.5, 0))
 
 
-def _draw_heatmap(figure: Figure, panel: Axes, tiles: SlideMap) -> None:
-    scores = tiles.scores
+def _draw_heatmap(figure: Figure, panel: Axes, slide: SlideResult) -> None:
+    scores = slide.scores
     # Clipping the extremes keeps one odd tile from washing out the rest.
     top = float(np.percentile(np.abs(scores), 99)) or 1.0
-    signed = tiles.slide.scores_are_signed
+    signed = slide.scores_are_signed
     colours, limits = ("PuOr_r", (-top, top)) if signed else ("viridis", (0.0, top))
-    image = draw_tiles(panel, tiles, scores, colours, limits)
+    image = draw_tiles(panel, slide, scores, colours, limits)
     _set_title(panel, "Heatmap")
     across, down = figure.get_size_inches()
     left = 1 - (_GAP + 0.85 * _PANEL) / across
     bar = figure.add_axes((left, (_BELOW - 0.3) / down, 0.7 * _PANEL / across, 0.14 / down))
-    figure.colorbar(image, bar, orientation="horizontal", label=tiles.slide.score_name)
+    figure.colorbar(image, bar, orientation="horizontal", label=slide.score_name)
     bar.locator_params(nbins=5)
 
 
 def draw_scale_bar(panel: Axes, geometry: Geometry) -> None:
-    """The longest of 1, 2 or 5 times a power of ten that fits a third of the width."""
+    """Draw the longest bar of 1, 2 or 5 times a power of ten that fits a third of the width."""
     if geometry.mpp is None:
         return
     room_um = geometry.width_px * geometry.mpp / 3

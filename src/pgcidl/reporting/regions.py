@@ -12,9 +12,9 @@ from shapely.geometry.base import BaseGeometry
 
 from pgcidl._atomic import write_text
 from pgcidl.models.contract import FACTORS
-from pgcidl.reporting.layout import REGIONS_FILE
-from pgcidl.reporting.slide_map import SlideMap
 from pgcidl.reporting.style import FACTOR_COLOURS
+from pgcidl.runs.layout import REGIONS_FILE
+from pgcidl.runs.slide import SlideResult
 
 _CLASSES = [
     {"name": name, "color": ImageColor.getrgb(colour)}
@@ -27,19 +27,19 @@ _CLASSES = [
 Feature = dict[str, Any]
 
 
-def write_factor_regions(folder: Path, tiles: SlideMap) -> None:
-    """QuPath counts from the corner of a slide's scanned bounds, not from (0, 0)."""
-    if tiles.factors is not None and not tiles.geometry.in_microns:
-        write_features(folder / REGIONS_FILE, factor_features(tiles, tiles.slide.bounds_origin))
+def write_factor_regions(folder: Path, slide: SlideResult) -> None:
+    """Write `factors.geojson`. QuPath counts from the corner of the scanned area, not (0, 0)."""
+    if slide.factors and not slide.in_microns:
+        write_features(folder / REGIONS_FILE, factor_features(slide, slide.bounds_origin))
 
 
 def write_features(path: Path, features: list[Feature]) -> None:
     write_text(path, json.dumps({"type": "FeatureCollection", "features": features}))
 
 
-def factor_features(tiles: SlideMap, origin: tuple[int, int]) -> list[Feature]:
-    corners, features = tiles.coords - origin, []
-    for name, factor in (tiles.slide.factors or {}).items():
+def factor_features(slide: SlideResult, origin: tuple[int, int]) -> list[Feature]:
+    corners, factors, features = slide.coords - origin, slide.tile_factors, []
+    for name, factor in (slide.factors or {}).items():
         if not factor.tiles:
             continue
         index = FACTORS.index(name)
@@ -49,9 +49,9 @@ def factor_features(tiles: SlideMap, origin: tuple[int, int]) -> list[Feature]:
             "Effect": factor.effect,
             "Weight": factor.weight,
         }
-        for label, chance in (factor.without.probabilities if factor.without else {}).items():
+        for label, chance in getattr(factor.without, "probabilities", {}).items():
             measurements[f"P({label}) without it"] = chance
-        region = _merged(corners[tiles.factors == index], tiles.geometry.side_px)
+        region = _merged(corners[factors == index], slide.map_geometry.side_px)
         features.append(
             _feature(
                 region.__geo_interface__,
@@ -65,12 +65,12 @@ def factor_features(tiles: SlideMap, origin: tuple[int, int]) -> list[Feature]:
     return features
 
 
-def tile_features(tiles: SlideMap, origin: tuple[int, int]) -> list[Feature]:
-    side, features = tiles.geometry.side_px, []
-    columns = {f"pgcidl {name}": values.tolist() for name, values in tiles.measures.items()}
-    for row, (x, y) in enumerate((tiles.coords - origin).tolist()):
+def tile_features(slide: SlideResult, origin: tuple[int, int]) -> list[Feature]:
+    side, factors, features = slide.map_geometry.side_px, slide.tile_factors, []
+    columns = {f"pgcidl {name}": values for name, values in slide.measures.items()}
+    for row, (x, y) in enumerate((slide.coords - origin).tolist()):
         ring = [[x, y], [x + side, y], [x + side, y + side], [x, y + side], [x, y]]
-        factor = {} if tiles.factors is None else {"classification": _CLASSES[tiles.factors[row]]}
+        factor = {} if factors is None else {"classification": _CLASSES[factors[row]]}
         features.append(
             _feature(
                 {"type": "Polygon", "coordinates": [ring]},
@@ -87,7 +87,7 @@ def _feature(geometry: dict[str, Any], **properties: Any) -> Feature:
 
 
 def _merged(corners: NDArray[np.int64], side: int) -> BaseGeometry:
-    """Runs along a row are joined first, which leaves far fewer shapes to unite."""
+    """Unite tiles into one region. Joining each row's runs first leaves far fewer shapes."""
     x, y = corners[np.lexsort(corners.T)].T
     starts = np.flatnonzero(np.r_[True, (np.diff(y) != 0) | (np.diff(x) > side)])
     ends = np.r_[starts[1:], len(x)] - 1

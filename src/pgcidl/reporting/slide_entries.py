@@ -9,11 +9,11 @@ from PIL import Image
 
 from pgcidl.evaluation.predictions import OK, Prediction
 from pgcidl.models.contract import FACTORS
-from pgcidl.reporting.examples import example_titles, read_example_strip
-from pgcidl.reporting.layout import EXAMPLES_FILE, OVERVIEW_FILE, slide_folder
 from pgcidl.reporting.page import jpeg_url
-from pgcidl.reporting.slide_map import StoredSlide, read_slide
-from pgcidl.reporting.triage import flags_of, in_reading_order
+from pgcidl.reporting.triage import example_titles, flags_of, in_reading_order
+from pgcidl.runs.folder import Run
+from pgcidl.runs.layout import EXAMPLES_FILE, OVERVIEW_FILE, slide_folder
+from pgcidl.runs.slide import SlideResult
 
 _PICTURE_BYTES = 14_000_000  # mail adds a third, and most servers take 25 MB
 _MAX_DETAILED = 2000
@@ -21,23 +21,23 @@ _PICTURE_PX, _GALLERY_TILES = 1200, 18
 
 
 @dataclass
-class Entry:
-    """`picture` and `tiles`, by their title, are data URLs. `stored` is None without details."""
+class SlideEntry:
+    """One slide in the report. Images are data URLs, and `stored` is None without details."""
 
     row: Prediction
     flags: list[str]
-    stored: StoredSlide | None = None
+    stored: SlideResult | None = None
     picture: str = ""
     tiles: dict[str, list[str]] = field(default_factory=dict)
     is_cut: bool = False  # it has pictures, for which there was no room
 
 
-def slide_entries(out: Path, predictions: Sequence[Prediction], classes: list[str]) -> list[Entry]:
-    entries = [Entry(row, flags_of(row, classes)) for row in in_reading_order(predictions, classes)]
+def slide_entries(run: Run, predictions: Sequence[Prediction]) -> list[SlideEntry]:
+    entries = [SlideEntry(row, flags_of(row)) for row in in_reading_order(predictions)]
     room = _PICTURE_BYTES
     for number, entry in enumerate(entry for entry in entries if entry.row.status == OK):
-        folder = slide_folder(out, entry.row.slide_id)
-        entry.stored = read_slide(folder) if number < _MAX_DETAILED else None
+        folder = slide_folder(run.folder, entry.row.slide_id)
+        entry.stored = run.slide(entry.row.slide_id) if number < _MAX_DETAILED else None
         if entry.stored and room > 0:
             _illustrate(entry, entry.stored, folder)
             room -= len(entry.picture) + sum(len(t) for row in entry.tiles.values() for t in row)
@@ -46,19 +46,19 @@ def slide_entries(out: Path, predictions: Sequence[Prediction], classes: list[st
     return entries
 
 
-def _illustrate(entry: Entry, slide: StoredSlide, folder: Path) -> None:
+def _illustrate(entry: SlideEntry, slide: SlideResult, folder: Path) -> None:
     if (folder / OVERVIEW_FILE).is_file():
         with Image.open(folder / OVERVIEW_FILE, formats=["PNG"]) as picture:
             picture.thumbnail((_PICTURE_PX, _PICTURE_PX), Image.Resampling.LANCZOS)
             entry.picture = jpeg_url(picture.convert("RGB"))
-    titles = example_titles(slide.score_class, slide.scores_are_signed)
-    for example, image in zip(slide.examples, read_example_strip(folder), strict=False):
+    titles = example_titles(slide)
+    for example, image in zip(slide.examples, _example_tiles(folder), strict=False):
         if example.role in titles:
             entry.tiles.setdefault(titles[example.role], []).append(jpeg_url(image))
 
 
-def gallery(out: Path, entries: Sequence[Entry]) -> dict[str, list[tuple[Prediction, str]]]:
-    """Each factor's tiles, from slides in proportion to how many they have. Never the best ones."""
+def gallery(out: Path, entries: Sequence[SlideEntry]) -> dict[str, list[tuple[Prediction, str]]]:
+    """Typical tiles of each factor, from slides in proportion to how many they have."""
     pictured = [
         (entry.row, entry.stored)
         for entry in sorted(entries, key=lambda entry: (entry.row.label, entry.row.slide_id))
@@ -74,8 +74,17 @@ def gallery(out: Path, entries: Sequence[Entry]) -> dict[str, list[tuple[Predict
         for index, count in zip(*np.unique(drawn, return_counts=True), strict=True):
             row, slide = pictured[index]
             strip = zip(
-                slide.examples, read_example_strip(slide_folder(out, row.slide_id)), strict=True
+                slide.examples, _example_tiles(slide_folder(out, row.slide_id)), strict=True
             )
             own = [image for example, image in strip if example.role == factor]
             tiles.setdefault(factor, []).extend((row, jpeg_url(image)) for image in own[:count])
     return tiles
+
+
+def _example_tiles(folder: Path) -> list[Image.Image]:
+    """Cut `examples.jpg` into tiles. There are none if the slide's pixels were not at hand."""
+    if not (folder / EXAMPLES_FILE).is_file():
+        return []
+    with Image.open(folder / EXAMPLES_FILE, formats=["JPEG"]) as strip:
+        side = strip.height
+        return [strip.crop((left, 0, left + side, side)) for left in range(0, strip.width, side)]

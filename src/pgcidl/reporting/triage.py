@@ -1,13 +1,14 @@
-"""Which slides a reader should look at first, and why."""
+"""What a reader should look at first: which slides and which tiles, and why."""
 
 from collections.abc import Sequence
 
 from pgcidl.evaluation.predictions import OK, Prediction
+from pgcidl.runs.slide import HIGHEST, LOWEST, SlideResult
 
 
-def flags_of(row: Prediction, classes: Sequence[str]) -> list[str]:
+def flags_of(row: Prediction) -> list[str]:
     flags = {
-        "misclassified": row.is_wrong(classes),
+        "misclassified": row.is_wrong,
         "failed": row.status != OK,
         "uncertain": row.is_uncertain,
         "unlike training": row.unlike,
@@ -16,13 +17,21 @@ def flags_of(row: Prediction, classes: Sequence[str]) -> list[str]:
     return [name for name, applies in flags.items() if applies]
 
 
-def in_reading_order(rows: Sequence[Prediction], classes: Sequence[str]) -> list[Prediction]:
-    """Errors, the most confident first; failed slides; then the least sure."""
+def in_reading_order(rows: Sequence[Prediction]) -> list[Prediction]:
+    """Sort confident errors first, then failed slides, then the others from the least sure."""
 
     def place(row: Prediction) -> tuple[int, float]:
-        confidence = max(row.probabilities, default=0)
-        if row.is_wrong(classes):
+        confidence = max(row.values, default=0)
+        if row.is_wrong:
             return 0, -confidence
         return 1 if row.status != OK else 2 if row.is_uncertain else 3, confidence
 
     return sorted(rows, key=place)
+
+
+def example_titles(slide: SlideResult) -> dict[str, str]:
+    """Titles for the extreme tiles. Attention has no sign, so it argues neither way."""
+    if slide.scores_are_signed:
+        words = {HIGHEST: "for", LOWEST: "against"}
+        return {role: f"Argue most {word} {slide.score_class}" for role, word in words.items()}
+    return {HIGHEST: "Highest in the heatmap", LOWEST: "Lowest in the heatmap"}

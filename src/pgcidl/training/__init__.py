@@ -1,1 +1,1 @@
-"""Private. Fitting a model, and the folder that stores it."""
+"""Private. Fitting a model on frozen features or end to end, fold by fold."""

@@ -1,4 +1,4 @@
-"""An end-to-end fit as it stood after some step."""
+"""Checkpoints: the state of an end-to-end fit after some step."""
 
 import shutil
 import time
@@ -12,19 +12,19 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from pgcidl._errors import PgcidlError
+from pgcidl._tensor_file import read_tensor_record, write_tensors
 from pgcidl.evaluation.calibration import LabelledLogits
-from pgcidl.training.history import Epoch
+from pgcidl.formats import CHECKPOINT
+from pgcidl.runs.history import Epoch
 from pgcidl.training.rehearsal import Pool
-from pgcidl.training.tensor_file import read_tensor_record, write_tensors
 
-FORMAT = 1
 MIN_INTERVAL_S = 30.0
 _MAX_SHARE_OF_TIME = 0.02
 
 
 @dataclass
 class Position:
-    """The next `epoch` and `step`, from 0. With `seed` they fix every later random number.
+    """Where training stands. The next `epoch` and `step`, with `seed`, fix all random numbers.
 
     `losses`, `norms` and `seconds` are this epoch's. `validation` is from the best weights so far.
     """
@@ -49,7 +49,7 @@ class State:
 
 
 class Checkpoint:
-    """`folder` belongs to one fit, and holds nothing else."""
+    """Saves and restores the state of one fit, in a folder that holds nothing else."""
 
     def __init__(self, folder: Path) -> None:
         self._path, self._features = folder / "checkpoint.safetensors", folder / "validation"
@@ -63,7 +63,7 @@ class Checkpoint:
             **state.optimiser.state_dict()["state"],
         }
         tensors = {f"{part}/{name}": t for part in parts for name, t in parts[part].items()}
-        write_tensors(self._path, tensors, state.position, FORMAT)
+        write_tensors(self._path, tensors, state.position, CHECKPOINT)
         ended = time.monotonic()
         self._due = ended + max(MIN_INTERVAL_S, (ended - started) / _MAX_SHARE_OF_TIME)
 
@@ -71,11 +71,11 @@ class Checkpoint:
         return time.monotonic() >= self._due
 
     def restore(self, state: State) -> bool:
-        """False if there is nothing to go on from."""
+        """Load the checkpoint into `state`, and return whether there was one."""
         if not self._path.exists():
             return False
         try:
-            state.position = read_tensor_record(self._path, Position, FORMAT, "a checkpoint")
+            state.position = read_tensor_record(self._path, Position, CHECKPOINT, "a checkpoint")
         except PgcidlError as error:
             raise PgcidlError(f"{error} Deleting it starts this fold again.") from error
         parts: dict[str, dict[str, Tensor]] = defaultdict(dict)
@@ -92,7 +92,7 @@ class Checkpoint:
         """A slide's vectors at the end of this epoch, encoded once: validation can take hours."""
         path = self._features / f"{position.epoch}-{slide}.safetensors"
         if not path.exists():
-            write_tensors(path, {"features": encode()}, Position(position.seed), FORMAT)
+            write_tensors(path, {"features": encode()}, Position(position.seed), CHECKPOINT)
         return load_file(path)["features"]
 
     def drop_features(self) -> None:

@@ -1,73 +1,104 @@
-"""The two ways of training end to end, for any model."""
+"""The two recipes for training any model end to end, and the defaults of a run's settings."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import asdict, dataclass, replace
 
 import torch
 
-from pgcidl.models.contract import OptimiserFactory, Progress, Recipe
-
-RecipeName = Literal["warm", "paper"]
-SecondPass = Literal["sampled", "exact"]
-Precision = Literal["auto", "float32", "bfloat16"]
+from pgcidl._errors import PgcidlError
+from pgcidl._options import as_path
+from pgcidl.models import registry
+from pgcidl.models.contract import OptimiserFactory, Progress
+from pgcidl.runs.folder import model_in
+from pgcidl.settings import EndToEndSettings, TrainSettings
 
 
 @dataclass(frozen=True)
-class Tuning:
-    """What users may set, under the names of the options. No `encoder_stages` means all."""
+class EndToEndRecipe:
+    """How to train end to end. It includes the options, with their defaults filled in.
 
-    recipe: RecipeName
+    `schedule` gives the factor on both learning rates. A recipe that `starts_warm` first fits the
+    head on frozen features.
+    """
+
+    recipe: str
     epochs: int
     head_lr: float
     encoder_lr: float
     augment: bool
-    slides_per_step: int = 1
-    encoder_stages: int | None = None
-    second_pass: SecondPass = "sampled"
-    precision: Precision = "auto"
-
-    @property
-    def method(self) -> "Method":
-        return _METHODS[self.recipe]
-
-
-@dataclass(frozen=True)
-class Method:
-    """The rest of a recipe. `schedule` gives the factor on both learning rates."""
-
     optimiser: OptimiserFactory
     schedule: Callable[[Progress], float]
+    slides_per_step: int = 1
+    encoder_stages: int | None = None
+    second_pass: str = "sampled"
+    precision: str = "float32"
     starts_warm: bool = False
     alternates_classes: bool = False
     noisy_layers: bool = False
     max_gradient_norm: float | None = None
 
 
-def default_tuning(name: RecipeName, frozen: Recipe) -> Tuning:
-    if name == "paper":
-        return Tuning(name, epochs=100, head_lr=1e-5, encoder_lr=1e-5, augment=False)
-    return Tuning(name, epochs=4, head_lr=frozen.learning_rate / 20, encoder_lr=5e-5, augment=True)
+def with_defaults(settings: TrainSettings) -> TrainSettings:
+    """Fill in the model's full name, its options, the epochs and the recipe, and check them."""
+    model = model_in(as_path(settings.out), settings.model)
+    options = asdict(registry.model_options(model, settings.model_options or {}))
+    settings = replace(settings, model=model, model_options=options)
+    if settings.end_to_end:
+        recipe = end_to_end_recipe(settings)
+        filled = {name: getattr(recipe, name) for name in settings.values(EndToEndSettings)}
+        return replace(settings, epochs=recipe.epochs, **filled)
+    refuse_encoder_options(settings)
+    return replace(settings, epochs=settings.epochs or registry.MODELS[model].recipe().epochs)
 
 
-def _rise_then_fall(moment: Progress) -> float:
+def refuse_encoder_options(settings: EndToEndSettings) -> None:
+    for name, value in settings.values(EndToEndSettings).items():
+        if value is not None:
+            flag = name.replace("_", "-")
+            raise PgcidlError(f"--{flag} is for training the encoder. Add --end-to-end.")
+
+
+def end_to_end_recipe(settings: TrainSettings, fastest: str = "float32") -> EndToEndRecipe:
+    """The model's recipe with the given options. `fastest` is the devices' best precision."""
+    kind = registry.MODELS[settings.model]
+    if (settings.recipe or kind.end_to_end_recipe) == "warm":
+        recipe = EndToEndRecipe(
+            "warm",
+            epochs=4,
+            head_lr=kind.recipe().learning_rate / 20,
+            encoder_lr=5e-5,
+            augment=True,
+            optimiser=torch.optim.Adam,
+            schedule=_warm_up_then_decay,
+            starts_warm=True,
+            alternates_classes=True,
+            max_gradient_norm=5.0,
+        )
+    elif kind.needs_warm_start:
+        raise PgcidlError("This model has two stages on frozen features. Use --recipe warm.")
+    else:
+        recipe = EndToEndRecipe(
+            "paper",
+            epochs=100,
+            head_lr=1e-5,
+            encoder_lr=1e-5,
+            augment=False,
+            optimiser=torch.optim.RMSprop,
+            schedule=_step_decay,
+            noisy_layers=True,
+        )
+    precision = fastest if settings.precision in (None, "auto") else settings.precision
+    given = settings.values(EndToEndSettings) | {"epochs": settings.epochs}
+    given["precision"] = "bfloat16" if precision == "bfloat16" else "float32"
+    return replace(recipe, **{name: value for name, value in given.items() if value is not None})
+
+
+def _warm_up_then_decay(progress: Progress) -> float:
     """Adam's first steps move every weight by the full rate, which would undo the warm start."""
-    return min(1, 0.1 + 9 * moment.done) * (1 - moment.done)
+    return min(1, 0.1 + 9 * progress.done) * (1 - progress.done)
 
 
-def _paper_schedule(moment: Progress) -> float:
-    """Full rate for the first half of the epochs, half for a quarter, then a tenth."""
-    share = moment.epoch / moment.epochs
+def _step_decay(progress: Progress) -> float:
+    """The full learning rate for half of the epochs, half of it for a quarter, then a tenth."""
+    share = progress.epoch / progress.epochs
     return 1.0 if share < 0.5 else 0.5 if share < 0.75 else 0.1
-
-
-_METHODS = {
-    "warm": Method(
-        torch.optim.Adam,
-        _rise_then_fall,
-        starts_warm=True,
-        alternates_classes=True,
-        max_gradient_norm=5.0,
-    ),
-    "paper": Method(torch.optim.RMSprop, _paper_schedule, noisy_layers=True),
-}

@@ -1,8 +1,8 @@
-"""Tiles of many slides, which join every step of the warm recipe.
+"""Rehearsal: a few tiles of many slides, which join every step of the warm recipe.
 
 One slide's gradient says little but "raise all" or "lower all", and a small lesion is met once an
-epoch. So the warm head marks where each lesion probably is, and each step also tells a few of those
-tiles from other tissue. The marks are made once: renewing them would let errors confirm themselves.
+epoch. So the warm head marks where each lesion probably is, and each step also learns to tell a few
+of those tiles from other tissue. The marks are made once, or errors would confirm themselves.
 """
 
 from collections import Counter, defaultdict
@@ -15,10 +15,11 @@ import torch
 from pgcidl.compute.two_pass import View, first_pass, second_pass
 from pgcidl.compute.worker import Worker
 from pgcidl.encoders.encoder import Encoder
+from pgcidl.features.loading import BagLoader
 from pgcidl.models.classifier import Classifier
 from pgcidl.models.contract import Bag
 from pgcidl.slides.stream import Tiles, among
-from pgcidl.training.feeds import Feed
+from pgcidl.targets.base import Truth
 
 LESION_TILES, OTHER_TILES = 8, 24  # in each step
 MAX_BYTES = 256 * 2**20
@@ -27,7 +28,7 @@ _ENCODER_WEIGHT = 10  # against the slide's gradient, which is far noisier
 
 @dataclass(frozen=True)
 class Pool:
-    """Draws of (training slide's number, tile's row), with repeats."""
+    """The tiles to rehearse, each as (training slide's number, tile's row), with repeats."""
 
     lesion: list[tuple[int, int]]
     other: list[tuple[int, int]]
@@ -35,13 +36,13 @@ class Pool:
 
 def draw_pool(
     classifier: Classifier,
-    feed: Feed,
-    train: Mapping[str, int],
+    load: BagLoader,
+    train: Mapping[str, Truth],
     steps: int,
     tile_px: int,
     rng: np.random.Generator,
 ) -> Pool | None:
-    """As many as the steps will use, or as fit in `MAX_BYTES`. None if the model marks nothing."""
+    """Draw the tiles that the steps will use, up to `MAX_BYTES`, if the model marks lesions."""
     rounds = min(steps, max(1, MAX_BYTES // (3 * tile_px**2 * (LESION_TILES + OTHER_TILES))))
     labels, normal = np.array(list(train.values())), classifier.head.task.normal_class
     lesioned = np.flatnonzero(labels != normal)
@@ -51,7 +52,7 @@ def draw_pool(
     anywhere = Counter(np.resize(rng.permutation(others), rounds * OTHER_TILES).tolist())
     pool = Pool([], [])
     for number, (slide_id, label) in enumerate(train.items()):
-        chances = classifier.head.lesion_chances(classifier.standardised(feed(slide_id)), label)
+        chances = classifier.head.lesion_chances(classifier.standardised(load(slide_id)), label)
         if chances is None:
             return None
         shares = chances.double().cpu().numpy()

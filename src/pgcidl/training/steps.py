@@ -6,19 +6,19 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from scipy.special import log_softmax
 from torch import Tensor, nn
 
 from pgcidl._errors import PgcidlError
 from pgcidl.evaluation.calibration import LabelledLogits
+from pgcidl.features.loading import BagLoader
 from pgcidl.models.classifier import Classifier
 from pgcidl.models.contract import Bag, LabelledBags, Progress, SlideModel
-from pgcidl.training.feeds import Feed
-from pgcidl.training.history import Epoch
+from pgcidl.runs.history import Epoch
+from pgcidl.targets.base import Target, Truth, Validation
 
 
 @dataclass(frozen=True)
-class Fitted:
+class FoldResult:
     """A fold's model, and its logits on validation slides from before it learnt from them."""
 
     classifier: Classifier
@@ -33,9 +33,13 @@ class NotFiniteError(PgcidlError):
 
 
 def epoch_plan(
-    head: SlideModel, labels: Mapping[str, int], size: int, rng: np.random.Generator, balanced: bool
+    head: SlideModel,
+    labels: Mapping[str, Truth],
+    size: int,
+    rng: np.random.Generator,
+    balanced: bool,
 ) -> list[list[str]]:
-    """Each step's bags. Drawing the classes equally often weights any model's own loss."""
+    """The bags of each step of an epoch. If `balanced`, each class is drawn equally often."""
     names = list(labels)
     if balanced:
         classes = [[n for n in names if labels[n] == label] for label in sorted({*labels.values()})]
@@ -48,15 +52,15 @@ def checked_loss(
     classifier: Classifier,
     slide_ids: Sequence[str],
     bags: Sequence[Bag],
-    labels: Mapping[str, int],
-    moment: Progress,
+    labels: Mapping[str, Truth],
+    point: Progress,
 ) -> Tensor:
     """One step's loss, or an error that names the slide."""
     slides = list(zip(slide_ids, bags, strict=True))
     if broken := [name for name, bag in slides if not bag.features.detach().sum().isfinite()]:
         raise NotFiniteError("loss", broken)
     wanted = torch.tensor([labels[name] for name in slide_ids], device=classifier.mean.device)
-    loss = classifier.head.loss([classifier.standardised(bag) for bag in bags], wanted, moment)
+    loss = classifier.head.loss([classifier.standardised(bag) for bag in bags], wanted, point)
     if not loss.isfinite():
         broken = [name for name, bag in slides if not classifier(bag).logits.isfinite().all()]
         raise NotFiniteError("loss", broken or slide_ids)
@@ -78,31 +82,31 @@ def mean_norm(bag: Bag) -> float:
     return float(bag.features.detach().norm(dim=1).mean())
 
 
-def labelled_bags(classifier: Classifier, feed: Feed, labels: Mapping[str, int]) -> LabelledBags:
+def labelled_bags(
+    classifier: Classifier, load: BagLoader, labels: Mapping[str, Truth]
+) -> LabelledBags:
     for slide_id, label in labels.items():
-        yield classifier.standardised(feed(slide_id)), label
+        yield classifier.standardised(load(slide_id)), label
 
 
 @torch.no_grad()
 def labelled_logits(
-    classifier: Classifier, feed: Feed, labels: Mapping[str, int]
+    classifier: Classifier, load: BagLoader, labels: Mapping[str, Truth]
 ) -> list[LabelledLogits]:
     classifier.eval()
     slides = []
     for slide_id, label in labels.items():
-        logits = classifier(feed(slide_id)).logits
+        logits = classifier(load(slide_id)).logits
         if not logits.isfinite().all():
             raise NotFiniteError("loss", [slide_id])
         slides.append(LabelledLogits(logits.tolist(), label))
     return slides
 
 
-def loss_and_accuracy(slides: Sequence[LabelledLogits]) -> tuple[float | None, float | None]:
-    if not slides:
-        return None, None
-    losses = [-log_softmax(slide.logits)[slide.label] for slide in slides]
-    hits = [np.argmax(slide.logits) == slide.label for slide in slides]
-    return float(np.mean(losses)), float(np.mean(hits))
+def validate(
+    target: Target, slides: Sequence[LabelledLogits], criterion: Sequence[str] = ()
+) -> Validation:
+    return target.validate(slides, criterion) if slides else Validation()
 
 
 def copy_of_weights(module: nn.Module) -> dict[str, Tensor]:

@@ -7,10 +7,10 @@ from pathlib import Path, PureWindowsPath
 from pgcidl._console import Warnings
 from pgcidl._errors import PgcidlError
 from pgcidl._names import is_feature_file, slide_id_of, spelling_key
+from pgcidl.compute.cache import Cache
 from pgcidl.dataset.files import find_files
-from pgcidl.features.cache import Cache
+from pgcidl.runs.origins import SlideOrigin, size_of
 from pgcidl.slides.formats.dicom import one_path_per_slide
-from pgcidl.workflows._origins import SlideOrigin, size_of
 
 
 class Finder:
@@ -21,7 +21,7 @@ class Finder:
             self._given[_key(path.name)].append(path)
 
     def slide(self, slide_id: str, origin: SlideOrigin) -> Path:
-        """A namesake of another size is another slide, and its tissue must not get this map."""
+        """Find a slide. A file of the same name and another size must not get this slide's map."""
         name = _name(origin.path) if origin.path else slide_id
         places = [*self._given[_key(name)], *([Path(origin.path)] if origin.path else [])]
         found = [path for path in places if path.exists()]

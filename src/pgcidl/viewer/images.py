@@ -12,8 +12,7 @@ from PIL import Image
 
 from pgcidl._errors import PgcidlError
 from pgcidl._units import Geometry
-from pgcidl.reporting.layout import THUMBNAIL_FILE, slide_folder
-from pgcidl.reporting.slide_map import read_slide
+from pgcidl.runs.layout import THUMBNAIL_FILE, slide_folder
 from pgcidl.slides.pyramid import Size
 from pgcidl.slides.reader import SlideReader
 from pgcidl.viewer.catalogue import ViewedRun
@@ -26,7 +25,7 @@ _OPEN_SLIDES = 3
 
 @dataclass(frozen=True)
 class SlideImage:
-    """`pixels` is the slide, or the stored thumbnail with a `notice` that says why."""
+    """A slide to zoom into, or its stored thumbnail with a `notice` that says why."""
 
     width: int
     height: int
@@ -35,7 +34,7 @@ class SlideImage:
     notice: str = ""
 
     def tile(self, halvings: int, column: int, row: int) -> bytes:
-        """Of the slide reduced by 2 ** `halvings`. A tile at the edge is cut short."""
+        """A JPEG tile of the slide reduced by 2 ** `halvings`. One at the edge is cut short."""
         if halvings > max(self.width, self.height).bit_length():
             raise LookupError
         scale = 2**halvings
@@ -59,7 +58,7 @@ class SlideImage:
 
 
 class SlideImages:
-    """Keeps the last few open. One that is dropped closes once no request still reads it."""
+    """The slides by id. The last few stay open, and others close once no request reads them."""
 
     def __init__(self, runs: list[ViewedRun], finder: Finder) -> None:
         self._runs, self._finder, self._lock = runs, finder, threading.Lock()
@@ -74,7 +73,7 @@ class SlideImages:
         if not runs:
             raise PgcidlError(self._runs[0].row(slide_id).message)
         folder = slide_folder(runs[0].folder, slide_id)
-        if (geometry := read_slide(folder).geometry) is None:
+        if (geometry := runs[0].record.slide(slide_id).geometry) is None:
             raise PgcidlError("This slide's tiles have no positions, so there is nothing to draw.")
         if geometry.in_microns:
             return _stand_in(folder, geometry, "Predict again with the slide beside its features.")

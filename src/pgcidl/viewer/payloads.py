@@ -7,21 +7,20 @@ from typing import Any
 from pgcidl._errors import PgcidlError
 from pgcidl.evaluation.predictions import OK
 from pgcidl.models.contract import FACTORS
-from pgcidl.reporting.examples import example_titles
-from pgcidl.reporting.given import read_outline
-from pgcidl.reporting.layout import TILES_FILE, slide_folder
-from pgcidl.reporting.slide_map import SlideMap, read_slide, read_slide_map
 from pgcidl.reporting.style import FACTOR_COLOURS, FACTOR_LEGENDS
-from pgcidl.reporting.triage import flags_of
+from pgcidl.reporting.triage import example_titles, flags_of
+from pgcidl.runs.evaluated import read_outline
+from pgcidl.runs.layout import TILES_FILE, slide_folder
+from pgcidl.runs.slide import SlideResult
 from pgcidl.viewer.catalogue import ViewedRun
 
 
 def overview(folder: Path, runs: list[ViewedRun], slide_ids: list[str]) -> dict[str, Any]:
-    first, classes = runs[0], runs[0].record.classes
+    first, classes = runs[0], runs[0].record.target.outputs
 
     def answers(run: ViewedRun) -> list[dict[str, Any]]:
         rows = map(run.row, slide_ids)
-        return [{"prediction": r.predicted(classes), "flags": flags_of(r, classes)} for r in rows]
+        return [{"prediction": r.prediction, "flags": flags_of(r)} for r in rows]
 
     return {
         "name": folder.resolve().name,
@@ -42,31 +41,27 @@ def overview(folder: Path, runs: list[ViewedRun], slide_ids: list[str]) -> dict[
 def reasons(run: ViewedRun, slide_id: str) -> dict[str, Any]:
     if (row := run.row(slide_id)).status != OK:
         raise PgcidlError(row.message)
-    slide = read_slide(folder := slide_folder(run.folder, slide_id))
+    slide, folder = run.record.slide(slide_id), slide_folder(run.folder, slide_id)
     has_map = slide.geometry and (folder / TILES_FILE).is_file()
-    titles = example_titles(slide.score_class, slide.scores_are_signed)
+    titles = example_titles(slide)
     return {
-        "probabilities": slide.probabilities,
-        "couldBe": row.class_set,
+        "probabilities": dict(zip(run.record.target.outputs, slide.answer.values, strict=True)),
+        "couldBe": row.could_be,
         "bag": len(slide.bag),
         "scoreClass": slide.score_class,
         "scoreName": slide.score_name,
         "signed": slide.scores_are_signed,
-        "factors": dataclasses.asdict(slide)["factors"],
+        "factors": slide.factors and {k: dataclasses.asdict(v) for k, v in slide.factors.items()},
         "examples": [
             {"title": title, "tiles": [e.tile for e in slide.examples if e.role == role]}
             for role, title in titles.items()
         ],
         "outline": read_outline(folder),
-        "tiles": _tiles(read_slide_map(folder, slide)) if has_map else None,
+        "tiles": _tiles(slide.with_table(folder)) if has_map else None,
     }
 
 
-def _tiles(tiles: SlideMap) -> dict[str, Any]:
-    return {
-        "side": tiles.geometry.side_px,
-        "x": tiles.coords[:, 0].tolist(),
-        "y": tiles.coords[:, 1].tolist(),
-        "factor": None if tiles.factors is None else tiles.factors.tolist(),
-        **{name: values.tolist() for name, values in tiles.measures.items()},
-    }
+def _tiles(slide: SlideResult) -> dict[str, Any]:
+    (x, y), factors = slide.coords.T.tolist(), slide.tile_factors
+    factor = None if factors is None else factors.tolist()
+    return {"side": slide.tile_size, "x": x, "y": y, "factor": factor, **slide.measures}

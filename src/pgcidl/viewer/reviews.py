@@ -8,11 +8,10 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from pgcidl._records import read_record, write_json
-from pgcidl._spreadsheet import csv_text
+from pgcidl._csv import csv_text
+from pgcidl.formats import REVIEW
 from pgcidl.viewer.catalogue import ViewedRun
 
-FORMAT = 1
 REVIEWS_FILE = "reviews.csv"
 _FOLDER = "reviews"
 _COLUMNS = ("slide_id", "model", "label", "prediction", "reader", "verdict", "comment", "time")
@@ -35,13 +34,13 @@ def save_review(run: ViewedRun, slide_id: str, opinion: Opinion) -> None:
     now = datetime.now(UTC)
     review = Review(**dataclasses.asdict(opinion), slide_id=slide_id, time=f"{now:%FT%TZ}")
     name = f"{now:%Y%m%d-%H%M%S-%f}-{uuid.uuid4().hex[:8]}.json"
-    write_json(run.folder / _FOLDER / name, dataclasses.asdict(review), FORMAT)
+    REVIEW.write(run.folder / _FOLDER / name, dataclasses.asdict(review))
 
 
 def current_reviews(run: ViewedRun) -> list[Review]:
     """Each reader's last word on each slide, unless it was withdrawn."""
     paths = sorted((run.folder / _FOLDER).glob("[!.]*.json"))
-    last = {(r.slide_id, r.reader): r for r in (read_record(p, Review, FORMAT) for p in paths)}
+    last = {(r.slide_id, r.reader): r for r in (REVIEW.read(p, Review) for p in paths)}
     return [review for review in last.values() if review.verdict or review.comment]
 
 
@@ -50,6 +49,6 @@ def review_table(runs: list[ViewedRun]) -> str:
     for run in runs:
         for review in current_reviews(run):
             row = run.row(review.slide_id)
-            known = run.label, row.label, row.predicted(run.record.classes)
+            known = run.label, row.label, row.prediction
             rows.append((row.slide_id, *known, *(getattr(review, c) for c in _COLUMNS[4:])))
     return csv_text(_COLUMNS, rows)

@@ -1,4 +1,4 @@
-"""The server's routes, which are private. They take slides and models by number, never by path."""
+"""The server's routes. They take slides and models by number, never by path."""
 
 import dataclasses
 import json
@@ -17,7 +17,7 @@ from starlette.staticfiles import StaticFiles
 
 from pgcidl._atomic import write_text
 from pgcidl._errors import PgcidlError
-from pgcidl.reporting.examples import EXAMPLE_PX
+from pgcidl.reporting.slide_files import EXAMPLE_PX
 from pgcidl.viewer import payloads, reviews
 from pgcidl.viewer.catalogue import ViewedRun
 from pgcidl.viewer.images import OVERLAP_PX, TILE_PX, SlideImages
@@ -90,7 +90,7 @@ class Routes:
 
 
 def _endpoint(job: Callable[..., Any]) -> Callable[[Request], Awaitable[Response]]:
-    """What the reader can mend is an answer, `{"problem": text}`, for the page to show."""
+    """Wrap a job as an endpoint. An error that the user can mend becomes `{"problem": text}`."""
 
     def respond(arguments: dict[str, Any]) -> Response:
         try:

@@ -6,27 +6,26 @@ import signal
 import socket
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
 
 import uvicorn
-from pydantic import Field
 
 from pgcidl._console import log
 from pgcidl._errors import PgcidlError
-from pgcidl.features.cache import Cache
+from pgcidl._options import as_path, as_paths, command
+from pgcidl.compute.cache import Cache
+from pgcidl.settings import ViewSettings
 from pgcidl.viewer.catalogue import open_runs
 from pgcidl.viewer.finding import Finder
 from pgcidl.viewer.guard import guarded
 from pgcidl.viewer.images import SlideImages
 from pgcidl.viewer.routes import Routes
 from pgcidl.viewer.what_if import WhatIf
-from pgcidl.workflows._arguments import Inputs, PathLike, as_path, as_paths, checked
 
 _LOOPBACK = "127.0.0.1"
 
 
 class Viewer:
-    """Listens as soon as it is made, so `link` works even before `serve` has started."""
+    """The local server. It listens at once, so `link` works even before `serve` has started."""
 
     def __init__(
         self,
@@ -66,18 +65,13 @@ class Viewer:
         self._server.should_exit = True
 
 
-@checked
-def view(
-    folder: PathLike,
-    *,
-    slides: Inputs = (),
-    run: PathLike | None = None,
-    port: Annotated[int, Field(ge=0, le=65535)] = 0,
-    cache: PathLike | None = None,
-) -> None:
+@command(ViewSettings)
+def view(settings: ViewSettings) -> None:
     """Print a link, and serve it until Ctrl-C."""
-    model, cache = (as_path(path) if path else None for path in (run, cache))
-    viewer = Viewer(as_path(folder), as_paths(slides), model, port, cache)
+    model, cache = (as_path(path) if path else None for path in (settings.run, settings.cache))
+    viewer = Viewer(
+        as_path(settings.folder), as_paths(settings.slides), model, settings.port, cache
+    )
     for number in (signal.SIGINT, signal.SIGTERM):  # the usual way to end, and no interruption
         signal.signal(number, lambda *_: viewer.stop())
     log.info("Open this link in a browser. Ctrl-C stops the viewer.")

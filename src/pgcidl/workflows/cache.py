@@ -5,35 +5,33 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pgcidl._errors import PgcidlError
-from pgcidl.features.cache import Cache
-from pgcidl.workflows._arguments import Amount, PathLike, as_path, checked
+from pgcidl._options import command
+from pgcidl.compute.cache import Cache
+from pgcidl.settings import CacheSettings
 
 
 @dataclass(frozen=True)
 class Usage:
+    """The cache's feature files and their bytes. `freed` is None unless it was pruned."""
+
     folder: Path
     files: int
     size: int
-    freed: int
+    freed: int | None
 
 
-@checked
-def cache(
-    *,
-    prune: bool = False,
-    keep_days: Amount | None = None,
-    keep_gb: Amount | None = None,
-    cache: PathLike | None = None,
-) -> Usage:
-    """The cache's size in bytes, after pruning if that is asked for. With no limit, all goes."""
+@command(CacheSettings)
+def cache(settings: CacheSettings) -> Usage:
+    """Measure the cache, after pruning it if that is asked for. With no limit, everything goes."""
+    prune, keep_days, keep_gb = settings.prune, settings.keep_days, settings.keep_gb
     limited = keep_days is not None or keep_gb is not None
     if limited and not prune:
         raise PgcidlError("--keep-days and --keep-gb say what --prune keeps. Add --prune.")
-    store = Cache(as_path(cache) if cache else None)
+    store = Cache(settings.cache)
     before = files = store.feature_files()
     if prune and store.folder.is_dir():
         keep_bytes = keep_gb * 1e9 if keep_gb is not None else math.inf if limited else 0
         store.prune(math.inf if keep_days is None else keep_days, keep_bytes)
         files = store.feature_files()
     size, earlier = (sum(stat.st_size for stat in part.values()) for part in (files, before))
-    return Usage(store.root, len(files), size, earlier - size)
+    return Usage(store.root, len(files), size, earlier - size if prune else None)

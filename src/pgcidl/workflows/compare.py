@@ -1,205 +1,75 @@
 """`pgcidl compare`."""
 
-import dataclasses
-from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import Any
+from dataclasses import replace
 
-from pgcidl._console import Advance, Warnings, log, progress, saying_each_once
+from pgcidl._console import Warnings, saying_each_once
 from pgcidl._errors import PgcidlError
-from pgcidl._records import read_record, write_json
-from pgcidl._units import StainMethod
-from pgcidl.dataset.splits import SplitBy
-from pgcidl.dataset.tables.rows import Level
-from pgcidl.evaluation import embedding
-from pgcidl.evaluation.comparison import COMPARISON_FILE, FORMAT, comparison_rows
-from pgcidl.features.cache import digest_of
-from pgcidl.reporting.comparison.report import write_comparison
-from pgcidl.reporting.layout import REPORT_FILE
-from pgcidl.training.recipes import Precision, RecipeName, SecondPass
-from pgcidl.workflows import _arms
-from pgcidl.workflows._arguments import (
-    Count,
-    EncoderChoice,
-    Inputs,
-    Maps,
-    Module,
-    Mpp,
-    PathLike,
-    Rate,
-    Seed,
-    TileOptions,
-    TileSide,
-    TileUm,
-    as_path,
-    checked,
-)
-from pgcidl.workflows._cases import Case, failures
-from pgcidl.workflows._contenders import read_contender
-from pgcidl.workflows._entries import parse_entries
-from pgcidl.workflows._gathering import Given, gather
-from pgcidl.workflows._outlines import Annotations
-from pgcidl.workflows._result import Result
-from pgcidl.workflows._run_folder import Run, check_out_folder, inputs_digest, start_or_resume
-from pgcidl.workflows._runtime import Machine, Runtime, running_on
-from pgcidl.workflows._source import open_source
-from pgcidl.workflows._study import Study
-from pgcidl.workflows._torchrun import shared
-from pgcidl.workflows._training import Protocol, Training, check_request
+from pgcidl._options import as_path, as_paths, command
+from pgcidl.comparison import runs
+from pgcidl.comparison.report import write_comparison
+from pgcidl.comparison.specs import ModelSpec, on_encoders, parse_specs
+from pgcidl.compute.runtime import Runtime, running_on
+from pgcidl.compute.torchrun import on_first_rank
+from pgcidl.dataset.select import training_cohort
+from pgcidl.dataset.study import checked_split
+from pgcidl.reporting.annotations import Annotations
+from pgcidl.runs.folder import Run, check_out_folder
+from pgcidl.runs.layout import REPORT_FILE
+from pgcidl.runs.result import Result
+from pgcidl.settings import CompareSettings
+from pgcidl.training.run import TrainRun, recorded_settings
+from pgcidl.workflows.train import fit_and_test
 
 
-@checked
-@shared
-def compare(
-    inputs: Inputs,
-    labels: Inputs | None,
-    out: PathLike,
-    *,
-    models: str | Sequence[str] = "all",
-    annotations: PathLike | None = None,
-    tumour_classes: str | Sequence[str] | None = None,
-    slide_column: str | None = None,
-    label_column: str | None = None,
-    patient_column: str | None = None,
-    site_column: str | None = None,
-    tile_folders: bool = False,
-    masks: PathLike | None = None,
-    keep_ink: bool = False,
-    stain: StainMethod | None = None,
-    encoder: EncoderChoice | Sequence[EncoderChoice] | None = None,
-    end_to_end: bool = False,
-    recipe: RecipeName | None = None,
-    second_pass: SecondPass | None = None,
-    encoder_stages: Count | None = None,
-    encoder_lr: Rate | None = None,
-    head_lr: Rate | None = None,
-    slides_per_step: Count | None = None,
-    augment: bool | None = None,
-    precision: Precision | None = None,
-    tile_um: TileUm | None = None,
-    tile_px: TileSide | None = None,
-    slide_mpp: Mpp | None = None,
-    classes: str | Sequence[str] | None = None,
-    normal_class: str | None = None,
-    ordinal: bool = False,
-    level: Level = "slide",
-    class_weighting: bool = False,
-    folds: Count | None = None,
-    split_by: SplitBy = "patient",
-    epochs: Count | None = None,
-    seed: Seed = 0,
-    maps: Maps = "all",
-    device: str = "auto",
-    workers: Count | None = None,
-    cache: PathLike | None = None,
-    ray: str | None = None,
-) -> Result:
+@command(CompareSettings)
+@on_first_rank
+def compare(settings: CompareSettings) -> Result:
     """Train several models on the same splits; write a run for each, and tables and figures.
 
-    The arguments are the options of `pgcidl compare`. The same call again resumes `out`.
+    The same call again resumes `out`. Models and encoders may be added to it.
+
+    Returns
+    -------
+    Result
+        As from `train`. `metrics` is the content of `comparison.json`, and `failed` also names
+        the models that failed.
+
+    Examples
+    --------
+    >>> result = pgcidl.compare("slides", "labels.csv", "compared", models="mean,max", epochs=2)
+    >>> [row["model"] for row in result.metrics["models"]]
+    ['mean', 'max']
     """
-    arguments = dict(locals())
-    given, out, warnings = Given.among(arguments), as_path(out), Warnings()
-    entries = parse_entries(models, end_to_end, epochs, arguments)
-    tuned = any(entry.choice.tuning for entry in entries)
-    protocol = Protocol.of(arguments, tuned)
-    outlines = Annotations.given(annotations, tumour_classes)
-    if outlines and maps != "all":
+    out, specs, warnings = as_path(settings.out), parse_specs(settings), Warnings()
+    settings = replace(settings, end_to_end=any(spec.settings.end_to_end for spec in specs))
+    if (outlines := Annotations.given(settings)) and settings.maps != "all":
         raise PgcidlError("--annotations scores every slide's map. Leave out --maps.")
-    check_out_folder(out, "compare", dataclasses.asdict(protocol))
-    is_one = encoder is None or isinstance(encoder, str | Path | Module)
-    choices: Any = [encoder] if is_one else encoder or [None]
-    with running_on(Machine.among(arguments), inputs) as runtime, saying_each_once():
-        everything = gather(given, warnings, need_labels=True, prefer_pixels=tuned)
-        cases = protocol.participants(everything, warnings)
-        check_request(cases, folds, tuned, warnings)
-        sources = []
-        for choice in choices:
-            own = _arms.copies(cases)
-            source = open_source(own, choice, TileOptions.among(arguments), runtime, warnings)
-            sources.append((source, own))
-        encodings = _arms.named(sources)
-        arms = _arms.plan_arms(entries, encodings)
-        for arm in arms:
-            training = arm.training(protocol, everything, out)
-            check_out_folder(training.out, "train", training.settings)
-        _arms.survey_all(encodings, runtime, warnings)
-        cases = encodings[0].cases
+    check_out_folder(out, "compare", runs.shared_settings(settings))
+    with running_on(settings, as_paths(settings.inputs)) as runtime, saying_each_once():
+        cohort = training_cohort(settings, warnings)
+        cohorts, spaces = runs.choose_spaces(cohort, settings, runtime, warnings)
+        for spec in (specs := on_encoders(specs, spaces, settings)):
+            check_out_folder(
+                spec.out, "train", recorded_settings(spec.settings, spaces[spec.encoder])
+            )
+        cohort, *_ = (cohorts := runs.check_all(cohorts, spaces, runtime, warnings)).values()
         if outlines:
             with warnings.noting_fault():
-                outlines.lesions({case.slide_id: (0, 0) for case in cases}, warnings)
-        study = protocol.checked_plan(cases, runtime.cache, warnings)
-        _claim(out, protocol, cases, runtime)
+                outlines.lesions(dict.fromkeys(cohort.by_id, (0, 0)), warnings)
+        splits = checked_split(cohort, settings, runtime.cache, warnings)
+        runs.claim_folder(settings, cohort, splits, runtime)
+        cohort, *_ = (cohorts := runs.encode_all(specs, cohorts, spaces, runtime)).values()
 
-        _arms.extract_all(arms, encodings, runtime)
-        trainings = {arm.label: arm.training(protocol, everything, out) for arm in arms}
-        failed = _train_all(trainings, outlines, runtime, warnings)
-        record = _tabulate(arms, failed, out, study, outlines, warnings)
-    failed |= failures(cases)
-    return Result(out=out, report=out / REPORT_FILE, metrics=record, failed=failed)
-
-
-def _claim(out: Path, protocol: Protocol, cases: list[Case], runtime: Runtime) -> None:
-    """The folder is for these slides and this protocol. Models and encoders may be added."""
-    slides = [dataclasses.replace(case, tiled=None, bag=None) for case in cases]
-    digest = inputs_digest(slides, runtime.cache, "")
-    start_or_resume(
-        out, Run("compare", dataclasses.asdict(protocol), digest, str(runtime)), runtime
-    )
-
-
-def _train_all(
-    trainings: Mapping[str, Training],
-    outlines: Annotations | None,
-    runtime: Runtime,
-    warnings: Warnings,
-) -> dict[str, str]:
-    """The cause for each model that failed."""
-
-    def train_one(runtime: Runtime, label: str, _: Advance) -> str:
-        training = trainings[label]
-        log.info(f"Model {list(trainings).index(label) + 1} of {len(trainings)}: {label}.")
-        try:
-            metrics = training.run(runtime, Warnings(warnings)).metrics
+        def train(spec: ModelSpec, runtime: Runtime) -> None:
+            space, slides, own = spaces[spec.encoder], cohorts[spec.encoder], Warnings(warnings)
+            fit_and_test(
+                TrainRun.split(spec.settings, space, slides, runtime.cache, own), runtime, own
+            )
             if outlines:
-                outlines.score_once(training.out, metrics or {})
-        except OSError:  # a full disk would fail all the others too
-            raise
-        except Exception as error:
-            known = isinstance(error, PgcidlError)
-            return str(error) if known else f"{type(error).__name__}: {error}"
-        return ""
+                outlines.score_once(Run.read_finished(spec.out))
 
-    failed = {}
-    with progress("Training models", len(trainings) if runtime.cluster else 0) as advance:
-        causes = runtime.each(train_one, list(trainings), advance)
-        for label, cause in zip(trainings, causes, strict=True):
-            if cause:
-                failed[label] = str(cause)
-                log.warning(f"{label} failed. {cause}")
-    if len(failed) == len(trainings):
-        raise PgcidlError(f"No model could be trained. {next(iter(failed.values()))}")
-    return failed
-
-
-def _tabulate(
-    arms: list[_arms.Arm],
-    failed: dict[str, str],
-    out: Path,
-    study: Study,
-    outlines: Annotations | None,
-    warnings: Warnings,
-) -> dict[str, Any]:
-    contenders = [read_contender(arm, out, failed.get(arm.label)) for arm in arms]
-    path, digest = out / COMPARISON_FILE, digest_of(list(map(repr, contenders)), embedding.method())
-    earlier = read_record(path, dict[str, Any], FORMAT) if path.exists() else {}
-    if earlier.get("runs_sha256") == digest and (out / REPORT_FILE).exists():
-        log.info(f"{out} already holds this comparison, finished. Nothing was changed.")
-        return earlier
-    path.unlink(missing_ok=True)
-    rows = comparison_rows(contenders, study.classes)
-    lesion_of = outlines.lesion_of if outlines else None
-    write_comparison(out, contenders, rows, study.classes, lesion_of, warnings)
-    # Last, because it marks the tables and figures as whole.
-    write_json(path, {"runs_sha256": digest, "classes": study.classes, "models": rows}, FORMAT)
-    return read_record(path, dict[str, Any], FORMAT)
+        failed = runs.train_all(specs, train, runtime)
+        record = write_comparison(out, specs, failed, splits.target, outlines, warnings)
+    return Result(
+        out=out, report=out / REPORT_FILE, metrics=record, failed=failed | cohort.failures
+    )

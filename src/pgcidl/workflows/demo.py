@@ -1,20 +1,18 @@
 """`pgcidl demo`."""
 
-import dataclasses
 from pathlib import Path
 
 import numpy as np
 
 from pgcidl._console import log, progress
+from pgcidl._csv import write_csv
 from pgcidl._errors import PgcidlError
-from pgcidl._spreadsheet import write_csv
-from pgcidl.evaluation.prediction_tables import read_predictions
+from pgcidl._options import as_path, command
 from pgcidl.reporting.report import write_report
+from pgcidl.runs.folder import Run
+from pgcidl.runs.result import Result
+from pgcidl.settings import DemoSettings
 from pgcidl.slides import synthetic
-from pgcidl.workflows._arguments import Count, PathLike, as_path, checked
-from pgcidl.workflows._result import Result
-from pgcidl.workflows._run_folder import read_finished_run
-from pgcidl.workflows._scoring import result_of
 from pgcidl.workflows.predict import predict
 from pgcidl.workflows.train import train
 
@@ -23,16 +21,15 @@ _NAMES = "synthetic-slides", "synthetic-labels.csv", "synthetic-new-slides", "ru
 _NOTE = "These slides are synthetic drawings. The scores say nothing about real tissue."
 
 
-@checked
-def demo(
-    out: PathLike,
-    *,
-    device: str = "auto",
-    workers: Count | None = None,
-    cache: PathLike | None = None,
-) -> Result:
+@command(DemoSettings)
+def demo(settings: DemoSettings) -> Result:
     """Draw a synthetic cohort, train on it, and predict two more slides."""
-    out = as_path(out)
+    out, device, workers, cache = (
+        as_path(settings.out),
+        settings.device,
+        settings.workers,
+        settings.cache,
+    )
     if any(path.name not in _NAMES for path in out.glob("[!.]*")):
         raise PgcidlError(f"{out} already holds other files. Give --out a new or empty folder.")
     slides, labels, new_slides, run, predicted = (out / name for name in _NAMES)
@@ -62,14 +59,8 @@ def _draw_cohort(slides: Path, labels: Path, new_slides: Path) -> None:
 
 
 def _mark_as_synthetic(out: Path) -> None:
-    run = read_finished_run(out)
+    run = Run.read_finished(out)
     if not run.note:
         run.note = _NOTE
-        write_report(
-            out,
-            dataclasses.asdict(run),
-            result_of(out).metrics or {},
-            read_predictions(out, run.classes),
-            run.scoring,
-        )
-        run.save(out)
+        write_report(run, run.metrics(), run.predictions(), run.scoring)
+        run.save()

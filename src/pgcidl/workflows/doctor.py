@@ -12,7 +12,9 @@ from typing import Literal
 import numpy as np
 from rich.filesize import decimal
 
-from pgcidl.workflows._arguments import PathLike, as_path, checked, worker_count
+from pgcidl._launch import worker_count
+from pgcidl._options import command
+from pgcidl.settings import DoctorSettings, PathLike
 
 _TRIAL_S = 2
 _REINSTALL = "Install pgcidl again, in a new environment."
@@ -31,8 +33,10 @@ class Finding:
     mark: Literal["ok", "note", "BROKEN"] = "ok"
 
 
-@checked
-def doctor(*, device: str = "auto", cache: PathLike | None = None) -> Iterator[Finding]:
+@command(DoctorSettings)
+def doctor(settings: DoctorSettings) -> Iterator[Finding]:
+    """Yield each finding as soon as it is made."""
+    device, cache = settings.device, settings.cache
     checks: dict[str, tuple[Callable[[], Iterator[Finding]], str]] = {
         "Readers": (_readers, _REINSTALL),
         "Devices": (lambda: _devices(device), "Try --device cpu."),
@@ -112,9 +116,9 @@ def _weights() -> Iterator[Finding]:
 
 
 def _cache(folder: PathLike | None) -> Iterator[Finding]:
-    from pgcidl.features.cache import Cache
+    from pgcidl.compute.cache import Cache
 
-    with (cache := Cache(as_path(folder) if folder else None)).in_use():
+    with (cache := Cache(folder)).in_use():
         used = sum(stat.st_size for stat in cache.feature_files().values())
     free = shutil.disk_usage(cache.root).free
     yield Finding("Cache", f"{cache.root}: {decimal(used)} used, {decimal(free)} free")
@@ -131,20 +135,27 @@ def _extras() -> Iterator[Finding]:
 
 
 def _speed(device: str) -> Iterator[Finding]:
-    """With random weights, which are as fast and need no download."""
+    """Time the default encoder with random weights, which are as fast and need no download."""
     from pgcidl._console import duration, quietly
     from pgcidl.compute.devices import devices_named
+    from pgcidl.compute.fast_paths import check_fast_paths
     from pgcidl.compute.pipeline import Pipeline
     from pgcidl.compute.precision import fastest_precision
+    from pgcidl.compute.runtime import succeeded
     from pgcidl.encoders.encoder import Encoder
     from pgcidl.encoders.registry import DEFAULT_ENCODER, PRESETS
     from pgcidl.slides import synthetic
-    from pgcidl.slides.grid import tile_slide
     from pgcidl.slides.reader import SlideReader
-    from pgcidl.workflows._runtime import succeeded
+    from pgcidl.slides.tiling import tile_slide
 
     spec, devices = PRESETS[DEFAULT_ENCODER], devices_named(device)
     encoder = Encoder(spec, spec.build(spec.tiling.tile_px), spec.tiling.tile_px)
+    for path in check_fast_paths(encoder) if devices[0].type == "cpu" else ():
+        if path.fallback:
+            remedy = "The plain PyTorch path is used instead, which is slower."
+            yield Finding("Speed", f"{path.name}: not in use; {path.fallback}", remedy, "note")
+        else:
+            yield Finding("Speed", f"{path.name}: in use")
     pipeline = Pipeline(encoder, devices, fastest_precision(devices[0]), worker_count(None))
     with tempfile.TemporaryDirectory() as folder, SlideReader(_drawn_slide(folder)) as reader:
         tiles = tile_slide(reader, synthetic.MPP, spec.tiling).tiles

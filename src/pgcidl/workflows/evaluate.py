@@ -1,85 +1,71 @@
 """`pgcidl evaluate`."""
 
-import dataclasses
-from collections.abc import Sequence
+from dataclasses import replace
 
 from pgcidl._console import Warnings
 from pgcidl._errors import PgcidlError
 from pgcidl._names import some_of, spelling_key
-from pgcidl.dataset.classes import as_class
-from pgcidl.dataset.tables.rows import Level, Row
-from pgcidl.evaluation.prediction_tables import read_predictions
-from pgcidl.evaluation.predictions import OK, Prediction
-from pgcidl.evaluation.summary import scored
-from pgcidl.evaluation.units import with_relatives_seen
-from pgcidl.reporting.given import write_labels
-from pgcidl.workflows._arguments import Inputs, PathLike, as_path, checked
-from pgcidl.workflows._gathering import Given, table_of
-from pgcidl.workflows._outlines import Annotations, score_maps
-from pgcidl.workflows._result import Result
-from pgcidl.workflows._run_folder import Run, read_finished_run
-from pgcidl.workflows._scoring import result_of, score_and_report
+from pgcidl._options import as_path, command
+from pgcidl.dataset.discover import read_table
+from pgcidl.dataset.tables.table import Table
+from pgcidl.evaluation.predictions import Prediction
+from pgcidl.reporting.annotations import Annotations, score_maps
+from pgcidl.reporting.finish import score_and_report
+from pgcidl.runs.evaluated import write_labels
+from pgcidl.runs.folder import Run
+from pgcidl.runs.result import Result
+from pgcidl.runs.scoring import Scoring, with_relatives_seen
+from pgcidl.settings import EvaluateSettings
 
 
-@checked
-def evaluate(
-    folder: PathLike,
-    labels: Inputs,
-    *,
-    slide_column: str | None = None,
-    label_column: str | None = None,
-    patient_column: str | None = None,
-    site_column: str | None = None,
-    tile_folders: bool = False,
-    level: Level | None = None,
-    include_seen: bool = False,
-    annotations: PathLike | None = None,
-    tumour_classes: str | Sequence[str] | None = None,
-) -> Result:
+@command(EvaluateSettings)
+def evaluate(settings: EvaluateSettings) -> Result:
     """Score the output of `train` or `predict` against a table, and its maps against outlines.
 
-    The arguments are the options of `pgcidl evaluate`. Metrics and report are written anew.
+    The folder's `metrics.json` and report are written anew. No model is run.
+
+    Returns
+    -------
+    Result
+        As from `train`.
+
+    Examples
+    --------
+    >>> pgcidl.evaluate("trained", "labels.csv", level="slide").metrics["classes"]
+    ['normal', 'tumour']
     """
-    given = Given.among(locals())
-    outlines = Annotations.given(annotations, tumour_classes)
-    out, warnings = as_path(folder), Warnings()
-    run = read_finished_run(out)
-    table = table_of(given, warnings, need_labels=True)
+    outlines, warnings = Annotations.given(settings), Warnings()
+    run = Run.read_finished(as_path(settings.folder))
+    table = read_table(settings.labels, settings, warnings, need_labels=True)
     warnings.stop_on_faults()
-    rows = {spelling_key(row.slide_id): row for row in table.rows}
-    predictions = [
-        _relabelled(prediction, rows.get(spelling_key(prediction.slide_id)), run)
-        for prediction in read_predictions(out, run.classes)
-    ]
-    predictions = with_relatives_seen(predictions)
-    if not scored(predictions, run.classes):
-        raise PgcidlError(
-            f"{table.path.name} gives no predicted slide a label among {', '.join(run.classes)}. "
-            f"The predicted slides are: "
-            f"{some_of((p.slide_id for p in predictions if p.status == OK), 3) or 'none'}. "
-            "Check the ids and the labels."
+    predictions = _relabelled(run, table)
+    include_seen = settings.include_seen or run.scoring.include_seen
+    slides = Scoring(run.target, "slide", include_seen).units(predictions)
+    map_scores = score_maps(run, slides, outlines, warnings) if outlines else None
+    write_labels(run.folder, predictions)
+    scoring = Scoring(run.target, settings.level or run.scoring.level, include_seen)
+    score_and_report(run, predictions, warnings, map_scores, scoring)
+    return run.result()
+
+
+def _relabelled(run: Run, table: Table) -> list[Prediction]:
+    """The run's predictions, with the table's labels, patients and sites."""
+    rows, predictions = {spelling_key(row.slide_id): row for row in table.rows}, []
+    for old in run.predictions():
+        if (row := rows.get(spelling_key(old.slide_id))) is None:
+            predictions.append(replace(old, label=""))
+            continue
+        label, seen = run.target.spelling(row.label), run.trained_on.overlap("", row.patient_id)
+        patient_id, site, seen = (
+            row.patient_id or old.patient_id,
+            row.site or old.site,
+            old.seen or seen,
         )
-    scoring = dataclasses.replace(
-        run.scoring,
-        level=level or run.scoring.level,
-        include_seen=include_seen or run.scoring.include_seen,
-    )
-    map_scores = None
-    if outlines:
-        slides = dataclasses.replace(scoring, level="slide").units(predictions)
-        map_scores = score_maps(out, slides, run.normal_class, outlines, warnings)
-    write_labels(out, predictions)
-    score_and_report(out, run, predictions, warnings, map_scores, scoring)
-    return result_of(out)
-
-
-def _relabelled(prediction: Prediction, row: Row | None, run: Run) -> Prediction:
-    if row is None:
-        return dataclasses.replace(prediction, label="")
-    return dataclasses.replace(
-        prediction,
-        label=as_class(row.label, run.classes),
-        patient_id=row.patient_id or prediction.patient_id,
-        site=row.site or prediction.site,
-        seen=prediction.seen or run.trained_on.overlap("", row.patient_id),
-    )
+        predictions.append(replace(old, label=label, patient_id=patient_id, site=site, seen=seen))
+    if not run.target.scored(predictions):
+        predicted = some_of((row.slide_id for row in predictions if row.answer), 3)
+        raise PgcidlError(
+            f"{table.path.name} gives no predicted slide a label among {run.target}. The predicted "
+            f"slides are: {predicted or 'none'}. Check the ids and the labels."
+        )
+    return with_relatives_seen(predictions)

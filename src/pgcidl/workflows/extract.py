@@ -1,113 +1,82 @@
 """`pgcidl extract`."""
 
-import contextlib
+from contextlib import suppress
 from pathlib import Path
 
-from pgcidl._console import Warnings, log
+from pgcidl._console import Warnings
 from pgcidl._errors import PgcidlError, SlideError
 from pgcidl._names import FEATURE_SUFFIX, safe_name
-from pgcidl._units import StainMethod
+from pgcidl._options import as_path, as_paths, command
+from pgcidl.compute.runtime import Runtime, running_on
+from pgcidl.compute.torchrun import on_first_rank
+from pgcidl.dataset.check import check, choose_space, encode
+from pgcidl.dataset.cohort import SlideInput
+from pgcidl.dataset.discover import discover
+from pgcidl.dataset.select import shard_of
 from pgcidl.features.file import copy_feature_file, read_header
-from pgcidl.training.recipes import Precision
-from pgcidl.workflows._arguments import (
-    Count,
-    EncoderChoice,
-    Inputs,
-    Mpp,
-    PathLike,
-    TileOptions,
-    TileSide,
-    TileUm,
-    as_path,
-    checked,
-)
-from pgcidl.workflows._cases import Case, are_features, failures, usable
-from pgcidl.workflows._encoding import feature_files
-from pgcidl.workflows._gathering import Given, gather
-from pgcidl.workflows._result import Result
-from pgcidl.workflows._runtime import Machine, Runtime, running_on
-from pgcidl.workflows._shards import shard_of
-from pgcidl.workflows._source import Source, open_source
-from pgcidl.workflows._torchrun import shared
+from pgcidl.features.space import FeatureSpace
+from pgcidl.runs.result import Result
+from pgcidl.settings import ExtractSettings
 
 
-@checked
-@shared
-def extract(
-    inputs: Inputs,
-    out: PathLike,
-    *,
-    labels: Inputs | None = None,
-    slide_column: str | None = None,
-    label_column: str | None = None,
-    patient_column: str | None = None,
-    site_column: str | None = None,
-    tile_folders: bool = False,
-    masks: PathLike | None = None,
-    keep_ink: bool = False,
-    stain: StainMethod | None = None,
-    encoder: EncoderChoice | None = None,
-    tile_um: TileUm | None = None,
-    tile_px: TileSide | None = None,
-    slide_mpp: Mpp | None = None,
-    precision: Precision | None = None,
-    device: str = "auto",
-    workers: Count | None = None,
-    cache: PathLike | None = None,
-    ray: str | None = None,
-    shard: str | None = None,
-) -> Result:
-    """Write `<slide_id>.h5` for each slide, keeping the files that `out` already has.
+@command(ExtractSettings)
+@on_first_rank
+def extract(settings: ExtractSettings) -> Result:
+    """Write a feature file `<slide_id>.h5` for each slide, keeping those that `out` already has.
 
-    The arguments are the options of `pgcidl extract`.
+    Returns
+    -------
+    Result
+        With `out`, and in `failed` a message for each slide that failed.
+
+    Examples
+    --------
+    >>> result = pgcidl.extract("new-slides/new.tiff", "features")
+    >>> [path.name for path in result.out.iterdir()]
+    ['new.h5']
     """
-    given, tiles = Given.among(locals()), TileOptions(tile_um, tile_px, keep_ink, stain)
-    out, warnings, machine = as_path(out), Warnings(), Machine.among(locals())
-    cases = gather(given, warnings, prefer_pixels=True)
-    if are_features(cases):
+    out, warnings = as_path(settings.out), Warnings()
+    cohort = discover(settings.inputs, settings.labels, settings, warnings, prefer_pixels=True)
+    if cohort.are_features:
         raise PgcidlError("The input is already feature files. Give slides to extract.")
-    if not (cases := shard_of(cases, shard)):
-        log.info(f"Part {shard} has no slide.")
+    if not (cohort := shard_of(cohort, settings.shard)).slides:
         return Result(out=out)
-    with running_on(machine, inputs) as runtime:
-        source = open_source(cases, encoder, tiles, runtime, warnings)
-        source.survey(cases, runtime, warnings)
-        pending = [c for c in usable(cases) if not _is_done(c, out, source, runtime, warnings)]
+    with running_on(settings, as_paths(settings.inputs)) as runtime:
+        cohort, space = choose_space(cohort, settings.encoder, settings, runtime, warnings)
+        cohort = check(cohort, space, runtime, warnings)
+        pending = [
+            s.slide_id for s in cohort.usable if not _is_done(s, out, space, runtime, warnings)
+        ]
         warnings.stop_on_faults()
         if pending:
             out.mkdir(parents=True, exist_ok=True)
-        files = feature_files(pending, source.extractor, runtime)
-        for case in usable(pending):
-            copy_feature_file(
-                files[case.slide_id].path, _target(case, out), str(case.path.absolute())
-            )
-    if not usable(cases):
-        raise PgcidlError(f"No slide could be extracted. {cases[0].error}")
-    return Result(out=out, failed=failures(cases))
+        cohort = cohort.updated(encode(cohort.only(pending), space.extractor, runtime).slides)
+        for slide_id, file in cohort.features.items():
+            source = str(cohort.by_id[slide_id].path.absolute())
+            copy_feature_file(file.path, _path(out, slide_id), source)
+    if not cohort.usable:
+        raise PgcidlError(f"No slide could be extracted. {cohort.slides[0].error}")
+    return Result(out=out, failed=cohort.failures)
 
 
-def _target(case: Case, out: Path) -> Path:
-    return out / (safe_name(case.slide_id) + FEATURE_SUFFIX)
+def _path(out: Path, slide_id: str) -> Path:
+    return out / (safe_name(slide_id) + FEATURE_SUFFIX)
 
 
-def _is_done(case: Case, out: Path, source: Source, runtime: Runtime, warnings: Warnings) -> bool:
+def _is_done(
+    slide: SlideInput, out: Path, space: FeatureSpace, runtime: Runtime, warnings: Warnings
+) -> bool:
     """Whether these very features are there. Any other file in their place is a fault."""
-    target = _target(case, out)
-    if not target.exists() or not case.tiled:
+    if not (path := _path(out, slide.slide_id)).exists() or not slide.tileset:
         return False
-    wanted = (
-        source.identity,
-        source.tiling,
-        runtime.cache.content_hash(case.path),
-        case.tiled.sha256,
-    )
-    with contextlib.suppress(SlideError):
-        header = read_header(target)
+    wanted = space.identity, space.tiling, slide.fingerprint(runtime.cache), slide.tileset.sha256
+    with suppress(SlideError):
+        header = read_header(path)
         found = header.encoder, header.tiling, header.slide_sha256, header.tiles_sha256
         if found == wanted and runtime.precision in ("auto", header.precision):
             return True
     warnings.fault(
-        f"{target} exists, and is not from this slide with these settings. "
+        f"{path} exists, and is not from this slide with these settings. "
         "Choose another --out, or delete that file."
     )
     return False

@@ -1,0 +1,40 @@
+"""Our own CSV files, in which a user's text can never become a spreadsheet formula."""
+
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import pandas as pd
+
+from pgcidl._atomic import write_text
+
+# A plain number or a lone sign is harmless, and is a common label. Text that already starts with
+# apostrophes gets one more, so that reading it back is unambiguous.
+_FORMULA = re.compile(r"(?![+-][\d.]*\Z)'*[=+\-@\t\n]")
+
+
+def csv_text(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    """The rows as CSV. None gives an empty cell, and a truth value `true` or `false`."""
+    table = pd.DataFrame([[*map(_as_cell, row)] for row in rows], columns=columns, dtype=object)
+    return table.to_csv(index=False, lineterminator="\n")
+
+
+def write_csv(path: Path, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    write_text(path, csv_text(columns, rows))
+
+
+def read_csv(path: Path) -> list[dict[str, str]]:
+    """The rows of a file from `write_csv`, with each text as it was given."""
+    table = pd.read_csv(path, dtype=str, na_filter=False, index_col=False)
+    return [{str(k): _as_given(v) for k, v in row.items()} for row in table.to_dict("records")]
+
+
+def _as_cell(value: object) -> object:
+    if not isinstance(value, str):
+        return str(value).lower() if isinstance(value, bool) else value
+    text = value.replace("\r", "\n")  # the writer may leave a lone CR unquoted, to end the row
+    return f"'{text}" if _FORMULA.match(text) else text
+
+
+def _as_given(cell: str) -> str:
+    return cell[1:] if cell.startswith("'") and _FORMULA.match(cell[1:]) else cell

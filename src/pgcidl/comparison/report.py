@@ -1,0 +1,183 @@
+"""Everything that a comparison writes beside its models' folders."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from pgcidl._atomic import write_text
+from pgcidl._console import Warnings, log, progress
+from pgcidl.comparison.canvas import FIGURES_FOLDER, save_figure
+from pgcidl.comparison.map_figure import map_figure
+from pgcidl.comparison.rows import ModelRun, Row, comparison_rows, runs_digest
+from pgcidl.comparison.score_figures import cost_figure, roc_figure
+from pgcidl.comparison.specs import ModelSpec
+from pgcidl.comparison.tables import readable_tables, write_tables
+from pgcidl.comparison.vector_figures import anova_figure, plane_figure
+from pgcidl.evaluation import embedding
+from pgcidl.evaluation.predictions import Prediction
+from pgcidl.formats import COMPARISON
+from pgcidl.reporting.annotations import Annotations
+from pgcidl.reporting.page import data_url, rendered
+from pgcidl.reporting.style import figure_style
+from pgcidl.runs.layout import (
+    COMPARISON_FILE,
+    OVERVIEW_FILE,
+    REPORT_FILE,
+    THUMBNAIL_FILE,
+    slide_folder,
+)
+from pgcidl.runs.slide import SlideResult
+from pgcidl.targets.base import Target
+
+Drawn = tuple[str, str, Figure]  # the file's name, the caption and the figure
+
+_MAX_MAPS = 4
+_OWN_FIGURES = ("roc.*", "cost.*", "umap.*", "pca.*", "anova.*", "maps-[0-9].*")
+
+
+def write_comparison(
+    out: Path,
+    specs: Sequence[ModelSpec],
+    failed: Mapping[str, str],
+    target: Target,
+    outlines: Annotations | None,
+    warnings: Warnings,
+) -> dict[str, Any]:
+    """Write the tables, figures and report unless they are current. Return `comparison.json`."""
+    runs = [ModelRun(s, failed[s.label]) if s.label in failed else ModelRun.read(s) for s in specs]
+    path, digest = out / COMPARISON_FILE, runs_digest(runs)
+    earlier = COMPARISON.read(path, dict[str, Any]) if path.exists() else {}
+    has_gained_umap = embedding.method() == "UMAP" and (out / FIGURES_FOLDER / "pca.png").exists()
+    is_current = runs_digest(runs, earlier.get("models", [])) == digest and not has_gained_umap
+    if is_current and (out / REPORT_FILE).exists():
+        log.info(f"{out} already holds this comparison, finished. Nothing was changed.")
+        return earlier
+    path.unlink(missing_ok=True)
+    rows = [row | {"eta_squared": None} for row in comparison_rows(runs, target)]
+    _write_report(out, runs, rows, target, outlines, warnings)
+    # Last, because it marks the tables and figures as whole.
+    COMPARISON.write(path, {"runs_sha256": digest, "classes": target.outputs, "models": rows})
+    return COMPARISON.read(path, dict[str, Any])
+
+
+def _write_report(
+    out: Path,
+    runs: Sequence[ModelRun],
+    rows: list[Row],
+    target: Target,
+    outlines: Annotations | None,
+    warnings: Warnings,
+) -> None:
+    """Write the figures, tables and page. Drawing the slide vectors fills in `eta_squared`."""
+    models = [run for run in runs if run.failure is None]
+    for stale in [path for name in _OWN_FIGURES for path in (out / FIGURES_FOLDER).glob(name)]:
+        stale.unlink()
+    slides, figures = _common_slides(models), []
+    with figure_style():
+        for drawing in (
+            _score_figures(models, target),
+            _map_figures(models, slides, target, outlines),
+            _vector_figures(models, slides, target, rows, warnings),
+        ):
+            for name, caption, figure in drawing:
+                png = save_figure(figure, out, name).read_bytes()
+                figures.append({"name": name, "caption": caption, "url": data_url("png", png)})
+    write_tables(out, rows)
+    page = rendered(
+        "comparison.html.j2",
+        tables=readable_tables(rows),
+        links={model.label: f"./{quote(model.spec.out.name)}/{REPORT_FILE}" for model in models},
+        models=models,
+        failed=[run for run in runs if run.failure is not None],
+        classes=target.outputs,
+        figures=figures,
+        warnings=dict.fromkeys([*warnings, *(w for m in models for w in m.metrics["warnings"])]),
+    )
+    write_text(out / REPORT_FILE, page)
+
+
+def _common_slides(models: Sequence[ModelRun]) -> list[Prediction]:
+    ids = set.intersection(*({row.slide_id for row in model.scored} for model in models))
+    return sorted((r for r in models[0].scored if r.slide_id in ids), key=lambda r: r.slide_id)
+
+
+def _score_figures(models: Sequence[ModelRun], target: Target) -> Iterator[Drawn]:
+    if ranked := [model for model in models if model.metrics["auc"]["value"] is not None]:
+        yield "roc", "ROC curves of the held-out slides.", roc_figure(ranked, target)
+        yield "cost", "Cost against score.", cost_figure(ranked)
+
+
+def _map_figures(
+    models: Sequence[ModelRun],
+    slides: list[Prediction],
+    target: Target,
+    outlines: Annotations | None,
+) -> Iterator[Drawn]:
+    """Draw each class's first slide by name, so that none is picked for how it looks."""
+
+    def folders(row: Prediction) -> dict[str, Path]:
+        return {m.label: slide_folder(m.spec.out, row.slide_id) for m in models}
+
+    def is_drawn(row: Prediction) -> bool:
+        return all((folder / OVERVIEW_FILE).exists() for folder in folders(row).values())
+
+    firsts = (
+        next((r for r in slides if r.label == c and is_drawn(r)), None) for c in target.outputs
+    )
+    for number, row in enumerate([row for row in firsts if row][:_MAX_MAPS], 1):
+        maps = {name: SlideResult.read(f, target).with_table(f) for name, f in folders(row).items()}
+        outline = outlines and outlines.lesion_of(maps[models[0].label])
+        picture = folders(row)[models[0].label] / THUMBNAIL_FILE
+        caption = (
+            f"The first {row.label} slide by name, with each model's prediction. Heatmaps show "
+            "ranks, so every slide has bright tiles, a normal one too."
+        )
+        yield f"maps-{number}", caption, map_figure(maps, picture, row.label, outline)
+
+
+def _vector_figures(
+    models: Sequence[ModelRun],
+    slides: list[Prediction],
+    target: Target,
+    rows: list[Row],
+    warnings: Warnings,
+) -> Iterator[Drawn]:
+    fold = min((row.fold for row in slides), default="")
+    slides = [row for row in slides if row.fold == fold]
+    if len(slides) < embedding.MIN_SLIDES:
+        warnings.add(
+            f"The slide vectors are not drawn: that needs {embedding.MIN_SLIDES} held-out slides "
+            f"of one fold, and there are {len(slides)}."
+        )
+        return
+    if embedding.method() == "PCA":
+        warnings.add(
+            "The slide vectors are drawn by PCA. For UMAP, run pip install 'pgcidl[umap]' and the "
+            "same command again."
+        )
+    (truth, _), classes = target.arrays(slides), target.outputs
+    planes, lines = {}, {}
+    with progress("Embedding slide vectors", len(models)) as advance:
+        for model in models:
+            folders = (slide_folder(model.spec.out, row.slide_id) for row in slides)
+            vectors = np.array([SlideResult.read(folder, target).vector for folder in folders])
+            planes[model.label] = embedding.embedded(vectors, 2)
+            lines[model.label] = embedding.embedded(vectors, 1)[:, 0]
+            advance(1)
+    anovas = {label: embedding.one_way_anova(line, truth) for label, line in lines.items()}
+    for row in rows:
+        if found := anovas.get(row["label"]):
+            row["eta_squared"] = found.eta_squared
+    which = f"{len(slides)} held-out slides"
+    which += f" of fold {fold}, since each fold's model has a space of its own" if fold else ""
+    caption = f"The vectors from which each model decided, for the {which}."
+    yield embedding.method().lower(), caption, plane_figure(planes, truth, classes)
+    caption = (
+        "The same vectors on one axis. η² is the share of their variance that lies between the "
+        "classes. It describes this embedding, and is no test of one model against another."
+    )
+    yield "anova", caption, anova_figure(lines, anovas, truth, classes)

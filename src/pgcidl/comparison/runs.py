@@ -1,0 +1,107 @@
+"""Training a comparison's models: each on each encoder, all on the same slides."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from pgcidl._console import Advance, Warnings, log, progress
+from pgcidl._errors import PgcidlError
+from pgcidl._options import as_path
+from pgcidl.comparison.specs import ModelSpec
+from pgcidl.compute.runtime import Runtime
+from pgcidl.dataset.check import check, choose_space, encode
+from pgcidl.dataset.cohort import Cohort
+from pgcidl.dataset.study import Splits
+from pgcidl.features.space import FeatureSpace
+from pgcidl.runs.folder import Run, inputs_digest
+from pgcidl.settings import CompareSettings, FeatureSettings, FitSettings, Module
+from pgcidl.training.run import needed_first, recorded_settings
+
+Spaces = Mapping[str, FeatureSpace]  # by the encoder's name in the comparison
+Cohorts = Mapping[str, Cohort]  # the same slides, with each encoder's own tiles and features
+
+
+def shared_settings(settings: CompareSettings) -> dict[str, object]:
+    """The settings of a comparison's own `run.json`. Models and encoders may be added later."""
+    own = settings.values(FitSettings) | settings.values(FeatureSettings)
+    return {name: v for name, v in recorded_settings(settings, None).items() if name not in own}
+
+
+def choose_spaces(
+    cohort: Cohort, settings: CompareSettings, runtime: Runtime, warnings: Warnings
+) -> tuple[Cohorts, Spaces]:
+    """Load each encoder. Two trained ones can share a name, and are told apart by their weights."""
+    given = settings.encoder
+    choices = [given] if given is None or isinstance(given, str | Path | Module) else given
+    found = [choose_space(cohort, one, settings, runtime, warnings) for one in choices or [None]]
+    identities = [space.identity for _, space in found]
+    if len(set(identities)) < len(identities):
+        raise PgcidlError("--encoder names the same encoder twice. Leave one out.")
+    cohorts, spaces = {}, {}
+    for own, space in found:
+        name = space.identity.name
+        if sum(identity.name == name for identity in identities) > 1:
+            name += f"-{space.identity.weights_sha256[:8]}"
+        cohorts[name], spaces[name] = own, space
+    return cohorts, spaces
+
+
+def check_all(cohorts: Cohorts, spaces: Spaces, runtime: Runtime, warnings: Warnings) -> Cohorts:
+    return _sharing_failures({n: check(cohorts[n], spaces[n], runtime, warnings) for n in spaces})
+
+
+def claim_folder(
+    settings: CompareSettings, cohort: Cohort, splits: Splits, runtime: Runtime
+) -> None:
+    """Lock the output folder for these slides and splits, whatever the encoders."""
+    plain = cohort.updated(replace(slide, tileset=None, features=None) for slide in cohort.slides)
+    out, digest = as_path(settings.out), inputs_digest(plain, runtime.cache, "")
+    run = Run(out, "compare", shared_settings(settings), splits.target, digest, str(runtime))
+    run.start_or_resume(runtime)
+
+
+def encode_all(
+    specs: Sequence[ModelSpec], cohorts: Cohorts, spaces: Spaces, runtime: Runtime
+) -> Cohorts:
+    """Encode before any training, because a slide that fails here changes the splits."""
+    encoded = dict(cohorts)
+    for name, cohort in cohorts.items():
+        if modes := [spec.settings.end_to_end for spec in specs if spec.encoder == name]:
+            own = encode(needed_first(cohort, all(modes)), spaces[name].extractor, runtime)
+            encoded[name] = cohort.updated(own.slides)
+    return _sharing_failures(encoded)
+
+
+def _sharing_failures(cohorts: Cohorts) -> Cohorts:
+    """A slide that fails for one encoder fails for all, so that their splits stay the same."""
+    errors = {s.path: s.error for own in [*cohorts.values()][::-1] for s in own.slides if s.error}
+    return {n: own.failing(lambda s: errors.get(s.path), shown=False) for n, own in cohorts.items()}
+
+
+def train_all(
+    specs: Sequence[ModelSpec], train: Callable[[ModelSpec, Runtime], None], runtime: Runtime
+) -> dict[str, str]:
+    """Call `train` for each model, here or on the cluster, and return the cause of each failure."""
+
+    def attempt(runtime: Runtime, number: int, _: Advance) -> str:
+        log.info(f"Model {number + 1} of {len(specs)}: {specs[number].label}.")
+        try:
+            train(specs[number], runtime)
+        except OSError:  # a full disk would fail all the others too
+            raise
+        except Exception as error:
+            known = isinstance(error, PgcidlError)
+            return str(error) if known else f"{type(error).__name__}: {error}"
+        return ""
+
+    failed = {}
+    with progress("Training models", len(specs) if runtime.cluster else 0) as advance:
+        for spec, cause in zip(
+            specs, runtime.each(attempt, range(len(specs)), advance), strict=True
+        ):
+            if cause:
+                failed[spec.label] = str(cause)
+                log.warning(f"{spec.label} failed. {cause}")
+    if len(failed) == len(specs):
+        raise PgcidlError(f"No model could be trained. {next(iter(failed.values()))}")
+    return failed

@@ -1,0 +1,123 @@
+"""What `--models` names: models, their variants, and groups of them."""
+
+import glob
+import re
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from pgcidl._errors import PgcidlError
+from pgcidl._names import safe_name
+from pgcidl._options import as_path
+from pgcidl.models import registry
+from pgcidl.settings import CompareSettings, EndToEndSettings, StudySettings, TrainSettings
+from pgcidl.training.recipes import refuse_encoder_options, with_defaults
+
+_EVERY = ["pgcidl", *(name for name in registry.MODELS if name != registry.ALIASES["pgcidl"])]
+_PAPER = "pgcidl-paper"
+_END_TO_END = ("abmil", "transmil", "dgr-mil", "acmil-mha", "ilra-mil", "rrt-mil", "mfc-mil")
+GROUPS = {
+    "all": _EVERY,
+    "baselines": [name for name in _EVERY if name not in ("pgcidl", _PAPER, "mean", "max")],
+    "end-to-end-baselines": [f"{name}:end-to-end" for name in _END_TO_END],
+    "ablation-steps": [_PAPER, f"{_PAPER}:grouping=euclidean", f"{_PAPER}:weighting=fixed", "mean"],
+    "ablation-effects": [
+        _PAPER,
+        *(f"{_PAPER}:effect={name}" for name in ("cosine", "hellinger", "jensen-shannon")),
+    ],
+}
+_MODES = {"end-to-end": True, "frozen": False}
+_COMMA_BETWEEN_MODELS = re.compile(r",(?!\s*[\d.])")  # one before a number is inside an option
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """One model to train. `name` is as the user wrote it, and `label` is for tables and figures.
+
+    `encoder` is the name of its encoder; until `on_encoders`, it is empty unless the user gave one.
+    """
+
+    name: str
+    label: str
+    encoder: str
+    settings: TrainSettings
+
+    @property
+    def out(self) -> Path:
+        return as_path(self.settings.out)
+
+
+def parse_specs(settings: CompareSettings) -> list[ModelSpec]:
+    """Read `--models`, whose entries are `MODEL[:KEY=VALUE|:end-to-end|:frozen]...[@ENCODER]`."""
+    models, specs = settings.models, []
+    texts = _COMMA_BETWEEN_MODELS.split(models if isinstance(models, str) else ",".join(models))
+    for (model, *parts), encoder in _expanded(text.strip() for text in texts if text.strip()):
+        name, tuned, options = ":".join([model, *parts]), settings.end_to_end, {}
+        for part in parts:
+            key, equals, value = part.partition("=")
+            if equals:
+                options[key] = value
+            elif part in _MODES:
+                tuned = _MODES[part]
+            else:
+                raise PgcidlError(
+                    f"In --models, {part!r} after {model} must be KEY=VALUE, end-to-end or frozen."
+                )
+        values = settings.values(StudySettings) | {"end_to_end": tuned}
+        if "epochs" in options:
+            values["epochs"] = _count(options.pop("epochs"), name)
+        if not tuned:
+            values |= dict.fromkeys(settings.values(EndToEndSettings))
+        # An earlier run of this entry, on any encoder, says which version an alias stands for.
+        own = _folder(settings, name)
+        values["out"] = min(own.parent.glob(f"{glob.escape(own.name)}@*"), default=own)
+        filled = with_defaults(TrainSettings(**values, model=model, model_options=options))
+        specs.append(ModelSpec(name, name, encoder, filled))
+    if not specs:
+        raise PgcidlError("--models is empty. Name models, such as pgcidl,abmil, or give all.")
+    if not any(spec.settings.end_to_end for spec in specs):
+        refuse_encoder_options(settings)
+    return specs
+
+
+def on_encoders(
+    specs: Sequence[ModelSpec], encoders: Collection[str], shared: CompareSettings
+) -> list[ModelSpec]:
+    """Give each model a run on each of its encoders. A repeat of an earlier run is left out."""
+    planned: list[ModelSpec] = []
+    for spec in specs:
+        if spec.encoder and spec.encoder not in encoders:
+            raise PgcidlError(
+                f"{spec.name}@{spec.encoder} needs that encoder in --encoder, which has: "
+                f"{', '.join(encoders)}."
+            )
+        for encoder in [spec.encoder] if spec.encoder else encoders:
+            label = f"{spec.name}@{encoder}" if len(encoders) > 1 else spec.name
+            own = replace(spec.settings, out=_folder(shared, label), folds=shared.fold_count)
+            earlier = (other.settings for other in planned if other.encoder == encoder)
+            if all(replace(other, out=own.out) != own for other in earlier):
+                planned.append(ModelSpec(spec.name, label, encoder, own))
+    return planned
+
+
+def _folder(settings: CompareSettings, label: str) -> Path:
+    return as_path(settings.out) / safe_name(label.replace(":", "+").replace("/", "_"))
+
+
+def _expanded(texts: Iterator[str]) -> Iterator[tuple[list[str], str]]:
+    for text in texts:
+        model, _, encoder = text.partition("@")
+        name, *parts = (part.strip() for part in model.split(":"))
+        if name not in GROUPS and name not in registry.list_models():
+            raise PgcidlError(
+                f"There is no model named {name!r}. Choose from: "
+                f"{', '.join(registry.list_models())}; or the groups {', '.join(GROUPS)}."
+            )
+        for member in GROUPS.get(name, [name]):
+            yield [*member.split(":"), *parts], encoder.strip()
+
+
+def _count(text: str, name: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise PgcidlError(f"The epochs of {name} must be a whole number from 1.")
+    return int(text)

@@ -1,0 +1,107 @@
+"""The cache: where features and file hashes are kept between runs, and how it is pruned."""
+
+import hashlib
+import os
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import platformdirs
+from filelock import FileLock, Timeout
+
+from pgcidl import formats
+from pgcidl._atomic import PARTIAL_FILES, write_text
+from pgcidl._errors import PgcidlError
+from pgcidl.slides.opening import files_of
+
+_KEY = "[0-9a-f]" * 64
+
+
+class Cache:
+    def __init__(self, folder: Path | str | None) -> None:
+        chosen = folder or os.environ.get("PGCIDL_CACHE") or platformdirs.user_cache_dir("pgcidl")
+        self.root = Path(chosen).expanduser()
+        self.folder = self.root / f"v{formats.CACHE.version}"
+
+    def content_hash(self, path: Path) -> str:
+        """SHA-256 of a slide's bytes, whatever its path. They are read once for each state."""
+        files = files_of(path)
+
+        def read() -> str:
+            hashes = list(map(_file_hash, files))
+            return hashes[0] if len(hashes) == 1 else formats.digest(hashes)
+
+        return self.remembered(formats.file_state_key(files), read)
+
+    def remembered(self, key: str, work: Callable[[], str]) -> str:
+        """The result of `work`, which runs only if nothing is stored under `key`."""
+        memo = self.folder / "hashes" / key
+        with suppress(FileNotFoundError):
+            return memo.read_text()
+        write_text(memo, text := work())
+        return text
+
+    def feature_path(self, key: str) -> Path:
+        return self.folder / "features" / f"{key}.h5"
+
+    @staticmethod
+    def note_use(path: Path) -> None:
+        """Mark a file as used just now. Many file systems do not keep the time of access."""
+        with suppress(PermissionError):  # another user's file, in a shared cache
+            os.utime(path)
+
+    @contextmanager
+    def in_use(self) -> Iterator[Path]:
+        """Block pruning with a new, locked file. The system unlocks it if we are killed."""
+        marker = FileLock(self.folder / "running" / uuid.uuid4().hex)
+        with self._gate():
+            marker.acquire()
+        try:
+            yield Path(marker.lock_file)
+        finally:
+            marker.release()
+            Path(marker.lock_file).unlink(missing_ok=True)
+
+    def feature_files(self) -> dict[Path, os.stat_result]:
+        """The feature files of all versions of the cache, the last used first."""
+        stats = {path: path.stat() for path in self.root.glob(f"v[0-9]*/features/{_KEY}.h5")}
+        return dict(sorted(stats.items(), key=lambda entry: -entry[1].st_mtime))
+
+    def prune(self, keep_days: float, keep_bytes: float) -> None:
+        """Keep the last used features, as far as both limits allow."""
+        with self._gate():
+            self._check_unused()
+            oldest, total = time.time() - keep_days * 86400, 0
+            for path, stat in self.feature_files().items():
+                total += stat.st_size
+                if stat.st_mtime < oldest or total > keep_bytes:
+                    path.unlink()
+            leftovers = [f"v[0-9]*/{part}/{PARTIAL_FILES}" for part in ("features", "hashes")]
+            for pattern in (
+                *leftovers,
+                *([] if self.feature_files() else [f"v[0-9]*/hashes/{_KEY}"]),
+            ):
+                for path in self.root.glob(pattern):
+                    path.unlink()
+
+    def _gate(self) -> FileLock:
+        (self.folder / "running").mkdir(parents=True, exist_ok=True)
+        return FileLock(self.folder / "gate", mode=0o666)
+
+    def _check_unused(self) -> None:
+        for marker in (self.folder / "running").iterdir():
+            try:
+                with FileLock(marker, timeout=0):
+                    pass
+            except Timeout:
+                raise PgcidlError(
+                    f"Another pgcidl command is using {self.root}. Prune it once that has ended."
+                ) from None
+            marker.unlink(missing_ok=True)
+
+
+def _file_hash(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

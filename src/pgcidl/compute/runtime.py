@@ -1,0 +1,136 @@
+"""The devices, threads and cache of one command, and the Ray cluster that it may hand jobs to."""
+
+import dataclasses
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+
+from pgcidl._console import Advance, quietly
+from pgcidl._errors import PgcidlError, SlideError
+from pgcidl._launch import ranks, worker_count
+from pgcidl.compute.cache import Cache
+from pgcidl.compute.cluster import Cluster, joined
+from pgcidl.compute.devices import check_device_name, devices_named
+from pgcidl.compute.distributed import DistributedWorker
+from pgcidl.compute.precision import FULL, fastest_precision
+from pgcidl.compute.worker import Worker
+from pgcidl.settings import ComputeSettings
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+@dataclass(frozen=True)
+class Runtime:
+    """What one command computes with.
+
+    `precision` is the one asked for, and `fastest` the one that all devices gain from. `held` has
+    the locks that are released when the command ends.
+    """
+
+    devices: list[torch.device]
+    workers: int
+    cache: Cache
+    worker: Worker
+    held: ExitStack
+    precision: str
+    fastest: str
+    cluster: Cluster | None = None
+
+    @property
+    def device(self) -> torch.device:
+        """The device for training and prediction. They need float64, which Apple's GPUs lack."""
+        return torch.device("cpu") if self.devices[0].type == "mps" else self.devices[0]
+
+    def __str__(self) -> str:
+        if self.worker.processes > 1:
+            return f"{self.device.type}, in {self.worker.processes} processes"
+        return str(self.cluster or ", ".join(map(str, self.devices)))
+
+    def each(
+        self,
+        job: Callable[["Runtime", T, Advance], R],
+        items: Sequence[T],
+        advance: Advance = quietly,
+        size: Callable[[T], float] = lambda item: 1,
+    ) -> Generator[R | SlideError, None, None]:
+        """Run `job` on each item, here or on the cluster, and yield the results in order.
+
+        A cluster's worker gets `job` once, so it may keep what it has loaded. The job must use
+        only the runtime that it is given, and advance the progress by the item's `size`.
+        """
+        if not self.cluster:
+            yield from (_outcome(job, self, item, advance) for item in items)
+            return
+        device, cores, cache = self.cluster.device, self.cluster.cores, self.cache.root
+        settings = ComputeSettings(device=device, workers=cores, cache=cache)
+        precisions = {"precision": self.precision, "fastest": self.fastest}
+        results = self.cluster.map(partial(_on_worker, settings, precisions, job), items)
+        for item, result in zip(items, results, strict=True):
+            advance(size(item))
+            yield result
+
+
+def succeeded(outcome: R | SlideError) -> R:
+    """A job's result, or its error raised."""
+    if isinstance(outcome, SlideError):
+        raise outcome
+    return outcome
+
+
+def _outcome(job: Callable[..., R], *arguments: Any) -> R | SlideError:
+    try:
+        return job(*arguments)
+    except SlideError as error:
+        return SlideError(error.status, error.message)  # without the frames that hold its pixels
+
+
+def _on_worker(
+    settings: ComputeSettings, precisions: dict[str, Any], job: Callable[..., R], item: Any
+) -> R | SlideError:
+    with running_on(settings) as runtime:
+        return _outcome(job, dataclasses.replace(runtime, **precisions), item, quietly)
+
+
+@contextmanager
+def running_on(settings: ComputeSettings, shared: Sequence[Path] = ()) -> Iterator[Runtime]:
+    """Set up a command's runtime, and afterwards restore PyTorch's threads and random state.
+
+    `shared` has the paths that a cluster's nodes must be able to see.
+    """
+    ray, is_first_rank = settings.ray, not ranks().rank
+    if ray and ranks().world_size > 1:
+        raise PgcidlError("--ray and torchrun both spread the work. Use one of them.")
+    check_device_name(settings.device)
+    count, cache = worker_count(None if ray else settings.workers), Cache(settings.cache)
+    devices = devices_named("cpu" if ray else settings.device)
+    worker, fastest, cluster = Worker(count), _agreed(map(fastest_precision, devices)), None
+    if ranks().world_size > 1 and is_first_rank:
+        worker, fastest = DistributedWorker(count), fastest if fastest == "bfloat16" else FULL
+    threads, precision = torch.get_num_threads(), settings.precision or "auto"
+    torch.set_num_threads(count)
+    try:
+        with torch.random.fork_rng(devices=[]), ExitStack() as held:
+            if is_first_rank:
+                in_cache = held.enter_context(cache.in_use())
+            if ray:
+                cluster = held.enter_context(joined(ray, settings.device, settings.workers))
+                cluster.check_shared([*shared, in_cache])
+                fastest = _agreed(cluster.on_every_node(partial(_fastest, cluster.device)))
+            yield Runtime(devices, count, cache, worker, held, precision, fastest, cluster)
+    finally:
+        torch.set_num_threads(threads)
+
+
+def _fastest(device: str) -> str:
+    return _agreed(map(fastest_precision, devices_named(device)))
+
+
+def _agreed(precisions: Iterable[str]) -> str:
+    offers = set(precisions)
+    return offers.pop() if len(offers) == 1 else FULL

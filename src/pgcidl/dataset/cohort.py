@@ -1,0 +1,134 @@
+"""The inputs of a command, as immutable values. A slide's failure is recorded, not raised."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+from pgcidl._console import log
+from pgcidl._errors import SlideError
+from pgcidl._names import is_feature_file
+from pgcidl.compute.cache import Cache
+from pgcidl.dataset.tables.rows import Row
+from pgcidl.evaluation.predictions import OK
+from pgcidl.features.bags import BagFile
+from pgcidl.settings import Level
+from pgcidl.slides.tileset import TileSet
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What could be learnt of an input, even if it then failed."""
+
+    format: str | None = None
+    width: int | None = None
+    height: int | None = None
+    mpp: float | None = None
+    tiles: int = 0
+
+
+@dataclass(frozen=True)
+class SlideInput:
+    """One slide, folder of tiles or feature file, with its row of the table.
+
+    Checking adds a `tileset` to pixels and `features` to a feature file, or else an `error`.
+    Encoding adds `features` to pixels. `backdrop` is the slide to draw a feature file's map over,
+    and `fallback_mpp` is `--slide-mpp`.
+    """
+
+    path: Path
+    row: Row
+    is_tile_folder: bool = False
+    fallback_mpp: float | None = None
+    mask: Path | None = None
+    backdrop: Path | None = None
+    facts: Facts = Facts()
+    tileset: TileSet | None = None
+    features: BagFile | None = None
+    error: SlideError | None = None
+
+    @property
+    def slide_id(self) -> str:
+        return self.row.slide_id
+
+    @property
+    def is_feature_file(self) -> bool:
+        return is_feature_file(self.path.name) and not self.is_tile_folder
+
+    @property
+    def damaged_tiles(self) -> int:
+        if self.features:
+            return self.features.header.damaged_tiles
+        return self.tileset.damaged if self.tileset else 0
+
+    @property
+    def status(self) -> str:
+        return self.error.status if self.error else OK
+
+    @property
+    def message(self) -> str:
+        if self.error:
+            return self.error.message
+        return f"Damaged tiles skipped: {self.damaged_tiles}." if self.damaged_tiles else ""
+
+    def fingerprint(self, cache: Cache) -> str:
+        """A hash that is the same for a slide, its copies and its feature files."""
+        return self.features.fingerprint if self.features else cache.content_hash(self.path)
+
+    def failed(self, error: SlideError, *, shown: bool = True) -> "SlideInput":
+        if shown:
+            log.warning(error.message)
+        # A new error, because the frames of this one's traceback hold the slide's pixels.
+        return replace(self, error=SlideError(error.status, error.message))
+
+
+@dataclass(frozen=True)
+class Cohort:
+    """The `slides` that take part, and all that were `discovered`, as they were then."""
+
+    slides: tuple[SlideInput, ...]
+    discovered: tuple[SlideInput, ...] = ()
+
+    @cached_property
+    def by_id(self) -> dict[str, SlideInput]:
+        return {slide.slide_id: slide for slide in self.slides}
+
+    @property
+    def usable(self) -> tuple[SlideInput, ...]:
+        return tuple(slide for slide in self.slides if not slide.error)
+
+    @property
+    def failures(self) -> dict[str, str]:
+        return {slide.slide_id: slide.message for slide in self.slides if slide.error}
+
+    @property
+    def are_features(self) -> bool:
+        return any(slide.is_feature_file for slide in self.slides)
+
+    @property
+    def features(self) -> dict[str, BagFile]:
+        return {slide.slide_id: slide.features for slide in self.usable if slide.features}
+
+    def only(self, slide_ids: Collection[str]) -> "Cohort":
+        wanted = set(slide_ids)
+        return replace(self, slides=tuple(s for s in self.slides if s.slide_id in wanted))
+
+    def updated(self, slides: Iterable[SlideInput]) -> "Cohort":
+        """The cohort with these slides in place of those that have the same paths."""
+        new = {slide.path: slide for slide in slides}
+        return replace(self, slides=tuple(new.get(slide.path, slide) for slide in self.slides))
+
+    def failing(
+        self, fault_of: Callable[[SlideInput], SlideError | None], *, shown: bool = True
+    ) -> "Cohort":
+        """The cohort in which each usable slide that has a fault has failed."""
+        faults = ((slide, fault_of(slide)) for slide in self.usable)
+        return self.updated(slide.failed(fault, shown=shown) for slide, fault in faults if fault)
+
+    def bags(self, level: Level) -> list[list[SlideInput]]:
+        """The usable slides that a model sees together: each one alone, or a patient's."""
+        bags = defaultdict(list)
+        for slide in self.usable:
+            bags[slide.row.patient if level == "patient" else slide.slide_id].append(slide)
+        return [sorted(bag, key=lambda slide: slide.slide_id) for bag in bags.values()]

@@ -1,0 +1,174 @@
+"""Which encoder and tiling a command's features have. This is the one place that resolves them.
+
+Importing it does not load PyTorch, so that `inspect` starts quickly.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from pgcidl._errors import PgcidlError
+from pgcidl._options import as_path
+from pgcidl._units import Tiling
+from pgcidl.encoders.hub import WEIGHTS_FILES
+from pgcidl.encoders.own_module import module_spec
+from pgcidl.encoders.registry import DEFAULT_ENCODER, PRESETS, find_encoder, local_encoder
+from pgcidl.encoders.spec import MODULE, TUNED, EncoderIdentity, EncoderSpec, is_users_own
+from pgcidl.features.encoder_file import find_encoder_file, read_encoder_spec
+from pgcidl.features.file import FeatureHeader
+from pgcidl.settings import EncoderChoice, Module, TileSettings
+
+if TYPE_CHECKING:
+    from pgcidl.compute.runtime import Runtime
+    from pgcidl.features.extractor import Extractor
+
+
+@dataclass(frozen=True)
+class FeatureSpace:
+    """An encoder and a tiling. `extractor` has the loaded weights, where they are needed."""
+
+    identity: EncoderIdentity
+    tiling: Tiling
+    extractor: Extractor | None = field(default=None, compare=False)
+
+    def __str__(self) -> str:
+        tiles = "" if self.identity.is_other_tools else f" on tiles of {self.tiling}"
+        return f"{self.identity}{tiles}"
+
+    @property
+    def own_module(self) -> EncoderSpec | None:
+        """The encoder, if it is a user's Python module."""
+        spec = self.extractor.encoder.spec if self.extractor else None
+        return spec if spec and spec.name.startswith(MODULE) else None
+
+    @classmethod
+    def load(cls, spec: EncoderSpec, tiling: Tiling, runtime: Runtime) -> FeatureSpace:
+        from pgcidl.encoders.encoder import load_pretrained
+        from pgcidl.features.extractor import Extractor
+
+        extractor = Extractor(load_pretrained(spec, tiling.tile_px), runtime)
+        return cls(extractor.identity, tiling, extractor)
+
+    @classmethod
+    def commonest(cls, headers: Iterable[FeatureHeader]) -> FeatureSpace | None:
+        """The space that most of these feature files have."""
+        counts = Counter(cls(header.encoder, header.tiling) for header in headers)
+        return max(counts, key=counts.__getitem__, default=None)
+
+    def confirmed(
+        self, choice: EncoderChoice | None, settings: TileSettings, runtime: Runtime
+    ) -> FeatureSpace:
+        """Refuse options that contradict the feature files. A user's own encoder is loaded."""
+        space, spec = self, None if choice in (None, "") else choose_encoder(choice)
+        matches = spec is None or spec.name == self.identity.name
+        if spec and matches and is_users_own(spec.name):
+            matches = (space := self.load(spec, self.tiling, runtime)) == self
+        if not matches or choose_tiling(self.tiling, settings) != self.tiling:
+            raise PgcidlError(
+                f"The files hold features of {self}. Leave out --encoder, --tile-um, --tile-px, "
+                "--keep-ink and --stain, or give the slides alone."
+            )
+        return space
+
+
+def choose_encoder(choice: EncoderChoice | None) -> EncoderSpec:
+    """Find what `--encoder` names: a preset, a repository, a folder, a module or a run."""
+    if isinstance(choice, Module):
+        return module_spec(choice)  # type: ignore[arg-type]
+    text = str(choice or DEFAULT_ENCODER)
+    if text in PRESETS or not (path := as_path(text)).exists():
+        name, _, folder = text.partition("=")  # uni=weights/ is that encoder, from a local copy
+        return find_encoder(name, as_path(folder) if folder else None)
+    if any((path / file).is_file() for file in WEIGHTS_FILES):
+        return local_encoder(path)
+    return read_encoder_spec(find_encoder_file(path))
+
+
+def choose_tiling(default: Tiling, settings: TileSettings) -> Tiling:
+    """The encoder's tiling, with the options that were given. They have its fields' names."""
+    given = {own.name: getattr(settings, own.name, None) for own in fields(Tiling)}
+    return replace(default, **{name: value for name, value in given.items() if value})
+
+
+@dataclass(frozen=True)
+class StoredEncoder:
+    """A stored model's encoder: the space that it learnt from, and where the weights are.
+
+    `trained` has each fold's file if it was trained end to end. `copy` is the file in which a
+    frozen run keeps an encoder that nobody could download. `place` is a folder that the user gave.
+    """
+
+    space: FeatureSpace
+    trained: tuple[Path, ...]
+    copy: Path
+    own_module: EncoderSpec | None = None
+    place: Path | None = None
+
+    def given(self, choice: EncoderChoice | None) -> StoredEncoder:
+        """Take the `encoder` of `predict`, which can only supply the same weights or module."""
+        name = self.space.identity.name
+        if choice in (None, name):
+            return self
+        if isinstance(choice, Module):
+            if (spec := choose_encoder(choice)).name != name.removesuffix(TUNED):
+                raise PgcidlError(
+                    f"The model was trained on {name}, not on {spec.name}. Give that module, or "
+                    "leave `encoder` out."
+                )
+            return replace(self, own_module=spec)
+        if not (place := as_path(str(choice).removeprefix(f"{name}="))).exists():
+            raise PgcidlError(
+                f"The model was trained on {name}, and {choice} is not a folder. For predict, "
+                "--encoder can only name a folder that holds those same weights."
+            )
+        return replace(self, place=place)
+
+    def spec(self, fold_index: int) -> EncoderSpec:
+        """The encoder whose features this fold's head takes."""
+        identity = self.space.identity
+        if self.trained:
+            return read_encoder_spec(self.trained[fold_index], self.own_module)
+        if not is_users_own(identity.name):
+            return find_encoder(identity.name, self.place)
+        if self.place:
+            return choose_encoder(self.place)
+        if self.copy.exists():
+            return read_encoder_spec(self.copy, self.own_module)
+        if self.own_module:
+            return self.own_module
+        raise PgcidlError(
+            f"The model was trained on features of {identity}, and does not hold that encoder. "
+            "Give --encoder the run that trained it, or its folder or module."
+        )
+
+    def space_for(self, are_features: bool, runtime: Runtime) -> FeatureSpace:
+        """The space for new inputs, with a frozen encoder loaded if they are slides."""
+        identity, content_of = self.space.identity, runtime.cache.content_hash
+        if identity.is_other_tools and not are_features:
+            raise PgcidlError(
+                f"The model was trained on another tool's features, of {identity}. Give feature "
+                "files that were made in the same way."
+            )
+        if self.trained and are_features:
+            raise PgcidlError(
+                "This model has its own trained encoder, which needs pixels. Give the slides, not "
+                "feature files."
+            )
+        if are_features:
+            return self.space
+        spec = self.spec(0)  # also end to end, to find a damaged file or a missing module early
+        if self.trained:
+            given = self.place and content_of(find_encoder_file(self.place))
+            if given and given not in map(content_of, self.trained):
+                raise PgcidlError("This model has its own trained encoder. Leave out --encoder.")
+            return self.space
+        if (space := FeatureSpace.load(spec, self.space.tiling, runtime)) != self.space:
+            raise PgcidlError(
+                f"The model was trained on {identity}, but {space.identity} was found. "
+                "Give --encoder a folder with the original weights."
+            )
+        return space

@@ -1,0 +1,129 @@
+"""Predicting a cohort into a run's folder, for `train` and `predict` alike."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from pgcidl._console import Advance, Warnings, progress
+from pgcidl._errors import SlideError
+from pgcidl._names import some_of
+from pgcidl.compute.runtime import Runtime
+from pgcidl.dataset.check import encode
+from pgcidl.dataset.cohort import Cohort, SlideInput
+from pgcidl.features.bags import BagFile, precision_of
+from pgcidl.features.space import FeatureSpace, StoredEncoder
+from pgcidl.inference.predictor import Predictor
+from pgcidl.reporting.slide_files import pixels_of, write_slide
+from pgcidl.runs.folder import Run
+from pgcidl.runs.layout import SLIDE_FILE, slide_folder
+from pgcidl.runs.origins import SlideOrigin, write_origins
+from pgcidl.settings import MapChoice
+
+Files = dict[int, BagFile]  # a slide's feature file for each fold that predicts it
+
+
+def predict_cohort(
+    run: Run,
+    predictor: Predictor,
+    encoder: StoredEncoder,
+    cohort: Cohort,
+    slides_by_fold: Sequence[Collection[str]],
+    runtime: Runtime,
+    warnings: Warnings,
+) -> Cohort:
+    """Write the folder of each slide that some fold is given, and return the cohort with failures.
+
+    A slide that is given to several folds gets their joint answer. With a frozen encoder, the
+    cohort must be encoded already.
+    """
+    files: dict[str, Files] = {}
+    for fold_index, slide_ids in enumerate(slides_by_fold):
+        own = cohort.only(slide_ids)
+        if encoder.trained and own.slides:
+            space = FeatureSpace.load(encoder.spec(fold_index), encoder.space.tiling, runtime)
+            cohort = cohort.updated((own := encode(own, space.extractor, runtime)).slides)
+        for slide_id, file in own.features.items():
+            files.setdefault(slide_id, {})[fold_index] = file
+    bags, maps = cohort.only(files).bags(predictor.model.card.level), run.settings["maps"]
+    for folds in dict.fromkeys(tuple(files[bag[0].slide_id]) for bag in bags):
+        for shortfall in predictor.calibration(folds).shortfalls():
+            warnings.add(shortfall)
+
+    pending = [  # an interrupted run may already have written some
+        [(slide, files[slide.slide_id]) for slide in bag]
+        for bag in bags
+        if not all((slide_folder(run.folder, s.slide_id) / SLIDE_FILE).is_file() for s in bag)
+    ]
+    failed = []
+    with progress("Predicting", len(pending)) as advance:
+        outcomes = runtime.each(
+            partial(_predict_bag, predictor, run.folder, maps), pending, advance
+        )
+        for bag, outcome in zip(pending, outcomes, strict=True):
+            died = isinstance(outcome, SlideError)
+            failed += [replace(slide, error=outcome) for slide, _ in bag] if died else outcome
+    done = (cohort := cohort.updated(failed)).only(files).usable
+
+    _warn_of_doubts({slide.slide_id: files[slide.slide_id] for slide in done}, predictor, warnings)
+    run.feature_precision = precision_of(f for s in done for f in files[s.slide_id].values())
+    origins = {
+        slide.slide_id: SlideOrigin.of(pixels_of(slide, runtime.cache, maps), files[slide.slide_id])
+        for slide in done
+    }
+    write_origins(run.folder, predictor.model.path, origins)
+    return cohort
+
+
+def _predict_bag(
+    predictor: Predictor,
+    out: Path,
+    maps: MapChoice,
+    runtime: Runtime,
+    bag: Sequence[tuple[SlideInput, Files]],
+    advance: Advance,
+) -> list[SlideInput]:
+    """Write the folders of one bag's slides, and return the slides that failed."""
+    failed, readable, features = [], [], {}
+    for slide, files in bag:
+        try:
+            arrays = {file: file.read() for file in set(files.values())}
+        except SlideError as error:
+            failed.append(slide.failed(error))
+            continue
+        header = (file := next(iter(files.values()))).header
+        if not slide.is_feature_file:  # a cached file may have been made from a copy elsewhere
+            header = replace(header, source=str(slide.path.absolute()))
+        features[slide.slide_id] = header, {fold: arrays[own] for fold, own in files.items()}
+        readable.append((slide, file))
+    results = predictor.predict(features, runtime.device) if features else []
+    for (slide, file), result in zip(readable, results, strict=True):
+        label = predictor.model.card.target.spelling(slide.row.label)
+        try:
+            write_slide(
+                slide_folder(out, slide.slide_id), result, slide, file, label, maps, runtime
+            )
+        except SlideError as error:
+            failed.append(slide.failed(error))
+    advance(1)
+    return failed
+
+
+def _warn_of_doubts(files: Mapping[str, Files], predictor: Predictor, warnings: Warnings) -> None:
+    seen, unplaced = [], []
+    for slide_id, by_fold in files.items():
+        if any(file.header.encoder_saw_slide for file in by_fold.values()):
+            seen.append(slide_id)
+        smooths = any(predictor.classifiers[fold].head.uses_cells for fold in by_fold)
+        if smooths and not all(file.header.geometry for file in by_fold.values()):
+            unplaced.append(slide_id)
+    if seen:
+        warnings.add(
+            f"The encoder was trained or validated on {len(seen)} of the predicted slides: "
+            f"{some_of(seen)}. Their predictions, and any metrics of them, are too good."
+        )
+    if unplaced:
+        warnings.add(
+            "The model learnt to share evidence between neighbouring tiles, and some slides "
+            f"have no positions: {some_of(unplaced)}. Their probabilities are unreliable."
+        )

@@ -1,0 +1,135 @@
+"""From a stored model and a bag's features to each slide's result. It reads the model only."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from pgcidl.evaluation.metrics import Values
+from pgcidl.evaluation.predictions import Answer
+from pgcidl.evaluation.profile import moments, sampled_rows
+from pgcidl.features.bags import BagArrays
+from pgcidl.features.file import FeatureHeader
+from pgcidl.features.loading import on_device
+from pgcidl.inference.tile_table import choose_examples, tile_table
+from pgcidl.models.classifier import Classifier
+from pgcidl.models.contract import FACTORS, Bag
+from pgcidl.models.ensemble import FactorMap, explain, logits_of_part
+from pgcidl.models.faithfulness import removal_curves
+from pgcidl.runs.model import ModelFolder
+from pgcidl.runs.slide import Factor, SlideResult
+from pgcidl.targets.base import Calibrator, Target
+
+ByFold = Mapping[int, BagArrays]  # a slide's features for each fold that predicts it
+
+
+@dataclass(frozen=True)
+class LoadedBag:
+    """One bag on a device, with the folds' classifiers that predict it together."""
+
+    classifiers: list[Classifier]
+    bags: list[Bag]
+    target: Target
+    calibration: Calibrator
+
+    def answer(self, logits: Values) -> Answer:
+        return self.target.answer(logits, self.calibration)
+
+    def answer_from(self, kept: NDArray[np.bool_]) -> Answer:
+        """The answer if the bag had only the tiles of the mask `kept`."""
+        return self.answer(
+            logits_of_part(self.classifiers, self.bags, kept) + self.calibration.shift
+        )
+
+
+class Predictor:
+    """A stored model, loaded and ready to answer."""
+
+    def __init__(self, model: ModelFolder) -> None:
+        self.model, folds = model, range(model.card.members)
+        self.classifiers = [model.classifier(fold_index) for fold_index in folds]
+        self._profiles = [model.profile(fold_index) for fold_index in folds]
+        self._calibrations: dict[tuple[int, ...], Calibrator] = {}
+
+    def calibration(self, folds: tuple[int, ...]) -> Calibrator:
+        if folds not in self._calibrations:
+            self._calibrations[folds] = self.model.calibration(folds)
+        return self._calibrations[folds]
+
+    def load(self, slides: Sequence[ByFold], device: torch.device) -> LoadedBag:
+        """Join the slides' tiles into one bag. Folds with a frozen encoder share one copy."""
+        folds, card = tuple(slides[0]), self.model.card
+        distinct = folds if card.end_to_end else folds[:1]
+        bags = [on_device([slide[fold] for slide in slides], device) for fold in distinct]
+        classifiers = [self.classifiers[fold].to(device) for fold in folds]
+        bags *= len(folds) // len(bags)
+        return LoadedBag(classifiers, bags, card.target, self.calibration(folds))
+
+    def predict(
+        self, slides: Mapping[str, tuple[FeatureHeader, ByFold]], device: torch.device
+    ) -> list[SlideResult]:
+        """Predict one bag, which is one slide or a patient's slides, by their ids."""
+        bag = self.load([arrays for _, arrays in slides.values()], device)
+        whole = explain(bag.classifiers, bag.bags).shifted(bag.calibration.shift)
+        target, shown = bag.target, bag.target.heatmap_output(whole.logits)
+        curves = removal_curves(whole.scores[:, shown], lambda k: bag.answer_from(k).values[shown])
+        results, start = [], 0
+        for slide_id, (header, arrays) in slides.items():
+            own = whole.of_tiles(slice(start, start := start + header.tiles))
+            geometry, coords = header.geometry, next(iter(arrays.values())).coords
+            result = SlideResult(
+                slide_id=slide_id,
+                source=header.source,
+                width=geometry.width_px if geometry else None,
+                height=geometry.height_px if geometry else None,
+                mpp=geometry.mpp if geometry else None,
+                tile_size=geometry.side_px if geometry else None,
+                in_microns=bool(geometry and geometry.in_microns),
+                bounds_origin=header.bounds_origin,
+                tile_um=header.tiling.tile_um,
+                tile_px=header.tiling.tile_px or None,
+                tiles=header.tiles,
+                damaged_tiles=header.damaged_tiles,
+                stain=header.stain,
+                unlikeness=self._unlikeness(arrays),
+                bag=tuple(slides),
+                models=len(arrays),
+                answer=bag.answer(own.logits),
+                bias=None if own.bias is None else target.by_output(own.bias),
+                score_class=target.outputs[shown],
+                score_name=own.score_name.format(label=target.outputs[shown]),
+                scores_are_signed=own.scores_are_signed,
+                faithfulness=curves.area,
+                removal_curves=curves,
+                factors=_factors(own.factor_map, header, bag) if own.factor_map else None,
+                examples=choose_examples(own, shown),
+                vector=own.vector.tolist(),
+                table=tile_table(own, shown, target.outputs, geometry, coords),
+            )
+            results.append(result)
+        return results
+
+    def _unlikeness(self, slide: ByFold) -> float | None:
+        """How far the slide is out of distribution, as the mean over the folds."""
+        distances = [
+            profile.unlikeness(moments(arrays.features[sampled_rows(len(arrays.features))]))
+            for fold, arrays in slide.items()
+            if (profile := self._profiles[fold])
+        ]
+        return float(np.mean(distances)) if distances else None
+
+
+def _factors(found: FactorMap, header: FeatureHeader, bag: LoadedBag) -> dict[str, Factor]:
+    factors, tile_area = {}, header.geometry.tile_area_mm2 if header.geometry else None
+    for index, name in enumerate(FACTORS):
+        tiles, without = int((found.factors == index).sum()), found.logits_without[index]
+        factors[name] = Factor(
+            tiles=tiles,
+            area_mm2=tile_area and tiles * tile_area,
+            effect=float(found.effects[index]),
+            weight=float(found.weights[index]),
+            without=None if without is None else bag.answer(without),
+        )
+    return factors

@@ -1,0 +1,90 @@
+"""What the settings of `predict` mean for a stored model, its slides and the run's record."""
+
+from dataclasses import replace
+from typing import Any
+
+from pgcidl._console import Warnings
+from pgcidl._errors import PgcidlError
+from pgcidl._options import as_path
+from pgcidl.compute.runtime import Runtime
+from pgcidl.dataset.check import too_large
+from pgcidl.dataset.cohort import Cohort
+from pgcidl.dataset.discover import discover
+from pgcidl.dataset.select import shard_of, share_labels
+from pgcidl.models import registry
+from pgcidl.runs.folder import Run, inputs_digest
+from pgcidl.runs.model import ModelCard, ModelFolder
+from pgcidl.settings import PredictSettings
+from pgcidl.targets.registry import options_of
+
+
+def open_model(settings: PredictSettings) -> ModelFolder:
+    """The stored model, with the level, error rate and sensitivity that are asked for."""
+    model = ModelFolder.open(as_path(settings.run))
+    card = replace(
+        model.card,
+        level=settings.level or model.card.level,
+        error_rate=settings.error_rate or model.card.error_rate,
+        sensitivity=settings.sensitivity or model.card.sensitivity,
+    )
+    card.target.check_sensitivity(card.sensitivity)
+    model.files()  # raises if one is missing
+    return replace(model, card=card)
+
+
+def recorded_settings(settings: PredictSettings, card: ModelCard) -> dict[str, Any]:
+    """The settings as `run.json` has them, with those that the model decides."""
+    return settings.recorded(
+        model=registry.full_name(card.model),
+        encoder=card.encoder.name,
+        **{
+            name: getattr(card, name)
+            for name in ("end_to_end", "level", "error_rate", "sensitivity")
+        },
+        **{name: getattr(card.tiling, name) for name in ("tile_um", "tile_px", "stain")},
+        **options_of(card.target),
+    )
+
+
+def slides_to_predict(settings: PredictSettings, card: ModelCard, warnings: Warnings) -> Cohort:
+    pixels = not card.encoder.is_other_tools
+    cohort = discover(settings.inputs, settings.labels, settings, warnings, prefer_pixels=pixels)
+    cohort = shard_of(share_labels(cohort, card.level, warnings), settings.shard)
+    rows = [slide.row for slide in cohort.slides]
+    warnings.about(
+        [row.slide_id for row in rows if card.level == "patient" and not row.patient_id],
+        "Slides without a patient_id are predicted alone",
+        "To join a patient's slides, give --labels a table with that column.",
+    )
+    if rows and settings.maps == "errors" and not any(row.label for row in rows):
+        raise PgcidlError("--maps errors needs labels. Give --labels, or use --maps all or none.")
+    return cohort
+
+
+def within_limit(cohort: Cohort, card: ModelCard) -> Cohort:
+    """Fail the slides of each bag that has more tiles than the model takes."""
+    limit, faults = registry.MODELS[card.model].max_tiles, {}
+    for bag in cohort.bags(card.level):
+        faults |= dict.fromkeys((slide.path for slide in bag), too_large(bag, card.model, limit))
+    return cohort.failing(lambda slide: faults[slide.path])
+
+
+def new_run(
+    settings: PredictSettings,
+    model: ModelFolder,
+    cohort: Cohort,
+    runtime: Runtime,
+    warnings: Warnings,
+) -> Run:
+    card, weights = model.card, [runtime.cache.content_hash(path) for path in model.files()]
+    return Run(
+        as_path(settings.out),
+        "predict",
+        recorded_settings(settings, card),
+        card.target,
+        inputs_digest(cohort, runtime.cache, weights),
+        str(runtime),
+        map_caveat=registry.MODELS[card.model].map_caveat,
+        warnings=warnings,
+        trained_on=card.trained_on,
+    )

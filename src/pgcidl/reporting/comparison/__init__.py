@@ -1,1 +1,0 @@
-"""Private. The tables, figures and page of a comparison."""

@@ -1,0 +1,1 @@
+"""Private. What an output folder stores: the run, its model, and the results of its slides."""

@@ -1,0 +1,25 @@
+"""The names of the files in an output folder."""
+
+from pathlib import Path
+
+from pgcidl._names import safe_name
+
+RUN_FILE = "run.json"
+METRICS_FILE = "metrics.json"
+PREDICTIONS_FILE = "predictions.csv"
+PATIENTS_FILE = "patients.csv"
+INPUTS_FILE = "inputs.csv"
+COMPARISON_FILE = "comparison.json"
+MODEL_FOLDER = "model"
+REPORT_FILE = "report.html"
+SLIDES_FOLDER = "slides"
+SLIDE_FILE = "slide.json"
+TILES_FILE = "tiles.csv"
+THUMBNAIL_FILE = "thumbnail.jpg"
+OVERVIEW_FILE = "overview.png"
+EXAMPLES_FILE = "examples.jpg"
+REGIONS_FILE = "factors.geojson"
+
+
+def slide_folder(out: Path, slide_id: str) -> Path:
+    return out / SLIDES_FOLDER / safe_name(slide_id)

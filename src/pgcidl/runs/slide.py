@@ -1,0 +1,152 @@
+"""One slide's result: the record that is stored as `slide.json` and `tiles.csv`."""
+
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+from pydantic import ConfigDict
+
+from pgcidl import formats
+from pgcidl._atomic import write_text
+from pgcidl._errors import PgcidlError
+from pgcidl._units import Geometry, SlidePx
+from pgcidl.evaluation.predictions import Answer
+from pgcidl.models.contract import FACTORS
+from pgcidl.models.faithfulness import RemovalCurves
+from pgcidl.runs.layout import SLIDE_FILE, TILES_FILE
+from pgcidl.slides.stain import StainMap
+from pgcidl.targets.base import Target
+
+HIGHEST, LOWEST = "highest", "lowest"
+
+
+@dataclass(frozen=True)
+class Factor:
+    """One group of tiles, with the answer for the slide `without` it, if any tile is left."""
+
+    tiles: int
+    area_mm2: float | None
+    effect: float
+    weight: float
+    without: Answer | None
+
+
+@dataclass(frozen=True)
+class Example:
+    """A tile to show. `role` is `HIGHEST`, `LOWEST` or a factor, and `tile` its row, from 0."""
+
+    role: str
+    tile: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class SlideResult:
+    """All that a model says of one slide. docs/outputs.md explains the fields.
+
+    `bag` has the slides that were predicted together, and `models` counts the folds that did so.
+    `table` has the columns of `tiles.csv`. It is empty after `read`, until `with_table` is called.
+    """
+
+    __pydantic_config__ = ConfigDict(arbitrary_types_allowed=True)
+
+    slide_id: str
+    source: str
+    width: SlidePx | None
+    height: SlidePx | None
+    mpp: float | None
+    tile_size: SlidePx | None
+    in_microns: bool
+    bounds_origin: tuple[int, int]
+    tile_um: float | None
+    tile_px: int | None
+    tiles: int
+    damaged_tiles: int
+    stain: StainMap | None
+    unlikeness: float | None
+    bag: tuple[str, ...]
+    models: int
+    answer: Answer
+    bias: dict[str, float] | None
+    score_class: str
+    score_name: str
+    scores_are_signed: bool
+    faithfulness: float
+    removal_curves: RemovalCurves
+    factors: dict[str, Factor] | None
+    examples: tuple[Example, ...]
+    vector: list[float]
+    table: pd.DataFrame = field(default_factory=pd.DataFrame, compare=False)
+
+    @property
+    def geometry(self) -> Geometry | None:
+        if not (self.width and self.height and self.tile_size):
+            return None
+        return Geometry(self.width, self.height, self.mpp, self.tile_size, self.in_microns)
+
+    @property
+    def map_geometry(self) -> Geometry:
+        """The geometry of a slide that must have one."""
+        if self.geometry is None:
+            raise self._no_map()
+        return self.geometry
+
+    @property
+    def coords(self) -> NDArray[np.int64]:
+        return self.table[["x", "y"]].to_numpy(np.int64)
+
+    @property
+    def scores(self) -> NDArray[np.float64]:
+        return self.table["score"].to_numpy(np.float64)
+
+    @property
+    def tile_factors(self) -> NDArray[np.int64] | None:
+        """Each tile's index into `FACTORS`, if the model groups its tiles."""
+        return np.array([*map(FACTORS.index, self.table["factor"])]) if self.factors else None
+
+    @property
+    def measures(self) -> dict[str, list[float]]:
+        """The columns of scores and contributions that this model fills."""
+        kinds = ("score", "contribution") if self.bias else ("score",)
+        names = ["score", *(f"{kind}_{output}" for kind in kinds for output in self.answer.logits)]
+        return {name: self.table[name].astype(float).tolist() for name in names}
+
+    def write(self, folder: Path) -> None:
+        """Write `slide.json`, in which the answer's entries stand beside the others."""
+        content = asdict(replace(self, table=None))  # type: ignore[arg-type]
+        del content["table"]
+        formats.SLIDE.write(folder / SLIDE_FILE, content.pop("answer") | content)
+
+    def write_table(self, folder: Path) -> None:
+        write_text(folder / TILES_FILE, self.table.to_csv(index=False, lineterminator="\n"))
+
+    @classmethod
+    def read(cls, folder: Path, target: Target) -> "SlideResult":
+        def arrange(content: dict[str, Any]) -> dict[str, Any]:
+            for factor in dict(content["factors"] or {}).values():
+                if factor["without"]:
+                    factor["without"] = formats.as_record(factor["without"], target.answer_type)
+            return content | {"answer": formats.as_record(content, target.answer_type)}
+
+        return formats.SLIDE.read(folder / SLIDE_FILE, cls, arrange)
+
+    def with_table(self, folder: Path) -> "SlideResult":
+        """The result with its tiles, read from the slide's folder."""
+        if not (path := folder / TILES_FILE).is_file() or self.geometry is None:
+            raise self._no_map()
+        try:
+            table = pd.read_csv(path, float_precision="round_trip", dtype={"x": int, "y": int})
+            result = replace(self, table=table)
+            _ = result.coords, result.tile_factors  # these raise if a column is missing or wrong
+            if len(table) != self.tiles or not np.isfinite([*result.measures.values()]).all():
+                raise ValueError("rows or cells are missing")
+        except (LookupError, ValueError) as error:
+            raise PgcidlError(
+                f"{path} is not as pgcidl wrote it ({error}). Restore it, or predict again."
+            ) from error
+        return result
+
+    def _no_map(self) -> PgcidlError:
+        return PgcidlError(f"{self.slide_id} has no map. Predict again with --maps all.")

@@ -1,0 +1,92 @@
+"""An output folder's tables: `predictions.csv`, `patients.csv` and `inputs.csv`."""
+
+import json
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+from pgcidl._csv import read_csv, write_csv
+from pgcidl._errors import PgcidlError
+from pgcidl.dataset.cohort import Cohort
+from pgcidl.dataset.splits import Fold
+from pgcidl.evaluation.predictions import OK, Prediction
+from pgcidl.runs.layout import INPUTS_FILE, PATIENTS_FILE, PREDICTIONS_FILE
+from pgcidl.runs.scoring import Scoring, by_patient
+from pgcidl.targets.base import Target
+
+_COLUMNS = ("slide_id", "patient_id", "site", "fold", "label", "status", "message")
+_FLAGS = ("seen_in_training", "unlike_training")
+_INPUTS = ("slide_id", "path", "label", "status", "message", "used_for", "tiles", "damaged_tiles")
+_RULES = {"slide": "mean of the slides' probabilities", "patient": "one bag of all slides' tiles"}
+
+
+def write_predictions(folder: Path, predictions: Sequence[Prediction], scoring: Scoring) -> None:
+    """Write the table of slides and, where patients are known, that of patients."""
+    cells = scoring.target.cells
+    rows = (
+        [
+            *(getattr(row, name) for name in _COLUMNS),
+            *cells(row.answer).values(),
+            row.seen,
+            row.unlike,
+        ]
+        for row in predictions
+    )
+    write_csv(folder / PREDICTIONS_FILE, [*_COLUMNS, *cells(None), *_FLAGS], rows)
+    known = sorted((row for row in predictions if row.patient_id), key=lambda row: row.patient_id)
+    if known:
+        columns = [*_COLUMNS[1:], "slides", "rule", *cells(None, of_patient=True), *_FLAGS]
+        patients = (_patient_row(slides, scoring) for slides in by_patient(known))
+        write_csv(folder / PATIENTS_FILE, columns, patients)
+
+
+def read_predictions(folder: Path, target: Target) -> list[Prediction]:
+    path = folder / PREDICTIONS_FILE
+    try:
+        return [
+            Prediction(
+                **{column: row[column] for column in _COLUMNS},
+                answer=target.read_cells(row) if row["status"] == OK else None,
+                seen=row.get("seen_in_training", ""),
+                unlike=json.loads(row.get("unlike_training", "").lower() or "null"),
+            )
+            for row in read_csv(path)
+        ]
+    except (KeyError, TypeError, ValueError) as error:
+        raise PgcidlError(
+            f"{path} is not as pgcidl wrote it ({error}). Restore it, or predict again."
+        ) from error
+
+
+def _patient_row(slides: list[Prediction], scoring: Scoring) -> list[object]:
+    patient, usable = scoring.joined(slides), sum(slide.status == OK for slide in slides)
+    failed = len(slides) - usable
+    return [
+        *(patient.patient_id, patient.site, patient.fold, patient.label),
+        OK if usable else "no_slides",
+        f"{failed} of {len(slides)} slides failed" if failed else "",
+        usable,
+        _RULES[scoring.level],
+        *scoring.target.cells(patient.answer, of_patient=True).values(),
+        max(slide.seen for slide in slides),
+        max((slide.unlike for slide in slides if slide.unlike is not None), default=None),
+    ]
+
+
+def write_inputs(folder: Path, cohort: Cohort, folds: Sequence[Fold]) -> None:
+    """Write what became of every input, also of those that were not predicted."""
+    uses: dict[str, dict[str, None]] = defaultdict(dict)
+    for use in ("train", "val", "test"):
+        for slide_id in (slide_id for fold in folds for slide_id in getattr(fold, use)):
+            uses[slide_id][use] = None
+    rows = []
+    for slide in (cohort.by_id.get(found.slide_id, found) for found in cohort.discovered):
+        row, status, message = slide.row, slide.status, slide.message
+        if status == OK and slide.slide_id not in cohort.by_id:
+            status = "other_class" if row.label else "no_label"
+            message = "Its label is empty." if row.line else "It has no row in the table."
+            message = "Its label is not among --classes." if row.label else message
+        use = " ".join(uses[slide.slide_id]) if folds else "predict" if status == OK else ""
+        tiles = (slide.facts.tiles, slide.damaged_tiles) if status == OK else ("", "")
+        rows.append((slide.slide_id, str(slide.path), row.label, status, message, use, *tiles))
+    write_csv(folder / INPUTS_FILE, _INPUTS, rows)

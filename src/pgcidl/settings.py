@@ -1,0 +1,394 @@
+"""Every option, declared once with its type, default and help.
+
+Each command has one class here, built from the groups above it. The command's flags, its keys in a
+TOML file, its Python signature and the settings in `run.json` all come from that class.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any, Literal, Protocol, runtime_checkable
+
+from pydantic import Field
+
+from pgcidl._options import Option, Settings
+from pgcidl._units import MAX_MPP, MIN_MPP, StainMethod
+
+
+@runtime_checkable
+class Module(Protocol):
+    """An `nn.Module`, recognised without importing PyTorch."""
+
+    def state_dict(self) -> Any: ...
+
+
+PathLike = Path | str
+Paths = PathLike | Sequence[PathLike]
+Names = str | Sequence[str]
+EncoderChoice = PathLike | Module
+Count = Annotated[int, Field(ge=1, strict=True)]
+Share = Annotated[float, Field(gt=0, lt=1)]
+Rate = Annotated[float, Field(gt=0, le=1)]
+Amount = Annotated[float, Field(ge=0)]
+Level = Literal["slide", "patient"]
+SplitBy = Literal["patient", "site", "leave-one-site-out"]
+MapChoice = Literal["all", "errors", "none"]
+
+# For options that cannot change a result, or whose effect the digest of the inputs covers.
+_unrecorded = partial(Option, recorded=False)
+_argument = partial(Option, argument=True, recorded=False)
+_ENCODER = (
+    "A preset such as uni, timm:NAME, hf:OWNER/NAME, a folder of weights, or a run; in Python "
+    "also a module. Default: swin-tiny-mid."
+)
+_LABELS = "CSV or Excel tables with slide_id and label, split files, or folders of class folders."
+_RUNS_LEVEL = "Whether to score each slide or each patient. Default: as the run did."
+
+# Options that several commands take by themselves.
+Inputs = Annotated[Paths, _argument("INPUT...", "Slides or feature files, or folders of them.")]
+Folder = Annotated[PathLike, _argument("DIR", "The output folder of train or predict.")]
+Out = Annotated[PathLike, _unrecorded("DIR", "The folder to write to.")]
+Labels = Annotated[Paths | None, _unrecorded("TABLE", _LABELS, repeats=True)]
+Encoder = Annotated[EncoderChoice | None, Option("NAME", _ENCODER)]
+Maps = Annotated[MapChoice, Option("WHICH", "Which slides get pictures: all, errors or none.")]
+Sensitivity = Annotated[
+    Share | None, Option("SHARE", "For two classes: add a call that has this sensitivity.")
+]
+Shard = Annotated[str | None, Option("I/N", "Take only part I of N of the slides.")]
+Device = Annotated[str, _unrecorded("NAME", "Where to compute: auto, cpu, cuda, cuda:N or mps.")]
+Workers = Annotated[Count | None, _unrecorded("N", "Threads. Default: the cores this job may use.")]
+CacheFolder = Annotated[
+    PathLike | None,
+    _unrecorded("DIR", "Where features are kept. Default: $PGCIDL_CACHE, or the user's cache."),
+]
+
+
+@dataclass(frozen=True, kw_only=True)
+class TableSettings(Settings):
+    heading = "Slides and columns"
+    slide_column: Annotated[str | None, _unrecorded("NAME", "The column of slide ids.")] = None
+    label_column: Annotated[str | None, _unrecorded("NAME", "The column of labels.")] = None
+    patient_column: Annotated[str | None, _unrecorded("NAME", "The column of patient ids.")] = None
+    site_column: Annotated[str | None, _unrecorded("NAME", "The column of hospitals.")] = None
+    tile_folders: Annotated[bool, _unrecorded("", "Each folder of images is one slide.")] = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class SlideSettings(TableSettings):
+    heading = TableSettings.heading
+    masks: Annotated[
+        PathLike | None,
+        _unrecorded("DIR", "Your own tissue masks or outlines, one for each slide."),
+    ] = None
+    slide_mpp: Annotated[
+        Annotated[float, Field(ge=MIN_MPP, le=MAX_MPP)] | None,
+        Option("MPP", "µm/px for slides that state none, or an impossible one."),
+    ] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class TileSettings(Settings):
+    heading = "Tiles"
+    tile_um: Annotated[
+        Annotated[float, Field(gt=0, le=100_000)] | None,
+        Option("UM", "A tile's side on the glass, in µm. Default: the encoder's."),
+    ] = None
+    tile_px: Annotated[
+        Annotated[int, Field(ge=8, le=2048, strict=True)] | None,
+        Option("PX", "A tile's side as the encoder sees it. Default: the encoder's."),
+    ] = None
+    keep_ink: Annotated[bool, Option("", "Do not look for pen: for blue or green stains.")] = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class FeatureSettings(TileSettings):
+    heading = TileSettings.heading
+    stain: Annotated[
+        StainMethod | None, Option("METHOD", "Normalise the colours, by macenko or reinhard.")
+    ] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class TargetSettings(Settings):
+    heading = "What to predict"
+    classes: Annotated[
+        Names | None, Option("A,B,C", "The labels to use, in order. Default: all, sorted.")
+    ] = None
+    normal_class: Annotated[
+        str | None, Option("LABEL", "The label for no lesion. Default: normal, negative or benign.")
+    ] = None
+    ordinal: Annotated[bool, Option("", "The classes are grades, in their order.")] = False
+    class_weighting: Annotated[bool, Option("", "Give rare classes equal weight.")] = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class SplitSettings(TargetSettings):
+    heading = "Splits"
+    level: Annotated[Level, Option("WHAT", "What a label belongs to: slide or patient.")] = "slide"
+    folds: Annotated[
+        Count | None, Option("N", "Folds, if the table has no split. Default: 5; end to end, 1.")
+    ] = None
+    split_by: Annotated[
+        SplitBy, Option("WHAT", "What folds keep whole: patient, site or leave-one-site-out.")
+    ] = "patient"
+    seed: Annotated[
+        int, Field(ge=0, lt=2**32, strict=True), Option("N", "The seed for splits and training.")
+    ] = 0
+
+    @property
+    def fold_count(self) -> int:
+        return self.folds or 5
+
+
+@dataclass(frozen=True, kw_only=True)
+class EndToEndSettings(Settings):
+    heading = "Training the encoder"
+    recipe: Annotated[
+        Literal["warm", "paper"] | None,
+        Option("NAME", "How to train it: warm or paper. Default: warm; for pgcidl-paper, paper."),
+    ] = None
+    second_pass: Annotated[
+        Literal["sampled", "exact"] | None,
+        Option("KIND", "Which tiles give gradients: sampled (default) or exact, which is all."),
+    ] = None
+    encoder_stages: Annotated[
+        Count | None, Option("N", "Train only the encoder's last N stages. Default: all.")
+    ] = None
+    encoder_lr: Annotated[
+        Rate | None, Option("RATE", "The encoder's learning rate. Default: the recipe's.")
+    ] = None
+    head_lr: Annotated[
+        Rate | None, Option("RATE", "The head's learning rate. Default: the recipe's.")
+    ] = None
+    slides_per_step: Annotated[Count | None, Option("N", "Slides in a step. Default: 1.")] = None
+    augment: Annotated[
+        bool | None,
+        Option(
+            "", "Flip, turn and restain tiles. Default: the recipe's.", "--augment/--no-augment"
+        ),
+    ] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class FitSettings(EndToEndSettings):
+    heading = "Training"
+    end_to_end: Annotated[
+        bool, Option("", "Train the encoder too. By default it is frozen.", "--end-to-end/--frozen")
+    ] = False
+    epochs: Annotated[
+        Count | None, Option("N", "Passes over the training slides. Default: the model's.")
+    ] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ComputeSettings(Settings):
+    heading = "Machine"
+    device: Device = "auto"
+    workers: Workers = None
+    cache: CacheFolder = None
+    precision: Annotated[
+        Literal["auto", "float32", "bfloat16"] | None,
+        Option("NAME", "The encoder's precision: auto (default), float32 or bfloat16."),
+    ] = None
+    ray: Annotated[
+        str | None, _unrecorded("ADDRESS", "Run on a Ray cluster: auto, HOST:PORT or local.")
+    ] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoreSettings(Settings):
+    level: Annotated[Level | None, Option("WHAT", _RUNS_LEVEL)] = None
+    include_seen: Annotated[
+        bool, Option("", "Also score slides and patients that trained the model.")
+    ] = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class OutlineSettings(Settings):
+    annotations: Annotated[
+        PathLike | None, _unrecorded("DIR", "GeoJSON or XML outlines to score the maps against.")
+    ] = None
+    tumour_classes: Annotated[
+        Names | None, _unrecorded("A,B", "The classes of outlines that mean tumour.")
+    ] = None
+
+
+@dataclass(frozen=True)
+class StudySettings(ComputeSettings, SlideSettings, FeatureSettings, FitSettings, SplitSettings):
+    """The options that `train` and `compare` share."""
+
+    inputs: Inputs
+    labels: Annotated[
+        Paths | None,
+        _unrecorded(
+            "TABLE", f"{_LABELS} Without any, a slide's folder is its class.", repeats=True
+        ),
+    ]
+    out: Out
+    _: KW_ONLY
+    maps: Maps = "all"
+
+    @property
+    def fold_count(self) -> int:
+        return 1 if self.end_to_end and not self.folds else super().fold_count
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainSettings(StudySettings):
+    """Train on labelled slides; write the model, held-out metrics, maps and a report."""
+
+    model: Annotated[str, Option("NAME", "pgcidl, pgcidl-paper, or a baseline.")] = "pgcidl"
+    model_options: Annotated[
+        Mapping[str, object] | None,
+        Option(
+            "KEY=VALUE", "The model's own, such as smoothing=off.", "--model-option", False, True
+        ),
+    ] = None
+    encoder: Encoder = None
+    error_rate: Annotated[
+        Share, Option("SHARE", "How often a slide's set of classes may miss the true one.")
+    ] = 0.1
+    sensitivity: Sensitivity = None
+    dry_run: Annotated[bool, _unrecorded("", "Only work out the splits and the cost.")] = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompareSettings(OutlineSettings, StudySettings):
+    """Train several models on the same splits; write a run for each, and tables and figures."""
+
+    models: Annotated[
+        Names,
+        _unrecorded(
+            "A,B",
+            "Models, variants such as clam-sb:subtyping=on, or groups: all, baselines, "
+            "end-to-end-baselines, ablation-steps, ablation-effects. The first is the reference.",
+        ),
+    ] = "all"
+    encoder: Annotated[
+        EncoderChoice | Sequence[EncoderChoice] | None, _unrecorded("NAME", _ENCODER, repeats=True)
+    ] = None
+
+
+@dataclass(frozen=True)
+class PredictSettings(ComputeSettings, SlideSettings, ScoreSettings):
+    """Apply a trained model to new slides; write predictions, maps and a report."""
+
+    run: Annotated[PathLike, _argument("RUN", "The output folder of train, or its model folder.")]
+    inputs: Inputs
+    out: Out
+    _: KW_ONLY
+    labels: Labels = None
+    maps: Maps = "all"
+    encoder: Annotated[
+        EncoderChoice | None,
+        Option("DIR", "A folder with the run's encoder weights; in Python, also the run's module."),
+    ] = None
+    error_rate: Annotated[
+        Share | None, Option("SHARE", "How often a set of classes may miss. Default: the run's.")
+    ] = None
+    sensitivity: Sensitivity = None
+    shard: Shard = None
+
+
+@dataclass(frozen=True)
+class EvaluateSettings(TableSettings, OutlineSettings, ScoreSettings):
+    """Score predictions against a table, and maps against outlines; refresh the report."""
+
+    folder: Folder
+    labels: Annotated[Paths, _unrecorded("TABLE", _LABELS, repeats=True)]
+
+
+@dataclass(frozen=True)
+class ExtractSettings(ComputeSettings, SlideSettings, FeatureSettings):
+    """Turn slides into feature files, which train and predict take as input."""
+
+    inputs: Inputs
+    out: Out
+    _: KW_ONLY
+    labels: Labels = None
+    encoder: Encoder = None
+    shard: Shard = None
+
+
+@dataclass(frozen=True)
+class InspectSettings(SlideSettings, TileSettings):
+    """Say what would be used, and list the problems, before any long work."""
+
+    inputs: Inputs
+    labels: Labels = None
+    _: KW_ONLY
+    preview: Annotated[
+        PathLike | None, Option("FILE.png", "Draw each slide's tiles on a contact sheet.")
+    ] = None
+    encoder: Encoder = None
+    workers: Workers = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class DemoSettings(Settings):
+    """Draw a small synthetic cohort, train on it, and print the report's path."""
+
+    out: Out = "pgcidl-demo"
+    device: Device = "auto"
+    workers: Workers = None
+    cache: CacheFolder = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ViewSettings(Settings):
+    """Zoom into the slides and their maps in a browser, ask what if, and mark the maps."""
+
+    folder: Annotated[PathLike, _argument("DIR", "The output folder of train, predict or compare.")]
+    slides: Annotated[
+        Paths, Option("DIR", "Where the slides or features are now.", repeats=True)
+    ] = ()
+    run: Annotated[PathLike | None, Option("RUN", "Where the model is now.")] = None
+    port: Annotated[int, Field(ge=0, le=65535), Option("N", "The port; 0 takes a free one.")] = 0
+    cache: CacheFolder = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class QupathSettings(Settings):
+    """Export a run's maps, with a script that adds them to a QuPath project."""
+
+    folder: Folder
+    out: Out
+    tiles: Annotated[bool, Option("", "Also export each tile's scores.")] = False
+    crop: Annotated[
+        bool,
+        Option("", "Count from the scanned area, as QuPath does (default).", "--crop/--no-crop"),
+    ] = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class DoctorSettings(Settings):
+    """Check the readers, devices, weights and speed, and say how to mend what is missing."""
+
+    device: Device = "auto"
+    cache: CacheFolder = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class CacheSettings(Settings):
+    """Show the size of the feature cache, or prune it."""
+
+    prune: Annotated[bool, Option("", "Remove cached features: all, unless some are kept.")] = False
+    keep_days: Annotated[Amount | None, Option("N", "Keep those used in the last N days.")] = None
+    keep_gb: Annotated[Amount | None, Option("N", "Keep the last used, up to N GB.")] = None
+    cache: CacheFolder = None
+
+
+COMMANDS: dict[str, type[Settings]] = {
+    "demo": DemoSettings,
+    "inspect": InspectSettings,
+    "extract": ExtractSettings,
+    "train": TrainSettings,
+    "predict": PredictSettings,
+    "evaluate": EvaluateSettings,
+    "compare": CompareSettings,
+    "view": ViewSettings,
+    "qupath": QupathSettings,
+    "doctor": DoctorSettings,
+    "cache": CacheSettings,
+}

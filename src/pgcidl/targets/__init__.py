@@ -1,0 +1,1 @@
+"""Private. What is predicted: one file for each kind of target."""

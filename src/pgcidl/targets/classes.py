@@ -1,0 +1,296 @@
+"""Classes as the target: each slide has one of several unordered labels."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+import numpy as np
+from scipy.special import log_softmax, softmax
+
+from pgcidl._console import Warnings
+from pgcidl._errors import PgcidlError
+from pgcidl._names import MISSING_MARKS, some_of, spelling_key
+from pgcidl._options import as_names
+from pgcidl.evaluation.calibration import Calibration, LabelledLogits
+from pgcidl.evaluation.intervals import estimate_ratio
+from pgcidl.evaluation.metrics import CLASS_METRICS, METRICS, Metric, Values
+from pgcidl.evaluation.predictions import Answer, Prediction
+from pgcidl.settings import TargetSettings
+from pgcidl.targets.base import Target, Validation
+
+if TYPE_CHECKING:
+    from pgcidl.models.contract import Task
+
+MAX_CLASSES = 100
+_NORMAL_NAMES = ("normal", "negative", "benign")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClassAnswer(Answer):
+    """The likeliest class and each class's probability, with the conformal set of classes.
+
+    `threshold_call` is the class by the `threshold` for a wanted sensitivity. A value that the
+    calibration slides were too few to give is None.
+    """
+
+    prediction: str
+    probabilities: dict[str, float]
+    temperature: float | None = None
+    conformal_set: tuple[str, ...] | None = None
+    uncertain: bool | None = None
+    threshold: float | None = None
+    threshold_call: str | None = None
+
+    @property
+    def values(self) -> tuple[float, ...]:
+        return tuple(self.probabilities.values())
+
+    @property
+    def could_be(self) -> tuple[str, ...]:
+        return self.conformal_set or ()
+
+    def is_wrong(self, label: str) -> bool:
+        return self.prediction != label
+
+    def describe(self, note: str = "") -> str:
+        return f"{self.prediction} ({self.probabilities[self.prediction]:.2f}{note})"
+
+
+@dataclass(frozen=True)
+class Classes(Target):
+    """The classes in the order of the logits, and the one that means no lesion, if any."""
+
+    classes: tuple[str, ...]
+    normal_class: str | None = None
+
+    family = "classification"
+    answer_type = ClassAnswer
+    metrics: ClassVar[Mapping[str, Metric]] = METRICS
+    headlines: ClassVar[dict[str, str]] = {
+        "auc": "AUC",
+        "accuracy": "Accuracy",
+        "weighted_f1": "Weighted F1",
+        "balanced_accuracy": "Balanced accuracy",
+    }
+    title: ClassVar[str] = "Classes"
+
+    def __str__(self) -> str:
+        return ", ".join(self.classes)
+
+    @classmethod
+    def wants(cls, label: str, settings: TargetSettings) -> bool:
+        wanted = as_names(settings.classes)
+        return not wanted or _as_class(label, wanted) in wanted
+
+    @classmethod
+    def from_labels(cls, labels: list[str], settings: TargetSettings, warnings: Warnings) -> Self:
+        classes = _choose_classes(labels, as_names(settings.classes), warnings)
+        if settings.normal_class is not None:
+            return cls(classes, _find(settings.normal_class, classes, "--normal-class"))
+        normal = [name for name in classes if spelling_key(name) in _NORMAL_NAMES]
+        return cls(classes, normal[0] if len(normal) == 1 else None)
+
+    def truth(self, label: str) -> int | None:
+        return self.classes.index(label) if label in self.classes else None
+
+    def spelling(self, label: str) -> str:
+        return _as_class(label, self.classes)
+
+    def stratum(self, label: str) -> str:
+        return label
+
+    def means_no_lesion(self, label: str) -> bool:
+        return label == self.normal_class
+
+    def count(self, labels: Sequence[str]) -> str:
+        counts = Counter(labels)
+        return ", ".join(f"{name} ({counts[name]})" for name in self.classes)
+
+    def announce(self, labels: Sequence[str], level: str) -> Iterator[str]:
+        yield f"{self.title}, with their {level}s: {self.count(labels)}."
+        if self.normal_class:
+            yield f"{self.normal_class!r} is taken to mean no lesion."
+        else:
+            yield "No class is taken to mean no lesion. If one does, name it with --normal-class."
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        return self.classes
+
+    def task(self, in_features: int) -> Task:
+        from torch.nn.functional import cross_entropy
+
+        from pgcidl.models.contract import Task
+
+        normal = self.truth(self.normal_class) if self.normal_class else None
+        return Task(in_features, len(self.classes), normal, loss=cross_entropy)
+
+    def validate(self, slides: Sequence[LabelledLogits], criterion: Sequence[str]) -> Validation:
+        logits, truth = np.array([s.logits for s in slides]), np.array([s.label for s in slides])
+        losses = -log_softmax(logits, axis=1)[range(len(truth)), truth]
+        once, probabilities = np.ones((1, len(truth))), softmax(logits, axis=1)
+        # An undefined metric counts as 0, and leaves the choice to the loss.
+        merit = np.nansum([self.metrics[name](once, truth, probabilities) for name in criterion])
+        return Validation(*map(float, (losses.mean(), np.mean(logits.argmax(1) == truth), merit)))
+
+    def frequencies(self, truths: Sequence[int]) -> list[float]:
+        counts = np.bincount(truths, minlength=len(self.classes)).clip(1)
+        return (counts / counts.sum()).tolist()
+
+    def check_sensitivity(self, sensitivity: float | None) -> None:
+        if len(self.classes) != 2:
+            super().check_sensitivity(sensitivity)
+
+    def calibrate(
+        self,
+        slides: Sequence[LabelledLogits],
+        frequencies: Sequence[float] | None,
+        error_rate: float,
+        sensitivity: float | None,
+    ) -> Calibration:
+        positive = 0 if self.classes[1] == self.normal_class else 1
+        return Calibration(slides, error_rate, sensitivity, positive, frequencies)
+
+    def answer(self, logits: Values, calibration: Calibration) -> ClassAnswer:
+        is_positive, positive = calibration.is_positive(logits), calibration.positive
+        call = self.classes[positive if is_positive else 1 - positive]
+        return self._answer(
+            calibration.probabilities(logits),
+            [self.classes[index] for index in calibration.class_set(logits) or ()],
+            threshold_call=None if is_positive is None else call,
+            logits=self.by_output(logits),
+            temperature=calibration.temperature,
+            threshold=calibration.threshold,
+        )
+
+    def _answer(self, probabilities: Values, could_be: Sequence[str], **more: Any) -> ClassAnswer:
+        return ClassAnswer(
+            prediction=self.classes[int(probabilities.argmax())],
+            probabilities=self.by_output(probabilities),
+            conformal_set=tuple(could_be) or None,
+            uncertain=len(could_be) > 1 if could_be else None,
+            **more,
+        )
+
+    def heatmap_output(self, logits: Values) -> int:
+        """The likeliest class other than the normal one, so that hot means suspect."""
+        return next(int(n) for n in np.argsort(-logits) if self.classes[n] != self.normal_class)
+
+    def cells(self, answer: ClassAnswer | None, *, of_patient: bool = False) -> dict[str, object]:
+        cells = {"prediction": answer and answer.prediction, **self._number_cells(answer)}
+        if not of_patient:
+            could_be = answer and answer.conformal_set
+            cells["conformal_set"] = could_be and json.dumps(could_be, ensure_ascii=False)
+            cells["uncertain"] = answer and answer.uncertain
+            cells["threshold_call"] = answer and answer.threshold_call
+        return cells
+
+    def _number_cells(self, answer: ClassAnswer | None) -> dict[str, object]:
+        return {f"prob_{name}": answer and answer.probabilities[name] for name in self.classes}
+
+    def read_cells(self, row: Mapping[str, str]) -> ClassAnswer:
+        probabilities = np.array([float(row[f"prob_{name}"]) for name in self.classes])
+        if not math.isclose(probabilities.sum(), 1, abs_tol=1e-4):
+            raise ValueError(f"the probabilities of {row['slide_id']} do not sum to 1")
+        could_be, call = json.loads(row.get("conformal_set") or "[]"), row.get("threshold_call")
+        return self._answer(probabilities, could_be, threshold_call=call or None)
+
+    def mean(self, answers: Sequence[ClassAnswer]) -> ClassAnswer:
+        """The mean of the probabilities, with the set and the call if the slides agree on them."""
+        values = [answer.values for answer in answers]
+        sets = {answer.conformal_set for answer in answers if answer.conformal_set}
+        calls = {answer.threshold_call for answer in answers if answer.threshold_call}
+        return self._answer(
+            np.mean(values if len(set(values)) > 1 else values[:1], axis=0),
+            sets.pop() if len(sets) == 1 else (),
+            threshold_call=calls.pop() if len(calls) == 1 else None,
+        )
+
+    def details(self, rows: Sequence[Prediction]) -> dict[str, Any]:
+        pairs, details = Counter((row.label, row.prediction) for row in rows), {}
+        for key, metric in CLASS_METRICS.items():
+            by_class = {name: metric(index) for index, name in enumerate(self.classes)}
+            details[f"{key}_by_class"] = self.estimate(by_class, rows)
+        sets = [row for row in rows if row.could_be]
+        calls = [(r, call) for r in rows if (call := getattr(r.answer, "threshold_call", None))]
+        recall = {
+            name: estimate_ratio([(r.patient, c == name, 1) for r, c in calls if r.label == name])
+            for name in self.classes
+        }
+        return details | {
+            "classes": self.classes,
+            "confusion": [
+                [pairs[label, given] for given in self.classes] for label in self.classes
+            ],
+            "conformal": {
+                "n": len(sets),
+                "coverage": estimate_ratio([(r.patient, r.label in r.could_be, 1) for r in sets]),
+                "uncertain": estimate_ratio([(r.patient, r.is_uncertain, 1) for r in sets]),
+            },
+            "threshold": {"n": len(calls), "recall": recall} if calls else None,
+        }
+
+    def doubts(self, rows: Sequence[Prediction]) -> Iterator[str]:
+        if absent := [name for name in self.classes if all(row.label != name for row in rows)]:
+            yield f"No scored slide is {some_of(absent)}, so the AUC is undefined."
+
+
+def _choose_classes(
+    labels: Sequence[str], wanted: list[str] | None, warnings: Warnings
+) -> tuple[str, ...]:
+    """The wanted classes as the training labels spell them, or else all labels, sorted."""
+    present = sorted(set(labels) - {""}, key=spelling_key)
+    classes = [_find(name, present, "--classes") for name in wanted] if wanted else present
+    if len(set(classes)) < len(classes):
+        raise PgcidlError("--classes names a class twice. List each one once.")
+    if len(classes) < 2:
+        raise PgcidlError(
+            f"Training needs at least two classes, and has {some_of(classes) or 'none'}. "
+            "Check the label column, --classes, and any slides that failed."
+        )
+    if len(classes) > MAX_CLASSES:
+        raise PgcidlError(
+            f"There are {len(classes)} different labels, and the limit is {MAX_CLASSES}. "
+            "Check that the label column holds classes, and not ids or measurements."
+        )
+    if not wanted:
+        _check_for_accidents(classes, warnings)
+    return tuple(classes)
+
+
+def _as_class(label: str, classes: Sequence[str]) -> str:
+    return next((name for name in classes if spelling_key(name) == spelling_key(label)), label)
+
+
+def _find(name: str, classes: Sequence[str], option: str) -> str:
+    if (found := _as_class(name, classes)) not in classes:
+        raise PgcidlError(
+            f"{option} names {name!r}, which no training slide has. "
+            f"Choose from: {some_of(classes, 20)}."
+        )
+    return found
+
+
+def _check_for_accidents(classes: list[str], warnings: Warnings) -> None:
+    """Catch labels that mean "missing", and two spellings of one label, such as 1 and 1.0."""
+    meanings: dict[float | str, str] = {}
+    for name in classes:
+        if spelling_key(name) in MISSING_MARKS:
+            warnings.add(
+                f"The label {name!r} is taken as a class. If it means that the label is missing, "
+                "empty those cells or leave it out of --classes."
+            )
+        try:
+            meaning: float | str = float(name.replace(",", "."))
+        except ValueError:
+            meaning = spelling_key(name).rstrip(".,;")
+        if (other := meanings.setdefault(meaning, name)) != name:
+            raise PgcidlError(
+                f"The labels {other!r} and {name!r} seem to be the same. Spell them alike or, "
+                "if they are different classes, list all classes with --classes."
+            )

@@ -1,0 +1,97 @@
+"""`train --dry-run`: the splits, and what the run would cost. It writes nothing to `--out`."""
+
+import dataclasses
+import time
+from typing import Any
+
+import psutil
+
+from pgcidl._options import as_path
+from pgcidl.compute.hardware import activation_budget
+from pgcidl.compute.runtime import Runtime
+from pgcidl.features.extractor import Extractor
+from pgcidl.models.faithfulness import REMOVED
+from pgcidl.runs.result import Result
+from pgcidl.slides.tileset import TileSet
+from pgcidl.training.estimate import announce_time, measure_head
+from pgcidl.training.run import TrainRun
+
+# Rough figures for the parts that are not worth a trial.
+_PICTURE_SECONDS, _REPORT_SECONDS, _READ_BYTES_A_SECOND = 0.4, 3, 5e8
+_PICTURE_BYTES, _THUMBNAIL_BYTES, _ROW_BYTES = 1_100_000, 100_000, 90
+_TRIAL_TILES = 64  # for each thread
+_OTHER_READS = 6  # of each bag: for standardising, statistics, validation and the like
+_COPIES = 4  # of a bag's features, and of the weights with their gradients and optimiser
+
+
+def dry_run(training: TrainRun, runtime: Runtime) -> Result:
+    cohort, splits = training.cohort, training.splits
+
+    def describe(slide_ids: tuple[str, ...]) -> dict[str, Any]:
+        rows = [cohort.by_id[slide_id].row for slide_id in slide_ids]
+        return {
+            "slides": list(slide_ids),
+            "patients": len({row.patient for row in rows}),
+            "classes": splits.target.count([row.label for row in rows]),
+            "sites": sorted({row.site for row in rows} - {""}),
+        }
+
+    plan = {
+        "splits": [
+            {"name": fold.name, **{s: describe(getattr(fold, s)) for s in ("train", "val", "test")}}
+            for fold in splits.folds
+        ],
+        "slides": len(cohort.usable),
+        "tiles": sum(slide.facts.tiles for slide in cohort.usable),
+        **_costs(training, runtime),
+    }
+    return Result(out=as_path(training.settings.out), plan=plan, failed=cohort.failures)
+
+
+def _costs(training: TrainRun, runtime: Runtime) -> dict[str, int]:
+    settings, cohort, splits = training.settings, training.cohort, training.splits
+    extractor, recipe, folds = training.space.extractor, training.recipe, splits.folds
+    tiles = {slide.slide_id: slide.facts.tiles for slide in cohort.usable}
+    bags = [sum(slide.facts.tiles for slide in bag) for bag in cohort.bags(settings.level)]
+    tile_bytes = 4 * training.space.identity.width
+    classifier = training.card(runtime.cache).untrained_classifier().to(runtime.device)
+    truths = [*dict.fromkeys(splits.truths.values())][: max(4, len(splits.target.outputs))]
+    short = dataclasses.replace(recipe, epochs=2)
+    head = measure_head(classifier, splits.target, truths, short, sum(bags) // len(bags))
+
+    fitted = sum(tiles[s] for f in folds for s in (f.train + f.val) * (1 + f.val_is_borrowed))
+    tested = [slide_id for fold in folds for slide_id in fold.test]
+    tested_tiles = sum(tiles[slide_id] for slide_id in tested)
+    drawn = len(set(tested)) if settings.maps == "all" else 0
+    read = tile_bytes / _READ_BYTES_A_SECOND
+    seconds = fitted * (recipe.epochs * (head.step + read) + _OTHER_READS * read)
+    seconds += tested_tiles * head.forward * 3 * (1 - REMOVED).sum()
+    seconds += drawn * _PICTURE_SECONDS + _REPORT_SECONDS
+
+    weights = 4 * sum(tensor.numel() for tensor in classifier.state_dict().values())
+    largest = max(bags) * max(recipe.slides_per_step, 2)
+    memory = largest * (head.graph_bytes + _COPIES * tile_bytes) + _COPIES * weights
+    run = len(folds) * weights + drawn * _PICTURE_BYTES + bool(drawn) * tested_tiles * _ROW_BYTES
+    tilesets = (slide.tileset for slide in cohort.usable)
+    new = [own for own in tilesets if own and extractor and not extractor.cached(own)]
+    if settings.end_to_end and extractor:
+        seconds += announce_time(training, runtime)
+        encoder = 4 * sum(parameter.numel() for parameter in extractor.encoder.parameters())
+        memory += (2 + _COPIES) * encoder + activation_budget(runtime.device)
+        run += (len(folds) + 2 * _COPIES) * encoder  # with two checkpoints
+    elif new and extractor:
+        seconds += _seconds_a_tile(extractor, new, runtime) * sum(map(len, new))
+    return {
+        "seconds": round(seconds),
+        "memory_bytes": psutil.Process().memory_info().rss + memory,
+        "cache_bytes": sum(len(slide) * tile_bytes + _THUMBNAIL_BYTES for slide in new),
+        "run_bytes": run,
+    }
+
+
+def _seconds_a_tile(extractor: Extractor, slides: list[TileSet], runtime: Runtime) -> float:
+    tiles = max(slides, key=len).tiles[:_TRIAL_TILES]
+    for trial in ([tiles[:1]], [tiles] * runtime.workers):  # the first loads kernels
+        started = time.perf_counter()
+        list(extractor.encode(trial, runtime))
+    return (time.perf_counter() - started) / len(tiles) / len(trial)

@@ -1,0 +1,134 @@
+"""Training each fold end to end: from the warm start to the stored encoder."""
+
+import copy
+import shutil
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+from pgcidl import formats
+from pgcidl._console import Advance, Warnings, progress
+from pgcidl._errors import PgcidlError
+from pgcidl.compute.runtime import Runtime
+from pgcidl.dataset.check import encode
+from pgcidl.dataset.splits import Fold
+from pgcidl.encoders.encoder import Encoder
+from pgcidl.evaluation.metrics import Values
+from pgcidl.evaluation.profile import moments, sampled_rows
+from pgcidl.features.extractor import Extractor
+from pgcidl.features.file import read_coords
+from pgcidl.runs.folder import Run
+from pgcidl.runs.history import Epoch
+from pgcidl.slides.stream import Tiles
+from pgcidl.training.checkpoint import Checkpoint
+from pgcidl.training.end_to_end import EndToEndTrainer
+from pgcidl.training.folds import FoldRunner
+from pgcidl.training.recipes import EndToEndRecipe
+from pgcidl.training.steps import FoldResult, NotFiniteError, seeded
+
+_CHECKPOINTS = "checkpoints"
+_INFLATION = 2
+
+
+@dataclass(frozen=True, kw_only=True)
+class EndToEndFoldRunner(FoldRunner):
+    """Trains a copy of the `pretrained` encoder with each fold's head."""
+
+    pretrained: Encoder
+    recipe: EndToEndRecipe
+
+    def fit_all(self, run: Run, runtime: Runtime) -> None:
+        run.precision = self.recipe.precision
+        super().fit_all(run, runtime)
+        shutil.rmtree(run.folder / _CHECKPOINTS, ignore_errors=True)
+
+    def work(self, fold: Fold, runtime: Runtime) -> int:
+        return int(bool(runtime.cluster))  # on this machine, each fold shows its own progress
+
+    def fit(self, runtime: Runtime, fold_index: int, advance: Advance) -> list[Epoch]:
+        cohort, fold = self.training.cohort, self.training.splits.folds[fold_index]
+        key = formats.checkpoint_key(fold_index, fold.train, fold.val)
+        folder = self.model.path.parent / _CHECKPOINTS / key
+        encoder = copy.deepcopy(self.pretrained).to(runtime.device)
+        result = self._train(fold_index, encoder, runtime, folder)
+        if _encoder_learnt(result.history):
+            seen = cohort.only(fold.train + fold.val).slides
+            encoder.spec = encoder.spec.tuned_on(slide.fingerprint(runtime.cache) for slide in seen)
+        self.model.save_encoder(fold_index, encoder)
+        if (held_out := cohort.only(self.out_of_fold(fold))).slides:
+            held_out = encode(held_out, Extractor(encoder, runtime), runtime)
+
+        def moments_of(slide_id: str) -> Values:
+            sample = (tiles := self._tiles[slide_id])[sampled_rows(len(tiles))]
+            return moments(runtime.worker.encode(encoder, sample).cpu().numpy())
+
+        self.store(fold_index, result, self.loader(held_out.features, runtime.device), moments_of)
+        shutil.rmtree(folder)
+        return result.history
+
+    @cached_property
+    def _tiles(self) -> dict[str, Tiles]:
+        """Each slide's tiles, without those that encoding found to be damaged."""
+        cohort = self.training.cohort
+        tiles = {slide.slide_id: slide.tileset.tiles for slide in cohort.usable if slide.tileset}
+        for slide_id, file in cohort.features.items():
+            if file.header.damaged_tiles:
+                tiles[slide_id] = replace(tiles[slide_id], coords=read_coords(file.path))
+        return tiles
+
+    def _train(
+        self, fold_index: int, encoder: Encoder, runtime: Runtime, folder: Path
+    ) -> FoldResult:
+        splits, rng, device = self.training.splits, self.rng(fold_index), runtime.device
+        with seeded(rng, device):
+            classifier = self.model.card.untrained_classifier().to(device)
+        fold = splits.folds[fold_index]
+        train, val = splits.truths_of(fold.train), splits.truths_of(fold.val)
+        bags = {name: [self._tiles[s] for s in splits.slides_of[name]] for name in train | val}
+        trainer = EndToEndTrainer(
+            classifier,
+            encoder,
+            splits.target,
+            self.recipe,
+            bags,
+            train,
+            val,
+            runtime.worker,
+            checkpoint=Checkpoint(folder),
+            seed=int(rng.integers(2**62)),
+            balanced=self.training.recipe.balanced,
+        )
+        if not trainer.resume() and self.recipe.starts_warm:
+            with progress("Warming the head", super().work(fold, runtime)) as advance:
+                load = self.loader(self.training.cohort.features, device)
+                trainer.start_from(*self.fit_head(fold_index, device, advance), load)
+        try:
+            return trainer.fit()
+        except NotFiniteError as error:
+            raise PgcidlError(
+                f"{error.cause} The last good checkpoint is kept in {folder}. Start again with "
+                "another --out, and a lower --encoder-lr, --precision float32 or without that "
+                "slide."
+            ) from error
+
+
+def warn_of_outcome(history: Mapping[str, list[Epoch]], warnings: Warnings) -> None:
+    for name, epochs in history.items():
+        where = f"In fold {name}" if len(history) > 1 else "In training,"
+        if not _encoder_learnt(epochs):
+            warnings.add(
+                f"{where} no end-to-end epoch had a lower validation loss than the frozen start, "
+                "so the frozen model was kept."
+            )
+        # A trained encoder can lower PG-CIDL's loss merely by making its vectors longer.
+        growth = max(epoch.feature_norm for epoch in epochs) / (epochs[0].feature_norm or 1)
+        if growth > _INFLATION:
+            warnings.add(
+                f"{where} the encoder's vectors grew {growth:.1f} times longer, so the training "
+                "loss may have fallen for that reason alone. Go by the validation loss."
+            )
+
+
+def _encoder_learnt(history: Sequence[Epoch]) -> bool:
+    return any(epoch.kept and epoch.end_to_end for epoch in history)

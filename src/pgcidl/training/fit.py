@@ -1,0 +1,44 @@
+"""From a split cohort to a stored model."""
+
+from dataclasses import replace
+
+from pgcidl._console import Warnings
+from pgcidl.compute.runtime import Runtime
+from pgcidl.dataset.check import encode
+from pgcidl.dataset.cohort import Cohort
+from pgcidl.dataset.study import split
+from pgcidl.encoders.spec import is_users_own
+from pgcidl.runs.folder import Run
+from pgcidl.runs.layout import MODEL_FOLDER
+from pgcidl.runs.model import ModelFolder
+from pgcidl.training.end_to_end_folds import EndToEndFoldRunner, warn_of_outcome
+from pgcidl.training.estimate import announce_time
+from pgcidl.training.folds import FoldRunner
+from pgcidl.training.recipes import end_to_end_recipe
+from pgcidl.training.run import TrainRun, needed_first
+
+
+def fit(
+    training: TrainRun, run: Run, runtime: Runtime, warnings: Warnings
+) -> tuple[ModelFolder, Cohort]:
+    """Encode the slides and train every fold. Return the stored model and the encoded cohort."""
+    settings, extractor = training.settings, training.space.extractor
+    if settings.end_to_end and not runtime.cluster:  # the trial would time only this machine
+        announce_time(training, runtime)
+    encoded = encode(needed_first(training.cohort, settings.end_to_end), extractor, runtime)
+    cohort = training.cohort.updated(encoded.slides)
+    # Split again, without any slide that failed in encoding.
+    training = replace(training, cohort=cohort, splits=split(cohort, settings, warnings))
+    run.target = training.splits.target
+    model = ModelFolder(run.folder / MODEL_FOLDER, training.card(runtime.cache))
+    if settings.end_to_end and extractor:
+        recipe = end_to_end_recipe(settings, runtime.fastest)
+        runner = EndToEndFoldRunner(training, model, pretrained=extractor.encoder, recipe=recipe)
+        runner.fit_all(run, runtime)
+        warn_of_outcome(run.history, warnings)
+    else:
+        if extractor and is_users_own(extractor.identity.name):
+            model.save_encoder(None, extractor.encoder)
+        space = replace(training.space, extractor=None)  # a cluster need not be sent the encoder
+        FoldRunner(replace(training, space=space), model).fit_all(run, runtime)
+    return model, cohort

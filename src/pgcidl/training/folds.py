@@ -1,0 +1,127 @@
+"""Training and storing each fold's model, and resuming after the folds that are already done."""
+
+import shutil
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+
+from pgcidl._console import Advance, log, progress
+from pgcidl.compute.runtime import Runtime, succeeded
+from pgcidl.dataset.splits import Fold
+from pgcidl.evaluation.metrics import Values
+from pgcidl.evaluation.profile import fit_profile, moments, sampled_rows
+from pgcidl.features.bags import BagFile
+from pgcidl.features.loading import BagLoader, bag_loader
+from pgcidl.models.classifier import Classifier
+from pgcidl.runs.folder import Run
+from pgcidl.runs.history import Epoch
+from pgcidl.runs.layout import SLIDES_FOLDER
+from pgcidl.runs.model import HeldOutLogits, ModelFolder
+from pgcidl.training.head import HeadTrainer
+from pgcidl.training.run import TrainRun
+from pgcidl.training.steps import FoldResult, labelled_logits, seeded
+
+
+@dataclass(frozen=True)
+class FoldRunner:
+    """Trains each fold of `training` on frozen features, and stores it in `model`."""
+
+    training: TrainRun
+    model: ModelFolder
+    _moments: dict[str, Values] = field(default_factory=dict)  # by slide, shared by the folds
+
+    def fit_all(self, run: Run, runtime: Runtime) -> None:
+        """Train the folds that have no model yet, and save `run` after each."""
+        folds = self.training.splits.folds
+        if run.splits != folds:  # a slide failed in one attempt and not in the other
+            shutil.rmtree(run.folder / SLIDES_FOLDER, ignore_errors=True)
+            run.splits, run.history = folds, {}
+        pending = [
+            fold_index
+            for fold_index, fold in enumerate(folds)
+            if fold.name not in run.history or not self.model.has_fold(fold_index)
+        ]
+        if done := len(folds) - len(pending):
+            log.info(f"Resuming: {done} of {len(folds)} models are already trained.")
+        work = {fold_index: self.work(folds[fold_index], runtime) for fold_index in pending}
+        with progress("Training", sum(work.values())) as advance:
+            histories = runtime.each(self.fit, pending, advance, work.__getitem__)
+            for fold_index, history in zip(pending, histories, strict=True):
+                run.history[folds[fold_index].name] = succeeded(history)
+                run.save()
+        self.model.save_card()
+
+    def fit(self, runtime: Runtime, fold_index: int, advance: Advance) -> list[Epoch]:
+        """Train and store one fold, and return its history. It may run on another machine."""
+        files = self.training.cohort.features
+
+        def moments_of(slide_id: str) -> Values:
+            if slide_id not in self._moments:
+                features = files[slide_id].read().features
+                self._moments[slide_id] = moments(features[sampled_rows(len(features))])
+            return self._moments[slide_id]
+
+        _, result = self.fit_head(fold_index, runtime.device, advance)
+        return self.store(fold_index, result, self.loader(files, runtime.device), moments_of)
+
+    def work(self, fold: Fold, runtime: Runtime) -> int:
+        """How far `fit` advances the progress bar."""
+        bags = map(self.training.splits.truths_of, (fold.train, _refit_slides(fold)))
+        return self.training.recipe.epochs * sum(map(len, bags))
+
+    def fit_head(
+        self, fold_index: int, device: torch.device, advance: Advance
+    ) -> tuple[Classifier, FoldResult]:
+        """Return the classifier that was validated, and the result with the final one."""
+        splits, recipe, rng = self.training.splits, self.training.recipe, self.rng(fold_index)
+        fold, load = splits.folds[fold_index], self.loader(self.training.cohort.features, device)
+        with seeded(rng, device):
+            validated = final = self.model.card.untrained_classifier().to(device)
+            train, val = splits.truths_of(fold.train), splits.truths_of(fold.val)
+            trainer = HeadTrainer(validated, load, splits.target, recipe, train, val, rng, advance)
+            history = trainer.fit()
+            validation = labelled_logits(validated, load, val)
+            if everything := splits.truths_of(_refit_slides(fold)):
+                final = self.model.card.untrained_classifier().to(device)
+                trainer.refit(final, everything, history)
+        return validated, FoldResult(final, history, validation)
+
+    def rng(self, fold_index: int) -> np.random.Generator:
+        return np.random.default_rng([self.training.settings.seed, fold_index])
+
+    def loader(self, files: Mapping[str, BagFile], device: torch.device) -> BagLoader:
+        return bag_loader(files, self.training.splits.slides_of, device)
+
+    def out_of_fold(self, fold: Fold) -> list[str]:
+        """The held-out slides of a cross-validation. A test split's labels are never used."""
+        splits = self.training.splits
+        return [name for name in fold.test if name in splits.truths and len(splits.folds) > 1]
+
+    def store(
+        self,
+        fold_index: int,
+        result: FoldResult,
+        load: BagLoader,
+        moments_of: Callable[[str], Values],
+    ) -> list[Epoch]:
+        """Save a fold. `load` and `moments_of` give the slides as this fold's encoder sees them."""
+        splits, frequencies = self.training.splits, None
+        fold = splits.folds[fold_index]
+        held_out = labelled_logits(
+            result.classifier, load, splits.truths_of(self.out_of_fold(fold))
+        )
+        if self.training.recipe.balanced:
+            frequencies = splits.target.frequencies(
+                [*splits.truths_of(fold.train + fold.val).values()]
+            )
+        logits = HeldOutLogits(result.validation, held_out or result.validation, frequencies)
+        profile = fit_profile(*([*map(moments_of, side)] for side in (fold.train, fold.val)))
+        self.model.save_fold(fold_index, result.classifier, logits, profile)
+        return result.history
+
+
+def _refit_slides(fold: Fold) -> Sequence[str]:
+    """Refit on the training and validation slides together, unless the table chose the latter."""
+    return fold.train + fold.val if fold.val_is_borrowed else ()

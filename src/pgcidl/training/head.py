@@ -1,0 +1,104 @@
+"""Training one classifier on frozen features. It is given training and validation slides only."""
+
+import dataclasses
+import math
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from pgcidl._console import Advance
+from pgcidl.features.loading import BagLoader
+from pgcidl.models.classifier import Classifier
+from pgcidl.models.contract import Progress, Recipe
+from pgcidl.runs.history import Epoch
+from pgcidl.targets.base import Target, Truth
+from pgcidl.training import steps
+
+
+@dataclass
+class HeadTrainer:
+    """Trains a classifier. `train` and `val` map bags to labels, and `advance` counts bags."""
+
+    classifier: Classifier
+    load: BagLoader
+    target: Target
+    recipe: Recipe
+    train: Mapping[str, Truth]
+    val: Mapping[str, Truth]
+    rng: np.random.Generator
+    advance: Advance = lambda slides: None
+
+    def fit(self) -> list[Epoch]:
+        """Train all stages, and leave the classifier at the epoch that the recipe chooses."""
+        self.classifier.fit_standardisation(map(self.load, self.train))
+        self.classifier.head.prepare(steps.labelled_bags(self.classifier, self.load, self.train))
+        history = self._fit_stage(1)
+        while self.classifier.head.begin_next_stage(
+            steps.labelled_bags(self.classifier, self.load, self.train),
+            steps.labelled_bags(self.classifier, self.load, self.val),
+        ):
+            self.advance(-self.recipe.epochs * len(self.train))  # it was not in the estimate
+            history += self._fit_stage(history[-1].stage + 1)
+        return history
+
+    def refit(
+        self, untrained: Classifier, slides: Mapping[str, Truth], history: list[Epoch]
+    ) -> None:
+        """Fit `untrained` on `slides`, for as many epochs as validation chose in `history`."""
+        untrained.head.inherit(self.classifier.head)
+        epochs = max(epoch.epoch for epoch in history if epoch.kept)
+        recipe = dataclasses.replace(self.recipe, epochs=epochs)
+        dataclasses.replace(self, classifier=untrained, recipe=recipe, train=slides, val={}).fit()
+        self.advance((self.recipe.epochs - epochs) * len(slides))
+
+    def _fit_stage(self, stage: int) -> list[Epoch]:
+        recipe, rate = self.recipe, self.recipe.learning_rate
+        optimiser = recipe.optimiser(
+            [{"params": list(self.classifier.parameters()), "lr": rate, "peak_lr": rate}]
+        )
+        history: list[Epoch] = []
+        first_choice = min(int(recipe.chooses_from * recipe.epochs), recipe.epochs - 1)
+        best, best_merit, best_weights = 0, (-math.inf, -math.inf), {}
+        for epoch in range(recipe.epochs):
+            started = time.perf_counter()
+            train_loss, norm = self._train_epoch(optimiser, epoch)
+            seconds = time.perf_counter() - started
+            validation = steps.labelled_logits(self.classifier, self.load, self.val)
+            loss, accuracy, score = steps.validate(self.target, validation, recipe.criterion)
+            history.append(
+                Epoch(stage, epoch + 1, train_loss, loss, accuracy, norm, seconds=seconds)
+            )
+            merit = score, epoch if loss is None else -loss
+            if epoch <= first_choice or merit > best_merit:
+                best, best_merit = epoch, merit
+                best_weights = steps.copy_of_weights(self.classifier)
+            if epoch - best >= (recipe.patience or math.inf) and epoch + 1 >= recipe.min_epochs:
+                break
+        self.advance((recipe.epochs - len(history)) * len(self.train))
+        self.classifier.load_state_dict(best_weights)
+        self.classifier.eval().zero_grad()
+        history[best] = dataclasses.replace(history[best], kept=True)
+        return history
+
+    def _train_epoch(self, optimiser: torch.optim.Optimizer, epoch: int) -> tuple[float, float]:
+        head, recipe = self.classifier.train().head, self.recipe
+        plan = steps.epoch_plan(head, self.train, recipe.slides_per_step, self.rng, recipe.balanced)
+        losses: list[float] = []
+        norms: list[float] = []
+        for number, chosen in enumerate(plan):
+            point = Progress(epoch, recipe.epochs, (epoch + number / len(plan)) / recipe.epochs)
+            steps.set_rates(optimiser, recipe.schedule(point))
+            optimiser.zero_grad()
+            bags = [self.load(slide_id) for slide_id in chosen]
+            loss = steps.checked_loss(self.classifier, chosen, bags, self.train, point)
+            loss.backward()
+            losses.append(float(loss.detach()))
+            norms += map(steps.mean_norm, bags)
+            steps.clip_gradients(head.clip_groups(), recipe.max_gradient_norm)
+            optimiser.step()
+            self.advance(len(self.train) / len(plan))
+        head.end_epoch()
+        return float(np.mean(losses)), float(np.mean(norms))

@@ -1,0 +1,104 @@
+"""One training run: a model with its settings, feature space, slides and splits."""
+
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from pgcidl._console import Warnings
+from pgcidl._options import as_names, as_path
+from pgcidl.compute.cache import Cache
+from pgcidl.compute.runtime import Runtime
+from pgcidl.dataset.check import too_large
+from pgcidl.dataset.cohort import Cohort
+from pgcidl.dataset.study import Splits, checked_split
+from pgcidl.features.bags import precision_of
+from pgcidl.features.space import FeatureSpace
+from pgcidl.models import registry
+from pgcidl.models.contract import Recipe
+from pgcidl.runs.fingerprints import Fingerprints
+from pgcidl.runs.folder import Run, inputs_digest
+from pgcidl.runs.model import ModelCard
+from pgcidl.settings import StudySettings, TrainSettings
+
+
+@dataclass(frozen=True)
+class TrainRun:
+    """All that decides what is trained. `settings` must have their defaults filled in."""
+
+    settings: TrainSettings
+    space: FeatureSpace
+    cohort: Cohort
+    splits: Splits
+
+    @classmethod
+    def split(
+        cls,
+        settings: TrainSettings,
+        space: FeatureSpace,
+        cohort: Cohort,
+        cache: Cache,
+        warnings: Warnings,
+    ) -> "TrainRun":
+        """Split a checked cohort, and stop on any fault that has been found."""
+        for bag in cohort.bags(settings.level):
+            if fault := too_large(bag, settings.model, registry.MODELS[settings.model].max_tiles):
+                warnings.fault(fault.message)
+        splits = checked_split(cohort, settings, cache, warnings)
+        splits.target.check_sensitivity(settings.sensitivity)
+        return cls(settings, space, cohort, splits)
+
+    @property
+    def recipe(self) -> Recipe:
+        """The recipe on frozen features. End to end, that is the warm start."""
+        settings, recipe = self.settings, registry.MODELS[self.settings.model].recipe()
+        epochs = None if settings.end_to_end else settings.epochs
+        return replace(recipe, epochs=epochs or recipe.epochs, balanced=settings.class_weighting)
+
+    def new_run(self, runtime: Runtime, warnings: Warnings) -> Run:
+        return Run(
+            as_path(self.settings.out),
+            "train",
+            recorded_settings(self.settings, self.space),
+            self.splits.target,
+            inputs_digest(self.cohort, runtime.cache, self.space.identity.weights_sha256),
+            str(runtime),
+            map_caveat=registry.MODELS[self.settings.model].map_caveat,
+            warnings=warnings,
+        )
+
+    def card(self, cache: Cache) -> ModelCard:
+        settings, folds = self.settings, self.splits.folds
+        learnt = self.cohort.only({name for fold in folds for name in fold.train + fold.val}).slides
+        slides, patients = (
+            (s.fingerprint(cache) for s in learnt),
+            (s.row.patient_id for s in learnt),
+        )
+        return ModelCard(
+            model=settings.model,
+            options=dict(settings.model_options or {}),
+            target=self.splits.target,
+            encoder=self.space.identity,
+            tiling=self.space.tiling,
+            end_to_end=settings.end_to_end,
+            members=len(folds),
+            error_rate=settings.error_rate,
+            sensitivity=settings.sensitivity,
+            level=settings.level,
+            precision=precision_of(self.cohort.features.values()),
+            trained_on=Fingerprints.of(slides, patients),
+        )
+
+
+def recorded_settings(settings: StudySettings, space: FeatureSpace | None) -> dict[str, Any]:
+    """The settings as `run.json` has them, with the values that were left open resolved."""
+    return settings.recorded(
+        classes=as_names(settings.classes),
+        folds=settings.fold_count,
+        precision=settings.precision or "auto",
+        **({"encoder": space.identity.name, **asdict(space.tiling)} if space else {}),
+    )
+
+
+def needed_first(cohort: Cohort, end_to_end: bool) -> Cohort:
+    """The slides to encode before training. End to end, test slides wait for the new encoder."""
+    later = "test" if end_to_end else None
+    return cohort.only([slide.slide_id for slide in cohort.slides if slide.row.split != later])
