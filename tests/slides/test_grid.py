@@ -5,9 +5,9 @@ from support import GLASS, LESION, SIDE, scene, shared_file, write_slide
 import pgcidl
 from pgcidl._errors import SlideError
 from pgcidl._units import Tiling
-from pgcidl.slides.grid import tile_slide
 from pgcidl.slides.reader import SlideReader
 from pgcidl.slides.stream import tile_batches
+from pgcidl.slides.tiling import tile_slide
 
 TILING = Tiling(float(SIDE), SIDE)
 TISSUE = [[x * SIDE, y * SIDE] for y in range(1, 7) for x in range(1, 9)]

@@ -7,8 +7,8 @@ from PIL import Image, ImageDraw
 from support import GLASS, STROMA, shared_file, write_slide
 
 from pgcidl._units import Tiling
-from pgcidl.slides.grid import tile_slide
 from pgcidl.slides.reader import SlideReader
+from pgcidl.slides.tiling import tile_slide
 
 # Drawn at 4 µm/px, so a tile of 96 µm is 24 pixels.
 MPP, TILE = 4, 24

@@ -10,6 +10,7 @@ from PIL import Image
 from pgcidl._errors import SlideError
 
 Pixels = NDArray[np.uint8]
+Mask = NDArray[np.bool_]
 Size = tuple[int, int]  # width, height
 
 MAX_UNTILED_PIXELS = 500_000_000

@@ -1,7 +1,6 @@
-"""A user's own tissue, as an image or an outline, in place of the detector's."""
+"""Tile filter that keeps the tiles in a user's mask, which replaces the tissue detector."""
 
 from collections.abc import Mapping
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,12 +12,14 @@ from pgcidl._names import TILE_SUFFIXES
 from pgcidl._units import Geometry
 from pgcidl.outlines.files import SUFFIXES, find_by_slide, read_shapes
 from pgcidl.outlines.lesions import all_that_is_drawn
+from pgcidl.slides.filters.tissue import MIN_TISSUE_SHARE
 from pgcidl.slides.formats.plain import IMAGE_ERRORS, open_image
-from pgcidl.slides.grid import OwnMask
-from pgcidl.slides.pyramid import Size
-from pgcidl.slides.tissue import Mask
+from pgcidl.slides.overview import Overview
+from pgcidl.slides.pyramid import Mask, Size
 
+ORDER = 30  # after the tissue detector, whose layer shows an inverted mask
 _SHAPE_TOLERANCE = 0.02
+_NOTICE = "Slides whose mask covers mostly glass", "In a mask, tissue must be white on black."
 
 
 def find_masks(folder: Path, slides: Mapping[str, Path]) -> dict[str, Path]:
@@ -27,10 +28,21 @@ def find_masks(folder: Path, slides: Mapping[str, Path]) -> dict[str, Path]:
     return find_by_slide(folder, slides, suffixes, "--masks", "mask", inputs)
 
 
-def own_mask(path: Path, bounds_origin: tuple[int, int]) -> OwnMask:
+def apply(overview: Overview) -> None:
+    """Keep the tiles in the mask, and warn if most of its readable ones show no tissue."""
+    if not (path := overview.mask):
+        return
     if path.suffix.lower() in SUFFIXES:
-        return partial(_from_outline, path, bounds_origin)
-    return partial(_from_image, path)
+        pixels = _from_outline(
+            path, overview.reader.bounds_origin, overview.geometry, overview.size
+        )
+    else:
+        pixels = _from_image(path, overview.geometry, overview.size)
+    overview.layers["mask"] = overview.share(pixels) >= MIN_TISSUE_SHARE
+    overview.kept &= overview.layers["mask"]
+    readable = overview.kept & (overview.share(overview.unreadable) == 0)
+    if (readable & ~overview.layers["tissue"]).sum() > readable.sum() / 2:
+        overview.notices.append(_NOTICE)
 
 
 def _from_outline(path: Path, bounds_origin: tuple[int, int], slide: Geometry, size: Size) -> Mask:

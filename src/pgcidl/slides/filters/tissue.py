@@ -1,20 +1,20 @@
-"""Which pixels of a reduced brightfield image are tissue.
+"""Tile filter that detects tissue on a brightfield slide, and keeps the tiles that hold some.
 
-The margins are fixed, because a threshold fitted to the slide would split a slide of all tissue,
-or of none.
+The thresholds are fixed, because one fitted to the slide would split a slide of all tissue, or of
+none.
 """
 
 import math
 
 import numpy as np
-from numpy.typing import NDArray
 from PIL import Image
 from scipy import ndimage
 
-from pgcidl.slides.pyramid import Pixels
+from pgcidl.slides.overview import Overview
+from pgcidl.slides.pyramid import Mask, Pixels
 
-Mask = NDArray[np.bool_]
-
+ORDER = 20
+MIN_TISSUE_SHARE = 0.25  # of a tile
 _MIN_TINT, _MIN_DARKENING = 9, 7  # from the glass, of 255
 _BLACK, _PALE, _UNSCANNED = 30, 205, 254
 _GLASS_PERCENTILE, _DIMMEST_GLASS, _GLASS_TINT = 90, 150, 24
@@ -23,7 +23,15 @@ _MIN_WALL_CONTRAST = 5
 _WALL_UM, _FAT_CELL_UM = 36, 150
 
 
-def tissue_mask(image: Pixels, mpp: float) -> Mask:
+def apply(overview: Overview) -> None:
+    """Keep the tiles with tissue. With a user's mask, the layer is only recorded."""
+    tiles = overview.share(_tissue_pixels(overview.image, overview.mpp)) >= MIN_TISSUE_SHARE
+    overview.layers["tissue"] = tiles
+    if not overview.mask:
+        overview.kept &= tiles
+
+
+def _tissue_pixels(image: Pixels, mpp: float) -> Mask:
     """Stained pixels, and the cells of fat between them: (H, W, 3) -> (H, W)."""
     stained = _stained(image)
     wall, cell = _odd(_WALL_UM / mpp), _odd(_FAT_CELL_UM / mpp)

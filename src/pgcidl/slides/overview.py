@@ -1,0 +1,47 @@
+"""The low-resolution image of a slide on which the tile filters work."""
+
+import math
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pgcidl._units import Geometry, Tiling
+from pgcidl.slides.pyramid import Mask
+from pgcidl.slides.reader import SlideReader
+
+_MPP, _MIN_PX_PER_TILE, _MAX_PIXELS = 12, 8, 8_000_000
+
+
+class Overview:
+    """A slide at about 12 µm/px, and what the filters have decided about its tiles so far.
+
+    `image` is (H, W, 3) RGB at `mpp`, and spans the grid's whole tiles. A filter may paint over it
+    to hide something from later filters. `unreadable` (H, W) marks its damaged pixels. `kept` and
+    each of `layers` are (rows, columns). `mask` is the user's mask file for this slide, if any.
+    """
+
+    def __init__(self, reader: SlideReader, grid: Geometry, tiling: Tiling, mask: Path | None):
+        assert grid.mpp
+        self.reader, self.geometry, self.tiling, self.mask = reader, grid, tiling, mask
+        (rows, columns), side_px = grid.grid_shape, grid.side_px
+        wanted = max(_MIN_PX_PER_TILE, round(side_px * grid.mpp / _MPP))
+        self._cell = cell = min(
+            wanted, side_px, max(2, math.isqrt(_MAX_PIXELS // (rows * columns)))
+        )
+        self.size, self.mpp = (columns * cell, rows * cell), side_px * grid.mpp / cell
+        extent_px = columns * side_px, rows * side_px
+        self.image, self.unreadable = reader.read_reduced(extent_px, self.size, cell)
+        self.kept: Mask = np.ones((rows, columns), bool)
+        self.layers: dict[str, Mask] = {}
+        self.notices: list[tuple[str, str]] = []
+
+    def share(self, pixels: Mask) -> NDArray[np.float64]:
+        """The share of each tile that these pixels cover: (H, W) -> (rows, columns)."""
+        (rows, columns), cell = self.kept.shape, self._cell
+        return pixels.reshape(rows, cell, columns, cell).sum(1, np.int32).sum(2) / cell**2
+
+    def leave_out(self, name: str, tiles: Mask) -> None:
+        """Record `tiles` as the layer `name`, and remove them from the kept tiles."""
+        self.layers[name] = tiles
+        self.kept &= ~tiles

@@ -1,0 +1,82 @@
+"""Tiling a slide: lay a grid of one physical tile size over it, and run the filters on it."""
+
+import importlib
+import pkgutil
+from pathlib import Path
+
+import numpy as np
+
+from pgcidl._errors import SlideError
+from pgcidl._units import MAX_TILES, Geometry, SlidePx, Tiling
+from pgcidl.slides import filters
+from pgcidl.slides.filters.tissue import is_dark_field
+from pgcidl.slides.overview import Overview
+from pgcidl.slides.pyramid import not_brightfield
+from pgcidl.slides.reader import SlideReader
+from pgcidl.slides.tile_folder import TileFolder
+from pgcidl.slides.tileset import TileSet
+
+_MIN_SIDE_PX = 4
+
+
+def tile_slide(
+    reader: SlideReader, mpp: float, tiling: Tiling, mask: Path | None = None
+) -> TileSet:
+    """Choose a slide's tiles by running every filter in `filters/`. `mask` is the user's file."""
+    name, geometry = reader.path.name, _geometry(reader, float(mpp), tiling)
+    overview = Overview(reader, geometry, tiling, mask)
+    if is_dark_field(overview.image):
+        raise not_brightfield(name, "is mostly black")
+    files = pkgutil.iter_modules(filters.__path__, f"{filters.__name__}.")
+    modules = [importlib.import_module(file.name) for file in files]
+    for module in sorted(modules, key=lambda module: (module.ORDER, module.__name__)):
+        module.apply(overview)
+    if not overview.kept.any():
+        cause = "has no whole tile in its mask" if mask else "shows no stained tissue"
+        raise SlideError("no_tissue", f"{name} {cause}. Check it with `inspect --preview`.")
+    layers = overview.layers | {"kept": overview.kept}
+    bits = {layer: np.packbits(tiles).tobytes() for layer, tiles in layers.items()}
+    return TileSet(reader.path, tiling, geometry, geometry.side_px, bits, tuple(overview.notices))
+
+
+def tile_folder(path: Path, tiling: Tiling) -> TileSet:
+    """Take every image in a folder as one of a slide's tiles. No filter runs."""
+    folder = TileFolder(path)
+    if len(folder) > MAX_TILES:
+        raise SlideError(
+            "too_large", f"{path.name} holds over {MAX_TILES:,} images. Give each slide a folder."
+        )
+    bits = np.packbits(np.ones(len(folder), bool)).tobytes()
+    return TileSet(path, tiling, None, SlidePx(folder.side_px()), {"kept": bits})
+
+
+def _geometry(reader: SlideReader, mpp: float, tiling: Tiling) -> Geometry:
+    """Lay out the grid of tiles, and refuse one that is empty, too coarse or too large."""
+    name = reader.path.name
+    if tiling.tile_um is None:
+        raise SlideError(
+            "no_scale",
+            f"{name} cannot be cut into tiles, because the model learnt from tile images of "
+            "unstated size. Give tile folders, or train again with --tile-um.",
+        )
+    side_px = SlidePx(round(tiling.tile_um / mpp))
+    geometry = Geometry(reader.width_px, reader.height_px, mpp, side_px)
+    size = f"{name} ({geometry.width_px} × {geometry.height_px} px at {mpp:.4g} µm/px)"
+    tile = f"{tiling.tile_um:g} µm"
+    if side_px < _MIN_SIDE_PX:
+        raise SlideError(
+            "too_coarse",
+            f"{size} has under {_MIN_SIDE_PX} pixels to a tile of {tile}. Raise --tile-um.",
+        )
+    rows, columns = geometry.grid_shape
+    if rows * columns == 0:
+        raise SlideError(
+            "too_small", f"{size} is smaller than a tile of {tile}. Check its scale and --tile-um."
+        )
+    if rows * columns > MAX_TILES:
+        raise SlideError(
+            "too_large",
+            f"{size} spans {rows * columns:,} tiles of {tile}, and the limit is "
+            f"{MAX_TILES:,}. Check its scale, or raise --tile-um.",
+        )
+    return geometry
