@@ -33,9 +33,9 @@ from pgcidl.encoders.encoder import load_pretrained
 from pgcidl.encoders.registry import find_encoder
 from pgcidl.features.cache import Cache
 from pgcidl.features.extractor import Extractor
-from pgcidl.slides.grid import tile_slide
 from pgcidl.slides.reader import SlideReader
 from pgcidl.slides.stream import tile_batches
+from pgcidl.slides.tiling import tile_slide
 from pgcidl.workflows._arguments import worker_count
 
 SIDE, BATCH, SAMPLE, CORES = 96, 32, 640, worker_count(None)

@@ -18,9 +18,9 @@ from pgcidl.encoders.registry import DEFAULT_ENCODER, find_encoder
 from pgcidl.models.classifier import Classifier
 from pgcidl.models.contract import Progress, Task
 from pgcidl.models.registry import build_model
-from pgcidl.slides.grid import tile_slide
 from pgcidl.slides.reader import SlideReader
 from pgcidl.slides.stream import tile_batches
+from pgcidl.slides.tiling import tile_slide
 from pgcidl.training.checkpoint import Checkpoint
 from pgcidl.training.recipes import default_tuning
 from pgcidl.training.rehearsal import Pool

@@ -13,8 +13,8 @@ from pgcidl.compute.pipeline import Pipeline
 from pgcidl.encoders.encoder import Encoder, load_pretrained
 from pgcidl.encoders.registry import find_encoder
 from pgcidl.models.registry import MODELS
-from pgcidl.slides.grid import tile_slide
 from pgcidl.slides.reader import SlideReader
+from pgcidl.slides.tiling import tile_slide
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 

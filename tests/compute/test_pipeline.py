@@ -10,8 +10,8 @@ from pgcidl._errors import PgcidlError, SlideError
 from pgcidl._units import Tiling
 from pgcidl.compute.pipeline import Pipeline
 from pgcidl.encoders.encoder import Encoder, load_pretrained
-from pgcidl.slides.grid import tile_slide
 from pgcidl.slides.reader import SlideReader
+from pgcidl.slides.tiling import tile_slide
 
 CPU = torch.device("cpu")
 

@@ -12,8 +12,8 @@ from pgcidl.encoders.encoder import load_pretrained
 from pgcidl.features.cache import Cache
 from pgcidl.features.extractor import Extractor
 from pgcidl.features.file import read_bag
-from pgcidl.slides.grid import tile_slide
 from pgcidl.slides.reader import SlideReader
+from pgcidl.slides.tiling import tile_slide
 
 
 @pytest.fixture

@@ -15,8 +15,8 @@ from filelock import FileLock, Timeout
 from pgcidl._atomic import PARTIAL_FILES, write_text
 from pgcidl._errors import PgcidlError
 from pgcidl.encoders.spec import EncoderIdentity
-from pgcidl.slides.grid import TiledSlide
 from pgcidl.slides.opening import files_of
+from pgcidl.slides.tileset import TileSet
 
 # Raise this when the same slide, tiles and weights would give other features, as after a change
 # of resampling.
@@ -53,7 +53,7 @@ class Cache:
         write_text(memo, text := work())
         return text
 
-    def feature_path(self, slide: TiledSlide, encoder: EncoderIdentity, variant: str) -> Path:
+    def feature_path(self, slide: TileSet, encoder: EncoderIdentity, variant: str) -> Path:
         content, tiling = self.content_hash(slide.path), astuple(slide.tiling)
         key = digest_of(content, tiling, slide.sha256, astuple(encoder), variant)
         return self.folder / "features" / f"{key}.h5"

@@ -17,9 +17,9 @@ from pgcidl.compute.worker import Worker
 from pgcidl.encoders.encoder import Encoder
 from pgcidl.features.cache import Cache
 from pgcidl.features.file import FeatureHeader, read_header, write_feature_file
-from pgcidl.slides.grid import TiledSlide
 from pgcidl.slides.reader import THUMBNAIL_PX, SlideReader
 from pgcidl.slides.stream import Tiles, undamaged
+from pgcidl.slides.tileset import TileSet
 
 
 class Extractor:
@@ -34,7 +34,7 @@ class Extractor:
         """Another machine has other devices."""
         return self.__dict__ | {"_pipeline": None}
 
-    def cached(self, slide: TiledSlide) -> Path | None:
+    def cached(self, slide: TileSet) -> Path | None:
         try:
             read_header(path := self._path(slide))
         except SlideError:  # absent or damaged: either way it is made again
@@ -44,7 +44,7 @@ class Extractor:
 
     def extract(
         self,
-        slides: Sequence[TiledSlide],
+        slides: Sequence[TileSet],
         worker: Worker,
         devices: Sequence[torch.device],
         advance: Advance = quietly,
@@ -85,10 +85,10 @@ class Extractor:
             except SlideError as error:
                 yield error
 
-    def _path(self, slide: TiledSlide) -> Path:
+    def _path(self, slide: TileSet) -> Path:
         return self._cache.feature_path(slide, self.identity, self.precision + self._stamp)
 
-    def _store(self, slide: TiledSlide, tiles: Tiles, features: Features) -> Path:
+    def _store(self, slide: TileSet, tiles: Tiles, features: Features) -> Path:
         if not np.isfinite([features.min(), features.max()]).all():
             raise SlideError(
                 "bad_features",

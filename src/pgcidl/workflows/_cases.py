@@ -11,7 +11,7 @@ from pgcidl._names import is_feature_file
 from pgcidl.dataset.tables.rows import Row
 from pgcidl.features.bags import BagFile
 from pgcidl.features.cache import Cache
-from pgcidl.slides.grid import TiledSlide
+from pgcidl.slides.tileset import TileSet
 
 
 @dataclass
@@ -37,7 +37,7 @@ class Case:
     fallback_mpp: float | None = None
     mask: Path | None = None
     slide: Path | None = None
-    tiled: TiledSlide | None = None
+    tiled: TileSet | None = None
     bag: BagFile | None = None
     error: SlideError | None = None
     damaged_tiles: int = 0

@@ -8,7 +8,7 @@ from pathlib import Path
 from pgcidl._console import Advance, log, progress
 from pgcidl.features.bags import BagFile
 from pgcidl.features.extractor import Extractor
-from pgcidl.slides.grid import TiledSlide
+from pgcidl.slides.tileset import TileSet
 from pgcidl.workflows._cases import Case, usable
 from pgcidl.workflows._runtime import Runtime, succeeded
 
@@ -47,6 +47,6 @@ def feature_files(
     return files
 
 
-def _extract_one(extractor: Extractor, runtime: Runtime, slide: TiledSlide, _: Advance) -> Path:
+def _extract_one(extractor: Extractor, runtime: Runtime, slide: TileSet, _: Advance) -> Path:
     (outcome,) = extractor.extract([slide], runtime.worker, runtime.devices)
     return succeeded(outcome)

@@ -11,7 +11,7 @@ from pgcidl.compute.hardware import activation_budget
 from pgcidl.dataset.classes import count_by_class
 from pgcidl.features.extractor import Extractor
 from pgcidl.models.faithfulness import REMOVED
-from pgcidl.slides.grid import TiledSlide
+from pgcidl.slides.tileset import TileSet
 from pgcidl.training.estimate import measure_head
 from pgcidl.workflows import _tuning
 from pgcidl.workflows._cases import usable
@@ -99,7 +99,7 @@ def _costs(training: Training, study: Study, runtime: Runtime) -> dict[str, int]
     }
 
 
-def _seconds_a_tile(extractor: Extractor, slides: list[TiledSlide], runtime: Runtime) -> float:
+def _seconds_a_tile(extractor: Extractor, slides: list[TileSet], runtime: Runtime) -> float:
     tiles = max(slides, key=len).tiles[:_TRIAL_TILES]
     for trial in ([tiles[:1]], [tiles] * runtime.workers):  # the first loads kernels
         started = time.perf_counter()

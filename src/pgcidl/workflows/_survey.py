@@ -12,17 +12,15 @@ from pgcidl._errors import SlideError
 from pgcidl._names import some_of
 from pgcidl._units import Microns, Tiling
 from pgcidl.features.bags import BagFile
-from pgcidl.slides.filters.mask import own_mask
-from pgcidl.slides.grid import tile_folder, tile_slide
 from pgcidl.slides.reader import SlideReader
 from pgcidl.slides.scale import resolve_mpp
 from pgcidl.slides.stream import stain_of
 from pgcidl.slides.tile_folder import TileFolder
+from pgcidl.slides.tiling import tile_folder, tile_slide
 from pgcidl.workflows._cases import Case, Facts, usable
 
 _BLURRY_ENLARGEMENT = 1.5
 _SIZE_TOLERANCE = 0.1  # of a tile image on the glass
-_MOSTLY = 0.5
 
 
 def survey(cases: Sequence[Case], tiling: Tiling, workers: int, warnings: Warnings) -> None:
@@ -69,8 +67,7 @@ def _examine_slide(case: Case, tiling: Tiling) -> None:
     with SlideReader(case.path) as reader:
         case.facts = facts = Facts(reader.format, reader.width_px, reader.height_px)
         facts.mpp = resolve_mpp(case.path.name, reader.stated_mpp, case.row.mpp, case.fallback_mpp)
-        mask = own_mask(case.mask, reader.bounds_origin) if case.mask else None
-        case.tiled = tile_slide(reader, facts.mpp, tiling, mask)
+        case.tiled = tile_slide(reader, facts.mpp, tiling, case.mask)
     facts.tiles, case.damaged_tiles = len(case.tiled), case.tiled.damaged
 
 
@@ -143,16 +140,10 @@ def _warn_of_slides(cases: Sequence[Case], tiling: Tiling, warnings: Warnings) -
             "",
             lambda case: case.tiled and (case.facts.mpp or 0) > _BLURRY_ENLARGEMENT * mpp,
         )
-    warn(
-        "Slides whose pen marks or black areas are left out",
-        "If the stain itself is blue or green, use --keep-ink.",
-        lambda case: case.tiled and case.tiled.inked,
-    )
-    warn(
-        "Slides whose mask covers mostly glass",
-        "In a mask, tissue must be white on black.",
-        lambda case: case.tiled and case.tiled.blank > _MOSTLY,
-    )
+    notices = {case.slide_id: case.tiled.notices for case in cases if case.tiled}
+    for notice in dict.fromkeys(notice for found in notices.values() for notice in found):
+        names = [slide_id for slide_id, found in notices.items() if notice in found]
+        warnings.add(f"{notice[0]} ({len(names)}): {some_of(names)}. {notice[1]}".strip())
     warn(
         "Inputs without tile positions get a prediction but no map",
         "",

@@ -139,8 +139,8 @@ def _speed(device: str) -> Iterator[Finding]:
     from pgcidl.encoders.encoder import Encoder
     from pgcidl.encoders.registry import DEFAULT_ENCODER, PRESETS
     from pgcidl.slides import synthetic
-    from pgcidl.slides.grid import tile_slide
     from pgcidl.slides.reader import SlideReader
+    from pgcidl.slides.tiling import tile_slide
     from pgcidl.workflows._runtime import succeeded
 
     spec, devices = PRESETS[DEFAULT_ENCODER], devices_named(device)
