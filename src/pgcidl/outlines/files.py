@@ -15,6 +15,8 @@ from pgcidl.outlines.xml_formats import read_xml
 MAX_BYTES = 200_000_000
 MAX_VERTICES = 2_000_000
 SUFFIXES = (".geojson", ".json", ".xml")
+_PARSING_ERRORS = ValueError, SyntaxError, RecursionError, OverflowError, GEOSException
+_LAYOUT_ERRORS = LookupError, TypeError, AttributeError  # from walking a tree of another shape
 
 
 def find_outlines(folder: Path, slide_ids: Iterable[str]) -> dict[str, Path]:
@@ -63,17 +65,7 @@ def read_shapes(path: Path, bounds_origin: tuple[int, int] = (0, 0)) -> list[Sha
         )
     try:
         return read_xml(content) if is_xml else read_geojson(content, bounds_origin)
-    # The ways in which parsing, or walking a tree of another shape, can fail.
-    except (
-        ValueError,
-        LookupError,
-        TypeError,
-        AttributeError,
-        SyntaxError,
-        RecursionError,
-        OverflowError,
-        GEOSException,
-    ) as error:
+    except (*_PARSING_ERRORS, *_LAYOUT_ERRORS) as error:
         raise PgcidlError(
             f"{path.name} is damaged, or is not QuPath GeoJSON, ASAP XML or ImageScope XML "
             f"({type(error).__name__}: {error}). Export it again."

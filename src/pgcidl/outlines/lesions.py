@@ -25,23 +25,22 @@ def lesions_of(
     tumour = _chosen(tumour_classes, names) if tumour_classes else _recognised(names)
     if others := [name for key, name in names.items() if key not in tumour | _CUT_OUT]:
         warnings.add(f"These outline classes are not counted as tumour: {some_of(others, 20)}.")
-
-    def areas(drawn: Sequence[Shape], classes: set[str]) -> list[BaseGeometry]:
-        return [shape.area for shape in drawn if spelling_key(shape.class_name) in classes]
-
-    if open_marks := sum(area.is_empty for area in areas(everything, tumour)):
+    if open_marks := sum(area.is_empty for area in _areas(everything, tumour)):
         warnings.add(f"Tumour marks without an area, such as lines, are left out ({open_marks}).")
     return {
-        slide_id: joined(areas(drawn, tumour), without=areas(drawn, _CUT_OUT - tumour))
+        slide_id: joined(_areas(drawn, tumour), without=_areas(drawn, _CUT_OUT - tumour))
         for slide_id, drawn in shapes.items()
     }
 
 
 def all_that_is_drawn(shapes: Sequence[Shape]) -> BaseGeometry:
     """Of every class, but without what is marked to be cut out or ignored."""
-    is_out = [spelling_key(shape.class_name) in {*_CUT_OUT, "ignore*"} for shape in shapes]
-    pairs = list(zip(shapes, is_out, strict=True))
-    return joined((s.area for s, out in pairs if not out), (s.area for s, out in pairs if out))
+    classes, left_out = {spelling_key(s.class_name) for s in shapes}, {*_CUT_OUT, "ignore*"}
+    return joined(_areas(shapes, classes - left_out), without=_areas(shapes, left_out))
+
+
+def _areas(shapes: Sequence[Shape], classes: set[str]) -> list[BaseGeometry]:
+    return [shape.area for shape in shapes if spelling_key(shape.class_name) in classes]
 
 
 def _chosen(wanted: list[str], names: dict[str, str]) -> set[str]:

@@ -1,8 +1,7 @@
 """Choosing how to read a slide file, and saying why none can."""
 
 import logging
-from collections.abc import Callable
-from functools import partial
+from contextlib import suppress
 from pathlib import Path
 
 import openslide
@@ -13,7 +12,7 @@ from pgcidl.slides.formats import dicom
 from pgcidl.slides.formats.plain import PlainPyramid
 from pgcidl.slides.formats.tiff import TiffPyramid, misleads_openslide
 from pgcidl.slides.formats.vendor import VendorPyramid
-from pgcidl.slides.pyramid import CONVERT, Pyramid, unreadable
+from pgcidl.slides.pyramid import CONVERT, Pyramid
 
 # They log what they then raise, or can do without.
 for _library in ("tifffile", "wsidicom"):
@@ -39,48 +38,43 @@ def open_pyramid(path: Path) -> Pyramid:
             f"{name} cannot be opened ({error.strerror}). Check its path and permissions.",
         ) from error
     try:
-        *preferred, last = _readers(path)
-        for reader in preferred:
-            try:
-                return reader()
-            except openslide.OpenSlideError:
-                continue
-        return last()
+        return _open_by_format(path)
     except (SlideError, MemoryError):
         raise
     except Exception as error:  # on a damaged file, the parsers can fail in any way
-        raise unreadable(name, error or type(error).__name__) from error
+        raise SlideError(
+            "unreadable",
+            f"{name} is cut off, damaged, or not a slide ({error}). Copy it again, or {CONVERT}.",
+        ) from error
 
 
-def _readers(path: Path) -> list[Callable[[], Pyramid]]:
+def _open_by_format(path: Path) -> Pyramid:
+    """Prefer OpenSlide, and fall back to the format's own reader where it refuses or misreads."""
     name = path.name.lower()
     if path.is_dir() or dicom.is_dicom(path):
         files = dicom.series_files(path)
-        return [partial(VendorPyramid, files[0]), partial(dicom.DicomPyramid, path.name, files)]
+        with suppress(openslide.OpenSlideError):
+            return VendorPyramid(files[0])
+        return dicom.DicomPyramid(path.name, files)
     if name.endswith(IMAGE_SUFFIXES):
-        return [partial(PlainPyramid, path)]
+        return PlainPyramid(path)
     if not name.endswith(TIFF_SUFFIXES):
-        return [partial(VendorPyramid, path)]
-    if openslide.OpenSlide.detect_format(path) == "generic-tiff" and misleads_openslide(path):
-        return [partial(TiffPyramid, path)]
-    return [partial(VendorPyramid, path), partial(TiffPyramid, path)]
+        return VendorPyramid(path)
+    if openslide.OpenSlide.detect_format(path) != "generic-tiff" or not misleads_openslide(path):
+        with suppress(openslide.OpenSlideError):
+            return VendorPyramid(path)
+    return TiffPyramid(path)
 
 
 def files_of(path: Path) -> list[Path]:
     """All the files that hold a slide, or a folder's tile images."""
     suffix = path.suffix.lower()
     if path.is_dir():
-        return sorted(file for file in path.glob("[!.]*") if _holds_pixels(file))
+        files = sorted(path.glob("[!.]*"))
+        return [f for f in files if dicom.is_dicom(f) or f.name.lower().endswith(TILE_SUFFIXES)]
     if suffix == ".mrxs":
         return [path, *sorted(f for f in path.with_suffix("").glob("[!.]*") if f.is_file())]
     if suffix in (".vms", ".vmu"):  # a text file that names the others
         named = {line.partition(b"=")[2].strip() for line in path.read_bytes().splitlines()}
-        return [
-            path,
-            *sorted(file for file in path.parent.iterdir() if bytes(Path(file.name)) in named),
-        ]
+        return [path, *sorted(f for f in path.parent.iterdir() if bytes(Path(f.name)) in named)]
     return dicom.series_files(path) if dicom.is_dicom(path) else [path]
-
-
-def _holds_pixels(file: Path) -> bool:
-    return dicom.is_dicom(file) or file.name.lower().endswith(TILE_SUFFIXES)

@@ -14,7 +14,6 @@ Mask = NDArray[np.bool_]
 Size = tuple[int, int]  # width, height
 
 MAX_UNTILED_PIXELS = 500_000_000
-BLOCK_PX = 2048
 CONVERT = "convert it to a tiled, pyramidal TIFF"
 
 
@@ -32,24 +31,18 @@ class Pyramid(ABC):
     bounds_origin: tuple[int, int] = (0, 0)
 
     @abstractmethod
-    def region(self, level: int, corner: tuple[int, int], size: Size) -> Image.Image:
-        """RGB, in the level's own pixels. What was not scanned, or lies outside, is glass."""
+    def region(self, level: int, corner: tuple[int, int], size: Size) -> Image.Image | Pixels:
+        """Read a rectangle, given in the level's own pixels. Unscanned or outside areas are glass.
 
-    def pixels(self, level: int, corner: tuple[int, int], size: Size) -> Pixels:
-        """The same as an array, for formats that can spare the detour."""
-        return np.asarray(self.region(level, corner, size))
+        Returns RGB as an image or an array, whichever the format has at hand, to spare a copy.
+        """
 
     def block(self, level: int) -> Size:
         """How much to read at once of a large area."""
-        return BLOCK_PX, BLOCK_PX
+        return 2048, 2048
 
     @abstractmethod
     def close(self) -> None: ...
-
-
-def factors_of(sizes: Sequence[Size]) -> list[float]:
-    """As OpenSlide has them, so that both readers put a pixel in the same place."""
-    return [(sizes[0][0] / width + sizes[0][1] / height) / 2 for width, height in sizes]
 
 
 def on_glass(image: Image.Image, glass: str = "white") -> Image.Image:
@@ -62,7 +55,7 @@ def on_glass(image: Image.Image, glass: str = "white") -> Image.Image:
     return ground
 
 
-def check_untiled(name: str, size: Size) -> None:
+def check_size(name: str, size: Size) -> None:
     if size[0] * size[1] > MAX_UNTILED_PIXELS:
         raise SlideError(
             "too_large",
@@ -71,14 +64,7 @@ def check_untiled(name: str, size: Size) -> None:
         )
 
 
-def unreadable(name: str, cause: object) -> SlideError:
-    return SlideError(
-        "unreadable",
-        f"{name} is cut off, damaged, or not a slide ({cause}). Copy it again, or {CONVERT}.",
-    )
-
-
-def not_brightfield(name: str, cause: str) -> SlideError:
+def not_brightfield(name: str, cause: str = "is not in red, green and blue") -> SlideError:
     return SlideError(
         "not_brightfield", f"{name} {cause}, so it is not a brightfield slide. Leave it out."
     )

@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Self
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike
 from PIL import Image
 
 from pgcidl._errors import SlideError
 from pgcidl._units import SlidePx
 from pgcidl.slides.opening import open_pyramid
-from pgcidl.slides.pyramid import DamageError, Pixels, Size
+from pgcidl.slides.pyramid import DamageError, Mask, Pixels, Size
 
 Box = tuple[float, float, float, float]  # left, top, right, bottom, in level-0 pixels
 _Block = tuple[int, int, int, int]  # the same, in pixels of a reduced image
@@ -50,7 +50,7 @@ class SlideReader:
 
     def read_reduced(
         self, extent_px: Size, size: Size, unit: int = _DAMAGE_UNIT, corner: Size = (0, 0)
-    ) -> tuple[Pixels, NDArray[np.bool_]]:
+    ) -> tuple[Pixels, Mask]:
         """The area of `extent_px` from `corner`, at `size`, and which of its pixels are damaged.
 
         It is read in blocks, to bound the memory. Damage is made up from a finer level or else left
@@ -59,14 +59,14 @@ class SlideReader:
         (width, height), scale = size, np.divide(extent_px, size)
         image, lost = np.full((height, width, 3), 255, np.uint8), np.zeros((height, width), bool)
 
-        def parts(
-            level: int, block: _Block, most_px: NDArray[np.int64]
-        ) -> list[tuple[int, _Block]]:
-            units = (most_px * self._pyramid.factors[level] / scale / unit).astype(int).clip(1)
-            return [(level, part) for part in _split(block, unit * units)]
+        def parts(level: int, block: _Block, most_px: ArrayLike) -> list[tuple[int, _Block]]:
+            units = np.multiply(most_px, self._pyramid.factors[level]) / scale / unit
+            (left, top, right, bottom), (w, h) = block, (unit * units.astype(int).clip(1)).tolist()
+            corners = product(range(top, bottom, h), range(left, right, w))
+            return [(level, (x, y, min(x + w, right), min(y + h, bottom))) for y, x in corners]
 
         level, failures = self._level_for(scale[0] * _OVERVIEW_TOLERANCE), 0
-        pending = parts(level, (0, 0, width, height), np.array(self._pyramid.block(level)))
+        pending = parts(level, (0, 0, width, height), self._pyramid.block(level))
         while pending:
             level, block = pending.pop()
             left, top, right, bottom = block
@@ -79,7 +79,7 @@ class SlideReader:
                 sides = np.array([right - left, bottom - top])
                 sides_px = sides * scale / self._pyramid.factors[level]
                 if level and (sides.max() <= unit or sides_px.max() <= _USUAL_FILE_TILE_PX):
-                    pending += parts(level - 1, block, np.array(self._pyramid.block(level - 1)))
+                    pending += parts(level - 1, block, self._pyramid.block(level - 1))
                 elif sides.max() > unit:
                     pending += parts(level, block, sides_px / 2)
                 else:
@@ -98,20 +98,15 @@ class SlideReader:
         # Start on one of the level's own pixels: OpenSlide blurs at positions between them.
         x, y = math.floor(left), math.floor(top)
         inside = left - x, top - y, right - x, bottom - y
+        region = self._pyramid.region(level, (x, y), (math.ceil(right) - x, math.ceil(bottom) - y))
         if inside == (0, 0, *size):
-            return self._pyramid.pixels(level, (x, y), size)
-        image = self._pyramid.region(level, (x, y), (math.ceil(right) - x, math.ceil(bottom) - y))
+            return np.asarray(region)
+        image = region if isinstance(region, Image.Image) else Image.fromarray(region)
         return np.asarray(image.resize(size, Image.Resampling.BICUBIC, box=inside))
 
     def _level_for(self, reduction: float) -> int:
         limit, factors = reduction * _LEVEL_TOLERANCE, self._pyramid.factors
         return max((i for i, factor in enumerate(factors) if factor <= limit), default=0)
-
-
-def _split(block: _Block, steps: NDArray[np.int64]) -> list[_Block]:
-    (left, top, right, bottom), (across, down) = block, steps.tolist()
-    corners = product(range(top, bottom, down), range(left, right, across))
-    return [(x, y, min(x + across, right), min(y + down, bottom)) for y, x in corners]
 
 
 def damaged(name: str, extent: str) -> SlideError:

@@ -4,17 +4,17 @@ from pathlib import Path
 
 import numpy as np
 import tifffile
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from PIL import Image, ImageDraw, ImageFilter
 
 from pgcidl._atomic import atomic_path
-from pgcidl.slides.pyramid import Pixels
+from pgcidl.slides.pyramid import Mask, Pixels
 
 MPP = 1.0
 _HEIGHT, _WIDTH = 768, 960
 _PATCH = 310  # a texture repeats at this many pixels, which is out of step with the tiles
 _GLASS = (244, 244, 244)
-Mask = NDArray[np.bool_]
+_Rgb = tuple[int, int, int]
 
 
 def draw_slide(rng: np.random.Generator, *, lesion: bool) -> Pixels:
@@ -23,13 +23,10 @@ def draw_slide(rng: np.random.Generator, *, lesion: bool) -> Pixels:
     tissue = _blob(rng, centre, 320)
     angle = rng.uniform(0, 2 * np.pi)
     offset = 150 * np.array([np.sin(angle), np.cos(angle)])
-    layers = [
-        (tissue, _texture(rng, (233, 170, 198), (110, 62, 140), nuclei=120, radii=(5, 1.6))),
-        (
-            _blob(rng, centre - offset, rng.uniform(100, 150)),
-            _texture(rng, (214, 165, 205), (66, 40, 120), nuclei=1100, radii=(2.8, 2.8)),
-        ),
-    ]
+    stroma = _texture(rng, (233, 170, 198), (110, 62, 140), nuclei=120, radii=(5, 1.6))
+    patch = _blob(rng, centre - offset, rng.uniform(100, 150))
+    lymphocytes = _texture(rng, (214, 165, 205), (66, 40, 120), nuclei=1100, radii=(2.8, 2.8))
+    layers = [(tissue, stroma), (patch, lymphocytes)]
     if lesion:
         cells = _texture(rng, (200, 130, 180), (118, 52, 138), nuclei=290, radii=(9, 6.5))
         layers.append((_blob(rng, centre + offset, rng.uniform(150, 200)), cells))
@@ -65,11 +62,7 @@ def _blob(rng: np.random.Generator, centre: NDArray[np.float64], radius: float) 
 
 
 def _texture(
-    rng: np.random.Generator,
-    cytoplasm: tuple[int, int, int],
-    chromatin: tuple[int, int, int],
-    nuclei: int,
-    radii: tuple[float, float],
+    rng: np.random.Generator, cytoplasm: _Rgb, chromatin: _Rgb, nuclei: int, radii: ArrayLike
 ) -> Pixels:
     grain = Image.fromarray(rng.normal(0, 9, (_PATCH // 6, _PATCH // 12)).astype(np.float32))
     ground = np.asarray(grain.resize((_PATCH, _PATCH)))[..., None] + rng.normal(cytoplasm, 4)

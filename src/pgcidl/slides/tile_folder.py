@@ -1,5 +1,6 @@
 """A folder of images that are already one slide's tiles, without positions."""
 
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -26,11 +27,8 @@ class TileFolder:
         """The longest side among a few images: those from a slide's edge may be cut short."""
         sides = []
         for file in self._files[:: 1 + len(self) // 8]:
-            try:
-                with open_image(file) as image:
-                    sides.append(max(image.size))
-            except IMAGE_ERRORS:
-                continue
+            with suppress(*IMAGE_ERRORS), open_image(file) as image:
+                sides.append(max(image.size))
         if not sides:
             raise damaged(self.path.name, "its images cannot be opened")
         return max(sides)

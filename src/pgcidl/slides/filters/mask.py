@@ -15,7 +15,7 @@ from pgcidl.outlines.lesions import all_that_is_drawn
 from pgcidl.slides.filters.tissue import MIN_TISSUE_SHARE
 from pgcidl.slides.formats.plain import IMAGE_ERRORS, open_image
 from pgcidl.slides.overview import Overview
-from pgcidl.slides.pyramid import Mask, Size
+from pgcidl.slides.pyramid import Mask
 
 ORDER = 30  # after the tissue detector, whose layer shows an inverted mask
 _SHAPE_TOLERANCE = 0.02
@@ -32,22 +32,19 @@ def apply(overview: Overview) -> None:
     """Keep the tiles in the mask, and warn if most of its readable ones show no tissue."""
     if not (path := overview.mask):
         return
-    if path.suffix.lower() in SUFFIXES:
-        pixels = _from_outline(
-            path, overview.reader.bounds_origin, overview.geometry, overview.size
-        )
-    else:
-        pixels = _from_image(path, overview.geometry, overview.size)
-    overview.layers["mask"] = overview.share(pixels) >= MIN_TISSUE_SHARE
+    draw = _from_outline if path.suffix.lower() in SUFFIXES else _from_image
+    overview.layers["mask"] = overview.share(draw(path, overview)) >= MIN_TISSUE_SHARE
     overview.kept &= overview.layers["mask"]
     readable = overview.kept & (overview.share(overview.unreadable) == 0)
     if (readable & ~overview.layers["tissue"]).sum() > readable.sum() / 2:
         overview.notices.append(_NOTICE)
 
 
-def _from_outline(path: Path, bounds_origin: tuple[int, int], slide: Geometry, size: Size) -> Mask:
+def _from_outline(path: Path, overview: Overview) -> Mask:
+    """Rasterise a GeoJSON or XML outline at the overview's size: (H, W)."""
+    slide, size = overview.geometry, overview.size
     try:
-        area = all_that_is_drawn(read_shapes(path, bounds_origin))
+        area = all_that_is_drawn(read_shapes(path, overview.reader.bounds_origin))
     except PgcidlError as error:
         raise SlideError("bad_mask", str(error)) from error
     if area.intersection(shapely.box(0, 0, slide.width_px, slide.height_px)).area < area.area / 2:
@@ -58,8 +55,9 @@ def _from_outline(path: Path, bounds_origin: tuple[int, int], slide: Geometry, s
     return shapely.contains_xy(area, across[None], down[:, None])
 
 
-def _from_image(path: Path, slide: Geometry, size: Size) -> Mask:
-    """Of any size, over the whole slide. Black and transparent pixels are not tissue."""
+def _from_image(path: Path, overview: Overview) -> Mask:
+    """Resize a mask image to the overview: (H, W). It may have any size, but spans the slide."""
+    slide, size = overview.geometry, overview.size
     try:
         with open_image(path) as image:
             width, height = image.size

@@ -11,6 +11,9 @@ from PIL import Image
 from pgcidl._names import DICOM_SUFFIX
 from pgcidl.slides.pyramid import DamageError, Pyramid, Size, not_brightfield
 
+_UID = re.compile(r"[\d.]{20,}")
+_SERIES_TAG = 0x0020000E
+
 
 def is_dicom(path: Path) -> bool:
     return path.suffix.lower() == DICOM_SUFFIX and not path.is_dir()
@@ -32,15 +35,12 @@ def one_path_per_slide(paths: Sequence[Path]) -> list[Path]:
     others = [path for path in paths if not is_dicom(path)]
     slides_in = Counter([*(path.parent for path in others), *(folder for folder, _ in series)])
     for (folder, uid), files in series.items():
-        if slides_in[folder] == 1 and {_series_of(file) for file in _dicom_files(folder)} == {uid}:
-            named = len(_dicom_files(folder)) == 1 and not re.fullmatch(
-                r"[\d.]{20,}", files[0].stem
-            )
-            others.append(
-                files[0] if named else folder.resolve() if folder.name in ("", "..") else folder
-            )
-        else:
+        present = _dicom_files(folder)
+        alone = slides_in[folder] == 1 and set(map(_series_of, present)) == {uid}
+        if not alone or (len(present) == 1 and not _UID.fullmatch(files[0].stem)):
             others.append(files[0])
+        else:
+            others.append(folder.resolve() if folder.name in ("", "..") else folder)
     return sorted(others)
 
 
@@ -60,10 +60,9 @@ def _series_of(path: Path) -> str:
 def _series_uid(path: Path, changed: int) -> str:
     from pydicom.filereader import read_partial
 
-    series_tag = 0x0020000E
     with path.open("rb") as file:
         try:
-            header = read_partial(file, stop_when=lambda tag, *_: tag > series_tag)
+            header = read_partial(file, stop_when=lambda tag, *_: tag > _SERIES_TAG)
             return str(header.SeriesInstanceUID)
         except Exception:  # pydicom has no one error for a damaged file
             return path.name
@@ -79,7 +78,7 @@ class DicomPyramid(Pyramid):
         levels = slide.pyramid.levels
         if levels[0].default_instance.image_data.samples_per_pixel != 3:
             slide.close()
-            raise not_brightfield(name, "is not in red, green and blue")
+            raise not_brightfield(name)
         self._halvings = [level.level for level in levels]
         self.factors = [2.0**count for count in self._halvings]
         self.sizes = [level.size.to_tuple() for level in levels]

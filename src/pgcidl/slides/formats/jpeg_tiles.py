@@ -15,6 +15,13 @@ _START = b"\xff\xd8"
 _STORED_AS_RGB = b"\xff\xee\x00\x0eAdobe\x00\x64\x00\x00\x00\x00\x00"
 
 
+def read_bytes(page: tifffile.TiffPage, start: int, length: int) -> bytes:
+    """Read from the page's file, which threads share."""
+    with (file := page.parent.filehandle).lock:
+        file.seek(start)
+        return file.read(length)
+
+
 class JpegTiles:
     """One level. Where a tile is absent or at all irregular, it leaves the region to OpenSlide."""
 
@@ -29,11 +36,8 @@ class JpegTiles:
 
     @classmethod
     def of_level(cls, tiff: tifffile.TiffFile, size: Size) -> "JpegTiles | None":
-        pages = [
-            page
-            for page in tiff.pages
-            if isinstance(page, tifffile.TiffPage) and page.shape == (size[1], size[0], 3)
-        ]
+        shape = size[1], size[0], 3
+        pages = [p for p in tiff.pages if isinstance(p, tifffile.TiffPage) and p.shape == shape]
         if len(pages) == 1 and pages[0].is_tiled and pages[0].compression == _JPEG:
             return cls(pages[0])
         return None
@@ -55,12 +59,8 @@ class JpegTiles:
             piece = self._decoded(y // down * self._columns + x // across)
             if piece is None:
                 return None
-            x0, y0, x1, y1 = (
-                max(x, left),
-                max(y, top),
-                min(x + across, right),
-                min(y + down, bottom),
-            )
+            x0, x1 = max(x, left), min(x + across, right)
+            y0, y1 = max(y, top), min(y + down, bottom)
             part = piece[y0 - y : y1 - y, x0 - x : x1 - x]
             region[y0 - top : y1 - top, x0 - left : x1 - left] = part
         return region
@@ -69,11 +69,9 @@ class JpegTiles:
         self._decoded.cache_clear()
 
     def _decode(self, index: int) -> Pixels | None:
-        page, file = self._page, self._page.parent.filehandle
+        page = self._page
         try:
-            with file.lock:
-                file.seek(page.dataoffsets[index])
-                stored = file.read(page.databytecounts[index])
+            stored = read_bytes(page, page.dataoffsets[index], page.databytecounts[index])
             if not stored.startswith(_START):
                 return None
             # A decoder would otherwise paint over damage, and say nothing.

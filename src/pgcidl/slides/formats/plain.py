@@ -5,14 +5,7 @@ from pathlib import Path
 
 from PIL import Image, ImageFile
 
-from pgcidl.slides.pyramid import (
-    DamageError,
-    Pyramid,
-    Size,
-    check_untiled,
-    not_brightfield,
-    on_glass,
-)
+from pgcidl.slides.pyramid import DamageError, Pyramid, Size, check_size, not_brightfield, on_glass
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "TIFF")
 _JPEG_FACTORS = (1, 2, 4, 8)  # JPEG decodes at these sizes directly
@@ -31,7 +24,7 @@ def open_image(path: Path) -> ImageFile.ImageFile:
         finally:
             Image.MAX_IMAGE_PIXELS = limit
     try:
-        check_untiled(path.name, image.size)
+        check_size(path.name, image.size)
     except Exception:
         image.close()
         raise
@@ -43,7 +36,7 @@ class PlainPyramid(Pyramid):
         with open_image(path) as image:
             self.format, (width, height) = str(image.format).lower(), image.size
             if Image.getmodebase(image.mode) == "L":
-                raise not_brightfield(path.name, "is not in red, green and blue")
+                raise not_brightfield(path.name)
             if all(dpi := image.info.get("dpi", (0, 0))):
                 self.stated_mpp = _MICRONS_AN_INCH / float(dpi[0]), _MICRONS_AN_INCH / float(dpi[1])
         factors = _JPEG_FACTORS if self.format == "jpeg" and min(width, height) >= 64 else (1,)

@@ -11,18 +11,9 @@ import tifffile
 from defusedxml import ElementTree
 from PIL import Image
 
+from pgcidl.slides.formats.jpeg_tiles import read_bytes
 from pgcidl.slides.formats.tiff_scale import stated_mpp
-from pgcidl.slides.pyramid import (
-    BLOCK_PX,
-    DamageError,
-    Pixels,
-    Pyramid,
-    Size,
-    check_untiled,
-    factors_of,
-    not_brightfield,
-    on_glass,
-)
+from pgcidl.slides.pyramid import DamageError, Pyramid, Size, check_size, not_brightfield, on_glass
 
 _CACHE_BYTES = 128 * 2**20
 _RAW_STRIP_ROWS = 32
@@ -53,15 +44,16 @@ class TiffPyramid(Pyramid):
             raise
         self.format = "ome-tiff" if tiff.is_ome else "tiff"
         self.sizes = [level.size for level in self._levels]
-        self.factors = factors_of(self.sizes)
+        # As OpenSlide computes them, so that both readers put a pixel in the same place.
+        self.factors = [(self.sizes[0][0] / w + self.sizes[0][1] / h) / 2 for w, h in self.sizes]
 
     def region(self, level: int, corner: tuple[int, int], size: Size) -> Image.Image:
         return self._levels[level].region(corner, size)
 
     def block(self, level: int) -> Size:
         """Whole strips, so that each is decoded once."""
-        width = self._levels[level].piece_size[0]
-        return (width, max(1, BLOCK_PX**2 // width)) if width > BLOCK_PX else super().block(level)
+        width, usual = self._levels[level].piece_size[0], super().block(level)
+        return (width, max(1, math.prod(usual) // width)) if width > usual[0] else usual
 
     def close(self) -> None:
         for level in self._levels:
@@ -74,11 +66,9 @@ def _pages_by_level(tiff: tifffile.TiffFile) -> list[list[Any]]:
     if not tiff.series:
         raise ValueError("it holds no image")
     series = max(tiff.series, key=lambda one: one.keyframe.imagewidth * one.keyframe.imagelength)
-    planes = 1
-    if series.keyframe.samplesperpixel == 1 and series.sizes.get("channel") == 3:
-        planes = 3
-        if series.axes.replace("Y", "").replace("X", "")[-1:] != "C":
-            raise ValueError("its colour channels are not stored in turn")
+    planes = 3 if series.keyframe.samplesperpixel == 1 and series.sizes.get("channel") == 3 else 1
+    if planes == 3 and series.axes.replace("Y", "").replace("X", "")[-1:] != "C":
+        raise ValueError("its colour channels are not stored in turn")
     levels = [list(level.pages[:planes]) for level in series.levels]
     if any(page is None for pages in levels for page in pages):
         raise ValueError("its pixels are in other files")
@@ -95,28 +85,21 @@ class _Level:
         # A whole image is often one uncompressed strip, of which any rows can be read.
         self._raw = page.is_final and not page.is_tiled and len(pages) == page.shaped[0] == 1
         rows = _RAW_STRIP_ROWS if self._raw else min(page.rowsperstrip, page.imagelength)
-        self.piece_size = (
-            (page.tilewidth, page.tilelength) if page.is_tiled else (self.size[0], rows)
-        )
-        check_untiled(name, self.piece_size)
-        self._grid = [
-            math.ceil(whole / part) for whole, part in zip(self.size, self.piece_size, strict=True)
-        ]
+        piece = (page.tilewidth, page.tilelength) if page.is_tiled else (page.imagewidth, rows)
+        check_size(name, piece)
+        self.piece_size = piece
+        self._grid = math.ceil(page.imagewidth / piece[0]), math.ceil(page.imagelength / piece[1])
         kept = max(1, _CACHE_BYTES // (4 * math.prod(self.piece_size)))
         self.piece = functools.lru_cache(kept)(self._decode)
 
     def region(self, corner: tuple[int, int], size: Size) -> Image.Image:
         image = Image.new("RGB", size, "white")
-        spans = (
-            range(max(0, start // side), min(count, math.ceil((start + length) / side)))
-            for start, length, side, count in zip(
-                corner, size, self.piece_size, self._grid, strict=True
-            )
-        )
-        width, height = self.piece_size
-        for column, row in product(*spans):
+        (left, top), (width, height), (columns, rows) = corner, self.piece_size, self._grid
+        across = range(max(0, left // width), min(columns, math.ceil((left + size[0]) / width)))
+        down = range(max(0, top // height), min(rows, math.ceil((top + size[1]) / height)))
+        for column, row in product(across, down):
             if (piece := self.piece(column, row)) is not None:
-                image.paste(piece, (column * width - corner[0], row * height - corner[1]))
+                image.paste(piece, (column * width - left, row * height - top))
         return image
 
     def _decode(self, column: int, row: int) -> Image.Image | None:
@@ -138,7 +121,7 @@ class _Level:
             index = (plane * rows + row) * columns + column
             if not page.databytecounts[index]:
                 return None
-            data = self._bytes(page.dataoffsets[index], page.databytecounts[index])
+            data = read_bytes(page, page.dataoffsets[index], page.databytecounts[index])
             planes.append(self.page.decode(data, index, jpegtables=page.jpegtables)[0][0])
         return np.concatenate(planes, axis=2)
 
@@ -146,31 +129,23 @@ class _Level:
         page, first = self.page, strip * _RAW_STRIP_ROWS
         row_bytes = page.nbytes // page.imagelength
         rows = min(_RAW_STRIP_ROWS, page.imagelength - first)
-        data = self._bytes(page.dataoffsets[0] + first * row_bytes, rows * row_bytes)
+        data = read_bytes(page, page.dataoffsets[0] + first * row_bytes, rows * row_bytes)
         kind = page.dtype.newbyteorder(page.parent.byteorder)
         return np.frombuffer(data, kind).reshape(rows, page.imagewidth, -1)
-
-    def _bytes(self, start: int, length: int) -> bytes:
-        file = self.page.parent.filehandle
-        with file.lock:
-            file.seek(start)
-            return file.read(length)
 
 
 def _check_pixels(name: str, pages: list[Any]) -> None:
     page = pages[0].keyframe
     channels = len(pages) * page.samplesperpixel
     if channels not in (3, 4) and page.photometric != _PALETTE:
-        raise not_brightfield(name, "is not in red, green and blue")
+        raise not_brightfield(name)
     if page.photometric not in (_GREY, _RGB, _PALETTE, _YCBCR) or page.dtype not in ("u1", "u2"):
         raise ValueError("its pixels are not RGB of 8 or 16 bits")
     if page.compression not in tifffile.TIFF.DECOMPRESSORS:
         raise ValueError(f"it has the unknown compression {page.compression}")
-    for part in pages:
-        if max(map(sum, zip(part.dataoffsets, part.databytecounts, strict=True))) > (
-            page.parent.filehandle.size
-        ):
-            raise ValueError("it ends before its pixels do")
+    spans = (span for p in pages for span in zip(p.dataoffsets, p.databytecounts, strict=True))
+    if max(map(sum, spans)) > page.parent.filehandle.size:
+        raise ValueError("it ends before its pixels do")
 
 
 def _as_rgb(samples: Any, page: tifffile.TiffPage) -> Image.Image:
@@ -178,7 +153,7 @@ def _as_rgb(samples: Any, page: tifffile.TiffPage) -> Image.Image:
         samples = page.colormap.T[samples[..., 0]]
     elif samples.itemsize == 2:
         samples = samples.astype(np.uint16) << (16 - page.bitspersample)
-    pixels: Pixels = samples if samples.itemsize == 1 else (samples >> 8).astype(np.uint8)
+    pixels = samples if samples.itemsize == 1 else (samples >> 8).astype(np.uint8)
     is_ycbcr = page.photometric == _YCBCR and page.compression not in _JPEG
     if is_ycbcr or page.compression == _APERIO_YCBCR:
         height, width, _ = pixels.shape

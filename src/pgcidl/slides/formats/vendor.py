@@ -27,35 +27,25 @@ class VendorPyramid(Pyramid):
         slide = self._borrow()
         self.sizes, self.factors = slide.level_dimensions, slide.level_downsamples
         properties = slide.properties
-        self.format = properties[openslide.PROPERTY_NAME_VENDOR]
-        self._glass = "#" + properties.get(openslide.PROPERTY_NAME_BACKGROUND_COLOR, "ffffff")
-        self.bounds_origin = (
-            int(properties.get(openslide.PROPERTY_NAME_BOUNDS_X, 0)),
-            int(properties.get(openslide.PROPERTY_NAME_BOUNDS_Y, 0)),
-        )
-        x = properties.get(openslide.PROPERTY_NAME_MPP_X)
-        y = properties.get(openslide.PROPERTY_NAME_MPP_Y)
+        self.format = properties["openslide.vendor"]
+        self._glass = "#" + properties.get("openslide.background-color", "ffffff")
+        left, top = (int(properties.get(f"openslide.bounds-{axis}", 0)) for axis in "xy")
+        self.bounds_origin = left, top
+        x, y = (properties.get(f"openslide.mpp-{axis}") for axis in "xy")
         self.stated_mpp = (float(x), float(y)) if x and y else None
         self._idle.put(slide)
         self._tiff: tifffile.TiffFile | None = None
         self._direct: dict[int, JpegTiles | None] = {}
         self._opening = threading.Lock()
 
-    def region(self, level: int, corner: tuple[int, int], size: Size) -> Image.Image:
-        pixels = self._read_directly(level, corner, size)
-        return self._painted(level, corner, size) if pixels is None else Image.fromarray(pixels)
-
-    def pixels(self, level: int, corner: tuple[int, int], size: Size) -> Pixels:
-        pixels = self._read_directly(level, corner, size)
-        return np.asarray(self._painted(level, corner, size)) if pixels is None else pixels
-
-    def _read_directly(self, level: int, corner: tuple[int, int], size: Size) -> Pixels | None:
+    def region(self, level: int, corner: tuple[int, int], size: Size) -> Image.Image | Pixels:
         if level not in self._direct:
             with self._opening:
                 if level not in self._direct:
                     self._direct[level] = self._jpeg_tiles(level)
         tiles = self._direct[level]
-        return tiles.pixels(corner, size) if tiles else None
+        pixels = tiles.pixels(corner, size) if tiles else None
+        return self._read_openslide(level, corner, size) if pixels is None else pixels
 
     def _jpeg_tiles(self, level: int) -> JpegTiles | None:
         """Only if they give OpenSlide's colours: a file can misstate how it stores them."""
@@ -68,11 +58,13 @@ class VendorPyramid(Pyramid):
             with self._tiff.filehandle.lock:
                 tiles = JpegTiles.of_level(self._tiff, self.sizes[level])
             if tiles and (ours := tiles.pixels(*(first := tiles.first_tile()))) is not None:
-                gap = ours.mean((0, 1)) - np.asarray(self._painted(level, *first)).mean((0, 1))
+                gap = ours.mean((0, 1)) - np.asarray(self._read_openslide(level, *first)).mean(
+                    (0, 1)
+                )
                 return tiles if np.abs(gap).max() <= _MAX_COLOUR_GAP else None
         return None
 
-    def _painted(self, level: int, corner: tuple[int, int], size: Size) -> Image.Image:
+    def _read_openslide(self, level: int, corner: tuple[int, int], size: Size) -> Image.Image:
         x, y = (round(edge * self.factors[level]) for edge in corner)
         try:
             slide = self._borrow()
