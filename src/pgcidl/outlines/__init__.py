@@ -1,1 +1,1 @@
-"""Private. Pathologists' outlines. They score maps, and never enter training."""
+"""Private. Pathologists' outlines (annotations). They score maps, and are never training labels."""

@@ -31,7 +31,7 @@ def find_by_slide(
     noun: str,
     other_than: Container[Path] = (),
 ) -> dict[str, Path]:
-    """A file is named after its slide, with or without the slide's extension, or `_<noun>`."""
+    """Find each slide's file, named as the slide with or without its extension, or `_<noun>`."""
     if not folder.is_dir():
         raise PgcidlError(f"{folder} is not a folder. Give {option} a folder of {noun}s.")
     wanted = {spelling_key(slide_id): slide_id for slide_id in slide_ids}
@@ -52,6 +52,7 @@ def find_by_slide(
 
 
 def read_shapes(path: Path, bounds_origin: tuple[int, int] = (0, 0)) -> list[Shape]:
+    """Read a QuPath GeoJSON, ASAP XML or ImageScope XML file as shapes in level-0 pixels."""
     if path.stat().st_size > MAX_BYTES:
         raise PgcidlError(
             f"{path.name} is over the limit of {MAX_BYTES // 10**6} MB for an outline file. "

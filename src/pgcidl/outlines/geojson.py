@@ -1,4 +1,4 @@
-"""QuPath's GeoJSON: a collection, a list, one feature or a bare geometry."""
+"""Reading QuPath's GeoJSON: a collection, a list, one feature or a bare geometry."""
 
 import json
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ _WITHOUT_AREA = ("Point", "MultiPoint", "LineString", "MultiLineString")
 
 
 def read_geojson(content: bytes, bounds_origin: tuple[int, int]) -> list[Shape]:
-    """QuPath counts from the corner of a slide's scanned bounds, not from (0, 0)."""
+    """Parse shapes, and shift them by `bounds_origin`, from which QuPath counts pixels."""
     return [
         Shape(_class_name(feature), translate(_area(feature["geometry"]), *bounds_origin))
         for feature in _features(json.loads(content))

@@ -1,4 +1,4 @@
-"""Which drawn shapes are tumour."""
+"""Deciding which outline classes are tumour, and merging their shapes into areas."""
 
 from collections.abc import Mapping, Sequence
 
@@ -19,7 +19,7 @@ _NOT_TUMOUR = {"normal", "benign", "stroma", "immune cells", "region*", "ignore*
 def lesions_of(
     shapes: Mapping[str, Sequence[Shape]], tumour_classes: list[str] | None, warnings: Warnings
 ) -> dict[str, BaseGeometry]:
-    """Each slide's tumour as one area. `shapes` is by slide id."""
+    """Merge each slide's tumour shapes into one area, less its exclusions. Both are by slide id."""
     everything = [shape for drawn in shapes.values() for shape in drawn]
     names = {spelling_key(s.class_name): s.class_name for s in everything if not s.area.is_empty}
     tumour = _chosen(tumour_classes, names) if tumour_classes else _recognised(names)
@@ -34,7 +34,7 @@ def lesions_of(
 
 
 def all_that_is_drawn(shapes: Sequence[Shape]) -> BaseGeometry:
-    """Of every class, but without what is marked to be cut out or ignored."""
+    """Merge shapes of every class into one area, less those marked as excluded or ignored."""
     classes, left_out = {spelling_key(s.class_name) for s in shapes}, {*_CUT_OUT, "ignore*"}
     return joined(_areas(shapes, classes - left_out), without=_areas(shapes, left_out))
 
@@ -44,6 +44,7 @@ def _areas(shapes: Sequence[Shape], classes: set[str]) -> list[BaseGeometry]:
 
 
 def _chosen(wanted: list[str], names: dict[str, str]) -> set[str]:
+    """The classes that the user named as tumour. Each must occur in some outline."""
     if absent := [name for name in wanted if spelling_key(name) not in names]:
         raise PgcidlError(
             f"--tumour-classes names {some_of(absent)}, which no outline has. "
@@ -53,6 +54,7 @@ def _chosen(wanted: list[str], names: dict[str, str]) -> set[str]:
 
 
 def _recognised(names: dict[str, str]) -> set[str]:
+    """The usual tumour classes. An unknown class is an error, because it might mean tumour."""
     if unknown := [n for key, n in names.items() if key not in _TUMOUR | _CUT_OUT | _NOT_TUMOUR]:
         raise PgcidlError(
             f"pgcidl does not know the outline classes {some_of(map(repr, unknown), 20)}. Which "

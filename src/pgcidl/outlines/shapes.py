@@ -1,4 +1,4 @@
-"""What all outline formats have in common."""
+"""The shape that every outline format is read into, and operations on polygons."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ class Shape:
 
 
 def polygon(vertices: Sequence[Sequence[float]]) -> BaseGeometry:
-    """All that a ring encloses, also where a freehand line crosses itself."""
+    """Make a valid polygon of all that a ring encloses, even if a freehand line crosses itself."""
     points = np.array([vertex[:2] for vertex in vertices], float)
     if not (np.abs(points) < _FARTHEST_PX).all():
         raise ValueError("a coordinate is not a number, or lies on no slide")

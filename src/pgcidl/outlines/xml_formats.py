@@ -1,4 +1,4 @@
-"""The XML of ASAP and of Aperio ImageScope."""
+"""Reading the XML annotations of ASAP and of Aperio ImageScope."""
 
 from collections.abc import Iterator
 from xml.etree.ElementTree import Element
@@ -30,7 +30,7 @@ def _asap_shape(annotation: Element) -> Shape:
 
 
 def _imagescope_shapes(layer: Element) -> Iterator[Shape]:
-    """A layer's name is its class. Its negative regions are cut out of its other ones."""
+    """Read an ImageScope layer. Its name is the class, and its negative regions are holes."""
     regions = list(layer.iter("Region"))
     holes = joined(_imagescope_area(r) for r in regions if r.get("NegativeROA") == "1")
     for region in regions:

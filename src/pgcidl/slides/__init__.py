@@ -1,1 +1,1 @@
-"""Private. Pixels, tissue and tile grids."""
+"""Private. Reading whole-slide images, and choosing and reading their tiles."""

@@ -1,4 +1,4 @@
-"""Choosing how to read a slide file, and saying why none can."""
+"""Opening a slide file with the reader for its format, and listing a slide's files."""
 
 import logging
 from contextlib import suppress
@@ -20,6 +20,7 @@ for _library in ("tifffile", "wsidicom"):
 
 
 def open_pyramid(path: Path) -> Pyramid:
+    """Open a slide, or raise a `SlideError` that says why it cannot be read."""
     name = path.name
     if name.lower().endswith(UNSUPPORTED_SUFFIXES):
         raise SlideError(
@@ -67,7 +68,7 @@ def _open_by_format(path: Path) -> Pyramid:
 
 
 def files_of(path: Path) -> list[Path]:
-    """All the files that hold a slide, or a folder's tile images."""
+    """List all the files that make up a slide, or the images of a tile folder."""
     suffix = path.suffix.lower()
     if path.is_dir():
         files = sorted(path.glob("[!.]*"))

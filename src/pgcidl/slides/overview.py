@@ -26,9 +26,8 @@ class Overview:
         self.reader, self.geometry, self.tiling, self.mask = reader, grid, tiling, mask
         (rows, columns), side_px = grid.grid_shape, grid.side_px
         wanted = max(_MIN_PX_PER_TILE, round(side_px * grid.mpp / _MPP))
-        self._cell = cell = min(
-            wanted, side_px, max(2, math.isqrt(_MAX_PIXELS // (rows * columns)))
-        )
+        affordable = max(2, math.isqrt(_MAX_PIXELS // (rows * columns)))
+        self._cell = cell = min(wanted, affordable, side_px)  # a tile's side in `image`
         self.size, self.mpp = (columns * cell, rows * cell), side_px * grid.mpp / cell
         extent_px = columns * side_px, rows * side_px
         self.image, self.unreadable = reader.read_reduced(extent_px, self.size, cell)

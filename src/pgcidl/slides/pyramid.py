@@ -1,4 +1,4 @@
-"""What a slide format must offer: rectangles of its stored levels."""
+"""The interface that every slide format implements, and the checks that they share."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -22,7 +22,11 @@ class DamageError(Exception):
 
 
 class Pyramid(ABC):
-    """An open file, which threads may share. `sizes` are the levels', the finest first."""
+    """Base class of the format readers: an open slide file, which threads may share.
+
+    `sizes` and `factors` give each level's size and downsampling, the finest first. `stated_mpp` is
+    the file's µm/px across and down. `bounds_origin` is the top-left corner of the scanned area.
+    """
 
     format: str
     sizes: Sequence[Size]
@@ -38,7 +42,7 @@ class Pyramid(ABC):
         """
 
     def block(self, level: int) -> Size:
-        """How much to read at once of a large area."""
+        """The width and height in which to read a large area, block by block."""
         return 2048, 2048
 
     @abstractmethod
@@ -46,7 +50,7 @@ class Pyramid(ABC):
 
 
 def on_glass(image: Image.Image, glass: str = "white") -> Image.Image:
-    """RGB. Transparent areas would turn black if simply converted."""
+    """Convert to RGB, with transparent areas in the colour `glass` and not black."""
     if not image.has_transparency_data:
         return image if image.mode == "RGB" else image.convert("RGB")
     image = image if image.mode == "RGBA" else image.convert("RGBA")
@@ -56,6 +60,7 @@ def on_glass(image: Image.Image, glass: str = "white") -> Image.Image:
 
 
 def check_size(name: str, size: Size) -> None:
+    """Refuse an image, strip or tile that is too large to decode in one piece."""
     if size[0] * size[1] > MAX_UNTILED_PIXELS:
         raise SlideError(
             "too_large",

@@ -1,4 +1,4 @@
-"""Regions of a slide at any scale, whatever its format."""
+"""Reading regions of a slide at any scale, whatever its format."""
 
 import math
 from itertools import product
@@ -42,7 +42,7 @@ class SlideReader:
         self._pyramid.close()
 
     def read(self, box: Box, size: Size) -> Pixels:
-        """`box` resized to `size`, as (height, width, 3) RGB."""
+        """Read `box`, in level-0 pixels, and resize it to `size`: (height, width, 3) RGB."""
         try:
             return self._read(self._level_for((box[2] - box[0]) / size[0]), box, size)
         except DamageError as error:
@@ -51,10 +51,10 @@ class SlideReader:
     def read_reduced(
         self, extent_px: Size, size: Size, unit: int = _DAMAGE_UNIT, corner: Size = (0, 0)
     ) -> tuple[Pixels, Mask]:
-        """The area of `extent_px` from `corner`, at `size`, and which of its pixels are damaged.
+        """Read a large area at low resolution: (H, W, 3) RGB, and (H, W) true where it is damaged.
 
-        It is read in blocks, to bound the memory. Damage is made up from a finer level or else left
-        white, in squares of `unit` pixels.
+        The area spans `extent_px` from `corner`, and is read in blocks to bound the memory. Damaged
+        parts are read from a finer level, or else left white in squares of `unit` pixels.
         """
         (width, height), scale = size, np.divide(extent_px, size)
         image, lost = np.full((height, width, 3), 255, np.uint8), np.zeros((height, width), bool)
@@ -105,6 +105,7 @@ class SlideReader:
         return np.asarray(image.resize(size, Image.Resampling.BICUBIC, box=inside))
 
     def _level_for(self, reduction: float) -> int:
+        """The coarsest level that has enough detail for this downsampling."""
         limit, factors = reduction * _LEVEL_TOLERANCE, self._pyramid.factors
         return max((i for i, factor in enumerate(factors) if factor <= limit), default=0)
 
@@ -116,6 +117,9 @@ def damaged(name: str, extent: str) -> SlideError:
 
 
 def check_damage(name: str, lost: int, whole: int) -> None:
-    """A small slide may still lose what one of the file's own tiles covers, up to a third."""
+    """Fail a slide that has lost over 5% of its tiles.
+
+    A small slide may lose 16, which one of the file's own tiles can cover, up to a third.
+    """
     if lost > max(MAX_DAMAGED_SHARE * whole, min(_TILES_IN_A_FILE_TILE, whole / 3)):
         raise damaged(name, f"in {lost:,} of {whole:,} tiles; the limit is {MAX_DAMAGED_SHARE:.0%}")

@@ -1,4 +1,4 @@
-"""A slide's µm/px. It is stated by the file or given by the user, never guessed."""
+"""Finding a slide's scale in µm/px: stated by the file or given by the user, never guessed."""
 
 import math
 
@@ -12,7 +12,7 @@ _REMEDY = "Give the true value with --slide-mpp or an mpp column."
 def resolve_mpp(
     name: str, stated: tuple[float, float] | None, override: float | None, fallback: float | None
 ) -> float:
-    """`override` always wins; `fallback` stands in for a missing or impossible stated scale."""
+    """Return `override` if given, else the `stated` µm/px if plausible, else `fallback`."""
     if override is not None:
         return override
     if stated is not None and all(MIN_MPP <= value <= MAX_MPP for value in stated):

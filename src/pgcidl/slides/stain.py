@@ -1,4 +1,4 @@
-"""Bringing a slide's colours to one fixed reference. Both methods are affine in logarithms."""
+"""Stain normalisation to a fixed reference, by Macenko's or Reinhard's method."""
 
 from dataclasses import dataclass, field
 
@@ -24,7 +24,7 @@ _MEAN, _SPREAD = np.array([-1.464, -0.150, 0.058]), np.array([0.836, 0.155, 0.03
 
 @dataclass(frozen=True)
 class StainMap:
-    """log colour -> log colour · `matrix` + `offset`."""
+    """One slide's stain normalisation: log colour -> log colour · `matrix` + `offset`."""
 
     method: StainMethod
     matrix: list[list[float]] = field(hash=False)
@@ -37,7 +37,7 @@ class StainMap:
 
 
 def fit_stain(method: StainMethod, sample: Pixels) -> StainMap:
-    """From some of a slide's tiles. With hardly any stained pixel, the colours stay as they are."""
+    """Fit a normalisation to sample tiles. With hardly any stained pixel, it changes nothing."""
     pixels = sample.reshape(-1, 3)
     pixels = pixels[:: 1 + len(pixels) // _MAX_PIXELS]
     densities = _GLASS - _logs(pixels, np.eye(3))
@@ -52,7 +52,7 @@ def fit_stain(method: StainMethod, sample: Pixels) -> StainMap:
 
 
 def _macenko(densities: _Values) -> tuple[_Values, _Values]:
-    """Macenko et al., ISBI 2009: the stains are the extreme directions in the densities' plane."""
+    """Fit by Macenko et al., ISBI 2009: stains are the extreme directions of optical density."""
     # Where one channel is nearly clear, rounding decides a pixel's direction.
     dense = densities[densities.min(1) > _MIN_DENSITY]
     dense = dense if len(dense) >= _MIN_PIXELS else densities
@@ -68,7 +68,7 @@ def _macenko(densities: _Values) -> tuple[_Values, _Values]:
 
 
 def _reinhard(pixels: Pixels) -> tuple[_Values, _Values]:
-    """Reinhard et al., IEEE CG&A 2001: match the mean and spread of three opponent channels."""
+    """Fit by Reinhard et al., IEEE CG&A 2001: match the mean and spread of opponent channels."""
     values = _logs(pixels, _CONES) @ _OPPONENTS
     gains = _gains(_SPREAD, values.std(0))
     return _OPPONENTS * gains @ _OPPONENTS.T, (_MEAN - gains * values.mean(0)) @ _OPPONENTS.T

@@ -1,4 +1,4 @@
-"""A slide's tiles in batches, read a little ahead of their use and never all at once."""
+"""Reading a slide's tiles in batches, a little ahead of their use and never all at once."""
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -22,9 +22,9 @@ _STAIN_TILES = 64
 
 @dataclass(frozen=True, eq=False)
 class Tiles:
-    """Some or all of a slide's tiles, by their top-left corners (N, 2) in level-0 pixels.
+    """Tiles to read from one slide, given by their top-left corners (N, 2) in level-0 pixels.
 
-    Those of a tile folder are not `placed`: their x is the image's number.
+    The tiles of a tile folder are not `placed`: their x is the image's number.
     """
 
     path: Path
@@ -47,7 +47,7 @@ class Tiles:
 
 @contextmanager
 def batch_reader(tiles: Tiles) -> Iterator[Callable[[slice], Pixels]]:
-    """From rows of `tiles.coords` to (B, P, P, 3) RGB bytes. Threads may share it."""
+    """Yield a thread-safe function that reads a slice of the tiles as (B, P, P, 3) RGB bytes."""
     with _reading(tiles) as read:
 
         def read_rows(rows: slice) -> Pixels:
@@ -58,7 +58,7 @@ def batch_reader(tiles: Tiles) -> Iterator[Callable[[slice], Pixels]]:
 
 
 def tile_batches(tiles: Tiles, batch_size: int, workers: int) -> Iterator[Pixels]:
-    """Yield (B, P, P, 3) RGB bytes, in the order of `tiles.coords`."""
+    """Yield batches of (B, P, P, 3) RGB bytes in order, read ahead by `workers` threads."""
     with batch_reader(tiles) as read, ThreadPoolExecutor(workers) as pool:
         ahead: deque[Future[Pixels]] = deque()
         for start in range(0, len(tiles), batch_size):
@@ -70,7 +70,7 @@ def tile_batches(tiles: Tiles, batch_size: int, workers: int) -> Iterator[Pixels
 
 
 def among(parts: Sequence[Tiles], rows: NDArray[np.int64]) -> Iterator[tuple[Tiles, slice]]:
-    """For rising `rows` of several slides in a row: each one's tiles, and their place in `rows`."""
+    """Split sorted `rows` of joined slides by slide: yield its tiles and its slice of `rows`."""
     start = 0
     for part in parts:
         place = slice(*np.searchsorted(rows, [start, start + len(part)]).tolist())
@@ -80,7 +80,7 @@ def among(parts: Sequence[Tiles], rows: NDArray[np.int64]) -> Iterator[tuple[Til
 
 
 def stain_of(tiles: Tiles, method: StainMethod) -> StainMap:
-    """Fitted to tiles from all over the slide."""
+    """Fit the stain normalisation to a sample of tiles from all over the slide."""
     rows = np.linspace(0, len(tiles) - 1, min(len(tiles), _STAIN_TILES)).astype(np.int64)
     sample = []
     with _reading(tiles) as read:
@@ -91,7 +91,7 @@ def stain_of(tiles: Tiles, method: StainMethod) -> StainMap:
 
 
 def undamaged(tiles: Tiles, lost_before: int) -> Tiles:
-    """The tiles that can be read, or an error as soon as too many cannot."""
+    """Return the tiles that can be read, or raise as soon as too many are damaged."""
     rows, lost = [], lost_before
     with _reading(tiles) as read:
         for row, (x, y) in enumerate(tiles.coords.tolist()):

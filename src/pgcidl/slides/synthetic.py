@@ -1,4 +1,4 @@
-"""Drawn slides for the demo. They imitate H&E, and hold no real tissue."""
+"""Synthetic slides for the demo and for checks. They imitate H&E, and hold no real tissue."""
 
 from pathlib import Path
 
@@ -18,7 +18,7 @@ _Rgb = tuple[int, int, int]
 
 
 def draw_slide(rng: np.random.Generator, *, lesion: bool) -> Pixels:
-    """Pink stroma with a patch of lymphocytes and, if wanted, one of large crowded nuclei."""
+    """Draw pink stroma with a patch of lymphocytes, and for a `lesion` one of crowded nuclei."""
     centre = np.array([_HEIGHT, _WIDTH]) / 2
     tissue = _blob(rng, centre, 320)
     angle = rng.uniform(0, 2 * np.pi)

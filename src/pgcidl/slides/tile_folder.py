@@ -1,4 +1,4 @@
-"""A folder of images that are already one slide's tiles, without positions."""
+"""Reading a tile folder: images that are already one slide's tiles, without positions."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -14,7 +14,7 @@ from pgcidl.slides.reader import damaged
 
 
 class TileFolder:
-    """The images are numbered in the order of their names."""
+    """A folder of tile images, numbered in the order of their names."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -24,7 +24,7 @@ class TileFolder:
         return len(self._files)
 
     def side_px(self) -> int:
-        """The longest side among a few images: those from a slide's edge may be cut short."""
+        """The tile size: the longest side in a sample, as tiles at a slide's edge may be cut."""
         sides = []
         for file in self._files[:: 1 + len(self) // 8]:
             with suppress(*IMAGE_ERRORS), open_image(file) as image:
@@ -34,7 +34,7 @@ class TileFolder:
         return max(sides)
 
     def read(self, index: int, side_px: int, tile_px: int) -> Pixels:
-        """A smaller image is filled up with glass, because enlarging it would change its scale."""
+        """Read one image at `tile_px`. A small one is padded with white, to keep its scale."""
         try:
             with open_image(self._files[index]) as image:
                 tile = Image.new("RGB", (max(side_px, *image.size),) * 2, "white")

@@ -44,12 +44,14 @@ class TileSet:
     @property
     def layers(self) -> dict[str, Mask]:
         """Each layer by name, unpacked to (rows, columns)."""
-        return {name: self._layer(name) for name in self.bits}
+        shape = self.geometry.grid_shape if self.geometry else (1, len(self))
+        flat = {name: np.unpackbits(np.frombuffer(b, np.uint8)) for name, b in self.bits.items()}
+        return {name: np.resize(bits, shape).view(bool) for name, bits in flat.items()}
 
     @property
     def coords(self) -> NDArray[np.int64]:
         """The kept tiles' top-left corners (N, 2), x then y, in level-0 pixels and raster order."""
-        rows, columns = np.nonzero(self._layer("kept"))
+        rows, columns = np.nonzero(self.layers["kept"])
         return np.stack([columns, rows], 1) * (self.side_px if self.geometry else 1)
 
     @property
@@ -62,8 +64,3 @@ class TileSet:
     def tiles(self) -> Tiles:
         placed = self.geometry is not None
         return Tiles(self.path, self.side_px, self.tiling.tile_px, placed, self.coords, self.stain)
-
-    def _layer(self, name: str) -> Mask:
-        rows, columns = self.geometry.grid_shape if self.geometry else (1, len(self))
-        bits = np.unpackbits(np.frombuffer(self.bits[name], np.uint8), count=rows * columns)
-        return bits.view(bool).reshape(rows, columns)

@@ -23,7 +23,7 @@ _NOTICE = "Slides whose mask covers mostly glass", "In a mask, tissue must be wh
 
 
 def find_masks(folder: Path, slides: Mapping[str, Path]) -> dict[str, Path]:
-    """The folder may hold the slides too, and none is its own mask."""
+    """Find each slide's mask file, by slide id. The folder may hold the slides themselves too."""
     suffixes, inputs = (*SUFFIXES, *TILE_SUFFIXES), {path.resolve() for path in slides.values()}
     return find_by_slide(folder, slides, suffixes, "--masks", "mask", inputs)
 
@@ -76,8 +76,8 @@ def _from_image(path: Path, overview: Overview) -> Mask:
 
 
 def _marked(image: Image.Image) -> Image.Image:
-    """255 for tissue. A mask may be 0 and 1; only a lossy one needs a margin above black."""
-    floor = 48 if image.format in ("JPEG", "WEBP") else 0
+    """Binarise a mask: 0 where it is black or transparent, and 255 for tissue."""
+    floor = 48 if image.format in ("JPEG", "WEBP") else 0  # a lossless mask may be 0 and 1
     if len(image.getbands()) == 1 and image.mode != "P":
         return Image.fromarray(np.asarray(image) > floor).convert("L")
     red, green, blue, alpha = image.convert("RGBA").split()

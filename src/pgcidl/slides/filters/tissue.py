@@ -32,7 +32,7 @@ def apply(overview: Overview) -> None:
 
 
 def _tissue_pixels(image: Pixels, mpp: float) -> Mask:
-    """Stained pixels, and the cells of fat between them: (H, W, 3) -> (H, W)."""
+    """Find tissue, which is stained pixels and the fat cells between them: (H, W, 3) -> (H, W)."""
     stained = _stained(image)
     wall, cell = _odd(_WALL_UM / mpp), _odd(_FAT_CELL_UM / mpp)
     near_solid = ndimage.maximum_filter(_opened(stained, wall), wall + 2)
@@ -43,14 +43,14 @@ def _tissue_pixels(image: Pixels, mpp: float) -> Mask:
 
 
 def long_parts(mask: Mask, pixels: float) -> Mask:
-    """The connected parts that reach this far, across or down."""
+    """Keep the connected components that are at least `pixels` wide or high."""
     parts, _ = ndimage.label(mask, np.ones((3, 3)))
     reaches = (max(s.stop - s.start for s in spans) for spans in ndimage.find_objects(parts))
     return np.array([False, *(reach >= pixels for reach in reaches)])[parts]
 
 
 def is_dark_field(image: Pixels) -> bool:
-    """Light on black, as in fluorescence; not glass and tissue amid a black, unscanned field."""
+    """Whether the image is light on black, as in fluorescence. Black around glass is not that."""
     image = _thinned(image)
     darkest = image.min(2)
     lit = image[darkest > _BLACK]
@@ -60,7 +60,7 @@ def is_dark_field(image: Pixels) -> bool:
 
 
 def _stained(image: Pixels) -> Mask:
-    """Tinted, and darker than the glass.
+    """Find stained pixels: those that are tinted, and darker than the glass.
 
     Tint rules out shadows and dust. Darkness rules out the colour that JPEG smears onto the glass
     beside tissue. Pale yellow is old mounting medium: no stain is pale in that hue.
@@ -76,7 +76,7 @@ def _stained(image: Pixels) -> Mask:
 
 
 def glass_colour(image: Pixels) -> Pixels:
-    """That of the brightest pixels, unless even those are stained."""
+    """Estimate the background colour from the brightest pixels, unless even those are stained."""
     luma = _luma(image := _thinned(image))
     lit = luma[luma > _BLACK]
     if len(lit):
@@ -89,7 +89,7 @@ def glass_colour(image: Pixels) -> Pixels:
 
 
 def _faint_lines(image: Pixels, stained: Mask, mpp: float) -> Mask:
-    """The walls of fat cells, which at this size are only a little pinker than their sides."""
+    """Find the walls of fat cells, which at this scale are only a little pinker than the cells."""
     side = _odd(_FAT_CELL_UM / 2 / mpp)
     red, green, blue = (ndimage.black_tophat(image[..., n], side) for n in range(3))
     unstained = green[~stained][::7]
@@ -109,13 +109,13 @@ def _small_holes_filled(mask: Mask, most_pixels: float) -> Mask:
 
 
 def _opened(mask: Mask, side: int, *, outside: bool = False) -> Mask:
-    """The part of `mask` into which a square of this side fits."""
+    """Morphological opening: the part of `mask` into which a square of this side fits."""
     padded = np.pad(mask, side, constant_values=outside)
     return ndimage.grey_opening(padded, side)[side:-side, side:-side]
 
 
 def _thinned(image: Pixels) -> Pixels:
-    """Enough pixels for statistics of the whole."""
+    """Subsample the image, leaving enough pixels for statistics of the whole."""
     step = max(1, math.isqrt(image.size // 3) // 500)
     return np.ascontiguousarray(image[::step, ::step])
 

@@ -1,1 +1,1 @@
-"""One `Pyramid` for each way of reading slide files."""
+"""Private. Readers of slide file formats, each a subclass of `Pyramid`."""

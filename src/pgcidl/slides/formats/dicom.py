@@ -1,4 +1,4 @@
-"""DICOM series: which files make one slide, and reading those that OpenSlide refuses."""
+"""DICOM slides: grouping files into series, and reading those that OpenSlide refuses."""
 
 import functools
 import re
@@ -20,7 +20,7 @@ def is_dicom(path: Path) -> bool:
 
 
 def series_files(path: Path) -> list[Path]:
-    """The files of the slide that `path`, one of them or their folder, stands for."""
+    """List the files of one DICOM slide, given one of them or their folder."""
     if path.is_dir():
         return _dicom_files(path)
     series = _series_of(path)
@@ -28,7 +28,7 @@ def series_files(path: Path) -> list[Path]:
 
 
 def one_path_per_slide(paths: Sequence[Path]) -> list[Path]:
-    """Let a series' folder stand for it, if it has one to itself; otherwise its first file."""
+    """Reduce each DICOM series to one path: a folder that it has to itself, or its first file."""
     series = defaultdict(list)
     for path in filter(is_dicom, paths):
         series[path.parent, _series_of(path)].append(path)
@@ -38,7 +38,7 @@ def one_path_per_slide(paths: Sequence[Path]) -> list[Path]:
         present = _dicom_files(folder)
         alone = slides_in[folder] == 1 and set(map(_series_of, present)) == {uid}
         if not alone or (len(present) == 1 and not _UID.fullmatch(files[0].stem)):
-            others.append(files[0])
+            others.append(files[0])  # a lone file's name is a better slide id, unless it is a UID
         else:
             others.append(folder.resolve() if folder.name in ("", "..") else folder)
     return sorted(others)
@@ -49,7 +49,7 @@ def _dicom_files(folder: Path) -> list[Path]:
 
 
 def _series_of(path: Path) -> str:
-    """A file that cannot be read is a series of its own, and fails by its own name."""
+    """A file's series UID. An unreadable file is its own series, so that it fails by its name."""
     try:
         return _series_uid(path, path.stat().st_ctime_ns)
     except OSError:
@@ -57,7 +57,7 @@ def _series_of(path: Path) -> str:
 
 
 @functools.lru_cache(100_000)
-def _series_uid(path: Path, changed: int) -> str:
+def _series_uid(path: Path, changed: int) -> str:  # `changed` only keys the cache
     from pydicom.filereader import read_partial
 
     with path.open("rb") as file:
@@ -69,6 +69,8 @@ def _series_uid(path: Path, changed: int) -> str:
 
 
 class DicomPyramid(Pyramid):
+    """A DICOM series, read through wsidicom."""
+
     format = "dicom"
 
     def __init__(self, name: str, files: list[Path]) -> None:
@@ -90,7 +92,7 @@ class DicomPyramid(Pyramid):
         if min(inside) > 0:
             try:
                 image.paste(self._slide.read_region(corner, self._halvings[level], inside))
-            except Exception as error:  # whichever codec it chose
+            except Exception as error:  # each codec has its own errors
                 raise DamageError(error) from error
         return image
 

@@ -1,4 +1,4 @@
-"""The JPEG tiles of a TIFF, decoded directly: several times faster than through OpenSlide."""
+"""Decoding a TIFF's JPEG tiles directly, which is several times faster than through OpenSlide."""
 
 import functools
 from itertools import product
@@ -23,7 +23,7 @@ def read_bytes(page: tifffile.TiffPage, start: int, length: int) -> bytes:
 
 
 class JpegTiles:
-    """One level. Where a tile is absent or at all irregular, it leaves the region to OpenSlide."""
+    """A fast reader of the JPEG tiles of one pyramid level."""
 
     def __init__(self, page: tifffile.TiffPage) -> None:
         self._page, self._piece = page, (page.tilewidth, page.tilelength)
@@ -36,6 +36,7 @@ class JpegTiles:
 
     @classmethod
     def of_level(cls, tiff: tifffile.TiffFile, size: Size) -> "JpegTiles | None":
+        """The reader for the level of this size, or None unless that is one JPEG-tiled page."""
         shape = size[1], size[0], 3
         pages = [p for p in tiff.pages if isinstance(p, tifffile.TiffPage) and p.shape == shape]
         if len(pages) == 1 and pages[0].is_tiled and pages[0].compression == _JPEG:
@@ -43,12 +44,12 @@ class JpegTiles:
         return None
 
     def first_tile(self) -> tuple[tuple[int, int], Size]:
-        """The corner and size of the first that is stored."""
+        """The corner and size of the first tile that the file stores."""
         row, column = divmod(int(np.argmax(np.array(self._page.databytecounts) > 0)), self._columns)
         return (column * self._piece[0], row * self._piece[1]), self._piece
 
     def pixels(self, corner: tuple[int, int], size: Size) -> Pixels | None:
-        """Outside the level is white."""
+        """Read a region, white outside the level. None if a tile is absent or at all irregular."""
         (left, top), (across, down) = corner, self._piece
         right, bottom = min(left + size[0], self._size[0]), min(top + size[1], self._size[1])
         if not (0 <= left < right and 0 <= top < bottom):
@@ -74,7 +75,7 @@ class JpegTiles:
             stored = read_bytes(page, page.dataoffsets[index], page.databytecounts[index])
             if not stored.startswith(_START):
                 return None
-            # A decoder would otherwise paint over damage, and say nothing.
+            # Unless it is strict, the decoder paints over damage and says nothing.
             content, piece = self._head + stored[2:], np.empty((*self._piece[::-1], 3), np.uint8)
             found = simplejpeg.decode_jpeg(content, buffer=piece, strict=True)
         except (ValueError, IndexError):

@@ -1,4 +1,4 @@
-"""PNG, JPEG and the like, which can only be decoded whole."""
+"""Reading plain images, such as PNG and JPEG, as slides."""
 
 import threading
 from pathlib import Path
@@ -16,7 +16,7 @@ IMAGE_ERRORS = (OSError, ValueError, SyntaxError, Image.DecompressionBombError)
 
 
 def open_image(path: Path) -> ImageFile.ImageFile:
-    """The header alone, held to our limit on size in place of Pillow's lower one."""
+    """Open an image without decoding it, under our size limit in place of Pillow's lower one."""
     with _OWN_LIMIT:
         limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
         try:
@@ -32,6 +32,8 @@ def open_image(path: Path) -> ImageFile.ImageFile:
 
 
 class PlainPyramid(Pyramid):
+    """A plain image. It can only be decoded whole, so each level is decoded once and kept."""
+
     def __init__(self, path: Path) -> None:
         with open_image(path) as image:
             self.format, (width, height) = str(image.format).lower(), image.size

@@ -1,4 +1,4 @@
-"""TIFF that OpenSlide refuses or misreads: strips, sub-IFDs, OME, and other compressions."""
+"""Reading TIFFs that OpenSlide refuses or misreads: strips, sub-IFDs, OME and other codecs."""
 
 import functools
 import math
@@ -30,6 +30,8 @@ def misleads_openslide(path: Path) -> bool:
 
 
 class TiffPyramid(Pyramid):
+    """A TIFF or OME-TIFF, read through tifffile."""
+
     def __init__(self, path: Path) -> None:
         # Without _multifile, an OME file's metadata could name other files to open.
         self._tiff = tiff = tifffile.TiffFile(path, _multifile=False)
@@ -51,7 +53,7 @@ class TiffPyramid(Pyramid):
         return self._levels[level].region(corner, size)
 
     def block(self, level: int) -> Size:
-        """Whole strips, so that each is decoded once."""
+        """Read wide strips whole, so that each is decoded once."""
         width, usual = self._levels[level].piece_size[0], super().block(level)
         return (width, max(1, math.prod(usual) // width)) if width > usual[0] else usual
 
@@ -62,7 +64,7 @@ class TiffPyramid(Pyramid):
 
 
 def _pages_by_level(tiff: tifffile.TiffFile) -> list[list[Any]]:
-    """The largest image's levels. Each has one page, or one for each of red, green and blue."""
+    """List the pages of each level of the largest image: one, or one for each RGB channel."""
     if not tiff.series:
         raise ValueError("it holds no image")
     series = max(tiff.series, key=lambda one: one.keyframe.imagewidth * one.keyframe.imagelength)
@@ -76,7 +78,7 @@ def _pages_by_level(tiff: tifffile.TiffFile) -> list[list[Any]]:
 
 
 class _Level:
-    """Decodes the tiles or strips that a region touches, and keeps the last few."""
+    """One pyramid level. It decodes the pieces (tiles or strips) in a region, and caches a few."""
 
     def __init__(self, name: str, pages: list[Any]) -> None:
         self.page = page = pages[0].keyframe
@@ -103,7 +105,7 @@ class _Level:
         return image
 
     def _decode(self, column: int, row: int) -> Image.Image | None:
-        """None where nothing was scanned."""
+        """Decode one tile or strip. None where nothing was scanned."""
         try:
             samples = self._raw_rows(row) if self._raw else self._samples(column, row)
         # Each codec has an error of its own, and all derive from RuntimeError.
@@ -135,6 +137,7 @@ class _Level:
 
 
 def _check_pixels(name: str, pages: list[Any]) -> None:
+    """Refuse pages that are not 8- or 16-bit colour, cannot be decompressed, or are cut off."""
     page = pages[0].keyframe
     channels = len(pages) * page.samplesperpixel
     if channels not in (3, 4) and page.photometric != _PALETTE:
@@ -149,6 +152,7 @@ def _check_pixels(name: str, pages: list[Any]) -> None:
 
 
 def _as_rgb(samples: Any, page: tifffile.TiffPage) -> Image.Image:
+    """Convert (H, W, C) palette, 16-bit, YCbCr or RGBA samples to 8-bit RGB."""
     if page.colormap is not None and page.photometric == _PALETTE:
         samples = page.colormap.T[samples[..., 0]]
     elif samples.itemsize == 2:

@@ -1,4 +1,4 @@
-"""The µm/px that a TIFF states, in whichever of its dialects."""
+"""Reading the scale that a TIFF states in its OME, Aperio, ImageJ or resolution tags."""
 
 import re
 
@@ -13,7 +13,7 @@ _TAG_UNITS = {2: "in", 3: "cm", 4: "mm", 5: "um"}
 
 
 def stated_mpp(tiff: tifffile.TiffFile, page: tifffile.TiffPage) -> tuple[float, float] | None:
-    """`page` holds the full-resolution image."""
+    """The µm/px across and down, or None. `page` holds the full-resolution image."""
     if tiff.ome_metadata and (found := _from_ome(tiff.ome_metadata, page)):
         return found
     if aperio := re.match(r"Aperio.*\| *MPP *= *(\d+(?:[.,]\d+)?)", page.description, re.DOTALL):

@@ -1,4 +1,4 @@
-"""The scanners' own formats, and plain tiled TIFF, through OpenSlide or beside it."""
+"""Reading scanners' formats (SVS, NDPI, MRXS and others) and tiled TIFF through OpenSlide."""
 
 import threading
 from contextlib import suppress
@@ -19,7 +19,10 @@ _MAX_COLOUR_GAP = 2
 
 
 class VendorPyramid(Pyramid):
-    """One failed read spoils a handle for good, so each read borrows one that no other uses."""
+    """A slide read through OpenSlide, or directly where it has regular JPEG tiles.
+
+    One failed read spoils an OpenSlide handle for good, so each read borrows one for itself.
+    """
 
     def __init__(self, path: Path) -> None:
         self._path, self._cache = path, openslide.OpenSlideCache(_CACHE_BYTES)
@@ -48,7 +51,7 @@ class VendorPyramid(Pyramid):
         return self._read_openslide(level, corner, size) if pixels is None else pixels
 
     def _jpeg_tiles(self, level: int) -> JpegTiles | None:
-        """Only if they give OpenSlide's colours: a file can misstate how it stores them."""
+        """A direct reader, if it gives OpenSlide's colours: files can misstate their encoding."""
         if self.format not in _PLAIN_TIFF:
             return None
         with suppress(ValueError, DamageError):
