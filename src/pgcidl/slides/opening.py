@@ -14,7 +14,7 @@ from pgcidl.slides.formats.tiff import TiffPyramid, misleads_openslide
 from pgcidl.slides.formats.vendor import VendorPyramid
 from pgcidl.slides.pyramid import CONVERT, Pyramid
 
-# They log what they then raise, or can do without.
+# Silence their logs, which repeat the errors that they raise or report harmless faults.
 for _library in ("tifffile", "wsidicom"):
     logging.getLogger(_library).addHandler(logging.NullHandler())
 

@@ -21,7 +21,7 @@ MAX_DAMAGED_SHARE = 0.05
 _TILES_IN_A_FILE_TILE = 16
 THUMBNAIL_PX = 900
 _LEVEL_TOLERANCE = 1.02  # a level with factor 4.004 serves a request for 4
-_OVERVIEW_TOLERANCE = 1.45  # beside reading 8 times the pixels, a little blur costs nothing
+_OVERVIEW_TOLERANCE = 1.45  # accept a little blur, as a finer level has some 8 times the pixels
 _DAMAGE_UNIT, _USUAL_FILE_TILE_PX, _MAX_FAILED_READS = 16, 256, 3000
 
 
@@ -87,6 +87,7 @@ class SlideReader:
         return image, lost
 
     def thumbnail(self, longest_px: int) -> Pixels:
+        """Read the whole slide, reduced until its longer side is at most `longest_px`."""
         extent = self.width_px, self.height_px
         shrink = max(1.0, max(extent) / longest_px)
         width, height = (max(1, round(side / shrink)) for side in extent)
@@ -111,9 +112,8 @@ class SlideReader:
 
 
 def damaged(name: str, extent: str) -> SlideError:
-    return SlideError(
-        "corrupt", f"{name} has damaged image data ({extent}). Copy or export it again."
-    )
+    message = f"{name} has damaged image data ({extent}). Copy or export it again."
+    return SlideError("corrupt", message)
 
 
 def check_damage(name: str, lost: int, whole: int) -> None:

@@ -23,6 +23,7 @@ def tile_slide(
     reader: SlideReader, mpp: float, tiling: Tiling, mask: Path | None = None
 ) -> TileSet:
     """Choose a slide's tiles by running every filter in `filters/`. `mask` is the user's file."""
+    # The scale is part of the digest, so it must be a plain float and not an int or NumPy's.
     name, geometry = reader.path.name, _geometry(reader, float(mpp), tiling)
     overview = Overview(reader, geometry, tiling, mask)
     if is_dark_field(overview.image):

@@ -66,9 +66,8 @@ def _from_image(path: Path, overview: Overview) -> Mask:
                 raise _unfit(path, slide, f"has {width} × {height} pixels, not the shape of")
             marked = _marked(image)
     except IMAGE_ERRORS as error:
-        raise SlideError(
-            "bad_mask", f"The mask {path.name} cannot be read ({error}). Save it as PNG."
-        ) from error
+        message = f"The mask {path.name} cannot be read ({error}). Save it as PNG."
+        raise SlideError("bad_mask", message) from error
     rows, columns = slide.grid_shape
     right = width * columns * slide.side_px / slide.width_px
     bottom = height * rows * slide.side_px / slide.height_px

@@ -51,10 +51,8 @@ def long_parts(mask: Mask, pixels: float) -> Mask:
 
 def is_dark_field(image: Pixels) -> bool:
     """Whether the image is light on black, as in fluorescence. Black around glass is not that."""
-    image = _thinned(image)
-    darkest = image.min(2)
-    lit = image[darkest > _BLACK]
-    if len(lit) > 0.2 * darkest.size:
+    pixels = _thinned(image).reshape(-1, 3)
+    if len(lit := pixels[pixels.min(1) > _BLACK]) > 0.2 * len(pixels):
         return False
     return not len(lit) or bool(np.median(lit.mean(1)) < _DIMMEST_GLASS)
 
@@ -101,6 +99,7 @@ def _faint_lines(image: Pixels, stained: Mask, mpp: float) -> Mask:
 
 
 def _small_holes_filled(mask: Mask, most_pixels: float) -> Mask:
+    """Fill the holes of at most this area that do not touch the image's edge."""
     holes, _ = ndimage.label(~mask)
     small = np.bincount(holes.ravel()) <= most_pixels
     for edge in (holes[0], holes[-1], holes[:, 0], holes[:, -1]):

@@ -23,7 +23,7 @@ def read_bytes(page: tifffile.TiffPage, start: int, length: int) -> bytes:
 
 
 class JpegTiles:
-    """A fast reader of the JPEG tiles of one pyramid level."""
+    """A fast reader of the JPEG tiles of one level. What it cannot read is left to OpenSlide."""
 
     def __init__(self, page: tifffile.TiffPage) -> None:
         self._page, self._piece = page, (page.tilewidth, page.tilelength)
@@ -39,9 +39,8 @@ class JpegTiles:
         """The reader for the level of this size, or None unless that is one JPEG-tiled page."""
         shape = size[1], size[0], 3
         pages = [p for p in tiff.pages if isinstance(p, tifffile.TiffPage) and p.shape == shape]
-        if len(pages) == 1 and pages[0].is_tiled and pages[0].compression == _JPEG:
-            return cls(pages[0])
-        return None
+        usable = len(pages) == 1 and pages[0].is_tiled and pages[0].compression == _JPEG
+        return cls(pages[0]) if usable else None
 
     def first_tile(self) -> tuple[tuple[int, int], Size]:
         """The corner and size of the first tile that the file stores."""

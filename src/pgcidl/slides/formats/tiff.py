@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,6 @@ from defusedxml import ElementTree
 from PIL import Image
 
 from pgcidl.slides.formats.jpeg_tiles import read_bytes
-from pgcidl.slides.formats.tiff_scale import stated_mpp
 from pgcidl.slides.pyramid import DamageError, Pyramid, Size, check_size, not_brightfield, on_glass
 
 _CACHE_BYTES = 128 * 2**20
@@ -20,6 +20,11 @@ _RAW_STRIP_ROWS = 32
 _GREY, _RGB, _PALETTE, _YCBCR = 1, 2, 3, 6
 _JPEG = (6, 7, 33007, 34892)  # tifffile turns their YCbCr into RGB
 _APERIO_YCBCR = 33003
+_MICRONS_IN = {
+    **dict.fromkeys(("µm", "μm", "um", "micron", "microns", r"\u00b5m"), 1.0),
+    **{"pm": 1e-6, "nm": 1e-3, "mm": 1e3, "cm": 1e4, "m": 1e6, "in": 25400.0, "inch": 25400.0},
+}
+_TAG_UNITS = {2: "in", 3: "cm", 4: "mm", 5: "um"}
 
 
 def misleads_openslide(path: Path) -> bool:
@@ -33,14 +38,14 @@ class TiffPyramid(Pyramid):
     """A TIFF or OME-TIFF, read through tifffile."""
 
     def __init__(self, path: Path) -> None:
-        # Without _multifile, an OME file's metadata could name other files to open.
+        # With _multifile, an OME file's metadata could name other files to open.
         self._tiff = tiff = tifffile.TiffFile(path, _multifile=False)
         try:
             if tiff.ome_metadata:  # refuses entities, before tifffile would expand them
                 ElementTree.fromstring(tiff.ome_metadata)
             tiff.filehandle.set_lock(True)
             self._levels = [_Level(path.name, pages) for pages in _pages_by_level(tiff)]
-            self.stated_mpp = stated_mpp(tiff, self._levels[0].page)
+            self.stated_mpp = _stated_mpp(tiff, self._levels[0].page)
         except Exception:
             tiff.close()
             raise
@@ -50,7 +55,14 @@ class TiffPyramid(Pyramid):
         self.factors = [(self.sizes[0][0] / w + self.sizes[0][1] / h) / 2 for w, h in self.sizes]
 
     def region(self, level: int, corner: tuple[int, int], size: Size) -> Image.Image:
-        return self._levels[level].region(corner, size)
+        image, source = Image.new("RGB", size, "white"), self._levels[level]
+        (left, top), (width, height), (columns, rows) = corner, source.piece_size, source.grid
+        across = range(max(0, left // width), min(columns, math.ceil((left + size[0]) / width)))
+        down = range(max(0, top // height), min(rows, math.ceil((top + size[1]) / height)))
+        for column, row in product(across, down):
+            if (piece := source.piece(column, row)) is not None:
+                image.paste(piece, (column * width - left, row * height - top))
+        return image
 
     def block(self, level: int) -> Size:
         """Read wide strips whole, so that each is decoded once."""
@@ -61,6 +73,34 @@ class TiffPyramid(Pyramid):
         for level in self._levels:
             level.piece.cache_clear()
         self._tiff.close()
+
+
+def _stated_mpp(tiff: tifffile.TiffFile, page: tifffile.TiffPage) -> tuple[float, float] | None:
+    """The full-size `page`'s µm/px across and down, from OME, Aperio, ImageJ or TIFF tags."""
+    if tiff.ome_metadata and (found := _ome_mpp(tiff.ome_metadata, page)):
+        return found
+    if aperio := re.match(r"Aperio.*\| *MPP *= *(\d+(?:[.,]\d+)?)", page.description, re.DOTALL):
+        mpp = float(aperio[1].replace(",", "."))
+        return mpp, mpp
+    unit = (tiff.imagej_metadata or {}).get("unit") or _TAG_UNITS.get(page.resolutionunit, "")
+    microns = _MICRONS_IN.get(str(unit).lower())
+    if not microns or "XResolution" not in page.tags or not all(page.resolution):
+        return None
+    across, down = page.resolution
+    return microns / across, microns / down
+
+
+def _ome_mpp(xml: str, page: tifffile.TiffPage) -> tuple[float, float] | None:
+    size = str(page.imagewidth), str(page.imagelength)
+    for pixels in ElementTree.fromstring(xml).iterfind(".//{*}Pixels"):
+        if (pixels.get("SizeX"), pixels.get("SizeY")) == size:
+            x, y = (
+                float(pixels.get(f"PhysicalSize{axis}", 0))
+                * _MICRONS_IN.get(pixels.get(f"PhysicalSize{axis}Unit", "µm"), 0)
+                for axis in "XY"
+            )
+            return (x, y) if x and y else None
+    return None
 
 
 def _pages_by_level(tiff: tifffile.TiffFile) -> list[list[Any]]:
@@ -78,7 +118,7 @@ def _pages_by_level(tiff: tifffile.TiffFile) -> list[list[Any]]:
 
 
 class _Level:
-    """One pyramid level. It decodes the pieces (tiles or strips) in a region, and caches a few."""
+    """One pyramid level. `piece` decodes one of its tiles or strips, and caches the last few."""
 
     def __init__(self, name: str, pages: list[Any]) -> None:
         self.page = page = pages[0].keyframe
@@ -90,19 +130,9 @@ class _Level:
         piece = (page.tilewidth, page.tilelength) if page.is_tiled else (page.imagewidth, rows)
         check_size(name, piece)
         self.piece_size = piece
-        self._grid = math.ceil(page.imagewidth / piece[0]), math.ceil(page.imagelength / piece[1])
+        self.grid = math.ceil(page.imagewidth / piece[0]), math.ceil(page.imagelength / piece[1])
         kept = max(1, _CACHE_BYTES // (4 * math.prod(self.piece_size)))
         self.piece = functools.lru_cache(kept)(self._decode)
-
-    def region(self, corner: tuple[int, int], size: Size) -> Image.Image:
-        image = Image.new("RGB", size, "white")
-        (left, top), (width, height), (columns, rows) = corner, self.piece_size, self._grid
-        across = range(max(0, left // width), min(columns, math.ceil((left + size[0]) / width)))
-        down = range(max(0, top // height), min(rows, math.ceil((top + size[1]) / height)))
-        for column, row in product(across, down):
-            if (piece := self.piece(column, row)) is not None:
-                image.paste(piece, (column * width - left, row * height - top))
-        return image
 
     def _decode(self, column: int, row: int) -> Image.Image | None:
         """Decode one tile or strip. None where nothing was scanned."""
@@ -117,7 +147,7 @@ class _Level:
         return _as_rgb(samples[: height - row * down, : width - column * across], self.page)
 
     def _samples(self, column: int, row: int) -> Any:
-        columns, rows = self._grid
+        columns, rows = self.grid
         planes = []
         for page, plane in product(self._pages, range(self.page.shaped[0])):
             index = (plane * rows + row) * columns + column

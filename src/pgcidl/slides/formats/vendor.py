@@ -42,10 +42,9 @@ class VendorPyramid(Pyramid):
         self._opening = threading.Lock()
 
     def region(self, level: int, corner: tuple[int, int], size: Size) -> Image.Image | Pixels:
-        if level not in self._direct:
-            with self._opening:
-                if level not in self._direct:
-                    self._direct[level] = self._jpeg_tiles(level)
+        with self._opening:
+            if level not in self._direct:
+                self._direct[level] = self._jpeg_tiles(level)
         tiles = self._direct[level]
         pixels = tiles.pixels(corner, size) if tiles else None
         return self._read_openslide(level, corner, size) if pixels is None else pixels
@@ -61,9 +60,8 @@ class VendorPyramid(Pyramid):
             with self._tiff.filehandle.lock:
                 tiles = JpegTiles.of_level(self._tiff, self.sizes[level])
             if tiles and (ours := tiles.pixels(*(first := tiles.first_tile()))) is not None:
-                gap = ours.mean((0, 1)) - np.asarray(self._read_openslide(level, *first)).mean(
-                    (0, 1)
-                )
+                theirs = np.asarray(self._read_openslide(level, *first))
+                gap = ours.mean((0, 1)) - theirs.mean((0, 1))
                 return tiles if np.abs(gap).max() <= _MAX_COLOUR_GAP else None
         return None
 
