@@ -69,7 +69,7 @@ def _texture(
     image = Image.fromarray(ground.clip(0, 255).astype(np.uint8))
     draw = ImageDraw.Draw(image)
     centres = rng.uniform(0, _PATCH, (nuclei, 2))
-    sizes = rng.uniform(0.7, 1.3, (nuclei, 2)) * radii
+    sizes = np.multiply(rng.uniform(0.7, 1.3, (nuclei, 2)), radii)
     boxes = np.hstack([centres - sizes, centres + sizes]).tolist()
     colours = (rng.normal(0, 12, (nuclei, 1)) + chromatin).clip(0, 255).astype(int).tolist()
     for box, colour in zip(boxes, colours, strict=True):
