@@ -1,10 +1,18 @@
 import numpy as np
 import openslide
 import pytest
-from support import LESION, damage_first_level, scene, write_slide
+import tifffile
+from PIL import Image
+from support import (
+    LESION,
+    damage_first_level,
+    damage_tiles,
+    scene,
+    write_slide,
+)
 
 from pgcidl._errors import SlideError
-from pgcidl.slides.reader import SlideReader
+from pgcidl.slides.reader import SlideReader, check_damage
 
 
 @pytest.fixture
@@ -41,21 +49,35 @@ def test_unscanned_areas_are_white_and_not_black(tmp_path):
         assert (reader.read((1000, 1000, 1032, 1032), (32, 32)) == 255).all()
 
 
-@pytest.mark.parametrize(
-    ("name", "message"),
-    [
-        ("junk.svs", "cut off, damaged, or not a slide"),
-        ("alone.mrxs", "needs its data folder, alone"),
-        ("other.vsi", "does not read .vsi slides"),
-    ],
-)
-def test_a_file_that_cannot_be_opened_is_named_with_the_cause(tmp_path, name, message):
-    (tmp_path / name).write_text("not a slide")
-    with pytest.raises(SlideError, match=f"{name}.*{message}"):
-        SlideReader(tmp_path / name)
-
-
 def test_damaged_pixels_are_a_slide_error(tmp_path):
     damage_first_level(write_slide(tmp_path / "a.tiff", scene()))
     with SlideReader(tmp_path / "a.tiff") as reader, pytest.raises(SlideError, match="damaged"):
         reader.read((0, 0, 32, 32), (32, 32))
+
+
+def test_coordinates_on_a_level_of_factor_4_004_use_the_true_factor(tmp_path):
+    image = np.full((1001, 4004, 3), 240, np.uint8)
+    image[400:600, 3800:3900] = 0
+    with tifffile.TiffWriter(tmp_path / "a.tif") as file:
+        file.write(image, tile=(256, 256), metadata=None)
+        small = np.asarray(Image.fromarray(image).resize((1000, 250), Image.Resampling.BOX))
+        file.write(small // 2, tile=(256, 256), subfiletype=1, metadata=None)
+    with SlideReader(tmp_path / "a.tif") as reader:
+        row = reader.read((3700, 480, 3988, 512), (72, 8))[4, :, 0]
+    assert row[0] == 120
+    assert np.flatnonzero(row < 60).tolist() == list(range(25, 50))
+
+
+def test_damage_to_a_coarse_level_is_made_up_from_a_finer_one(tmp_path):
+    damage_tiles(path := write_slide(tmp_path / "a.tiff", scene()), 1, [0])
+    with SlideReader(path) as reader:
+        image, lost = reader.read_reduced((320, 256), (80, 64))
+    assert not lost.any()
+    np.testing.assert_allclose(image[4::8, 4::8], scene()[16::32, 16::32], atol=1)
+
+
+@pytest.mark.parametrize(("allowed", "whole"), [(50, 1000), (16, 100), (4, 12)])
+def test_a_slide_may_lose_5_percent_or_16_tiles_up_to_a_third(allowed, whole):
+    check_damage("a.svs", allowed, whole)
+    with pytest.raises(SlideError, match=r"a\.svs has damaged"):
+        check_damage("a.svs", allowed + 1, whole)

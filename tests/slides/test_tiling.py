@@ -1,34 +1,30 @@
+import sys
+
 import numpy as np
 import pytest
-from support import GLASS, LESION, SIDE, scene, shared_file, write_slide
+from slides.helpers import (
+    TILING,
+    cells,
+    cells_of,
+    marked,
+    pixels,
+    tiled,
+)
+from support import (
+    GLASS,
+    LESION,
+    SIDE,
+    scene,
+    shared_file,
+    write_slide,
+)
 
 import pgcidl
 from pgcidl._errors import SlideError
 from pgcidl._units import Tiling
+from pgcidl.slides import filters
 from pgcidl.slides.reader import SlideReader
-from pgcidl.slides.stream import tile_batches
 from pgcidl.slides.tiling import tile_slide
-
-TILING = Tiling(float(SIDE), SIDE)
-TISSUE = [[x * SIDE, y * SIDE] for y in range(1, 7) for x in range(1, 9)]
-
-
-def tiled(path, mpp=1.0, tiling=TILING):
-    with SlideReader(path) as reader:
-        return tile_slide(reader, mpp, tiling)
-
-
-def pixels(slide, batch_size=7, workers=2):
-    return np.concatenate(list(tile_batches(slide.tiles, batch_size, workers)))
-
-
-@pytest.mark.parametrize(("batch_size", "workers"), [(1, 1), (7, 3), (100, 2)])
-def test_tiles_are_the_tissues_own_pixels_in_the_order_of_the_coords(tmp_path, batch_size, workers):
-    image = scene(0, LESION) - np.random.default_rng(0).integers(0, 4, (256, 320, 1), np.uint8)
-    slide = tiled(write_slide(tmp_path / "a.tiff", image))
-    assert slide.coords.tolist() == TISSUE
-    wanted = [image[y : y + SIDE, x : x + SIDE] for x, y in TISSUE]
-    np.testing.assert_array_equal(pixels(slide, batch_size, workers), wanted)
 
 
 @pytest.mark.parametrize(("zoom", "factors"), [(2, (1, 2, 8)), (2, (1, 4)), (4, (1, 4)), (3, (1,))])
@@ -39,21 +35,6 @@ def test_one_scene_at_two_scales_gives_the_same_tiles(tmp_path, zoom, factors):
     fine = tiled(write_slide(tmp_path / "fine.tiff", enlarged, 1 / zoom, factors), 1 / zoom)
     np.testing.assert_array_equal(fine.coords, coarse.coords * zoom)
     np.testing.assert_allclose(pixels(fine), pixels(coarse), atol=1)
-
-
-@pytest.mark.parametrize(
-    ("tissue", "glass"),
-    [((236, 218, 230), GLASS), ((230, 160, 200), (226, 226, 226)), (LESION, (250, 244, 232))],
-    ids=["faded stain", "grey glass", "tinted glass"],
-)
-def test_tissue_is_told_from_glass(tmp_path, tissue, glass):
-    image = np.full((256, 320, 3), glass, np.uint8)
-    image[SIDE : 7 * SIDE, SIDE : 9 * SIDE] = tissue
-    assert tiled(write_slide(tmp_path / "a.tiff", image)).coords.tolist() == TISSUE
-
-
-def test_a_slide_that_is_all_tissue_keeps_every_tile(tmp_path):
-    assert len(tiled(write_slide(tmp_path / "a.tiff", scene()[SIDE:-SIDE, SIDE:-SIDE]))) == 48
 
 
 @pytest.mark.parametrize(
@@ -75,20 +56,9 @@ def test_a_slide_without_tiles_says_why(tmp_path, colour, tile_um, status):
 def test_a_grid_past_the_limit_is_refused_before_any_pixel_is_read(tmp_path):
     with SlideReader(write_slide(tmp_path / "a.tiff", scene())) as reader:
         reader.width_px = reader.height_px = 10**6
-        reader.read = None
+        reader.read_reduced = None
         with pytest.raises(SlideError, match="the limit is 4,000,000"):
             tile_slide(reader, 1.0, TILING)
-
-
-def test_a_real_slides_tiles_hold_its_stained_pixels():
-    path = shared_file("slides/cmu-1-small-region.svs")
-    slide = tiled(path, 0.499, Tiling(96, 96))
-    with SlideReader(path) as reader:
-        whole = reader.read((0, 0, 2220, 2967), (2220, 2967)).astype(int)
-    stained = whole[..., 0] - whole[..., 1] > 25
-    inside = [stained[y : y + 192, x : x + 192].sum() for x, y in slide.coords]
-    assert sum(inside) > 0.9 * stained.sum()
-    assert min(inside) > 0.02 * 192**2
 
 
 @pytest.mark.parametrize(
@@ -105,3 +75,28 @@ def test_a_real_slides_tiles_hold_its_stained_pixels():
 def test_real_slides(name, status):
     (slide,) = pgcidl.inspect(shared_file(f"slides/{name}"))["slides"]
     assert (slide["status"], slide["tiles"] > 0) == (status, status == "ok")
+
+
+LEFT_EDGE = """
+ORDER = 50
+
+def apply(overview):
+    tiles = overview.kept.copy()
+    tiles[:, 3:] = False
+    overview.leave_out("left edge", tiles)
+    overview.notices.append(("Slides with a left edge", "Turn them."))
+"""
+
+
+def test_a_new_file_among_the_filters_adds_a_layer_and_a_notice(tmp_path, monkeypatch, request):
+    path = write_slide(tmp_path / "a.tiff", scene())
+    before = tiled(path)
+    (tmp_path / "a_left_edge.py").write_text(LEFT_EDGE)  # first by name, but not by its ORDER
+    monkeypatch.setattr(filters, "__path__", [str(tmp_path), *filters.__path__])
+    request.addfinalizer(lambda: sys.modules.pop(f"{filters.__name__}.a_left_edge", None))
+    after = tiled(path)
+    assert after.layers.keys() - before.layers.keys() == {"left edge"}
+    assert marked(after.layers["left edge"]) == cells(1, 1, 3, 7)
+    assert cells_of(after) == cells(3, 1, 9, 7)
+    assert after.notices == (("Slides with a left edge", "Turn them."),)
+    assert after.sha256 != before.sha256

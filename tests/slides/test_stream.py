@@ -1,0 +1,54 @@
+import dataclasses
+
+import numpy as np
+import pytest
+from slides.helpers import (
+    IMAGE,
+    TISSUE,
+    cells,
+    cells_of,
+    pixels,
+    tiled,
+)
+from support import (
+    SIDE,
+    damage_tiles,
+    write_slide,
+)
+
+from pgcidl._errors import SlideError
+from pgcidl.slides.stream import among, stain_of, undamaged
+
+
+@pytest.mark.parametrize(("batch_size", "workers"), [(1, 1), (7, 3), (100, 2)])
+def test_tiles_are_the_tissues_own_pixels_in_the_order_of_the_coords(tmp_path, batch_size, workers):
+    slide = tiled(write_slide(tmp_path / "a.tiff", IMAGE))
+    assert slide.coords.tolist() == TISSUE
+    wanted = [IMAGE[y : y + SIDE, x : x + SIDE] for x, y in TISSUE]
+    np.testing.assert_array_equal(pixels(slide, batch_size, workers), wanted)
+
+
+def test_rows_of_joined_slides_are_split_by_slide(tmp_path):
+    tiles = tiled(write_slide(tmp_path / "a.tiff", IMAGE)).tiles
+    parts = among([tiles[:3], tiles[10:12], tiles[20:24]], np.array([0, 2, 5, 8]))
+    assert [(part.coords.tolist(), place) for part, place in parts] == [
+        ([TISSUE[0], TISSUE[2]], slice(0, 2)),
+        ([TISSUE[20], TISSUE[23]], slice(2, 4)),
+    ]
+
+
+def test_a_stain_normalisation_reaches_the_pixels(tmp_path):
+    slide = tiled(write_slide(tmp_path / "a.tiff", IMAGE))
+    stain = stain_of(slide.tiles, "reinhard")
+    normalised = pixels(dataclasses.replace(slide, stain=stain))
+    np.testing.assert_array_equal(normalised, stain(pixels(slide)))
+    assert not np.array_equal(normalised, pixels(slide))
+
+
+def test_unreadable_tiles_are_dropped_until_with_earlier_losses_they_are_too_many(tmp_path):
+    tiles = tiled(path := write_slide(tmp_path / "a.tiff", IMAGE)).tiles
+    damage_tiles(path, 0, [6])  # from (64, 64) to (128, 128)
+    left = undamaged(tiles, lost_before=12)
+    assert cells_of(tiles) - cells_of(left) == cells(2, 2, 4, 4)
+    with pytest.raises(SlideError, match="in 17 of 61 tiles"):
+        undamaged(tiles, lost_before=13)

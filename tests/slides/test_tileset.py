@@ -1,0 +1,44 @@
+import hashlib
+import pickle
+
+import numpy as np
+import pytest
+from slides.helpers import (
+    TISSUE,
+    cells,
+    marked,
+    tiled,
+)
+from support import (
+    scene,
+    write_slide,
+)
+
+from pgcidl._units import Tiling
+
+
+@pytest.fixture
+def slide(tmp_path):
+    """7 × 9 whole tiles, which do not fill their last byte."""
+    return tiled(write_slide(tmp_path / "a.tiff", scene()[:250, :300]))
+
+
+def test_layers_counts_and_coords_agree(slide):
+    assert {
+        name: (layer.shape, layer.dtype) for name, layer in slide.layers.items()
+    } == dict.fromkeys(["ink", "tissue", "damage", "kept"], ((7, 9), bool))
+    assert marked(slide.layers["kept"]) == cells(1, 1, 9, 7)
+    assert slide.coords.tolist() == TISSUE
+    assert (len(slide), slide.count("tissue"), slide.count("mask"), slide.damaged) == (48, 48, 0, 0)
+
+
+def test_the_digest_is_the_one_under_which_features_are_already_cached(slide):
+    grid = b"Geometry(width_px=300, height_px=250, mpp=1.0, side_px=32, in_microns=False)32"
+    kept = np.packbits(np.pad(np.ones((6, 8), bool), (1, 0))).tobytes()
+    assert slide.sha256 == hashlib.sha256(grid + kept).hexdigest()
+    assert {tiled(slide.path, mpp).sha256 for mpp in (1, np.float32(1))} == {slide.sha256}
+
+
+def test_a_layer_costs_about_one_bit_a_tile(slide):
+    fine = tiled(slide.path, tiling=Tiling(4.0, 8))
+    assert len(pickle.dumps(fine)) - len(pickle.dumps(slide)) < len(fine.layers) * 62 * 75 / 7
