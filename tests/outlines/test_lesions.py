@@ -38,3 +38,7 @@ def test_a_mask_is_every_class_less_what_is_excluded_or_ignored():
     spans = {"Stroma": (0, 10), "DCIS": (10, 20), "Ignore*": (0, 1), "Exclusion": (18, 30)}
     shapes = [Shape(name, shapely.box(left, 0, right, 1)) for name, (left, right) in spans.items()]
     assert all_that_is_drawn(shapes).equals(shapely.box(1, 0, 18, 1))
+
+
+def test_a_class_that_is_usually_cut_out_can_be_named_as_tumour(lesion):
+    assert lesion(asap(("_2", square(2, 5))), ["_2"]).area == 9

@@ -81,3 +81,9 @@ def test_a_slide_may_lose_5_percent_or_16_tiles_up_to_a_third(allowed, whole):
     check_damage("a.svs", allowed, whole)
     with pytest.raises(SlideError, match=r"a\.svs has damaged"):
         check_damage("a.svs", allowed + 1, whole)
+
+
+def test_a_reduced_area_starts_at_its_corner(tmp_path):
+    with SlideReader(write_slide(tmp_path / "a.tiff", scene())) as reader:
+        image, _ = reader.read_reduced((128, 64), (32, 16), corner=(96, 32))
+    np.testing.assert_array_equal(image, scene()[32:96:4, 96:224:4])

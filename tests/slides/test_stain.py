@@ -36,3 +36,10 @@ def test_glass_stays_and_one_flat_colour_does_no_harm(method):
     glass, flat = (np.full((1, 16, 16, 3), colour, np.uint8) for colour in (243, (200, 90, 160)))
     assert np.array_equal(fit_stain(method, glass)(glass), glass)
     assert np.isfinite(fit_stain(method, flat).matrix).all()
+
+
+def test_the_noise_of_a_flat_slide_is_not_blown_up():
+    noisy = (
+        np.random.default_rng(0).integers(-1, 2, (1, 32, 32, 3)) + np.array([200, 90, 160])
+    ).astype(np.uint8)
+    assert fit_stain("reinhard", noisy)(noisy).std((0, 1, 2)).max() < 6

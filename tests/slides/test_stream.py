@@ -17,7 +17,8 @@ from support import (
 )
 
 from pgcidl._errors import SlideError
-from pgcidl.slides.stream import among, stain_of, undamaged
+from pgcidl.slides.reader import SlideReader
+from pgcidl.slides.stream import among, stain_of, tile_batches, undamaged
 
 
 @pytest.mark.parametrize(("batch_size", "workers"), [(1, 1), (7, 3), (100, 2)])
@@ -52,3 +53,12 @@ def test_unreadable_tiles_are_dropped_until_with_earlier_losses_they_are_too_man
     assert cells_of(tiles) - cells_of(left) == cells(2, 2, 4, 4)
     with pytest.raises(SlideError, match="in 17 of 61 tiles"):
         undamaged(tiles, lost_before=13)
+
+
+def test_only_one_batch_for_each_worker_is_read_ahead(tmp_path, monkeypatch):
+    tiles, boxes, read = tiled(write_slide(tmp_path / "a.tiff", IMAGE)).tiles, [], SlideReader.read
+    monkeypatch.setattr(SlideReader, "read", lambda *args: boxes.append(args[1]) or read(*args))
+    batches = tile_batches(tiles, batch_size=4, workers=2)
+    next(batches)
+    batches.close()
+    assert len(boxes) == 12

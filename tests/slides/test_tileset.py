@@ -1,3 +1,4 @@
+import dataclasses
 import hashlib
 import pickle
 
@@ -42,3 +43,9 @@ def test_the_digest_is_the_one_under_which_features_are_already_cached(slide):
 def test_a_layer_costs_about_one_bit_a_tile(slide):
     fine = tiled(slide.path, tiling=Tiling(4.0, 8))
     assert len(pickle.dumps(fine)) - len(pickle.dumps(slide)) < len(fine.layers) * 62 * 75 / 7
+
+
+def test_the_digest_depends_on_the_kept_tiles_and_on_no_other_layer(slide):
+    for name in slide.bits:
+        other = dataclasses.replace(slide, bits=slide.bits | {name: b"\x01" * 8})
+        assert (other.sha256 != slide.sha256) == (name == "kept")

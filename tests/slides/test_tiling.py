@@ -4,16 +4,20 @@ import numpy as np
 import pytest
 from slides.helpers import (
     TILING,
+    box,
+    canvas,
     cells,
     cells_of,
     marked,
     pixels,
     tiled,
+    tiled_canvas,
 )
 from support import (
     GLASS,
     LESION,
     SIDE,
+    STROMA,
     scene,
     shared_file,
     write_slide,
@@ -100,3 +104,10 @@ def test_a_new_file_among_the_filters_adds_a_layer_and_a_notice(tmp_path, monkey
     assert cells_of(after) == cells(3, 1, 9, 7)
     assert after.notices == (("Slides with a left edge", "Turn them."),)
     assert after.sha256 != before.sha256
+
+
+def test_a_small_scan_in_a_black_field_is_still_brightfield(tmp_path):
+    image, draw = canvas((0, 0, 0))
+    draw.rectangle(box(2, 2, 9, 9), GLASS)
+    draw.rectangle(box(4, 4, 7, 7), STROMA)
+    assert cells_of(tiled_canvas(tmp_path, image)) == cells(4, 4, 7, 7)

@@ -57,9 +57,17 @@ def test_a_blue_stain_is_reported_as_ink_and_can_be_kept(tmp_path):
     assert not whole.notices
 
 
-def test_a_speck_of_pigment_is_no_mark(tmp_path):
+def test_a_speck_of_pigment_is_neither_a_mark_nor_tissue(tmp_path):
     image, draw = canvas()
     draw.rectangle(box(2, 2, 8, 8), STROMA)
     draw.rectangle((100, 100, 115, 115), PENS["black"])  # 64 µm
+    draw.rectangle((290, 290, 309, 309), PENS["green"])  # most of a tile of glass
+    slide = tiled_canvas(tmp_path, image)
+    assert (cells_of(slide), slide.notices) == (cells(2, 2, 8, 8), ())
+
+
+def test_greenish_glass_is_not_ink(tmp_path):
+    image, draw = canvas((222, 240, 232))
+    draw.rectangle(box(2, 2, 8, 8), STROMA)
     slide = tiled_canvas(tmp_path, image)
     assert (cells_of(slide), slide.notices) == (cells(2, 2, 8, 8), ())

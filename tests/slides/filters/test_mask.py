@@ -3,6 +3,7 @@ import pytest
 import shapely
 from PIL import Image
 from slides.helpers import (
+    TILING,
     cells,
     cells_of,
     marked,
@@ -17,6 +18,8 @@ from support import (
 
 from pgcidl._errors import SlideError
 from pgcidl.slides.filters.mask import find_masks
+from pgcidl.slides.reader import SlideReader
+from pgcidl.slides.tiling import tile_slide
 
 GLASS_NOTICE = "Slides whose mask covers mostly glass", "In a mask, tissue must be white on black."
 
@@ -83,3 +86,10 @@ def test_masks_may_lie_among_the_slides(tmp_path):
         (tmp_path / name).touch()
     slides = {name: tmp_path / f"{name}.png" for name in "ab"}
     assert find_masks(tmp_path, slides) == {"a": tmp_path / "a_mask.png"}
+
+
+def test_a_qupath_outline_counts_from_the_scanned_bounds(tmp_path):
+    with SlideReader(write_slide(tmp_path / "a.tiff", scene())) as reader:
+        reader.bounds_origin = 2 * SIDE, SIDE
+        slide = tile_slide(reader, 1.0, TILING, outline(tmp_path, 0, 0, 3, 3))
+    assert cells_of(slide) == cells(2, 1, 5, 4)

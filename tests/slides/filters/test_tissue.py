@@ -15,9 +15,7 @@ from slides.helpers import (
 )
 from support import (
     GLASS,
-    SIDE,
     STROMA,
-    scene,
     shared_file,
     write_slide,
 )
@@ -63,8 +61,20 @@ def test_tiny_fragments_are_kept_and_dust_and_shadows_are_not(tmp_path):
     )
 
 
-def test_a_slide_that_is_all_tissue_keeps_every_tile(tmp_path):
-    assert len(tiled(write_slide(tmp_path / "a.tiff", scene()[SIDE:-SIDE, SIDE:-SIDE]))) == 48
+@pytest.mark.parametrize("colour", [STROMA, (236, 218, 230)], ids=["eosin", "faded eosin"])
+def test_a_slide_that_is_all_tissue_keeps_every_tile(tmp_path, colour):
+    assert len(tiled_canvas(tmp_path, canvas(colour)[0])) == 20 * 16
+
+
+@pytest.mark.parametrize(
+    "colour", [(240, 232, 195), (255, 238, 250)], ids=["old mounting medium", "JPEG smear"]
+)
+def test_tinted_glass_is_not_tissue_and_a_small_hole_is(tmp_path, colour):
+    image, draw = canvas()
+    draw.rectangle(box(1, 1, 8, 8), STROMA)
+    draw.rectangle(box(4, 4, 5, 5), GLASS)
+    draw.rectangle(box(12, 2, 16, 6), colour)
+    assert cells_of(tiled_canvas(tmp_path, image)) == cells(1, 1, 8, 8)
 
 
 def test_a_tile_is_kept_if_a_quarter_of_it_is_tissue(tmp_path):

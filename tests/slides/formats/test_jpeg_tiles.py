@@ -69,3 +69,9 @@ def test_an_absent_tile_is_glass_and_one_that_a_decoder_would_paint_over_is_dama
         assert reader.read((256, 112, 356, 212), (100, 100)).min() < 150
         with pytest.raises(SlideError, match="damaged"):
             reader.read((128, 112, 228, 212), (100, 100))
+
+
+def test_tiles_that_decode_to_other_colours_are_left_to_openslide(tmp_path, monkeypatch):
+    decode = simplejpeg.decode_jpeg
+    monkeypatch.setattr(simplejpeg, "decode_jpeg", lambda data, **o: decode(data, "BGR", **o))
+    assert_as_openslide_reads_it(write_jpeg_slide(tmp_path / "a.tiff"))

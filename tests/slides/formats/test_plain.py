@@ -25,3 +25,9 @@ def test_the_reduced_sizes_of_a_jpeg_show_the_same_place(tmp_path):
         for size in (64, 32, 16, 8):
             found = reader.read((64, 64, 128, 128), (size, size)).mean((0, 1))
             np.testing.assert_allclose(found, IMAGE[64:128, 64:128].mean((0, 1)), atol=4)
+
+
+def test_dots_per_inch_are_the_stated_scale(tmp_path):
+    Image.fromarray(IMAGE).save(tmp_path / "a.png", dpi=(50800, 25400))
+    with SlideReader(tmp_path / "a.png") as reader:
+        assert reader.stated_mpp == pytest.approx((0.5, 1))

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import tifffile
+from PIL import Image
 from slides.helpers import (
     IMAGE,
     inspected,
@@ -28,6 +29,12 @@ APERIO = {"description": "Aperio Image Library\n320x256|AppMag = 20|MPP = 0.5", 
         ("planes.tif", PLANES, PER_CM | {"planarconfig": "separate", "rowsperstrip": 50}, 0),
         ("deep.tif", IMAGE.astype(">u2") * 257, PER_CM | {"byteorder": ">"}, 0),
         ("deep-tiles.tif", IMAGE.astype("u2") * 257, PER_CM | {"tile": (48, 48)}, 0),
+        (
+            "12-bit.tif",
+            IMAGE.astype("u2") << 4,
+            PER_CM | {"compression": "jpeg", "bitspersample": 12},
+            3,
+        ),
         ("webp.tif", IMAGE, PER_CM | {"tile": (48, 48), "compression": "webp"}, 0),
         ("xl.tif", IMAGE, PER_CM | {"tile": (48, 48), "compression": "jpegxl"}, 0),
         ("big.btf", IMAGE, PER_CM | {"bigtiff": True, "compression": "zstd"}, 0),
@@ -81,3 +88,9 @@ def test_entities_in_ome_metadata_are_not_expanded(tmp_path):
 def test_a_real_ome_tiff_has_the_scale_of_its_metadata():
     slide = inspected(shared_file("slides/OS-1-detail.ome.tif"))
     assert (slide["slide_id"], round(slide["mpp"], 3), slide["tiles"]) == ("OS-1-detail", 0.227, 4)
+
+
+def test_a_palette_gives_its_colours(tmp_path):
+    (image := Image.fromarray(IMAGE).quantize()).save(tmp_path / "a.tif")
+    with SlideReader(tmp_path / "a.tif") as reader:
+        np.testing.assert_array_equal(reader.thumbnail(320), image.convert("RGB"))
