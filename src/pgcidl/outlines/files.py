@@ -15,6 +15,8 @@ from pgcidl.outlines.xml_formats import read_xml
 MAX_BYTES = 200_000_000
 MAX_VERTICES = 2_000_000
 SUFFIXES = (".geojson", ".json", ".xml")
+_PARSING_ERRORS = ValueError, SyntaxError, RecursionError, OverflowError, GEOSException
+_LAYOUT_ERRORS = LookupError, TypeError, AttributeError  # from walking a tree of another shape
 
 
 def find_outlines(folder: Path, slide_ids: Iterable[str]) -> dict[str, Path]:
@@ -29,7 +31,7 @@ def find_by_slide(
     noun: str,
     other_than: Container[Path] = (),
 ) -> dict[str, Path]:
-    """A file is named after its slide, with or without the slide's extension, or `_<noun>`."""
+    """Find each slide's file, named as the slide with or without its extension, or `_<noun>`."""
     if not folder.is_dir():
         raise PgcidlError(f"{folder} is not a folder. Give {option} a folder of {noun}s.")
     wanted = {spelling_key(slide_id): slide_id for slide_id in slide_ids}
@@ -50,6 +52,7 @@ def find_by_slide(
 
 
 def read_shapes(path: Path, bounds_origin: tuple[int, int] = (0, 0)) -> list[Shape]:
+    """Read a QuPath GeoJSON, ASAP XML or ImageScope XML file as shapes in level-0 pixels."""
     if path.stat().st_size > MAX_BYTES:
         raise PgcidlError(
             f"{path.name} is over the limit of {MAX_BYTES // 10**6} MB for an outline file. "
@@ -63,17 +66,7 @@ def read_shapes(path: Path, bounds_origin: tuple[int, int] = (0, 0)) -> list[Sha
         )
     try:
         return read_xml(content) if is_xml else read_geojson(content, bounds_origin)
-    # The ways in which parsing, or walking a tree of another shape, can fail.
-    except (
-        ValueError,
-        LookupError,
-        TypeError,
-        AttributeError,
-        SyntaxError,
-        RecursionError,
-        OverflowError,
-        GEOSException,
-    ) as error:
+    except (*_PARSING_ERRORS, *_LAYOUT_ERRORS) as error:
         raise PgcidlError(
             f"{path.name} is damaged, or is not QuPath GeoJSON, ASAP XML or ImageScope XML "
             f"({type(error).__name__}: {error}). Export it again."

@@ -1,4 +1,4 @@
-"""What a slide format must offer: rectangles of its stored levels."""
+"""The interface that every slide format implements, and the checks that they share."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -10,10 +10,10 @@ from PIL import Image
 from pgcidl._errors import SlideError
 
 Pixels = NDArray[np.uint8]
+Mask = NDArray[np.bool_]
 Size = tuple[int, int]  # width, height
 
 MAX_UNTILED_PIXELS = 500_000_000
-BLOCK_PX = 2048
 CONVERT = "convert it to a tiled, pyramidal TIFF"
 
 
@@ -22,7 +22,11 @@ class DamageError(Exception):
 
 
 class Pyramid(ABC):
-    """An open file, which threads may share. `sizes` are the levels', the finest first."""
+    """Base class of the format readers: an open slide file, which threads may share.
+
+    `sizes` and `factors` give each level's size and downsampling, the finest first. `stated_mpp` is
+    the file's µm/px across and down. `bounds_origin` is the top-left corner of the scanned area.
+    """
 
     format: str
     sizes: Sequence[Size]
@@ -31,28 +35,22 @@ class Pyramid(ABC):
     bounds_origin: tuple[int, int] = (0, 0)
 
     @abstractmethod
-    def region(self, level: int, corner: tuple[int, int], size: Size) -> Image.Image:
-        """RGB, in the level's own pixels. What was not scanned, or lies outside, is glass."""
+    def region(self, level: int, corner: tuple[int, int], size: Size) -> Image.Image | Pixels:
+        """Read a rectangle, given in the level's own pixels. Unscanned or outside areas are glass.
 
-    def pixels(self, level: int, corner: tuple[int, int], size: Size) -> Pixels:
-        """The same as an array, for formats that can spare the detour."""
-        return np.asarray(self.region(level, corner, size))
+        Returns RGB as an image or an array, whichever the format has at hand, to spare a copy.
+        """
 
     def block(self, level: int) -> Size:
-        """How much to read at once of a large area."""
-        return BLOCK_PX, BLOCK_PX
+        """The width and height in which to read a large area, block by block."""
+        return 2048, 2048
 
     @abstractmethod
     def close(self) -> None: ...
 
 
-def factors_of(sizes: Sequence[Size]) -> list[float]:
-    """As OpenSlide has them, so that both readers put a pixel in the same place."""
-    return [(sizes[0][0] / width + sizes[0][1] / height) / 2 for width, height in sizes]
-
-
 def on_glass(image: Image.Image, glass: str = "white") -> Image.Image:
-    """RGB. Transparent areas would turn black if simply converted."""
+    """Convert to RGB, with transparent areas in the colour `glass` and not black."""
     if not image.has_transparency_data:
         return image if image.mode == "RGB" else image.convert("RGB")
     image = image if image.mode == "RGBA" else image.convert("RGBA")
@@ -61,7 +59,8 @@ def on_glass(image: Image.Image, glass: str = "white") -> Image.Image:
     return ground
 
 
-def check_untiled(name: str, size: Size) -> None:
+def check_size(name: str, size: Size) -> None:
+    """Refuse an image, strip or tile that is too large to decode in one piece."""
     if size[0] * size[1] > MAX_UNTILED_PIXELS:
         raise SlideError(
             "too_large",
@@ -70,14 +69,7 @@ def check_untiled(name: str, size: Size) -> None:
         )
 
 
-def unreadable(name: str, cause: object) -> SlideError:
-    return SlideError(
-        "unreadable",
-        f"{name} is cut off, damaged, or not a slide ({cause}). Copy it again, or {CONVERT}.",
-    )
-
-
-def not_brightfield(name: str, cause: str) -> SlideError:
+def not_brightfield(name: str, cause: str = "is not in red, green and blue") -> SlideError:
     return SlideError(
         "not_brightfield", f"{name} {cause}, so it is not a brightfield slide. Leave it out."
     )

@@ -1,4 +1,4 @@
-"""Regions of a slide at any scale, whatever its format."""
+"""Reading regions of a slide at any scale, whatever its format."""
 
 import math
 from itertools import product
@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Self
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike
 from PIL import Image
 
 from pgcidl._errors import SlideError
 from pgcidl._units import SlidePx
 from pgcidl.slides.opening import open_pyramid
-from pgcidl.slides.pyramid import DamageError, Pixels, Size
+from pgcidl.slides.pyramid import DamageError, Mask, Pixels, Size
 
 Box = tuple[float, float, float, float]  # left, top, right, bottom, in level-0 pixels
 _Block = tuple[int, int, int, int]  # the same, in pixels of a reduced image
@@ -21,7 +21,7 @@ MAX_DAMAGED_SHARE = 0.05
 _TILES_IN_A_FILE_TILE = 16
 THUMBNAIL_PX = 900
 _LEVEL_TOLERANCE = 1.02  # a level with factor 4.004 serves a request for 4
-_OVERVIEW_TOLERANCE = 1.45  # beside reading 8 times the pixels, a little blur costs nothing
+_OVERVIEW_TOLERANCE = 1.45  # accept a little blur, as a finer level has some 8 times the pixels
 _DAMAGE_UNIT, _USUAL_FILE_TILE_PX, _MAX_FAILED_READS = 16, 256, 3000
 
 
@@ -42,7 +42,7 @@ class SlideReader:
         self._pyramid.close()
 
     def read(self, box: Box, size: Size) -> Pixels:
-        """`box` resized to `size`, as (height, width, 3) RGB."""
+        """Read `box`, in level-0 pixels, and resize it to `size`: (height, width, 3) RGB."""
         try:
             return self._read(self._level_for((box[2] - box[0]) / size[0]), box, size)
         except DamageError as error:
@@ -50,23 +50,23 @@ class SlideReader:
 
     def read_reduced(
         self, extent_px: Size, size: Size, unit: int = _DAMAGE_UNIT, corner: Size = (0, 0)
-    ) -> tuple[Pixels, NDArray[np.bool_]]:
-        """The area of `extent_px` from `corner`, at `size`, and which of its pixels are damaged.
+    ) -> tuple[Pixels, Mask]:
+        """Read a large area at low resolution: (H, W, 3) RGB, and (H, W) true where it is damaged.
 
-        It is read in blocks, to bound the memory. Damage is made up from a finer level or else left
-        white, in squares of `unit` pixels.
+        The area spans `extent_px` from `corner`, and is read in blocks to bound the memory. Damaged
+        parts are read from a finer level, or else left white in squares of `unit` pixels.
         """
         (width, height), scale = size, np.divide(extent_px, size)
         image, lost = np.full((height, width, 3), 255, np.uint8), np.zeros((height, width), bool)
 
-        def parts(
-            level: int, block: _Block, most_px: NDArray[np.int64]
-        ) -> list[tuple[int, _Block]]:
-            units = (most_px * self._pyramid.factors[level] / scale / unit).astype(int).clip(1)
-            return [(level, part) for part in _split(block, unit * units)]
+        def parts(level: int, block: _Block, most_px: ArrayLike) -> list[tuple[int, _Block]]:
+            units = np.multiply(most_px, self._pyramid.factors[level]) / scale / unit
+            (left, top, right, bottom), (w, h) = block, (unit * units.astype(int).clip(1)).tolist()
+            corners = product(range(top, bottom, h), range(left, right, w))
+            return [(level, (x, y, min(x + w, right), min(y + h, bottom))) for y, x in corners]
 
         level, failures = self._level_for(scale[0] * _OVERVIEW_TOLERANCE), 0
-        pending = parts(level, (0, 0, width, height), np.array(self._pyramid.block(level)))
+        pending = parts(level, (0, 0, width, height), self._pyramid.block(level))
         while pending:
             level, block = pending.pop()
             left, top, right, bottom = block
@@ -79,7 +79,7 @@ class SlideReader:
                 sides = np.array([right - left, bottom - top])
                 sides_px = sides * scale / self._pyramid.factors[level]
                 if level and (sides.max() <= unit or sides_px.max() <= _USUAL_FILE_TILE_PX):
-                    pending += parts(level - 1, block, np.array(self._pyramid.block(level - 1)))
+                    pending += parts(level - 1, block, self._pyramid.block(level - 1))
                 elif sides.max() > unit:
                     pending += parts(level, block, sides_px / 2)
                 else:
@@ -87,6 +87,7 @@ class SlideReader:
         return image, lost
 
     def thumbnail(self, longest_px: int) -> Pixels:
+        """Read the whole slide, reduced until its longer side is at most `longest_px`."""
         extent = self.width_px, self.height_px
         shrink = max(1.0, max(extent) / longest_px)
         width, height = (max(1, round(side / shrink)) for side in extent)
@@ -98,29 +99,27 @@ class SlideReader:
         # Start on one of the level's own pixels: OpenSlide blurs at positions between them.
         x, y = math.floor(left), math.floor(top)
         inside = left - x, top - y, right - x, bottom - y
+        region = self._pyramid.region(level, (x, y), (math.ceil(right) - x, math.ceil(bottom) - y))
         if inside == (0, 0, *size):
-            return self._pyramid.pixels(level, (x, y), size)
-        image = self._pyramid.region(level, (x, y), (math.ceil(right) - x, math.ceil(bottom) - y))
+            return np.asarray(region)
+        image = region if isinstance(region, Image.Image) else Image.fromarray(region)
         return np.asarray(image.resize(size, Image.Resampling.BICUBIC, box=inside))
 
     def _level_for(self, reduction: float) -> int:
+        """The coarsest level that has enough detail for this downsampling."""
         limit, factors = reduction * _LEVEL_TOLERANCE, self._pyramid.factors
         return max((i for i, factor in enumerate(factors) if factor <= limit), default=0)
 
 
-def _split(block: _Block, steps: NDArray[np.int64]) -> list[_Block]:
-    (left, top, right, bottom), (across, down) = block, steps.tolist()
-    corners = product(range(top, bottom, down), range(left, right, across))
-    return [(x, y, min(x + across, right), min(y + down, bottom)) for y, x in corners]
-
-
 def damaged(name: str, extent: str) -> SlideError:
-    return SlideError(
-        "corrupt", f"{name} has damaged image data ({extent}). Copy or export it again."
-    )
+    message = f"{name} has damaged image data ({extent}). Copy or export it again."
+    return SlideError("corrupt", message)
 
 
 def check_damage(name: str, lost: int, whole: int) -> None:
-    """A small slide may still lose what one of the file's own tiles covers, up to a third."""
+    """Fail a slide that has lost over 5% of its tiles.
+
+    A small slide may lose 16, which one of the file's own tiles can cover, up to a third.
+    """
     if lost > max(MAX_DAMAGED_SHARE * whole, min(_TILES_IN_A_FILE_TILE, whole / 3)):
         raise damaged(name, f"in {lost:,} of {whole:,} tiles; the limit is {MAX_DAMAGED_SHARE:.0%}")

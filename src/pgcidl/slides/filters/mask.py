@@ -1,7 +1,6 @@
-"""A user's own tissue, as an image or an outline, in place of the detector's."""
+"""Tile filter that keeps the tiles in a user's mask, which replaces the tissue detector."""
 
 from collections.abc import Mapping
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,29 +12,39 @@ from pgcidl._names import TILE_SUFFIXES
 from pgcidl._units import Geometry
 from pgcidl.outlines.files import SUFFIXES, find_by_slide, read_shapes
 from pgcidl.outlines.lesions import all_that_is_drawn
+from pgcidl.slides.filters.tissue import MIN_TISSUE_SHARE
 from pgcidl.slides.formats.plain import IMAGE_ERRORS, open_image
-from pgcidl.slides.grid import OwnMask
-from pgcidl.slides.pyramid import Size
-from pgcidl.slides.tissue import Mask
+from pgcidl.slides.overview import Overview
+from pgcidl.slides.pyramid import Mask
 
+ORDER = 30  # after the tissue detector, whose layer shows an inverted mask
 _SHAPE_TOLERANCE = 0.02
+_NOTICE = "Slides whose mask covers mostly glass", "In a mask, tissue must be white on black."
 
 
 def find_masks(folder: Path, slides: Mapping[str, Path]) -> dict[str, Path]:
-    """The folder may hold the slides too, and none is its own mask."""
+    """Find each slide's mask file, by slide id. The folder may hold the slides themselves too."""
     suffixes, inputs = (*SUFFIXES, *TILE_SUFFIXES), {path.resolve() for path in slides.values()}
     return find_by_slide(folder, slides, suffixes, "--masks", "mask", inputs)
 
 
-def own_mask(path: Path, bounds_origin: tuple[int, int]) -> OwnMask:
-    if path.suffix.lower() in SUFFIXES:
-        return partial(_from_outline, path, bounds_origin)
-    return partial(_from_image, path)
+def apply(overview: Overview) -> None:
+    """Keep the tiles in the mask, and warn if most of its readable ones show no tissue."""
+    if not (path := overview.mask):
+        return
+    draw = _from_outline if path.suffix.lower() in SUFFIXES else _from_image
+    overview.layers["mask"] = overview.share(draw(path, overview)) >= MIN_TISSUE_SHARE
+    overview.kept &= overview.layers["mask"]
+    readable = overview.kept & (overview.share(overview.unreadable) == 0)
+    if (readable & ~overview.layers["tissue"]).sum() > readable.sum() / 2:
+        overview.notices.append(_NOTICE)
 
 
-def _from_outline(path: Path, bounds_origin: tuple[int, int], slide: Geometry, size: Size) -> Mask:
+def _from_outline(path: Path, overview: Overview) -> Mask:
+    """Rasterise a GeoJSON or XML outline at the overview's size: (H, W)."""
+    slide, size = overview.geometry, overview.size
     try:
-        area = all_that_is_drawn(read_shapes(path, bounds_origin))
+        area = all_that_is_drawn(read_shapes(path, overview.reader.bounds_origin))
     except PgcidlError as error:
         raise SlideError("bad_mask", str(error)) from error
     if area.intersection(shapely.box(0, 0, slide.width_px, slide.height_px)).area < area.area / 2:
@@ -46,8 +55,9 @@ def _from_outline(path: Path, bounds_origin: tuple[int, int], slide: Geometry, s
     return shapely.contains_xy(area, across[None], down[:, None])
 
 
-def _from_image(path: Path, slide: Geometry, size: Size) -> Mask:
-    """Of any size, over the whole slide. Black and transparent pixels are not tissue."""
+def _from_image(path: Path, overview: Overview) -> Mask:
+    """Resize a mask image to the overview: (H, W). It may have any size, but spans the slide."""
+    slide, size = overview.geometry, overview.size
     try:
         with open_image(path) as image:
             width, height = image.size
@@ -56,9 +66,8 @@ def _from_image(path: Path, slide: Geometry, size: Size) -> Mask:
                 raise _unfit(path, slide, f"has {width} × {height} pixels, not the shape of")
             marked = _marked(image)
     except IMAGE_ERRORS as error:
-        raise SlideError(
-            "bad_mask", f"The mask {path.name} cannot be read ({error}). Save it as PNG."
-        ) from error
+        message = f"The mask {path.name} cannot be read ({error}). Save it as PNG."
+        raise SlideError("bad_mask", message) from error
     rows, columns = slide.grid_shape
     right = width * columns * slide.side_px / slide.width_px
     bottom = height * rows * slide.side_px / slide.height_px
@@ -66,8 +75,8 @@ def _from_image(path: Path, slide: Geometry, size: Size) -> Mask:
 
 
 def _marked(image: Image.Image) -> Image.Image:
-    """255 for tissue. A mask may be 0 and 1; only a lossy one needs a margin above black."""
-    floor = 48 if image.format in ("JPEG", "WEBP") else 0
+    """Binarise a mask: 0 where it is black or transparent, and 255 for tissue."""
+    floor = 48 if image.format in ("JPEG", "WEBP") else 0  # a lossless mask may be 0 and 1
     if len(image.getbands()) == 1 and image.mode != "P":
         return Image.fromarray(np.asarray(image) > floor).convert("L")
     red, green, blue, alpha = image.convert("RGBA").split()

@@ -1,4 +1,4 @@
-"""DICOM series: which files make one slide, and reading those that OpenSlide refuses."""
+"""DICOM slides: grouping files into series, and reading those that OpenSlide refuses."""
 
 import functools
 import re
@@ -11,13 +11,16 @@ from PIL import Image
 from pgcidl._names import DICOM_SUFFIX
 from pgcidl.slides.pyramid import DamageError, Pyramid, Size, not_brightfield
 
+_UID = re.compile(r"[\d.]{20,}")
+_SERIES_TAG = 0x0020000E
+
 
 def is_dicom(path: Path) -> bool:
     return path.suffix.lower() == DICOM_SUFFIX and not path.is_dir()
 
 
 def series_files(path: Path) -> list[Path]:
-    """The files of the slide that `path`, one of them or their folder, stands for."""
+    """List the files of one DICOM slide, given one of them or their folder."""
     if path.is_dir():
         return _dicom_files(path)
     series = _series_of(path)
@@ -25,22 +28,19 @@ def series_files(path: Path) -> list[Path]:
 
 
 def one_path_per_slide(paths: Sequence[Path]) -> list[Path]:
-    """Let a series' folder stand for it, if it has one to itself; otherwise its first file."""
+    """Reduce each DICOM series to one path: a folder that it has to itself, or its first file."""
     series = defaultdict(list)
     for path in filter(is_dicom, paths):
         series[path.parent, _series_of(path)].append(path)
     others = [path for path in paths if not is_dicom(path)]
     slides_in = Counter([*(path.parent for path in others), *(folder for folder, _ in series)])
     for (folder, uid), files in series.items():
-        if slides_in[folder] == 1 and {_series_of(file) for file in _dicom_files(folder)} == {uid}:
-            named = len(_dicom_files(folder)) == 1 and not re.fullmatch(
-                r"[\d.]{20,}", files[0].stem
-            )
-            others.append(
-                files[0] if named else folder.resolve() if folder.name in ("", "..") else folder
-            )
+        present = _dicom_files(folder)
+        alone = slides_in[folder] == 1 and set(map(_series_of, present)) == {uid}
+        if not alone or (len(present) == 1 and not _UID.fullmatch(files[0].stem)):
+            others.append(files[0])  # a lone file's name is a better slide id, unless it is a UID
         else:
-            others.append(files[0])
+            others.append(folder.resolve() if folder.name in ("", "..") else folder)
     return sorted(others)
 
 
@@ -49,7 +49,7 @@ def _dicom_files(folder: Path) -> list[Path]:
 
 
 def _series_of(path: Path) -> str:
-    """A file that cannot be read is a series of its own, and fails by its own name."""
+    """A file's series UID. An unreadable file is its own series, so that it fails by its name."""
     try:
         return _series_uid(path, path.stat().st_ctime_ns)
     except OSError:
@@ -57,19 +57,20 @@ def _series_of(path: Path) -> str:
 
 
 @functools.lru_cache(100_000)
-def _series_uid(path: Path, changed: int) -> str:
+def _series_uid(path: Path, changed: int) -> str:  # `changed` only keys the cache
     from pydicom.filereader import read_partial
 
-    series_tag = 0x0020000E
     with path.open("rb") as file:
         try:
-            header = read_partial(file, stop_when=lambda tag, *_: tag > series_tag)
+            header = read_partial(file, stop_when=lambda tag, *_: tag > _SERIES_TAG)
             return str(header.SeriesInstanceUID)
         except Exception:  # pydicom has no one error for a damaged file
             return path.name
 
 
 class DicomPyramid(Pyramid):
+    """A DICOM series, read through wsidicom."""
+
     format = "dicom"
 
     def __init__(self, name: str, files: list[Path]) -> None:
@@ -79,7 +80,7 @@ class DicomPyramid(Pyramid):
         levels = slide.pyramid.levels
         if levels[0].default_instance.image_data.samples_per_pixel != 3:
             slide.close()
-            raise not_brightfield(name, "is not in red, green and blue")
+            raise not_brightfield(name)
         self._halvings = [level.level for level in levels]
         self.factors = [2.0**count for count in self._halvings]
         self.sizes = [level.size.to_tuple() for level in levels]
@@ -91,7 +92,7 @@ class DicomPyramid(Pyramid):
         if min(inside) > 0:
             try:
                 image.paste(self._slide.read_region(corner, self._halvings[level], inside))
-            except Exception as error:  # whichever codec it chose
+            except Exception as error:  # each codec has its own errors
                 raise DamageError(error) from error
         return image
 

@@ -1,18 +1,11 @@
-"""PNG, JPEG and the like, which can only be decoded whole."""
+"""Reading plain images, such as PNG and JPEG, as slides."""
 
 import threading
 from pathlib import Path
 
 from PIL import Image, ImageFile
 
-from pgcidl.slides.pyramid import (
-    DamageError,
-    Pyramid,
-    Size,
-    check_untiled,
-    not_brightfield,
-    on_glass,
-)
+from pgcidl.slides.pyramid import DamageError, Pyramid, Size, check_size, not_brightfield, on_glass
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "TIFF")
 _JPEG_FACTORS = (1, 2, 4, 8)  # JPEG decodes at these sizes directly
@@ -23,7 +16,7 @@ IMAGE_ERRORS = (OSError, ValueError, SyntaxError, Image.DecompressionBombError)
 
 
 def open_image(path: Path) -> ImageFile.ImageFile:
-    """The header alone, held to our limit on size in place of Pillow's lower one."""
+    """Open an image without decoding it, under our size limit in place of Pillow's lower one."""
     with _OWN_LIMIT:
         limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
         try:
@@ -31,7 +24,7 @@ def open_image(path: Path) -> ImageFile.ImageFile:
         finally:
             Image.MAX_IMAGE_PIXELS = limit
     try:
-        check_untiled(path.name, image.size)
+        check_size(path.name, image.size)
     except Exception:
         image.close()
         raise
@@ -39,11 +32,13 @@ def open_image(path: Path) -> ImageFile.ImageFile:
 
 
 class PlainPyramid(Pyramid):
+    """A plain image. It can only be decoded whole, so each level is decoded once and kept."""
+
     def __init__(self, path: Path) -> None:
         with open_image(path) as image:
             self.format, (width, height) = str(image.format).lower(), image.size
             if Image.getmodebase(image.mode) == "L":
-                raise not_brightfield(path.name, "is not in red, green and blue")
+                raise not_brightfield(path.name)
             if all(dpi := image.info.get("dpi", (0, 0))):
                 self.stated_mpp = _MICRONS_AN_INCH / float(dpi[0]), _MICRONS_AN_INCH / float(dpi[1])
         factors = _JPEG_FACTORS if self.format == "jpeg" and min(width, height) >= 64 else (1,)

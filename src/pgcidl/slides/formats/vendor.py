@@ -1,4 +1,4 @@
-"""The scanners' own formats, and plain tiled TIFF, through OpenSlide or beside it."""
+"""Reading scanners' formats (SVS, NDPI, MRXS and others) and tiled TIFF through OpenSlide."""
 
 import threading
 from contextlib import suppress
@@ -19,7 +19,10 @@ _MAX_COLOUR_GAP = 2
 
 
 class VendorPyramid(Pyramid):
-    """One failed read spoils a handle for good, so each read borrows one that no other uses."""
+    """A slide read through OpenSlide, or directly where it has regular JPEG tiles.
+
+    One failed read spoils an OpenSlide handle for good, so each read borrows one for itself.
+    """
 
     def __init__(self, path: Path) -> None:
         self._path, self._cache = path, openslide.OpenSlideCache(_CACHE_BYTES)
@@ -27,38 +30,27 @@ class VendorPyramid(Pyramid):
         slide = self._borrow()
         self.sizes, self.factors = slide.level_dimensions, slide.level_downsamples
         properties = slide.properties
-        self.format = properties[openslide.PROPERTY_NAME_VENDOR]
-        self._glass = "#" + properties.get(openslide.PROPERTY_NAME_BACKGROUND_COLOR, "ffffff")
-        self.bounds_origin = (
-            int(properties.get(openslide.PROPERTY_NAME_BOUNDS_X, 0)),
-            int(properties.get(openslide.PROPERTY_NAME_BOUNDS_Y, 0)),
-        )
-        x = properties.get(openslide.PROPERTY_NAME_MPP_X)
-        y = properties.get(openslide.PROPERTY_NAME_MPP_Y)
+        self.format = properties["openslide.vendor"]
+        self._glass = "#" + properties.get("openslide.background-color", "ffffff")
+        left, top = (int(properties.get(f"openslide.bounds-{axis}", 0)) for axis in "xy")
+        self.bounds_origin = left, top
+        x, y = (properties.get(f"openslide.mpp-{axis}") for axis in "xy")
         self.stated_mpp = (float(x), float(y)) if x and y else None
         self._idle.put(slide)
         self._tiff: tifffile.TiffFile | None = None
         self._direct: dict[int, JpegTiles | None] = {}
         self._opening = threading.Lock()
 
-    def region(self, level: int, corner: tuple[int, int], size: Size) -> Image.Image:
-        pixels = self._read_directly(level, corner, size)
-        return self._painted(level, corner, size) if pixels is None else Image.fromarray(pixels)
-
-    def pixels(self, level: int, corner: tuple[int, int], size: Size) -> Pixels:
-        pixels = self._read_directly(level, corner, size)
-        return np.asarray(self._painted(level, corner, size)) if pixels is None else pixels
-
-    def _read_directly(self, level: int, corner: tuple[int, int], size: Size) -> Pixels | None:
-        if level not in self._direct:
-            with self._opening:
-                if level not in self._direct:
-                    self._direct[level] = self._jpeg_tiles(level)
+    def region(self, level: int, corner: tuple[int, int], size: Size) -> Image.Image | Pixels:
+        with self._opening:
+            if level not in self._direct:
+                self._direct[level] = self._jpeg_tiles(level)
         tiles = self._direct[level]
-        return tiles.pixels(corner, size) if tiles else None
+        pixels = tiles.pixels(corner, size) if tiles else None
+        return self._read_openslide(level, corner, size) if pixels is None else pixels
 
     def _jpeg_tiles(self, level: int) -> JpegTiles | None:
-        """Only if they give OpenSlide's colours: a file can misstate how it stores them."""
+        """A direct reader, if it gives OpenSlide's colours: files can misstate their encoding."""
         if self.format not in _PLAIN_TIFF:
             return None
         with suppress(ValueError, DamageError):
@@ -68,11 +60,12 @@ class VendorPyramid(Pyramid):
             with self._tiff.filehandle.lock:
                 tiles = JpegTiles.of_level(self._tiff, self.sizes[level])
             if tiles and (ours := tiles.pixels(*(first := tiles.first_tile()))) is not None:
-                gap = ours.mean((0, 1)) - np.asarray(self._painted(level, *first)).mean((0, 1))
+                theirs = np.asarray(self._read_openslide(level, *first))
+                gap = ours.mean((0, 1)) - theirs.mean((0, 1))
                 return tiles if np.abs(gap).max() <= _MAX_COLOUR_GAP else None
         return None
 
-    def _painted(self, level: int, corner: tuple[int, int], size: Size) -> Image.Image:
+    def _read_openslide(self, level: int, corner: tuple[int, int], size: Size) -> Image.Image:
         x, y = (round(edge * self.factors[level]) for edge in corner)
         try:
             slide = self._borrow()

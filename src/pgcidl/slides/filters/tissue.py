@@ -1,20 +1,20 @@
-"""Which pixels of a reduced brightfield image are tissue.
+"""Tile filter that detects tissue on a brightfield slide, and keeps the tiles that hold some.
 
-The margins are fixed, because a threshold fitted to the slide would split a slide of all tissue,
-or of none.
+The thresholds are fixed, because one fitted to the slide would split a slide of all tissue, or of
+none.
 """
 
 import math
 
 import numpy as np
-from numpy.typing import NDArray
 from PIL import Image
 from scipy import ndimage
 
-from pgcidl.slides.pyramid import Pixels
+from pgcidl.slides.overview import Overview
+from pgcidl.slides.pyramid import Mask, Pixels
 
-Mask = NDArray[np.bool_]
-
+ORDER = 20
+MIN_TISSUE_SHARE = 0.25  # of a tile
 _MIN_TINT, _MIN_DARKENING = 9, 7  # from the glass, of 255
 _BLACK, _PALE, _UNSCANNED = 30, 205, 254
 _GLASS_PERCENTILE, _DIMMEST_GLASS, _GLASS_TINT = 90, 150, 24
@@ -23,8 +23,16 @@ _MIN_WALL_CONTRAST = 5
 _WALL_UM, _FAT_CELL_UM = 36, 150
 
 
-def tissue_mask(image: Pixels, mpp: float) -> Mask:
-    """Stained pixels, and the cells of fat between them: (H, W, 3) -> (H, W)."""
+def apply(overview: Overview) -> None:
+    """Keep the tiles with tissue. With a user's mask, the layer is only recorded."""
+    tiles = overview.share(_tissue_pixels(overview.image, overview.mpp)) >= MIN_TISSUE_SHARE
+    overview.layers["tissue"] = tiles
+    if not overview.mask:
+        overview.kept &= tiles
+
+
+def _tissue_pixels(image: Pixels, mpp: float) -> Mask:
+    """Find tissue, which is stained pixels and the fat cells between them: (H, W, 3) -> (H, W)."""
     stained = _stained(image)
     wall, cell = _odd(_WALL_UM / mpp), _odd(_FAT_CELL_UM / mpp)
     near_solid = ndimage.maximum_filter(_opened(stained, wall), wall + 2)
@@ -35,24 +43,22 @@ def tissue_mask(image: Pixels, mpp: float) -> Mask:
 
 
 def long_parts(mask: Mask, pixels: float) -> Mask:
-    """The connected parts that reach this far, across or down."""
+    """Keep the connected components that are at least `pixels` wide or high."""
     parts, _ = ndimage.label(mask, np.ones((3, 3)))
     reaches = (max(s.stop - s.start for s in spans) for spans in ndimage.find_objects(parts))
     return np.array([False, *(reach >= pixels for reach in reaches)])[parts]
 
 
 def is_dark_field(image: Pixels) -> bool:
-    """Light on black, as in fluorescence; not glass and tissue amid a black, unscanned field."""
-    image = _thinned(image)
-    darkest = image.min(2)
-    lit = image[darkest > _BLACK]
-    if len(lit) > 0.2 * darkest.size:
+    """Whether the image is light on black, as in fluorescence. Black around glass is not that."""
+    pixels = _thinned(image).reshape(-1, 3)
+    if len(lit := pixels[pixels.min(1) > _BLACK]) > 0.2 * len(pixels):
         return False
     return not len(lit) or bool(np.median(lit.mean(1)) < _DIMMEST_GLASS)
 
 
 def _stained(image: Pixels) -> Mask:
-    """Tinted, and darker than the glass.
+    """Find stained pixels: those that are tinted, and darker than the glass.
 
     Tint rules out shadows and dust. Darkness rules out the colour that JPEG smears onto the glass
     beside tissue. Pale yellow is old mounting medium: no stain is pale in that hue.
@@ -68,7 +74,7 @@ def _stained(image: Pixels) -> Mask:
 
 
 def glass_colour(image: Pixels) -> Pixels:
-    """That of the brightest pixels, unless even those are stained."""
+    """Estimate the background colour from the brightest pixels, unless even those are stained."""
     luma = _luma(image := _thinned(image))
     lit = luma[luma > _BLACK]
     if len(lit):
@@ -81,7 +87,7 @@ def glass_colour(image: Pixels) -> Pixels:
 
 
 def _faint_lines(image: Pixels, stained: Mask, mpp: float) -> Mask:
-    """The walls of fat cells, which at this size are only a little pinker than their sides."""
+    """Find the walls of fat cells, which at this scale are only a little pinker than the cells."""
     side = _odd(_FAT_CELL_UM / 2 / mpp)
     red, green, blue = (ndimage.black_tophat(image[..., n], side) for n in range(3))
     unstained = green[~stained][::7]
@@ -93,6 +99,7 @@ def _faint_lines(image: Pixels, stained: Mask, mpp: float) -> Mask:
 
 
 def _small_holes_filled(mask: Mask, most_pixels: float) -> Mask:
+    """Fill the holes of at most this area that do not touch the image's edge."""
     holes, _ = ndimage.label(~mask)
     small = np.bincount(holes.ravel()) <= most_pixels
     for edge in (holes[0], holes[-1], holes[:, 0], holes[:, -1]):
@@ -101,13 +108,13 @@ def _small_holes_filled(mask: Mask, most_pixels: float) -> Mask:
 
 
 def _opened(mask: Mask, side: int, *, outside: bool = False) -> Mask:
-    """The part of `mask` into which a square of this side fits."""
+    """Morphological opening: the part of `mask` into which a square of this side fits."""
     padded = np.pad(mask, side, constant_values=outside)
     return ndimage.grey_opening(padded, side)[side:-side, side:-side]
 
 
 def _thinned(image: Pixels) -> Pixels:
-    """Enough pixels for statistics of the whole."""
+    """Subsample the image, leaving enough pixels for statistics of the whole."""
     step = max(1, math.isqrt(image.size // 3) // 500)
     return np.ascontiguousarray(image[::step, ::step])
 
