@@ -1,6 +1,7 @@
-"""From the paths that a user names to slides, tile folders or feature files."""
+"""Finding the slides, tile folders or feature files under the paths that a user gives."""
 
 import os
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -17,9 +18,6 @@ from pgcidl._names import (
     without_suffix,
 )
 
-# CLAM and TRIDENT keep coordinates alone, or one vector a slide, in such folders.
-_NOT_BAGS = ("patches", "slide_features_")
-
 
 def find_files(
     inputs: Sequence[Path],
@@ -28,7 +26,7 @@ def find_files(
     *,
     tile_folders: bool = False,
 ) -> list[Path]:
-    """Sorted. Folders in `skip` are not searched, nor are the outputs of earlier runs."""
+    """List the input files, sorted. Folders in `skip` and earlier runs' outputs are left out."""
     found: dict[Path, Path] = {}
     visited: set[Path] = set()
     for given in inputs:
@@ -57,15 +55,14 @@ def find_files(
 
 
 def _slides_and_bags(root: Path, folders: list[tuple[Path, list[str]]]) -> list[Path]:
-    """Without what other tools write beside their features: pictures, and the same as tensors."""
+    """Pick the slides and feature files, without the previews and .pt copies of feature files."""
     paths: list[Path] = []
     for folder, names in folders:
         wanted: tuple[str, ...] = SLIDE_SUFFIXES
         if any(_ends(name, (".vms", ".vmu")) for name in names):  # their pixels are JPEG files
             wanted = tuple(set(wanted) - set(IMAGE_SUFFIXES))
-        if folder == root or not (
-            folder.name == _NOT_BAGS[0] or folder.name.startswith(_NOT_BAGS[1])
-        ):
+        # CLAM and TRIDENT keep only coordinates, or one vector for each slide, in these folders.
+        if folder == root or not re.match(r"patches\Z|slide_features_", folder.name):
             wanted += FEATURE_SUFFIXES
         paths += [folder / name for name in names if _ends(name, wanted)]
     bags = {slide_id_of(path.name) for path in paths if is_feature_file(path.name)}
@@ -81,6 +78,8 @@ def _slides_and_bags(root: Path, folders: list[tuple[Path, list[str]]]) -> list[
 def _search(
     root: Path, skip: Sequence[Path], visited: set[Path], warnings: Warnings
 ) -> Iterator[tuple[Path, list[str]]]:
+    """Yield each folder once, with its file names, skipping hidden entries and MIRAX data."""
+
     def report(error: OSError) -> None:
         warnings.add(f"The folder {error.filename} cannot be searched ({error.strerror}).")
 

@@ -1,4 +1,4 @@
-"""Whether a slide's site gives its label away."""
+"""Detecting confounding by site: whether the site of a slide alone predicts its label."""
 
 from collections.abc import Sequence
 
@@ -8,11 +8,14 @@ from numpy.typing import NDArray
 from pgcidl._console import Warnings
 from pgcidl.dataset.tables.rows import Row
 
-_NOTABLE_AUC, _SHUFFLES, _LEVEL = 0.6, 400, 0.05
+_NOTABLE_AUC, _SHUFFLES, _MAX_P_VALUE = 0.6, 400, 0.05
 
 
 def warn_if_site_predicts_label(rows: Sequence[Row], warnings: Warnings) -> None:
-    """Many small sites predict anything, so the patients' sites are also shuffled to compare."""
+    """Warn if the site alone predicts the label with a notable AUC.
+
+    Many small sites predict any label, so the AUC must also pass a permutation test over patients.
+    """
     rows = [row for row in rows if row.site]
     sites = np.unique([row.site for row in rows], return_inverse=True)[1]
     labels = np.unique([row.label for row in rows], return_inverse=True)[1]
@@ -23,7 +26,7 @@ def warn_if_site_predicts_label(rows: Sequence[Row], warnings: Warnings) -> None
     )
     rng = np.random.default_rng(0)
     by_chance = [_auc(rng.permutation(sites[firsts])[patients], labels) for _ in range(_SHUFFLES)]
-    if np.mean(np.greater_equal(by_chance, auc - 1e-9)) <= _LEVEL:
+    if np.mean(np.greater_equal(by_chance, auc - 1e-9)) <= _MAX_P_VALUE:
         warnings.add(
             f"The site alone predicts the label, with an AUC of {auc:.2f}. A model can reach that "
             "from stain or scanner without looking at the tissue. Go by each site's own metrics, "
@@ -32,7 +35,7 @@ def warn_if_site_predicts_label(rows: Sequence[Row], warnings: Warnings) -> None
 
 
 def _auc(sites: NDArray[np.intp], labels: NDArray[np.intp]) -> float:
-    """Of each class against the rest, with its share at a slide's site as the score."""
+    """Mean one-against-rest AUC, where a slide's score is the class's share of its site."""
     counts = np.zeros((sites.max() + 1, labels.max() + 1))
     np.add.at(counts, (sites, labels), 1)
     sizes, aucs = counts.sum(1), []

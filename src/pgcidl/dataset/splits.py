@@ -1,8 +1,8 @@
-"""Which slides train a model, choose its epoch, and test it. A patient is never divided."""
+"""Splitting slides into training, validation and test sets, without dividing a patient."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
@@ -18,22 +18,23 @@ _PARTS = 5  # a validation set, and the test set of a single split, is one part 
 
 @dataclass(frozen=True)
 class Fold:
-    """Slide ids for one model. A test slide of several folds is predicted by them together.
+    """The ids of one model's training, validation and test slides.
 
-    `val_is_borrowed` says that the table let those slides train, and they were set aside here.
+    A slide that several folds test is predicted by their models together. `val_is_borrowed` says
+    that the validation slides were set aside from those that the table allows for training.
     """
 
     name: str
-    train: list[str]
-    val: list[str]
-    test: list[str]
+    train: tuple[str, ...]
+    val: tuple[str, ...]
+    test: tuple[str, ...]
     val_is_borrowed: bool = False
 
 
 def make_folds(
     rows: Sequence[Row], folds: int, seed: int, warnings: Warnings, split_by: SplitBy = "patient"
-) -> list[Fold]:
-    """The table's own split and folds where it has them; otherwise `folds` stratified ones."""
+) -> tuple[Fold, ...]:
+    """Make the folds: from the table's split and fold columns, or else stratified by label."""
     check_assignments(rows)
     rows = sorted(rows, key=lambda row: row.slide_id)
     test = [row for row in rows if row.split == "test"]
@@ -48,15 +49,14 @@ def make_folds(
     elif any(row.fold for row in rest):
         plan = _by_fold_column(rest, test, seed)
     elif any(row.split for row in rows):
-        given = [row for row in rest if row.split == "val"]
-        plan = [_fold("0", rest, given, test) if given else _holding_out("0", rows, test, seed)]
+        plan = [_make_fold("0", rows, test, seed, [row for row in rest if row.split == "val"])]
     elif folds == 1:
-        plan = [_holding_out("0", rows, _set_aside(rows, seed), seed)]
+        plan = [_make_fold("0", rows, _set_aside(rows, seed), seed)]
     else:
         plan = _cross_validation(rows, folds, seed, warnings)
     for fold in plan:
         _check_fold(fold, rest, f"Fold {fold.name}" if len(plan) > 1 else "The split", warnings)
-    return plan
+    return tuple(plan)
 
 
 def check_assignments(rows: Sequence[Row]) -> None:
@@ -83,17 +83,18 @@ def check_assignments(rows: Sequence[Row]) -> None:
 
 
 def _by_fold_column(rest: list[Row], test: list[Row], seed: int) -> list[Fold]:
+    """Each value of the fold column is a test set or, beside a test split, a validation set."""
     names = sorted({row.fold for row in rest}, key=int)
     if len(names) < 2:
         raise PgcidlError("The fold column has only one value. Use two or more, or remove it.")
     parts = {name: [row for row in rest if row.fold == name] for name in names}
     if test:
-        return [_fold(name, rest, part, test) for name, part in parts.items()]
-    return [_holding_out(name, rest, part, seed) for name, part in parts.items()]
+        return [_make_fold(name, rest, test, seed, part) for name, part in parts.items()]
+    return [_make_fold(name, rest, part, seed) for name, part in parts.items()]
 
 
 def _by_site(rows: list[Row], folds: int | None, seed: int) -> list[Fold]:
-    """With no number of `folds`, one for each site, under its name."""
+    """Make folds that test on whole sites. With `folds=None`, each site is a fold of its name."""
     if any(row.split or row.fold for row in rows):
         raise PgcidlError("--split-by needs a table without a split or fold column. Remove that.")
     if unknown := [row.slide_id for row in rows if not row.site]:
@@ -101,23 +102,25 @@ def _by_site(rows: list[Row], folds: int | None, seed: int) -> list[Fold]:
             f"--split-by needs each slide's site, and has none for {some_of(unknown)}. Fill in a "
             "site column."
         )
-    if moved := [p[0].patient_id for p in _by_patient(rows) if len({row.site for row in p}) > 1]:
+    patients = _group_by(rows, "patient")
+    if moved := [p[0].patient_id for p in patients if len({row.site for row in p}) > 1]:
         raise PgcidlError(
             f"Folds by site would divide patients with slides from two sites: {some_of(moved)}. "
             "Give each patient one site."
         )
-    sites = _grouped(sorted(rows, key=lambda row: row.site), lambda row: row.site)
+    sites = _group_by(sorted(rows, key=lambda row: row.site), "site")
     if len(sites) < 2:
         raise PgcidlError(f"All slides are from {rows[0].site}, so leave out --split-by.")
     if folds is None:
-        return [_holding_out(part[0].site, rows, part, seed) for part in sites]
+        return [_make_fold(part[0].site, rows, part, seed) for part in sites]
     parts = _partition(sites, min(_PARTS if folds == 1 else folds, len(sites)), seed)
     tests = [min(parts, key=len)] if folds == 1 else parts
-    return [_holding_out(str(index), rows, part, seed) for index, part in enumerate(tests)]
+    return [_make_fold(str(index), rows, part, seed) for index, part in enumerate(tests)]
 
 
 def _cross_validation(rows: list[Row], folds: int, seed: int, warnings: Warnings) -> list[Fold]:
-    patients = _by_patient(rows)
+    """Make folds for cross-validation, stratified by label and grouped by patient."""
+    patients = _group_by(rows, "patient")
     if len(patients) < folds:
         raise PgcidlError(
             f"{len(patients)} patients cannot be divided into {folds} folds. "
@@ -130,33 +133,31 @@ def _cross_validation(rows: list[Row], folds: int, seed: int, warnings: Warnings
             f"test them: {some_of(rare)}."
         )
     parts = _partition(patients, folds, seed)
-    return [_holding_out(str(index), rows, part, seed) for index, part in enumerate(parts)]
+    return [_make_fold(str(index), rows, part, seed) for index, part in enumerate(parts)]
 
 
-def _holding_out(name: str, rows: list[Row], test: list[Row], seed: int) -> Fold:
+def _make_fold(
+    name: str, rows: list[Row], test: list[Row], seed: int, given_val: Sequence[Row] = ()
+) -> Fold:
+    """Make one fold. Without `given_val`, some training slides are set aside for validation."""
     rest = _without(rows, test)
-    val = _set_aside(rest, seed)
-    return replace(_fold(name, rest, val, test), val_is_borrowed=bool(val))
-
-
-def _fold(name: str, outside_test: list[Row], val: list[Row], test: list[Row]) -> Fold:
-    sides = _without(outside_test, val), val, test
-    train_ids, val_ids, test_ids = (sorted(row.slide_id for row in side) for side in sides)
-    return Fold(name, train_ids, val_ids, test_ids)
+    val = list(given_val) or _set_aside(rest, seed)
+    ids = [tuple(sorted(row.slide_id for row in side)) for side in (_without(rest, val), val, test)]
+    return Fold(name, ids[0], ids[1], ids[2], val_is_borrowed=bool(val) and not given_val)
 
 
 def _set_aside(rows: list[Row], seed: int) -> list[Row]:
-    """About a fifth, with as many of the classes as can be, that takes no class away entirely."""
-    labels = {row.label for row in rows}
-    patients = _by_patient(rows)
+    """Choose a fifth of the patients, covering the most classes while leaving some of each."""
+    labels, patients = {row.label for row in rows}, _group_by(rows, "patient")
     parts = _partition(patients, min(_PARTS, len(patients)), seed)
     harmless = [part for part in parts if {row.label for row in _without(rows, part)} == labels]
     return max(harmless, key=lambda part: len({row.label for row in part}), default=[])
 
 
 def _partition(groups: list[list[Row]], count: int, seed: int) -> list[list[Row]]:
-    """Deal whole groups, largest first, each to the part that has least of its classes.
+    """Divide whole groups of rows into `count` parts, stratified by label.
 
+    Largest first, each group goes to the part that has the least of its classes.
     scikit-learn's StratifiedGroupKFold refuses small cohorts, and may leave a part empty.
     """
     totals = Counter(row.label for group in groups for row in group)
@@ -174,14 +175,10 @@ def _partition(groups: list[list[Row]], count: int, seed: int) -> list[list[Row]
     return parts
 
 
-def _by_patient(rows: list[Row]) -> list[list[Row]]:
-    return _grouped(rows, lambda row: row.patient)
-
-
-def _grouped(rows: list[Row], key: Callable[[Row], str]) -> list[list[Row]]:
+def _group_by(rows: list[Row], attribute: Literal["patient", "site"]) -> list[list[Row]]:
     groups = defaultdict(list)
     for row in rows:
-        groups[key(row)].append(row)
+        groups[getattr(row, attribute)].append(row)
     return list(groups.values())
 
 
@@ -191,6 +188,7 @@ def _without(rows: list[Row], removed: list[Row]) -> list[Row]:
 
 
 def _check_fold(fold: Fold, outside_test: list[Row], title: str, warnings: Warnings) -> None:
+    """Refuse a fold with under two classes to train on; warn of a missing class or empty set."""
     labels = {row.slide_id: row.label for row in outside_test}
     trained = {labels[slide_id] for slide_id in fold.train}
     if len(trained) < 2:

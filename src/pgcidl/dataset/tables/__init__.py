@@ -1,1 +1,1 @@
-"""Private. Label tables as people save them, read into one checked row for each slide."""
+"""Reading label tables (CSV, Excel, split files, class folders) into one row for each slide."""

@@ -1,18 +1,19 @@
-"""Labels from folders: `CLASS/…/slide`, with or without a folder named for the split."""
+"""Reading labels from folder names: `CLASS/…/slide`, with or without a folder for the split."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+import pandas as pd
+
 from pgcidl._errors import PgcidlError
 from pgcidl._names import slide_id_of, spelling_key
 from pgcidl.dataset.tables.rows import SPLITS
 from pgcidl.dataset.tables.sheet import Sheet
-from pgcidl.dataset.tables.split_files import Record
 
 
 def sheet_of_folders(roots: Sequence[Path], files: Sequence[Path]) -> Sheet:
-    """A slide's class is its first folder below a root, or else one of several roots itself."""
+    """Label each file with its first folder below the root or, of several roots, with its root."""
     roots = [root.absolute() for root in roots if root.is_dir()]
     below = {
         file: file.absolute().relative_to(root.parent)
@@ -23,7 +24,7 @@ def sheet_of_folders(roots: Sequence[Path], files: Sequence[Path]) -> Sheet:
     if len(roots) > 1:
         _check_roots_are_classes(below.values())
     namesakes = Counter(spelling_key(slide_id_of(file.name)) for file in below)
-    records: list[Record] = []
+    rows = []
     for file, path in below.items():
         folders = path.parts[len(roots) == 1 : -1]
         split = next((name for name in folders if name.lower() in SPLITS), "")
@@ -31,18 +32,19 @@ def sheet_of_folders(roots: Sequence[Path], files: Sequence[Path]) -> Sheet:
         slide_id = slide_id_of(file.name)
         if namesakes[spelling_key(slide_id)] > 1:
             slide_id = "-".join([*folders, slide_id])
-        cells = {"slide_id": slide_id, "label": label, "split": split, "path": str(file.absolute())}
-        records.append((len(records) + 1, cells))
-    if not any(cells["label"] for _, cells in records):
+        rows.append((slide_id, label, split, str(file.absolute())))
+    columns = ["slide_id", "label", "split", "path"]
+    cells = pd.DataFrame(rows, range(1, len(rows) + 1), columns, dtype=object)
+    if cells["label"].eq("").all():
         raise PgcidlError(
             "There are no labels: the slides are not in a folder for each class. Give --labels "
             "a table."
         )
-    return Sheet(roots[0], [], records)
+    return Sheet(roots[0], cells)
 
 
 def _check_roots_are_classes(paths: Iterable[Path]) -> None:
-    """Roots that hold the same folders may be two sites with classes, or classes with batches."""
+    """Refuse roots that share subfolder names, as either level could then be the classes."""
     pairs = {path.parts[:2] for path in paths if len(path.parts) > 2}
     inner = Counter(
         name for root, name in pairs if not {root.lower(), name.lower()} & SPLITS.keys()

@@ -1,13 +1,15 @@
-"""Which column of a header holds what."""
+"""Finding a table's header, and the columns that hold the slide, the label and so on."""
 
 import re
 from collections.abc import Mapping
+from itertools import islice
 
 from pgcidl._errors import PgcidlError
 
-# A column's name in the table, by our name for it, where the user has said so.
-Chosen = Mapping[str, str]
+Chosen = Mapping[str, str]  # from --label-column and the like: our name -> the table's name
+Lines = dict[int, list[str]]  # a file's non-empty rows: line number -> cells
 
+HEADER_WITHIN = 50  # non-empty rows; those above the header are titles
 # Each column's own name, then what other tools call it; compared without case or punctuation.
 SPELLINGS = {
     "slide_id": (
@@ -34,34 +36,49 @@ def plain(name: str) -> str:
     return re.sub(r"[\W_]", "", name.lower())
 
 
-def known_columns(header: list[str], chosen: Chosen) -> int:
-    """How many it has; none unless one of them says whose row it is."""
-    found = [name for name in SPELLINGS if _positions(header, name, chosen)]
-    return len(found) if {"slide_id", "patient_id", "path"}.intersection(found) else 0
+def find_header(lines: Lines, chosen: Chosen) -> tuple[int, int]:
+    """Score and line number of the first row that names the most known columns; 0, 0 if none."""
+    best = 0, 0
+    for line, cells in islice(lines.items(), HEADER_WITHIN):
+        found = _positions(cells, chosen).keys()
+        score = len(found) if found & {"slide_id", "patient_id", "path"} else 0
+        if is_split_header(cells):
+            score = 2  # as good as slide_id and label
+        best = (score, line) if score > best[0] else best
+    return best
+
+
+def is_split_header(header: list[str]) -> bool:
+    """Whether this heads a CLAM or TransMIL split file: a column for each split, and no label."""
+    names = set(map(plain, header))
+    is_ours = any(names.intersection(SPELLINGS[c]) for c in SPELLINGS if c != "slide_id")
+    return "train" in names and bool(names & {"val", "test"}) and not is_ours
 
 
 def find_columns(table: str, header: list[str], chosen: Chosen) -> dict[str, int]:
-    columns, doubts = {}, []
-    for name in SPELLINGS:
-        if len(positions := _positions(header, name, chosen)) > 1:
+    """Position of each known column in the header. Two candidates for one column are an error."""
+    found, doubts = _positions(header, chosen), []
+    for name, positions in found.items():
+        if len(positions) > 1:
             both = " and ".join(repr(header[at]) for at in positions)
             differ = name in OPTIONS and len({header[at] for at in positions}) > 1
             remedy = f"Choose with {OPTIONS[name]}" if differ else "Rename all but one"
             doubts.append(f"In {table}, {both} could each be the {name} column. {remedy}.")
-        elif positions:
-            columns[name] = positions[0]
     if doubts:
         raise PgcidlError("\n".join(doubts))
-    return columns
+    return {name: positions[0] for name, positions in found.items()}
 
 
-def _positions(header: list[str], column: str, chosen: Chosen) -> list[int]:
-    """Where the column's own name stands or, failing that, any of its other spellings."""
-    names = [plain(cell) for cell in header]
-    if wanted := chosen.get(column):
-        exact = [at for at, cell in enumerate(header) if cell == wanted.strip()]
-        return exact or [at for at, name in enumerate(names) if name and name == plain(wanted)]
-    own, *others = SPELLINGS[column]
-    taken = set(map(plain, chosen.values()))
-    exact = [at for at, name in enumerate(names) if name == own]
-    return exact or [at for at, name in enumerate(names) if name in others and name not in taken]
+def _positions(header: list[str], chosen: Chosen) -> dict[str, list[int]]:
+    """Candidate positions of each column: by its chosen or own name, or else by other spellings."""
+    names, taken = [plain(cell) for cell in header], set(map(plain, chosen.values()))
+    found = {}
+    for column, (own, *others) in SPELLINGS.items():
+        if wanted := chosen.get(column):
+            exact = [at for at, cell in enumerate(header) if cell == wanted.strip()]
+            similar = {plain(wanted)} - {""}
+        else:
+            exact = [at for at, name in enumerate(names) if name == own]
+            similar = set(others) - taken
+        found[column] = exact or [at for at, name in enumerate(names) if name in similar]
+    return {column: positions for column, positions in found.items() if positions}

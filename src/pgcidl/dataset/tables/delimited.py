@@ -1,19 +1,14 @@
-"""A CSV file's cells, as text."""
+"""Reading a CSV file into rows of text, with their line numbers."""
 
 import csv
 import io
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
 from pgcidl._errors import PgcidlError
-
-Line = tuple[int, list[str]]  # its number, and its cells
-HeaderScore = Callable[[Iterable[Line]], int]
-
-HEADER_WITHIN = 50
-_DELIMITERS = ",;\t"
+from pgcidl.dataset.tables.columns import HEADER_WITHIN, Chosen, Lines, find_header
 
 
 def read_text(path: Path) -> str:
@@ -23,21 +18,23 @@ def read_text(path: Path) -> str:
         raise PgcidlError(f"{path.name} is not UTF-8 text. Save it as CSV UTF-8.") from error
 
 
-def read_delimited(path: Path, score: HeaderScore) -> list[Line]:
-    """With the delimiter that gives the best header or, failing one, the most cells."""
+def read_delimited(path: Path, chosen: Chosen) -> Lines:
+    """Read a CSV file, with the delimiter that gives the best header or else the most cells."""
     text = read_text(path)
 
     def fit(delimiter: str) -> tuple[int, int]:
-        early = list(islice(_lines(path, text, delimiter), HEADER_WITHIN))
-        return score(early), sum(len(cells) for _, cells in early)
+        early = dict(islice(_tokenize(path, text, delimiter, strict=False), HEADER_WITHIN))
+        return find_header(early, chosen)[0], sum(map(len, early.values()))
 
     # Strict, or a quote that is never closed would swallow the rows below it.
-    return list(_lines(path, text, max(_DELIMITERS, key=fit), strict=True))
+    return dict(_tokenize(path, text, max(",;\t", key=fit), strict=True))
 
 
-def _lines(path: Path, text: str, delimiter: str, *, strict: bool = False) -> Iterator[Line]:
-    lines = io.StringIO(re.sub(f'" +(?={delimiter}|$)', '"', text, flags=re.MULTILINE))
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
+def _tokenize(path: Path, text: str, sep: str, *, strict: bool) -> Iterator[tuple[int, list[str]]]:
+    # Not pandas.read_csv: it gives no line numbers, refuses rows wider than a title above them,
+    # and its C parser lets an unclosed quote swallow the rows up to the next quote.
+    lines = io.StringIO(re.sub(f'" +(?={sep}|$)', '"', text, flags=re.MULTILINE))
+    reader = csv.reader(lines, delimiter=sep, skipinitialspace=True, strict=strict)
     line = 0
     try:
         for cells in reader:

@@ -1,8 +1,8 @@
-"""Which file belongs to which row of the table."""
+"""Matching slide and feature files to the rows of the label table."""
 
-import dataclasses
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
 from pgcidl._console import Warnings
@@ -15,9 +15,9 @@ _ByName = dict[str, list[Path]]
 
 
 def match_files(
-    files: list[Path], table: Table | None, warnings: Warnings
+    files: Sequence[Path], table: Table | None, warnings: Warnings
 ) -> list[tuple[Path, Row]]:
-    """Every file with its row, sorted by id. A file that has no row gets an empty one.
+    """Pair every file with its row, sorted by slide id. A file without a row gets an empty one.
 
     The slide's id is the file's name, unless the row gives a path.
     """
@@ -35,6 +35,7 @@ def match_files(
 
 
 def by_name(files: Iterable[Path]) -> _ByName:
+    """Group files by the slide id in their names, ignoring letter case and spacing."""
     found = defaultdict(list)
     for file in files:
         found[spelling_key(slide_id_of(file.name))].append(file)
@@ -42,6 +43,7 @@ def by_name(files: Iterable[Path]) -> _ByName:
 
 
 def _match_rows(table: Table, files: _ByName, warnings: Warnings) -> dict[Path, Row]:
+    """Find each row's file. Two files for a row, or two rows for a file, are a fault."""
     matched: dict[Path, Row] = {}
     missing = []
     for row in table.rows:
@@ -68,28 +70,30 @@ def _match_rows(table: Table, files: _ByName, warnings: Warnings) -> dict[Path, 
 
 
 def _candidates(row: Row, table_folder: Path, files: _ByName) -> tuple[list[Path], Row]:
+    """The files that a row could mean, and the row with its id spelt as in the file's name."""
     named = files.get(spelling_key(row.slide_id), [])
     # Our own feature files are named after the ids, and other tools' after the slides' files.
     if row.path and not (len(named) == 1 and is_feature_file(named[0].name)):
         return _at_path(row.path, table_folder, files), row
     if named:
-        return named, dataclasses.replace(row, slide_id=slide_id_of(named[0].name))
+        return named, replace(row, slide_id=slide_id_of(named[0].name))
     return _at_path(row.slide_id, table_folder, files), row  # as in STAMP's FILENAME
 
 
 def _at_path(text: str, table_folder: Path, files: _ByName) -> list[Path]:
-    """The input at this path from the table's folder, or else those whose own path ends so."""
+    """Find the files at a path: from the table's folder, or else as the end of their own path."""
     path = PurePosixPath(text.replace("\\", "/"))
     namesakes = files.get(spelling_key(slide_id_of(path.name)), [])
     if exact := [file for file in namesakes if file.resolve() == (table_folder / path).resolve()]:
         return exact
     depth = len(path.parts)
     ending = [f for f in namesakes if f.absolute().parts[-depth:-1] == path.parts[:-1]]
-    bags = [file for file in namesakes if is_feature_file(file.name)]
+    bags = [file for file in namesakes if is_feature_file(file.name)]  # may be in any folder
     return [file for file in ending if file.name == path.name] or ending or bags
 
 
 def two_files(slide_id: str, first: Path, second: Path) -> str:
+    """The error message for two files that have the same slide id."""
     return (
         f"Two files have the id {slide_id}: {first} and {second}. Name only the wanted files as "
         "input, or give each a row of the table with its own slide_id and a path."

@@ -1,9 +1,9 @@
-"""One slide's row, and the checking of its cells."""
+"""One slide's row of the label table, and the parsing and checking of its cells."""
 
 import re
 import unicodedata
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from pgcidl._errors import PgcidlError
 from pgcidl._names import spelling_key, without_suffix
@@ -21,7 +21,7 @@ _CONTROL = re.compile(r"[\x00-\x08\x0e-\x1f\u200b]")
 
 @dataclass(frozen=True)
 class Row:
-    """A text that the table does not give is empty."""
+    """What the label table says about one slide. Text that it does not give is empty."""
 
     slide_id: str
     label: str = ""
@@ -31,7 +31,7 @@ class Row:
     mpp: float | None = None
     split: str = ""
     fold: str = ""
-    line: int = field(default=0, compare=False)
+    line: int = field(default=0, compare=False)  # in the table's file; 0 if the slide has no row
 
     @property
     def patient(self) -> str:
@@ -39,36 +39,28 @@ class Row:
 
 
 def patient_key(patient_id: str, slide_id: str) -> str:
-    """A slide without a patient counts as its own."""
+    """The key that groups slides by patient. A slide without a patient counts as its own."""
     return f"patient {patient_id}" if patient_id else f"slide {slide_id}"
 
 
 def parse_row(line: int, cells: dict[str, str]) -> Row:
-    # An unclosed quote swallows the rows below it into one cell.
+    """Check a row's cells and convert them. The caller puts the line number before any error."""
     if any("\n" in cell for cell in cells.values()):
         raise PgcidlError("a cell runs over several lines. Look above for an unclosed quote.")
     if any(_CONTROL.search(cell) for cell in cells.values()):
         raise PgcidlError("a cell holds an invisible control character. Type it again.")
     if not cells.get("slide_id", cells.get("patient_id")):
         raise PgcidlError("the slide_id is empty. Fill it in, or delete the row.")
-    split, mpp, fold = (_plain(cells.get(column, "")) for column in ("split", "mpp", "fold"))
+    split, mpp, fold = (_blank_if_missing(cells.get(c, "")) for c in ("split", "mpp", "fold"))
     if split and split.lower() not in SPLITS:
         raise PgcidlError(f"the split is {split!r}. Use train, val or test.")
-    return Row(
-        slide_id=without_suffix(cells.get("slide_id", "")),
-        label=cells.get("label", ""),
-        patient_id=cells.get("patient_id", ""),
-        site=cells.get("site", ""),
-        path=cells.get("path", ""),
-        mpp=_parse_mpp(mpp),
-        split=SPLITS.get(split.lower(), ""),
-        fold=_parse_fold(fold),
-        line=line,
-    )
+    parsed: dict[str, Any] = cells | {"slide_id": without_suffix(cells.get("slide_id", ""))}
+    parsed.update(split=SPLITS.get(split.lower(), ""), mpp=_parse_mpp(mpp), fold=_parse_fold(fold))
+    return Row(**parsed, line=line)
 
 
-def _plain(text: str) -> str:
-    """For a column of numbers or fixed words, where a mark such as R's NA can only mean empty."""
+def _blank_if_missing(text: str) -> str:
+    """Turn a mark such as R's NA into "". Only safe in columns of numbers or fixed words."""
     return "" if spelling_key(text) in MISSING_MARKS else unicodedata.normalize("NFKC", text)
 
 

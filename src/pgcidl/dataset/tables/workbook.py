@@ -1,4 +1,7 @@
-"""An Excel workbook's cells, as the text that Excel shows."""
+"""Reading an Excel workbook into rows of text, as Excel shows them.
+
+openpyxl is called directly, because pandas.read_excel drops number formats and merged cells.
+"""
 
 import datetime
 import re
@@ -8,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from pgcidl._errors import PgcidlError
-from pgcidl.dataset.tables.delimited import HEADER_WITHIN, HeaderScore, Line
+from pgcidl.dataset.tables.columns import Chosen, Lines, find_header
 
 SUFFIXES = (".xlsx", ".xlsm")
 MAX_CELLS = 5_000_000
@@ -17,10 +20,10 @@ _MERGED = re.compile(rb"mergeCell ref=\"([A-Z]+\d+:[A-Z]+\d+)\"")
 _FIXED_DIGITS = re.compile(r"(0+)(?:\.(0+))?")
 
 
-def read_workbook(path: Path, score: HeaderScore) -> list[Line]:
-    """The visible sheet with the best header."""
+def read_workbook(path: Path, chosen: Chosen) -> Lines:
+    """Read the visible worksheet with the best header. A tie between two is an error."""
     try:
-        sheets = _sheets(path)
+        sheets = _visible_sheets(path)
     except PgcidlError:
         raise
     except Exception as error:  # on a damaged file, openpyxl can fail in any way
@@ -28,22 +31,22 @@ def read_workbook(path: Path, score: HeaderScore) -> list[Line]:
             f"{path.name} is damaged, has a password, or is not a workbook ({error}). "
             "Save it again from Excel, or as CSV UTF-8."
         ) from error
-    scores = {name: score(lines[:HEADER_WITHIN]) for name, lines in sheets.items() if lines}
+    scores = {name: find_header(lines, chosen)[0] for name, lines in sheets.items() if lines}
     best = [name for name in scores if scores[name] == max(scores.values())]
     if len(best) > 1 and scores[best[0]] and sheets[best[0]] != sheets[best[1]]:
         raise PgcidlError(
             f"In {path.name}, the sheets {best[0]!r} and {best[1]!r} could each be the table. "
             "Hide all but one, or save each as a file and give --labels for each."
         )
-    return sheets[best[0]] if best else []
+    return sheets[best[0]] if best else {}
 
 
-def _sheets(path: Path) -> dict[str, list[Line]]:
+def _visible_sheets(path: Path) -> dict[str, Lines]:
     import openpyxl
 
     with zipfile.ZipFile(path) as archive, path.open("rb") as file, warnings.catch_warnings():
         if sum(part.file_size for part in archive.infolist()) > MAX_XML_BYTES:
-            raise _too_large(path, f"{MAX_XML_BYTES // 10**6} MB once unpacked")
+            raise too_large(path, f"{MAX_XML_BYTES // 10**6} MB once unpacked")
         warnings.simplefilter("ignore")  # about styles and rules that it would lose on saving
         book = openpyxl.load_workbook(file, read_only=True, data_only=True)
         return {
@@ -53,28 +56,28 @@ def _sheets(path: Path) -> dict[str, list[Line]]:
         }
 
 
-def _lines(path: Path, sheet: Any, merged: list[bytes]) -> list[Line]:
+def _lines(path: Path, sheet: Any, merged: list[bytes]) -> Lines:
+    """Read a worksheet's rows, repeating a merged cell's value in each row that it spans."""
     from openpyxl.utils import range_boundaries
 
     sheet.reset_dimensions()  # some programs state a size that is wrong
     rows, count = {}, 0
     for number, row in enumerate(sheet.iter_rows(), 1):
         if (count := count + max(1, len(row))) > MAX_CELLS:
-            raise _too_large(path, f"{MAX_CELLS:,} cells")
-        if any(cells := [_shown(cell) for cell in row]):
+            raise too_large(path, f"{MAX_CELLS:,} cells")
+        if any(cells := [_cell_text(cell) for cell in row]):
             rows[number] = cells
-    # A patient or label that spans several rows is stored in the first alone.
     for left, top, _, bottom in (range_boundaries(span.decode()) for span in merged):
         if value := "".join(rows.get(top, [])[left - 1 : left]):
             for number in range(top + 1, min(bottom, next(reversed(rows))) + 1):
                 if cells := rows.get(number, []):
                     cells += [""] * (left - len(cells))
                     cells[left - 1] = value
-    return list(rows.items())
+    return rows
 
 
-def _shown(cell: Any) -> str:
-    """A number keeps the zeros of its format: 7 shown as 007 is the id 007."""
+def _cell_text(cell: Any) -> str:
+    """A cell as text. A number keeps the zeros of its format: 7 shown as 007 is the id 007."""
     value = cell.value
     if isinstance(value, bool):
         return str(value).upper()
@@ -89,7 +92,7 @@ def _shown(cell: Any) -> str:
     return "" if value is None else str(value).strip()
 
 
-def _too_large(path: Path, limit: str) -> PgcidlError:
+def too_large(path: Path, limit: str) -> PgcidlError:
     return PgcidlError(
         f"{path.name} is over the limit of {limit}. Keep only the columns that pgcidl uses."
     )
