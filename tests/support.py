@@ -130,7 +130,7 @@ def read_rows(*tables, warnings=None, need_labels=True, **columns):
     warnings = Warnings() if warnings is None else warnings
     table = table_of(Given(labels=tables, **columns), warnings, need_labels=need_labels)
     warnings.stop_on_faults()
-    return table.rows
+    return list(table.rows)
 
 
 def rows_of(path):

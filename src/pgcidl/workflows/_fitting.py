@@ -144,4 +144,4 @@ class Fitting:
 
 def _refit_slides(fold: Fold) -> list[str]:
     """Borrowed validation slides are given back."""
-    return fold.train + fold.val if fold.val_is_borrowed else []
+    return [*fold.train, *fold.val] if fold.val_is_borrowed else []

@@ -69,7 +69,7 @@ class Design(FromArguments):
         return Study(
             classes=classes,
             normal_class=choose_normal_class(classes, self.normal_class),
-            folds=make_folds(rows, self.folds, self.seed, warnings, self.split_by),
+            folds=list(make_folds(rows, self.folds, self.seed, warnings, self.split_by)),
             labels={row.slide_id: classes.index(row.label) for row in outside_test},
             bag_of={row.slide_id: row.patient_id if by_patient else row.slide_id for row in rows},
         )

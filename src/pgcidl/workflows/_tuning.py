@@ -104,7 +104,7 @@ def tune_folds(
 
     def fit(fitting: Fitting, runtime: Runtime, member: int, _: Advance) -> list[Epoch]:
         fold, encoder = fitting.study.folds[member], copy.deepcopy(pretrained).to(runtime.device)
-        folder = checkpoints / digest_of(member, fold.train, fold.val)[:16]
+        folder = checkpoints / digest_of(member, list(fold.train), list(fold.val))[:16]
         fitted = _tune(fitting, member, fold, slides, encoder, tuning, runtime, folder)
         if _encoder_learnt(fitted.history):
             seen = (runtime.cache.content_hash(by_id[s].path) for s in fold.train + fold.val)
