@@ -1,16 +1,12 @@
-import dataclasses
 import logging
 
-import numpy as np
 import pytest
 from sklearn.metrics import roc_auc_score
 from support import write_table
 
-from pgcidl import PgcidlError
 from pgcidl._console import Warnings
 from pgcidl.dataset.classes import grade_values, in_order_of_grade
 from pgcidl.dataset.sites import warn_if_site_predicts_label
-from pgcidl.dataset.splits import make_folds
 from pgcidl.dataset.tables.rows import Row
 
 
@@ -41,29 +37,6 @@ def test_the_warning_comes_before_any_tile_is_encoded(train, cohort, tmp_path, m
     with pytest.raises(ZeroDivisionError):
         train(tmp_path / "run", labels=write_table(tmp_path / "labels.csv", rows))
     assert "The site alone predicts the label, with an AUC of 1.00" in caplog.text
-
-
-@pytest.mark.parametrize(
-    ("split_by", "folds", "count"),
-    [("site", 3, 3), ("site", 9, 7), ("site", 1, 1), ("leave-one-site-out", 5, 7)],
-)
-def test_folds_keep_each_site_whole(split_by, folds, count):
-    rows = cohort(lambda patient: patient % 7)
-    site = {row.slide_id: row.site for row in rows}
-    plan = make_folds(rows, folds, 0, Warnings(), split_by)
-    assert len(plan) == count
-    for fold in plan:
-        assert not {site[s] for s in fold.test} & {site[s] for s in fold.train + fold.val}
-    assert count == 1 or sorted(np.concatenate([fold.test for fold in plan])) == sorted(site)
-
-
-@pytest.mark.parametrize(
-    ("change", "message"), [({"site": ""}, "has none for s0"), ({"site": "9"}, "two sites: p0")]
-)
-def test_folds_by_site_need_one_site_for_each_patient(change, message):
-    first, *rest = cohort(lambda patient: patient % 7)
-    with pytest.raises(PgcidlError, match=message):
-        make_folds([dataclasses.replace(first, **change), *rest], 3, 0, Warnings(), "site")
 
 
 def test_grades_follow_their_numbers_and_otherwise_come_with_a_warning():

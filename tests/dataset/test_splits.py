@@ -1,3 +1,4 @@
+import dataclasses
 from collections import Counter
 
 import numpy as np
@@ -51,7 +52,7 @@ def test_one_fold_holds_out_a_fifth():
 
 def test_the_tables_split_is_used_as_it_is():
     (fold,) = folds_of(table(8, split=lambda i: ("train", "train", "val", "test")[i // 2]))
-    assert (fold.val, fold.test) == (["004", "005"], ["006", "007"])
+    assert (fold.val, fold.test) == (("004", "005"), ("006", "007"))
 
 
 def test_a_fold_column_alone_gives_the_test_sets():
@@ -62,8 +63,8 @@ def test_a_fold_column_alone_gives_the_test_sets():
 def test_beside_a_test_split_the_folds_are_the_validation_sets():
     rows = table(6, split=lambda i: "test" * (i > 3) or "train", fold=lambda i: "01"[i // 2 % 2])
     assert [(fold.train, fold.val, fold.test) for fold in folds_of(rows)] == [
-        (["002", "003"], ["000", "001"], ["004", "005"]),
-        (["000", "001"], ["002", "003"], ["004", "005"]),
+        (("002", "003"), ("000", "001"), ("004", "005")),
+        (("000", "001"), ("002", "003"), ("004", "005")),
     ]
 
 
@@ -94,3 +95,30 @@ def test_a_rare_class_and_a_missing_patient_column_are_told_up_front():
 def test_a_split_that_would_mislead_is_refused(rows, message):
     with pytest.raises(PgcidlError, match=message):
         folds_of(rows)
+
+
+def seven_sites():
+    return table(120, patient_id=lambda i: f"p{i // 2}", site=lambda i: str(i // 2 % 7))
+
+
+@pytest.mark.parametrize(
+    ("split_by", "folds", "count"),
+    [("site", 3, 3), ("site", 9, 7), ("site", 1, 1), ("leave-one-site-out", 5, 7)],
+)
+def test_folds_keep_each_site_whole(split_by, folds, count):
+    rows = seven_sites()
+    site = {row.slide_id: row.site for row in rows}
+    plan = make_folds(rows, folds, 0, Warnings(), split_by)
+    assert len(plan) == count
+    for fold in plan:
+        assert not {site[s] for s in fold.test} & {site[s] for s in fold.train + fold.val}
+    assert count == 1 or sorted(np.concatenate([fold.test for fold in plan])) == sorted(site)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"), [({"site": ""}, "has none for 000"), ({"site": "9"}, "two sites: p0")]
+)
+def test_folds_by_site_need_one_site_for_each_patient(change, message):
+    first, *rest = seven_sites()
+    with pytest.raises(PgcidlError, match=message):
+        make_folds([dataclasses.replace(first, **change), *rest], 3, 0, Warnings(), "site")

@@ -15,18 +15,13 @@ def match(tmp_path):
             (tmp_path / name).parent.mkdir(exist_ok=True)
             (tmp_path / name).touch()
         warnings = Warnings()
-        table = Table(tmp_path / "labels.csv", rows) if rows else None
+        table = Table(tmp_path / "labels.csv", tuple(rows)) if rows else None
         pairs = match_files(find_files([tmp_path], warnings), table, warnings)
         warnings.stop_on_faults()
         found = {path.relative_to(tmp_path).as_posix(): (r.slide_id, r.label) for path, r in pairs}
         return found, warnings
 
     return matched
-
-
-def test_clutter_is_ignored_and_nested_folders_are_searched(match):
-    found, warnings = match(["a.SVS", "._a.SVS", ".DS_Store", "Thumbs.db", "é b/c.d.ome.tif"])
-    assert (found, warnings) == ({"a.SVS": ("a", ""), "é b/c.d.ome.tif": ("c.d", "")}, [])
 
 
 def test_case_and_accents_match_but_leading_zeros_do_not(match):
@@ -52,15 +47,3 @@ def test_two_files_with_one_id_need_a_path_column(match):
 def test_a_table_that_matches_nothing_shows_both_kinds_of_name(match):
     with pytest.raises(PgcidlError, match=r"lists b, while the files have names like a\.svs"):
         match(["a.svs"], [Row("b", "x")])
-
-
-def test_a_link_that_loops_is_searched_once(match, tmp_path):
-    (tmp_path / "loop").symlink_to(tmp_path)
-    assert list(match(["a.svs"])[0]) == ["a.svs"]
-
-
-def test_a_missing_or_empty_folder_is_named(tmp_path):
-    with pytest.raises(PgcidlError, match="does not exist"):
-        find_files([tmp_path / "typo"], Warnings())
-    with pytest.raises(PgcidlError, match="no slides or feature files"):
-        find_files([tmp_path], Warnings())

@@ -1,0 +1,34 @@
+import pytest
+
+from pgcidl import PgcidlError
+from pgcidl._console import Warnings
+from pgcidl.dataset.files import find_files
+
+
+@pytest.fixture
+def found(tmp_path):
+    def find(*names, **options):
+        for name in names:
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).touch()
+        paths = find_files([tmp_path], Warnings(), **options)
+        return [path.relative_to(tmp_path).as_posix() for path in paths]
+
+    return find
+
+
+def test_clutter_is_ignored_and_nested_folders_are_searched(found):
+    slides = ["a.SVS", "é b/c.d.ome.tif"]
+    assert found(*slides, "._a.SVS", ".DS_Store", "Thumbs.db") == slides
+
+
+def test_a_link_that_loops_is_searched_once(found, tmp_path):
+    (tmp_path / "loop").symlink_to(tmp_path)
+    assert found("a.svs") == ["a.svs"]
+
+
+def test_a_missing_or_empty_folder_is_named(tmp_path):
+    with pytest.raises(PgcidlError, match="does not exist"):
+        find_files([tmp_path / "typo"], Warnings())
+    with pytest.raises(PgcidlError, match="no slides or feature files"):
+        find_files([tmp_path], Warnings())
