@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 from pgcidl import PgcidlError
@@ -22,9 +24,26 @@ def test_clutter_is_ignored_and_nested_folders_are_searched(found):
     assert found(*slides, "._a.SVS", ".DS_Store", "Thumbs.db") == slides
 
 
-def test_a_link_that_loops_is_searched_once(found, tmp_path):
+def test_a_link_that_loops_is_searched_once(found, tmp_path, monkeypatch):
     (tmp_path / "loop").symlink_to(tmp_path)
+    listed, scandir = [], os.scandir
+    monkeypatch.setattr(os, "scandir", lambda path: listed.append(path) or scandir(path))
     assert found("a.svs") == ["a.svs"]
+    assert len(listed) <= 2  # and not until the system's limit on links in a path
+
+
+@pytest.mark.parametrize(
+    ("wanted", "others"),
+    [
+        (["a.mrxs"], ["a/preview.jpg"]),
+        (["a.vms"], ["a_0.jpg"]),
+        (["a.h5"], ["a.pt", "a.png"]),
+        (["patches_20x/a.h5"], ["patches/b.h5", "slide_features_titan/c.h5"]),
+        (["a.svs"], ["run/run.json", "run/slides/b/thumbnail.jpg"]),
+    ],
+)
+def test_what_scanners_and_tools_write_beside_the_inputs_is_left_out(found, wanted, others):
+    assert found(*wanted, *others) == wanted
 
 
 def test_a_missing_or_empty_folder_is_named(tmp_path):

@@ -30,6 +30,11 @@ def test_sites_that_say_nothing_or_are_as_many_as_the_patients_raise_none(site_o
     assert not warnings_for(cohort(site_of))
 
 
+def test_a_link_that_is_significant_but_weak_raises_none():
+    rows = [Row(f"s{n}", "ab"[n % 2], site=str((n + (n // 2 % 20 < 9)) % 2)) for n in range(1200)]
+    assert not warnings_for(rows)  # the AUC is 0.55
+
+
 def test_the_warning_comes_before_any_tile_is_encoded(train, cohort, tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(logging.getLogger("pgcidl"), "handlers", [caplog.handler])
     monkeypatch.setattr("pgcidl.workflows._training.feature_files", lambda *_: 1 / 0)

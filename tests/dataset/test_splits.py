@@ -48,11 +48,13 @@ def test_folds_and_validation_sets_are_stratified_and_follow_the_seed():
 def test_one_fold_holds_out_a_fifth():
     (fold,) = folds_of(table(50), 1)
     assert (len(fold.train), len(fold.val), len(fold.test)) == (32, 8, 10)
+    assert fold.val_is_borrowed
 
 
 def test_the_tables_split_is_used_as_it_is():
     (fold,) = folds_of(table(8, split=lambda i: ("train", "train", "val", "test")[i // 2]))
     assert (fold.val, fold.test) == (("004", "005"), ("006", "007"))
+    assert not fold.val_is_borrowed
 
 
 def test_a_fold_column_alone_gives_the_test_sets():
@@ -122,3 +124,17 @@ def test_folds_by_site_need_one_site_for_each_patient(change, message):
     first, *rest = seven_sites()
     with pytest.raises(PgcidlError, match=message):
         make_folds([dataclasses.replace(first, **change), *rest], 3, 0, Warnings(), "site")
+
+
+def test_a_single_fold_by_site_tests_on_the_smallest_part():
+    (fold,) = make_folds(table(14, site=lambda i: "xy"[i < 4]), 1, 0, Warnings(), "site")
+    assert fold.test == ("000", "001", "002", "003")
+
+
+def test_a_seed_gives_the_folds_that_it_gave_in_the_first_release():
+    folds = folds_of(table(16, patient_id=lambda i: f"p{i * i // 20}"), 3, seed=7)
+    assert [([*map(int, fold.val)], [*map(int, fold.test)]) for fold in folds] == [
+        ([5, 6, 15], [0, 1, 2, 3, 4]),
+        ([0, 1, 2, 3, 4], [5, 6, 10, 13, 14, 15]),
+        ([0, 1, 2, 3, 4], [7, 8, 9, 11, 12]),
+    ]

@@ -28,3 +28,12 @@ def test_a_column_is_chosen_where_two_could_be_meant_or_none_is_known(file):
 def test_a_column_that_two_names_could_mean_is_refused(read, content, message):
     with pytest.raises(PgcidlError, match=message):
         read(content)
+
+
+def test_a_column_chosen_for_one_purpose_is_not_recognised_for_another(file):
+    path = file("a.csv", "slide,label,case\na,x,y\n")
+    assert read_rows(path, label_column="case") == [Row("a", "y")]
+
+
+def test_a_row_whose_values_are_column_names_is_not_the_header(read):
+    assert read("slide_id,label\na,x\nimage,type\n") == [Row("a", "x"), Row("image", "type")]

@@ -47,3 +47,18 @@ def test_two_files_with_one_id_need_a_path_column(match):
 def test_a_table_that_matches_nothing_shows_both_kinds_of_name(match):
     with pytest.raises(PgcidlError, match=r"lists b, while the files have names like a\.svs"):
         match(["a.svs"], [Row("b", "x")])
+
+
+def test_two_files_with_one_id_are_refused_without_a_table_too(match):
+    with pytest.raises(PgcidlError, match="Two files have the id"):
+        match(["a.svs", "A.tif"])
+
+
+def test_two_rows_for_one_file_are_refused(match):
+    with pytest.raises(PgcidlError, match=r"Lines 2 and 3 of labels\.csv both mean"):
+        match(["a.svs"], [Row("a", "x", line=2), Row("b", "y", path="a.svs", line=3)])
+
+
+def test_a_path_from_the_tables_folder_wins_over_one_that_only_ends_so(match):
+    found, _ = match(["a.svs", "old/a.svs"], [Row("new", "x", path="a.svs")])
+    assert found == {"a.svs": ("new", "x"), "old/a.svs": ("a", "")}

@@ -1,3 +1,5 @@
+import tracemalloc
+
 import pytest
 from support import read_rows, shared_file
 
@@ -71,3 +73,26 @@ def test_the_real_tables_of_dhmc_and_camelyon16():
     assert (len(dhmc), dhmc[0]) == (143, Row("DHMC_0001", "solid", mpp=0.5028))
     camelyon = read_rows(shared_file("tables/GT.csv"))
     assert (len(camelyon), camelyon[0]) == (130, Row("Test_001", "Tumor"))
+
+
+def test_without_a_slide_column_the_id_is_the_name_in_the_path(read):
+    rows = read("path,label\none/a.svs,x\nC:\\two\\b.svs,y\n")
+    assert [row.slide_id for row in rows] == ["a", "b"]
+
+
+def test_a_sheet_is_text_under_our_names_and_indexed_by_line(file):
+    cells = sheet.read_sheet(file("a.csv", "Title\nClass,note,Slide\nNA,n,007\n\n1\n"), {}).cells
+    assert cells.to_dict("index") == {
+        3: {"slide_id": "007", "label": "NA"},
+        5: {"slide_id": "", "label": "1"},
+    }
+
+
+def test_short_rows_below_a_wide_header_are_not_padded_to_its_width(file):
+    path = file("a.csv", "slide_id," + "x," * 2000 + "label\n" + "a\n" * 2000)
+    tracemalloc.start()
+    try:
+        sheet.read_sheet(path, {})
+        assert tracemalloc.get_traced_memory()[1] < 8_000_000  # the full grid takes 32 MB
+    finally:
+        tracemalloc.stop()

@@ -66,3 +66,18 @@ def test_the_real_fold_of_transmil():
         kind = row.slide_id.partition("_")[0]
         assert row.label in {"normal": ["0"], "tumor": ["1"], "test": ["0", "1"]}[kind]
         assert (kind == "test") == (row.split == "test")
+
+
+@pytest.mark.parametrize(
+    ("text", "splits"),
+    [
+        ("train,test\na,b\nc\n", [("a", "train"), ("b", "test"), ("c", "train")]),
+        (",train,test\na,0,1\nb,1,0\n", [("a", "test"), ("b", "train")]),
+        ("train,test\n0,1\n", [("0", "train"), ("1", "test")]),
+    ],
+)
+def test_lists_and_marks_are_told_apart_and_give_no_labels(file, text, splits):
+    path = file("splits.csv", text)
+    assert [(row.slide_id, row.split) for row in read_rows(path, need_labels=False)] == splits
+    with pytest.raises(PgcidlError, match="has no label column"):
+        read_rows(path)

@@ -3,6 +3,9 @@ from support import read_rows
 
 from pgcidl import PgcidlError
 from pgcidl._console import Warnings
+from pgcidl.dataset.tables.rows import Row
+from pgcidl.dataset.tables.sheet import read_sheet
+from pgcidl.dataset.tables.table import Table, make_table
 
 
 def test_spellings_of_one_label_are_merged_and_announced(read):
@@ -32,3 +35,34 @@ def test_all_faults_of_the_tables_are_listed_at_once(file):
 def test_a_table_that_lacks_or_contradicts_something_is_refused(read, content, message):
     with pytest.raises(PgcidlError, match=message):
         read(content)
+
+
+def test_tables_fill_each_others_gaps_in_order_and_are_left_unchanged(file):
+    first = file("a.csv", "slide_id,label,mpp\nz,x,\nb,,0.5\n")
+    second = file("sub/b.csv", "slide_id,label,path\na,y,\nB,y,b.svs\n")
+    sheets = [read_sheet(path, {}) for path in (first, second)]
+    table = make_table(sheets, {}, Warnings(), need_labels=True)
+    assert table == Table(
+        second, (Row("z", "x"), Row("b", "y", "", "", "b.svs", 0.5), Row("a", "y"))
+    )
+    assert all(sheet.cells.equals(read_sheet(sheet.path, {}).cells) for sheet in sheets)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("slide_id,mpp\na,0.25\n", r"b\.csv gives a the mpp 0\.25, and another table 0\.5\."),
+        ("patient,label\nP1,y\n", r"b\.csv gives a the label 'y', and another table 'x'\."),
+        ("patient,label\np2,x\n", r"No patient of b\.csv has a slide"),
+    ],
+)
+def test_a_second_table_that_does_not_fit_the_first_is_refused(file, text, message):
+    with pytest.raises(PgcidlError, match=message):
+        read_rows(file("a.csv", "slide_id,label,patient,mpp\na,x,p1,0.5\n"), file("b.csv", text))
+
+
+def test_repeated_rows_and_a_patient_called_na_are_announced(read):
+    rows = read("slide_id,label,patient\na,x,NA\nA,x,NA\n", warnings := Warnings())
+    assert rows == [Row("a", "x", "NA")]
+    assert "'NA' is taken as one patient" in warnings[0]
+    assert warnings[1] == "Repeated rows count once (1): A."

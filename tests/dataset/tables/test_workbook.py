@@ -1,5 +1,6 @@
 import contextlib
 import csv
+import datetime
 
 import openpyxl
 import pytest
@@ -93,3 +94,9 @@ def test_any_grid_gives_rows_or_a_clear_error(tmp_path_factory, grid, as_book, n
             csv.writer(file).writerows(grid)
     with contextlib.suppress(PgcidlError):
         assert all(row.slide_id for row in read_rows(path, need_labels=need_labels))
+
+
+def test_a_date_has_no_time_and_a_copy_of_the_sheet_does_no_harm(tmp_path):
+    rows = [["slide_id", "label"], [datetime.date(2021, 3, 4), "x"]]
+    save_book(tmp_path / "a.xlsx", labels=rows, copy=rows)
+    assert read_rows(tmp_path / "a.xlsx") == [Row("2021-03-04", "x")]
