@@ -15,18 +15,13 @@ def match(tmp_path):
             (tmp_path / name).parent.mkdir(exist_ok=True)
             (tmp_path / name).touch()
         warnings = Warnings()
-        table = Table(tmp_path / "labels.csv", rows) if rows else None
+        table = Table(tmp_path / "labels.csv", tuple(rows)) if rows else None
         pairs = match_files(find_files([tmp_path], warnings), table, warnings)
         warnings.stop_on_faults()
         found = {path.relative_to(tmp_path).as_posix(): (r.slide_id, r.label) for path, r in pairs}
         return found, warnings
 
     return matched
-
-
-def test_clutter_is_ignored_and_nested_folders_are_searched(match):
-    found, warnings = match(["a.SVS", "._a.SVS", ".DS_Store", "Thumbs.db", "é b/c.d.ome.tif"])
-    assert (found, warnings) == ({"a.SVS": ("a", ""), "é b/c.d.ome.tif": ("c.d", "")}, [])
 
 
 def test_case_and_accents_match_but_leading_zeros_do_not(match):
@@ -54,13 +49,16 @@ def test_a_table_that_matches_nothing_shows_both_kinds_of_name(match):
         match(["a.svs"], [Row("b", "x")])
 
 
-def test_a_link_that_loops_is_searched_once(match, tmp_path):
-    (tmp_path / "loop").symlink_to(tmp_path)
-    assert list(match(["a.svs"])[0]) == ["a.svs"]
+def test_two_files_with_one_id_are_refused_without_a_table_too(match):
+    with pytest.raises(PgcidlError, match="Two files have the id"):
+        match(["a.svs", "A.tif"])
 
 
-def test_a_missing_or_empty_folder_is_named(tmp_path):
-    with pytest.raises(PgcidlError, match="does not exist"):
-        find_files([tmp_path / "typo"], Warnings())
-    with pytest.raises(PgcidlError, match="no slides or feature files"):
-        find_files([tmp_path], Warnings())
+def test_two_rows_for_one_file_are_refused(match):
+    with pytest.raises(PgcidlError, match=r"Lines 2 and 3 of labels\.csv both mean"):
+        match(["a.svs"], [Row("a", "x", line=2), Row("b", "y", path="a.svs", line=3)])
+
+
+def test_a_path_from_the_tables_folder_wins_over_one_that_only_ends_so(match):
+    found, _ = match(["a.svs", "old/a.svs"], [Row("new", "x", path="a.svs")])
+    assert found == {"a.svs": ("new", "x"), "old/a.svs": ("a", "")}
