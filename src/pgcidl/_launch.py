@@ -1,21 +1,24 @@
-"""This process's place among those that torchrun started. Alone, it is the first of one."""
+"""This process's rank and the world size, as torchrun sets them in the environment."""
 
 import os
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Place:
+class Ranks:
+    """A process's index and the number of processes, in the whole job and on this machine."""
+
     rank: int = 0
-    processes: int = 1
+    world_size: int = 1
     local_rank: int = 0
-    local_processes: int = 1
+    local_world_size: int = 1
 
 
-def place() -> Place:
+def ranks() -> Ranks:
+    """This process's rank and the world size; 0 and 1 outside torchrun."""
     if not {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys():
-        return Place()
-    return Place(
+        return Ranks()
+    return Ranks(
         int(os.environ["RANK"]),
         int(os.environ["WORLD_SIZE"]),
         int(os.environ.get("LOCAL_RANK", 0)),

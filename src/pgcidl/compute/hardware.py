@@ -11,7 +11,7 @@ import psutil
 import torch
 from torch import Tensor
 
-from pgcidl._launch import place
+from pgcidl._launch import ranks
 from pgcidl.compute.two_pass import View, vectors
 from pgcidl.encoders.encoder import Encoder
 
@@ -41,7 +41,7 @@ def activation_budget(device: torch.device) -> int:
     """In bytes. Not from the processor's free memory, so that a resumed run rounds as before."""
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0] // 2
-    return min(_PROCESSOR_BYTES, psutil.virtual_memory().total // 8 // place().local_processes)
+    return min(_PROCESSOR_BYTES, psutil.virtual_memory().total // 8 // ranks().local_world_size)
 
 
 def fitting_chunk(encoder: Encoder, view: View, budget: int) -> int:

@@ -6,7 +6,7 @@ import copy
 from typing import TYPE_CHECKING, Any
 
 from pgcidl._errors import PgcidlError
-from pgcidl._launch import place
+from pgcidl._launch import ranks
 from pgcidl.encoders.spec import MODULE, EncoderSpec, tiling_at_10x
 
 if TYPE_CHECKING:
@@ -17,7 +17,7 @@ _PLAIN_PIXELS = {"input_size": (3, 224, 224), "mean": (0.0, 0.0, 0.0), "std": (1
 
 def module_spec(module: nn.Module) -> EncoderSpec:
     """It gets pixels in [0, 1], or if it is one of timm's, as its `pretrained_cfg` says."""
-    if place().processes > 1:
+    if ranks().world_size > 1:
         raise PgcidlError(
             "A module cannot be sent to torchrun's other processes. Use one process, or save the "
             "model in timm's or transformers' layout and give its folder."

@@ -1,0 +1,107 @@
+"""Three real processes on the loopback interface. Run as a script, this file is one of them."""
+
+import os
+import socket
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import support
+import torch
+from support import LESION, SIDE, scene, tiny_spec, write_slide
+
+from pgcidl._errors import PgcidlError, SlideError
+from pgcidl._launch import ranks
+from pgcidl.compute.distributed import DistributedWorker, release, serve
+from pgcidl.compute.two_pass import View
+from pgcidl.compute.worker import Worker
+from pgcidl.encoders.encoder import load_pretrained
+from pgcidl.encoders.registry import PRESETS
+from pgcidl.slides.stream import Tiles
+
+VIEW = View(seed=1, augment=True, noisy_layers=True)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it names Linux's loopback interface")
+def test_three_ranks_compute_what_one_does_and_all_hear_of_errors(tmp_path):
+    write_slide(tmp_path / "whole.tiff", scene(0, LESION))
+    support.damage_tiles(write_slide(tmp_path / "damaged.tiff", scene(0)), 0, slice(10, None))
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    environment = os.environ | {
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(port),
+        "WORLD_SIZE": "3",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "PYTHONPATH": os.pathsep.join(sys.path),
+    }
+    processes = [
+        subprocess.Popen(
+            [sys.executable, __file__, tmp_path],
+            env=environment | {"RANK": str(rank)},
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        for rank in range(3)
+    ]
+    try:
+        printed = [process.communicate(timeout=120)[0].splitlines() for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    stopped = "Another process of this job has stopped. Run the same command again to go on."
+    heard = ["PgcidlError('no labels')", "{'slides': 2}", stopped]
+    assert printed == [["done"], heard, heard]
+    assert [process.returncode for process in processes] == [0, 0, 0]
+
+
+def both_passes(worker, encoder, tiles):
+    encoder.zero_grad()
+    done = []
+    features = worker.encode(encoder, tiles, VIEW, done.append)
+    assert sum(done) == pytest.approx(len(tiles))
+    for _ in range(2):  # gradients accumulate, as over the slides of one step
+        worker.backpropagate(encoder, tiles, VIEW, features)
+    return features, [parameter.grad for parameter in encoder.trainable()]
+
+
+def rank_zero(folder):
+    release(PgcidlError("no labels"))  # before any worker exists
+
+    worker, encoder = DistributedWorker(1), load_pretrained(tiny_spec(), SIDE)
+    coords = SIDE * np.array([(x, y) for y in range(8) for x in range(10)])
+    tiles = Tiles(folder / "whole.tiff", SIDE, SIDE, True, coords)
+    damaged = replace(tiles, path=folder / "damaged.tiff")
+    Worker(1).encode(encoder, damaged[:27])  # rank 0's own share is sound
+    with pytest.raises(SlideError):
+        worker.encode(encoder, damaged)
+    with pytest.raises(SlideError):
+        worker.backpropagate(encoder, damaged, VIEW, torch.ones(80, encoder.width))
+    for part in (tiles, tiles[22:24]):  # two tiles leave one rank with none
+        found, wanted = (both_passes(each, encoder, part) for each in (worker, Worker(1)))
+        torch.testing.assert_close(found, wanted, atol=1e-4, rtol=1e-4)
+        encoder.network[0].weight.data *= 2
+        encoder.network[0].bias.requires_grad_(False)
+        worker.weights_changed()
+    release({"slides": 2})
+
+    with pytest.raises(ZeroDivisionError):
+        worker.encode(encoder, tiles, advance=lambda done: 1 / 0)
+    release("never sent")
+    print("done")
+
+
+def other_rank():
+    try:
+        while True:
+            print(repr(serve(torch.device("cpu"), 1)))
+    except PgcidlError as error:
+        print(error)
+
+
+if __name__ == "__main__":
+    PRESETS["tiny"] = tiny_spec()
+    other_rank() if ranks().rank else rank_zero(Path(sys.argv[1]))
