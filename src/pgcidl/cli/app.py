@@ -14,7 +14,7 @@ from rich.filesize import decimal
 
 import pgcidl
 from pgcidl._errors import LeaderError, PgcidlError
-from pgcidl._launch import place
+from pgcidl._launch import ranks
 from pgcidl.cli import options
 from pgcidl.cli.output import (
     StderrHandler,
@@ -334,7 +334,7 @@ def cache(
 
 
 def _conclude(result: Result, show: Callable[[Result], None] = print_result) -> None:
-    if place().rank:  # the first process speaks for all
+    if ranks().rank:  # the first process speaks for all
         return
     show(result)
     if result.failed:
@@ -343,7 +343,7 @@ def _conclude(result: Result, show: Callable[[Result], None] = print_result) -> 
 
 def _stop(number: int, frame: object) -> NoReturn:
     """Ctrl-C, or a scheduler's SIGTERM. Leaving by an exception removes any half-written file."""
-    if not place().rank:
+    if not ranks().rank:
         print("Stopped. Run the same command again to go on.", file=sys.stderr)
     sys.exit(128 + number)
 

@@ -15,7 +15,7 @@ from typing import Annotated, Any, Literal, ParamSpec, Protocol, TypeVar, runtim
 from pydantic import ConfigDict, Field, ValidationError, validate_call
 
 from pgcidl._errors import PgcidlError
-from pgcidl._launch import place
+from pgcidl._launch import ranks
 from pgcidl._units import MAX_MPP, MIN_MPP, Microns, StainMethod, TilePx, Tiling
 
 
@@ -120,4 +120,4 @@ def worker_count(workers: int | None) -> int:
     if workers is not None:
         return workers
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return max(1, (cores or 1) // place().local_processes)
+    return max(1, (cores or 1) // ranks().local_world_size)

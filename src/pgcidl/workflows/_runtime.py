@@ -11,12 +11,11 @@ import torch
 
 from pgcidl._console import Advance, log, quietly
 from pgcidl._errors import PgcidlError, SlideError
-from pgcidl._launch import place
+from pgcidl._launch import ranks
 from pgcidl.compute.cluster import Cluster, joined
 from pgcidl.compute.devices import check_device_name, devices_named
-from pgcidl.compute.link import LEADER, connect
+from pgcidl.compute.distributed import DistributedWorker
 from pgcidl.compute.precision import FULL, MIN_COSINE, fastest_precision, fidelity
-from pgcidl.compute.team import Leader
 from pgcidl.compute.worker import Worker
 from pgcidl.encoders.encoder import Encoder
 from pgcidl.encoders.spec import MODULE, TUNED
@@ -134,20 +133,20 @@ def running_on(machine: Machine, inputs: PathLike | Sequence[PathLike] = ()) -> 
 
     A cluster's nodes must see `inputs` too.
     """
-    if machine.ray and place().processes > 1:
+    if machine.ray and ranks().world_size > 1:
         raise PgcidlError("--ray and torchrun both spread the work. Use one of them.")
     check_device_name(machine.device)
     count = worker_count(None if machine.ray else machine.workers)
     devices = devices_named("cpu" if machine.ray else machine.device)
     cache = Cache(as_path(machine.cache) if machine.cache else None)
     worker, fastest, cluster = Worker(count), _agreed(map(fastest_precision, devices)), None
-    if place().processes > 1 and place().rank == LEADER:
-        worker, fastest = Leader(count, connect()), fastest if fastest == "bfloat16" else FULL
+    if ranks().world_size > 1 and ranks().rank == 0:
+        worker, fastest = DistributedWorker(count), fastest if fastest == "bfloat16" else FULL
     threads, precision = torch.get_num_threads(), machine.precision or "auto"
     torch.set_num_threads(count)
     try:
         with torch.random.fork_rng(devices=[]), ExitStack() as held:
-            if place().rank == LEADER:
+            if ranks().rank == 0:
                 in_cache = held.enter_context(cache.in_use())
             if machine.ray:
                 cluster = held.enter_context(joined(machine.ray, machine.device, machine.workers))

@@ -4,12 +4,9 @@ import functools
 from collections.abc import Callable
 from typing import Any, ParamSpec
 
-from pydantic import TypeAdapter
-
 from pgcidl._errors import LeaderError
-from pgcidl._launch import place
-from pgcidl.compute.link import LEADER, connect
-from pgcidl.compute.team import dismiss, follow
+from pgcidl._launch import ranks
+from pgcidl.compute.distributed import release, serve
 from pgcidl.workflows._result import Result
 from pgcidl.workflows._runtime import Machine, running_on
 
@@ -21,18 +18,16 @@ def shared(workflow: Callable[P, Result]) -> Callable[P, Result]:
 
     @functools.wraps(workflow)
     def call(*args: P.args, **kwargs: P.kwargs) -> Result:
-        if place().processes == 1:
+        if ranks().world_size == 1:
             return workflow(*args, **kwargs)
-        if place().rank != LEADER:
+        if ranks().rank != 0:
             return _follow(kwargs)
-        link = connect()
         try:
             result = workflow(*args, **kwargs)
         except Exception as error:
-            if not link.mid_exchange:  # otherwise they learn of it when this process ends
-                dismiss(link, {"error": str(error)})
+            release(LeaderError(str(error)))
             raise
-        dismiss(link, {"result": TypeAdapter(Result).dump_python(result, mode="json")})
+        release(result)
         return result
 
     return call
@@ -41,7 +36,8 @@ def shared(workflow: Callable[P, Result]) -> Callable[P, Result]:
 def _follow(settings: dict[str, Any]) -> Result:
     machine = Machine(settings.get("device", "auto"), settings.get("workers"))
     with running_on(machine) as runtime:
-        outcome = follow(connect(), runtime.device, runtime.workers)
-    if "error" in outcome:
-        raise LeaderError(outcome["error"])
-    return TypeAdapter(Result).validate_python(outcome["result"])
+        outcome = serve(runtime.device, runtime.workers)
+    if isinstance(outcome, LeaderError):
+        raise outcome
+    assert isinstance(outcome, Result)
+    return outcome
