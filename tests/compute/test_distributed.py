@@ -1,7 +1,7 @@
 """Three real processes on the loopback interface. Run as a script, this file is one of them."""
 
+import gc
 import os
-import socket
 import subprocess
 import sys
 from dataclasses import replace
@@ -14,7 +14,6 @@ import torch
 from support import LESION, SIDE, scene, tiny_spec, write_slide
 
 from pgcidl._errors import PgcidlError, SlideError
-from pgcidl._launch import ranks
 from pgcidl.compute.distributed import DistributedWorker, release, serve
 from pgcidl.compute.two_pass import View
 from pgcidl.compute.worker import Worker
@@ -29,23 +28,11 @@ VIEW = View(seed=1, augment=True, noisy_layers=True)
 def test_three_ranks_compute_what_one_does_and_all_hear_of_errors(tmp_path):
     write_slide(tmp_path / "whole.tiff", scene(0, LESION))
     support.damage_tiles(write_slide(tmp_path / "damaged.tiff", scene(0)), 0, slice(10, None))
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    environment = os.environ | {
-        "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": str(port),
-        "WORLD_SIZE": "3",
-        "GLOO_SOCKET_IFNAME": "lo",
-        "PYTHONPATH": os.pathsep.join(sys.path),
-    }
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": os.pathsep.join(sys.path)}
+    commands = ([sys.executable, __file__, tmp_path, rank] for rank in "012")
     processes = [
-        subprocess.Popen(
-            [sys.executable, __file__, tmp_path],
-            env=environment | {"RANK": str(rank)},
-            stdout=subprocess.PIPE,
-            text=True,
-        )
-        for rank in range(3)
+        subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True)
+        for command in commands
     ]
     try:
         printed = [process.communicate(timeout=120)[0].splitlines() for process in processes]
@@ -104,4 +91,9 @@ def other_rank():
 
 if __name__ == "__main__":
     PRESETS["tiny"] = tiny_spec()
-    other_rank() if ranks().rank else rank_zero(Path(sys.argv[1]))
+    folder, rank = Path(sys.argv[1]), int(sys.argv[2])
+    # As a caller with a group of its own. Under torchrun's tests, pgcidl makes the first one.
+    store = (folder / "store").as_uri()
+    torch.distributed.init_process_group("gloo", init_method=store, rank=rank, world_size=3)
+    gc.freeze()  # spares seconds of collecting at exit
+    other_rank() if rank else rank_zero(folder)

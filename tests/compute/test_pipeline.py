@@ -61,15 +61,6 @@ def test_the_next_slide_is_under_way_and_stopping_leaves_nothing_running(encoder
     assert (threading.active_count(), torch.get_num_threads()) == before
 
 
-@pytest.mark.parametrize("faster", [torch.nn.Flatten(), lambda pixels: torch.ones(1, 12)])
-def test_a_network_that_the_fast_layers_would_break_runs_as_it_is(
-    encoder, slides, monkeypatch, faster
-):
-    monkeypatch.setattr("pgcidl.compute.pipeline.for_inference", lambda *_: faster)
-    (found,) = Pipeline(encoder, [CPU], "float32", 1).encode(slides[:1], quietly)
-    np.testing.assert_allclose(found, wanted(encoder, 0, slides[0]), atol=1e-6)
-
-
 def test_the_batch_shrinks_until_it_fits(encoder, slides):
     expected, room = wanted(encoder, 0, slides[0]), [2]
 

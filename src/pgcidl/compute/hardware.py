@@ -11,22 +11,38 @@ import psutil
 import torch
 from torch import Tensor
 
+from pgcidl._console import log
 from pgcidl._launch import ranks
 from pgcidl.compute.two_pass import View, vectors
 from pgcidl.encoders.encoder import Encoder
 
-_PROCESSOR_BYTES = 640 * 2**20  # larger chunks are no faster there
+_CPU_BYTES = 640 * 2**20  # larger chunks are no faster on a CPU
 _MALLOC_MB = {-1: 256, -2: 64, -3: 32}  # M_TRIM_THRESHOLD, M_TOP_PAD and M_MMAP_THRESHOLD
+CPU_BFLOAT16 = "bfloat16 on the CPU"
+NO_BFLOAT16 = "the CPU has no bfloat16 instructions"
+_logged: set[str] = set()
 
 
-def gains_from_bfloat16(device: torch.device) -> bool:
-    """Without instructions for it, bfloat16 is many times slower than float32."""
-    if device.type == "cuda":
-        return torch.cuda.get_device_capability(device)[0] >= 8
-    if device.type != "cpu" or torch.backends.cpu.get_cpu_capability() != "AVX512":
-        return False
-    # PyTorch 2.6 has no public way to ask.
-    return getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)()
+def log_fallback(path: str, cause: Exception | str) -> str:
+    """Warn, once in each process, that a fast path is not used. Returns the cause as one line."""
+    if isinstance(cause, Exception):
+        cause = f"{type(cause).__name__}: {cause}".splitlines()[0]
+    if (message := f"{path} cannot be used, so encoding is slower ({cause}).") not in _logged:
+        _logged.add(message)
+        log.warning(message)
+    return cause
+
+
+def cpu_bfloat16_fallback() -> str:
+    """Why the CPU does not compute in bfloat16, or "" if it does.
+
+    Without instructions for it, bfloat16 is many times slower than float32.
+    """
+    try:  # PyTorch 2.6 has no public way to ask
+        has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+        return "" if has_avx512 and torch.cpu._is_avx512_bf16_supported() else NO_BFLOAT16
+    except (AttributeError, RuntimeError, TypeError) as error:
+        return log_fallback(CPU_BFLOAT16, error)
 
 
 @functools.cache
@@ -41,12 +57,17 @@ def activation_budget(device: torch.device) -> int:
     """In bytes. Not from the processor's free memory, so that a resumed run rounds as before."""
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0] // 2
-    return min(_PROCESSOR_BYTES, psutil.virtual_memory().total // 8 // ranks().local_world_size)
+    return min(_CPU_BYTES, psutil.virtual_memory().total // 8 // ranks().local_world_size)
 
 
 def fitting_chunk(encoder: Encoder, view: View, budget: int) -> int:
     """The most tiles, as a power of two, whose graph fits in `budget` bytes."""
-    tile_bytes = _graph_bytes(encoder, view, 2) - _graph_bytes(encoder, view, 1)
+
+    def bytes_for(count: int) -> int:
+        tiles = np.zeros((count, encoder.tile_px, encoder.tile_px, 3), np.uint8)
+        return graph_bytes(lambda: vectors(encoder, tiles, np.zeros((count, 2), np.int64), view))
+
+    tile_bytes = bytes_for(2) - bytes_for(1)
     tiles = min(encoder.batch_size, max(1, budget // max(1, tile_bytes)))
     return 2 ** int(math.log2(tiles))
 
@@ -61,8 +82,3 @@ def graph_bytes(job: Callable[[], object]) -> int:
     with torch.autograd.graph.saved_tensors_hooks(note, lambda packed: packed):
         job()
     return sum(storage.nbytes() for storage in storages.values())
-
-
-def _graph_bytes(encoder: Encoder, view: View, count: int) -> int:
-    tiles = np.zeros((count, encoder.tile_px, encoder.tile_px, 3), np.uint8)
-    return graph_bytes(lambda: vectors(encoder, tiles, np.zeros((count, 2), np.int64), view))

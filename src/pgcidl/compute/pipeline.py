@@ -9,7 +9,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext
 from queue import SimpleQueue
 
 import numpy as np
@@ -19,17 +19,17 @@ from torch import Tensor, nn
 
 from pgcidl._console import Advance
 from pgcidl._errors import PgcidlError, SlideError
-from pgcidl.compute.hardware import reuse_freed_memory
+from pgcidl.compute.hardware import log_fallback, reuse_freed_memory
 from pgcidl.encoders.encoder import Encoder, exact_convolutions
-from pgcidl.encoders.inference import for_inference
-from pgcidl.encoders.spec import MODULE
+from pgcidl.encoders.inference import for_inference, missing_instructions
 from pgcidl.slides.pyramid import Pixels
 from pgcidl.slides.stream import Tiles, batch_reader
 
 Features = NDArray[np.float32]
 
-_MAX_LANES = 16  # beyond that, Python's lock and the activations' memory would tell
-_ALIKE = 0.98  # a cosine that rounding stays above
+PACKED_LAYERS = "Packed oneDNN layers"
+_MAX_CPU_BATCHES = 16  # at once; with more, the GIL and the activations' memory become limits
+_MIN_PACKED_COSINE = 0.98  # with the plain network; rounding alone stays above it
 _STREAMS_PER_GPU = 2  # one copies while the other computes
 
 
@@ -42,8 +42,7 @@ class Replica:
             encoder = copy.deepcopy(encoder).to(device)
         self._encoder, self._network = encoder, encoder.network
         self.batch_size = encoder.batch_size
-        if device.type == "cpu" and not encoder.spec.name.startswith(MODULE):
-            self._network = self._faster(encoder.network)
+        self.fallback = self._try_packed_layers()
 
     def __call__(self, tiles: Pixels) -> Features:
         while True:
@@ -69,34 +68,46 @@ class Replica:
         with torch.autocast(self.device.type, self._dtype) if is_lower else nullcontext():
             return network(pixels).float()
 
-    def _faster(self, network: nn.Module) -> nn.Module:
-        """Among timm's many architectures, one may use its layers in a way that this breaks."""
+    def _try_packed_layers(self) -> str:
+        """Switch to packed layers if they give the plain network's vector. Otherwise say why not.
+
+        They rest on private calls, and one of timm's many architectures may not work with them.
+        """
+        if self.device.type != "cpu" or self._encoder.spec.is_module:
+            return "only for encoders that pgcidl builds itself, on a CPU"
         side = self._encoder.tile_px
         tile = torch.randn(1, 3, side, side, generator=torch.Generator().manual_seed(0))
-        with suppress(RuntimeError, AttributeError, TypeError):
-            faster = for_inference(network, self._dtype)
-            if torch.cosine_similarity(self._run(faster, tile), self._run(network, tile)) > _ALIKE:
-                return faster
-        return network
+        try:
+            if cause := missing_instructions(self._dtype):
+                return cause
+            packed = for_inference(self._network, self._dtype)
+            both = self._run(packed, tile), self._run(self._network, tile)
+            cosine = float(torch.cosine_similarity(*both))
+        except (RuntimeError, AttributeError, TypeError) as error:
+            return log_fallback(PACKED_LAYERS, error)
+        if not cosine > _MIN_PACKED_COSINE:
+            return log_fallback(PACKED_LAYERS, f"a cosine of {cosine:.3f} with the plain layers")
+        self._network = packed
+        return ""
 
 
 class _Slide:
     """Its batches may finish in any order. After an error, the rest are passed over."""
 
     def __init__(self, tiles: Tiles, width: int) -> None:
-        self.open = ExitStack()
+        self.files = ExitStack()
         self.error: SlideError | None = None
         self.features = np.empty((len(tiles), width), np.float32)
-        with self._noting_error():
-            self._read = self.open.enter_context(batch_reader(tiles))
+        with self._recording_error():
+            self._read = self.files.enter_context(batch_reader(tiles))
 
     def fill(self, rows: slice, encode: Callable[[Pixels], Features]) -> None:
         if not self.error:
-            with self._noting_error():
+            with self._recording_error():
                 self.features[rows] = encode(self._read(rows))
 
     @contextmanager
-    def _noting_error(self) -> Iterator[None]:
+    def _recording_error(self) -> Iterator[None]:
         try:
             yield
         except SlideError as error:
@@ -110,14 +121,14 @@ class Pipeline:
         reuse_freed_memory()
         replicas = [Replica(encoder, device, precision) for device in devices]
         self._width, self.batch_size = encoder.width, replicas[0].batch_size
-        # Nothing says that threads may share a user's module.
-        most = 1 if encoder.spec.name.startswith(MODULE) else _MAX_LANES
+        # A user's module may not be thread-safe.
+        most = 1 if encoder.spec.is_module else _MAX_CPU_BATCHES
         self._threads_each = math.ceil(workers / most) if devices[0].type == "cpu" else 1
         at_once = {"cpu": workers // self._threads_each, "cuda": min(most, _STREAMS_PER_GPU)}
         self._idle: SimpleQueue[tuple[Replica, torch.cuda.Stream | None]] = SimpleQueue()
         for replica in replicas * at_once.get(devices[0].type, 1):
             self._idle.put((replica, _own_stream(replica.device)))
-        self.lanes = max(self._idle.qsize(), workers // self._threads_each)
+        self.pool_size = max(self._idle.qsize(), workers // self._threads_each)
 
     def encode(self, slides: Iterable[Tiles], advance: Advance) -> Iterator[Features | SlideError]:
         """In the order given. The next slides are under way while the caller has one."""
@@ -129,16 +140,16 @@ class Pipeline:
             ahead.popleft()
             advance(len(slide.features[rows]))
             if rows.stop >= len(slide.features):
-                slide.open.close()
+                slide.files.close()
                 yield slide.error or slide.features
 
         with ExitStack() as files, self._threads() as pool:
             for tiles in slides:
-                files.enter_context((slide := _Slide(tiles, self._width)).open)
+                files.enter_context((slide := _Slide(tiles, self._width)).files)
                 for start in range(0, len(tiles), self.batch_size):
                     rows = slice(start, start + self.batch_size)
                     ahead.append((slide, rows, pool.submit(slide.fill, rows, self._encode)))
-                    if len(ahead) > 3 * self.lanes:
+                    if len(ahead) > 3 * self.pool_size:
                         yield from finish_oldest()
             while ahead:
                 yield from finish_oldest()
@@ -154,8 +165,8 @@ class Pipeline:
     @contextmanager
     def _threads(self) -> Iterator[ThreadPoolExecutor]:
         before = torch.get_num_threads()
-        torch.set_num_threads(self._threads_each)  # new threads take it over
-        pool = ThreadPoolExecutor(self.lanes)
+        torch.set_num_threads(self._threads_each)  # new threads inherit it
+        pool = ThreadPoolExecutor(self.pool_size)
         with exact_convolutions():
             try:
                 yield pool

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from pgcidl.compute.hardware import gains_from_bfloat16
+from pgcidl.compute.hardware import cpu_bfloat16_fallback, log_fallback
 from pgcidl.compute.pipeline import Replica
 from pgcidl.encoders.encoder import Encoder
 from pgcidl.slides.pyramid import Pixels
@@ -16,10 +16,12 @@ _TRIAL_TILES, _TRIAL_UM = 12, 96
 
 
 def fastest_precision(device: torch.device) -> str:
-    if gains_from_bfloat16(device):
-        return "bfloat16"
-    has_tensor_cores = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 7
-    return "float16" if has_tensor_cores or device.type == "mps" else FULL
+    if device.type == "cuda":  # tensor cores came with compute capability 7, and bfloat16 with 8
+        major = torch.cuda.get_device_capability(device)[0]
+        return "bfloat16" if major >= 8 else "float16" if major >= 7 else FULL
+    if device.type == "mps":
+        return "float16"
+    return FULL if cpu_bfloat16_fallback() else "bfloat16"
 
 
 def fidelity(encoder: Encoder, device: torch.device, precision: str) -> float:
@@ -27,7 +29,8 @@ def fidelity(encoder: Encoder, device: torch.device, precision: str) -> float:
     tiles = drawn_tiles(encoder.tile_px)
     try:
         lower = torch.from_numpy(Replica(encoder, device, precision)(tiles))
-    except RuntimeError:  # a layer that lacks this precision
+    except RuntimeError as error:  # a layer that lacks this precision
+        log_fallback(precision, error)
         return 0.0
     full = encoder.encode(np.array_split(tiles, _TRIAL_TILES // 4)).cpu()
     return float(torch.cosine_similarity(lower, full).nan_to_num().mean())

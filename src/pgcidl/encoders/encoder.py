@@ -14,11 +14,13 @@ from torch import Tensor, nn
 
 from pgcidl._errors import PgcidlError
 from pgcidl._units import TilePx
-from pgcidl.encoders.spec import MODULE, EncoderIdentity, EncoderSpec
+from pgcidl.encoders.spec import EncoderIdentity, EncoderSpec
 from pgcidl.encoders.stages import stages_of
 
-# Enough to keep the device busy.
+# The pixels in a batch: enough to keep the device busy.
 _BATCH_PIXELS = {"cpu": 32 * 96**2, "mps": 128 * 96**2, "cuda": 256 * 96**2}
+# The libraries report weights or sizes that do not fit by all of these.
+_LOAD_ERRORS = RuntimeError, AssertionError, KeyError, TypeError, ValueError, SafetensorError
 
 
 def exact_convolutions() -> AbstractContextManager[Any]:
@@ -49,11 +51,7 @@ class Encoder(nn.Module):
     @property
     def description(self) -> dict[str, Any] | None:
         """What builds its network again, where its name does not."""
-        return (
-            None
-            if self.spec.name.startswith(MODULE)
-            else getattr(self.network, "description", None)
-        )
+        return None if self.spec.is_module else getattr(self.network, "description", None)
 
     @property
     def device(self) -> torch.device:
@@ -116,7 +114,7 @@ class Encoder(nn.Module):
 
     def code_stamp(self) -> str:
         """A user's module can change while its weights stay, so its answer to a tile is hashed."""
-        if not self.spec.name.startswith(MODULE):
+        if not self.spec.is_module:
             return ""
         shape = 1, self.tile_px, self.tile_px, 3
         tile = np.random.default_rng(0).integers(0, 256, shape, np.uint8)
@@ -130,15 +128,7 @@ def _bytes(tensor: Tensor) -> bytes:
 def load_pretrained(spec: EncoderSpec, tile_px: TilePx, folder: Path | None = None) -> Encoder:
     try:
         return Encoder(spec, spec.pretrained(tile_px, folder), tile_px)
-    # The libraries report weights or sizes that do not fit by all of these.
-    except (
-        RuntimeError,
-        AssertionError,
-        KeyError,
-        TypeError,
-        ValueError,
-        SafetensorError,
-    ) as error:
+    except _LOAD_ERRORS as error:
         source = f"the weights in {folder}" if folder else "its weights"
         raise PgcidlError(
             f"{spec.name} cannot run on tiles of {tile_px} px with {source} "

@@ -9,17 +9,17 @@ from timm.layers import Mlp, PatchEmbed
 from timm.models.swin_transformer import SwinTransformerBlock, window_partition
 from torch import Tensor, nn
 
-from pgcidl.encoders.processor_kernels import is_plain_linear
+from pgcidl.encoders.cpu_kernels import is_plain_linear
 
 _USUAL_ROWS = 1024
 
 
 def for_inference(network: nn.Module, dtype: torch.dtype) -> nn.Module:
     """A copy that shares the weights. Below float32, run it under autocast."""
+    if missing_instructions(dtype):
+        return network
     shared: dict[int, Any] = {id(t): t for t in chain(network.parameters(), network.buffers())}
     network = copy.deepcopy(network, shared)
-    if not _can_pack(dtype):
-        return network
     for parent in reversed(list(network.modules())):  # each after its children
         for name, layer in parent.named_children():
             if is_plain_linear(layer):
@@ -32,11 +32,14 @@ def for_inference(network: nn.Module, dtype: torch.dtype) -> nn.Module:
     return network
 
 
-def _can_pack(dtype: torch.dtype) -> bool:
-    is_x86 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
-    if not (is_x86 and torch.backends.mkldnn.is_available()):
-        return False
-    return dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported()
+def missing_instructions(dtype: torch.dtype) -> str:
+    """What this CPU lacks for packed layers in `dtype`, or "" if nothing."""
+    if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
+        return "the CPU is not x86 with AVX2"
+    if not torch.backends.mkldnn.is_available():
+        raise RuntimeError("PyTorch was built without oneDNN")
+    is_supported = dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return "" if is_supported else "the CPU has no bfloat16 instructions"
 
 
 class _PackedLinear(nn.Module):

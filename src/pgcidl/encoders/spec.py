@@ -49,6 +49,11 @@ class EncoderSpec:
     repository: str = ""
     licence: str = ""
 
+    @property
+    def is_module(self) -> bool:
+        """Whether it is a user's own `nn.Module`."""
+        return self.name.startswith(MODULE)
+
     def tuned_on(self, slides: Iterable[str]) -> EncoderSpec:
         name = self.name.removesuffix(TUNED) + TUNED
         return replace(self, name=name, trained_on=self.trained_on.union(slides))

@@ -81,7 +81,7 @@ def _window(tile_px: TilePx) -> int:
 def _build(tile_px: TilePx) -> nn.Module:
     import timm
 
-    from pgcidl.encoders.processor_kernels import with_processor_kernels
+    from pgcidl.encoders.cpu_kernels import with_cpu_kernels
 
     network = timm.create_model(
         "swin_tiny_patch4_window7_224",
@@ -89,7 +89,7 @@ def _build(tile_px: TilePx) -> nn.Module:
         window_size=_window(tile_px),
         num_classes=0,
     )
-    return with_processor_kernels(network)
+    return with_cpu_kernels(network)
 
 
 def _pretrained(tile_px: TilePx, folder: Path | None) -> nn.Module:

@@ -32,7 +32,7 @@ def is_plain_linear(layer: nn.Module) -> bool:
     return type(layer) in (nn.Linear, _Linear)
 
 
-def with_processor_kernels(network: nn.Module) -> nn.Module:
+def with_cpu_kernels(network: nn.Module) -> nn.Module:
     faster: dict[type, type] = {nn.Softmax: _Softmax}
     if torch.backends.mkldnn.is_available():
         faster[nn.Linear] = _Linear
