@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from scipy.special import softmax
 
 from pgcidl import PgcidlError, create_model, list_models
-from pgcidl.models.contract import Bag, Progress
-from pgcidl.models.registry import ALIASES, MODELS
+from pgcidl.models.contract import Bag, Progress, Task
+from pgcidl.models.registry import ALIASES, MODELS, build_model
 
 WIDTH = 16
 # For 768 values a tile and two classes, then three. The baselines' are of the authors' own layers.
@@ -45,6 +45,8 @@ ADDITIVE = [
     "mean",
     "max",
 ]
+# These have no plain cross-entropy: they use sigmoids, or weigh the classes.
+OWN_LOSS = {"dsmil", "ibmil-ds", "dgr-mil", "frmil"}
 every_model = pytest.mark.parametrize("name", MODELS)
 any_bag = given(seed=st.integers(0, 10**6), tiles=st.integers(1, 120))
 
@@ -86,6 +88,27 @@ def test_every_parameter_gets_a_gradient(name):
     assert all(gradient is not None for gradient in gradients.values())
     # A bias that is added to all of a softmax's inputs cancels, in the sources too.
     assert not [key for key, grad in gradients.items() if not grad.any() and "bias" not in key]
+
+
+@every_model
+@torch.no_grad()
+def test_the_tasks_loss_gets_a_batch_of_the_slides_own_logits(name):
+    calls = []
+
+    def shifted(logits, labels):
+        calls.append((logits, labels))
+        return torch.nn.functional.cross_entropy(logits, labels) + 1
+
+    model = build_model(name, Task(WIDTH, 3, loss=shifted), {}).eval()
+    bags, labels = [Bag(torch.randn(9, WIDTH)) for _ in range(2)], torch.tensor([2, 0])
+    loss = model.loss(bags, labels, Progress(0, 1, 0))
+    model.task = Task(WIDTH, 3)
+    rise = float(loss - model.loss(bags, labels, Progress(0, 1, 0)))
+    weights = {"pgcidl-v1": 0.5, "clam-sb": 0.7, "clam-mb": 0.7} | dict.fromkeys(OWN_LOSS, 0)
+    assert rise == pytest.approx(weights.get(name, 1), abs=1e-5)
+    if name not in OWN_LOSS:
+        wanted = torch.stack([model(bag.features).logits for bag in bags]), labels
+        torch.testing.assert_close(tuple(map(torch.cat, zip(*calls, strict=True))), wanted)
 
 
 @pytest.mark.parametrize("name", [name for name in MODELS if name not in ORDERED])

@@ -28,6 +28,7 @@ class Task:
     classes: int
     normal_class: int | None = None
     ordinal: bool = False
+    loss: Callable[[Tensor, Tensor], Tensor] = functional.cross_entropy
 
 
 @dataclass(frozen=True)
@@ -146,7 +147,7 @@ class SlideModel(nn.Module, ABC):
     def loss(self, bags: Sequence[Bag], labels: Tensor, progress: Progress) -> Tensor:
         """The scalar to minimise for one step's slides."""
         logits = torch.stack([self(bag.features, bag.cells).logits for bag in bags])
-        return functional.cross_entropy(logits, labels)
+        return self.task.loss(logits, labels)
 
     def lesion_chances(self, bag: Bag, label: int) -> Tensor | None:
         """Where the slide's lesion probably is: (N,) with a sum of 1, or of 0 on a normal slide.

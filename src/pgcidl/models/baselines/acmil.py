@@ -60,7 +60,7 @@ class _Acmil(Baseline):
     def slide_loss(self, features: Tensor, label: Tensor, progress: Progress) -> Tensor:
         output, branches = self.read(features), self.options.branches
         assert isinstance(output, _Output)
-        loss = functional.cross_entropy(output.logits, label)
+        loss = self.task_loss(output.logits, label)
         if branches == 1:
             return loss
         pairs = zip(self.branch_classifiers, output.branch_vectors, strict=True)

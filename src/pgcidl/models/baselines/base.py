@@ -39,7 +39,10 @@ class Baseline(SlideModel):
         return torch.stack([self.slide_loss(*slide, progress) for slide in slides]).mean()
 
     def slide_loss(self, features: Tensor, label: Tensor, progress: Progress) -> Tensor:
-        return functional.cross_entropy(self.read(features).logits, label)
+        return self.task_loss(self.read(features).logits, label)
+
+    def task_loss(self, logits: Tensor, label: Tensor) -> Tensor:
+        return self.task.loss(logits[None], label[None])
 
     def in_order(self, bag: Bag) -> Tensor:
         order = self._order(bag.cells)

@@ -75,7 +75,7 @@ class ClamSingleBranch(Baseline):
 
     def slide_loss(self, features: Tensor, label: Tensor, progress: Progress) -> Tensor:
         output = self.read(features)
-        bag_loss = functional.cross_entropy(output.logits, label)
+        bag_loss = self.task_loss(output.logits, label)
         return _BAG_WEIGHT * bag_loss + (1 - _BAG_WEIGHT) * self._instance_loss(output, int(label))
 
     def _instance_loss(self, output: _Output, label: int) -> Tensor:

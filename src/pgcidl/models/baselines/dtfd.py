@@ -73,7 +73,7 @@ class Dtfd(Baseline):
     def slide_loss(self, features: Tensor, label: Tensor, progress: Progress) -> Tensor:
         group_logits, distilled = self._groups(self.embed(features))
         first = functional.cross_entropy(group_logits, label.expand(len(group_logits)))
-        return first + functional.cross_entropy(self.second(distilled.detach())[0], label)
+        return first + self.task_loss(self.second(distilled.detach())[0], label)
 
     def _groups(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
         """Each group's logits, and all distilled vectors."""

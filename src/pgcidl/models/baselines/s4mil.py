@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from pgcidl.models.baselines.base import Baseline
 from pgcidl.models.baselines.folding import square_side
@@ -95,7 +94,7 @@ class S4Mil(Baseline):
 
     def slide_loss(self, features: Tensor, label: Tensor, progress: Progress) -> Tensor:
         logits, twice = self.read(features).logits, self.options.double_softmax == "on"
-        return functional.cross_entropy(logits.softmax(0) if twice else logits, label)
+        return self.task_loss(logits.softmax(0) if twice else logits, label)
 
     @classmethod
     def recipe(cls) -> Recipe:

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from pgcidl.models.contract import Bag, Grouping, Progress, Recipe, SlideModel, SlideOutput, Task
 from pgcidl.models.options import require
@@ -136,7 +135,7 @@ class PaperPgcidl(SlideModel):
         outputs = [self(bag.features) for bag in bags]
         logits = torch.stack([output.logits for output in outputs])
         separation = torch.stack([output.separation for output in outputs]).mean()
-        return functional.cross_entropy(logits, labels) - self.options.gamma * separation
+        return self.task.loss(logits, labels) - self.options.gamma * separation
 
     @classmethod
     def recipe(cls) -> Recipe:

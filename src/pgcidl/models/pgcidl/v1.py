@@ -177,7 +177,7 @@ class PgcidlV1(SlideModel):
         values = [output.evidence.values for output in outputs]
         self._seen += zip(map(_thinned, values), has_lesion, strict=True)
         logits = torch.stack([output.logits for output in outputs])
-        grouped = functional.cross_entropy(logits, labels)
+        grouped = self.task.loss(logits, labels)
         penalty = self.options.penalty * self.classifier.weight.square().sum()
         loss = (grouped + self._ungrouped_loss(values, has_lesion)) / 2 + penalty
         if self.task.ordinal and self.task.classes > 2:
