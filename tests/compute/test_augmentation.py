@@ -5,7 +5,7 @@ from timm.layers import DropPath
 from torch import nn
 
 from pgcidl.compute import augmentation
-from pgcidl.compute.layer_noise import layer_noise
+from pgcidl.compute.augmentation import layer_noise
 
 
 def generators(count):

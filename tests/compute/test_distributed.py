@@ -1,9 +1,11 @@
-"""Three real processes on the loopback interface. Run as a script, this file is one of them."""
+"""Three real processes on the loopback interface. Run as a script, this file forks them."""
 
 import gc
 import os
+import signal
 import subprocess
 import sys
+from contextlib import redirect_stdout
 from dataclasses import replace
 from pathlib import Path
 
@@ -21,7 +23,7 @@ from pgcidl.encoders.encoder import load_pretrained
 from pgcidl.encoders.registry import PRESETS
 from pgcidl.slides.stream import Tiles
 
-VIEW = View(seed=1, augment=True, noisy_layers=True)
+VIEW = View(seed=1, augment=True)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it names Linux's loopback interface")
@@ -29,20 +31,12 @@ def test_three_ranks_compute_what_one_does_and_all_hear_of_errors(tmp_path):
     write_slide(tmp_path / "whole.tiff", scene(0, LESION))
     support.damage_tiles(write_slide(tmp_path / "damaged.tiff", scene(0)), 0, slice(10, None))
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": os.pathsep.join(sys.path)}
-    commands = ([sys.executable, __file__, tmp_path, rank] for rank in "012")
-    processes = [
-        subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True)
-        for command in commands
-    ]
-    try:
-        printed = [process.communicate(timeout=120)[0].splitlines() for process in processes]
-    finally:
-        for process in processes:
-            process.kill()
+    command = [sys.executable, __file__, tmp_path]
+    subprocess.run(command, env=environment, check=True, timeout=240)
+    printed = [(tmp_path / f"{rank}.txt").read_text().splitlines() for rank in range(3)]
     stopped = "Another process of this job has stopped. Run the same command again to go on."
     heard = ["PgcidlError('no labels')", "{'slides': 2}", stopped]
     assert printed == [["done"], heard, heard]
-    assert [process.returncode for process in processes] == [0, 0, 0]
 
 
 def both_passes(worker, encoder, tiles):
@@ -89,11 +83,17 @@ def other_rank():
         print(error)
 
 
-if __name__ == "__main__":
-    PRESETS["tiny"] = tiny_spec()
-    folder, rank = Path(sys.argv[1]), int(sys.argv[2])
-    # As a caller with a group of its own. Under torchrun's tests, pgcidl makes the first one.
+def run_rank(rank, folder):
+    # As a caller with a group of its own. The tests under torchrun have pgcidl make the first one.
     store = (folder / "store").as_uri()
     torch.distributed.init_process_group("gloo", init_method=store, rank=rank, world_size=3)
+    signal.alarm(120)  # a rank that is out of step would wait for days
+    with (folder / f"{rank}.txt").open("w") as file, redirect_stdout(file):
+        other_rank() if rank else rank_zero(folder)
+
+
+if __name__ == "__main__":
+    PRESETS["tiny"] = tiny_spec()
+    torch.set_num_threads(1)
     gc.freeze()  # spares seconds of collecting at exit
-    other_rank() if rank else rank_zero(folder)
+    torch.multiprocessing.start_processes(run_rank, (Path(sys.argv[1]),), 3, start_method="fork")

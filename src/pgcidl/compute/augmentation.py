@@ -1,10 +1,12 @@
 """Flips, quarter turns and stain jitter. Each tile draws from a generator of its own."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 # Optical densities of haematoxylin, eosin and DAB (Ruifrok and Johnston, 2001).
 _STAINS = np.array([[0.65, 0.70, 0.29], [0.07, 0.99, 0.11], [0.27, 0.57, 0.78]])
@@ -34,3 +36,25 @@ def _restained(pixels: Tensor, generators: Sequence[np.random.Generator]) -> Ten
     density = -pixels.clamp(min=1 / 255).log()
     density = torch.einsum("bchw,bcd->bdhw", density, mixing) + offset[..., None, None]
     return (-density).exp().clamp(max=1)
+
+
+@contextmanager
+def layer_noise(network: nn.Module, generators: Sequence[np.random.Generator]) -> Iterator[None]:
+    """For one batch, with a generator for each of its tiles."""
+    from timm.layers import DropPath
+
+    def drop(share: float, whole: bool, layer: nn.Module, _: object, output: Tensor) -> Tensor:
+        by_tile = output.reshape(len(generators), -1)
+        draws = np.stack([rng.random(1 if whole else by_tile.shape[1]) for rng in generators])
+        return (by_tile * output.new_tensor((draws >= share) / (1 - share))).view(output.shape)
+
+    with ExitStack() as hooks:
+        for layer in network.modules():
+            if isinstance(layer, DropPath) and layer.drop_prob:
+                hook = partial(drop, layer.drop_prob, True)
+            elif isinstance(layer, nn.Dropout) and layer.p:
+                hook = partial(drop, layer.p, False)
+            else:
+                continue
+            hooks.enter_context(layer.register_forward_hook(hook))
+        yield

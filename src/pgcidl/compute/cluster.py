@@ -15,8 +15,8 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 _RETRIES = 3
-_CORES = 4  # of a worker: fewer would mean more copies of the encoder
-_jobs: dict[str, Callable[[Any], Any]] = {}  # in a worker, the one that it was last given
+_CORES = 4  # for each worker: fewer would mean more copies of the encoder
+_jobs: dict[str, Callable[[Any], Any]] = {}  # in a Ray worker, the job that it was last given
 
 
 class Cluster:
@@ -24,20 +24,17 @@ class Cluster:
 
     def __init__(self, ray: Any, device: str, cores: int | None) -> None:
         self._ray = ray
-        offers = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        gpus = device != "cpu" and any(offer.get("GPU") for offer in offers)
+        nodes = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
+        gpus = device != "cpu" and any(offer.get("GPU") for offer in nodes.values())
         if device not in ("auto", "cpu") and not (device == "cuda" and gpus):
             raise PgcidlError(
                 f"The cluster offers no device {device}. With --ray, use --device auto."
             )
         self.device, self._gpus = ("cuda", 1) if gpus else ("cpu", 0)
-        room = [int(o.get("CPU", 0) // (o.get("GPU", 0) if gpus else 1)) for o in self._fit(offers)]
+        offers = [offer for offer in nodes.values() if self._fits(offer, 1)]
+        room = [int(offer["CPU"] // (offer["GPU"] if gpus else 1)) for offer in offers]
         self.cores = cores or max(1, min(room, default=1) if gpus else min([_CORES, *room]))
-        self._nodes = [
-            node["NodeID"]
-            for node in ray.nodes()
-            if node["Alive"] and self._fit([node["Resources"]], self.cores)
-        ]
+        self._nodes = [name for name, offer in nodes.items() if self._fits(offer, self.cores)]
         if not self._nodes:
             raise PgcidlError(
                 f"No node of the cluster has {self.cores} cores to offer. Add a node, or lower "
@@ -69,8 +66,8 @@ class Cluster:
                 "must be on storage that all nodes share, under the same paths."
             )
 
-    def _fit(self, offers: list[dict[str, float]], cores: int = 1) -> list[dict[str, float]]:
-        return [o for o in offers if o.get("CPU", 0) >= cores and o.get("GPU", 0) >= self._gpus]
+    def _fits(self, offer: dict[str, float], cores: int) -> bool:
+        return offer.get("CPU", 0) >= cores and offer.get("GPU", 0) >= self._gpus
 
     def _results(
         self, job: Callable[[Any], R], calls: list[tuple[Any, Any]]
@@ -84,7 +81,8 @@ class Cluster:
                 try:
                     result = ray.get(pending[-1])
                 except errors.RayTaskError as error:
-                    raise _own_kind(error) from None
+                    is_expected = isinstance(error.cause, PgcidlError | OSError)
+                    raise (error.cause if is_expected else error) from None
                 except errors.RayError as error:
                     result = SlideError(
                         "worker_died",
@@ -96,12 +94,6 @@ class Cluster:
         finally:
             for reference in pending if ray.is_initialized() else ():
                 ray.cancel(reference)
-
-
-def _own_kind(error: Any) -> BaseException:
-    if isinstance(error.cause, PgcidlError | OSError):
-        return error.cause
-    return error
 
 
 def _work(key: str, reference: list[Any], folder: Path, item: Any) -> Any:

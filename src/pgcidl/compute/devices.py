@@ -16,7 +16,7 @@ def check_device_name(name: str) -> None:
 def devices_named(name: str) -> list[torch.device]:
     """Those that extract features. Under torchrun, each process has one."""
     check_device_name(name)
-    gpus, is_alone = torch.cuda.device_count(), ranks().world_size == 1
+    gpus, rank, is_alone = torch.cuda.device_count(), ranks().local_rank, ranks().world_size == 1
     has_mps = torch.backends.mps.is_available() and is_alone
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "mps" if has_mps else "cpu"
@@ -29,6 +29,4 @@ def devices_named(name: str) -> list[torch.device]:
         )
     if name != "cuda":
         return [torch.device(name)]
-    return [
-        torch.device(name, n) for n in (range(gpus) if is_alone else [ranks().local_rank % gpus])
-    ]
+    return [torch.device(name, n) for n in (range(gpus) if is_alone else [rank % gpus])]

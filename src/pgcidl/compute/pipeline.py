@@ -49,7 +49,7 @@ class Replica:
             size = self.batch_size
             try:
                 parts = (tiles[start : start + size] for start in range(0, len(tiles), size))
-                return np.concatenate([self._vectors(part).cpu().numpy() for part in parts])
+                return np.concatenate([self._vectors(part) for part in parts])
             except torch.OutOfMemoryError as error:
                 if size == 1:
                     raise PgcidlError(
@@ -58,9 +58,9 @@ class Replica:
                     ) from error
                 self.batch_size = size // 2
 
-    def _vectors(self, tiles: Pixels) -> Tensor:
-        encoder = self._encoder
-        return self._run(self._network, (encoder.pixels(tiles) - encoder.mean) / encoder.std)
+    def _vectors(self, tiles: Pixels) -> Features:
+        pixels = (self._encoder.pixels(tiles) - self._encoder.mean) / self._encoder.std
+        return self._run(self._network, pixels).cpu().numpy()
 
     @torch.no_grad()
     def _run(self, network: nn.Module, pixels: Tensor) -> Tensor:

@@ -13,8 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from pgcidl.compute.augmentation import augmented
-from pgcidl.compute.layer_noise import layer_noise
+from pgcidl.compute.augmentation import augmented, layer_noise
 from pgcidl.encoders.encoder import Encoder
 
 Batches = Iterable[NDArray[np.uint8]]

@@ -48,7 +48,7 @@ def repository_spec(name: str, repository: str, home: Path | None) -> EncoderSpe
     description = read_description(repository, home)
     try:
         side, mean, std = _input(description, repository, home)
-        tiling, colours = tiling_at_10x(side), (_rgb(mean), _rgb(std))
+        tiling, colours = tiling_at_10x(side), (as_rgb(mean), as_rgb(std))
     except (KeyError, TypeError, ValueError) as error:
         raise PgcidlError(
             f"{home or repository} does not state its input size and pixel normalisation, in "
@@ -79,6 +79,6 @@ def _input(description: Description, repository: str, folder: Path | None) -> tu
     return side, stated["image_mean"], stated["image_std"]
 
 
-def _rgb(values: Any) -> Rgb:
+def as_rgb(values: Any) -> Rgb:
     red, green, blue = map(float, values)
     return red, green, blue

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 _CLIP = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
 _H_OPTIMUS = (0.707223, 0.578729, 0.703617), (0.211883, 0.230117, 0.177517)
 _NON_COMMERCIAL, _NO_DERIVATIVES, _APACHE = "non-commercial", "CC BY-NC-ND 4.0", "Apache-2.0"
+_RESEARCH = f"{_APACHE}, for research only"
 
 
 def _preset(
@@ -25,7 +26,6 @@ def _preset(
     licence: str,
     tile_um: float,
     description: Description | None = None,
-    *,
     tile_px: int = 224,
     colours: tuple[Rgb, Rgb] = IMAGENET,
 ) -> EncoderSpec:
@@ -82,12 +82,5 @@ ALL = (
     _preset("uni2-h", "MahmoodLab/UNI2-h", _NO_DERIVATIVES, 128.0, _UNI2),
     _preset("virchow2", "paige-ai/Virchow2", _NO_DERIVATIVES, 112.0, _VIRCHOW2),
     _preset("h-optimus-0", "bioptimus/H-optimus-0", _APACHE, 112.0, _OPTIMUS, colours=_H_OPTIMUS),
-    _preset(
-        "prov-gigapath",
-        "prov-gigapath/prov-gigapath",
-        f"{_APACHE}, for research only",
-        128.0,
-        _GIGAPATH,
-        tile_px=256,
-    ),
+    _preset("prov-gigapath", "prov-gigapath/prov-gigapath", _RESEARCH, 128.0, _GIGAPATH, 256),
 )

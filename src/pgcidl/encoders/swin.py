@@ -83,12 +83,8 @@ def _build(tile_px: TilePx) -> nn.Module:
 
     from pgcidl.encoders.cpu_kernels import with_cpu_kernels
 
-    network = timm.create_model(
-        "swin_tiny_patch4_window7_224",
-        img_size=tile_px,
-        window_size=_window(tile_px),
-        num_classes=0,
-    )
+    size: dict[str, Any] = {"img_size": tile_px, "window_size": _window(tile_px)}
+    network = timm.create_model("swin_tiny_patch4_window7_224", num_classes=0, **size)
     return with_cpu_kernels(network)
 
 
@@ -119,7 +115,7 @@ def is_tiny(config: dict[str, Any]) -> bool:
 
 
 def _first_three_stages(swin: Any) -> nn.Module:
-    from pgcidl.encoders.stage_means import StageMeans
+    from pgcidl.encoders.stages import StageMeans
 
     return StageMeans(swin.patch_embed, swin.layers[:3])
 

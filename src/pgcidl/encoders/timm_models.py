@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from pgcidl._errors import PgcidlError
 from pgcidl._units import TilePx
+from pgcidl.encoders.described import as_rgb
 from pgcidl.encoders.hub import read_weights
 from pgcidl.encoders.spec import EncoderSpec, tiling_at_10x
 
@@ -42,13 +43,11 @@ def timm_spec(name: str) -> EncoderSpec:
         network.reset_classifier(0)
         return network
 
-    red, green, blue = config.mean
-    red_std, green_std, blue_std = config.std
     return EncoderSpec(
         name=f"timm:{full_name}",
         tiling=tiling_at_10x(config.input_size[-1]),
-        mean=(red, green, blue),
-        std=(red_std, green_std, blue_std),
+        mean=as_rgb(config.mean),
+        std=as_rgb(config.std),
         build=create,
         pretrained=lambda tile_px, folder: create(tile_px, read_weights(repository, folder)),
     )

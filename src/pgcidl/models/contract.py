@@ -112,6 +112,7 @@ class SlideModel(nn.Module, ABC):
     """
 
     Options: ClassVar[type[Any]] = NoOptions
+    default_recipe: ClassVar[Recipe]
     score_name: ClassVar[str] = "Evidence for {label}"
     scores_are_signed: ClassVar[bool] = True
     map_caveat: ClassVar[str] = ""  # what the report tells a reader before the maps
@@ -128,8 +129,8 @@ class SlideModel(nn.Module, ABC):
     def forward(self, features: Tensor, cells: Tensor | None = None) -> SlideOutput: ...
 
     @classmethod
-    @abstractmethod
-    def recipe(cls) -> Recipe: ...
+    def recipe(cls) -> Recipe:
+        return cls.default_recipe
 
     @property
     def uses_cells(self) -> bool:

@@ -1,15 +1,17 @@
 """A model's options, from the text of a command line or the values of TOML and JSON."""
 
 import dataclasses
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from pgcidl._errors import PgcidlError
 
 T = TypeVar("T")
+Number = TypeVar("Number", int, float)
 
 
-def parse_options(defaults: T, given: Mapping[str, object], model: str) -> T:
+def parse_options(defaults: Any, given: Mapping[str, object], model: str) -> Any:
     """The dataclass `defaults` with the given values, each read as the type of its default."""
     known = vars(defaults)
     values = {}
@@ -25,7 +27,10 @@ def parse_options(defaults: T, given: Mapping[str, object], model: str) -> T:
                 f"The model option {name} cannot be {value!r}. Give a value like its default, "
                 f"{known[name]}."
             ) from error
-    return dataclasses.replace(defaults, **values)  # type: ignore[type-var]
+    for field in dataclasses.fields(defaults):
+        if (rule := field.metadata) and field.name in values:
+            require(rule["holds"](values[field.name]), field.name, rule["wanted"])
+    return dataclasses.replace(defaults, **values)
 
 
 def require(holds: bool, option: str, wanted: str) -> None:
@@ -33,13 +38,21 @@ def require(holds: bool, option: str, wanted: str) -> None:
         raise PgcidlError(f"The model option {option} must be {wanted}.")
 
 
-def require_counts(options: object, *names: str) -> None:
-    for name in names:
-        require(getattr(options, name) > 0, name, "at least 1")
+def checked(default: T, holds: Callable[[T], bool], wanted: str) -> T:
+    """A dataclass field for which `parse_options` accepts only values that satisfy `holds`."""
+    return dataclasses.field(default=default, metadata={"holds": holds, "wanted": wanted})
 
 
-def require_choice(options: object, name: str, *choices: str) -> None:
-    require(getattr(options, name) in choices, name, f"{', '.join(choices[:-1])} or {choices[-1]}")
+def at_least_one(default: int) -> int:
+    return checked(default, lambda value: value > 0, "at least 1")
+
+
+def non_negative(default: Number) -> Number:
+    return checked(default, lambda value: 0 <= value < math.inf, "0 or more")
+
+
+def one_of(*choices: str, default: str) -> str:
+    return checked(default, choices.__contains__, f"{', '.join(choices[:-1])} or {choices[-1]}")
 
 
 def _like(default: object, value: Any) -> object:

@@ -5,20 +5,11 @@ from typing import ClassVar
 
 from torch import Tensor, nn
 
-from pgcidl.models.baselines.attention import Gate
+from pgcidl.models.baselines.attention import Gate, attention_pooling
 from pgcidl.models.baselines.base import Baseline
 from pgcidl.models.baselines.optimising import adam
 from pgcidl.models.contract import Recipe, SlideOutput, Task
-from pgcidl.models.options import require_counts
-
-
-@dataclass(frozen=True)
-class AbmilOptions:
-    hidden: int = 500
-    attention: int = 128
-
-    def __post_init__(self) -> None:
-        require_counts(self, "hidden", "attention")
+from pgcidl.models.options import at_least_one
 
 
 class Abmil(Baseline):
@@ -30,10 +21,15 @@ class Abmil(Baseline):
     single sigmoid.
     """
 
-    Options = AbmilOptions
-    gated: ClassVar[bool] = False
+    @dataclass(frozen=True)
+    class Options:
+        hidden: int = at_least_one(500)
+        attention: int = at_least_one(128)
 
-    def __init__(self, task: Task, options: AbmilOptions) -> None:
+    gated: ClassVar[bool] = False
+    default_recipe = Recipe(20, adam(1e-4), 5e-4)
+
+    def __init__(self, task: Task, options: Options) -> None:
         super().__init__(task, options)
         self.embed = nn.Sequential(nn.Linear(task.in_features, options.hidden), nn.ReLU())
         hidden, inner = options.hidden, options.attention
@@ -46,19 +42,7 @@ class Abmil(Baseline):
 
     def read(self, features: Tensor) -> SlideOutput:
         hidden = self.embed(features)
-        attention = self.attend(hidden).softmax(0)
-        vector = attention[:, 0] @ hidden
-        return SlideOutput(
-            logits=self.classifier(vector),
-            vector=vector,
-            scores=attention,
-            bias=self.classifier.bias,
-            contributions=attention * (hidden @ self.classifier.weight.T),
-        )
-
-    @classmethod
-    def recipe(cls) -> Recipe:
-        return Recipe(20, adam(1e-4), 5e-4)
+        return attention_pooling(hidden, self.attend(hidden).softmax(0), self.classifier)
 
 
 class GatedAbmil(Abmil):

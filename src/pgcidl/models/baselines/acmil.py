@@ -12,18 +12,7 @@ from pgcidl.models.baselines.attention import HEADS, Gate, pooled_values, query_
 from pgcidl.models.baselines.base import Baseline
 from pgcidl.models.baselines.optimising import cosine
 from pgcidl.models.contract import Progress, Recipe, SlideOutput, Task
-from pgcidl.models.options import require, require_counts
-
-
-@dataclass(frozen=True)
-class AcmilOptions:
-    branches: int = 5
-    top: int = 10
-    masked: float = 0.6
-
-    def __post_init__(self) -> None:
-        require_counts(self, "branches", "top")
-        require(0 <= self.masked < 1, "masked", "from 0 to below 1")
+from pgcidl.models.options import at_least_one, checked
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,10 +24,22 @@ class _Output(SlideOutput):
 
 
 class _Acmil(Baseline):
-    Options = AcmilOptions
-    options: AcmilOptions
+    @dataclass(frozen=True)
+    class Options:
+        branches: int = at_least_one(5)
+        top: int = at_least_one(10)
+        masked: float = checked(0.6, lambda share: 0 <= share < 1, "from 0 to below 1")
 
-    def __init__(self, task: Task, options: AcmilOptions) -> None:
+    options: Options
+    default_recipe = Recipe(
+        epochs=50,
+        optimiser=partial(torch.optim.AdamW, weight_decay=1e-5, fused=True),
+        learning_rate=1e-4,
+        schedule=lambda progress: cosine(progress.done),
+        criterion=("auc", "weighted_f1"),
+    )
+
+    def __init__(self, task: Task, options: Options) -> None:
         super().__init__(task, options)
         given = task.in_features
         self.width = 128 if given == 384 else HEADS * math.ceil(given / 2 / HEADS)
@@ -69,16 +70,6 @@ class _Acmil(Baseline):
         likeness = (directions @ directions.mT).mean(0).triu(1).sum() / math.comb(branches, 2)
         return loss + functional.cross_entropy(logits, label.expand(branches)) + likeness
 
-    @classmethod
-    def recipe(cls) -> Recipe:
-        return Recipe(
-            epochs=50,
-            optimiser=partial(torch.optim.AdamW, weight_decay=1e-5, fused=True),
-            learning_rate=1e-4,
-            schedule=lambda progress: cosine(progress.done),
-            criterion=("auc", "weighted_f1"),
-        )
-
 
 class AcmilGated(_Acmil):
     """Zhang, Li, Sun, Zheng, Zhu and Yang, "Attention-Challenging Multiple Instance Learning for
@@ -91,7 +82,7 @@ class AcmilGated(_Acmil):
     that helps to choose the epoch is weighted by class.
     """
 
-    def __init__(self, task: Task, options: AcmilOptions) -> None:
+    def __init__(self, task: Task, options: _Acmil.Options) -> None:
         super().__init__(task, options)
         self.attend = Gate(self.width, 128, options.branches)
 
@@ -144,7 +135,7 @@ class AcmilMultiHead(_Acmil):
     none for this form. The heatmap is also averaged over the heads.
     """
 
-    def __init__(self, task: Task, options: AcmilOptions) -> None:
+    def __init__(self, task: Task, options: _Acmil.Options) -> None:
         super().__init__(task, options)
         self.questions = nn.ModuleList(_Question(self.width) for _ in range(options.branches))
         self.readouts = nn.ModuleList(_Readout(self.width) for _ in range(options.branches))

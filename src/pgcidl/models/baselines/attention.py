@@ -2,6 +2,8 @@
 
 from torch import Tensor, nn
 
+from pgcidl.models.contract import SlideOutput
+
 HEADS = 8
 
 
@@ -16,6 +18,12 @@ class Gate(nn.Module):
 
     def forward(self, tokens: Tensor) -> Tensor:
         return self.score(self.content(tokens) * self.gate(tokens))
+
+
+def attention_pooling(hidden: Tensor, attention: Tensor, classifier: nn.Linear) -> SlideOutput:
+    """Classify the mean of `hidden` (N, W), weighted by `attention` (N, 1)."""
+    vector, parts = attention[:, 0] @ hidden, attention * (hidden @ classifier.weight.T)
+    return SlideOutput(classifier(vector), vector, attention, classifier.bias, parts)
 
 
 # With one query, the key and value maps can act on it and on the pooled vector, not on each token.

@@ -25,12 +25,12 @@ class Baseline(SlideModel):
 
     def forward(self, features: Tensor, cells: Tensor | None = None) -> SlideOutput:
         self.check_bag(features)
-        order = self._order(cells)
-        output = self.read(features if order is None else features[order])
+        rows = self._row_order(cells)
+        output = self.read(features if rows is None else features[rows])
         scores, parts = output.scores, output.contributions
-        if order is not None:
-            place = order.argsort()
-            scores, parts = scores[place], None if parts is None else parts[place]
+        if rows is not None:
+            back = rows.argsort()
+            scores, parts = scores[back], None if parts is None else parts[back]
         scores = scores.reshape(len(features), -1).expand(-1, self.task.classes)
         return dataclasses.replace(output, scores=scores, contributions=parts)
 
@@ -45,7 +45,7 @@ class Baseline(SlideModel):
         return self.task.loss(logits[None], label[None])
 
     def in_order(self, bag: Bag) -> Tensor:
-        order = self._order(bag.cells)
+        order = self._row_order(bag.cells)
         return bag.features if order is None else bag.features[order]
 
     @property
@@ -53,7 +53,7 @@ class Baseline(SlideModel):
         """The sources take their class 0, which is their normal one."""
         return self.task.normal_class or 0
 
-    def _order(self, cells: Tensor | None) -> Tensor | None:
+    def _row_order(self, cells: Tensor | None) -> Tensor | None:
         if cells is None or not self.depends_on_order:
             return None
         return (cells[:, 1] * (cells[:, 0].max() + 1) + cells[:, 0]).argsort(stable=True)

@@ -14,21 +14,9 @@ from pgcidl.models.baselines.attention import Gate
 from pgcidl.models.baselines.base import Baseline
 from pgcidl.models.baselines.optimising import adam
 from pgcidl.models.contract import Progress, Recipe, SlideOutput, Task
-from pgcidl.models.options import require_choice, require_counts
+from pgcidl.models.options import at_least_one, one_of
 
 _WIDTH, _DROPOUT, _RANKED, _BAG_WEIGHT = 512, 0.25, 8, 0.7
-
-
-@dataclass(frozen=True)
-class ClamOptions:
-    attention: int = 256
-    subtyping: str = "auto"
-    instance_loss: str = "svm"
-
-    def __post_init__(self) -> None:
-        require_counts(self, "attention")
-        require_choice(self, "subtyping", "auto", "on", "off")
-        require_choice(self, "instance_loss", "svm", "cross-entropy")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,13 +37,19 @@ class ClamSingleBranch(Baseline):
     ranks half of them each way.
     """
 
-    Options = ClamOptions
-    options: ClamOptions
+    @dataclass(frozen=True)
+    class Options:
+        attention: int = at_least_one(256)
+        subtyping: str = one_of("auto", "on", "off", default="auto")
+        instance_loss: str = one_of("svm", "cross-entropy", default="svm")
+
+    options: Options
     score_name = "Attention logit"
     scores_are_signed = True
     branch_per_class: ClassVar[bool] = False
+    default_recipe = Recipe(200, adam(1e-5), 2e-4, patience=20, min_epochs=50)
 
-    def __init__(self, task: Task, options: ClamOptions) -> None:
+    def __init__(self, task: Task, options: Options) -> None:
         super().__init__(task, options)
         branches = task.classes if self.branch_per_class else 1
         self.embed = nn.Sequential(
@@ -100,10 +94,6 @@ class ClamSingleBranch(Baseline):
         chances = 1 / np.bincount(labels)[list(labels)]
         drawn = rng.choice(len(labels), len(labels), p=chances / chances.sum())
         return [drawn[step].tolist() for step in super().steps(labels, size, rng)]
-
-    @classmethod
-    def recipe(cls) -> Recipe:
-        return Recipe(200, adam(1e-5), 2e-4, patience=20, min_epochs=50)
 
 
 class ClamMultiBranch(ClamSingleBranch):

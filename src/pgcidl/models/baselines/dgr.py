@@ -13,17 +13,10 @@ from pgcidl.models.baselines.base import Baseline, log_mean_sigmoid, one_hot_bce
 from pgcidl.models.baselines.nystrom import WIDTH, NystromLayer
 from pgcidl.models.baselines.optimising import cosine
 from pgcidl.models.contract import Progress, Recipe, SlideOutput, Task
-from pgcidl.models.options import require_counts
+from pgcidl.models.options import at_least_one
 
 _AUXILIARY_WEIGHT, _CENTRE_STEP, _WARM_UP_SHARE = 0.1, 0.6, 0.05
-
-
-@dataclass(frozen=True)
-class DgrOptions:
-    vectors: int = 5
-
-    def __post_init__(self) -> None:
-        require_counts(self, "vectors")
+_SGD = partial(torch.optim.SGD, momentum=0.9, weight_decay=1e-4, fused=True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +24,17 @@ class _Output(SlideOutput):
     sigmoid_logits: Tensor
     mean_tile: Tensor
     global_vectors: Tensor
+
+
+def _peak_epoch(progress: Progress) -> int:
+    return max(0, round(_WARM_UP_SHARE * progress.epochs) - 1)
+
+
+def _schedule(progress: Progress) -> float:
+    peak = _peak_epoch(progress)
+    if progress.epoch < peak:
+        return progress.epoch / peak
+    return cosine((progress.epoch - peak) / (progress.epochs - peak), floor=0.02)
 
 
 class Dgr(Baseline):
@@ -46,11 +50,15 @@ class Dgr(Baseline):
     the first, is the negative.
     """
 
-    Options = DgrOptions
+    @dataclass(frozen=True)
+    class Options:
+        vectors: int = at_least_one(5)
+
     depends_on_order = True
     centres: Tensor  # negative, then positive
+    default_recipe = Recipe(200, _SGD, 5e-4, schedule=_schedule)
 
-    def __init__(self, task: Task, options: DgrOptions) -> None:
+    def __init__(self, task: Task, options: Options) -> None:
         super().__init__(task, options)
         self.global_vectors = nn.Parameter(torch.randn(options.vectors, task.in_features))
         self.token = nn.Parameter(torch.randn(1, WIDTH))
@@ -94,18 +102,13 @@ class Dgr(Baseline):
         if self.training:
             self.centres[int(label != self.negative_class)].lerp_(output.mean_tile, _CENTRE_STEP)
         loss = one_hot_bce(output.sigmoid_logits, label)
-        if progress.epoch < _full_rate_epoch(progress):
+        if progress.epoch < _peak_epoch(progress):
             return loss
         directions = functional.normalize(output.global_vectors.double())
         negative, positive = functional.normalize(self.centres.double()) @ directions.T
         triplet = (1 - positive + negative).relu().mean()
         gram = directions @ directions.T + 1e-10 * torch.diag(torch.ones_like(positive))
         return loss + _AUXILIARY_WEIGHT * (triplet - gram.logdet()).to(loss.dtype)
-
-    @classmethod
-    def recipe(cls) -> Recipe:
-        optimiser = partial(torch.optim.SGD, momentum=0.9, weight_decay=1e-4, fused=True)
-        return Recipe(200, optimiser, 5e-4, schedule=_schedule)
 
 
 def _resampled(features: Tensor) -> Tensor:
@@ -115,14 +118,3 @@ def _resampled(features: Tensor) -> Tensor:
         return features
     drawn = torch.randperm(count)[: 9 * count // 10]
     return features[torch.cat([drawn, drawn[torch.randperm(len(drawn))[: count // 10]]])]
-
-
-def _full_rate_epoch(progress: Progress) -> int:
-    return max(0, round(_WARM_UP_SHARE * progress.epochs) - 1)
-
-
-def _schedule(progress: Progress) -> float:
-    peak = _full_rate_epoch(progress)
-    if progress.epoch < peak:
-        return progress.epoch / peak
-    return cosine((progress.epoch - peak) / (progress.epochs - peak), floor=0.02)

@@ -8,17 +8,10 @@ from torch import Tensor, nn
 from pgcidl.models.baselines.base import Baseline, log_mean_sigmoid, one_hot_bce
 from pgcidl.models.baselines.optimising import adam, cosine_by_epoch
 from pgcidl.models.contract import Progress, Recipe, SlideOutput, Task
-from pgcidl.models.options import require_choice
+from pgcidl.models.options import one_of
 
 QUERY_WIDTH = 128
-
-
-@dataclass(frozen=True)
-class DsmilOptions:
-    prediction: str = "bag"
-
-    def __post_init__(self) -> None:
-        require_choice(self, "prediction", "bag", "both")
+_ADAM = adam(1e-3, betas=(0.5, 0.9))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,10 +55,14 @@ class Dsmil(DualStream):
     the released network, without the paper's contrastive encoder or its two magnifications.
     """
 
-    Options = DsmilOptions
-    options: DsmilOptions
+    @dataclass(frozen=True)
+    class Options:
+        prediction: str = one_of("bag", "both", default="bag")
 
-    def __init__(self, task: Task, options: DsmilOptions) -> None:
+    options: Options
+    default_recipe = Recipe(50, _ADAM, 1e-4, schedule=cosine_by_epoch(0.05), patience=10)
+
+    def __init__(self, task: Task, options: Options) -> None:
         super().__init__(task, options)
         self.query = nn.Sequential(
             nn.Linear(task.in_features, QUERY_WIDTH),
@@ -84,8 +81,3 @@ class Dsmil(DualStream):
         streams = self.classifier(vectors.flatten()), highest
         logits = log_mean_sigmoid(*(streams if self.options.prediction == "both" else streams[:1]))
         return StreamsOutput(logits, vectors.flatten(), attention, streams=streams)
-
-    @classmethod
-    def recipe(cls) -> Recipe:
-        optimiser = adam(1e-3, betas=(0.5, 0.9))
-        return Recipe(50, optimiser, 1e-4, schedule=cosine_by_epoch(0.05), patience=10)

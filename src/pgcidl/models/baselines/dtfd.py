@@ -11,19 +11,9 @@ from pgcidl.models.baselines.attention import Gate
 from pgcidl.models.baselines.base import Baseline
 from pgcidl.models.baselines.optimising import adam, drop_halfway
 from pgcidl.models.contract import Progress, Recipe, SlideOutput, Task
-from pgcidl.models.options import require_choice, require_counts
+from pgcidl.models.options import at_least_one, one_of
 
 _WIDTH = 512
-
-
-@dataclass(frozen=True)
-class DtfdOptions:
-    groups: int = 4
-    distil: str = "afs"
-
-    def __post_init__(self) -> None:
-        require_counts(self, "groups")
-        require_choice(self, "distil", "afs", "maxs", "maxmins")
 
 
 class _Tier(nn.Module):
@@ -54,13 +44,26 @@ class Dtfd(Baseline):
     is the first tier's log-odds with the slide as one group.
     """
 
-    Options = DtfdOptions
-    options: DtfdOptions
+    @dataclass(frozen=True)
+    class Options:
+        groups: int = at_least_one(4)
+        distil: str = one_of("afs", "maxs", "maxmins", default="afs")
+
+    options: Options
     depends_on_order = True
     score_name = "Log-odds of {label}"
     scores_are_signed = True
+    default_recipe = Recipe(
+        epochs=200,
+        optimiser=adam(1e-4),
+        learning_rate=1e-4,
+        schedule=drop_halfway(0.2),
+        max_gradient_norm=5.0,
+        criterion=("auc",),
+        chooses_from=0.8,
+    )
 
-    def __init__(self, task: Task, options: DtfdOptions) -> None:
+    def __init__(self, task: Task, options: Options) -> None:
         super().__init__(task, options)
         self.embed = nn.Sequential(nn.Linear(task.in_features, _WIDTH, bias=False), nn.ReLU())
         self.first, self.second = _Tier(task.classes), _Tier(task.classes)
@@ -92,18 +95,6 @@ class Dtfd(Baseline):
     def clip_groups(self) -> list[list[nn.Parameter]]:
         parts = self.embed, self.first.attend, self.first.classifier, self.second
         return [list(part.parameters()) for part in parts]
-
-    @classmethod
-    def recipe(cls) -> Recipe:
-        return Recipe(
-            epochs=200,
-            optimiser=adam(1e-4),
-            learning_rate=1e-4,
-            schedule=drop_halfway(0.2),
-            max_gradient_norm=5.0,
-            criterion=("auc",),
-            chooses_from=0.8,
-        )
 
 
 def _log_odds(logits: Tensor) -> Tensor:

@@ -15,17 +15,7 @@ from pgcidl.models.baselines.base import Baseline
 from pgcidl.models.baselines.folding import GridConv, squared
 from pgcidl.models.baselines.optimising import adam, drop_halfway
 from pgcidl.models.contract import Bag, LabelledBags, Progress, Recipe, SlideOutput, Task
-from pgcidl.models.options import require, require_choice
-
-
-@dataclass(frozen=True)
-class FrmilOptions:
-    margin: float = 8.48
-    padding: str = "off"
-
-    def __post_init__(self) -> None:
-        require(0 <= self.margin < math.inf, "margin", "0 or more")
-        require_choice(self, "padding", "on", "off")
+from pgcidl.models.options import non_negative, one_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,14 +39,19 @@ class Frmil(Baseline):
     fewer heads. No heatmap was released: ours is each tile's suspicion.
     """
 
-    Options = FrmilOptions
-    options: FrmilOptions
+    @dataclass(frozen=True)
+    class Options:
+        margin: float = non_negative(8.48)
+        padding: str = one_of("on", "off", default="off")
+
+    options: Options
     depends_on_order = True
     score_name = "Suspicion"
     class_sizes: Tensor
     largest_bag: Tensor
+    default_recipe = Recipe(200, adam(5e-4), 1e-3, schedule=drop_halfway(0.05))
 
-    def __init__(self, task: Task, options: FrmilOptions) -> None:
+    def __init__(self, task: Task, options: Options) -> None:
         super().__init__(task, options)
         width = task.in_features
         self.dropout, self.suspect = nn.Dropout(0.2), nn.Linear(width, 1)
@@ -117,7 +112,3 @@ class Frmil(Baseline):
         pairs = (self.options.margin - magnitudes[positive]).relu()[:, None] + magnitudes[~positive]
         magnitude_loss = pairs.square().sum() / max(1, pairs.numel()) / largest
         return (bag_loss + tile_loss + magnitude_loss) / 3
-
-    @classmethod
-    def recipe(cls) -> Recipe:
-        return Recipe(200, adam(5e-4), 1e-3, schedule=drop_halfway(0.05))

@@ -11,17 +11,9 @@ from pgcidl.models.baselines.base import log_mean_sigmoid
 from pgcidl.models.baselines.dsmil import QUERY_WIDTH, DualStream, StreamsOutput
 from pgcidl.models.baselines.optimising import adam, cosine_by_epoch
 from pgcidl.models.contract import LabelledBags, Recipe, Task
-from pgcidl.models.options import require_counts
+from pgcidl.models.options import at_least_one
 
 _ITERATIONS = 20
-
-
-@dataclass(frozen=True)
-class IbmilOptions:
-    clusters: int = 8
-
-    def __post_init__(self) -> None:
-        require_counts(self, "clusters")
 
 
 class Ibmil(DualStream):
@@ -36,12 +28,16 @@ class Ibmil(DualStream):
     fewer contexts. Stage 1 borrows stage 2's layers, without those that see a context.
     """
 
-    Options = IbmilOptions
+    @dataclass(frozen=True)
+    class Options:
+        clusters: int = at_least_one(8)
+
     needs_warm_start = True
     dictionary: Tensor
     contexts: Tensor  # how many rows of the dictionary count: none in stage 1
+    default_recipe = Recipe(50, adam(1e-4, betas=(0.5, 0.9)), 1e-4, schedule=cosine_by_epoch(0.05))
 
-    def __init__(self, task: Task, options: IbmilOptions) -> None:
+    def __init__(self, task: Task, options: Options) -> None:
         super().__init__(task, options)
         width = task.in_features
         self.query = nn.Linear(width, QUERY_WIDTH)
@@ -79,10 +75,6 @@ class Ibmil(DualStream):
             if isinstance(layer, nn.Linear):
                 layer.reset_parameters()
         return True
-
-    @classmethod
-    def recipe(cls) -> Recipe:
-        return Recipe(50, adam(1e-4, betas=(0.5, 0.9)), 1e-4, schedule=cosine_by_epoch(0.05))
 
 
 def _cluster_means(vectors: Tensor, clusters: int) -> Tensor:

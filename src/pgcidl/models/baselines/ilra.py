@@ -11,17 +11,9 @@ from pgcidl.models.baselines.attention import HEADS
 from pgcidl.models.baselines.base import Baseline
 from pgcidl.models.baselines.optimising import adam, cosine_by_epoch
 from pgcidl.models.contract import Recipe, SlideOutput, Task
-from pgcidl.models.options import require_counts
+from pgcidl.models.options import at_least_one
 
 _WIDTH = 256
-
-
-@dataclass(frozen=True)
-class IlraOptions:
-    rank: int = 1
-
-    def __post_init__(self) -> None:
-        require_counts(self, "rank")
 
 
 class _Block(nn.Module):
@@ -69,9 +61,13 @@ class Ilra(Baseline):
     was released: ours is the pooling's attention.
     """
 
-    Options = IlraOptions
+    @dataclass(frozen=True)
+    class Options:
+        rank: int = at_least_one(1)
 
-    def __init__(self, task: Task, options: IlraOptions) -> None:
+    default_recipe = Recipe(100, adam(0.0), 1e-4, schedule=cosine_by_epoch())
+
+    def __init__(self, task: Task, options: Options) -> None:
         super().__init__(task, options)
         self.rounds = nn.Sequential(*(_Round(w, options.rank) for w in (task.in_features, _WIDTH)))
         self.seed, self.pool = _latent(1), _Block(_WIDTH, _WIDTH, gated=False)
@@ -83,10 +79,6 @@ class Ilra(Baseline):
     def read(self, features: Tensor) -> SlideOutput:
         (vector,), (attention,) = self.pool(self.seed, self.rounds(features))
         return SlideOutput(self.classifier(vector), vector, attention)
-
-    @classmethod
-    def recipe(cls) -> Recipe:
-        return Recipe(100, adam(0.0), 1e-4, schedule=cosine_by_epoch())
 
 
 def _latent(rows: int) -> nn.Parameter:

@@ -15,6 +15,9 @@ class MaxPooling(Baseline):
 
     score_name = "Evidence for {label}"
     scores_are_signed = True
+    default_recipe = Recipe(
+        50, torch.optim.AdamW, 1e-3, schedule=lambda progress: 1 - progress.done
+    )
 
     def __init__(self, task: Task, options: NoOptions) -> None:
         super().__init__(task, options)
@@ -28,7 +31,3 @@ class MaxPooling(Baseline):
         holds = features == vector
         parts = functional.linear(holds * (vector / holds.sum(0)), self.classifier.weight)
         return SlideOutput(self.classifier(vector), vector, parts, self.classifier.bias, parts)
-
-    @classmethod
-    def recipe(cls) -> Recipe:
-        return Recipe(50, torch.optim.AdamW, 1e-3, schedule=lambda progress: 1 - progress.done)

@@ -9,22 +9,14 @@ from pgcidl.models.contract import NoOptions, Recipe, SlideModel, SlideOutput, T
 class MeanPooling(SlideModel):
     """logits = f(mean of all z), with one linear layer f: PG-CIDL without its three steps."""
 
+    default_recipe = Recipe(epochs=20, optimiser=torch.optim.AdamW, learning_rate=1e-3)
+
     def __init__(self, task: Task, options: NoOptions) -> None:
         super().__init__(task, options)
         self.classifier = nn.Linear(task.in_features, task.classes)
 
     def forward(self, features: Tensor, cells: Tensor | None = None) -> SlideOutput:
         self.check_bag(features)
-        vector = features.mean(0)
-        scores = features @ self.classifier.weight.T
-        return SlideOutput(
-            logits=self.classifier(vector),
-            vector=vector,
-            scores=scores,
-            bias=self.classifier.bias,
-            contributions=scores / len(features),
-        )
-
-    @classmethod
-    def recipe(cls) -> Recipe:
-        return Recipe(epochs=20, optimiser=torch.optim.AdamW, learning_rate=1e-3)
+        vector, scores = features.mean(0), features @ self.classifier.weight.T
+        parts = scores / len(features)
+        return SlideOutput(self.classifier(vector), vector, scores, self.classifier.bias, parts)

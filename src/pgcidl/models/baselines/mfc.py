@@ -13,25 +13,10 @@ from pgcidl.models.baselines.nystrom import WIDTH
 from pgcidl.models.baselines.optimising import adam, cosine
 from pgcidl.models.baselines.transmil import TransmilBody
 from pgcidl.models.contract import Progress, Recipe, SlideOutput, Task
-from pgcidl.models.options import require, require_choice, require_counts
+from pgcidl.models.options import at_least_one, non_negative, one_of
 
 _WINDOW, _DILATIONS, _WARM_UP_SHARE = 16, (1, 3, 5), 0.1
-
-
-@dataclass(frozen=True)
-class MfcOptions:
-    """`coarse_slots` of 0 means the host's: 4 on TransMIL, and 32 on ABMIL."""
-
-    host: str = "transmil"
-    fine_slots: int = 16
-    coarse_slots: int = 0
-    hilbert: str = "real"
-
-    def __post_init__(self) -> None:
-        require_choice(self, "host", "transmil", "abmil")
-        require_counts(self, "fine_slots")
-        require(self.coarse_slots >= 0, "coarse_slots", "0 or more")
-        require_choice(self, "hilbert", "real", "imaginary")
+_ADAM = adam(1e-5, betas=(0.95, 0.99), amsgrad=True)
 
 
 class _Frequency(nn.Module):
@@ -131,6 +116,12 @@ class _OnAbmil(nn.Module):
         return attention @ hidden, self.fine(fine), self.coarse(coarse), attention
 
 
+def _schedule(progress: Progress) -> float:
+    if progress.done < _WARM_UP_SHARE:
+        return progress.done / _WARM_UP_SHARE
+    return cosine((progress.done - _WARM_UP_SHARE) / (1 - _WARM_UP_SHARE), floor=1e-3)
+
+
 class Mfc(Baseline):
     """Cui, Chen and Su, "A Multiscale Frequency Domain Causal Framework for Enhanced Pathological
     Analysis", ICLR 2025.
@@ -144,10 +135,17 @@ class Mfc(Baseline):
     train with TransMIL's settings. No heatmap was released: ours is the host's.
     """
 
-    Options = MfcOptions
-    depends_on_order = True
+    @dataclass(frozen=True)
+    class Options:
+        host: str = one_of("transmil", "abmil", default="transmil")
+        fine_slots: int = at_least_one(16)
+        coarse_slots: int = non_negative(0)  # 0 means the host's: 4 on TransMIL, 32 on ABMIL
+        hilbert: str = one_of("real", "imaginary", default="real")
 
-    def __init__(self, task: Task, options: MfcOptions) -> None:
+    depends_on_order = True
+    default_recipe = Recipe(100, _ADAM, 2e-4, schedule=_schedule, criterion=("auc",), patience=30)
+
+    def __init__(self, task: Task, options: Options) -> None:
         super().__init__(task, options)
         on_transmil = options.host == "transmil"
         self.host = (_OnTransmil if on_transmil else _OnAbmil)(task.in_features, options.hilbert)
@@ -162,14 +160,3 @@ class Mfc(Baseline):
         recalled = self.fine_memory(fine), self.coarse_memory(coarse)
         vector = self.norm(vector + sum(self.intervene(vector, rows) for rows in recalled))
         return SlideOutput(self.classifier(vector), vector, attention)
-
-    @classmethod
-    def recipe(cls) -> Recipe:
-        optimiser = adam(1e-5, betas=(0.95, 0.99), amsgrad=True)
-        return Recipe(100, optimiser, 2e-4, schedule=_schedule, criterion=("auc",), patience=30)
-
-
-def _schedule(progress: Progress) -> float:
-    if progress.done < _WARM_UP_SHARE:
-        return progress.done / _WARM_UP_SHARE
-    return cosine((progress.done - _WARM_UP_SHARE) / (1 - _WARM_UP_SHARE), floor=1e-3)

@@ -7,28 +7,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from pgcidl.models.baselines.attention import HEADS
+from pgcidl.models.baselines.attention import HEADS, attention_pooling
 from pgcidl.models.baselines.base import Baseline
 from pgcidl.models.baselines.folding import filtered_along_rows, square_side
 from pgcidl.models.baselines.optimising import adam, cosine_by_epoch
 from pgcidl.models.contract import Recipe, SlideOutput, Task
-from pgcidl.models.options import require, require_choice, require_counts
+from pgcidl.models.options import at_least_one, one_of, require
 
 _WIDTH, _REGIONS_A_SIDE = 512, 8
-
-
-@dataclass(frozen=True)
-class RrtOptions:
-    taps: int = 15
-    summaries: int = 3
-    cross_heads: int = 8
-    long_skip: str = "off"
-
-    def __post_init__(self) -> None:
-        require_counts(self, "taps", "summaries", "cross_heads")
-        require(self.taps % 2 == 1, "taps", "odd")
-        require(_WIDTH % self.cross_heads == 0, "cross_heads", f"a divisor of {_WIDTH}")
-        require_choice(self, "long_skip", "on", "off")
 
 
 class _SelfAttention(nn.Module):
@@ -63,12 +49,25 @@ class Rrt(Baseline):
     Departures: none in the network. Early stopping has the source's values for CAMELYON16.
     """
 
-    Options = RrtOptions
-    options: RrtOptions
+    @dataclass(frozen=True)
+    class Options:
+        taps: int = at_least_one(15)
+        summaries: int = at_least_one(3)
+        cross_heads: int = at_least_one(8)
+        long_skip: str = one_of("on", "off", default="off")
+
+        def __post_init__(self) -> None:
+            require(self.taps % 2 == 1, "taps", "odd")
+            require(_WIDTH % self.cross_heads == 0, "cross_heads", f"a divisor of {_WIDTH}")
+
+    options: Options
     depends_on_order = True
     max_tiles = 150_000  # its time grows with the square
+    default_recipe = Recipe(
+        200, adam(1e-5), 2e-4, schedule=cosine_by_epoch(), patience=30, min_epochs=130
+    )
 
-    def __init__(self, task: Task, options: RrtOptions) -> None:
+    def __init__(self, task: Task, options: Options) -> None:
         super().__init__(task, options)
         self.embed = nn.Sequential(nn.Linear(task.in_features, _WIDTH), nn.ReLU(), nn.Dropout(0.25))
         self.region_norm, self.cross_norm, self.norm = (nn.LayerNorm(_WIDTH) for _ in range(3))
@@ -93,9 +92,7 @@ class Rrt(Baseline):
         hidden = embedded + _unfolded(self.within(_regions(self.region_norm(embedded))), count)
         hidden = hidden + _unfolded(self._across_regions(_regions(self.cross_norm(hidden))), count)
         hidden = self.norm(hidden + embedded if self.options.long_skip == "on" else hidden)
-        attention = self.attend(hidden).softmax(0)
-        vector, parts = attention[:, 0] @ hidden, attention * (hidden @ self.classifier.weight.T)
-        return SlideOutput(self.classifier(vector), vector, attention, self.classifier.bias, parts)
+        return attention_pooling(hidden, self.attend(hidden).softmax(0), self.classifier)
 
     def _across_regions(self, regions: Tensor) -> Tensor:
         scores = regions @ self.summarise
@@ -103,12 +100,6 @@ class Rrt(Baseline):
         answers = self.across(summaries.transpose(0, 1)).transpose(0, 1)
         lowest, highest = scores.amin(1, keepdim=True), scores.amax(1, keepdim=True)
         return (scores.softmax(2) * (scores - lowest) / (highest - lowest + 1e-8)) @ answers
-
-    @classmethod
-    def recipe(cls) -> Recipe:
-        return Recipe(
-            200, adam(1e-5), 2e-4, schedule=cosine_by_epoch(), patience=30, min_epochs=130
-        )
 
 
 def _regions(tokens: Tensor) -> Tensor:

@@ -10,18 +10,10 @@ from pgcidl.models.baselines.base import Baseline
 from pgcidl.models.baselines.folding import square_side
 from pgcidl.models.baselines.optimising import adam, with_lookahead
 from pgcidl.models.contract import Progress, Recipe, SlideOutput, Task
-from pgcidl.models.options import require_choice
+from pgcidl.models.options import one_of
 
 _WIDTH, _MODES = 512, 16
 _NEGLIGIBLE_LOG = -30.0  # smaller terms would only become subnormal numbers, which are slow
-
-
-@dataclass(frozen=True)
-class S4Options:
-    double_softmax: str = "off"
-
-    def __post_init__(self) -> None:
-        require_choice(self, "double_softmax", "on", "off")
 
 
 class _StateSpace(nn.Module):
@@ -72,13 +64,19 @@ class S4Mil(Baseline):
     so it also reflects the tiles before it.
     """
 
-    Options = S4Options
-    options: S4Options
+    @dataclass(frozen=True)
+    class Options:
+        double_softmax: str = one_of("on", "off", default="off")
+
+    options: Options
     depends_on_order = True
     score_name = "Evidence for {label}"
     scores_are_signed = True
+    default_recipe = Recipe(
+        200, lambda groups: with_lookahead(adam(1e-5)(groups)), 2e-4, patience=10
+    )
 
-    def __init__(self, task: Task, options: S4Options) -> None:
+    def __init__(self, task: Task, options: Options) -> None:
         super().__init__(task, options)
         self.embed = nn.Sequential(
             nn.Linear(task.in_features, _WIDTH), nn.ReLU(), nn.LayerNorm(_WIDTH)
@@ -95,7 +93,3 @@ class S4Mil(Baseline):
     def slide_loss(self, features: Tensor, label: Tensor, progress: Progress) -> Tensor:
         logits, twice = self.read(features).logits, self.options.double_softmax == "on"
         return self.task_loss(logits.softmax(0) if twice else logits, label)
-
-    @classmethod
-    def recipe(cls) -> Recipe:
-        return Recipe(200, lambda groups: with_lookahead(adam(1e-5)(groups)), 2e-4, patience=10)

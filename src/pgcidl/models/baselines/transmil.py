@@ -31,6 +31,17 @@ class TransmilBody(nn.Module):
         return tokens, unsquared(attention[1:], len(features)).clamp(min=0)
 
 
+def _optimiser(groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
+    by_decay = [
+        group
+        | {"params": [p for p in group["params"] if (p.ndim > 1) == decays]}
+        | {"weight_decay": 1e-5 * decays}
+        for group in groups
+        for decays in (True, False)
+    ]
+    return with_lookahead(torch.optim.RAdam(by_decay, decoupled_weight_decay=True))
+
+
 class Transmil(Baseline):
     """Shao, Bian, Chen, Wang, Zhang, Ji and Zhang, "TransMIL: Transformer based Correlated
     Multiple Instance Learning for Whole Slide Image Classification", NeurIPS 2021.
@@ -43,6 +54,7 @@ class Transmil(Baseline):
     """
 
     depends_on_order = True
+    default_recipe = Recipe(200, _optimiser, 2e-4, slides_per_step=2, patience=10)
 
     def __init__(self, task: Task, options: NoOptions) -> None:
         super().__init__(task, options)
@@ -54,18 +66,3 @@ class Transmil(Baseline):
         tokens, attention = self.body(features, token_only=True)
         vector = self.norm(tokens[0])
         return SlideOutput(self.classifier(vector), vector, attention)
-
-    @classmethod
-    def recipe(cls) -> Recipe:
-        return Recipe(200, _optimiser, 2e-4, slides_per_step=2, patience=10)
-
-
-def _optimiser(groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
-    by_decay = [
-        group
-        | {"params": [p for p in group["params"] if (p.ndim > 1) == decays]}
-        | {"weight_decay": 1e-5 * decays}
-        for group in groups
-        for decays in (True, False)
-    ]
-    return with_lookahead(torch.optim.RAdam(by_decay, decoupled_weight_decay=True))

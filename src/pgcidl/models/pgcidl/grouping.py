@@ -24,11 +24,9 @@ class LearnedMetric(nn.Module):
         return vectors @ (self.matrix / self.matrix.norm()).to(vectors.dtype).T
 
 
-class EuclideanMetric(nn.Module):
-    """The ablation: A is the identity, at the same unit norm."""
-
-    def forward(self, vectors: Tensor) -> Tensor:
-        return vectors / vectors.shape[-1] ** 0.5
+def euclidean_metric(vectors: Tensor) -> Tensor:
+    """The ablation of `LearnedMetric`: A is the identity, at the same unit norm."""
+    return vectors / vectors.shape[-1] ** 0.5
 
 
 @torch.no_grad()

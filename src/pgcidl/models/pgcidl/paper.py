@@ -8,44 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from pgcidl.models.contract import Bag, Grouping, Progress, Recipe, SlideModel, SlideOutput, Task
-from pgcidl.models.options import require
-from pgcidl.models.pgcidl import effects
-from pgcidl.models.pgcidl.grouping import (
-    GROUPS,
-    EuclideanMetric,
-    LearnedMetric,
-    group_sums,
-    k_means,
-)
+from pgcidl.models.options import at_least_one, checked, non_negative, one_of, require
+from pgcidl.models.pgcidl import effects, grouping
+from pgcidl.models.pgcidl.effects import DIVERGENCES
+from pgcidl.models.pgcidl.grouping import GROUPS, group_sums
 
-
-@dataclass(frozen=True)
-class PaperOptions:
-    grouping: str = "learned"
-    rank: int = 64
-    effect: str = "kl"
-    weighting: str = "effect"
-    fixed_weights: tuple[float, ...] = (0.6, 0.3, 0.1)
-    gamma: float = 0.1
-
-    def __post_init__(self) -> None:
-        require(self.grouping in ("learned", "euclidean"), "grouping", "learned or euclidean")
-        require(self.rank > 0, "rank", "at least 1")
-        names = ", ".join(effects.DIVERGENCES)
-        require(self.effect in effects.DIVERGENCES, "effect", f"one of {names}")
-        require(self.weighting in ("effect", "fixed"), "weighting", "effect or fixed")
-        weights = self.fixed_weights
-        require(
-            len(weights) == GROUPS and math.inf > weights[0] >= weights[1] >= weights[2] > 0,
-            "fixed_weights",
-            "three positive numbers in falling order, such as 0.6,0.3,0.1",
-        )
-        require(
-            self.weighting == "fixed" or weights == PaperOptions.fixed_weights,
-            "weighting",
-            "fixed for fixed_weights to be used",
-        )
-        require(0 <= self.gamma < math.inf, "gamma", "0 or more")
+_FIXED_WEIGHTS = 0.6, 0.3, 0.1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,21 +35,44 @@ class PaperPgcidl(SlideModel):
     leaves open, and where training departs from it.
     """
 
-    Options = PaperOptions
-    options: PaperOptions
+    @dataclass(frozen=True)
+    class Options:
+        grouping: str = one_of("learned", "euclidean", default="learned")
+        rank: int = at_least_one(64)
+        effect: str = checked("kl", DIVERGENCES.__contains__, f"one of {', '.join(DIVERGENCES)}")
+        weighting: str = one_of("effect", "fixed", default="effect")
+        fixed_weights: tuple[float, ...] = _FIXED_WEIGHTS
+        gamma: float = non_negative(0.1)
+
+        def __post_init__(self) -> None:
+            weights = self.fixed_weights
+            falls = len(weights) == GROUPS and math.inf > weights[0] >= weights[1] >= weights[2] > 0
+            wanted = "three positive numbers in falling order, such as 0.6,0.3,0.1"
+            require(falls, "fixed_weights", wanted)
+            is_consistent = self.weighting == "fixed" or weights == _FIXED_WEIGHTS
+            require(is_consistent, "weighting", "fixed for fixed_weights to be used")
+
+    options: Options
     end_to_end_recipe = "paper"
     map_caveat = (
         "“Tumour” here is the group of tiles whose removal changes the prediction most. Every "
         "slide has such a group, a normal slide too, and a large group is favoured whatever it "
         "holds. The map shows how this model decided; it is not an outline of the lesion."
     )
+    default_recipe = Recipe(
+        epochs=10,
+        optimiser=torch.optim.AdamW,
+        learning_rate=2e-3,
+        schedule=lambda progress: 1 - progress.done,
+        max_gradient_norm=5.0,
+    )
 
-    def __init__(self, task: Task, options: PaperOptions) -> None:
+    def __init__(self, task: Task, options: Options) -> None:
         super().__init__(task, options)
-        self.classifier = nn.Linear(task.in_features, task.classes)
-        rank = max(1, min(options.rank, task.in_features - 1))
-        learned = options.grouping == "learned"
-        self.metric = LearnedMetric(task.in_features, rank) if learned else EuclideanMetric()
+        width, learned = task.in_features, options.grouping == "learned"
+        self.classifier = nn.Linear(width, task.classes)
+        rank = max(1, min(options.rank, width - 1))
+        self.metric = grouping.LearnedMetric(width, rank) if learned else grouping.euclidean_metric
 
     def forward(self, features: Tensor, cells: Tensor | None = None) -> PaperOutput:
         self.check_bag(features)
@@ -91,7 +82,7 @@ class PaperPgcidl(SlideModel):
 
     def _reason(self, features: Tensor) -> PaperOutput:
         with torch.no_grad():
-            groups = k_means(self.metric(features))
+            groups = grouping.k_means(self.metric(features))
         sums, counts = (total.double() for total in group_sums(features, groups))
         effect = self._effects(sums, counts)
         order = effects.by_falling_effect(effect, counts > 0)
@@ -119,7 +110,7 @@ class PaperPgcidl(SlideModel):
     def _effects(self, sums: Tensor, counts: Tensor) -> Tensor:
         whole = self._logits(sums.sum(0) / counts.sum()).log_softmax(-1)
         without = self._logits(effects.leave_one_out_means(sums, counts)).log_softmax(-1)
-        return effects.DIVERGENCES[self.options.effect](whole, without).clamp(min=0) * (counts > 0)
+        return DIVERGENCES[self.options.effect](whole, without).clamp(min=0) * (counts > 0)
 
     def _weights(self, effect: Tensor, occupied: Tensor) -> Tensor:
         if self.options.weighting == "fixed":
@@ -136,13 +127,3 @@ class PaperPgcidl(SlideModel):
         logits = torch.stack([output.logits for output in outputs])
         separation = torch.stack([output.separation for output in outputs]).mean()
         return self.task.loss(logits, labels) - self.options.gamma * separation
-
-    @classmethod
-    def recipe(cls) -> Recipe:
-        return Recipe(
-            epochs=10,
-            optimiser=torch.optim.AdamW,
-            learning_rate=2e-3,
-            schedule=lambda progress: 1 - progress.done,
-            max_gradient_norm=5.0,
-        )

@@ -20,27 +20,15 @@ from pgcidl.models.contract import (
     SlideOutput,
     Task,
 )
-from pgcidl.models.options import require
-from pgcidl.models.pgcidl import anchored_grouping, smoothing_choice
+from pgcidl.models.options import non_negative, one_of
+from pgcidl.models.pgcidl import anchored_grouping
 from pgcidl.models.pgcidl.grouping import group_sums
-from pgcidl.models.pgcidl.smoothing import Smoother
+from pgcidl.models.pgcidl.smoothing import Smoother, gain_from_layout, lesions_lie_together
 from pgcidl.models.pgcidl.whitening import partial_whitening
 
 _BIAS_GAIN = 10  # Adam moves all parameters alike, and a bias has much further to go than a weight
 _REHEARSED_MARGIN = 3.0  # the log-odds above normal tissue at which a tile is as likely lesion
 _SAMPLED_TILES = 2000  # of each slide, for the whitening and the range of normal tissue
-
-
-@dataclass(frozen=True)
-class V1Options:
-    smoothing: str = "auto"
-    penalty: float = 0.15
-    order_weight: float = 4.0
-
-    def __post_init__(self) -> None:
-        require(self.smoothing in ("auto", "on", "off"), "smoothing", "auto, on or off")
-        require(0 <= self.penalty < math.inf, "penalty", "0 or more")
-        require(0 <= self.order_weight < math.inf, "order_weight", "0 or more")
 
 
 @dataclass(frozen=True)
@@ -72,8 +60,13 @@ class PgcidlV1(SlideModel):
     docs/method.md gives the reasons, and the differences from the paper.
     """
 
-    Options = V1Options
-    options: V1Options
+    @dataclass(frozen=True)
+    class Options:
+        smoothing: str = one_of("auto", "on", "off", default="auto")
+        penalty: float = non_negative(0.15)
+        order_weight: float = non_negative(4.0)
+
+    options: Options
     score_name = "Evidence for {label}, in SDs of tissue without it"
     map_caveat = (
         "“Tumour” is tissue that scores beyond the training slides of the other classes, and "
@@ -85,8 +78,16 @@ class PgcidlV1(SlideModel):
     spread: Tensor
     smooths: Tensor
     lesion_classes: Tensor
+    default_recipe = Recipe(
+        epochs=20,
+        optimiser=torch.optim.Adam,
+        learning_rate=8e-3,
+        slides_per_step=4,
+        schedule=lambda progress: 1 - progress.done,
+        chooses_from=1.0,  # the penalty does what stopping early would do
+    )
 
-    def __init__(self, task: Task, options: V1Options) -> None:
+    def __init__(self, task: Task, options: Options) -> None:
         super().__init__(task, options)
         lesions = [index for index in range(task.classes) if index != task.normal_class]
         self.classifier = nn.Linear(task.in_features, len(lesions), bias=False)
@@ -162,7 +163,7 @@ class PgcidlV1(SlideModel):
             for bag, _ in training:
                 if bag.cells is None and len(bag.features) > 1:  # all must be scored alike
                     self.smooths.fill_(False)
-                yield _thinned(bag.features)
+                yield _subsample(bag.features)
 
         self.whitening.copy_(partial_whitening(samples()))
 
@@ -175,7 +176,7 @@ class PgcidlV1(SlideModel):
         outputs = [self(bag.features, bag.cells) for bag in bags]
         has_lesion = labels[:, None] == self.lesion_classes
         values = [output.evidence.values for output in outputs]
-        self._seen += zip(map(_thinned, values), has_lesion, strict=True)
+        self._seen += zip(map(_subsample, values), has_lesion, strict=True)
         logits = torch.stack([output.logits for output in outputs])
         grouped = self.task.loss(logits, labels)
         penalty = self.options.penalty * self.classifier.weight.square().sum()
@@ -215,10 +216,8 @@ class PgcidlV1(SlideModel):
     def end_epoch(self, plain: LabelledBags | None = None) -> None:
         """Measure normal tissue: for each lesion class, the tiles of the slides without it."""
         if plain is not None:
-            self._seen = [
-                (_thinned(self(bag.features, bag.cells).evidence.values), self.lesion_classes == y)
-                for bag, y in plain
-            ]
+            values = ((self(bag.features, bag.cells).evidence.values, y) for bag, y in plain)
+            self._seen = [(_subsample(tiles), self.lesion_classes == y) for tiles, y in values]
         for index in range(len(self.lesion_classes)):
             if without := [tiles[:, index] for tiles, has in self._seen if not has[index]]:
                 centre, spread = anchored_grouping.normal_range(torch.cat(without))
@@ -232,7 +231,7 @@ class PgcidlV1(SlideModel):
         """
         choosing, self._choosing = self._choosing, False
         gains = self._gains(itertools.chain(training, validation))
-        if not choosing or smoothing_choice.lesions_lie_together(gains):
+        if not choosing or lesions_lie_together(gains):
             return False
         self.classifier.reset_parameters()
         self.smooths.fill_(False)
@@ -246,19 +245,8 @@ class PgcidlV1(SlideModel):
         for bag, label in slides:
             if bag.cells is not None:
                 values = self(bag.features).evidence.values
-                gains = smoothing_choice.gain_from_layout(values, bag.cells).tolist()
+                gains = gain_from_layout(values, bag.cells).tolist()
                 yield from zip(gains, (self.lesion_classes == label).tolist(), strict=True)
-
-    @classmethod
-    def recipe(cls) -> Recipe:
-        return Recipe(
-            epochs=20,
-            optimiser=torch.optim.Adam,
-            learning_rate=8e-3,
-            slides_per_step=4,
-            schedule=lambda progress: 1 - progress.done,
-            chooses_from=1.0,  # the penalty does what stopping early would do
-        )
 
 
 def _order_loss(logits: Tensor, labels: Tensor) -> Tensor:
@@ -267,5 +255,5 @@ def _order_loss(logits: Tensor, labels: Tensor) -> Tensor:
     return gaps.cumsum(1).square().sum(1).mean()
 
 
-def _thinned(values: Tensor) -> Tensor:
+def _subsample(values: Tensor) -> Tensor:
     return values.detach()[:: 1 + len(values) // _SAMPLED_TILES].clone()
