@@ -1,5 +1,6 @@
 """What must hold for every model in the registry."""
 
+import doctest
 import functools
 
 import numpy as np
@@ -190,6 +191,13 @@ def test_abmil_equals_its_equations():
         output = model(bag)
     np.testing.assert_allclose(output.scores[:, 0], attention, atol=1e-6)
     np.testing.assert_allclose(output.logits, w4 @ (attention @ hidden) + b4, atol=1e-5)
+
+
+@pytest.mark.parametrize("function", [create_model, list_models])
+def test_the_docstrings_example_runs(function):
+    (example,) = doctest.DocTestFinder().find(function, globs={})
+    failed, attempted = doctest.DocTestRunner().run(example)
+    assert attempted and not failed
 
 
 def test_an_alias_builds_its_model_and_an_unknown_name_lists_the_choices():

@@ -1,4 +1,7 @@
-"""Flips, quarter turns and stain jitter. Each tile draws from a generator of its own."""
+"""Random augmentation and dropout for end-to-end training.
+
+Each tile draws from a generator of its own, so it gets the same draws in any batch or process.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -15,12 +18,12 @@ GAIN, SHIFT = 0.1, 0.02
 
 
 def augmented(pixels: Tensor, generators: Sequence[np.random.Generator]) -> Tensor:
-    """(B, 3, P, P) in [0, 1] -> the same."""
+    """Flip, turn and stain-jitter each tile: (B, 3, P, P) in [0, 1] -> the same."""
     return _restained(_turned(pixels, generators), generators)
 
 
 def _turned(pixels: Tensor, generators: Sequence[np.random.Generator]) -> Tensor:
-    """Three coin tosses reach each of the square's eight symmetries."""
+    """Flip and turn each tile. Three coin tosses reach each of the square's eight symmetries."""
     tosses = torch.tensor(np.stack([rng.random(3) < 0.5 for rng in generators]))
     across, down, diagonal = tosses.to(pixels.device).T[..., None, None, None]
     pixels = torch.where(across, pixels.flip(3), pixels)
@@ -40,7 +43,11 @@ def _restained(pixels: Tensor, generators: Sequence[np.random.Generator]) -> Ten
 
 @contextmanager
 def layer_noise(network: nn.Module, generators: Sequence[np.random.Generator]) -> Iterator[None]:
-    """For one batch, with a generator for each of its tiles."""
+    """Apply stochastic depth and dropout to one batch, with a generator for each of its tiles.
+
+    The network stays in evaluation mode. So batch-norm statistics are frozen, and no layer draws a
+    random number that could not be drawn again.
+    """
     from timm.layers import DropPath
 
     def drop(share: float, whole: bool, layer: nn.Module, _: object, output: Tensor) -> Tensor:

@@ -20,7 +20,7 @@ _jobs: dict[str, Callable[[Any], Any]] = {}  # in a Ray worker, the job that it 
 
 
 class Cluster:
-    """Each worker has `cores`, and one GPU if `device` is cuda."""
+    """A connected Ray cluster. Each worker has `cores`, and one GPU if `device` is cuda."""
 
     def __init__(self, ray: Any, device: str, cores: int | None) -> None:
         self._ray = ray
@@ -48,17 +48,18 @@ class Cluster:
         return f"Ray ({self.device}; nodes: {len(self._nodes)}; cores a worker: {self.cores})"
 
     def map(self, job: Callable[[T], R], items: Sequence[T]) -> Iterator[R | SlideError]:
-        """In order. When a worker dies, another takes up its item."""
+        """Yield `job(item)` for each item in order. If a worker dies, another retries its item."""
         return self._results(job, [(self._task, item) for item in items])
 
     def on_every_node(self, job: Callable[[], R]) -> list[R]:
-        """One that dies meanwhile is passed over."""
+        """Run `job` once on each node. A node that dies meanwhile is skipped."""
         pinned = self._ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy
         tasks = [self._task.options(scheduling_strategy=pinned(n, soft=True)) for n in self._nodes]
         results = self._results(lambda _: job(), [(task, None) for task in tasks])
         return [result for result in results if not isinstance(result, SlideError)]
 
     def check_shared(self, paths: Sequence[Path]) -> None:
+        """Raise an error if a node cannot see one of the paths that exist here."""
         found = self.on_every_node(lambda: [path for path in paths if not path.exists()])
         if unseen := [path for own in found for path in own if path.exists()]:
             raise PgcidlError(
@@ -107,7 +108,7 @@ def _work(key: str, reference: list[Any], folder: Path, item: Any) -> Any:
 
 @contextmanager
 def joined(address: str, device: str, cores: int | None) -> Iterator[Cluster]:
-    """A connection that the caller has already made is used, and left open."""
+    """Connect to the Ray cluster. If the caller has a connection, it is used and left open."""
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     if address == "local":  # Ray's switch for listening on loopback alone
         os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")

@@ -1,4 +1,4 @@
-"""What `--device` names on this machine."""
+"""Resolving `--device` to the PyTorch devices of this machine."""
 
 import re
 
@@ -14,7 +14,7 @@ def check_device_name(name: str) -> None:
 
 
 def devices_named(name: str) -> list[torch.device]:
-    """Those that extract features. Under torchrun, each process has one."""
+    """The devices that `name` selects for extraction. Under torchrun, each process has one."""
     check_device_name(name)
     gpus, rank, is_alone = torch.cuda.device_count(), ranks().local_rank, ranks().world_size == 1
     has_mps = torch.backends.mps.is_available() and is_alone

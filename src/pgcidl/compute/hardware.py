@@ -1,4 +1,4 @@
-"""What a device can hold, and what it is fast at."""
+"""What a device offers: bfloat16 instructions, and memory for activations."""
 
 import ctypes
 import functools
@@ -47,14 +47,17 @@ def cpu_bfloat16_fallback() -> str:
 
 @functools.cache
 def reuse_freed_memory() -> None:
-    """glibc would hand back each batch's activations, at an eighth of the time in page faults."""
+    """Make glibc keep freed activations. Page faults would otherwise take an eighth of the time."""
     if platform.libc_ver()[0] == "glibc":
         for setting, size in _MALLOC_MB.items():
             ctypes.CDLL(None).mallopt(setting, size * 2**20)
 
 
 def activation_budget(device: torch.device) -> int:
-    """In bytes. Not from the processor's free memory, so that a resumed run rounds as before."""
+    """The bytes that the activations of one backward pass may take.
+
+    On a CPU it does not depend on the free memory, so that a resumed run rounds as before.
+    """
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0] // 2
     return min(_CPU_BYTES, psutil.virtual_memory().total // 8 // ranks().local_world_size)
@@ -73,7 +76,7 @@ def fitting_chunk(encoder: Encoder, view: View, budget: int) -> int:
 
 
 def graph_bytes(job: Callable[[], object]) -> int:
-    """What `job` keeps for a backward pass."""
+    """The bytes of the tensors that autograd saves for a backward pass while `job` runs."""
     storages = {}
 
     def note(tensor: Tensor) -> None:

@@ -1,7 +1,7 @@
-"""Slides to features with fixed weights: reading and encoding overlap, also from slide to slide.
+"""Feature extraction with a frozen encoder. Reading and encoding overlap, also across slides.
 
-Each thread takes one batch from the file to its vectors. On a processor that beats spreading each
-product over the cores, and the result does not depend on the number of threads.
+Each thread takes one batch from the file to its vectors. On a CPU that is faster than spreading
+each matrix product over the cores, and the result does not depend on the number of threads.
 """
 
 import copy
@@ -34,7 +34,7 @@ _STREAMS_PER_GPU = 2  # one copies while the other computes
 
 
 class Replica:
-    """The encoder on one device, in one precision. It finds a batch size that fits."""
+    """The encoder on one device, in one precision. It halves its batch size when out of memory."""
 
     def __init__(self, encoder: Encoder, device: torch.device, precision: str) -> None:
         self.device, self._dtype = device, getattr(torch, precision)
@@ -92,7 +92,7 @@ class Replica:
 
 
 class _Slide:
-    """Its batches may finish in any order. After an error, the rest are passed over."""
+    """One slide's features, filled by batches in any order. An error skips the rest."""
 
     def __init__(self, tiles: Tiles, width: int) -> None:
         self.files = ExitStack()
@@ -115,6 +115,8 @@ class _Slide:
 
 
 class Pipeline:
+    """A pool of `pool_size` threads that read and encode slides, on one or several devices."""
+
     def __init__(
         self, encoder: Encoder, devices: Sequence[torch.device], precision: str, workers: int
     ) -> None:
@@ -131,7 +133,7 @@ class Pipeline:
         self.pool_size = max(self._idle.qsize(), workers // self._threads_each)
 
     def encode(self, slides: Iterable[Tiles], advance: Advance) -> Iterator[Features | SlideError]:
-        """In the order given. The next slides are under way while the caller has one."""
+        """Yield each slide's features or error in order, while already working on the next."""
         ahead: deque[tuple[_Slide, slice, Future[None]]] = deque()
 
         def finish_oldest() -> Iterator[Features | SlideError]:

@@ -1,4 +1,4 @@
-"""The precision that features are made in: the fastest that keeps them true to float32."""
+"""Choosing the precision of features: the fastest whose results stay close to float32's."""
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ _TRIAL_TILES, _TRIAL_UM = 12, 96
 
 
 def fastest_precision(device: torch.device) -> str:
+    """The name of the fastest floating-point type that the device has instructions for."""
     if device.type == "cuda":  # tensor cores came with compute capability 7, and bfloat16 with 8
         major = torch.cuda.get_device_capability(device)[0]
         return "bfloat16" if major >= 8 else "float16" if major >= 7 else FULL
@@ -25,7 +26,7 @@ def fastest_precision(device: torch.device) -> str:
 
 
 def fidelity(encoder: Encoder, device: torch.device, precision: str) -> float:
-    """The mean cosine with float32, on drawn tiles, so that no cohort changes the choice."""
+    """The mean cosine with float32's features, on synthetic tiles so that no cohort affects it."""
     tiles = drawn_tiles(encoder.tile_px)
     try:
         lower = torch.from_numpy(Replica(encoder, device, precision)(tiles))

@@ -1,4 +1,4 @@
-"""Which tiles a second pass takes."""
+"""Importance sampling of the tiles that the second pass backpropagates through."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,14 +8,18 @@ _MIN_DRAWS, _TILES_A_DRAW = 32, 100
 
 
 def draws_for(tiles: int) -> int:
-    """Beside the first pass over a large slide, more draws cost little."""
+    """How many tiles to sample. A large slide gets more, as its first pass costs far more."""
     return min(tiles, max(_MIN_DRAWS, tiles // _TILES_A_DRAW))
 
 
 def sample_rows(
     gradients: Tensor, draws: int, rng: np.random.Generator
 ) -> tuple[NDArray[np.int64], Tensor]:
-    """At most `draws` rows of ∂L/∂z (N, D), each divided by its chance, so the sum is unbiased.
+    """Sample at most `draws` rows of ∂L/∂z (N, D), and return their indices and scaled values.
+
+    Each is divided by its probability, so the sum is unbiased. Evenly spaced points on the running
+    total of the probabilities take no tile twice, and spread the draws over the slide. With as many
+    draws as tiles this is exact.
 
     Evenly spaced points on the running total of the chances take no tile twice, and spread the
     draws over the slide. With as many draws as tiles this is exact.
@@ -27,7 +31,7 @@ def sample_rows(
 
 
 def _chances(sizes: NDArray[np.float64], draws: int) -> NDArray[np.float64]:
-    """In proportion to `sizes` but never above 1, with a sum of `draws`."""
+    """Each row's probability: in proportion to `sizes` but at most 1, with a sum of `draws`."""
     if np.count_nonzero(sizes) <= draws:
         return (sizes > 0).astype(np.float64)
     falling = np.sort(sizes)[::-1]

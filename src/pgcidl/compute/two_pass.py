@@ -21,7 +21,10 @@ Batches = Iterable[NDArray[np.uint8]]
 
 @dataclass(frozen=True)
 class View:
-    """How one step sees one slide. A tile's chance comes from `seed` and its corner alone."""
+    """The augmentation, dropout and precision with which one training step encodes one slide.
+
+    A tile's random draws depend only on `seed` and its coordinates, so both passes see it alike.
+    """
 
     seed: int = 0
     augment: bool = False
@@ -35,7 +38,7 @@ PLAIN = View()
 def vectors(
     encoder: Encoder, tiles: NDArray[np.uint8], coords: NDArray[np.int64], view: View
 ) -> Tensor:
-    """(B, P, P, 3), (B, 2) -> (B, D)."""
+    """Encode one batch as `view` says: tiles (B, P, P, 3) and coords (B, 2) -> (B, D)."""
     if view == PLAIN:
         return encoder(tiles)
     generators = [np.random.default_rng([view.seed, x, y]) for x, y in coords.tolist()]
@@ -51,7 +54,10 @@ def vectors(
 
 @torch.no_grad()
 def first_pass(encoder: Encoder, batches: Batches, coords: NDArray[np.int64], view: View) -> Tensor:
-    """(N, D), allocated once: many small results between large activations would pin the heap."""
+    """Encode all tiles without a graph, giving (N, D).
+
+    The result is allocated once: many small results between large activations would pin the heap.
+    """
     features, start = encoder.mean.new_empty(len(coords), encoder.width), 0
     for tiles in batches:
         rows = slice(start, start := start + len(tiles))
@@ -62,7 +68,7 @@ def first_pass(encoder: Encoder, batches: Batches, coords: NDArray[np.int64], vi
 def second_pass(
     encoder: Encoder, batches: Batches, coords: NDArray[np.int64], view: View, gradients: Tensor
 ) -> None:
-    """Add the share of these tiles, whose ∂L/∂z are `gradients` (N, D), to the encoder's."""
+    """Backpropagate `gradients`, these tiles' ∂L/∂z (N, D), adding to the encoder's gradients."""
     start = 0
     for tiles in batches:
         rows = slice(start, start := start + len(tiles))

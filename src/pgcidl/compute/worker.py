@@ -1,4 +1,4 @@
-"""Both passes over tiles that this process reads itself."""
+"""Reading a slide's tiles and running the encoder forward or backward, in one process."""
 
 from collections.abc import Iterator
 
@@ -16,7 +16,7 @@ _READ_AT_ONCE = 32
 
 
 class Worker:
-    """Its `threads` read ahead while the encoder computes."""
+    """Runs both passes over a slide. Its `threads` read tiles ahead while the encoder computes."""
 
     processes = 1
 
@@ -27,7 +27,7 @@ class Worker:
     def encode(
         self, encoder: Encoder, tiles: Tiles, view: View = PLAIN, advance: Advance | None = None
     ) -> Tensor:
-        """(N, D), without a graph. `advance` hears of the tiles as they are done."""
+        """The tiles' features (N, D), without a graph. `advance` gets each batch's size."""
 
         def batches() -> Iterator[Pixels]:
             for batch in tile_batches(tiles, encoder.batch_size, self.threads):
@@ -38,20 +38,20 @@ class Worker:
         return first_pass(encoder, batches(), tiles.coords, view)
 
     def backpropagate(self, encoder: Encoder, tiles: Tiles, view: View, gradients: Tensor) -> None:
-        """Add these tiles' share to the encoder's gradients."""
+        """Backpropagate these tiles' ∂L/∂z (N, D), adding to the encoder's gradients."""
         batches = tile_batches(tiles, self.chunk(encoder, view), self.threads)
         second_pass(encoder, batches, tiles.coords, view, gradients)
 
     def read(self, tiles: Tiles) -> Pixels:
-        """All at once, (N, P, P, 3), so only for a few."""
+        """Read all the tiles' pixels into memory at once, (N, P, P, 3). Meant for a few tiles."""
         return np.concatenate(list(tile_batches(tiles, _READ_AT_ONCE, self.threads)))
 
     def chunk(self, encoder: Encoder, view: View) -> int:
-        """How many tiles' activations fit in memory."""
+        """The batch size of the backward pass: how many tiles' activations fit in memory."""
         kind = encoder.spec.name, encoder.tile_px, len(encoder.trainable()), view.bfloat16
         if kind not in self._chunks:
             self._chunks[kind] = fitting_chunk(encoder, view, activation_budget(encoder.device))
         return self._chunks[kind]
 
     def weights_changed(self) -> None:
-        """Call this after changing an encoder in place."""
+        """Call this after changing an encoder in place, so that other ranks get its weights."""

@@ -1,1 +1,1 @@
-"""Private. Tiles to vectors."""
+"""Private. Tile encoders: the networks that turn a tile's pixels into a feature vector."""

@@ -1,4 +1,4 @@
-"""The same layers, arranged so that a processor runs them faster. Weights keep their names."""
+"""Replacements for `nn.Linear` and `nn.Softmax` that run faster on a CPU."""
 
 import torch
 from torch import Tensor, nn
@@ -8,7 +8,7 @@ _VECTOR_LENGTH = 16
 
 
 class _Linear(nn.Linear):
-    """As a 1 × 1 convolution, which goes to oneDNN. MKL's product is far slower on AMD."""
+    """A linear layer as a 1 × 1 convolution, for oneDNN. MKL's product is far slower on AMD."""
 
     def forward(self, values: Tensor) -> Tensor:
         plain = values.is_cpu and values.dtype == torch.float32
@@ -20,7 +20,7 @@ class _Linear(nn.Linear):
 
 
 class _Softmax(nn.Softmax):
-    """Across rows where they are too short to fill a vector register, as in a window of 3 × 3."""
+    """A softmax that transposes rows too short to fill a vector register, as in a 3 × 3 window."""
 
     def forward(self, values: Tensor) -> Tensor:
         if not values.is_cpu or self.dim != -1 or values.shape[-1] >= _VECTOR_LENGTH:
@@ -33,6 +33,7 @@ def is_plain_linear(layer: nn.Module) -> bool:
 
 
 def with_cpu_kernels(network: nn.Module) -> nn.Module:
+    """Switch the network's layers to the faster classes in place. Weights keep their names."""
     faster: dict[type, type] = {nn.Softmax: _Softmax}
     if torch.backends.mkldnn.is_available():
         faster[nn.Linear] = _Linear

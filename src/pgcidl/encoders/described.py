@@ -20,7 +20,7 @@ Description = dict[str, Any]
 def network_from(
     description: Description, weights: Mapping[str, Tensor] | None = None
 ) -> nn.Module:
-    """It keeps its `description`, which is stored with trained weights."""
+    """Build a timm or transformers network. Its `description` is stored with trained weights."""
     if "architecture" in description:
         from pgcidl.encoders.timm_networks import TimmNetwork
 
@@ -31,6 +31,7 @@ def network_from(
 
 
 def read_description(repository: str, folder: Path | None) -> Description:
+    """Read a repository's config.json, which must be that of timm or transformers."""
     config = read_settings(repository, folder, CONFIG_FILE)
     if not config.keys() & {"architecture", "model_type"}:
         raise PgcidlError(
@@ -44,7 +45,7 @@ def read_description(repository: str, folder: Path | None) -> Description:
 
 
 def repository_spec(name: str, repository: str, home: Path | None) -> EncoderSpec:
-    """With the input size and normalisation that it states. `home` is a local copy."""
+    """A repository's spec, with the size and normalisation it states. `home` is a local copy."""
     description = read_description(repository, home)
     try:
         side, mean, std = _input(description, repository, home)
@@ -67,6 +68,7 @@ def repository_spec(name: str, repository: str, home: Path | None) -> EncoderSpe
 
 
 def _input(description: Description, repository: str, folder: Path | None) -> tuple[int, Any, Any]:
+    """The side in pixels, and the mean and standard deviation, that a repository states."""
     if "architecture" in description:
         stated = description.get("pretrained_cfg", description)
         return int(stated["input_size"][-1]), stated["mean"], stated["std"]

@@ -1,4 +1,4 @@
-"""A network with its pixel normalisation: RGB bytes in, one vector per tile out."""
+"""The `Encoder` class, and loading one with its pretrained weights."""
 
 import hashlib
 from collections.abc import Iterable
@@ -24,11 +24,13 @@ _LOAD_ERRORS = RuntimeError, AssertionError, KeyError, TypeError, ValueError, Sa
 
 
 def exact_convolutions() -> AbstractContextManager[Any]:
-    """By default cuDNN rounds to TF32, which is enough to move a tile to another group."""
+    """Turn off cuDNN's default rounding to TF32, which can move a tile to another group."""
     return torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False)
 
 
 class Encoder(nn.Module):
+    """A network with its pixel normalisation: RGB bytes in, `width` values for each tile out."""
+
     mean: Tensor
     std: Tensor
 
@@ -50,7 +52,7 @@ class Encoder(nn.Module):
 
     @property
     def description(self) -> dict[str, Any] | None:
-        """What builds its network again, where its name does not."""
+        """The config that rebuilds the network, or None if its name is enough."""
         return None if self.spec.is_module else getattr(self.network, "description", None)
 
     @property
@@ -62,11 +64,11 @@ class Encoder(nn.Module):
         return max(1, _BATCH_PIXELS[self.device.type] // self.tile_px**2)
 
     def forward(self, tiles: NDArray[np.uint8]) -> Tensor:
-        """(B, P, P, 3) -> (B, D)."""
+        """Encode a batch of RGB bytes: (B, P, P, 3) -> (B, D)."""
         return self.embed(self.pixels(tiles))
 
     def pixels(self, tiles: NDArray[np.uint8]) -> Tensor:
-        """(B, P, P, 3) -> (B, 3, P, P) in [0, 1], on the device. They travel as bytes."""
+        """Copy bytes (B, P, P, 3) to the device, and there make them (B, 3, P, P) in [0, 1]."""
         held = torch.from_numpy(tiles)
         if self.device.type == "cuda":
             held = held.pin_memory().to(self.device, non_blocking=True)
@@ -77,11 +79,11 @@ class Encoder(nn.Module):
             return self.network((pixels - self.mean) / self.std)
 
     def train(self, mode: bool = True) -> "Encoder":
-        """Always as in evaluation, so that no tile's vector depends on its batch."""
+        """Stay in evaluation mode, so that no tile's vector depends on its batch."""
         return super().train(False)
 
     def train_last(self, count: int | None) -> None:
-        """Let only the last `count` stages learn, or with None all of them."""
+        """Freeze all but the last `count` stages. With None, all stages train."""
         stages = stages_of(self.network)
         if count is not None and count > len(stages):
             raise PgcidlError(
@@ -101,7 +103,7 @@ class Encoder(nn.Module):
         return torch.cat([self(tiles) for tiles in batches])
 
     def identity(self) -> EncoderIdentity:
-        """Hashes the weights as they are now."""
+        """The encoder's name, width and normalisation, with a hash of its current weights."""
         digest = hashlib.sha256()
         weights = sorted(self.network.state_dict().items())
         if getattr(self.network, "renames_weights", False):
@@ -113,7 +115,7 @@ class Encoder(nn.Module):
         return EncoderIdentity(spec.name, digest.hexdigest(), self.width, spec.mean, spec.std)
 
     def code_stamp(self) -> str:
-        """A user's module can change while its weights stay, so its answer to a tile is hashed."""
+        """Hash a user's module's output for a fixed tile, as its code can change on its own."""
         if not self.spec.is_module:
             return ""
         shape = 1, self.tile_px, self.tile_px, 3
@@ -126,6 +128,7 @@ def _bytes(tensor: Tensor) -> bytes:
 
 
 def load_pretrained(spec: EncoderSpec, tile_px: TilePx, folder: Path | None = None) -> Encoder:
+    """Build the encoder with its pretrained weights, from `folder` or else from the hub."""
     try:
         return Encoder(spec, spec.pretrained(tile_px, folder), tile_px)
     except _LOAD_ERRORS as error:

@@ -1,4 +1,4 @@
-"""A repository's files, on the Hugging Face Hub or in a local folder."""
+"""Reading a model's weights and settings from the Hugging Face Hub or a local folder."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def weights_file(repository: str, folder: Path | None) -> Path:
 
 
 def read_weights(repository: str, folder: Path | None) -> dict[str, Tensor]:
-    """Tensors only, so that loading never runs code."""
+    """Load a repository's state dict. Only tensors are accepted, so loading never runs code."""
     import torch
     from safetensors.torch import load_file
 
@@ -41,7 +41,7 @@ def read_weights(repository: str, folder: Path | None) -> dict[str, Tensor]:
 
 
 def read_settings(repository: str, folder: Path | None, name: str) -> dict[str, Any]:
-    """A JSON file's content, or nothing if there is no such file."""
+    """Read a repository's JSON file, or return {} if there is no such file."""
     path = _file(repository, folder, name)
     try:
         return dict(json.loads(path.read_bytes())) if path else {}
@@ -50,6 +50,7 @@ def read_settings(repository: str, folder: Path | None, name: str) -> dict[str, 
 
 
 def _file(repository: str, folder: Path | None, name: str) -> Path | None:
+    """The local path of a repository's file, downloaded if need be, or None if it has none."""
     if folder is not None:
         return folder / name if (folder / name).is_file() else None
 

@@ -1,4 +1,4 @@
-"""A network for weights that no longer change, arranged so that an x86 processor runs it faster."""
+"""Faster inference with frozen weights on x86 CPUs: packed oneDNN layers, fused Swin blocks."""
 
 import copy
 from itertools import chain
@@ -15,7 +15,7 @@ _USUAL_ROWS = 1024
 
 
 def for_inference(network: nn.Module, dtype: torch.dtype) -> nn.Module:
-    """A copy that shares the weights. Below float32, run it under autocast."""
+    """A faster copy of the network that shares its weights. Below float32, use autocast."""
     if missing_instructions(dtype):
         return network
     shared: dict[int, Any] = {id(t): t for t in chain(network.parameters(), network.buffers())}
@@ -43,7 +43,7 @@ def missing_instructions(dtype: torch.dtype) -> str:
 
 
 class _PackedLinear(nn.Module):
-    """The weights are laid out for oneDNN once, and not for every batch."""
+    """A linear layer whose weights are laid out for oneDNN once, and not for every batch."""
 
     def __init__(self, layer: Any, dtype: torch.dtype) -> None:
         super().__init__()
@@ -67,7 +67,7 @@ def _fuse_gelu(mlp: Any) -> None:
 
 
 class _InFloat32(nn.Module):
-    """Rounding the pixels costs much fidelity, and saves almost no time."""
+    """Runs a layer outside autocast. Rounding the pixels costs much fidelity and saves little."""
 
     def __init__(self, layer: nn.Module) -> None:
         super().__init__()
@@ -88,7 +88,7 @@ def _has_whole_windows(block: Any) -> bool:
 
 
 class _SwinBlock(nn.Module):
-    """Shifting and cutting into windows is one fixed reordering, and bias and mask one table."""
+    """A Swin block with shift and windows as one reordering, and bias and mask as one table."""
 
     def __init__(self, block: Any, dtype: torch.dtype) -> None:
         super().__init__()

@@ -16,7 +16,7 @@ _PLAIN_PIXELS = {"input_size": (3, 224, 224), "mean": (0.0, 0.0, 0.0), "std": (1
 
 
 def module_spec(module: nn.Module) -> EncoderSpec:
-    """It gets pixels in [0, 1], or if it is one of timm's, as its `pretrained_cfg` says."""
+    """The spec of a module. It gets pixels in [0, 1], or as timm's `pretrained_cfg` says."""
     if ranks().world_size > 1:
         raise PgcidlError(
             "A module cannot be sent to torchrun's other processes. Use one process, or save the "

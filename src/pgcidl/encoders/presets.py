@@ -1,4 +1,4 @@
-"""Encoders with a short name. Pathology models get the tiles of 20× that they are usually given."""
+"""The encoders that have a short name. Pathology models get their usual tiles at 20×."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def _preset(
     tile_px: int = 224,
     colours: tuple[Rgb, Rgb] = IMAGENET,
 ) -> EncoderSpec:
-    """Without a `description`, the repository's own is read."""
+    """The spec of a preset. Without a `description`, the repository's config.json is read."""
 
     def described(folder: Path | None) -> Description:
         return description or read_description(repository, folder)

@@ -1,4 +1,4 @@
-"""Encoders by name."""
+"""Finding an encoder by its name or folder."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ PRESETS = {spec.name: spec for spec in presets.ALL}
 
 
 def find_encoder(name: str, folder: Path | None = None) -> EncoderSpec:
-    """`folder` holds a copy of its repository, if the hub is not to be asked."""
+    """The spec of a preset, `timm:NAME` or `hf:OWNER/NAME`. `folder` stands in for the hub."""
     family, _, member = name.partition(":")
     of_repository = [spec for spec in PRESETS.values() if spec.repository.lower() == member.lower()]
     if name in PRESETS:
@@ -42,7 +42,7 @@ def find_encoder(name: str, folder: Path | None = None) -> EncoderSpec:
 
 
 def local_encoder(folder: Path) -> EncoderSpec:
-    """A downloaded repository. Swin-T's weights give the default encoder."""
+    """The spec of a downloaded repository's encoder. Swin-T's weights give the default encoder."""
     config = read_settings("", folder, CONFIG_FILE)
     if not config or swin.is_tiny(config):
         return find_encoder(DEFAULT_ENCODER, folder)
@@ -51,7 +51,7 @@ def local_encoder(folder: Path) -> EncoderSpec:
 
 
 def find_architecture(name: str, description: Description | None) -> Build:
-    """What builds the untrained network of an encoder with this name."""
+    """The function that builds the untrained network of the encoder with this name."""
     if description:
         return lambda _: network_from(description)
     if name.startswith(MODULE):
@@ -65,6 +65,7 @@ def find_architecture(name: str, description: Description | None) -> Build:
 def untrained_encoder(
     name: str, description: Description | None, mean: Rgb, std: Rgb, tile_px: TilePx
 ) -> Encoder:
+    """Build an encoder with random weights, to load stored or received ones into."""
     from pgcidl.encoders.encoder import Encoder
 
     build = find_architecture(name, description)

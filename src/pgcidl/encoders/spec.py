@@ -1,4 +1,4 @@
-"""What is known of an encoder without its weights. Importing this does not load PyTorch."""
+"""Records that describe an encoder without its weights. Importing this does not load PyTorch."""
 
 from __future__ import annotations
 
@@ -21,12 +21,12 @@ Build = Callable[[TilePx], "nn.Module"]
 
 
 def tiling_at_10x(side_px: int) -> Tiling:
-    """1 µm/px, as in the PG-CIDL paper: for encoders with no scale of their own."""
+    """A tiling at 1 µm/px, as in the PG-CIDL paper, for encoders with no scale of their own."""
     return Tiling(Microns(float(side_px)), TilePx(side_px))
 
 
 def is_users_own(name: str) -> bool:
-    """Whether its name tells nobody where to download the weights."""
+    """Whether the encoder is fine-tuned, local or a module, so that its weights are on no hub."""
     return name.endswith(TUNED) or name.startswith((LOCAL, MODULE))
 
 
@@ -55,13 +55,14 @@ class EncoderSpec:
         return self.name.startswith(MODULE)
 
     def tuned_on(self, slides: Iterable[str]) -> EncoderSpec:
+        """The spec of this encoder after training on the slides with these SHA-256 hashes."""
         name = self.name.removesuffix(TUNED) + TUNED
         return replace(self, name=name, trained_on=self.trained_on.union(slides))
 
 
 @dataclass(frozen=True)
 class EncoderIdentity:
-    """Enough to tell whether two sets of features came from the same encoder.
+    """An encoder's fingerprint, which tells whether two sets of features came from the same one.
 
     Of another tool's encoder, only the width and what its files say of it are known.
     """

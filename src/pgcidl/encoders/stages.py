@@ -1,11 +1,14 @@
-"""A network's parameters by stage, from the input to the output."""
+"""A network's stages: the parameters of each, and a feature vector made from the early ones."""
 
 import torch
 from torch import Tensor, nn
 
 
 def stages_of(network: nn.Module) -> list[list[nn.Parameter]]:
-    """timm's stages, which in a vision transformer are its blocks; or else the top-level parts.
+    """Group a network's parameters by stage, from the input to the output.
+
+    The stages are timm's, which in a vision transformer are its blocks, or else the top-level
+    modules. The stem belongs to the first stage, and a lone normalisation to the stage before it.
 
     The stem belongs to the first stage, and a lone normalisation to the stage before it.
     """
@@ -27,7 +30,10 @@ def stages_of(network: nn.Module) -> list[list[nn.Parameter]]:
 
 
 class StageMeans(nn.Module):
-    """Each stage's tokens averaged, and the averages joined: (B, 3, P, P) -> (B, Σ widths)."""
+    """Concatenates the mean token of each of a Swin's stages: (B, 3, P, P) -> (B, Σ widths).
+
+    It is meant for the early stages, which keep texture that the last one discards.
+    """
 
     def __init__(self, patch_embed: nn.Module, layers: nn.Module) -> None:
         super().__init__()
@@ -41,5 +47,5 @@ class StageMeans(nn.Module):
         return torch.cat(means, 1)
 
     def group_matcher(self, coarse: bool) -> dict[str, str]:
-        """The stages, as timm's models name theirs."""
+        """Patterns for the parameter names of each stage, in timm's convention."""
         return {"stem": "^patch_embed", "blocks": r"^layers\.(\d+)"}

@@ -44,7 +44,7 @@ _NOT_COPIED = ("classifier.", "relative_position_index", ".key.", ".value.")
 
 
 def convert_weights(source: dict[str, Tensor], window: int) -> dict[str, Tensor]:
-    """A `transformers` checkpoint as timm's state dict, for the given window."""
+    """Convert a `transformers` checkpoint to timm's state dict, for the given window size."""
     import torch
 
     converted = {}
@@ -63,7 +63,7 @@ def convert_weights(source: dict[str, Tensor], window: int) -> dict[str, Tensor]
 
 
 def _crop_bias_table(table: Tensor, window: int) -> Tensor:
-    """The centre of the grid of offsets: ((2w − 1)², heads) for a smaller w."""
+    """Crop a table of relative position biases to ((2w − 1)², heads), for a smaller window w."""
     side = math.isqrt(len(table))
     centre = slice(side // 2 - window + 1, side // 2 + window)
     return table.reshape(side, side, -1)[centre, centre].flatten(0, 1)

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 
 def timm_spec(name: str) -> EncoderSpec:
+    """The spec of timm's model `name`, with the input size and normalisation that timm states."""
     import timm
 
     try:

@@ -12,7 +12,9 @@ from pgcidl._errors import PgcidlError
 
 
 class TimmNetwork(nn.Module):
-    """`description` has the `architecture` and `model_args` of timm's config.json.
+    """A timm model without its classifier: (B, 3, P, P) -> (B, D).
+
+    `description` has the `architecture` and `model_args` of timm's config.json.
 
     A preset may add `swiglu`; `crop`, the share of the tile's side that the model sees; and
     `with_mean`, which joins the mean of the patch tokens to the class token.

@@ -1,4 +1,4 @@
-"""An image model of the `transformers` library as (B, 3, P, P) -> (B, D)."""
+"""Encoders built from the image models of the `transformers` library."""
 
 import inspect
 from collections.abc import Mapping
@@ -11,7 +11,10 @@ from pgcidl._errors import PgcidlError
 
 
 class TransformersNetwork(nn.Module):
-    """CLIP's projected output; else the class token; else the mean over all positions.
+    """A `transformers` image model as a tile encoder: (B, 3, P, P) -> (B, D).
+
+    The vector is CLIP's projected output, or else the class token, or else the mean over all
+    positions. Only the library's own classes are built, so no repository's code is run.
 
     Only the library's own classes are built, so no repository's code is run.
     """
@@ -37,12 +40,12 @@ class TransformersNetwork(nn.Module):
         return states[:, 0] if self._has_class_token else states.mean(1)
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *_: Any, **__: Any) -> Any:
-        """Through the library's loader, which knows what its weights were once called."""
+        """Load weights through the library's loader, which knows their older names."""
         weights = {name.removeprefix("model."): tensor for name, tensor in state_dict.items()}
         self.model = _model(self.description, weights)
 
     def group_matcher(self, coarse: bool) -> dict[str, str]:
-        """The stages, as timm's models name theirs."""
+        """Patterns for the parameter names of each stage, in timm's convention."""
         return {
             "stem": r"^model\.(?:vision_model\.)?(?:embed|pre_)",
             "blocks": r"^.*?\.(?:layer|layers|stages)\.(\d+)\.",
@@ -91,5 +94,6 @@ def _architecture(transformers: Any, description: dict[str, Any]) -> tuple[Any, 
 
 
 def _if_taken(function: Any, **arguments: bool) -> dict[str, bool]:
+    """Those of the keyword `arguments` that `function` accepts."""
     taken = inspect.signature(function).parameters
     return {name: value for name, value in arguments.items() if name in taken}

@@ -1,1 +1,1 @@
-"""Private. A bag of vectors to a slide output. Knows only tensors."""
+"""Private. Multiple instance learning models: from a slide's tile features to its logits."""

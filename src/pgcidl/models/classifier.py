@@ -1,4 +1,4 @@
-"""A slide model behind the standardisation of its input: the unit that is trained and stored."""
+"""The classifier that is trained and stored."""
 
 from collections.abc import Iterable
 
@@ -12,6 +12,8 @@ _MIN_SHARE_OF_MEAN_STD = 0.01
 
 
 class Classifier(nn.Module):
+    """Standardises each feature, and then applies the slide model `head`."""
+
     mean: Tensor
     std: Tensor
 
@@ -22,7 +24,7 @@ class Classifier(nn.Module):
         self.register_buffer("std", torch.ones(head.task.in_features))
 
     def fit_standardisation(self, training_bags: Iterable[Bag]) -> None:
-        """Take each feature's mean and spread over all tiles, one bag at a time."""
+        """Measure each feature's mean and standard deviation over all tiles, one bag at a time."""
         total, squares = self.mean.new_zeros((2, len(self.mean)), dtype=torch.float64)
         tiles = 0
         for bag in training_bags:

@@ -1,4 +1,4 @@
-"""What every slide model offers, so that training and reporting never ask for its name."""
+"""The interface of every slide model, so that training and reporting work with any of them."""
 
 import math
 from abc import ABC, abstractmethod
@@ -19,9 +19,10 @@ FACTORS = ("tumour", "microenvironment", "background")
 
 @dataclass(frozen=True)
 class Task:
-    """D values a tile, C classes, and the index of the class that means no lesion.
+    """What a model predicts: C `classes`, from D `in_features` for each tile.
 
-    If `ordinal`, the classes are grades in their order.
+    `normal_class` is the index of the class that means no lesion. If `ordinal`, the classes are
+    grades in their order. `loss` maps logits (B, C) and labels (B,) to a scalar.
     """
 
     in_features: int
@@ -70,7 +71,7 @@ class SlideOutput:
 
 @dataclass(frozen=True)
 class Progress:
-    """Where training stands: the epoch from 0, their number, and the share of steps done."""
+    """How far training is: the epoch from 0, the number of epochs, and the share of steps done."""
 
     epoch: int
     epochs: int
@@ -79,12 +80,12 @@ class Progress:
 
 @dataclass(frozen=True)
 class Recipe:
-    """A model's defaults on frozen features. `schedule` gives the factor on the learning rate.
+    """A model's training settings on frozen features.
 
-    The epoch kept has the highest sum of the validation metrics in `criterion`, and of those the
-    lowest validation loss. It lies past the share `chooses_from` of the epochs, so 1 keeps the
-    last. Training stops `patience` epochs after it, but not before `min_epochs`. With `balanced`,
-    each class is met equally often.
+    `schedule` gives the factor on the learning rate. The epoch kept has the highest sum of the
+    validation metrics in `criterion`, and of those the lowest validation loss. It lies past the
+    share `chooses_from` of the epochs, so 1 keeps the last. Training stops `patience` epochs after
+    it, but not before `min_epochs`. With `balanced`, each class is sampled equally often.
     """
 
     epochs: int
@@ -106,9 +107,10 @@ class NoOptions:
 
 
 class SlideModel(nn.Module, ABC):
-    """Subclasses define `forward` and `recipe`, and override the rest where their method differs.
+    """The base class of all models, which map a bag of tile features (N, D) to a `SlideOutput`.
 
-    `Options` is a frozen dataclass whose defaults are text, numbers or tuples of numbers.
+    Subclasses define `forward` and `default_recipe`, and override the rest where their method
+    differs. `Options` is a frozen dataclass whose defaults are text, numbers or tuples of numbers.
     """
 
     Options: ClassVar[type[Any]] = NoOptions
@@ -134,14 +136,14 @@ class SlideModel(nn.Module, ABC):
 
     @property
     def uses_cells(self) -> bool:
-        """Whether, as trained, it answers differently for a bag without positions."""
+        """Whether the trained model's output depends on the tiles' grid positions."""
         return False
 
     def prepare(self, training: LabelledBags) -> None:
-        """Called once before the first step on frozen features."""
+        """Take statistics from the training slides, once before training on frozen features."""
 
     def steps(self, labels: Sequence[int], size: int, rng: np.random.Generator) -> list[list[int]]:
-        """One epoch: for each optimiser step, which training slides it takes, `size` at most."""
+        """Plan one epoch: for each optimiser step, the indices of at most `size` slides."""
         count = math.ceil(len(labels) / size)
         return [step.tolist() for step in np.array_split(rng.permutation(len(labels)), count)]
 
@@ -151,14 +153,15 @@ class SlideModel(nn.Module, ABC):
         return self.task.loss(logits, labels)
 
     def lesion_chances(self, bag: Bag, label: int) -> Tensor | None:
-        """Where the slide's lesion probably is: (N,) with a sum of 1, or of 0 on a normal slide.
+        """Each tile's probability of being the lesion: (N,) with a sum of 1, or 0 if normal.
 
-        A model that knows also defines `rehearsal_loss`, and is rehearsed in the warm recipe.
+        None if the model cannot tell. One that can also defines `rehearsal_loss`, and is rehearsed
+        in the warm recipe.
         """
         return None
 
     def rehearsal_loss(self, features: Tensor, labels: Tensor, in_lesion: Tensor) -> Tensor:
-        """For tiles (B, D) of many slides, with their slides' `labels` (B,).
+        """The loss on single tiles (B, D) of many slides, given their slides' `labels` (B,).
 
         Those `in_lesion` (B,) were drawn by `lesion_chances`, and the others evenly.
         """
@@ -169,21 +172,21 @@ class SlideModel(nn.Module, ABC):
         return [list(self.parameters())]
 
     def end_epoch(self, plain: LabelledBags | None = None) -> None:
-        """Called after an epoch's last step, before validation.
+        """Update the model's statistics after an epoch's last step, before validation.
 
         End to end, the epoch's own bags were augmented, came from a changing encoder, and may
         have been seen before a restart. Statistics must then come from `plain` alone.
         """
 
     def begin_next_stage(self, training: LabelledBags, validation: LabelledBags) -> bool:
-        """Called after a stage, with its best weights loaded. True asks for another stage."""
+        """Return True to train another stage. The last stage's best weights are loaded."""
         return False
 
     def inherit(self, validated: Self) -> None:
-        """Before a refit without validation slides, take over what was chosen with them."""
+        """Copy the choices that needed validation slides, before a refit without them."""
 
     def combine(self, outputs: Sequence[SlideOutput]) -> SlideOutput | None:
-        """One output from those of several models like this one. None means to average them."""
+        """Merge the outputs of an ensemble of such models. None means to average them."""
         return None
 
     def check_bag(self, features: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""One answer for a slide from one or several classifiers, with its reasons.
+"""The prediction and heatmaps for a slide, from one classifier or an ensemble.
 
 Logits are averaged, not probabilities, so the averaged bias and contributions still add up to them.
 """
@@ -20,8 +20,10 @@ Values = NDArray[np.float64]
 
 @dataclass(frozen=True)
 class FactorMap:
-    """Each tile's factor (N,) and the share of models that agree on it; each factor's mean effect
-    and weight (3,); and the logits without its tiles, None where it has them all.
+    """An ensemble's division of a slide into tumour, microenvironment and background.
+
+    It has each tile's factor (N,) and the share of models that agree on it; each factor's mean
+    effect and weight (3,); and the logits without each factor's tiles, None if it has them all.
     """
 
     factors: NDArray[np.int64]
@@ -33,7 +35,7 @@ class FactorMap:
 
 @dataclass(frozen=True)
 class Explanation:
-    """As `SlideOutput`. `vector` joins the models' slide vectors end to end."""
+    """An ensemble's `SlideOutput`, in NumPy. `vector` concatenates the models' slide vectors."""
 
     logits: Values
     vector: Values
@@ -45,7 +47,7 @@ class Explanation:
     factor_map: FactorMap | None
 
     def shifted(self, shift: Values | float) -> "Explanation":
-        """As if the model's bias were that much higher."""
+        """A copy with `shift` added to the bias, and so to all logits."""
         factor_map = self.factor_map and replace(
             self.factor_map,
             logits_without=[v if v is None else v + shift for v in self.factor_map.logits_without],
@@ -54,7 +56,7 @@ class Explanation:
         return replace(self, logits=self.logits + shift, bias=bias, factor_map=factor_map)
 
     def of_tiles(self, rows: slice) -> "Explanation":
-        """One slide's part of a patient's. The other tiles' contributions join the bias."""
+        """One slide's part of a patient's explanation. Other tiles' contributions join the bias."""
         factor_map = self.factor_map and replace(
             self.factor_map,
             factors=self.factor_map.factors[rows],
@@ -69,7 +71,7 @@ class Explanation:
 
 @torch.no_grad()
 def explain(classifiers: Sequence[Classifier], bags: Sequence[Bag]) -> Explanation:
-    """`bags` holds the same tiles once per classifier, as its own encoder saw them."""
+    """Run the ensemble on a slide. `bags` has its tiles as each classifier's encoder saw them."""
     members = _outputs(classifiers, bags)
     outputs = _deciding(classifiers, members)
     biases = [output.bias for output in outputs if output.bias is not None]
@@ -90,7 +92,7 @@ def explain(classifiers: Sequence[Classifier], bags: Sequence[Bag]) -> Explanati
 def logits_of_part(
     classifiers: Sequence[Classifier], bags: Sequence[Bag], kept: NDArray[np.bool_]
 ) -> Values:
-    """The answer if the slide had only the tiles of the mask `kept`."""
+    """The ensemble's logits if the slide had only the tiles of the mask `kept`."""
     rows = torch.from_numpy(kept).to(bags[0].features.device)
     # Frozen models share one bag, which is then copied only once.
     parts = {
@@ -135,6 +137,7 @@ def _factor_map(
 
 
 def _votes(outputs: list[SlideOutput]) -> Values:
+    """The share of the outputs that put each tile in each factor: (N, 3)."""
     groupings = (output.grouping for output in outputs if output.grouping)
     return _mean(functional.one_hot(grouping.factors, len(FACTORS)) for grouping in groupings)
 

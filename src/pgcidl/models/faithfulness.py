@@ -1,4 +1,4 @@
-"""Whether a heatmap tells the truth about its model: remove tiles in its order, and watch."""
+"""A heatmap's faithfulness: how the prediction changes as tiles are removed in its order."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -26,7 +26,7 @@ class RemovalCurves:
 def removal_curves(
     scores: NDArray[np.float64], probability_of: Callable[[NDArray[np.bool_]], float]
 ) -> RemovalCurves:
-    """`probability_of` runs the model on the tiles of a mask (N,)."""
+    """Remove tiles by their `scores` (N,). `probability_of` runs the model on a mask's tiles."""
     tiles = len(scores)
     shuffled = np.random.default_rng(0).permutation(tiles)
     # Ties fall at random, so that a flat heatmap gains nothing from the order of the tiles.

@@ -1,4 +1,4 @@
-"""A model's options, from the text of a command line or the values of TOML and JSON."""
+"""Declaring a model's options, and parsing them from a command line, TOML or JSON."""
 
 import dataclasses
 import math
@@ -12,7 +12,7 @@ Number = TypeVar("Number", int, float)
 
 
 def parse_options(defaults: Any, given: Mapping[str, object], model: str) -> Any:
-    """The dataclass `defaults` with the given values, each read as the type of its default."""
+    """Copy the dataclass `defaults` with the given values, each checked and read as its type."""
     known = vars(defaults)
     values = {}
     for spelling, value in given.items():
@@ -56,6 +56,7 @@ def one_of(*choices: str, default: str) -> str:
 
 
 def _like(default: object, value: Any) -> object:
+    """Convert `value` to the type of `default`."""
     if isinstance(default, tuple):
         parts = value.split(",") if isinstance(value, str) else value
         return tuple(_like(default[0], part) for part in parts)

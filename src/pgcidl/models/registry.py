@@ -1,4 +1,4 @@
-"""Models by name."""
+"""The registry of models, and building one by its name."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -51,14 +51,57 @@ ALIASES = {"pgcidl": "pgcidl-v1"}
 
 
 def list_models() -> list[str]:
-    """The names that `create_model` and `--model` accept."""
+    """List the names that `create_model` and `--model` accept.
+
+    Returns
+    -------
+    list of str
+        The alias "pgcidl", which stands for the default model, and then every model's name.
+
+    Examples
+    --------
+    >>> import pgcidl
+    >>> pgcidl.list_models()[:4]
+    ['pgcidl', 'pgcidl-v1', 'pgcidl-paper', 'abmil']
+    """
     return [*ALIASES, *MODELS]
 
 
 def create_model(
     name: str, in_features: int, classes: int, *, options: Mapping[str, object] | None = None
 ) -> SlideModel:
-    """An untrained `nn.Module`. Called on (N, in_features), its result has `.logits` (classes,)."""
+    """Create an untrained model that classifies a slide from its tiles' features.
+
+    Parameters
+    ----------
+    name : str
+        One of the names from `list_models`.
+    in_features : int
+        The number of values in a tile's feature vector, at least 1.
+    classes : int
+        The number of classes, at least 2.
+    options : mapping, optional
+        The model's own options by name, as `--model-option` takes them.
+
+    Returns
+    -------
+    torch.nn.Module
+        Call it on one slide's features (N, in_features), and optionally each tile's column and
+        row (N, 2). The result has `logits` (classes,) and the heatmap `scores` (N, classes).
+
+    Raises
+    ------
+    PgcidlError
+        If the name or an option is unknown, or a value is out of range.
+
+    Examples
+    --------
+    >>> import pgcidl, torch
+    >>> model = pgcidl.create_model("abmil", 384, 2, options={"hidden": 128})
+    >>> output = model(torch.randn(100, 384))
+    >>> output.logits.shape, output.scores.shape
+    (torch.Size([2]), torch.Size([100, 2]))
+    """
     if in_features < 1 or classes < 2:
         raise PgcidlError("A model needs at least one feature and two classes.")
     return build_model(name, Task(in_features, classes), options or {})
@@ -73,6 +116,7 @@ def model_options(name: str, given: Mapping[str, object]) -> Any:
 
 
 def full_name(name: str) -> str:
+    """Resolve an alias to its model's name. An unknown name is an error."""
     if name not in list_models():
         raise PgcidlError(
             f"There is no model named {name!r}. Choose from: {', '.join(list_models())}."

@@ -13,7 +13,9 @@ from pgcidl.models.options import at_least_one
 
 
 class Abmil(Baseline):
-    """Ilse, Tomczak and Welling, "Attention-based Deep Multiple Instance Learning", ICML 2018.
+    """ABMIL: classifies the attention-weighted mean of the tiles.
+
+    Ilse, Tomczak and Welling, "Attention-based Deep Multiple Instance Learning", ICML 2018.
 
     h_i = ReLU(Lin z_i), α = softmax over tiles of Lin(tanh(Lin h_i)), logits = Lin(Σ α_i h_i).
 
@@ -46,8 +48,6 @@ class Abmil(Baseline):
 
 
 class GatedAbmil(Abmil):
-    """ABMIL (Ilse et al. 2018) with a sigmoid gate on the scorer's hidden layer. The departures
-    are those of `Abmil`.
-    """
+    """`Abmil`, departures included, with a sigmoid gate on the attention's hidden layer."""
 
     gated = True

@@ -17,13 +17,15 @@ from pgcidl.models.options import at_least_one, checked
 
 @dataclass(frozen=True, kw_only=True)
 class _Output(SlideOutput):
-    """Each branch's vector (J, w) and attention (heads, J, N)."""
+    """An output with each branch's vector (J, w) and attention (heads, J, N)."""
 
     branch_vectors: Tensor
     attention: Tensor
 
 
 class _Acmil(Baseline):
+    """The options, masking and loss that both forms of ACMIL share."""
+
     @dataclass(frozen=True)
     class Options:
         branches: int = at_least_one(5)
@@ -72,7 +74,9 @@ class _Acmil(Baseline):
 
 
 class AcmilGated(_Acmil):
-    """Zhang, Li, Sun, Zheng, Zhu and Yang, "Attention-Challenging Multiple Instance Learning for
+    """ACMIL: several attention branches, trained not to rely on a few tiles.
+
+    Zhang, Li, Sun, Zheng, Zhu and Yang, "Attention-Challenging Multiple Instance Learning for
     Whole Slide Image Classification", ECCV 2024.
 
     Five gated attention branches must each classify the slide, and differ from each other. In
@@ -102,7 +106,7 @@ class AcmilGated(_Acmil):
 
 
 class _Readout(nn.Module):
-    """Attention (heads, N) and tiles (N, w) -> (w,)."""
+    """Pools tiles (N, w) by multi-head attention (heads, N) into one vector (w,)."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -116,7 +120,7 @@ class _Readout(nn.Module):
 
 
 class _Question(nn.Module):
-    """A learnt query's scores: (N, w) -> (heads, N)."""
+    """The tiles' attention logits for a learnt query: (N, w) -> (heads, N)."""
 
     def __init__(self, width: int) -> None:
         super().__init__()

@@ -8,7 +8,7 @@ HEADS = 8
 
 
 class Gate(nn.Module):
-    """Lin(tanh(Lin h) ⊙ σ(Lin h)): (N, width) -> (N, outputs)."""
+    """Gated attention scores, Lin(tanh(Lin h) ⊙ σ(Lin h)): (N, width) -> (N, outputs)."""
 
     def __init__(self, width: int, hidden: int, outputs: int = 1, dropout: float = 0.0) -> None:
         super().__init__()

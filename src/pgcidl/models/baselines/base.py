@@ -1,4 +1,4 @@
-"""What the baselines' classes have in common."""
+"""The base class of the baselines, and the losses that they share."""
 
 import dataclasses
 from abc import abstractmethod
@@ -12,8 +12,9 @@ from pgcidl.models.contract import Bag, Progress, SlideModel, SlideOutput
 
 
 class Baseline(SlideModel):
-    """A model that reads no positions. If it `depends_on_order`, it gets the tiles row by row,
-    whichever tool stored them.
+    """A published model that does not use the tiles' positions.
+
+    If it `depends_on_order`, it gets the tiles row by row, whichever tool stored them.
     """
 
     score_name = "Attention"
@@ -21,7 +22,7 @@ class Baseline(SlideModel):
 
     @abstractmethod
     def read(self, features: Tensor) -> SlideOutput:
-        """`scores` may be (N,), where one heatmap serves all classes."""
+        """Run the network on (N, D). `scores` may be (N,), if one heatmap serves all classes."""
 
     def forward(self, features: Tensor, cells: Tensor | None = None) -> SlideOutput:
         self.check_bag(features)
@@ -39,6 +40,7 @@ class Baseline(SlideModel):
         return torch.stack([self.slide_loss(*slide, progress) for slide in slides]).mean()
 
     def slide_loss(self, features: Tensor, label: Tensor, progress: Progress) -> Tensor:
+        """The loss of one slide. A step minimises the mean over its slides."""
         return self.task_loss(self.read(features).logits, label)
 
     def task_loss(self, logits: Tensor, label: Tensor) -> Tensor:
@@ -50,7 +52,7 @@ class Baseline(SlideModel):
 
     @property
     def negative_class(self) -> int:
-        """The sources take their class 0, which is their normal one."""
+        """The index of the normal class, or else 0, which the authors' code takes to be normal."""
         return self.task.normal_class or 0
 
     def _row_order(self, cells: Tensor | None) -> Tensor | None:

@@ -25,7 +25,9 @@ class _Output(SlideOutput):
 
 
 class ClamSingleBranch(Baseline):
-    """Lu, Williamson, Chen, Chen, Barbieri and Mahmood, "Data-efficient and weakly supervised
+    """CLAM-SB: gated attention pooling, with an auxiliary loss on single tiles.
+
+    Lu, Williamson, Chen, Chen, Barbieri and Mahmood, "Data-efficient and weakly supervised
     computational pathology on whole-slide images", Nature Biomedical Engineering 5, 2021.
 
     Gated attention pools h = ReLU(Lin z). The loss is 0.7 of the cross-entropy, and 0.3 of a side
@@ -90,15 +92,16 @@ class ClamSingleBranch(Baseline):
         return torch.stack([cost(lead).mean() for lead in errors]).mean()
 
     def steps(self, labels: Sequence[int], size: int, rng: np.random.Generator) -> list[list[int]]:
-        """Slides are drawn inversely to the size of their class."""
+        """Sample slides with replacement, in inverse proportion to the size of their class."""
         chances = 1 / np.bincount(labels)[list(labels)]
         drawn = rng.choice(len(labels), len(labels), p=chances / chances.sum())
         return [drawn[step].tolist() for step in super().steps(labels, size, rng)]
 
 
 class ClamMultiBranch(ClamSingleBranch):
-    """CLAM (Lu et al. 2021) with one attention branch for each class, whose pooled vector gives
-    that class's logit. The departures are those of `ClamSingleBranch`.
+    """CLAM-MB (Lu et al. 2021): each class's logit comes from an attention branch of its own.
+
+    The departures are those of `ClamSingleBranch`.
     """
 
     branch_per_class = True

@@ -27,6 +27,7 @@ class _Output(SlideOutput):
 
 
 def _peak_epoch(progress: Progress) -> int:
+    """The epoch in which the warm-up reaches the full learning rate."""
     return max(0, round(_WARM_UP_SHARE * progress.epochs) - 1)
 
 
@@ -38,7 +39,9 @@ def _schedule(progress: Progress) -> float:
 
 
 class Dgr(Baseline):
-    """Zhu, Chen, Qiu, Sotiras, Razi and Wang, "DGR-MIL: Exploring Diverse Global Representation in
+    """DGR-MIL: pools the tiles with a query made from a few diverse learnt vectors.
+
+    Zhu, Chen, Qiu, Sotiras, Razi and Wang, "DGR-MIL: Exploring Diverse Global Representation in
     Multiple Instance Learning for Whole Slide Image Classification", ECCV 2024.
 
     A token summarises a few learnt global vectors, and queries the tiles. After a warm-up, those
@@ -112,7 +115,7 @@ class Dgr(Baseline):
 
 
 def _resampled(features: Tensor) -> Tensor:
-    """Nine tenths in random order, and a tenth again."""
+    """Resample a bag: nine tenths of its tiles in random order, and a tenth of them again."""
     count = len(features)
     if count < 10:
         return features

@@ -16,13 +16,13 @@ _ADAM = adam(1e-3, betas=(0.5, 0.9))
 
 @dataclass(frozen=True, kw_only=True)
 class StreamsOutput(SlideOutput):
-    """`streams` has the sigmoid logits of the bag, and those of each class's critical tile."""
+    """An output with `streams`: the sigmoid logits of the bag and of each critical tile."""
 
     streams: tuple[Tensor, Tensor]
 
 
 class DualStream(Baseline):
-    """What DSMIL and IBMIL share. Subclasses set `query`."""
+    """The pooling and loss that DSMIL and IBMIL share. Subclasses set `query`."""
 
     query: nn.Module
 
@@ -31,7 +31,7 @@ class DualStream(Baseline):
         self.tile_classifier = nn.Linear(task.in_features, task.classes)
 
     def pool(self, features: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """(N, D) -> each class's vector (C, D), attention (N, C) and highest tile logit (C,)."""
+        """Pool (N, D) into each class's vector (C, D), attention (N, C) and top logit (C,)."""
         highest, critical = self.tile_classifier(features).max(0)
         queries = self.query(features)
         attention = (queries[critical] @ queries.T / math.sqrt(QUERY_WIDTH)).softmax(1)
@@ -45,7 +45,9 @@ class DualStream(Baseline):
 
 
 class Dsmil(DualStream):
-    """Li, Li and Eliceiri, "Dual-stream Multiple Instance Learning Network for Whole Slide Image
+    """DSMIL: pools the tiles by their similarity to each class's highest-scoring tile.
+
+    Li, Li and Eliceiri, "Dual-stream Multiple Instance Learning Network for Whole Slide Image
     Classification with Self-supervised Contrastive Learning", CVPR 2021.
 
     A linear classifier picks each class's critical tile, and the tiles are pooled by the likeness

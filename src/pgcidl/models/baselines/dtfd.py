@@ -22,7 +22,7 @@ class _Tier(nn.Module):
         self.attend, self.classifier = Gate(_WIDTH, 128), nn.Linear(_WIDTH, classes)
 
     def forward(self, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """(N, 512) -> logits (C,), the pooled vector, and each tile's log-odds (N, C)."""
+        """Pool (N, 512) by attention: logits (C,), the vector, and each tile's log-odds (N, C)."""
         attention = self.attend(hidden).softmax(0)
         vector = attention[:, 0] @ hidden
         with torch.no_grad():
@@ -31,7 +31,9 @@ class _Tier(nn.Module):
 
 
 class Dtfd(Baseline):
-    """Zhang, Meng, Zhao, Qiao, Yang, Coupland and Zheng, "DTFD-MIL: Double-Tier Feature
+    """DTFD-MIL: attention pooling in two tiers, within random groups of tiles and then across them.
+
+    Zhang, Meng, Zhao, Qiao, Yang, Coupland and Zheng, "DTFD-MIL: Double-Tier Feature
     Distillation Multiple Instance Learning for Histopathology Whole Slide Image Classification",
     CVPR 2022.
 
@@ -79,7 +81,7 @@ class Dtfd(Baseline):
         return first + self.task_loss(self.second(distilled.detach())[0], label)
 
     def _groups(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
-        """Each group's logits, and all distilled vectors."""
+        """Run the first tier on random groups: each group's logits, and all distilled vectors."""
         generator = None if self.training else torch.Generator().manual_seed(0)
         shuffled = hidden[torch.randperm(len(hidden), generator=generator)]
         all_logits, distilled = [], []
@@ -98,7 +100,7 @@ class Dtfd(Baseline):
 
 
 def _log_odds(logits: Tensor) -> Tensor:
-    """Of each class, with 0 for an even share. In float64, because they are tiny in a large bag."""
+    """Each class's log-odds, 0 at an even share. In float64, as they are tiny in a large bag."""
     log_shares = logits.double().log_softmax(1)
     log_rest = (-log_shares.expm1()).clamp(min=torch.finfo(torch.float64).tiny).log()
     return (log_shares - log_rest + math.log(logits.shape[1] - 1)).to(logits.dtype)

@@ -1,4 +1,4 @@
-"""A list of tiles folded into a square. It is no picture of the slide."""
+"""Folding the list of tiles into a square for convolutions. It is not the slide's real layout."""
 
 import math
 
@@ -12,13 +12,13 @@ def square_side(count: int) -> int:
 
 
 def squared(tokens: Tensor) -> Tensor:
-    """With copies of the first rows, up to a square number."""
+    """Pad the tokens to a square number of rows, with copies of the first rows."""
     copies = square_side(len(tokens)) ** 2 - len(tokens)
     return torch.cat([tokens, tokens[:copies]])
 
 
 def unsquared(scores: Tensor, count: int) -> Tensor:
-    """Each copy's score added to its original's: (s²,) -> (count,)."""
+    """Undo `squared` for scores, by adding each copy's to its original's: (s²,) -> (count,)."""
     return scores[:count] + functional.pad(scores[count:], (0, 2 * count - len(scores)))
 
 
@@ -44,7 +44,7 @@ class GridConv(nn.Module):
 
 
 def filtered_along_rows(tokens: Tensor, taps: Tensor) -> Tensor:
-    """One filter for each head's channels, with zero padding: (B, n, W), (heads, k) -> the same."""
+    """Convolve along n, with zero padding and one filter a head: (B, n, W), (heads, k) -> same."""
     width = tokens.shape[-1]
     kernel = taps.repeat_interleave(width // len(taps), 0)[:, None, None]
     image = tokens.contiguous()[:, None].permute(0, 3, 1, 2)

@@ -20,14 +20,16 @@ from pgcidl.models.options import non_negative, one_of
 
 @dataclass(frozen=True, kw_only=True)
 class _Output(SlideOutput):
-    """`suspicion` is the critical tile's logit, and `magnitude` the length of the mean shift."""
+    """An output with the critical tile's logit, `suspicion`, and the mean shift's length."""
 
     suspicion: Tensor
     magnitude: Tensor
 
 
 class Frmil(Baseline):
-    """Chikontwe, Nam, Go, Kim, Sung and Park, "Feature Re-calibration based Multiple Instance
+    """FRMIL: attention pooling of the tiles' differences from the most suspicious one.
+
+    Chikontwe, Nam, Go, Kim, Sung and Park, "Feature Re-calibration based Multiple Instance
     Learning for Whole Slide Image Classification", MICCAI 2022.
 
     The most suspicious tile is subtracted from all tiles, and is the query that pools the result.

@@ -17,7 +17,9 @@ _ITERATIONS = 20
 
 
 class Ibmil(DualStream):
-    """Lin, Yu, Hu, Xu and Chen, "Interventional Bag Multi-Instance Learning on Whole-Slide
+    """IBMIL: DSMIL, trained a second time to adjust for confounders such as stain.
+
+    Lin, Yu, Hu, Xu and Chen, "Interventional Bag Multi-Instance Learning on Whole-Slide
     Pathological Images", CVPR 2023.
 
     Stage 1 trains DSMIL with a linear query. The k-means centres of its training slides' vectors
@@ -78,7 +80,7 @@ class Ibmil(DualStream):
 
 
 def _cluster_means(vectors: Tensor, clusters: int) -> Tensor:
-    """k-means of the directions, and the mean of each cluster's unscaled vectors."""
+    """Run k-means on the vectors' directions, and return each cluster's mean unscaled vector."""
     points = functional.normalize(vectors)
     distinct = points.unique(dim=0)
     start = torch.randperm(len(distinct), generator=torch.Generator().manual_seed(0))

@@ -17,7 +17,7 @@ _WIDTH = 256
 
 
 class _Block(nn.Module):
-    """Queries (P, a) read a context (N, b): (P, 256), and the attention (P, N) if not gated."""
+    """Cross-attention of queries (P, a) to (N, b): (P, 256), and weights (P, N) if ungated."""
 
     def __init__(self, query_width: int, context_width: int, *, gated: bool = True) -> None:
         super().__init__()
@@ -39,7 +39,7 @@ class _Block(nn.Module):
 
 
 class _Round(nn.Module):
-    """The latent vectors read the tiles, and the tiles read them back: (N, width) -> (N, 256)."""
+    """Latent vectors attend to the tiles, and the tiles to them: (N, width) -> (N, 256)."""
 
     def __init__(self, width: int, rank: int) -> None:
         super().__init__()
@@ -51,7 +51,9 @@ class _Round(nn.Module):
 
 
 class Ilra(Baseline):
-    """Xiang and Zhang, "Exploring Low-Rank Property in Multiple Instance Learning for Whole Slide
+    """ILRA-MIL: attention between tiles through a low-rank bottleneck.
+
+    Xiang and Zhang, "Exploring Low-Rank Property in Multiple Instance Learning for Whole Slide
     Image Classification", ICLR 2023.
 
     Tiles exchange information only through `rank` latent vectors, twice, and a learnt query then

@@ -9,8 +9,10 @@ from pgcidl.models.contract import NoOptions, Recipe, SlideOutput, Task
 
 
 class MaxPooling(Baseline):
-    """logits = Lin(each feature's maximum over the tiles). A tile's score and contribution are
-    the terms of the features whose maximum it holds; tiles that tie share them.
+    """Max pooling: logits = Lin(each feature's maximum over the tiles).
+
+    A tile's score and contribution are the terms of the features whose maximum it holds. Tiles that
+    tie share them.
     """
 
     score_name = "Evidence for {label}"

@@ -7,7 +7,7 @@ from pgcidl.models.contract import NoOptions, Recipe, SlideModel, SlideOutput, T
 
 
 class MeanPooling(SlideModel):
-    """logits = f(mean of all z), with one linear layer f: PG-CIDL without its three steps."""
+    """Mean pooling, logits = Lin(mean of all z): PG-CIDL without its three steps."""
 
     default_recipe = Recipe(epochs=20, optimiser=torch.optim.AdamW, learning_rate=1e-3)
 

@@ -20,7 +20,7 @@ _ADAM = adam(1e-5, betas=(0.95, 0.99), amsgrad=True)
 
 
 class _Frequency(nn.Module):
-    """Z + Lin(a part of the analytic signal of Lin Z). The real part is the signal itself."""
+    """Adds Lin(a `part` of the analytic signal of Lin Z) to Z. The real part is Lin Z itself."""
 
     def __init__(self, part: str) -> None:
         super().__init__()
@@ -35,7 +35,7 @@ class _Frequency(nn.Module):
 
 
 class _Multiscale(nn.Module):
-    """(n, 512) -> fine (n, 512) and coarse (n // 16, 512)."""
+    """Makes fine tokens (n, 512) and coarse tokens (n // 16, 512) from (n, 512)."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -58,7 +58,7 @@ class _Multiscale(nn.Module):
 
 
 class _Memory(nn.Module):
-    """Tokens write to a few slots, and read from them: (n, 512) -> (n, 512)."""
+    """A memory of a few slots, which the tokens write to and then read: (n, 512) -> (n, 512)."""
 
     def __init__(self, slots: int) -> None:
         super().__init__()
@@ -87,7 +87,7 @@ class _Intervention(nn.Module):
 
 
 class _OnTransmil(nn.Module):
-    """(N, D) -> the slide's vector, fine and coarse tokens, and the heatmap."""
+    """The TransMIL host: from (N, D) to the slide's vector, fine and coarse tokens, and heatmap."""
 
     def __init__(self, in_features: int, hilbert: str) -> None:
         super().__init__()
@@ -101,7 +101,7 @@ class _OnTransmil(nn.Module):
 
 
 class _OnAbmil(nn.Module):
-    """As `_OnTransmil`."""
+    """The ABMIL host, with the inputs and outputs of `_OnTransmil`."""
 
     def __init__(self, in_features: int, hilbert: str) -> None:
         super().__init__()
@@ -123,7 +123,9 @@ def _schedule(progress: Progress) -> float:
 
 
 class Mfc(Baseline):
-    """Cui, Chen and Su, "A Multiscale Frequency Domain Causal Framework for Enhanced Pathological
+    """MFC-MIL: TransMIL or ABMIL, with its slide vector corrected from memories at two scales.
+
+    Cui, Chen and Su, "A Multiscale Frequency Domain Causal Framework for Enhanced Pathological
     Analysis", ICLR 2025.
 
     A host model's tiles are seen at a fine and a 16 times coarser scale, and each is written to

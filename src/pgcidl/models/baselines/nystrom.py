@@ -14,7 +14,9 @@ _LANDMARKS, _ITERATIONS, _TAPS = 256, 6, 33
 
 
 class NystromLayer(nn.Module):
-    """Z + dropout(Lin(F P B V + conv V)), from LN(Z) with unmasked zero rows in front.
+    """A residual layer of Nyström self-attention, whose cost is linear in the number of tokens.
+
+    It gives Z + dropout(Lin(F P B V + conv V)), from LN(Z) with unmasked zero rows in front.
 
     F, G and B are the attention of tokens to landmarks, of landmarks to each other, and of
     landmarks to tokens. P approximates G's pseudo-inverse. Landmarks made only of zero rows are
@@ -29,7 +31,7 @@ class NystromLayer(nn.Module):
         self.out = nn.Sequential(nn.Linear(WIDTH, WIDTH), dropout)
 
     def forward(self, tokens: Tensor, *, first_only: bool = False) -> tuple[Tensor, Tensor]:
-        """(n, 512) -> the new tokens, or only the first; and its attention to each, (n,)."""
+        """Return the new tokens (n, 512), or only the first, and the first's attention (n,)."""
         count, padding = len(tokens), -len(tokens) % _LANDMARKS
         thirds = self.qkv(self.norm(tokens)).chunk(3, 1)
         queries, keys, values = (_by_head(functional.pad(t, (0, 0, padding, 0))) for t in thirds)
@@ -66,7 +68,9 @@ def _landmarks(padded: Tensor, count: int) -> tuple[Tensor, Tensor]:
 
 
 class _PseudoInverse:
-    """Six rounds of P ← ¼ P (13 I − T (15 I − T (7 I − T))) with T = G P, never forming P.
+    """The iterative approximation P of G's pseudo-inverse, applied without ever forming P.
+
+    It takes six rounds of P ← ¼ P (13 I − T (15 I − T (7 I − T))) with T = G P.
 
     With E = I − T, a round is P ← P (I + E + E² + E³/4) and E ← (3 E³ + E⁴)/4, which takes two
     square products in place of four. Every E is symmetric. Scaling by the root of the landmarks'

@@ -15,12 +15,12 @@ _LOOKAHEAD_STEPS, _LOOKAHEAD_SHARE = 6, 0.5
 
 
 def adam(weight_decay: float, **settings: Any) -> OptimiserFactory:
-    """Fused, because with one slide a step the update can cost more than the gradient."""
+    """Make fused Adam optimisers: with one slide a step, the update can outweigh the gradient."""
     return partial(torch.optim.Adam, weight_decay=weight_decay, fused=True, **settings)
 
 
 def with_lookahead(optimiser: Optimizer) -> Optimizer:
-    """Zhang, Lucas, Hinton and Ba, NeurIPS 2019: now and then, go back half of the way."""
+    """Add Lookahead (Zhang, Lucas, Hinton and Ba, NeurIPS 2019): every 6 steps, go halfway back."""
     fast = [parameter.detach() for group in optimiser.param_groups for parameter in group["params"]]
     slow, steps = [weights.clone() for weights in fast], itertools.count(1)
 
@@ -34,6 +34,7 @@ def with_lookahead(optimiser: Optimizer) -> Optimizer:
 
 
 def cosine(done: float, floor: float = 0.0) -> float:
+    """The factor on the learning rate in cosine decay, from 1 to `floor` as `done` goes to 1."""
     return floor + (1 - floor) * (1 + math.cos(math.pi * done)) / 2
 
 

@@ -18,7 +18,7 @@ _WIDTH, _REGIONS_A_SIDE = 512, 8
 
 
 class _SelfAttention(nn.Module):
-    """(B, n, 512) -> the same. With `taps`, each head's scores are filtered along the queries."""
+    """Self-attention on (B, n, 512). With `taps`, each head's scores are filtered along queries."""
 
     def __init__(self, heads: int, taps: int | None = None) -> None:
         super().__init__()
@@ -40,7 +40,9 @@ class _SelfAttention(nn.Module):
 
 
 class Rrt(Baseline):
-    """Tang, Zhou, Huang, Zhu, Zhang and Liu, "Feature Re-Embedding: Towards Foundation Model-Level
+    """RRT-MIL: self-attention within and across regions of tiles, followed by attention pooling.
+
+    Tang, Zhou, Huang, Zhu, Zhang and Liu, "Feature Re-Embedding: Towards Foundation Model-Level
     Performance in Computational Pathology", CVPR 2024.
 
     The list of tiles is folded into 64 regions. Tiles attend to their own region, and then a few
@@ -103,7 +105,7 @@ class Rrt(Baseline):
 
 
 def _regions(tokens: Tensor) -> Tensor:
-    """(N, W) -> (64, w², W), filled up with zero rows."""
+    """Fold tokens (N, W) into 64 square regions (64, w², W), padded with zero rows."""
     side = math.ceil(square_side(len(tokens)) / _REGIONS_A_SIDE)
     padded = functional.pad(tokens, (0, 0, 0, (_REGIONS_A_SIDE * side) ** 2 - len(tokens)))
     grid = padded.view(_REGIONS_A_SIDE, side, _REGIONS_A_SIDE, side, _WIDTH)

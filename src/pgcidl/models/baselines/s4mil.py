@@ -34,7 +34,10 @@ class _StateSpace(nn.Module):
         return torch.fft.irfft(spectrum, length)[:, :count].T + self.skip * tokens
 
     def _kernel(self, count: int) -> Tensor:
-        """(512, count). With t = a·s + b, each wave is a product of two tables of √count values."""
+        """The convolution's kernel, (512, count).
+
+        With t = a·s + b, each wave is a product of two tables of √count values.
+        """
         pole = torch.complex(-self.log_damping.exp(), self.frequency)
         rate, side = pole * self.log_step.exp()[:, None], square_side(count)
         weight = 2 * torch.view_as_complex(self.output) * rate.expm1() / pole
@@ -53,7 +56,9 @@ class _StateSpace(nn.Module):
 
 
 class S4Mil(Baseline):
-    """Fillioux, Boyd, Vakalopoulou, Cournède and Christodoulidis, "Structured State Space Models
+    """S4MIL: a state-space layer over the sequence of tiles, followed by max pooling.
+
+    Fillioux, Boyd, Vakalopoulou, Cournède and Christodoulidis, "Structured State Space Models
     for Multiple Instance Learning in Digital Pathology", MICCAI 2023.
 
     The tiles pass a diagonal state-space layer and a gated linear unit, and each channel's maximum

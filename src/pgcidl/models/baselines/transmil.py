@@ -24,7 +24,7 @@ class TransmilBody(nn.Module):
         self.second = NystromLayer(nn.Dropout(0.1))
 
     def forward(self, features: Tensor, *, token_only: bool = False) -> tuple[Tensor, Tensor]:
-        """(N, D) -> the tokens (1 + s², 512) or only the first, and its attention (N,)."""
+        """Map (N, D) to the tokens (1 + s², 512), or only the first, and its attention (N,)."""
         tokens, _ = self.first(torch.cat([self.token, squared(self.embed(features))]))
         tokens = torch.cat([tokens[:1], self.position(tokens[1:])])
         tokens, attention = self.second(tokens, first_only=token_only)
@@ -32,6 +32,7 @@ class TransmilBody(nn.Module):
 
 
 def _optimiser(groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
+    """RAdam with Lookahead, and weight decay only on parameters of two or more dimensions."""
     by_decay = [
         group
         | {"params": [p for p in group["params"] if (p.ndim > 1) == decays]}
@@ -43,7 +44,9 @@ def _optimiser(groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
 
 
 class Transmil(Baseline):
-    """Shao, Bian, Chen, Wang, Zhang, Ji and Zhang, "TransMIL: Transformer based Correlated
+    """TransMIL: a two-layer transformer over the tiles, with Nyström attention.
+
+    Shao, Bian, Chen, Wang, Zhang, Ji and Zhang, "TransMIL: Transformer based Correlated
     Multiple Instance Learning for Whole Slide Image Classification", NeurIPS 2021.
 
     logits = Lin(LN(the class token after `TransmilBody`)).

@@ -1,1 +1,1 @@
-"""Private. PG-CIDL: grouping, effects, and the model that joins them."""
+"""Private. The two PG-CIDL models, and their grouping, effects, smoothing and whitening."""

@@ -1,4 +1,6 @@
-"""Step 1 of `pgcidl-v1`: groups along the classifier's own direction, anchored at normal tissue.
+"""Step 1 of `pgcidl-v1`: dividing tiles into tumour, microenvironment and background by score.
+
+A score is a tile's evidence, in standard deviations of the tiles of slides without that lesion.
 
 A tile's position is its score, in standard deviations of the tiles of slides without that lesion.
 """
@@ -15,7 +17,7 @@ _TAIL_QUANTILE, _TAIL_DEVIATIONS = 0.99, 2.326
 
 
 def normal_range(evidence: Tensor) -> tuple[Tensor, Tensor]:
-    """Centre and spread of (N,). The spread is fitted to the upper tail, where the cuts fall."""
+    """The centre and spread of normal tiles (N,), fitted to the upper tail, where the cuts fall."""
     centre = evidence.median()
     tail = evidence.kthvalue(max(1, round(_TAIL_QUANTILE * len(evidence)))).values
     return centre, (tail - centre) / _TAIL_DEVIATIONS
@@ -31,7 +33,9 @@ def factors_of(scores: Tensor, *, smoothed: bool) -> Tensor:
 
 
 def anchored_two_means(falling: Tensor) -> float:
-    """Halfway between the centres of exact 2-means, the lower one held within normal tissue.
+    """The tumour threshold by exact 2-means of sorted scores: halfway between the two centres.
+
+    The lower centre is capped at `TUMOUR_FLOOR`, so a slide that is all tumour stays in one group.
 
     Holding it there keeps a slide that is all tumour in one group.
     """
@@ -45,10 +49,12 @@ def anchored_two_means(falling: Tensor) -> float:
 
 
 def crowd_floor(falling: Tensor) -> float:
-    """The lowest score above which normal tissue would explain at most `FALSE_SHARE` of the tiles.
+    """Lower the tumour threshold on a slide with many raised tiles, though none is extreme.
 
-    Many raised tiles are evidence though none is extreme. After smoothing they are not, because
-    one lesion raises all its neighbours.
+    It is the lowest score s above `RAISED` at which normal tissue would explain at most
+    `FALSE_SHARE` of the n tiles that reach it: N Φ(−s) + 1 ≤ `FALSE_SHARE` · n. If there is none it
+    is infinite. It does not hold after smoothing, because one lesion then raises all its
+    neighbours.
     """
     expected = torch.special.ndtr(-falling) * len(falling) + 1
     crowded = (expected <= FALSE_SHARE * _ranks(falling)) & (falling > RAISED)

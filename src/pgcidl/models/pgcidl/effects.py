@@ -22,23 +22,23 @@ def leave_one_out_means(sums: Tensor, counts: Tensor) -> Tensor:
 
 
 def kullback_leibler(whole: Tensor, without: Tensor) -> Tensor:
-    """Σ_c P (log P − log Q)."""
+    """The Kullback–Leibler divergence, Σ_c P (log P − log Q)."""
     return (whole.exp() * (whole - without)).sum(-1)
 
 
 def jensen_shannon(whole: Tensor, without: Tensor) -> Tensor:
-    """The mean of KL(P ‖ M) and KL(Q ‖ M), with M = (P + Q) / 2."""
+    """The Jensen–Shannon divergence: the mean of KL(P ‖ M) and KL(Q ‖ M), M = (P + Q) / 2."""
     middle = torch.logaddexp(whole, without) - math.log(2)
     return (kullback_leibler(whole, middle) + kullback_leibler(without, middle)) / 2
 
 
 def hellinger(whole: Tensor, without: Tensor) -> Tensor:
-    """‖√P − √Q‖ / √2."""
+    """The Hellinger distance, ‖√P − √Q‖ / √2."""
     return ((whole / 2).exp() - (without / 2).exp()).norm(dim=-1) / math.sqrt(2)
 
 
 def cosine(whole: Tensor, without: Tensor) -> Tensor:
-    """1 − cos(P, Q), as half the squared distance between unit vectors, which cannot cancel."""
+    """The cosine distance, as half the squared distance of unit vectors to avoid cancellation."""
     first, second = (functional.normalize(logs.exp(), dim=-1) for logs in (whole, without))
     return (first - second).square().sum(-1) / 2
 
@@ -52,7 +52,7 @@ DIVERGENCES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 
 
 def normalised(effects: Tensor, occupied: Tensor) -> Tensor:
-    """w_k = D_k / Σ D, or equal shares for the occupied groups if all effects vanish: (K,)."""
+    """The weights w_k = D_k / Σ D, (K,). If all effects vanish, occupied groups share equally."""
     effects = torch.where(effects.sum() > _VANISHED, effects, occupied.to(effects.dtype))
     return effects / effects.sum()
 

@@ -1,4 +1,4 @@
-"""Step 1: k-means within one slide, under a positive semi-definite metric."""
+"""Step 1 of `pgcidl-paper`: k-means within one slide, under a positive semi-definite metric."""
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +11,7 @@ _ROUNDING = 1e-5
 
 
 class LearnedMetric(nn.Module):
-    """z -> Az, so that ‖Aa − Ab‖ is the distance under W = AᵀA: (..., D) -> (..., r).
+    """The projection z -> Az, (..., D) -> (..., r): ‖Aa − Ab‖ is the distance under W = AᵀA.
 
     A is used at unit Frobenius norm. Otherwise scaling it up would lower the loss for ever.
     """
@@ -31,7 +31,7 @@ def euclidean_metric(vectors: Tensor) -> Tensor:
 
 @torch.no_grad()
 def k_means(points: Tensor) -> Tensor:
-    """Each point's group, whatever the order of the points: (N, r) -> (N,).
+    """Cluster points into three groups, whatever their order: (N, r) -> (N,).
 
     Lloyd's iterations, started from equal cuts of the range along the first principal axis.
     A group that is empty stays empty.
@@ -60,7 +60,7 @@ def k_means(points: Tensor) -> Tensor:
 
 
 def _nearest_centre(columns: Tensor, sums: Tensor, counts: Tensor) -> Tensor:
-    """(r, N), (K, r), (K,) -> (N,)."""
+    """The index of each point's nearest centre: (r, N), (K, r), (K,) -> (N,)."""
     centres = (sums / counts.clamp(min=1)[:, None]).to(columns.dtype)
     # ‖p − c‖² without ‖p‖², which is the same for every centre.
     offsets = centres.square().sum(1).masked_fill(counts == 0, torch.inf)
@@ -76,7 +76,10 @@ def equal_cuts(values: Tensor) -> Tensor:
 
 
 def group_sums(vectors: Tensor, groups: Tensor) -> tuple[Tensor, Tensor]:
-    """(N, D), (N,) -> sums (K, D), counts (K,). A product, as scattering varies on a GPU."""
+    """Each group's sum (K, D) and count (K,), from `vectors` (N, D) and `groups` (N,).
+
+    It is a matrix product, because scattering is not deterministic on a GPU.
+    """
     members = functional.one_hot(groups, GROUPS).to(vectors.dtype)
     return members.T @ vectors, members.sum(0)
 

@@ -18,13 +18,15 @@ _FIXED_WEIGHTS = 0.6, 0.3, 0.1
 
 @dataclass(frozen=True, kw_only=True)
 class PaperOutput(SlideOutput):
-    """`separation` is d_W(mean of the tumour group, mean of all other tiles)."""
+    """An output with `separation`, d_W(mean of the tumour group, mean of all other tiles)."""
 
     separation: Tensor
 
 
 class PaperPgcidl(SlideModel):
-    """Li, Bozorgtabar, Ping, Huang and Qin, "Positive Semi-definite Latent Factor
+    """PG-CIDL as published: groups the tiles, and weights each group by its effect on the output.
+
+    Li, Bozorgtabar, Ping, Huang and Qin, "Positive Semi-definite Latent Factor
     Grouping-Boosted Cluster-reasoning Instance Disentangled Learning for WSI Representation".
 
     1. Group the tiles by k-means under d_W(a, b) = ‖A(a − b)‖.

@@ -1,4 +1,4 @@
-"""Sharing evidence between neighbouring tiles."""
+"""Smoothing tiles' evidence over their neighbours, and testing whether a cohort gains from it."""
 
 from collections.abc import Iterable
 
@@ -18,7 +18,7 @@ _OFFSETS = [
 
 
 class Smoother:
-    """A Gaussian over the tiles at `cells` (N, 2), each tile's kernel at unit length.
+    """A Gaussian filter over the tiles at `cells` (N, 2), with each tile's kernel at unit length.
 
     So noise keeps its size everywhere, also at an edge, while a patch of evidence grows: three
     tiles that touch stand out more than before, not less.
@@ -37,11 +37,11 @@ class Smoother:
         self._lengths = self._kernels.norm(dim=1, keepdim=True)
 
     def __call__(self, values: Tensor) -> Tensor:
-        """(N, C) -> (N, C)."""
+        """Smooth each column: (N, C) -> (N, C)."""
         return self._spread(values) / self._lengths
 
     def transposed(self, weights: Tensor) -> Tensor:
-        """From weights on smoothed tiles to the same sum's weights on plain ones: (N,) -> (N,)."""
+        """Turn weights on smoothed tiles (N,) into weights on plain tiles with the same sum."""
         return self._spread(weights[:, None] / self._lengths)[:, 0]
 
     def _spread(self, values: Tensor) -> Tensor:
@@ -58,7 +58,10 @@ def gain_from_layout(evidence: Tensor, cells: Tensor) -> Tensor:
 
 
 def lesions_lie_together(gains: Iterable[tuple[float, bool]]) -> bool:
-    """From gains on slides with and without the lesion: ordinary tissue lies in patches too."""
+    """Whether lesions are contiguous: their slides gain clearly more from layout than others.
+
+    Slides without the lesion are the reference, because ordinary tissue lies in patches too.
+    """
     sides: dict[bool, list[float]] = {True: [], False: []}
     for gain, has_lesion in gains:
         sides[has_lesion].append(gain)

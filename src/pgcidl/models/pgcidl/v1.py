@@ -33,8 +33,10 @@ _SAMPLED_TILES = 2000  # of each slide, for the whitening and the range of norma
 
 @dataclass(frozen=True)
 class Evidence:
-    """For each of K lesion classes: the tiles' `values` (N, K) in log-odds, the same as `scores`
-    against normal tissue, and the `bias` (K,).
+    """The tiles' evidence for each of K lesion classes.
+
+    `values` (N, K) are log-odds, `scores` are the same in standard deviations of normal tissue, and
+    `bias` is (K,).
     """
 
     values: Tensor
@@ -49,7 +51,10 @@ class V1Output(SlideOutput):
 
 
 class PgcidlV1(SlideModel):
-    """e_i = A z_i, with one row of A for each lesion class, smoothed over neighbours.
+    """PG-CIDL with a linear score for each tile, and groups anchored at normal tissue.
+
+    Tile i has the evidence e_i = A z_i, with one row of A for each lesion class, smoothed over its
+    neighbours.
 
     1. Group the tiles along those rows, so under W = AᵀA. There is no tumour group unless some
        tiles score beyond normal tissue.
@@ -128,7 +133,7 @@ class PgcidlV1(SlideModel):
         return self._decide(Evidence(values, scores, bias, any(p.smoothed for p in parts)))[0]
 
     def _decide(self, evidence: Evidence) -> tuple[V1Output, Tensor]:
-        """The output, without its vector yet, and each tile's share of the weight (N,)."""
+        """Steps 1 to 3: the output, still without its vector, and each tile's weight (N,)."""
         values, bias = evidence.values.double(), evidence.bias.double()
         top_scores = evidence.scores.amax(1)
         factors = anchored_grouping.factors_of(top_scores, smoothed=evidence.smoothed)
@@ -153,12 +158,14 @@ class PgcidlV1(SlideModel):
         return output, shares.to(evidence.values.dtype)
 
     def _by_class(self, by_lesion: Tensor, normal: Tensor | float = 0.0) -> Tensor:
-        """(..., K) -> (..., C)."""
+        """Insert the normal class's column among the lesion classes': (..., K) -> (..., C)."""
         filled = self.centre.new_zeros(*by_lesion.shape[:-1], self.task.classes) + normal
         return filled.index_copy(-1, self.lesion_classes, by_lesion.to(filled.dtype))
 
     @torch.no_grad()
     def prepare(self, training: LabelledBags) -> None:
+        """Fit the whitening, and turn smoothing off if any slide lacks positions."""
+
         def samples() -> Iterable[Tensor]:
             for bag, _ in training:
                 if bag.cells is None and len(bag.features) > 1:  # all must be scored alike
@@ -168,7 +175,7 @@ class PgcidlV1(SlideModel):
         self.whitening.copy_(partial_whitening(samples()))
 
     def loss(self, bags: Sequence[Bag], labels: Tensor, progress: Progress) -> Tensor:
-        """The cross-entropy, and each class against the rest with every tile as its own group.
+        """The task's loss, and each class against the rest with every tile as its own group.
 
         The second term finds a lesion that no group holds yet, and gives each class's row the
         same meaning whether or not there is a normal class.
@@ -197,7 +204,7 @@ class PgcidlV1(SlideModel):
         return values.softmax(0)[:, self.lesion_classes == label].sum(1)
 
     def rehearsal_loss(self, features: Tensor, labels: Tensor, in_lesion: Tensor) -> Tensor:
-        """Each class's lesion tiles against the tiles of slides without that lesion.
+        """Binary cross-entropy of each class's lesion tiles against slides without that lesion.
 
         Evidence counts from the mean of the latter, so nothing is gained by shifting all tiles.
         """
@@ -226,8 +233,9 @@ class PgcidlV1(SlideModel):
 
     @torch.no_grad()
     def begin_next_stage(self, training: LabelledBags, validation: LabelledBags) -> bool:
-        """Training starts with smoothing, and starts again without it unless the lesions that it
-        found lie together. The validation loss cannot tell: smoothing also enlarges the logits.
+        """Train again without smoothing, unless the lesions found with it are contiguous.
+
+        The validation loss cannot decide this, because smoothing also enlarges the logits.
         """
         choosing, self._choosing = self._choosing, False
         gains = self._gains(itertools.chain(training, validation))

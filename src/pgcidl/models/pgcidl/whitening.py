@@ -1,4 +1,4 @@
-"""Damping the directions in which tiles vary most: stain and tissue type, more than lesions."""
+"""Partial whitening, which damps the directions of most variance: stain and tissue type."""
 
 from collections.abc import Iterable
 
@@ -9,7 +9,10 @@ _KNEE = 2.0  # directions with less variance than this keep their length; a feat
 
 
 def partial_whitening(bags: Iterable[Tensor]) -> Tensor:
-    """(I + Σ / knee)^-½, (D, D), where Σ is the second progress of standardised tiles (N, D).
+    """The matrix (I + Σ / knee)^-½, (D, D), with Σ the second moment of standardised tiles (N, D).
+
+    Lesions vary less than stain and tissue type, so they stand out more. Full whitening would
+    enlarge the faint directions, which a few slides cannot pin down.
 
     Full whitening would enlarge the faint directions, which a few slides cannot pin down.
     """
