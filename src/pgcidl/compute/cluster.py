@@ -15,29 +15,26 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 _RETRIES = 3
-_CORES = 4  # of a worker: fewer would mean more copies of the encoder
-_jobs: dict[str, Callable[[Any], Any]] = {}  # in a worker, the one that it was last given
+_CORES = 4  # for each worker: fewer would mean more copies of the encoder
+_jobs: dict[str, Callable[[Any], Any]] = {}  # in a Ray worker, the job that it was last given
 
 
 class Cluster:
-    """Each worker has `cores`, and one GPU if `device` is cuda."""
+    """A connected Ray cluster. Each worker has `cores`, and one GPU if `device` is cuda."""
 
     def __init__(self, ray: Any, device: str, cores: int | None) -> None:
         self._ray = ray
-        offers = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        gpus = device != "cpu" and any(offer.get("GPU") for offer in offers)
+        nodes = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
+        gpus = device != "cpu" and any(offer.get("GPU") for offer in nodes.values())
         if device not in ("auto", "cpu") and not (device == "cuda" and gpus):
             raise PgcidlError(
                 f"The cluster offers no device {device}. With --ray, use --device auto."
             )
         self.device, self._gpus = ("cuda", 1) if gpus else ("cpu", 0)
-        room = [int(o.get("CPU", 0) // (o.get("GPU", 0) if gpus else 1)) for o in self._fit(offers)]
+        offers = [offer for offer in nodes.values() if self._fits(offer, 1)]
+        room = [int(offer["CPU"] // (offer["GPU"] if gpus else 1)) for offer in offers]
         self.cores = cores or max(1, min(room, default=1) if gpus else min([_CORES, *room]))
-        self._nodes = [
-            node["NodeID"]
-            for node in ray.nodes()
-            if node["Alive"] and self._fit([node["Resources"]], self.cores)
-        ]
+        self._nodes = [name for name, offer in nodes.items() if self._fits(offer, self.cores)]
         if not self._nodes:
             raise PgcidlError(
                 f"No node of the cluster has {self.cores} cores to offer. Add a node, or lower "
@@ -51,17 +48,18 @@ class Cluster:
         return f"Ray ({self.device}; nodes: {len(self._nodes)}; cores a worker: {self.cores})"
 
     def map(self, job: Callable[[T], R], items: Sequence[T]) -> Iterator[R | SlideError]:
-        """In order. When a worker dies, another takes up its item."""
+        """Yield `job(item)` for each item in order. If a worker dies, another retries its item."""
         return self._results(job, [(self._task, item) for item in items])
 
     def on_every_node(self, job: Callable[[], R]) -> list[R]:
-        """One that dies meanwhile is passed over."""
+        """Run `job` once on each node. A node that dies meanwhile is skipped."""
         pinned = self._ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy
         tasks = [self._task.options(scheduling_strategy=pinned(n, soft=True)) for n in self._nodes]
         results = self._results(lambda _: job(), [(task, None) for task in tasks])
         return [result for result in results if not isinstance(result, SlideError)]
 
     def check_shared(self, paths: Sequence[Path]) -> None:
+        """Raise an error if a node cannot see one of the paths that exist here."""
         found = self.on_every_node(lambda: [path for path in paths if not path.exists()])
         if unseen := [path for own in found for path in own if path.exists()]:
             raise PgcidlError(
@@ -69,8 +67,8 @@ class Cluster:
                 "must be on storage that all nodes share, under the same paths."
             )
 
-    def _fit(self, offers: list[dict[str, float]], cores: int = 1) -> list[dict[str, float]]:
-        return [o for o in offers if o.get("CPU", 0) >= cores and o.get("GPU", 0) >= self._gpus]
+    def _fits(self, offer: dict[str, float], cores: int) -> bool:
+        return offer.get("CPU", 0) >= cores and offer.get("GPU", 0) >= self._gpus
 
     def _results(
         self, job: Callable[[Any], R], calls: list[tuple[Any, Any]]
@@ -84,7 +82,8 @@ class Cluster:
                 try:
                     result = ray.get(pending[-1])
                 except errors.RayTaskError as error:
-                    raise _own_kind(error) from None
+                    is_expected = isinstance(error.cause, PgcidlError | OSError)
+                    raise (error.cause if is_expected else error) from None
                 except errors.RayError as error:
                     result = SlideError(
                         "worker_died",
@@ -98,12 +97,6 @@ class Cluster:
                 ray.cancel(reference)
 
 
-def _own_kind(error: Any) -> BaseException:
-    if isinstance(error.cause, PgcidlError | OSError):
-        return error.cause
-    return error
-
-
 def _work(key: str, reference: list[Any], folder: Path, item: Any) -> Any:
     with suppress(FileNotFoundError):  # it matters only to relative paths, which are checked
         os.chdir(folder)
@@ -115,7 +108,7 @@ def _work(key: str, reference: list[Any], folder: Path, item: Any) -> Any:
 
 @contextmanager
 def joined(address: str, device: str, cores: int | None) -> Iterator[Cluster]:
-    """A connection that the caller has already made is used, and left open."""
+    """Connect to the Ray cluster. If the caller has a connection, it is used and left open."""
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     if address == "local":  # Ray's switch for listening on loopback alone
         os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")

@@ -1,10 +1,10 @@
-"""The precision that features are made in: the fastest that keeps them true to float32."""
+"""Choosing the precision of features: the fastest whose results stay close to float32's."""
 
 import numpy as np
 import torch
 from PIL import Image
 
-from pgcidl.compute.hardware import gains_from_bfloat16
+from pgcidl.compute.hardware import cpu_bfloat16_fallback, log_fallback
 from pgcidl.compute.pipeline import Replica
 from pgcidl.encoders.encoder import Encoder
 from pgcidl.slides.pyramid import Pixels
@@ -16,18 +16,22 @@ _TRIAL_TILES, _TRIAL_UM = 12, 96
 
 
 def fastest_precision(device: torch.device) -> str:
-    if gains_from_bfloat16(device):
-        return "bfloat16"
-    has_tensor_cores = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 7
-    return "float16" if has_tensor_cores or device.type == "mps" else FULL
+    """The name of the fastest floating-point type that the device has instructions for."""
+    if device.type == "cuda":  # tensor cores came with compute capability 7, and bfloat16 with 8
+        major = torch.cuda.get_device_capability(device)[0]
+        return "bfloat16" if major >= 8 else "float16" if major >= 7 else FULL
+    if device.type == "mps":
+        return "float16"
+    return FULL if cpu_bfloat16_fallback() else "bfloat16"
 
 
 def fidelity(encoder: Encoder, device: torch.device, precision: str) -> float:
-    """The mean cosine with float32, on drawn tiles, so that no cohort changes the choice."""
+    """The mean cosine with float32's features, on synthetic tiles so that no cohort affects it."""
     tiles = drawn_tiles(encoder.tile_px)
     try:
         lower = torch.from_numpy(Replica(encoder, device, precision)(tiles))
-    except RuntimeError:  # a layer that lacks this precision
+    except RuntimeError as error:  # a layer that lacks this precision
+        log_fallback(precision, error)
         return 0.0
     full = encoder.encode(np.array_split(tiles, _TRIAL_TILES // 4)).cpu()
     return float(torch.cosine_similarity(lower, full).nan_to_num().mean())

@@ -1,4 +1,4 @@
-"""A network for weights that no longer change, arranged so that an x86 processor runs it faster."""
+"""Faster inference with frozen weights on x86 CPUs: packed oneDNN layers, fused Swin blocks."""
 
 import copy
 from itertools import chain
@@ -9,17 +9,17 @@ from timm.layers import Mlp, PatchEmbed
 from timm.models.swin_transformer import SwinTransformerBlock, window_partition
 from torch import Tensor, nn
 
-from pgcidl.encoders.processor_kernels import is_plain_linear
+from pgcidl.encoders.cpu_kernels import is_plain_linear
 
 _USUAL_ROWS = 1024
 
 
 def for_inference(network: nn.Module, dtype: torch.dtype) -> nn.Module:
-    """A copy that shares the weights. Below float32, run it under autocast."""
+    """A faster copy of the network that shares its weights. Below float32, use autocast."""
+    if missing_instructions(dtype):
+        return network
     shared: dict[int, Any] = {id(t): t for t in chain(network.parameters(), network.buffers())}
     network = copy.deepcopy(network, shared)
-    if not _can_pack(dtype):
-        return network
     for parent in reversed(list(network.modules())):  # each after its children
         for name, layer in parent.named_children():
             if is_plain_linear(layer):
@@ -32,15 +32,18 @@ def for_inference(network: nn.Module, dtype: torch.dtype) -> nn.Module:
     return network
 
 
-def _can_pack(dtype: torch.dtype) -> bool:
-    is_x86 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
-    if not (is_x86 and torch.backends.mkldnn.is_available()):
-        return False
-    return dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported()
+def missing_instructions(dtype: torch.dtype) -> str:
+    """What this CPU lacks for packed layers in `dtype`, or "" if nothing."""
+    if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
+        return "the CPU is not x86 with AVX2"
+    if not torch.backends.mkldnn.is_available():
+        raise RuntimeError("PyTorch was built without oneDNN")
+    is_supported = dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return "" if is_supported else "the CPU has no bfloat16 instructions"
 
 
 class _PackedLinear(nn.Module):
-    """The weights are laid out for oneDNN once, and not for every batch."""
+    """A linear layer whose weights are laid out for oneDNN once, and not for every batch."""
 
     def __init__(self, layer: Any, dtype: torch.dtype) -> None:
         super().__init__()
@@ -64,7 +67,7 @@ def _fuse_gelu(mlp: Any) -> None:
 
 
 class _InFloat32(nn.Module):
-    """Rounding the pixels costs much fidelity, and saves almost no time."""
+    """Runs a layer outside autocast. Rounding the pixels costs much fidelity and saves little."""
 
     def __init__(self, layer: nn.Module) -> None:
         super().__init__()
@@ -85,7 +88,7 @@ def _has_whole_windows(block: Any) -> bool:
 
 
 class _SwinBlock(nn.Module):
-    """Shifting and cutting into windows is one fixed reordering, and bias and mask one table."""
+    """A Swin block with shift and windows as one reordering, and bias and mask as one table."""
 
     def __init__(self, block: Any, dtype: torch.dtype) -> None:
         super().__init__()

@@ -1,10 +1,14 @@
-"""A network's parameters by stage, from the input to the output."""
+"""A network's stages: the parameters of each, and a feature vector made from the early ones."""
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 
 def stages_of(network: nn.Module) -> list[list[nn.Parameter]]:
-    """timm's stages, which in a vision transformer are its blocks; or else the top-level parts.
+    """Group a network's parameters by stage, from the input to the output.
+
+    The stages are timm's, which in a vision transformer are its blocks, or else the top-level
+    modules. The stem belongs to the first stage, and a lone normalisation to the stage before it.
 
     The stem belongs to the first stage, and a lone normalisation to the stage before it.
     """
@@ -23,3 +27,25 @@ def stages_of(network: nn.Module) -> list[list[nn.Parameter]]:
         else:
             stages[-1] += part
     return stages
+
+
+class StageMeans(nn.Module):
+    """Concatenates the mean token of each of a Swin's stages: (B, 3, P, P) -> (B, Σ widths).
+
+    It is meant for the early stages, which keep texture that the last one discards.
+    """
+
+    def __init__(self, patch_embed: nn.Module, layers: nn.Module) -> None:
+        super().__init__()
+        self.patch_embed, self.layers = patch_embed, layers
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        tokens, means = self.patch_embed(pixels), []
+        for stage in self.layers.children():
+            tokens = stage(tokens)
+            means.append(tokens.mean((1, 2), dtype=pixels.dtype))  # also under autocast
+        return torch.cat(means, 1)
+
+    def group_matcher(self, coarse: bool) -> dict[str, str]:
+        """Patterns for the parameter names of each stage, in timm's convention."""
+        return {"stem": "^patch_embed", "blocks": r"^layers\.(\d+)"}

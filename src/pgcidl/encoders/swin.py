@@ -44,7 +44,7 @@ _NOT_COPIED = ("classifier.", "relative_position_index", ".key.", ".value.")
 
 
 def convert_weights(source: dict[str, Tensor], window: int) -> dict[str, Tensor]:
-    """A `transformers` checkpoint as timm's state dict, for the given window."""
+    """Convert a `transformers` checkpoint to timm's state dict, for the given window size."""
     import torch
 
     converted = {}
@@ -63,7 +63,7 @@ def convert_weights(source: dict[str, Tensor], window: int) -> dict[str, Tensor]
 
 
 def _crop_bias_table(table: Tensor, window: int) -> Tensor:
-    """The centre of the grid of offsets: ((2w − 1)², heads) for a smaller w."""
+    """Crop a table of relative position biases to ((2w − 1)², heads), for a smaller window w."""
     side = math.isqrt(len(table))
     centre = slice(side // 2 - window + 1, side // 2 + window)
     return table.reshape(side, side, -1)[centre, centre].flatten(0, 1)
@@ -81,15 +81,11 @@ def _window(tile_px: TilePx) -> int:
 def _build(tile_px: TilePx) -> nn.Module:
     import timm
 
-    from pgcidl.encoders.processor_kernels import with_processor_kernels
+    from pgcidl.encoders.cpu_kernels import with_cpu_kernels
 
-    network = timm.create_model(
-        "swin_tiny_patch4_window7_224",
-        img_size=tile_px,
-        window_size=_window(tile_px),
-        num_classes=0,
-    )
-    return with_processor_kernels(network)
+    size: dict[str, Any] = {"img_size": tile_px, "window_size": _window(tile_px)}
+    network = timm.create_model("swin_tiny_patch4_window7_224", num_classes=0, **size)
+    return with_cpu_kernels(network)
 
 
 def _pretrained(tile_px: TilePx, folder: Path | None) -> nn.Module:
@@ -119,7 +115,7 @@ def is_tiny(config: dict[str, Any]) -> bool:
 
 
 def _first_three_stages(swin: Any) -> nn.Module:
-    from pgcidl.encoders.stage_means import StageMeans
+    from pgcidl.encoders.stages import StageMeans
 
     return StageMeans(swin.patch_embed, swin.layers[:3])
 

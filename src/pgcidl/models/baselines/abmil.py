@@ -5,24 +5,17 @@ from typing import ClassVar
 
 from torch import Tensor, nn
 
-from pgcidl.models.baselines.attention import Gate
+from pgcidl.models.baselines.attention import Gate, attention_pooling
 from pgcidl.models.baselines.base import Baseline
 from pgcidl.models.baselines.optimising import adam
 from pgcidl.models.contract import Recipe, SlideOutput, Task
-from pgcidl.models.options import require_counts
-
-
-@dataclass(frozen=True)
-class AbmilOptions:
-    hidden: int = 500
-    attention: int = 128
-
-    def __post_init__(self) -> None:
-        require_counts(self, "hidden", "attention")
+from pgcidl.models.options import at_least_one
 
 
 class Abmil(Baseline):
-    """Ilse, Tomczak and Welling, "Attention-based Deep Multiple Instance Learning", ICML 2018.
+    """ABMIL: classifies the attention-weighted mean of the tiles.
+
+    Ilse, Tomczak and Welling, "Attention-based Deep Multiple Instance Learning", ICML 2018.
 
     h_i = ReLU(Lin z_i), α = softmax over tiles of Lin(tanh(Lin h_i)), logits = Lin(Σ α_i h_i).
 
@@ -30,10 +23,15 @@ class Abmil(Baseline):
     single sigmoid.
     """
 
-    Options = AbmilOptions
-    gated: ClassVar[bool] = False
+    @dataclass(frozen=True)
+    class Options:
+        hidden: int = at_least_one(500)
+        attention: int = at_least_one(128)
 
-    def __init__(self, task: Task, options: AbmilOptions) -> None:
+    gated: ClassVar[bool] = False
+    default_recipe = Recipe(20, adam(1e-4), 5e-4)
+
+    def __init__(self, task: Task, options: Options) -> None:
         super().__init__(task, options)
         self.embed = nn.Sequential(nn.Linear(task.in_features, options.hidden), nn.ReLU())
         hidden, inner = options.hidden, options.attention
@@ -46,24 +44,10 @@ class Abmil(Baseline):
 
     def read(self, features: Tensor) -> SlideOutput:
         hidden = self.embed(features)
-        attention = self.attend(hidden).softmax(0)
-        vector = attention[:, 0] @ hidden
-        return SlideOutput(
-            logits=self.classifier(vector),
-            vector=vector,
-            scores=attention,
-            bias=self.classifier.bias,
-            contributions=attention * (hidden @ self.classifier.weight.T),
-        )
-
-    @classmethod
-    def recipe(cls) -> Recipe:
-        return Recipe(20, adam(1e-4), 5e-4)
+        return attention_pooling(hidden, self.attend(hidden).softmax(0), self.classifier)
 
 
 class GatedAbmil(Abmil):
-    """ABMIL (Ilse et al. 2018) with a sigmoid gate on the scorer's hidden layer. The departures
-    are those of `Abmil`.
-    """
+    """`Abmil`, departures included, with a sigmoid gate on the attention's hidden layer."""
 
     gated = True

@@ -1,4 +1,4 @@
-"""What the baselines' classes have in common."""
+"""The base class of the baselines, and the losses that they share."""
 
 import dataclasses
 from abc import abstractmethod
@@ -12,8 +12,9 @@ from pgcidl.models.contract import Bag, Progress, SlideModel, SlideOutput
 
 
 class Baseline(SlideModel):
-    """A model that reads no positions. If it `depends_on_order`, it gets the tiles row by row,
-    whichever tool stored them.
+    """A published model that does not use the tiles' positions.
+
+    If it `depends_on_order`, it gets the tiles row by row, whichever tool stored them.
     """
 
     score_name = "Attention"
@@ -21,16 +22,16 @@ class Baseline(SlideModel):
 
     @abstractmethod
     def read(self, features: Tensor) -> SlideOutput:
-        """`scores` may be (N,), where one heatmap serves all classes."""
+        """Run the network on (N, D). `scores` may be (N,), if one heatmap serves all classes."""
 
     def forward(self, features: Tensor, cells: Tensor | None = None) -> SlideOutput:
         self.check_bag(features)
-        order = self._order(cells)
-        output = self.read(features if order is None else features[order])
+        rows = self._row_order(cells)
+        output = self.read(features if rows is None else features[rows])
         scores, parts = output.scores, output.contributions
-        if order is not None:
-            place = order.argsort()
-            scores, parts = scores[place], None if parts is None else parts[place]
+        if rows is not None:
+            back = rows.argsort()
+            scores, parts = scores[back], None if parts is None else parts[back]
         scores = scores.reshape(len(features), -1).expand(-1, self.task.classes)
         return dataclasses.replace(output, scores=scores, contributions=parts)
 
@@ -39,18 +40,22 @@ class Baseline(SlideModel):
         return torch.stack([self.slide_loss(*slide, progress) for slide in slides]).mean()
 
     def slide_loss(self, features: Tensor, label: Tensor, progress: Progress) -> Tensor:
-        return functional.cross_entropy(self.read(features).logits, label)
+        """The loss of one slide. A step minimises the mean over its slides."""
+        return self.task_loss(self.read(features).logits, label)
+
+    def task_loss(self, logits: Tensor, label: Tensor) -> Tensor:
+        return self.task.loss(logits[None], label[None])
 
     def in_order(self, bag: Bag) -> Tensor:
-        order = self._order(bag.cells)
+        order = self._row_order(bag.cells)
         return bag.features if order is None else bag.features[order]
 
     @property
     def negative_class(self) -> int:
-        """The sources take their class 0, which is their normal one."""
+        """The index of the normal class, or else 0, which the authors' code takes to be normal."""
         return self.task.normal_class or 0
 
-    def _order(self, cells: Tensor | None) -> Tensor | None:
+    def _row_order(self, cells: Tensor | None) -> Tensor | None:
         if cells is None or not self.depends_on_order:
             return None
         return (cells[:, 1] * (cells[:, 0].max() + 1) + cells[:, 0]).argsort(stable=True)

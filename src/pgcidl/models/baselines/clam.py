@@ -14,21 +14,9 @@ from pgcidl.models.baselines.attention import Gate
 from pgcidl.models.baselines.base import Baseline
 from pgcidl.models.baselines.optimising import adam
 from pgcidl.models.contract import Progress, Recipe, SlideOutput, Task
-from pgcidl.models.options import require_choice, require_counts
+from pgcidl.models.options import at_least_one, one_of
 
 _WIDTH, _DROPOUT, _RANKED, _BAG_WEIGHT = 512, 0.25, 8, 0.7
-
-
-@dataclass(frozen=True)
-class ClamOptions:
-    attention: int = 256
-    subtyping: str = "auto"
-    instance_loss: str = "svm"
-
-    def __post_init__(self) -> None:
-        require_counts(self, "attention")
-        require_choice(self, "subtyping", "auto", "on", "off")
-        require_choice(self, "instance_loss", "svm", "cross-entropy")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +25,9 @@ class _Output(SlideOutput):
 
 
 class ClamSingleBranch(Baseline):
-    """Lu, Williamson, Chen, Chen, Barbieri and Mahmood, "Data-efficient and weakly supervised
+    """CLAM-SB: gated attention pooling, with an auxiliary loss on single tiles.
+
+    Lu, Williamson, Chen, Chen, Barbieri and Mahmood, "Data-efficient and weakly supervised
     computational pathology on whole-slide images", Nature Biomedical Engineering 5, 2021.
 
     Gated attention pools h = ReLU(Lin z). The loss is 0.7 of the cross-entropy, and 0.3 of a side
@@ -49,13 +39,19 @@ class ClamSingleBranch(Baseline):
     ranks half of them each way.
     """
 
-    Options = ClamOptions
-    options: ClamOptions
+    @dataclass(frozen=True)
+    class Options:
+        attention: int = at_least_one(256)
+        subtyping: str = one_of("auto", "on", "off", default="auto")
+        instance_loss: str = one_of("svm", "cross-entropy", default="svm")
+
+    options: Options
     score_name = "Attention logit"
     scores_are_signed = True
     branch_per_class: ClassVar[bool] = False
+    default_recipe = Recipe(200, adam(1e-5), 2e-4, patience=20, min_epochs=50)
 
-    def __init__(self, task: Task, options: ClamOptions) -> None:
+    def __init__(self, task: Task, options: Options) -> None:
         super().__init__(task, options)
         branches = task.classes if self.branch_per_class else 1
         self.embed = nn.Sequential(
@@ -75,7 +71,7 @@ class ClamSingleBranch(Baseline):
 
     def slide_loss(self, features: Tensor, label: Tensor, progress: Progress) -> Tensor:
         output = self.read(features)
-        bag_loss = functional.cross_entropy(output.logits, label)
+        bag_loss = self.task_loss(output.logits, label)
         return _BAG_WEIGHT * bag_loss + (1 - _BAG_WEIGHT) * self._instance_loss(output, int(label))
 
     def _instance_loss(self, output: _Output, label: int) -> Tensor:
@@ -96,19 +92,16 @@ class ClamSingleBranch(Baseline):
         return torch.stack([cost(lead).mean() for lead in errors]).mean()
 
     def steps(self, labels: Sequence[int], size: int, rng: np.random.Generator) -> list[list[int]]:
-        """Slides are drawn inversely to the size of their class."""
+        """Sample slides with replacement, in inverse proportion to the size of their class."""
         chances = 1 / np.bincount(labels)[list(labels)]
         drawn = rng.choice(len(labels), len(labels), p=chances / chances.sum())
         return [drawn[step].tolist() for step in super().steps(labels, size, rng)]
 
-    @classmethod
-    def recipe(cls) -> Recipe:
-        return Recipe(200, adam(1e-5), 2e-4, patience=20, min_epochs=50)
-
 
 class ClamMultiBranch(ClamSingleBranch):
-    """CLAM (Lu et al. 2021) with one attention branch for each class, whose pooled vector gives
-    that class's logit. The departures are those of `ClamSingleBranch`.
+    """CLAM-MB (Lu et al. 2021): each class's logit comes from an attention branch of its own.
+
+    The departures are those of `ClamSingleBranch`.
     """
 
     branch_per_class = True

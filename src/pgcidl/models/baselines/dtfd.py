@@ -11,19 +11,9 @@ from pgcidl.models.baselines.attention import Gate
 from pgcidl.models.baselines.base import Baseline
 from pgcidl.models.baselines.optimising import adam, drop_halfway
 from pgcidl.models.contract import Progress, Recipe, SlideOutput, Task
-from pgcidl.models.options import require_choice, require_counts
+from pgcidl.models.options import at_least_one, one_of
 
 _WIDTH = 512
-
-
-@dataclass(frozen=True)
-class DtfdOptions:
-    groups: int = 4
-    distil: str = "afs"
-
-    def __post_init__(self) -> None:
-        require_counts(self, "groups")
-        require_choice(self, "distil", "afs", "maxs", "maxmins")
 
 
 class _Tier(nn.Module):
@@ -32,7 +22,7 @@ class _Tier(nn.Module):
         self.attend, self.classifier = Gate(_WIDTH, 128), nn.Linear(_WIDTH, classes)
 
     def forward(self, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """(N, 512) -> logits (C,), the pooled vector, and each tile's log-odds (N, C)."""
+        """Pool (N, 512) by attention: logits (C,), the vector, and each tile's log-odds (N, C)."""
         attention = self.attend(hidden).softmax(0)
         vector = attention[:, 0] @ hidden
         with torch.no_grad():
@@ -41,7 +31,9 @@ class _Tier(nn.Module):
 
 
 class Dtfd(Baseline):
-    """Zhang, Meng, Zhao, Qiao, Yang, Coupland and Zheng, "DTFD-MIL: Double-Tier Feature
+    """DTFD-MIL: attention pooling in two tiers, within random groups of tiles and then across them.
+
+    Zhang, Meng, Zhao, Qiao, Yang, Coupland and Zheng, "DTFD-MIL: Double-Tier Feature
     Distillation Multiple Instance Learning for Histopathology Whole Slide Image Classification",
     CVPR 2022.
 
@@ -54,13 +46,26 @@ class Dtfd(Baseline):
     is the first tier's log-odds with the slide as one group.
     """
 
-    Options = DtfdOptions
-    options: DtfdOptions
+    @dataclass(frozen=True)
+    class Options:
+        groups: int = at_least_one(4)
+        distil: str = one_of("afs", "maxs", "maxmins", default="afs")
+
+    options: Options
     depends_on_order = True
     score_name = "Log-odds of {label}"
     scores_are_signed = True
+    default_recipe = Recipe(
+        epochs=200,
+        optimiser=adam(1e-4),
+        learning_rate=1e-4,
+        schedule=drop_halfway(0.2),
+        max_gradient_norm=5.0,
+        criterion=("auc",),
+        chooses_from=0.8,
+    )
 
-    def __init__(self, task: Task, options: DtfdOptions) -> None:
+    def __init__(self, task: Task, options: Options) -> None:
         super().__init__(task, options)
         self.embed = nn.Sequential(nn.Linear(task.in_features, _WIDTH, bias=False), nn.ReLU())
         self.first, self.second = _Tier(task.classes), _Tier(task.classes)
@@ -73,10 +78,10 @@ class Dtfd(Baseline):
     def slide_loss(self, features: Tensor, label: Tensor, progress: Progress) -> Tensor:
         group_logits, distilled = self._groups(self.embed(features))
         first = functional.cross_entropy(group_logits, label.expand(len(group_logits)))
-        return first + functional.cross_entropy(self.second(distilled.detach())[0], label)
+        return first + self.task_loss(self.second(distilled.detach())[0], label)
 
     def _groups(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
-        """Each group's logits, and all distilled vectors."""
+        """Run the first tier on random groups: each group's logits, and all distilled vectors."""
         generator = None if self.training else torch.Generator().manual_seed(0)
         shuffled = hidden[torch.randperm(len(hidden), generator=generator)]
         all_logits, distilled = [], []
@@ -93,21 +98,9 @@ class Dtfd(Baseline):
         parts = self.embed, self.first.attend, self.first.classifier, self.second
         return [list(part.parameters()) for part in parts]
 
-    @classmethod
-    def recipe(cls) -> Recipe:
-        return Recipe(
-            epochs=200,
-            optimiser=adam(1e-4),
-            learning_rate=1e-4,
-            schedule=drop_halfway(0.2),
-            max_gradient_norm=5.0,
-            criterion=("auc",),
-            chooses_from=0.8,
-        )
-
 
 def _log_odds(logits: Tensor) -> Tensor:
-    """Of each class, with 0 for an even share. In float64, because they are tiny in a large bag."""
+    """Each class's log-odds, 0 at an even share. In float64, as they are tiny in a large bag."""
     log_shares = logits.double().log_softmax(1)
     log_rest = (-log_shares.expm1()).clamp(min=torch.finfo(torch.float64).tiny).log()
     return (log_shares - log_rest + math.log(logits.shape[1] - 1)).to(logits.dtype)

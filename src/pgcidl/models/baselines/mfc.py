@@ -13,29 +13,14 @@ from pgcidl.models.baselines.nystrom import WIDTH
 from pgcidl.models.baselines.optimising import adam, cosine
 from pgcidl.models.baselines.transmil import TransmilBody
 from pgcidl.models.contract import Progress, Recipe, SlideOutput, Task
-from pgcidl.models.options import require, require_choice, require_counts
+from pgcidl.models.options import at_least_one, non_negative, one_of
 
 _WINDOW, _DILATIONS, _WARM_UP_SHARE = 16, (1, 3, 5), 0.1
-
-
-@dataclass(frozen=True)
-class MfcOptions:
-    """`coarse_slots` of 0 means the host's: 4 on TransMIL, and 32 on ABMIL."""
-
-    host: str = "transmil"
-    fine_slots: int = 16
-    coarse_slots: int = 0
-    hilbert: str = "real"
-
-    def __post_init__(self) -> None:
-        require_choice(self, "host", "transmil", "abmil")
-        require_counts(self, "fine_slots")
-        require(self.coarse_slots >= 0, "coarse_slots", "0 or more")
-        require_choice(self, "hilbert", "real", "imaginary")
+_ADAM = adam(1e-5, betas=(0.95, 0.99), amsgrad=True)
 
 
 class _Frequency(nn.Module):
-    """Z + Lin(a part of the analytic signal of Lin Z). The real part is the signal itself."""
+    """Adds Lin(a `part` of the analytic signal of Lin Z) to Z. The real part is Lin Z itself."""
 
     def __init__(self, part: str) -> None:
         super().__init__()
@@ -50,7 +35,7 @@ class _Frequency(nn.Module):
 
 
 class _Multiscale(nn.Module):
-    """(n, 512) -> fine (n, 512) and coarse (n // 16, 512)."""
+    """Makes fine tokens (n, 512) and coarse tokens (n // 16, 512) from (n, 512)."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -73,7 +58,7 @@ class _Multiscale(nn.Module):
 
 
 class _Memory(nn.Module):
-    """Tokens write to a few slots, and read from them: (n, 512) -> (n, 512)."""
+    """A memory of a few slots, which the tokens write to and then read: (n, 512) -> (n, 512)."""
 
     def __init__(self, slots: int) -> None:
         super().__init__()
@@ -102,7 +87,7 @@ class _Intervention(nn.Module):
 
 
 class _OnTransmil(nn.Module):
-    """(N, D) -> the slide's vector, fine and coarse tokens, and the heatmap."""
+    """The TransMIL host: from (N, D) to the slide's vector, fine and coarse tokens, and heatmap."""
 
     def __init__(self, in_features: int, hilbert: str) -> None:
         super().__init__()
@@ -116,7 +101,7 @@ class _OnTransmil(nn.Module):
 
 
 class _OnAbmil(nn.Module):
-    """As `_OnTransmil`."""
+    """The ABMIL host, with the inputs and outputs of `_OnTransmil`."""
 
     def __init__(self, in_features: int, hilbert: str) -> None:
         super().__init__()
@@ -131,8 +116,16 @@ class _OnAbmil(nn.Module):
         return attention @ hidden, self.fine(fine), self.coarse(coarse), attention
 
 
+def _schedule(progress: Progress) -> float:
+    if progress.done < _WARM_UP_SHARE:
+        return progress.done / _WARM_UP_SHARE
+    return cosine((progress.done - _WARM_UP_SHARE) / (1 - _WARM_UP_SHARE), floor=1e-3)
+
+
 class Mfc(Baseline):
-    """Cui, Chen and Su, "A Multiscale Frequency Domain Causal Framework for Enhanced Pathological
+    """MFC-MIL: TransMIL or ABMIL, with its slide vector corrected from memories at two scales.
+
+    Cui, Chen and Su, "A Multiscale Frequency Domain Causal Framework for Enhanced Pathological
     Analysis", ICLR 2025.
 
     A host model's tiles are seen at a fine and a 16 times coarser scale, and each is written to
@@ -144,10 +137,17 @@ class Mfc(Baseline):
     train with TransMIL's settings. No heatmap was released: ours is the host's.
     """
 
-    Options = MfcOptions
-    depends_on_order = True
+    @dataclass(frozen=True)
+    class Options:
+        host: str = one_of("transmil", "abmil", default="transmil")
+        fine_slots: int = at_least_one(16)
+        coarse_slots: int = non_negative(0)  # 0 means the host's: 4 on TransMIL, 32 on ABMIL
+        hilbert: str = one_of("real", "imaginary", default="real")
 
-    def __init__(self, task: Task, options: MfcOptions) -> None:
+    depends_on_order = True
+    default_recipe = Recipe(100, _ADAM, 2e-4, schedule=_schedule, criterion=("auc",), patience=30)
+
+    def __init__(self, task: Task, options: Options) -> None:
         super().__init__(task, options)
         on_transmil = options.host == "transmil"
         self.host = (_OnTransmil if on_transmil else _OnAbmil)(task.in_features, options.hilbert)
@@ -162,14 +162,3 @@ class Mfc(Baseline):
         recalled = self.fine_memory(fine), self.coarse_memory(coarse)
         vector = self.norm(vector + sum(self.intervene(vector, rows) for rows in recalled))
         return SlideOutput(self.classifier(vector), vector, attention)
-
-    @classmethod
-    def recipe(cls) -> Recipe:
-        optimiser = adam(1e-5, betas=(0.95, 0.99), amsgrad=True)
-        return Recipe(100, optimiser, 2e-4, schedule=_schedule, criterion=("auc",), patience=30)
-
-
-def _schedule(progress: Progress) -> float:
-    if progress.done < _WARM_UP_SHARE:
-        return progress.done / _WARM_UP_SHARE
-    return cosine((progress.done - _WARM_UP_SHARE) / (1 - _WARM_UP_SHARE), floor=1e-3)

@@ -24,15 +24,29 @@ class TransmilBody(nn.Module):
         self.second = NystromLayer(nn.Dropout(0.1))
 
     def forward(self, features: Tensor, *, token_only: bool = False) -> tuple[Tensor, Tensor]:
-        """(N, D) -> the tokens (1 + s², 512) or only the first, and its attention (N,)."""
+        """Map (N, D) to the tokens (1 + s², 512), or only the first, and its attention (N,)."""
         tokens, _ = self.first(torch.cat([self.token, squared(self.embed(features))]))
         tokens = torch.cat([tokens[:1], self.position(tokens[1:])])
         tokens, attention = self.second(tokens, first_only=token_only)
         return tokens, unsquared(attention[1:], len(features)).clamp(min=0)
 
 
+def _optimiser(groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
+    """RAdam with Lookahead, and weight decay only on parameters of two or more dimensions."""
+    by_decay = [
+        group
+        | {"params": [p for p in group["params"] if (p.ndim > 1) == decays]}
+        | {"weight_decay": 1e-5 * decays}
+        for group in groups
+        for decays in (True, False)
+    ]
+    return with_lookahead(torch.optim.RAdam(by_decay, decoupled_weight_decay=True))
+
+
 class Transmil(Baseline):
-    """Shao, Bian, Chen, Wang, Zhang, Ji and Zhang, "TransMIL: Transformer based Correlated
+    """TransMIL: a two-layer transformer over the tiles, with Nyström attention.
+
+    Shao, Bian, Chen, Wang, Zhang, Ji and Zhang, "TransMIL: Transformer based Correlated
     Multiple Instance Learning for Whole Slide Image Classification", NeurIPS 2021.
 
     logits = Lin(LN(the class token after `TransmilBody`)).
@@ -43,6 +57,7 @@ class Transmil(Baseline):
     """
 
     depends_on_order = True
+    default_recipe = Recipe(200, _optimiser, 2e-4, slides_per_step=2, patience=10)
 
     def __init__(self, task: Task, options: NoOptions) -> None:
         super().__init__(task, options)
@@ -54,18 +69,3 @@ class Transmil(Baseline):
         tokens, attention = self.body(features, token_only=True)
         vector = self.norm(tokens[0])
         return SlideOutput(self.classifier(vector), vector, attention)
-
-    @classmethod
-    def recipe(cls) -> Recipe:
-        return Recipe(200, _optimiser, 2e-4, slides_per_step=2, patience=10)
-
-
-def _optimiser(groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
-    by_decay = [
-        group
-        | {"params": [p for p in group["params"] if (p.ndim > 1) == decays]}
-        | {"weight_decay": 1e-5 * decays}
-        for group in groups
-        for decays in (True, False)
-    ]
-    return with_lookahead(torch.optim.RAdam(by_decay, decoupled_weight_decay=True))

@@ -1,9 +1,13 @@
-"""Sharing evidence between neighbouring tiles."""
+"""Smoothing tiles' evidence over their neighbours, and testing whether a cohort gains from it."""
+
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
 SIGMA_TILES = 0.9
+_SHUFFLES = 8
+_MIN_STANDARD_ERRORS = 3.5  # training with smoothing gives up to about 2.5 by itself
 _REACH = 2
 _OFFSETS = [
     (across, down)
@@ -14,7 +18,7 @@ _OFFSETS = [
 
 
 class Smoother:
-    """A Gaussian over the tiles at `cells` (N, 2), each tile's kernel at unit length.
+    """A Gaussian filter over the tiles at `cells` (N, 2), with each tile's kernel at unit length.
 
     So noise keeps its size everywhere, also at an edge, while a patch of evidence grows: three
     tiles that touch stand out more than before, not less.
@@ -33,12 +37,36 @@ class Smoother:
         self._lengths = self._kernels.norm(dim=1, keepdim=True)
 
     def __call__(self, values: Tensor) -> Tensor:
-        """(N, C) -> (N, C)."""
+        """Smooth each column: (N, C) -> (N, C)."""
         return self._spread(values) / self._lengths
 
     def transposed(self, weights: Tensor) -> Tensor:
-        """From weights on smoothed tiles to the same sum's weights on plain ones: (N,) -> (N,)."""
+        """Turn weights on smoothed tiles (N,) into weights on plain tiles with the same sum."""
         return self._spread(weights[:, None] / self._lengths)[:, 0]
 
     def _spread(self, values: Tensor) -> Tensor:
         return (self._kernels[..., None] * values[self._neighbours]).sum(1)
+
+
+def gain_from_layout(evidence: Tensor, cells: Tensor) -> Tensor:
+    """How much more evidence smoothing finds than if the tiles were shuffled: (N, K) -> (K,)."""
+    scaled = (evidence - evidence.mean(0)) / evidence.std(0, correction=0).clamp(min=1e-12)
+    smooth, generator = Smoother(cells, evidence.dtype), torch.Generator().manual_seed(0)
+    orders = (torch.randperm(len(cells), generator=generator) for _ in range(_SHUFFLES))
+    by_chance = torch.stack([smooth(scaled[order]).logsumexp(0) for order in orders]).mean(0)
+    return smooth(scaled).logsumexp(0) - by_chance
+
+
+def lesions_lie_together(gains: Iterable[tuple[float, bool]]) -> bool:
+    """Whether lesions are contiguous: their slides gain clearly more from layout than others.
+
+    Slides without the lesion are the reference, because ordinary tissue lies in patches too.
+    """
+    sides: dict[bool, list[float]] = {True: [], False: []}
+    for gain, has_lesion in gains:
+        sides[has_lesion].append(gain)
+    if min(map(len, sides.values())) < 2:
+        return False
+    lesion, other = torch.tensor(sides[True]), torch.tensor(sides[False])
+    error = (lesion.var() / len(lesion) + other.var() / len(other)).sqrt()
+    return bool(lesion.mean() - other.mean() > _MIN_STANDARD_ERRORS * error)

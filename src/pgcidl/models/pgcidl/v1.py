@@ -20,10 +20,10 @@ from pgcidl.models.contract import (
     SlideOutput,
     Task,
 )
-from pgcidl.models.options import require
-from pgcidl.models.pgcidl import anchored_grouping, smoothing_choice
+from pgcidl.models.options import non_negative, one_of
+from pgcidl.models.pgcidl import anchored_grouping
 from pgcidl.models.pgcidl.grouping import group_sums
-from pgcidl.models.pgcidl.smoothing import Smoother
+from pgcidl.models.pgcidl.smoothing import Smoother, gain_from_layout, lesions_lie_together
 from pgcidl.models.pgcidl.whitening import partial_whitening
 
 _BIAS_GAIN = 10  # Adam moves all parameters alike, and a bias has much further to go than a weight
@@ -32,21 +32,11 @@ _SAMPLED_TILES = 2000  # of each slide, for the whitening and the range of norma
 
 
 @dataclass(frozen=True)
-class V1Options:
-    smoothing: str = "auto"
-    penalty: float = 0.15
-    order_weight: float = 4.0
-
-    def __post_init__(self) -> None:
-        require(self.smoothing in ("auto", "on", "off"), "smoothing", "auto, on or off")
-        require(0 <= self.penalty < math.inf, "penalty", "0 or more")
-        require(0 <= self.order_weight < math.inf, "order_weight", "0 or more")
-
-
-@dataclass(frozen=True)
 class Evidence:
-    """For each of K lesion classes: the tiles' `values` (N, K) in log-odds, the same as `scores`
-    against normal tissue, and the `bias` (K,).
+    """The tiles' evidence for each of K lesion classes.
+
+    `values` (N, K) are log-odds, `scores` are the same in standard deviations of normal tissue, and
+    `bias` is (K,).
     """
 
     values: Tensor
@@ -61,7 +51,10 @@ class V1Output(SlideOutput):
 
 
 class PgcidlV1(SlideModel):
-    """e_i = A z_i, with one row of A for each lesion class, smoothed over neighbours.
+    """PG-CIDL with a linear score for each tile, and groups anchored at normal tissue.
+
+    Tile i has the evidence e_i = A z_i, with one row of A for each lesion class, smoothed over its
+    neighbours.
 
     1. Group the tiles along those rows, so under W = AᵀA. There is no tumour group unless some
        tiles score beyond normal tissue.
@@ -72,8 +65,13 @@ class PgcidlV1(SlideModel):
     docs/method.md gives the reasons, and the differences from the paper.
     """
 
-    Options = V1Options
-    options: V1Options
+    @dataclass(frozen=True)
+    class Options:
+        smoothing: str = one_of("auto", "on", "off", default="auto")
+        penalty: float = non_negative(0.15)
+        order_weight: float = non_negative(4.0)
+
+    options: Options
     score_name = "Evidence for {label}, in SDs of tissue without it"
     map_caveat = (
         "“Tumour” is tissue that scores beyond the training slides of the other classes, and "
@@ -85,8 +83,16 @@ class PgcidlV1(SlideModel):
     spread: Tensor
     smooths: Tensor
     lesion_classes: Tensor
+    default_recipe = Recipe(
+        epochs=20,
+        optimiser=torch.optim.Adam,
+        learning_rate=8e-3,
+        slides_per_step=4,
+        schedule=lambda progress: 1 - progress.done,
+        chooses_from=1.0,  # the penalty does what stopping early would do
+    )
 
-    def __init__(self, task: Task, options: V1Options) -> None:
+    def __init__(self, task: Task, options: Options) -> None:
         super().__init__(task, options)
         lesions = [index for index in range(task.classes) if index != task.normal_class]
         self.classifier = nn.Linear(task.in_features, len(lesions), bias=False)
@@ -127,7 +133,7 @@ class PgcidlV1(SlideModel):
         return self._decide(Evidence(values, scores, bias, any(p.smoothed for p in parts)))[0]
 
     def _decide(self, evidence: Evidence) -> tuple[V1Output, Tensor]:
-        """The output, without its vector yet, and each tile's share of the weight (N,)."""
+        """Steps 1 to 3: the output, still without its vector, and each tile's weight (N,)."""
         values, bias = evidence.values.double(), evidence.bias.double()
         top_scores = evidence.scores.amax(1)
         factors = anchored_grouping.factors_of(top_scores, smoothed=evidence.smoothed)
@@ -152,22 +158,24 @@ class PgcidlV1(SlideModel):
         return output, shares.to(evidence.values.dtype)
 
     def _by_class(self, by_lesion: Tensor, normal: Tensor | float = 0.0) -> Tensor:
-        """(..., K) -> (..., C)."""
+        """Insert the normal class's column among the lesion classes': (..., K) -> (..., C)."""
         filled = self.centre.new_zeros(*by_lesion.shape[:-1], self.task.classes) + normal
         return filled.index_copy(-1, self.lesion_classes, by_lesion.to(filled.dtype))
 
     @torch.no_grad()
     def prepare(self, training: LabelledBags) -> None:
+        """Fit the whitening, and turn smoothing off if any slide lacks positions."""
+
         def samples() -> Iterable[Tensor]:
             for bag, _ in training:
                 if bag.cells is None and len(bag.features) > 1:  # all must be scored alike
                     self.smooths.fill_(False)
-                yield _thinned(bag.features)
+                yield _subsample(bag.features)
 
         self.whitening.copy_(partial_whitening(samples()))
 
     def loss(self, bags: Sequence[Bag], labels: Tensor, progress: Progress) -> Tensor:
-        """The cross-entropy, and each class against the rest with every tile as its own group.
+        """The task's loss, and each class against the rest with every tile as its own group.
 
         The second term finds a lesion that no group holds yet, and gives each class's row the
         same meaning whether or not there is a normal class.
@@ -175,9 +183,9 @@ class PgcidlV1(SlideModel):
         outputs = [self(bag.features, bag.cells) for bag in bags]
         has_lesion = labels[:, None] == self.lesion_classes
         values = [output.evidence.values for output in outputs]
-        self._seen += zip(map(_thinned, values), has_lesion, strict=True)
+        self._seen += zip(map(_subsample, values), has_lesion, strict=True)
         logits = torch.stack([output.logits for output in outputs])
-        grouped = functional.cross_entropy(logits, labels)
+        grouped = self.task.loss(logits, labels)
         penalty = self.options.penalty * self.classifier.weight.square().sum()
         loss = (grouped + self._ungrouped_loss(values, has_lesion)) / 2 + penalty
         if self.task.ordinal and self.task.classes > 2:
@@ -196,7 +204,7 @@ class PgcidlV1(SlideModel):
         return values.softmax(0)[:, self.lesion_classes == label].sum(1)
 
     def rehearsal_loss(self, features: Tensor, labels: Tensor, in_lesion: Tensor) -> Tensor:
-        """Each class's lesion tiles against the tiles of slides without that lesion.
+        """Binary cross-entropy of each class's lesion tiles against slides without that lesion.
 
         Evidence counts from the mean of the latter, so nothing is gained by shifting all tiles.
         """
@@ -215,10 +223,8 @@ class PgcidlV1(SlideModel):
     def end_epoch(self, plain: LabelledBags | None = None) -> None:
         """Measure normal tissue: for each lesion class, the tiles of the slides without it."""
         if plain is not None:
-            self._seen = [
-                (_thinned(self(bag.features, bag.cells).evidence.values), self.lesion_classes == y)
-                for bag, y in plain
-            ]
+            values = ((self(bag.features, bag.cells).evidence.values, y) for bag, y in plain)
+            self._seen = [(_subsample(tiles), self.lesion_classes == y) for tiles, y in values]
         for index in range(len(self.lesion_classes)):
             if without := [tiles[:, index] for tiles, has in self._seen if not has[index]]:
                 centre, spread = anchored_grouping.normal_range(torch.cat(without))
@@ -227,12 +233,13 @@ class PgcidlV1(SlideModel):
 
     @torch.no_grad()
     def begin_next_stage(self, training: LabelledBags, validation: LabelledBags) -> bool:
-        """Training starts with smoothing, and starts again without it unless the lesions that it
-        found lie together. The validation loss cannot tell: smoothing also enlarges the logits.
+        """Train again without smoothing, unless the lesions found with it are contiguous.
+
+        The validation loss cannot decide this, because smoothing also enlarges the logits.
         """
         choosing, self._choosing = self._choosing, False
         gains = self._gains(itertools.chain(training, validation))
-        if not choosing or smoothing_choice.lesions_lie_together(gains):
+        if not choosing or lesions_lie_together(gains):
             return False
         self.classifier.reset_parameters()
         self.smooths.fill_(False)
@@ -246,19 +253,8 @@ class PgcidlV1(SlideModel):
         for bag, label in slides:
             if bag.cells is not None:
                 values = self(bag.features).evidence.values
-                gains = smoothing_choice.gain_from_layout(values, bag.cells).tolist()
+                gains = gain_from_layout(values, bag.cells).tolist()
                 yield from zip(gains, (self.lesion_classes == label).tolist(), strict=True)
-
-    @classmethod
-    def recipe(cls) -> Recipe:
-        return Recipe(
-            epochs=20,
-            optimiser=torch.optim.Adam,
-            learning_rate=8e-3,
-            slides_per_step=4,
-            schedule=lambda progress: 1 - progress.done,
-            chooses_from=1.0,  # the penalty does what stopping early would do
-        )
 
 
 def _order_loss(logits: Tensor, labels: Tensor) -> Tensor:
@@ -267,5 +263,5 @@ def _order_loss(logits: Tensor, labels: Tensor) -> Tensor:
     return gaps.cumsum(1).square().sum(1).mean()
 
 
-def _thinned(values: Tensor) -> Tensor:
+def _subsample(values: Tensor) -> Tensor:
     return values.detach()[:: 1 + len(values) // _SAMPLED_TILES].clone()
