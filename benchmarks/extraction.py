@@ -25,18 +25,18 @@ from PIL import Image
 from torch.utils.flop_counter import FlopCounterMode
 
 from pgcidl._console import quietly
+from pgcidl._launch import worker_count
 from pgcidl._units import Tiling
+from pgcidl.compute.cache import Cache
 from pgcidl.compute.devices import devices_named
 from pgcidl.compute.pipeline import Pipeline
 from pgcidl.compute.precision import fastest_precision
 from pgcidl.encoders.encoder import load_pretrained
 from pgcidl.encoders.registry import find_encoder
-from pgcidl.features.cache import Cache
 from pgcidl.features.extractor import Extractor
 from pgcidl.slides.reader import SlideReader
 from pgcidl.slides.stream import tile_batches
 from pgcidl.slides.tiling import tile_slide
-from pgcidl.workflows._arguments import worker_count
 
 SIDE, BATCH, SAMPLE, CORES = 96, 32, 640, worker_count(None)
 ARCHITECTURES = {

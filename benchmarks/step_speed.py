@@ -12,7 +12,9 @@ import time
 from pathlib import Path
 
 import torch
+from pgcidl.workflows._tuning import on_device
 
+from pgcidl.compute.runtime import Machine, running_on
 from pgcidl.encoders.encoder import load_pretrained
 from pgcidl.encoders.registry import DEFAULT_ENCODER, find_encoder
 from pgcidl.models.classifier import Classifier
@@ -22,11 +24,9 @@ from pgcidl.slides.reader import SlideReader
 from pgcidl.slides.stream import tile_batches
 from pgcidl.slides.tiling import tile_slide
 from pgcidl.training.checkpoint import Checkpoint
+from pgcidl.training.end_to_end import EndToEndTrainer
 from pgcidl.training.recipes import default_tuning
 from pgcidl.training.rehearsal import Pool
-from pgcidl.training.tuner import Tuner
-from pgcidl.workflows._runtime import Machine, running_on
-from pgcidl.workflows._tuning import on_device
 
 
 def jobs_for(encoder, tiles, runtime, folder, precision):
@@ -40,7 +40,7 @@ def jobs_for(encoder, tiles, runtime, folder, precision):
 
     def step(second_pass):
         labels = {"slide": 1, "normal": 0}
-        tuner = Tuner(
+        tuner = EndToEndTrainer(
             copy.deepcopy(classifier),
             copy.deepcopy(encoder),
             dataclasses.replace(tuning, second_pass=second_pass),

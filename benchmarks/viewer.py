@@ -16,14 +16,14 @@ from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
-
-import pgcidl
 from pgcidl.evaluation.prediction_tables import read_predictions
-from pgcidl.features.file import read_bag
-from pgcidl.reporting.report import write_report
-from pgcidl.workflows._origins import read_origins
 from pgcidl.workflows._run_folder import read_finished_run
 from pgcidl.workflows._scoring import result_of
+
+import pgcidl
+from pgcidl.features.file import read_bag
+from pgcidl.reporting.report import write_report
+from pgcidl.runs.origins import read_origins
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from browsing import LAPTOP, chromium, opened, settle, viewing

@@ -23,7 +23,7 @@ def _tiny_encoder_and_own_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(registry.PRESETS, "tiny", tiny_spec())
         # So that tests mean the same on every processor. Those of bfloat16 ask for it.
-        patch.setattr("pgcidl.workflows._runtime.fastest_precision", lambda device: "float32")
+        patch.setattr("pgcidl.compute.runtime.fastest_precision", lambda device: "float32")
         patch.setenv("PGCIDL_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
 
@@ -38,13 +38,13 @@ def _blank_charts(request, monkeypatch):
     """Charts take a third of a small run. The shared runs below still draw theirs."""
     if request.path.parent.name != "reporting":
         for chart in ("learning", "reliability", "removal", "roc"):
-            monkeypatch.setattr(f"pgcidl.reporting.report.{chart}_chart", lambda *_: b"<svg/>")
+            monkeypatch.setattr(f"pgcidl.reporting.charts.{chart}_chart", lambda *_: "data:,")
 
 
 @pytest.fixture
 def no_comparison_figures(monkeypatch):
     for kind in ("score", "map", "vector"):
-        monkeypatch.setattr(f"pgcidl.reporting.comparison.report._{kind}_figures", lambda *_: ())
+        monkeypatch.setattr(f"pgcidl.comparison.report._{kind}_figures", lambda *_: ())
 
 
 @pytest.fixture(scope="session")

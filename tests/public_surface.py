@@ -8,11 +8,11 @@ import typer
 
 import pgcidl
 from pgcidl.cli.app import app
+from pgcidl.comparison.specs import GROUPS
 from pgcidl.encoders import presets
 from pgcidl.models.registry import MODELS
+from pgcidl.runs.result import Result
 from pgcidl.viewer.routes import Routes
-from pgcidl.workflows._entries import GROUPS
-from pgcidl.workflows._result import Result
 
 
 def python_names():

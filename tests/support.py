@@ -15,8 +15,10 @@ from torch import nn
 from pgcidl._console import Warnings
 from pgcidl._units import Tiling
 from pgcidl.cli.app import main
+from pgcidl.dataset.discover import read_table
 from pgcidl.encoders.spec import EncoderSpec
-from pgcidl.workflows._gathering import Given, table_of
+from pgcidl.settings import TableSettings
+from pgcidl.targets.classes import ClassAnswer
 
 GLASS, STROMA, LESION = (244, 244, 244), (230, 160, 200), (110, 50, 140)
 SIDE = 32
@@ -128,7 +130,7 @@ def write_table(path, rows):
 
 def read_rows(*tables, warnings=None, need_labels=True, **columns):
     warnings = Warnings() if warnings is None else warnings
-    table = table_of(Given(labels=tables, **columns), warnings, need_labels=need_labels)
+    table = read_table(tables, TableSettings(**columns), warnings, need_labels=need_labels)
     warnings.stop_on_faults()
     return list(table.rows)
 
@@ -156,3 +158,8 @@ def contents_of(folder):
         for path in folder.rglob("*")
         if path.is_file()
     }
+
+
+def answer_of(could_be=None, **probabilities):
+    prediction = max(probabilities, key=probabilities.get)
+    return ClassAnswer(prediction=prediction, probabilities=probabilities, conformal_set=could_be)

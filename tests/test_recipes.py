@@ -17,8 +17,8 @@ from support import (
     write_table,
 )
 
+from pgcidl.comparison.specs import GROUPS
 from pgcidl.encoders.registry import PRESETS
-from pgcidl.workflows._entries import GROUPS
 
 ROWS = [
     ("pgcidl-paper:end-to-end", "swin-tiny-22k", "true"),

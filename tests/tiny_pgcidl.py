@@ -13,23 +13,27 @@ from pathlib import Path
 from support import tiny_spec
 
 from pgcidl.cli.app import main
+from pgcidl.compute import runtime
 from pgcidl.encoders.registry import PRESETS
 from pgcidl.training.checkpoint import Checkpoint
-from pgcidl.training.tuner import Tuner
-from pgcidl.workflows import _runtime
+from pgcidl.training.end_to_end import EndToEndTrainer
 
 PRESETS["tiny"] = tiny_spec()
-_runtime.fastest_precision = lambda device: "float32"  # as in conftest.py
+runtime.fastest_precision = lambda device: "float32"  # as in conftest.py
 if "STOP" in os.environ:
     name, last = os.environ["STOP"].split(":")
-    steps, checks, second_pass = itertools.count(1), itertools.count(1), Tuner._second_pass
+    steps, checks, second_pass = (
+        itertools.count(1),
+        itertools.count(1),
+        EndToEndTrainer._second_pass,
+    )
 
     def stopping(*arguments):
         if next(steps) == int(last):
             signal.raise_signal(signal.Signals[name])
         second_pass(*arguments)
 
-    Tuner._second_pass = stopping
+    EndToEndTrainer._second_pass = stopping
     Checkpoint.is_due = lambda self: next(checks) % 3 == 0
 if "STOP_WRITING" in os.environ:
     name, ending, last = os.environ["STOP_WRITING"].split(":")

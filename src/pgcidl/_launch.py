@@ -1,4 +1,4 @@
-"""This process's rank and the world size, as torchrun sets them in the environment."""
+"""This process's place in its job: its rank under torchrun, and its share of the CPU cores."""
 
 import os
 from dataclasses import dataclass
@@ -24,3 +24,11 @@ def ranks() -> Ranks:
         int(os.environ.get("LOCAL_RANK", 0)),
         int(os.environ.get("LOCAL_WORLD_SIZE", 1)),
     )
+
+
+def worker_count(workers: int | None) -> int:
+    """`workers`, or else this process's share of the CPU cores that the job may use."""
+    if workers is not None:
+        return workers
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return max(1, (cores or 1) // ranks().local_world_size)

@@ -5,7 +5,6 @@ from sklearn.metrics import roc_auc_score
 from support import write_table
 
 from pgcidl._console import Warnings
-from pgcidl.dataset.classes import grade_values, in_order_of_grade
 from pgcidl.dataset.sites import warn_if_site_predicts_label
 from pgcidl.dataset.tables.rows import Row
 
@@ -37,18 +36,8 @@ def test_a_link_that_is_significant_but_weak_raises_none():
 
 def test_the_warning_comes_before_any_tile_is_encoded(train, cohort, tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(logging.getLogger("pgcidl"), "handlers", [caplog.handler])
-    monkeypatch.setattr("pgcidl.workflows._training.feature_files", lambda *_: 1 / 0)
+    monkeypatch.setattr("pgcidl.training.fit.encode", lambda *_: 1 / 0)
     rows = [row | {"site": row["label"], "patient_id": ""} for row in cohort.rows]
     with pytest.raises(ZeroDivisionError):
         train(tmp_path / "run", labels=write_table(tmp_path / "labels.csv", rows))
     assert "The site alone predicts the label, with an AUC of 1.00" in caplog.text
-
-
-def test_grades_follow_their_numbers_and_otherwise_come_with_a_warning():
-    warnings = Warnings()
-    assert in_order_of_grade(["G10", "G6", "g9"], warnings) == ["G6", "g9", "G10"]
-    assert not warnings
-    in_order_of_grade(["high", "low"], warnings)
-    assert "high < low" in warnings[0]
-    assert grade_values(["G6", "G9"]) == [6, 9]
-    assert grade_values(["normal", "G2"]) == grade_values(["2", "1"]) == [0, 1]

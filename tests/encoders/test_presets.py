@@ -16,7 +16,7 @@ from pgcidl import PgcidlError
 from pgcidl.encoders import presets
 from pgcidl.encoders.encoder import load_pretrained
 from pgcidl.encoders.registry import PRESETS, find_encoder
-from pgcidl.workflows._encoder_choice import choose_encoder
+from pgcidl.features.space import choose_encoder
 
 IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 CLIP = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)

@@ -7,11 +7,11 @@ import pytest
 from support import LESION, SIDE, scene, tiny_spec, write_slide
 
 from pgcidl._units import Tiling
-from pgcidl.compute.worker import Worker
+from pgcidl.compute.runtime import running_on
 from pgcidl.encoders.encoder import load_pretrained
-from pgcidl.features.cache import Cache
 from pgcidl.features.extractor import Extractor
 from pgcidl.features.file import read_bag
+from pgcidl.settings import ComputeSettings
 from pgcidl.slides.reader import SlideReader
 from pgcidl.slides.tiling import tile_slide
 
@@ -27,10 +27,11 @@ def features_of(tmp_path):
         with SlideReader(path) as reader:
             tiled = tile_slide(reader, mpp, Tiling(tile_um, tile_px))
         encoder = load_pretrained(tiny_spec(weights), tile_px)
-        extractor = Extractor(encoder, Cache(tmp_path / "cache"), "float32")
-        return extractor.cached(tiled) or next(
-            extractor.extract([tiled], Worker(1), [encoder.device])
-        )
+        with running_on(
+            ComputeSettings(device="cpu", workers=1, cache=tmp_path / "cache")
+        ) as runtime:
+            (file,) = Extractor(encoder, runtime).files([tiled], runtime)
+        return file
 
     return extract
 

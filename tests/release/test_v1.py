@@ -2,10 +2,12 @@
 
 import dataclasses
 import hashlib
+import re
 import shutil
 import tarfile
 from pathlib import Path
 
+import h5py
 import pytest
 from browsing import ask, request, slide_path, viewing
 from public_surface import surface
@@ -14,6 +16,7 @@ from support import contents_of, json_of, rows_of
 import pgcidl
 from pgcidl.cli.app import main
 from pgcidl.encoders import registry
+from pgcidl.models import registry as models
 
 HERE = Path(__file__).parent
 DIGESTS = {
@@ -32,7 +35,6 @@ def _stored(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     spec = dataclasses.replace(registry.local_encoder(tmp_path / "encoder"), name="stored-tiny")
     monkeypatch.setitem(registry.PRESETS, spec.name, spec)
-    monkeypatch.setattr("pgcidl.evaluation.embedding.method", lambda: "UMAP")  # as it was then
 
 
 def run_again(folder, *flags, out=None):
@@ -153,3 +155,59 @@ def test_stored_maps_export_to_qupath():
         main(["qupath", "pgcidl-v1", "--out=export"])
     stored = json_of(Path("pgcidl-v1/slides/s15/factors.geojson"))
     assert json_of(Path("export/regions/s15.geojson")) == stored
+
+
+@pytest.mark.parametrize("folder", ["pgcidl-v1", "comparison", "unfinished"])
+def test_a_run_keeps_its_model_when_pgcidl_stands_for_a_newer_one(folder, monkeypatch):
+    monkeypatch.setitem(models.MODELS, "pgcidl-v2", models.MODELS["mean"])
+    monkeypatch.setitem(models.ALIASES, "pgcidl", "pgcidl-v2")
+    before = contents_of(Path(folder))
+    run_again(folder, "--device=cpu")
+    if folder == "unfinished":
+        assert_same_answers("unfinished/predictions.csv", "expected/unfinished.csv")
+        run_again(folder, "--epochs=1", "--folds=2", "--device=cpu", out="new")
+        assert json_of(Path("new/model/model.json"))["model"] == "pgcidl-v2"
+    else:
+        assert contents_of(Path(folder)) == before
+
+
+def as_from_a_newer_release(path):
+    if path.suffix == ".h5":
+        with h5py.File(path, "r+") as file:
+            file.attrs["pgcidl"] = file.attrs["pgcidl"].replace('"format": 1', '"format": 9')
+        return
+    pattern = rb'(format\\?": ?"?)1'  # in JSON, also where that is a string in other JSON
+    content, changes = re.subn(pattern, rb"\g<1>9", path.read_bytes(), count=1)
+    assert changes
+    path.write_bytes(content)
+
+
+PREDICT, TRAIN = "predict {} new-slides --out=out", "as it was made"
+
+
+@pytest.mark.parametrize(
+    ("file", "command"),
+    [
+        ("pgcidl-v1/run.json", TRAIN),
+        ("pgcidl-v1/metrics.json", TRAIN),
+        ("comparison/comparison.json", TRAIN),
+        ("unfinished-end-to-end/checkpoints/*/checkpoint.safetensors", TRAIN),
+        ("baseline/model/model.json", PREDICT),
+        ("baseline/model/head-0.safetensors", PREDICT),
+        ("baseline/model/profile-0.safetensors", PREDICT),
+        ("baseline/model/calibration-0.json", PREDICT),
+        ("end-to-end/model/encoder-0.safetensors", PREDICT),
+        ("features/s00.h5", "predict baseline {}/s00.h5 --out=out"),
+        ("pgcidl-v1/slides/s15/slide.json", "evaluate {} --labels=split.csv"),
+        ("pgcidl-v1/origins.json", "qupath {} --out=out"),
+    ],
+)
+def test_a_file_from_a_newer_release_is_refused_by_name(file, command, capsys):
+    (path,) = Path().glob(file)
+    as_from_a_newer_release(path)
+    folder = path.parts[0]
+    made = json_of(Path("commands.json"))["made"][folder] + " --out={} --cache=cache"
+    with pytest.raises(SystemExit, match=r"^2$"):
+        main((made if command == TRAIN else command).format(folder).split())
+    wanted = f"{path} has format 9, and this pgcidl reads up to 1. Upgrade pgcidl."
+    assert wanted in capsys.readouterr().err

@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.colors import to_rgb
 from PIL import Image
 from scipy.spatial.distance import pdist
-from support import LESION, STROMA, json_of, rows_of, write_table
+from support import LESION, STROMA, answer_of, json_of, rows_of, write_table
 
 import pgcidl
 from pgcidl.evaluation.predictions import Prediction
@@ -99,14 +99,14 @@ def test_pictures_stop_at_the_budget_and_the_report_says_so(trained, cohort, tmp
 
 def test_confident_errors_then_failed_and_uncertain_slides_come_first():
     rows = [
-        Prediction("confident error", label="b", probabilities=(0.99, 0.01)),
-        Prediction("error", label="a", probabilities=(0.4, 0.6)),
+        Prediction("confident error", label="b", answer=answer_of(a=0.99, b=0.01)),
+        Prediction("error", label="a", answer=answer_of(a=0.4, b=0.6)),
         Prediction("failed", status="corrupt"),
-        Prediction("uncertain", probabilities=(0.9, 0.1), class_set=("a", "b")),
-        Prediction("less sure", label="a", probabilities=(0.8, 0.2)),
-        Prediction("sure", probabilities=(0.01, 0.99)),
+        Prediction("uncertain", answer=answer_of(("a", "b"), a=0.9, b=0.1)),
+        Prediction("less sure", label="a", answer=answer_of(a=0.8, b=0.2)),
+        Prediction("sure", answer=answer_of(a=0.01, b=0.99)),
     ]
-    assert in_reading_order(rows[::-1], ["a", "b"]) == rows
+    assert in_reading_order(rows[::-1]) == rows
 
 
 # Linear RGB as the three kinds of dichromat see it (Machado, Oliveira and Fernandes 2009).

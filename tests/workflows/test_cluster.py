@@ -84,8 +84,12 @@ def test_folds_predictions_and_models_run_there_as_here(
     ray.init(address)  # so that the commands share workers, and PyTorch is imported once
     settings = {"ray": address, "precision": "float32"}
     with monkeypatch.context() as patch:
-        for name in ("_judge.explain", "_fitting.Trainer", "_encoding.Extractor.extract"):
-            patch.setattr(f"pgcidl.workflows.{name}", None)  # none may run in this process
+        for name in (
+            "inference.predictor.explain",
+            "training.folds.HeadTrainer",
+            "features.extractor.Extractor.extract",
+        ):
+            patch.setattr(f"pgcidl.{name}", None)  # none may run in this process
         try:
             run = train(tmp_path / "run", labels=cohort.unsplit, folds=3, **settings).out
             pgcidl.predict(run, cohort.test_slides[0], tmp_path / "predicted", **settings)

@@ -8,10 +8,11 @@ from support import contents_of, json_of, probabilities_of, rows_of, tiny_spec, 
 import pgcidl
 from pgcidl import PgcidlError
 from pgcidl.cli.app import main
+from pgcidl.comparison.specs import parse_specs
 from pgcidl.encoders.registry import PRESETS
 from pgcidl.models.registry import MODELS
-from pgcidl.training.loop import Trainer
-from pgcidl.workflows._entries import parse_entries
+from pgcidl.settings import CompareSettings
+from pgcidl.training.head import HeadTrainer
 
 QUICK = {"encoder": "tiny", "epochs": 2, "maps": "none", "device": "cpu", "workers": 1}
 
@@ -86,7 +87,7 @@ def test_a_failure_spares_the_rest_and_the_same_command_makes_up_for_it(
     assert contents_of(tmp_path / "mean") == mean
 
     finished = contents_of(tmp_path)
-    monkeypatch.setattr(Trainer, "fit", None)
+    monkeypatch.setattr(HeadTrainer, "fit", None)
     assert not compare(tmp_path, "max,mean").failed
     for change, message in [({"seed": 1}, "seed was 0"), ({"epochs": 3}, "epochs was 2")]:
         with pytest.raises(PgcidlError, match=message):
@@ -96,17 +97,19 @@ def test_a_failure_spares_the_rest_and_the_same_command_makes_up_for_it(
     assert list(compare(tmp_path, "max,mean").failed) == ["max"]
 
 
-def test_groups_stand_for_the_papers_rows():
+def test_groups_stand_for_the_papers_rows(tmp_path):
     def choices(models):
-        return [entry.choice for entry in parse_entries(models, False, None, {})]
+        return [
+            spec.settings for spec in parse_specs(CompareSettings("", "", tmp_path, models=models))
+        ]
 
     assert [choice.model for choice in choices("all")] == list(MODELS)
-    assert [bool(choice.tuning) for choice in choices("end-to-end-baselines")] == [True] * 7
-    effects = [choice.options["effect"] for choice in choices("ablation-effects")]
+    assert [choice.end_to_end for choice in choices("end-to-end-baselines")] == [True] * 7
+    effects = [choice.model_options["effect"] for choice in choices("ablation-effects")]
     assert effects == ["kl", "cosine", "hellinger", "jensen-shannon"]
     assert {choice.epochs for choice in choices("ablation-steps:epochs=3")} == {3}
     first, _ = choices("pgcidl-paper:weighting=fixed:fixed_weights=0.5,0.3,0.2,mean")
-    assert first.options["fixed_weights"] == (0.5, 0.3, 0.2)
+    assert first.model_options["fixed_weights"] == (0.5, 0.3, 0.2)
 
 
 @pytest.mark.parametrize(

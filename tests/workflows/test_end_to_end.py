@@ -43,7 +43,7 @@ def test_every_models_steps_reach_the_encoder(train, cohort, tmp_path, monkeypat
     recipe = dataclasses.replace(MODELS[model].recipe(), epochs=1)
     monkeypatch.setattr(MODELS[model], "recipe", classmethod(lambda _: recipe))
     slides = sorted(cohort.slides.iterdir())[:2]
-    monkeypatch.setattr("pgcidl.workflows._tuning.announce_time", lambda *arguments: None)
+    monkeypatch.setattr("pgcidl.training.fit.announce_time", lambda *arguments: None)
     out = train(tmp_path, slides, end_to_end=True, model=model, epochs=1).out
     assert not torch.equal(encoder_of(out)["0.weight"], PRETRAINED["0.weight"])
 
@@ -153,10 +153,10 @@ def test_a_run_stopped_in_validation_does_not_encode_those_slides_again(
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr("pgcidl.training.tuner._announce", interrupt)
+        patch.setattr("pgcidl.training.end_to_end._announce", interrupt)
         with pytest.raises(KeyboardInterrupt):
             train(tmp_path / "b", **settings)
-    monkeypatch.setattr("pgcidl.workflows._tuning.announce_time", lambda *arguments: None)
+    monkeypatch.setattr("pgcidl.training.fit.announce_time", lambda *arguments: None)
     encoded_tiles.clear()
     found = train(tmp_path / "b", **settings).out
     assert contents_of(found / "model") == contents_of(wanted / "model")

@@ -12,8 +12,8 @@ from support import contents_of, probabilities_of
 
 import pgcidl
 from pgcidl import PgcidlError
-from pgcidl.features.cache import Cache
-from pgcidl.workflows._judge import Judge
+from pgcidl.compute.cache import Cache
+from pgcidl.inference.predictor import Predictor
 from pgcidl.workflows.cache import cache
 
 COMMAND = Path(__file__).parents[1] / "tiny_pgcidl.py"
@@ -52,7 +52,7 @@ def test_after_a_full_disk_only_the_unfinished_work_is_done(
     train, cohort, cross_validated, tmp_path, monkeypatch, encoded_tiles, failing
 ):
     options = {"labels": cohort.unsplit, "folds": 3, "cache": tmp_path / "cache"}
-    writes, write, predicted, predict = [], Path.write_bytes, [], Judge._predict_bag
+    writes, write, predicted, predict = [], Path.write_bytes, [], Predictor.predict
 
     def filling(path, content):
         if path.parent.name != "hashes":
@@ -63,7 +63,7 @@ def test_after_a_full_disk_only_the_unfinished_work_is_done(
         return write(path, content)
 
     monkeypatch.setattr(Path, "write_bytes", filling)
-    monkeypatch.setattr(Judge, "_predict_bag", lambda *a: predicted.append(a) or predict(*a))
+    monkeypatch.setattr(Predictor, "predict", lambda *a: predicted.append(a) or predict(*a))
     with pytest.raises(OSError, match="No space"):
         train(tmp_path / "run", **options)
     stored = sum(path.parent.name == "features" for path in writes[:-1])

@@ -8,7 +8,7 @@ from pgcidl.features.file import read_bag, read_header
 
 @pytest.fixture(autouse=True)
 def _gains_from_bfloat16(monkeypatch, tmp_path):
-    monkeypatch.setattr("pgcidl.workflows._runtime.fastest_precision", lambda device: "bfloat16")
+    monkeypatch.setattr("pgcidl.compute.runtime.fastest_precision", lambda device: "bfloat16")
     monkeypatch.setenv("PGCIDL_CACHE", str(tmp_path / "cache"))
 
 
@@ -31,7 +31,7 @@ def test_the_precision_is_recorded_and_never_mixed_up_in_the_cache(extract):
 
 
 def test_a_precision_that_fails_its_trial_is_no_default(extract, monkeypatch):
-    monkeypatch.setattr("pgcidl.workflows._runtime.fidelity", lambda *_: 0.994)
+    monkeypatch.setattr("pgcidl.features.extractor.fidelity", lambda *_: 0.994)
     assert read_header(extract("auto")).precision == "float32"
     assert read_header(extract("forced", precision="bfloat16")).precision == "bfloat16"
 

@@ -26,11 +26,11 @@ import pgcidl
 from pgcidl import PgcidlError
 from pgcidl.encoders.registry import DEFAULT_ENCODER, PRESETS
 from pgcidl.features.file import read_bag
+from pgcidl.features.loading import as_bag
 from pgcidl.models.contract import Bag
 from pgcidl.models.pgcidl.smoothing import Smoother
+from pgcidl.runs.model import ModelFolder
 from pgcidl.training import steps
-from pgcidl.training.feeds import as_bag
-from pgcidl.training.model_folder import ModelFolder
 
 GRADES = {"normal": None, "low": (170, 105, 170), "high": LESION}
 

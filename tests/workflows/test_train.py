@@ -21,7 +21,7 @@ from support import (
 
 from pgcidl import PgcidlError
 from pgcidl.models.registry import ALIASES
-from pgcidl.training.loop import Trainer
+from pgcidl.training.head import HeadTrainer
 
 
 def test_a_run_holds_the_test_slides_predictions_and_their_metrics(trained):
@@ -86,8 +86,8 @@ def test_the_test_slides_pixels_do_not_change_the_model(train, cohort, tmp_path)
 def test_validation_slides_are_given_back_unless_the_table_names_them(
     train, cohort, tmp_path, monkeypatch, named_in_table
 ):
-    fits, fit = [], Trainer.fit
-    monkeypatch.setattr(Trainer, "fit", lambda self: fits.append(self) or fit(self))
+    fits, fit = [], HeadTrainer.fit
+    monkeypatch.setattr(HeadTrainer, "fit", lambda self: fits.append(self) or fit(self))
     rows = (
         [row | {"split": "val"} for row in cohort.rows[:4]] if named_in_table else cohort.rows[:4]
     )
@@ -148,7 +148,7 @@ def test_bad_slides_get_rows_and_cost_the_others_nothing(train, cohort, tmp_path
 def test_an_interrupted_run_goes_on_from_its_finished_folds(
     train, cohort, cross_validated, tmp_path, monkeypatch
 ):
-    fit, calls = Trainer.fit, []
+    fit, calls = HeadTrainer.fit, []
 
     def interrupted_once(self):
         calls.append(self)
@@ -156,7 +156,7 @@ def test_an_interrupted_run_goes_on_from_its_finished_folds(
             raise KeyboardInterrupt
         return fit(self)
 
-    monkeypatch.setattr(Trainer, "fit", interrupted_once)
+    monkeypatch.setattr(HeadTrainer, "fit", interrupted_once)
     with pytest.raises(KeyboardInterrupt):
         train(tmp_path, labels=cohort.unsplit, folds=3)
     train(tmp_path, labels=cohort.unsplit, folds=3)

@@ -63,7 +63,8 @@ def parse_specs(settings: CompareSettings) -> list[ModelSpec]:
                 raise PgcidlError(
                     f"In --models, {part!r} after {model} must be KEY=VALUE, end-to-end or frozen."
                 )
-        values = settings.values(StudySettings) | {"end_to_end": tuned}
+        values = settings.values(StudySettings)
+        values["end_to_end"] = tuned
         if "epochs" in options:
             values["epochs"] = _count(options.pop("epochs"), name)
         if not tuned:

@@ -55,14 +55,15 @@ def predict_cohort(
         for bag in bags
         if not all((slide_folder(run.folder, s.slide_id) / SLIDE_FILE).is_file() for s in bag)
     ]
-    failed = []
+    failed: list[SlideInput] = []
     with progress("Predicting", len(pending)) as advance:
         outcomes = runtime.each(
             partial(_predict_bag, predictor, run.folder, maps), pending, advance
         )
         for bag, outcome in zip(pending, outcomes, strict=True):
-            died = isinstance(outcome, SlideError)
-            failed += [replace(slide, error=outcome) for slide, _ in bag] if died else outcome
+            if isinstance(outcome, SlideError):  # its worker on the cluster died
+                outcome = [slide.failed(outcome, shown=False) for slide, _ in bag]
+            failed += outcome
     done = (cohort := cohort.updated(failed)).only(files).usable
 
     _warn_of_doubts({slide.slide_id: files[slide.slide_id] for slide in done}, predictor, warnings)

@@ -1,10 +1,11 @@
 """What the settings of `predict` mean for a stored model, its slides and the run's record."""
 
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from pgcidl._console import Warnings
-from pgcidl._errors import PgcidlError
+from pgcidl._errors import PgcidlError, SlideError
 from pgcidl._options import as_path
 from pgcidl.compute.runtime import Runtime
 from pgcidl.dataset.check import too_large
@@ -63,7 +64,8 @@ def slides_to_predict(settings: PredictSettings, card: ModelCard, warnings: Warn
 
 def within_limit(cohort: Cohort, card: ModelCard) -> Cohort:
     """Fail the slides of each bag that has more tiles than the model takes."""
-    limit, faults = registry.MODELS[card.model].max_tiles, {}
+    limit = registry.MODELS[card.model].max_tiles
+    faults: dict[Path, SlideError | None] = {}
     for bag in cohort.bags(card.level):
         faults |= dict.fromkeys((slide.path for slide in bag), too_large(bag, card.model, limit))
     return cohort.failing(lambda slide: faults[slide.path])

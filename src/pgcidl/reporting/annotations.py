@@ -92,7 +92,8 @@ def score_maps(
     overlaps = []
     for slide_id, outline in outlines.items():
         slide, patient = run.slide_with_map(slide_id), rows[slide_id].patient
-        geometry, tumour = slide.map_geometry, slide.tile_factors == 0 if slide.factors else None
+        factors = slide.tile_factors
+        geometry, tumour = slide.map_geometry, None if factors is None else factors == 0
         inside = _on_the_slide(outline, slide_id, geometry)
         overlaps.append(
             measure_overlap(patient, geometry, slide.coords, tumour, slide.scores, inside)

@@ -137,8 +137,9 @@ class SlideResult:
         if not (path := folder / TILES_FILE).is_file() or self.geometry is None:
             raise self._no_map()
         try:
-            table = pd.read_csv(path, float_precision="round_trip", dtype={"x": int, "y": int})
-            result = replace(self, table=table)
+            table = pd.read_csv(path, dtype=str)  # pandas' own float parser may lose a digit
+            kinds = {name: int if name in ("x", "y", "size") else float for name in table}
+            result = replace(self, table=table.astype(kinds | {"factor": object}))
             _ = result.coords, result.tile_factors  # these raise if a column is missing or wrong
             if len(table) != self.tiles or not np.isfinite([*result.measures.values()]).all():
                 raise ValueError("rows or cells are missing")

@@ -10,7 +10,7 @@ from pgcidl._options import as_path
 from pgcidl.models import registry
 from pgcidl.models.contract import OptimiserFactory, Progress
 from pgcidl.runs.folder import model_in
-from pgcidl.settings import EndToEndSettings, TrainSettings
+from pgcidl.settings import EndToEndSettings, FitSettings, TrainSettings
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,8 @@ def end_to_end_recipe(settings: TrainSettings, fastest: str = "float32") -> EndT
             noisy_layers=True,
         )
     precision = fastest if settings.precision in (None, "auto") else settings.precision
-    given = settings.values(EndToEndSettings) | {"epochs": settings.epochs}
+    given = settings.values(FitSettings)
+    del given["end_to_end"]
     given["precision"] = "bfloat16" if precision == "bfloat16" else "float32"
     return replace(recipe, **{name: value for name, value in given.items() if value is not None})
 

@@ -159,7 +159,7 @@ def _speed(device: str) -> Iterator[Finding]:
     pipeline = Pipeline(encoder, devices, fastest_precision(devices[0]), worker_count(None))
     with tempfile.TemporaryDirectory() as folder, SlideReader(_drawn_slide(folder)) as reader:
         tiles = tile_slide(reader, synthetic.MPP, spec.tiling).tiles
-        tiles = tiles[np.arange(pipeline.batch_size * pipeline.lanes) % len(tiles)]
+        tiles = tiles[np.arange(pipeline.batch_size * pipeline.pool_size) % len(tiles)]
         rates: list[float] = []
         started = time.perf_counter()
         while len(rates) < 2 or time.perf_counter() - started < _TRIAL_S:

@@ -13,7 +13,8 @@ from pgcidl.models.ensemble import explain
 from pgcidl.models.pgcidl.anchored_grouping import anchored_two_means, factors_of
 from pgcidl.models.pgcidl.smoothing import Smoother
 from pgcidl.models.registry import build_model
-from pgcidl.training.loop import Trainer
+from pgcidl.targets.classes import Classes
+from pgcidl.training.head import HeadTrainer
 
 GRID = torch.cartesian_prod(torch.arange(10), torch.arange(10))
 any_slide = given(seed=st.integers(0, 10**6), tiles=st.integers(1, 100))
@@ -131,7 +132,8 @@ def test_from_slide_labels_it_finds_the_lesion_and_smooths_only_where_that_helps
         bags[index] = Bag(features, None if layout == "no coordinates" else GRID)
     train, val, test = ({i: i % 2 for i in part} for part in np.split(np.arange(44), [24, 32]))
     model = Classifier(head(smoothing="auto"))
-    Trainer(model, bags.get, model.head.recipe(), train, val, np.random.default_rng(0)).fit()
+    target, recipe = Classes(("normal", "tumour")), model.head.recipe()
+    HeadTrainer(model, bags.get, target, recipe, train, val, np.random.default_rng(0)).fit()
 
     assert bool(model.head.smooths) == (layout == "together")
     assert [int(model(bags[i]).logits.argmax()) for i in test] == list(test.values())

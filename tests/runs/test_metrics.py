@@ -1,19 +1,20 @@
 import pytest
-from support import rows_of
+from support import answer_of, rows_of
 
-from pgcidl.evaluation.prediction_tables import read_predictions, write_predictions
 from pgcidl.evaluation.predictions import Prediction
-from pgcidl.evaluation.summary import summarise
-from pgcidl.evaluation.units import Scoring
+from pgcidl.runs.metrics import summarise
+from pgcidl.runs.scoring import Scoring
+from pgcidl.runs.tables import read_predictions, write_predictions
+from pgcidl.targets.classes import Classes
 
-CLASSES = ["no", "yes"]
+CLASSES = Classes(("no", "yes"))
 ROWS = [
-    Prediction("a", "p1", "north", "0", "no", probabilities=(0.9, 0.1)),
-    Prediction("b", "p1", "north", "0", "yes", probabilities=(0.3, 0.7)),
-    Prediction("c", "p2", "south", "1", "no", probabilities=(0.2, 0.8)),
+    Prediction("a", "p1", "north", "0", "no", answer=answer_of(no=0.9, yes=0.1)),
+    Prediction("b", "p1", "north", "0", "yes", answer=answer_of(no=0.3, yes=0.7)),
+    Prediction("c", "p2", "south", "1", "no", answer=answer_of(no=0.2, yes=0.8)),
     Prediction("d", "p2", "south", "1", "yes", status="no_tissue", message="Blank."),
-    Prediction("e", "p3", "south", "1", "maybe", probabilities=(0.5, 0.5)),
-    Prediction("f", probabilities=(0.4, 0.6)),
+    Prediction("e", "p3", "south", "1", "maybe", answer=answer_of(no=0.5, yes=0.5)),
+    Prediction("f", answer=answer_of(no=0.4, yes=0.6)),
 ]
 
 

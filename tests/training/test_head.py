@@ -12,11 +12,13 @@ from pgcidl.models.baselines.mean import MeanPooling
 from pgcidl.models.classifier import Classifier
 from pgcidl.models.contract import Bag, NoOptions, Recipe, Task
 from pgcidl.models.registry import MODELS
+from pgcidl.runs.model import HeldOutLogits, ModelCard, ModelFolder
+from pgcidl.targets.classes import Classes
 from pgcidl.training import steps
-from pgcidl.training.loop import Trainer
-from pgcidl.training.model_folder import ModelCard, ModelFolder, UnseenSlides
+from pgcidl.training.head import HeadTrainer
 
 TASK = Task(16, 2, normal_class=0)
+TARGET = Classes(("normal", "other"), "normal")
 TRAIN = {f"t{index}": index % 2 for index in range(16)}
 VAL = {f"v{index}": index % 2 for index in range(6)}
 ENCODER, TILING = EncoderIdentity.of_other_tool("planted", 16), Tiling(32.0, 32)
@@ -41,12 +43,14 @@ def trainer(head=None, val=VAL, recipe=None, **settings):
     settings = {"epochs": 4, "optimiser": torch.optim.SGD, "learning_rate": 0.1} | settings
     classifier = Classifier(head or MeanPooling(TASK, NoOptions()))
     recipe = recipe or Recipe(**settings)
-    return Trainer(classifier, planted_bags(), recipe, TRAIN, val, np.random.default_rng(0))
+    return HeadTrainer(
+        classifier, planted_bags(), TARGET, recipe, TRAIN, val, np.random.default_rng(0)
+    )
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_every_model_learns_a_planted_signal_and_survives_storage(name, tmp_path):
-    card = ModelCard(name, {}, ["normal", "other"], "normal", ENCODER, TILING, False, 1, 0.1, None)
+    card = ModelCard(name, {}, TARGET, ENCODER, TILING, False, 1, 0.1, None)
     recipe = MODELS[name].recipe()
     head = card.untrained_classifier().head
     # The baselines' own rates are meant for a hundred times as many steps.
@@ -57,9 +61,9 @@ def test_every_model_learns_a_planted_signal_and_survives_storage(name, tmp_path
     assert [epoch.val_accuracy for epoch in history if epoch.kept][-1] == 1
 
     folder = ModelFolder(tmp_path, card)
-    folder.save_member(0, fitted.classifier, UnseenSlides([], []))
+    folder.save_fold(0, fitted.classifier, HeldOutLogits([], []), None)
     folder.save_card()
-    bag = fitted.feed("v1")
+    bag = fitted.load("v1")
     found, wanted = ModelFolder.open(tmp_path).classifier(0)(bag), fitted.classifier(bag)
     assert torch.equal(found.logits, wanted.logits) and torch.equal(found.scores, wanted.scores)
 
@@ -77,7 +81,7 @@ def test_the_weights_of_the_best_validation_epoch_are_kept():
     fitted = trainer(val=flipped)
     history = fitted.fit()
     assert [epoch.kept for epoch in history] == [True, False, False, False]
-    logits = torch.stack([fitted.classifier(fitted.feed(name)).logits for name in flipped])
+    logits = torch.stack([fitted.classifier(fitted.load(name)).logits for name in flipped])
     loss = functional.cross_entropy(logits, torch.tensor(list(flipped.values())))
     assert loss.item() == pytest.approx(history[0].val_loss)
 
@@ -86,7 +90,7 @@ def test_validation_slides_neither_train_nor_standardise(trained_on):
     fitted = trainer()
     fitted.fit()
     assert sorted(name for (name,) in trained_on) == sorted(list(TRAIN) * 4)
-    tiles = torch.cat([fitted.feed(name).features for name in TRAIN])
+    tiles = torch.cat([fitted.load(name).features for name in TRAIN])
     torch.testing.assert_close(fitted.classifier.mean, tiles.mean(0))
 
 
@@ -95,7 +99,7 @@ def test_without_validation_slides_the_last_epoch_is_kept():
 
 
 def test_the_schedule_scales_the_learning_rate():
-    history = trainer(schedule=lambda moment: float(moment.epoch < 2)).fit()
+    history = trainer(schedule=lambda progress: float(progress.epoch < 2)).fit()
     assert history[0].val_loss > history[1].val_loss == history[2].val_loss == history[3].val_loss
 
 
@@ -105,7 +109,7 @@ def test_a_loss_that_is_not_finite_names_its_slide():
             return super().forward(features * (torch.inf if features.max() > 15 else 1))
 
     fitted = trainer(Overflowing(TASK, NoOptions()), slides_per_step=4)
-    fitted.feed("t3").features[0, 0] = 1e6
+    fitted.load("t3").features[0, 0] = 1e6
     with pytest.raises(PgcidlError, match=r"not finite on t3\."):
         fitted.fit()
 
@@ -117,9 +121,9 @@ def test_a_model_may_take_pairs_see_the_epoch_and_ask_for_a_second_stage(trained
         def steps(self, labels, size, rng):
             return [[labels.index(0), labels.index(1)]]
 
-        def loss(self, bags, labels, moment):
-            seen["epochs"].add(moment.epoch)
-            return super().loss(bags, labels, moment)
+        def loss(self, bags, labels, progress):
+            seen["epochs"].add(progress.epoch)
+            return super().loss(bags, labels, progress)
 
         def begin_next_stage(self, training, validation):
             seen["bags"].append((len(list(training)), len(list(validation))))

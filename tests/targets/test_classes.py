@@ -2,7 +2,12 @@ import pytest
 
 from pgcidl import PgcidlError
 from pgcidl._console import Warnings
-from pgcidl.dataset.classes import choose_classes, choose_normal_class
+from pgcidl.settings import TargetSettings
+from pgcidl.targets.classes import Classes
+
+
+def choose_classes(labels, wanted, warnings):
+    return list(Classes.from_labels(labels, TargetSettings(classes=wanted), warnings).classes)
 
 
 def test_classes_are_sorted_unless_an_order_is_given():
@@ -42,4 +47,5 @@ def test_a_label_that_may_mean_missing_is_announced():
     ],
 )
 def test_the_normal_class_is_taken_only_where_it_is_clear(classes, given, wanted):
-    assert choose_normal_class(classes, given) == wanted
+    target = Classes.from_labels(classes, TargetSettings(normal_class=given), Warnings())
+    assert target.normal_class == wanted
