@@ -8,7 +8,7 @@ from pgcidl._units import Tiling
 from pgcidl.dataset.discover import discover
 from pgcidl.dataset.examine import examine
 from pgcidl.dataset.select import labelled
-from pgcidl.dataset.study import split
+from pgcidl.dataset.splits import split
 from pgcidl.settings import SlideSettings, SplitSettings
 
 

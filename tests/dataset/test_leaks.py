@@ -2,8 +2,8 @@ import pytest
 
 from pgcidl import PgcidlError
 from pgcidl._console import Warnings
+from pgcidl.dataset.folds import Fold
 from pgcidl.dataset.leaks import check_copies
-from pgcidl.dataset.splits import Fold
 
 CONTENTS = {"a": "same", "b": "same", "c": "other"}
 

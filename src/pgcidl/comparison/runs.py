@@ -11,7 +11,7 @@ from pgcidl.comparison.specs import ModelSpec
 from pgcidl.compute.runtime import Runtime
 from pgcidl.dataset.check import check, choose_space, encode
 from pgcidl.dataset.cohort import Cohort
-from pgcidl.dataset.study import Splits
+from pgcidl.dataset.splits import Splits
 from pgcidl.features.space import FeatureSpace
 from pgcidl.runs.folder import Run, inputs_digest
 from pgcidl.settings import CompareSettings, FeatureSettings, FitSettings, Module

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pgcidl._console import Warnings
 from pgcidl._errors import PgcidlError
 from pgcidl._names import some_of
-from pgcidl.dataset.splits import Fold
+from pgcidl.dataset.folds import Fold
 
 
 def check_copies(contents: Mapping[str, str], folds: Sequence[Fold], warnings: Warnings) -> None:

@@ -9,7 +9,7 @@ from pgcidl._errors import PgcidlError
 from pgcidl._names import some_of
 from pgcidl.dataset.cohort import Cohort
 from pgcidl.dataset.discover import discover
-from pgcidl.dataset.splits import check_assignments
+from pgcidl.dataset.folds import check_assignments
 from pgcidl.settings import Level, StudySettings, TargetSettings
 from pgcidl.targets.registry import kind_of
 

@@ -16,7 +16,7 @@ from pgcidl._errors import PgcidlError
 from pgcidl.compute.cache import Cache
 from pgcidl.compute.runtime import Runtime
 from pgcidl.dataset.cohort import Cohort
-from pgcidl.dataset.splits import Fold
+from pgcidl.dataset.folds import Fold
 from pgcidl.evaluation.predictions import Prediction
 from pgcidl.models import registry
 from pgcidl.runs.fingerprints import Fingerprints

@@ -8,7 +8,7 @@ from pathlib import Path
 from pgcidl._csv import read_csv, write_csv
 from pgcidl._errors import PgcidlError
 from pgcidl.dataset.cohort import Cohort
-from pgcidl.dataset.splits import Fold
+from pgcidl.dataset.folds import Fold
 from pgcidl.evaluation.predictions import OK, Prediction
 from pgcidl.runs.layout import INPUTS_FILE, PATIENTS_FILE, PREDICTIONS_FILE
 from pgcidl.runs.scoring import Scoring, by_patient

@@ -12,7 +12,7 @@ from pgcidl._console import Advance, Warnings, progress
 from pgcidl._errors import PgcidlError
 from pgcidl.compute.runtime import Runtime
 from pgcidl.dataset.check import encode
-from pgcidl.dataset.splits import Fold
+from pgcidl.dataset.folds import Fold
 from pgcidl.encoders.encoder import Encoder
 from pgcidl.evaluation.metrics import Values
 from pgcidl.evaluation.profile import moments, sampled_rows

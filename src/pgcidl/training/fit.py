@@ -6,7 +6,7 @@ from pgcidl._console import Warnings
 from pgcidl.compute.runtime import Runtime
 from pgcidl.dataset.check import encode
 from pgcidl.dataset.cohort import Cohort
-from pgcidl.dataset.study import split
+from pgcidl.dataset.splits import split
 from pgcidl.encoders.spec import is_users_own
 from pgcidl.runs.folder import Run
 from pgcidl.runs.layout import MODEL_FOLDER

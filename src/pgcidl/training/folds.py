@@ -9,7 +9,7 @@ import torch
 
 from pgcidl._console import Advance, log, progress
 from pgcidl.compute.runtime import Runtime, succeeded
-from pgcidl.dataset.splits import Fold
+from pgcidl.dataset.folds import Fold
 from pgcidl.evaluation.metrics import Values
 from pgcidl.evaluation.profile import fit_profile, moments, sampled_rows
 from pgcidl.features.bags import BagFile

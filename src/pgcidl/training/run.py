@@ -9,7 +9,7 @@ from pgcidl.compute.cache import Cache
 from pgcidl.compute.runtime import Runtime
 from pgcidl.dataset.check import too_large
 from pgcidl.dataset.cohort import Cohort
-from pgcidl.dataset.study import Splits, checked_split
+from pgcidl.dataset.splits import Splits, checked_split
 from pgcidl.features.bags import precision_of
 from pgcidl.features.space import FeatureSpace
 from pgcidl.models import registry

@@ -11,7 +11,7 @@ from pgcidl.comparison.specs import ModelSpec, on_encoders, parse_specs
 from pgcidl.compute.runtime import Runtime, running_on
 from pgcidl.compute.torchrun import on_first_rank
 from pgcidl.dataset.select import training_cohort
-from pgcidl.dataset.study import checked_split
+from pgcidl.dataset.splits import checked_split
 from pgcidl.reporting.annotations import Annotations
 from pgcidl.runs.folder import Run, check_out_folder
 from pgcidl.runs.layout import REPORT_FILE

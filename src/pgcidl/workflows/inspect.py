@@ -11,9 +11,9 @@ from pgcidl.dataset.check import check_space, tiling_for, warn_of_damage
 from pgcidl.dataset.cohort import SlideInput
 from pgcidl.dataset.discover import discover
 from pgcidl.dataset.examine import examine
+from pgcidl.dataset.folds import check_assignments
 from pgcidl.dataset.select import labelled
-from pgcidl.dataset.splits import check_assignments
-from pgcidl.dataset.study import split
+from pgcidl.dataset.splits import split
 from pgcidl.features.space import FeatureSpace, choose_encoder
 from pgcidl.reporting.contact_sheet import contact_sheet_paths, write_contact_sheets
 from pgcidl.settings import InspectSettings, SplitSettings

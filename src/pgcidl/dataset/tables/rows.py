@@ -3,19 +3,17 @@
 import re
 import unicodedata
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 from pgcidl._errors import PgcidlError
-from pgcidl._names import spelling_key, without_suffix
+from pgcidl._names import MISSING_MARKS, patient_key, spelling_key, without_suffix
 from pgcidl._units import MAX_MPP, MIN_MPP
 
-Level = Literal["slide", "patient"]  # what a label belongs to
 SPLITS = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("val", "valid", "validation"), "val"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
-MISSING_MARKS = ("na", "n/a", "#n/a", "nan", "null", "?", "unknown")
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x1f\u200b]")
 
 
@@ -36,11 +34,6 @@ class Row:
     @property
     def patient(self) -> str:
         return patient_key(self.patient_id, self.slide_id)
-
-
-def patient_key(patient_id: str, slide_id: str) -> str:
-    """The key that groups slides by patient. A slide without a patient counts as its own."""
-    return f"patient {patient_id}" if patient_id else f"slide {slide_id}"
 
 
 def parse_row(line: int, cells: dict[str, str]) -> Row:

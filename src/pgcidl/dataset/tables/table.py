@@ -9,9 +9,9 @@ import pandas as pd
 
 from pgcidl._console import Warnings
 from pgcidl._errors import PgcidlError
-from pgcidl._names import some_of, spelling_key
+from pgcidl._names import MISSING_MARKS, some_of, spelling_key
 from pgcidl.dataset.tables.columns import OPTIONS, SPELLINGS, Chosen
-from pgcidl.dataset.tables.rows import MISSING_MARKS, Row, parse_row
+from pgcidl.dataset.tables.rows import Row, parse_row
 from pgcidl.dataset.tables.sheet import Sheet
 
 _FREE_TEXT = ["label", "patient_id", "site"]

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from pgcidl import PgcidlError
 from pgcidl._console import Warnings
-from pgcidl.dataset.splits import make_folds
+from pgcidl.dataset.folds import make_folds
 from pgcidl.dataset.tables.rows import Row
 
 
