@@ -62,15 +62,18 @@ def test_the_next_slide_is_under_way_and_stopping_leaves_nothing_running(encoder
 
 
 def test_the_batch_shrinks_until_it_fits(encoder, slides):
-    expected, room = wanted(encoder, 0, slides[0]), [2]
+    expected, room, sizes = wanted(encoder, 0, slides[0]), [2], []
 
     def run_out(network, inputs):
-        if len(inputs[0]) > room[0]:
+        sizes.append(len(inputs[0]))
+        if sizes[-1] > room[0]:
             raise torch.OutOfMemoryError
 
     encoder.network.register_forward_pre_hook(run_out)
     pipeline = Pipeline(encoder, [CPU], "float32", 1)
     np.testing.assert_allclose(*pipeline.encode(slides[:1], quietly), expected, atol=1e-6)
+    assert [size for size in sizes if size > 1][:3] == [5, 2, 2]
+    assert sizes.count(5) == 1
     room[0] = 0
     with pytest.raises(PgcidlError, match="no room for even one tile"):
         list(pipeline.encode(slides, quietly))

@@ -74,6 +74,13 @@ def test_two_passes_in_chunks_equal_plain_backpropagation(name, model, device):
     assert (error_of(quiet, features.detach()) > 1e-3) == (not name.startswith("timm"))
 
 
+def test_a_tiles_random_draws_change_with_the_seed_and_with_its_place():
+    encoder, (tiles, coords) = untrained("tiny", 32), random_tiles(4, 32)
+    first = vectors(encoder, tiles, coords, RANDOM)
+    for other_coords, view in (coords, dataclasses.replace(RANDOM, seed=6)), (coords + 1, RANDOM):
+        assert (vectors(encoder, tiles, other_coords, view) != first).any(1).all()
+
+
 @every_device
 def test_the_mean_of_many_sampled_gradients_approaches_the_exact_one(device):
     encoder, (tiles, coords) = untrained("tiny", 32, device), random_tiles(40, 32)

@@ -1,10 +1,11 @@
 import pytest
 import timm
 import torch
+from timm.models.swin_transformer import SwinTransformerBlock
 
 from pgcidl.compute.precision import MIN_COSINE, fidelity
 from pgcidl.encoders.encoder import load_pretrained
-from pgcidl.encoders.inference import for_inference
+from pgcidl.encoders.inference import for_inference, missing_instructions
 from pgcidl.encoders.registry import find_encoder
 
 SWIN = {"embed_dim": 32, "depths": (2, 2), "num_heads": (1, 2)}
@@ -38,6 +39,14 @@ def test_the_fast_copy_is_timms_network_and_leaves_it_as_it_was(name, settings):
         lower = for_inference(network, torch.bfloat16)(pixels)
     assert torch.cosine_similarity(lower.float(), wanted).min() > 0.995
     assert torch.equal(network(pixels), wanted)
+
+
+@pytest.mark.skipif(bool(missing_instructions(torch.float32)), reason="the CPU is not x86")
+def test_the_fast_copy_of_a_swin_has_no_plain_layer_left():
+    network = timm.create_model("swin_tiny_patch4_window7_224", img_size=112, num_classes=0, **SWIN)
+    fast = for_inference(network, torch.float32)
+    assert not any(isinstance(layer, torch.nn.Linear | torch.nn.GELU) for layer in fast.modules())
+    assert not any(type(block) is SwinTransformerBlock for s in fast.layers for block in s.blocks)
 
 
 def test_the_default_encoder_passes_its_trial_in_bfloat16():

@@ -42,6 +42,15 @@ def test_the_prediction_without_a_factor_is_the_model_run_on_the_rest():
     np.testing.assert_array_equal(single.factor_map.logits_without[1], single.logits)
 
 
+def test_one_slides_part_of_a_shifted_explanation_still_adds_up():
+    whole = explain(members(2), [Bag(torch.randn(40, 8))] * 2)
+    part = whole.shifted(np.array([0, 2.0])).of_tiles(slice(10, 25))
+    np.testing.assert_array_equal(part.contributions, whole.contributions[10:25])
+    np.testing.assert_array_equal(part.factor_map.factors, whole.factor_map.factors[10:25])
+    np.testing.assert_allclose(part.logits - whole.logits, [0, 2])
+    np.testing.assert_allclose(part.bias + part.contributions.sum(0), part.logits, atol=1e-6)
+
+
 def test_standardisation_is_over_all_training_tiles_and_spares_constant_features():
     (model,), tiles = members(1), 5 + 3 * torch.randn(50, 8)
     tiles[:, 0] = 2

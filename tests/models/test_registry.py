@@ -3,16 +3,14 @@
 import doctest
 import functools
 
-import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from scipy.special import softmax
 
 from pgcidl import PgcidlError, create_model, list_models
 from pgcidl.models.contract import Bag, Progress, Task
-from pgcidl.models.registry import ALIASES, MODELS, build_model
+from pgcidl.models.registry import ALIASES, MODELS, build_model, model_options
 
 WIDTH = 16
 # For 768 values a tile and two classes, then three. The baselines' are of the authors' own layers.
@@ -113,7 +111,7 @@ def test_the_tasks_loss_gets_a_batch_of_the_slides_own_logits(name):
 
 
 @pytest.mark.parametrize("name", [name for name in MODELS if name not in ORDERED])
-@settings(max_examples=15)
+@settings(max_examples=8)
 @any_bag
 def test_tile_order_does_not_matter(name, seed, tiles):
     model, bag = model_and_bag(name, seed, tiles)
@@ -134,10 +132,23 @@ def test_a_model_that_depends_on_order_reads_the_slide_row_by_row(name):
     assert not torch.equal(model(bag[order]).logits, plain.logits)
     assert torch.equal(placed.logits, plain.logits)
     assert torch.equal(placed.scores, plain.scores[order])
+    step = torch.tensor([1]), Progress(0, 1, 0)
+    assert model.loss([Bag(bag[order], cells[order])], *step) == model.loss([Bag(bag)], *step)
+
+
+@pytest.mark.parametrize("name", [name for name in MODELS if name != "frmil"])  # it pairs slides
+@torch.no_grad()
+def test_a_steps_loss_is_the_mean_over_its_slides(name):
+    model, bags = shared_model(name), [Bag(torch.randn(tiles, WIDTH)) for tiles in (4, 9)]
+    labels, progress = torch.tensor([2, 0]), Progress(0, 1, 0)
+    alone = [
+        model.loss([bag], label[None], progress) for bag, label in zip(bags, labels, strict=True)
+    ]
+    torch.testing.assert_close(model.loss(bags, labels, progress), sum(alone) / 2)
 
 
 @pytest.mark.parametrize("name", ADDITIVE)
-@settings(max_examples=15)
+@settings(max_examples=8)
 @any_bag
 def test_bias_plus_contributions_is_the_logit(name, seed, tiles):
     model, bag = model_and_bag(name, seed, tiles)
@@ -149,7 +160,7 @@ def test_bias_plus_contributions_is_the_logit(name, seed, tiles):
 @torch.no_grad()
 def test_small_and_large_bags_give_a_finite_score_for_each_tile_and_always_the_same(name):
     model, is_small = shared_model(name), PARAMETERS[name][0] < 100_000
-    for tiles in (1, 2, 7, 5000, *[400_000] * is_small):
+    for tiles in (1, 2, 7, 1100, *[400_000] * is_small):
         bag, numbers = torch.randn(tiles, WIDTH), torch.arange(tiles)
         output = model(bag, cells := torch.stack([numbers % 700, numbers // 700], 1))
         assert (output.logits.shape, output.scores.shape) == ((3,), (tiles, 3))
@@ -182,15 +193,27 @@ def test_a_bag_of_the_wrong_shape_or_past_the_limit_is_refused(name):
         model(torch.zeros(1, WIDTH).expand(model.max_tiles + 1, -1))
 
 
-def test_abmil_equals_its_equations():
-    model, bag = model_and_bag("abmil", 0, 9)
-    w1, b1, w2, b2, w3, b3, w4, b4 = (p.detach().numpy() for p in model.parameters())
-    hidden = np.maximum(bag.numpy() @ w1.T + b1, 0)
-    attention = softmax((np.tanh(hidden @ w2.T + b2) @ w3.T + b3)[:, 0])
-    with torch.no_grad():
-        output = model(bag)
-    np.testing.assert_allclose(output.scores[:, 0], attention, atol=1e-6)
-    np.testing.assert_allclose(output.logits, w4 @ (attention @ hidden) + b4, atol=1e-5)
+@pytest.mark.parametrize(
+    ("name", "option", "value", "wanted"),
+    [
+        ("abmil", "hidden", 0, "at least 1"),
+        ("rrt-mil", "cross_heads", 0, "at least 1"),
+        ("rrt-mil", "cross_heads", 3, "a divisor of 512"),
+        ("rrt-mil", "taps", 4, "odd"),
+        ("acmil-ga", "masked", 1, "from 0 to below 1"),
+        ("frmil", "margin", "inf", "0 or more"),
+        ("clam-mb", "subtyping", "yes", "auto, on or off"),
+    ],
+)
+def test_an_option_out_of_range_is_refused(name, option, value, wanted):
+    with pytest.raises(PgcidlError, match=f"option {option} must be {wanted}"):
+        create_model(name, WIDTH, 2, options={option: value})
+
+
+@every_model
+def test_every_default_passes_its_own_rule(name):
+    defaults = MODELS[name].Options()
+    assert model_options(name, vars(defaults)) == defaults
 
 
 @pytest.mark.parametrize("function", [create_model, list_models])

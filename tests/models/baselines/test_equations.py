@@ -1,4 +1,8 @@
-"""The baselines take algebraic shortcuts. These are the same networks, written out the long way."""
+"""Each baseline against its equations, written out without its algebraic shortcuts.
+
+The references take only weights from the model: linear layers and norms, never a `Sequential`.
+Otherwise a wrong activation would be on both sides of the comparison.
+"""
 
 import math
 
@@ -10,8 +14,9 @@ from torch.nn import functional as f
 
 from pgcidl import create_model
 from pgcidl.models.baselines.nystrom import NystromLayer
+from pgcidl.models.contract import Bag, Progress
 
-WIDTH = 16
+WIDTH = 64  # so that each of 8 heads has several values
 
 
 @pytest.fixture(autouse=True)
@@ -31,6 +36,18 @@ def built(name, tiles, **options):
 
 def same(found, wanted):
     torch.testing.assert_close(found, wanted, atol=1e-7, rtol=1e-6)
+
+
+def loss_of(model, bag, label):
+    return model.loss([Bag(bag)], torch.tensor([label]), Progress(0, 1, 0))
+
+
+def gated(layer, rows):
+    return layer.score(layer.content[0](rows).tanh() * layer.gate[0](rows).sigmoid())
+
+
+def tanh_scores(layers, rows):
+    return layers[2](layers[0](rows).tanh())
 
 
 def heads(rows):
@@ -73,12 +90,12 @@ def nystrom(layer, tokens):
         t = g @ p
         p = p @ (13 * eye - t @ (15 * eye - t @ (7 * eye - t))) / 4
     near = f.conv2d(v, layer.taps[:, None, :, None], padding=(16, 0), groups=8)
-    output = layer.out(joined(big_f @ p @ (b @ v) + near))[padding:]
+    output = layer.out[0](joined(big_f @ p @ (b @ v) + near))[padding:]
     return tokens + output, (big_f[:, [padding]] @ p @ b).mean(0)[0, padding:]
 
 
 def transmil_body(body, bag):
-    tokens, _ = nystrom(body.first, torch.cat([body.token, square(body.embed(bag))]))
+    tokens, _ = nystrom(body.first, torch.cat([body.token, square(body.embed[0](bag).relu())]))
     return nystrom(body.second, torch.cat([tokens[:1], grid_conv(body.position, tokens[1:])]))
 
 
@@ -101,7 +118,7 @@ def test_transmil():
 
 def test_s4_equals_its_recurrence():
     model, bag = built("s4mil", 30)
-    layer, inputs = model.state_space, model.embed(bag)
+    layer, inputs = model.state_space, model.embed[2](model.embed[0](bag).relu())
     pole = torch.complex(-layer.log_damping.exp(), layer.frequency)
     decay = (layer.log_step.exp()[:, None] * pole).exp()
     state, rows = torch.zeros_like(pole), []
@@ -114,8 +131,9 @@ def test_s4_equals_its_recurrence():
     same(model(bag).logits, model.classifier((value * gate.sigmoid()).amax(0)))
 
 
-def test_rrt():
-    model, bag = built("rrt-mil", 500)
+@pytest.mark.parametrize("long_skip", ["off", "on"])
+def test_rrt(long_skip):
+    model, bag = built("rrt-mil", 500, long_skip=long_skip)
     cells = torch.arange(24 * 24).view(24, 24)
     regions = [
         cells[y : y + 3, x : x + 3].flatten() for y in range(0, 24, 3) for x in range(0, 24, 3)
@@ -127,9 +145,9 @@ def test_rrt():
         if layer.position:
             taps, bias = layer.position.weight[..., None], layer.position.bias
             scores = scores + f.conv2d(scores, taps, bias, padding=(7, 0), groups=8)
-        return layer.out(joined(scores.softmax(-1) @ v))
+        return layer.out[0](joined(scores.softmax(-1) @ v))
 
-    hidden = model.embed(bag)
+    hidden = embedded = model.embed[0](bag).relu()
     padded = f.pad(model.region_norm(hidden), (0, 0, 0, 76))
     update = torch.zeros_like(padded)
     for region in regions:
@@ -143,8 +161,9 @@ def test_rrt():
     answers = torch.stack([self_attention(model.across, summaries[:, j]) for j in range(3)], 1)
     for region, s, answer in zip(regions, scores, answers, strict=True):
         update[region] = s.softmax(1) * (s - s.amin(0)) / (s.amax(0) - s.amin(0) + 1e-8) @ answer
-    hidden = model.norm(hidden + update[:500])
-    same(model(bag).logits, model.classifier(model.attend(hidden)[:, 0].softmax(0) @ hidden))
+    hidden = model.norm(hidden + update[:500] + (embedded if long_skip == "on" else 0))
+    attention = tanh_scores(model.attend, hidden)[:, 0].softmax(0)
+    same(model(bag).logits, model.classifier(attention @ hidden))
 
 
 def test_frmil():
@@ -163,27 +182,110 @@ def test_dgr():
     tiles = model.tile_norm(nystrom(model.tile_layer, tiles)[0])
     queries = model.global_norm(nystrom(model.global_layer, torch.cat([model.token, vectors]))[0])
     pooled, weights = attend(model.query(queries), model.key(tiles), model.value(tiles), 8)
-    chances = model.classifier(model.neck(model.out(pooled)[0])).sigmoid()
+    chances = model.classifier(model.neck[1](model.neck[0](model.out(pooled)[0]))).sigmoid()
     same(model(bag).logits.softmax(0), chances / chances.sum())
     same(model(bag).scores[:, 0], weights[:, 0].mean(0))
 
 
 def test_acmil_with_heads():
     model, bag = built("acmil-mha", 11)
-    hidden = model.embed(bag)
+    hidden = model.embed[0](bag).relu()
+    # At 64 values a tile, the model's width is 32, and each head's is 4.
     branches = (
-        attend(q.query(q.token[None]), q.key(hidden), hidden, 1)[1] for q in model.questions
+        attend(q.query(q.token[None]), q.key(hidden), hidden, 2)[1] for q in model.questions
     )
     pooled = joined(sum(branches) / 5 @ heads(model.readout.value(hidden)))
-    same(model(bag).logits, model.classifier(model.readout.out(pooled))[0])
+    linear, _, norm = model.readout.out
+    same(model(bag).logits, model.classifier(norm(linear(pooled)))[0])
 
 
-def test_dsmil():
-    model, bag = built("dsmil", 11)
-    queries, critical = model.query(bag), model.tile_classifier(bag).argmax(0)
-    vectors = [(queries @ queries[tile] / math.sqrt(128)).softmax(0) @ bag for tile in critical]
-    chances = model.classifier(torch.cat(vectors)).sigmoid()
+@pytest.mark.parametrize("name", ["abmil", "abmil-gated", "clam-sb", "clam-mb", "acmil-ga"])
+def test_attention_pooling(name):
+    model, bag = built(name, 11)
+    hidden = model.embed[0](bag).relu()
+    scores = (tanh_scores if name == "abmil" else gated)(model.attend, hidden)
+    by_branch = model.classifier(scores.softmax(0).T @ hidden)
+    same(model(bag).logits, by_branch.diagonal() if name == "clam-mb" else by_branch.mean(0))
+    heatmap = scores if name.startswith("clam") else scores.softmax(0).mean(1, keepdim=True)
+    same(model(bag).scores, heatmap.expand(11, 3))
+
+
+@pytest.mark.parametrize(("name", "pool"), [("mean", np.mean), ("max", np.max)])
+def test_plain_pooling(name, pool):
+    model, bag = built(name, 11)
+    same(model(bag).logits, model.classifier(torch.tensor(pool(bag.numpy(), 0))))
+
+
+def class_vectors(model, bag, queries):
+    critical = model.tile_classifier(bag).argmax(0)
+    return [(queries @ queries[tile] / math.sqrt(128)).softmax(0) @ bag for tile in critical]
+
+
+@pytest.mark.parametrize("prediction", ["bag", "both"])
+def test_dsmil(prediction):
+    model, bag = built("dsmil", 11, prediction=prediction)
+    vectors = class_vectors(model, bag, model.query[2](model.query[0](bag).relu()).tanh())
+    of_bag = model.classifier(torch.cat(vectors)).sigmoid()
+    of_tile = model.tile_classifier(bag).amax(0).sigmoid()
+    chances = of_bag + of_tile if prediction == "both" else of_bag
     same(model(bag).logits.softmax(0), chances / chances.sum())
+    right = [(1 - p[0]) * p[1] * (1 - p[2]) for p in (of_bag, of_tile)]
+    same(loss_of(model, bag, 1), -(right[0] * right[1]).log() / 6)
+
+
+def test_ibmil():
+    model, bag = built("ibmil-ds", 11)
+    keys, parts = model.context_key[1](model.dictionary), []
+    for vector in class_vectors(model, bag, model.query(bag)):
+        weights = (keys @ model.slide_query(vector) / math.sqrt(128)).softmax(0)
+        parts += [vector, weights @ model.dictionary]
+    of_tile = model.tile_classifier(bag).amax(0).sigmoid()
+    chances = model.classifier(torch.cat(parts)).sigmoid() + of_tile
+    same(model(bag).logits.softmax(0), chances / chances.sum())
+
+
+def test_ilra():
+    model, bag = built("ilra-mil", 11, rank=3)
+
+    def block(layer, queries, context):
+        inputs = layer.query(queries), layer.key(context), layer.value(context)
+        inner = layer.attention
+        projected = map(
+            f.linear, inputs, inner.in_proj_weight.chunk(3), inner.in_proj_bias.chunk(3)
+        )
+        mixed = layer.first_norm(inputs[0] + inner.out_proj(attend(*projected, math.sqrt(32))[0]))
+        return layer.second_norm(mixed + layer.feed(mixed).relu())
+
+    def gated_block(layer, queries, context):
+        gate = layer.gate(queries)
+        return block(layer, queries, context) * gate * gate.sigmoid()
+
+    tiles = bag
+    for each in model.rounds:
+        tiles = gated_block(each.scatter, tiles, gated_block(each.gather, each.latent, tiles))
+    same(model(bag).logits, model.classifier(block(model.pool, model.seed, tiles))[0])
+
+
+@pytest.mark.parametrize("distil", ["afs", "maxs", "maxmins"])
+def test_dtfd(distil):
+    model, bag = built("dtfd-mil", 11, distil=distil)
+
+    def tier(layer, rows):
+        weighted = gated(layer.attend, rows).softmax(0) * rows
+        by_tile = (weighted @ layer.classifier.weight.T).softmax(1)
+        return layer.classifier(weighted.sum(0)), weighted.sum(0), by_tile
+
+    hidden, distilled, first_losses = model.embed[0](bag).relu(), [], []
+    for rows in torch.randperm(11, generator=torch.Generator().manual_seed(0)).split([3, 3, 3, 2]):
+        logits, vector, by_tile = tier(model.first, group := hidden[rows])
+        chances = by_tile[:, logits.argmax()]
+        top, bottom = group[chances.argmax()], group[chances.argmin()]
+        distilled += {"afs": [vector], "maxs": [top], "maxmins": [top, bottom]}[distil]
+        first_losses.append(-logits.log_softmax(0)[1])
+    logits = tier(model.second, torch.stack(distilled))[0]
+    same(model(bag).logits, logits)
+    same(model(bag).scores, tier(model.first, hidden)[2].logit() + math.log(2))
+    same(loss_of(model, bag, 1), sum(first_losses) / 4 - logits.log_softmax(0)[1])
 
 
 @pytest.mark.parametrize(("host", "part"), [("transmil", "real"), ("abmil", "imaginary")])
@@ -200,7 +302,7 @@ def test_mfc(host, part):
         for linear, dilation, padding in zip(layer.filters, (1, 3, 5), (0, 15, 30), strict=True):
             kernel = linear.weight.view(512, 512, 16)
             total = total + f.conv1d(fine.T, kernel, linear.bias, 16, padding, dilation)
-        return fine, layer.out(total.T)
+        return fine, layer.out[1](f.gelu(total.T))
 
     def intervention(vector, memory, rows):
         layer, written = model.intervene, memory.slots + memory.write(rows).softmax(1).T @ rows
@@ -218,7 +320,7 @@ def test_mfc(host, part):
         coarse = multiscale(own.multiscale, fine)[1]
     else:
         hidden = own.embed(bag)
-        vector = own.attend(hidden)[:, 0].softmax(0) @ hidden
+        vector = tanh_scores(own.attend, hidden)[:, 0].softmax(0) @ hidden
         fine, coarse = map(frequency, (own.fine, own.coarse), multiscale(own.multiscale, hidden))
     corrections = map(
         intervention, [vector] * 2, (model.fine_memory, model.coarse_memory), (fine, coarse)

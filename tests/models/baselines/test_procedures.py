@@ -10,7 +10,8 @@ from torch.nn import functional
 
 from pgcidl import PgcidlError, create_model
 from pgcidl.models.baselines.optimising import with_lookahead
-from pgcidl.models.contract import Bag, Progress
+from pgcidl.models.contract import Bag, Progress, Task
+from pgcidl.models.registry import MODELS, build_model
 
 START = Progress(0, 200, 0)
 
@@ -102,6 +103,29 @@ def test_dgr_adds_its_terms_and_reaches_its_full_rate_in_the_tenth_epoch():
     before = model.centres.clone()
     loss_of(model.train(), [bag], [1])
     assert (model.centres != before).any(1).tolist() == [False, True]
+
+
+def test_the_normal_class_is_the_negative_one_wherever_it_stands():
+    model = build_model("dgr-mil", Task(8, 2, normal_class=1), {})
+    before = model.centres.clone()
+    loss_of(model, [torch.randn(12, 8)], [1])
+    assert (model.centres != before).any(1).tolist() == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("name", "factors"),
+    [
+        ("dtfd-mil", [1, 1, 0.2, 0.2]),
+        ("frmil", [1, 1, 0.05, 0.05]),
+        ("dsmil", [1, 0.9941, 0.525, 0.05]),
+        ("acmil-ga", [1, 0.9938, 0.5, 0]),
+        ("mfc-mil", [0, 0.5, 0.5872, 0.001]),
+    ],
+)
+def test_the_learning_rate_at_the_start_early_halfway_and_at_the_end(name, factors):
+    schedule = MODELS[name].recipe().schedule
+    found = [schedule(Progress(epoch, 100, epoch / 100)) for epoch in (0, 5, 50, 100)]
+    assert found == pytest.approx(factors, abs=2e-4)
 
 
 def test_acmil_hides_six_of_the_top_ten_in_training_only():

@@ -78,8 +78,8 @@ def test_gradients_equal_finite_differences():
 def test_evidence_is_measured_after_whitening_by_the_training_tiles(tiles):
     model, z = head(smoothing="off"), torch.randn(2 * tiles, 8) @ torch.randn(8, 8)
     model.prepare([(Bag(z[:tiles]), 0), (Bag(z[tiles:]), 1)])
-    progress = np.einsum("ni,nj->ij", z.double(), z.double()) / len(z)
-    whitened = z.numpy() @ fractional_matrix_power(np.eye(8) + progress / 2, -0.5).real
+    moment = np.einsum("ni,nj->ij", z.double(), z.double()) / len(z)
+    whitened = z.numpy() @ fractional_matrix_power(np.eye(8) + moment / 2, -0.5).real
     wanted = whitened @ model.classifier.weight.numpy().T
     np.testing.assert_allclose(model(z).evidence.values, wanted, atol=1e-4)
 
@@ -97,6 +97,13 @@ def test_normal_tissue_has_no_tumour_group_and_a_slide_of_tumour_is_all_tumour(s
     scores = torch.randn(100).clamp(max=2.5)
     assert (factors_of(scores, smoothed=smoothed) > 0).all()
     assert (factors_of(scores + 12, smoothed=smoothed) == 0).all()
+
+
+def test_many_raised_tiles_are_tumour_though_none_is_extreme_unless_smoothed():
+    scores = torch.tensor([2.5] * 20 + [0.0] * 80)
+    assert factors_of(scores, smoothed=False).tolist() == [0] * 20 + [2] * 80
+    assert factors_of(scores, smoothed=True).tolist() == [1] * 20 + [2] * 80
+    assert factors_of(scores[18:], smoothed=False).tolist() == [1] * 2 + [2] * 80
 
 
 @pytest.mark.parametrize("lesion", [[44, 45], [44, 45, 54], [0, 1]])

@@ -39,13 +39,13 @@ class _StateSpace(nn.Module):
         With t = a·s + b, each wave is a product of two tables of √count values.
         """
         pole = torch.complex(-self.log_damping.exp(), self.frequency)
-        rate, side = pole * self.log_step.exp()[:, None], square_side(count)
-        weight = 2 * torch.view_as_complex(self.output) * rate.expm1() / pole
+        exponent, side = pole * self.log_step.exp()[:, None], square_side(count)
+        weight = 2 * torch.view_as_complex(self.output) * exponent.expm1() / pole
         times = torch.arange(side, device=pole.device)[:, None]
 
         def waves(at: Tensor) -> Tensor:
-            size = (rate.real[:, None] * at).clamp(min=_NEGLIGIBLE_LOG).exp()
-            angle = rate.imag[:, None] * at
+            size = (exponent.real[:, None] * at).clamp(min=_NEGLIGIBLE_LOG).exp()
+            angle = exponent.imag[:, None] * at
             return torch.complex(size * angle.cos(), size * angle.sin())
 
         coarse, fine = (
