@@ -10,13 +10,7 @@ from scipy.stats import rankdata
 from shapely.geometry.base import BaseGeometry
 
 from pgcidl.comparison.canvas import panel_grid, wrapped
-from pgcidl.reporting.overview import (
-    OUTLINE_LEGEND,
-    draw_factors,
-    draw_outline,
-    draw_scale_bar,
-    draw_tiles,
-)
+from pgcidl.reporting import overview
 from pgcidl.reporting.style import FACTOR_COLOURS, FACTOR_LEGENDS
 from pgcidl.runs.slide import SlideResult
 
@@ -39,20 +33,20 @@ def map_figure(
     figure, panels = panel_grid(1 + len(maps) + factored, _PANEL, tall)
     panels[0].imshow(thumbnail, extent=(0, width, height, 0))
     panels[0].set_title("Slide")
-    draw_scale_bar(panels[0], first.map_geometry)
+    overview.draw_scale_bar(panels[0], first.map_geometry)
     free = iter(panels[1:])
     for name, slide in maps.items():
         if slide.factors:
-            draw_factors(panel := next(free), slide)
+            overview.draw_factors(panel := next(free), slide)
             panel.set_title(f"{wrapped(name)}\nfactors", fontsize=10)
         ranks = (rankdata(slide.scores) - 0.5) / len(slide.scores)
-        image = draw_tiles(panel := next(free), slide, ranks, "viridis", (0, 1))
+        image = overview.draw_tiles(panel := next(free), slide, ranks, "viridis", (0, 1))
         panel.set_title(f"{wrapped(name)}\n{slide.answer.describe()}", fontsize=10)
     entries = [Patch(color=c, label=n) for c, n in zip(FACTOR_COLOURS, FACTOR_LEGENDS, strict=True)]
     entries = entries if factored else []
     if outline is not None and not outline.is_empty:
-        draw_outline(panels, outline, 0.6)
-        entries.append(Patch(**OUTLINE_LEGEND))
+        overview.draw_outline(panels, outline, 0.6)
+        entries.append(Patch(**overview.OUTLINE_LEGEND))
     for panel in panels:
         panel.set(xlim=(0, width), ylim=(height, 0))
         panel.set_axis_off()

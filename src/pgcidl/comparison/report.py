@@ -23,13 +23,7 @@ from pgcidl.formats import COMPARISON
 from pgcidl.reporting.annotations import Annotations
 from pgcidl.reporting.page import data_url, rendered
 from pgcidl.reporting.style import figure_style
-from pgcidl.runs.layout import (
-    COMPARISON_FILE,
-    OVERVIEW_FILE,
-    REPORT_FILE,
-    THUMBNAIL_FILE,
-    slide_folder,
-)
+from pgcidl.runs import layout
 from pgcidl.runs.slide import SlideResult
 from pgcidl.targets.base import Target
 
@@ -49,11 +43,11 @@ def write_comparison(
 ) -> dict[str, Any]:
     """Write the tables, figures and report unless they are current. Return `comparison.json`."""
     runs = [ModelRun(s, failed[s.label]) if s.label in failed else ModelRun.read(s) for s in specs]
-    path, digest = out / COMPARISON_FILE, runs_digest(runs)
+    path, digest = out / layout.COMPARISON_FILE, runs_digest(runs)
     earlier = COMPARISON.read(path, dict[str, Any]) if path.exists() else {}
     has_gained_umap = embedding.method() == "UMAP" and (out / FIGURES_FOLDER / "pca.png").exists()
     is_current = runs_digest(runs, earlier.get("models", [])) == digest and not has_gained_umap
-    if is_current and (out / REPORT_FILE).exists():
+    if is_current and (out / layout.REPORT_FILE).exists():
         log.info(f"{out} already holds this comparison, finished. Nothing was changed.")
         return earlier
     path.unlink(missing_ok=True)
@@ -90,14 +84,16 @@ def _write_report(
     page = rendered(
         "comparison.html.j2",
         tables=readable_tables(rows),
-        links={model.label: f"./{quote(model.spec.out.name)}/{REPORT_FILE}" for model in models},
+        links={
+            model.label: f"./{quote(model.spec.out.name)}/{layout.REPORT_FILE}" for model in models
+        },
         models=models,
         failed=[run for run in runs if run.failure is not None],
         classes=target.outputs,
         figures=figures,
         warnings=dict.fromkeys([*warnings, *(w for m in models for w in m.metrics["warnings"])]),
     )
-    write_text(out / REPORT_FILE, page)
+    write_text(out / layout.REPORT_FILE, page)
 
 
 def _common_slides(models: Sequence[ModelRun]) -> list[Prediction]:
@@ -120,10 +116,10 @@ def _map_figures(
     """Draw each class's first slide by name, so that none is picked for how it looks."""
 
     def folders(row: Prediction) -> dict[str, Path]:
-        return {m.label: slide_folder(m.spec.out, row.slide_id) for m in models}
+        return {m.label: layout.slide_folder(m.spec.out, row.slide_id) for m in models}
 
     def is_drawn(row: Prediction) -> bool:
-        return all((folder / OVERVIEW_FILE).exists() for folder in folders(row).values())
+        return all((folder / layout.OVERVIEW_FILE).exists() for folder in folders(row).values())
 
     firsts = (
         next((r for r in slides if r.label == c and is_drawn(r)), None) for c in target.outputs
@@ -131,7 +127,7 @@ def _map_figures(
     for number, row in enumerate([row for row in firsts if row][:_MAX_MAPS], 1):
         maps = {name: SlideResult.read(f, target).with_table(f) for name, f in folders(row).items()}
         outline = outlines and outlines.lesion_of(maps[models[0].label])
-        picture = folders(row)[models[0].label] / THUMBNAIL_FILE
+        picture = folders(row)[models[0].label] / layout.THUMBNAIL_FILE
         caption = (
             f"The first {row.label} slide by name, with each model's prediction. Heatmaps show "
             "ranks, so every slide has bright tiles, a normal one too."
@@ -163,7 +159,7 @@ def _vector_figures(
     planes, lines = {}, {}
     with progress("Embedding slide vectors", len(models)) as advance:
         for model in models:
-            folders = (slide_folder(model.spec.out, row.slide_id) for row in slides)
+            folders = (layout.slide_folder(model.spec.out, row.slide_id) for row in slides)
             vectors = np.array([SlideResult.read(folder, target).vector for folder in folders])
             planes[model.label] = embedding.embedded(vectors, 2)
             lines[model.label] = embedding.embedded(vectors, 1)[:, 0]

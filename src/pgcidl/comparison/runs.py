@@ -1,19 +1,15 @@
 """Training a comparison's models: each on each encoder, all on the same slides."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from pgcidl._console import Advance, Warnings, log, progress
 from pgcidl._errors import PgcidlError
-from pgcidl._options import as_path
 from pgcidl.comparison.specs import ModelSpec
 from pgcidl.compute.runtime import Runtime
 from pgcidl.dataset.check import check, choose_space, encode
 from pgcidl.dataset.cohort import Cohort
-from pgcidl.dataset.splits import Splits
 from pgcidl.features.space import FeatureSpace
-from pgcidl.runs.folder import Run, inputs_digest
 from pgcidl.settings import CompareSettings, FeatureSettings, FitSettings, Module
 from pgcidl.training.run import needed_first, recorded_settings
 
@@ -48,16 +44,6 @@ def choose_spaces(
 
 def check_all(cohorts: Cohorts, spaces: Spaces, runtime: Runtime, warnings: Warnings) -> Cohorts:
     return _sharing_failures({n: check(cohorts[n], spaces[n], runtime, warnings) for n in spaces})
-
-
-def claim_folder(
-    settings: CompareSettings, cohort: Cohort, splits: Splits, runtime: Runtime
-) -> None:
-    """Lock the output folder for these slides and splits, whatever the encoders."""
-    plain = cohort.updated(replace(slide, tileset=None, features=None) for slide in cohort.slides)
-    out, digest = as_path(settings.out), inputs_digest(plain, runtime.cache, "")
-    run = Run(out, "compare", shared_settings(settings), splits.target, digest, str(runtime))
-    run.start_or_resume(runtime)
 
 
 def encode_all(

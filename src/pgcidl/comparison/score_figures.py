@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from sklearn.metrics import roc_curve
 
 from pgcidl.comparison.canvas import look
 from pgcidl.comparison.rows import ModelRun
+from pgcidl.evaluation.metrics import roc_curve
 from pgcidl.targets.base import Target
 
 _SIDE, _LEGEND_ROWS, _ROC_COLUMNS = 4.8, 21, 3
@@ -27,7 +27,7 @@ def roc_figure(models: Sequence[ModelRun], target: Target) -> Figure:
         for number, model in enumerate(models):
             truth, probabilities = target.arrays(model.scored)
             index = classes.index(name)
-            false, true, _ = roc_curve(truth == index, probabilities[:, index])
+            false, true = roc_curve(truth == index, probabilities[:, index])
             axes.plot(false, true, linewidth=1.3 if number else 2, **look(number, marker=""))
     return figure
 

@@ -6,7 +6,6 @@ from importlib.util import find_spec
 
 import numpy as np
 from scipy import stats
-from sklearn.decomposition import PCA
 
 from pgcidl.evaluation.metrics import Indices, Values
 
@@ -29,15 +28,17 @@ def embedded(vectors: Values, dimensions: int) -> Values:
     """Reduce (N, D) to (N, dimensions) by UMAP or PCA, without any label."""
     if not np.ptp(vectors, axis=0).any():
         return np.zeros((len(vectors), dimensions))
+    vectors = np.pad(vectors, [(0, 0), (0, 1)])  # so that vectors of one value fill a plane
     if method() == "PCA":
-        return PCA(dimensions, random_state=0).fit_transform(np.pad(vectors, [(0, 0), (0, 1)]))
+        scores, sizes, _ = np.linalg.svd(vectors - vectors.mean(0), full_matrices=False)
+        return (scores * sizes)[:, :dimensions]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # of its optional parts, and that a seed means one thread
         import umap
 
         neighbours = min(_NEIGHBOURS, len(vectors) - 1)
         reducer = umap.UMAP(neighbours, dimensions, init="pca", random_state=0)
-        return reducer.fit_transform(np.pad(vectors, [(0, 0), (0, 1)])).astype(np.float64)
+        return reducer.fit_transform(vectors).astype(np.float64)
 
 
 def one_way_anova(values: Values, truth: Indices) -> Anova | None:

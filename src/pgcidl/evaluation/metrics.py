@@ -23,6 +23,12 @@ def binary_auc(counts: Values, positive: NDArray[np.bool_], scores: Values) -> V
     return _ratio((positives * outranked).sum(1), positives.sum(1) * negatives.sum(1))
 
 
+def roc_curve(positive: NDArray[np.bool_], scores: Values) -> list[Values]:
+    """The false and the true positive rate at each threshold, from (0, 0) to (1, 1)."""
+    positives, negatives = _by_score(np.ones((1, len(scores))), positive, -scores)
+    return [np.r_[0, side.cumsum() / side.sum()] for side in (negatives, positives)]
+
+
 def _by_score(counts: Values, positive: NDArray[np.bool_], scores: Values) -> list[Values]:
     """How many positives, and how many negatives, have each distinct score, from the lowest."""
     order = np.argsort(scores)

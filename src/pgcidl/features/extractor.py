@@ -18,7 +18,7 @@ from pgcidl.compute.precision import FULL, MIN_COSINE, fidelity
 from pgcidl.compute.runtime import Runtime, succeeded
 from pgcidl.compute.two_pass import View
 from pgcidl.encoders.encoder import Encoder
-from pgcidl.encoders.spec import MODULE, TUNED
+from pgcidl.encoders.spec import TUNED
 from pgcidl.features.file import FeatureHeader, read_header, write_feature_file
 from pgcidl.slides.reader import THUMBNAIL_PX, SlideReader
 from pgcidl.slides.stream import Tiles, undamaged
@@ -117,7 +117,7 @@ class Extractor:
         A trained encoder or a user's module may rest on small differences, so it keeps float32.
         """
         encoder, name, lower = self.encoder, self.identity.name, runtime.fastest
-        if lower == FULL or name.endswith(TUNED) or name.startswith(MODULE):
+        if lower == FULL or name.endswith(TUNED) or encoder.spec.is_module:
             return FULL
 
         def measure() -> str:

@@ -17,7 +17,7 @@ from pgcidl._units import Tiling
 from pgcidl.encoders.hub import WEIGHTS_FILES
 from pgcidl.encoders.own_module import module_spec
 from pgcidl.encoders.registry import DEFAULT_ENCODER, PRESETS, find_encoder, local_encoder
-from pgcidl.encoders.spec import MODULE, TUNED, EncoderIdentity, EncoderSpec, is_users_own
+from pgcidl.encoders.spec import TUNED, EncoderIdentity, EncoderSpec, is_users_own
 from pgcidl.features.encoder_file import find_encoder_file, read_encoder_spec
 from pgcidl.features.file import FeatureHeader
 from pgcidl.settings import EncoderChoice, Module, TileSettings
@@ -43,7 +43,7 @@ class FeatureSpace:
     def own_module(self) -> EncoderSpec | None:
         """The encoder, if it is a user's Python module."""
         spec = self.extractor.encoder.spec if self.extractor else None
-        return spec if spec and spec.name.startswith(MODULE) else None
+        return spec if spec and spec.is_module else None
 
     @classmethod
     def load(cls, spec: EncoderSpec, tiling: Tiling, runtime: Runtime) -> FeatureSpace:

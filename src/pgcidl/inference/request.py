@@ -1,4 +1,4 @@
-"""What the settings of `predict` mean for a stored model, its slides and the run's record."""
+"""What the settings of `predict` mean for a stored model and its slides."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -7,13 +7,11 @@ from typing import Any
 from pgcidl._console import Warnings
 from pgcidl._errors import PgcidlError, SlideError
 from pgcidl._options import as_path
-from pgcidl.compute.runtime import Runtime
 from pgcidl.dataset.check import too_large
 from pgcidl.dataset.cohort import Cohort
 from pgcidl.dataset.discover import discover
 from pgcidl.dataset.select import shard_of, share_labels
 from pgcidl.models import registry
-from pgcidl.runs.folder import Run, inputs_digest
 from pgcidl.runs.model import ModelCard, ModelFolder
 from pgcidl.settings import PredictSettings
 from pgcidl.targets.registry import options_of
@@ -29,7 +27,6 @@ def open_model(settings: PredictSettings) -> ModelFolder:
         sensitivity=settings.sensitivity or model.card.sensitivity,
     )
     card.target.check_sensitivity(card.sensitivity)
-    model.files()  # raises if one is missing
     return replace(model, card=card)
 
 
@@ -69,24 +66,3 @@ def within_limit(cohort: Cohort, card: ModelCard) -> Cohort:
     for bag in cohort.bags(card.level):
         faults |= dict.fromkeys((slide.path for slide in bag), too_large(bag, card.model, limit))
     return cohort.failing(lambda slide: faults[slide.path])
-
-
-def new_run(
-    settings: PredictSettings,
-    model: ModelFolder,
-    cohort: Cohort,
-    runtime: Runtime,
-    warnings: Warnings,
-) -> Run:
-    card, weights = model.card, [runtime.cache.content_hash(path) for path in model.files()]
-    return Run(
-        as_path(settings.out),
-        "predict",
-        recorded_settings(settings, card),
-        card.target,
-        inputs_digest(cohort, runtime.cache, weights),
-        str(runtime),
-        map_caveat=registry.MODELS[card.model].map_caveat,
-        warnings=warnings,
-        trained_on=card.trained_on,
-    )

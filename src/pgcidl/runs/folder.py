@@ -109,34 +109,41 @@ class Run:
             out=out, report=out / REPORT_FILE, metrics=self.metrics(), failed=failed or {}
         )
 
-    def start_or_resume(self, runtime: Runtime) -> "Run":
-        """Lock the folder. Return its earlier run if that has results to keep, or else this one."""
-        out = self.folder
-        if not (earlier := Run.read(out)) or not earlier.finished:
-            out.mkdir(parents=True, exist_ok=True)
-            try:
-                runtime.held.enter_context(FileLock(out / _LOCK_FILE, timeout=0))
-            except Timeout:
-                raise PgcidlError(
-                    f"Another pgcidl command is writing to {out}. Wait for it, or choose another "
-                    "--out."
-                ) from None
-            check_out_folder(out, self.command, self.settings)
-            if runtime.cluster:
-                runtime.cluster.check_shared([out / _LOCK_FILE])
-            for leftover in out.rglob(PARTIAL_FILES):
-                leftover.unlink()
-        if (earlier := _run_with_results(out)) is None:
-            self.save()
-            return self
-        if earlier.inputs_sha256 != self.inputs_sha256:
-            raise PgcidlError(f"{out} holds a run on other slides, labels or weights. {_REMEDY}")
-        if earlier.finished:
-            log.info(f"{out} already holds this run, finished. Nothing was changed.")
-        else:
-            earlier.target, earlier.map_caveat = self.target, self.map_caveat
-            earlier.warnings, earlier.trained_on = self.warnings, self.trained_on
-        return earlier
+
+def start_or_resume(
+    out: Path,
+    command: str,
+    settings: dict[str, Any],
+    target: Target,
+    cohort: Cohort,
+    weights: str | list[str],
+    runtime: Runtime,
+) -> Run:
+    """Lock the folder, and return its earlier run if that has results to keep, or else a new one.
+
+    `weights` has the digests of the encoder or the model files that the command reads.
+    """
+    digest = _inputs_digest(cohort, runtime.cache, weights)
+    if not (earlier := Run.read(out)) or not earlier.finished:
+        out.mkdir(parents=True, exist_ok=True)
+        try:
+            runtime.held.enter_context(FileLock(out / _LOCK_FILE, timeout=0))
+        except Timeout:
+            raise PgcidlError(
+                f"Another pgcidl command is writing to {out}. Wait for it, or choose another --out."
+            ) from None
+        check_out_folder(out, command, settings)
+        if runtime.cluster:
+            runtime.cluster.check_shared([out / _LOCK_FILE])
+        for leftover in out.rglob(PARTIAL_FILES):
+            leftover.unlink()
+    if (run := _run_with_results(out)) is None:
+        (run := Run(out, command, settings, target, digest, str(runtime))).save()
+    elif run.inputs_sha256 != digest:
+        raise PgcidlError(f"{out} holds a run on other slides, labels or weights. {_REMEDY}")
+    elif run.finished:
+        log.info(f"{out} already holds this run, finished. Nothing was changed.")
+    return run
 
 
 def check_out_folder(out: Path, command: str, settings: dict[str, Any]) -> None:
@@ -177,7 +184,7 @@ def model_in(out: Path, name: str) -> str:
     return registry.full_name(own if own.startswith(f"{name}-v") else name)
 
 
-def inputs_digest(cohort: Cohort, cache: Cache, weights: str | list[str]) -> str:
+def _inputs_digest(cohort: Cohort, cache: Cache, weights: str | list[str]) -> str:
     """A digest that is the same for the same slides, tiles, rows and weights, wherever they lie."""
     keys = []
     with progress("Fingerprinting slides", len(cohort.slides)) as advance:

@@ -4,22 +4,27 @@ import dataclasses
 import time
 from typing import Any
 
+import numpy as np
 import psutil
+import torch
 
 from pgcidl._options import as_path
-from pgcidl.compute.hardware import activation_budget
+from pgcidl.compute.hardware import activation_budget, graph_bytes
 from pgcidl.compute.runtime import Runtime
 from pgcidl.features.extractor import Extractor
+from pgcidl.features.loading import as_bag
+from pgcidl.models.classifier import Classifier
 from pgcidl.models.faithfulness import REMOVED
 from pgcidl.runs.result import Result
 from pgcidl.slides.tileset import TileSet
-from pgcidl.training.estimate import announce_time, measure_head
+from pgcidl.training.estimate import announce_time
+from pgcidl.training.head import HeadTrainer
 from pgcidl.training.run import TrainRun
 
 # Rough figures for the parts that are not worth a trial.
 _PICTURE_SECONDS, _REPORT_SECONDS, _READ_BYTES_A_SECOND = 0.4, 3, 5e8
 _PICTURE_BYTES, _THUMBNAIL_BYTES, _ROW_BYTES = 1_100_000, 100_000, 90
-_TRIAL_TILES = 64  # for each thread
+_TRIAL_TILES, _TRIAL_BAG = 64, 2000  # for each thread of the encoder, and for the head
 _OTHER_READS = 6  # of each bag: for standardising, statistics, validation and the like
 _COPIES = 4  # of a bag's features, and of the weights with their gradients and optimiser
 
@@ -55,22 +60,20 @@ def _costs(training: TrainRun, runtime: Runtime) -> dict[str, int]:
     bags = [sum(slide.facts.tiles for slide in bag) for bag in cohort.bags(settings.level)]
     tile_bytes = 4 * training.space.identity.width
     classifier = training.card(runtime.cache).untrained_classifier().to(runtime.device)
-    truths = [*dict.fromkeys(splits.truths.values())][: max(4, len(splits.target.outputs))]
-    short = dataclasses.replace(recipe, epochs=2)
-    head = measure_head(classifier, splits.target, truths, short, sum(bags) // len(bags))
+    step, forward, kept = _try_head(training, classifier, sum(bags) // len(bags))
 
     fitted = sum(tiles[s] for f in folds for s in (f.train + f.val) * (1 + f.val_is_borrowed))
     tested = [slide_id for fold in folds for slide_id in fold.test]
     tested_tiles = sum(tiles[slide_id] for slide_id in tested)
     drawn = len(set(tested)) if settings.maps == "all" else 0
     read = tile_bytes / _READ_BYTES_A_SECOND
-    seconds = fitted * (recipe.epochs * (head.step + read) + _OTHER_READS * read)
-    seconds += tested_tiles * head.forward * 3 * (1 - REMOVED).sum()
+    seconds = fitted * (recipe.epochs * (step + read) + _OTHER_READS * read)
+    seconds += tested_tiles * forward * 3 * (1 - REMOVED).sum()
     seconds += drawn * _PICTURE_SECONDS + _REPORT_SECONDS
 
     weights = 4 * sum(tensor.numel() for tensor in classifier.state_dict().values())
     largest = max(bags) * max(recipe.slides_per_step, 2)
-    memory = largest * (head.graph_bytes + _COPIES * tile_bytes) + _COPIES * weights
+    memory = largest * (kept + _COPIES * tile_bytes) + _COPIES * weights
     run = len(folds) * weights + drawn * _PICTURE_BYTES + bool(drawn) * tested_tiles * _ROW_BYTES
     tilesets = (slide.tileset for slide in cohort.usable)
     new = [own for own in tilesets if own and extractor and not extractor.cached(own)]
@@ -87,6 +90,21 @@ def _costs(training: TrainRun, runtime: Runtime) -> dict[str, int]:
         "cache_bytes": sum(len(slide) * tile_bytes + _THUMBNAIL_BYTES for slide in new),
         "run_bytes": run,
     }
+
+
+def _try_head(training: TrainRun, classifier: Classifier, tiles: int) -> tuple[float, float, int]:
+    """Train on noise. For each tile: seconds in an epoch, in prediction, and bytes in a step."""
+    target, tiles = training.splits.target, min(tiles, _TRIAL_BAG)
+    features = torch.randn(tiles, training.space.identity.width, device=classifier.mean.device)
+    bag = as_bag(features, [np.stack(np.divmod(np.arange(tiles), 32), 1)])
+    truths = [*dict.fromkeys(training.splits.truths.values())]
+    labels = {str(n): truths[n % len(truths)] for n in range(max(4, len(target.outputs)))}
+    recipe, rng = dataclasses.replace(training.recipe, epochs=2), np.random.default_rng(0)
+    epoch = HeadTrainer(classifier, lambda _: bag, target, recipe, labels, {}, rng).fit()[-1]
+    started = time.perf_counter()
+    kept = graph_bytes(lambda: classifier(bag).logits.tolist())
+    forward = time.perf_counter() - started
+    return (epoch.seconds or 0) / len(labels) / tiles, forward / tiles, kept // tiles
 
 
 def _seconds_a_tile(extractor: Extractor, slides: list[TileSet], runtime: Runtime) -> float:

@@ -118,15 +118,15 @@ class EndToEndTrainer:
         plan, epochs = self._plan(), self.recipe.epochs
         self.classifier.train()
         while at.step < len(plan):
-            point = Progress(at.epoch, epochs, (at.epoch + at.step / len(plan)) / epochs)
+            so_far = Progress(at.epoch, epochs, (at.epoch + at.step / len(plan)) / epochs)
             started = time.perf_counter()
-            self._step(plan[at.step], point, advance)
+            self._step(plan[at.step], so_far, advance)
             at.seconds += time.perf_counter() - started
             at.step += 1
             if self.checkpoint.is_due() or at.step == len(plan):
                 self.checkpoint.save(state)
 
-    def _step(self, slide_ids: Sequence[str], point: Progress, advance: Advance) -> None:
+    def _step(self, slide_ids: Sequence[str], so_far: Progress, advance: Advance) -> None:
         at, optimiser, recipe = self._state.position, self._state.optimiser, self.recipe
         rng = self._rng(at.step)
         views = [view_for(self.recipe, int(rng.integers(2**62))) for _ in slide_ids]
@@ -135,7 +135,7 @@ class EndToEndTrainer:
             for name, view in zip(slide_ids, views, strict=True)
         ]
         with steps.seeded(rng, self.encoder.device):
-            loss = steps.checked_loss(self.classifier, slide_ids, bags, self.train, point)
+            loss = steps.checked_loss(self.classifier, slide_ids, bags, self.train, so_far)
             loss.backward()
         for name, view, bag in zip(slide_ids, views, bags, strict=True):
             self._second_pass(name, view, bag, rng)
@@ -145,7 +145,7 @@ class EndToEndTrainer:
         if not all(p.grad.isfinite().all() for g in groups for p in g if p.grad is not None):
             raise steps.NotFiniteError("gradient", slide_ids)
         steps.clip_gradients(groups, recipe.max_gradient_norm)
-        steps.set_rates(optimiser, recipe.schedule(point))
+        steps.set_rates(optimiser, recipe.schedule(so_far))
         optimiser.step()
         optimiser.zero_grad()
         self.worker.weights_changed()

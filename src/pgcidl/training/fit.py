@@ -29,7 +29,7 @@ def fit(
     cohort = training.cohort.updated(encoded.slides)
     # Split again, without any slide that failed in encoding.
     training = replace(training, cohort=cohort, splits=split(cohort, settings, warnings))
-    run.target = training.splits.target
+    run.target, run.warnings = training.splits.target, warnings
     model = ModelFolder(run.folder / MODEL_FOLDER, training.card(runtime.cache))
     if settings.end_to_end and extractor:
         recipe = end_to_end_recipe(settings, runtime.fastest)

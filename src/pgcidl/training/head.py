@@ -89,11 +89,11 @@ class HeadTrainer:
         losses: list[float] = []
         norms: list[float] = []
         for number, chosen in enumerate(plan):
-            point = Progress(epoch, recipe.epochs, (epoch + number / len(plan)) / recipe.epochs)
-            steps.set_rates(optimiser, recipe.schedule(point))
+            progress = Progress(epoch, recipe.epochs, (epoch + number / len(plan)) / recipe.epochs)
+            steps.set_rates(optimiser, recipe.schedule(progress))
             optimiser.zero_grad()
             bags = [self.load(slide_id) for slide_id in chosen]
-            loss = steps.checked_loss(self.classifier, chosen, bags, self.train, point)
+            loss = steps.checked_loss(self.classifier, chosen, bags, self.train, progress)
             loss.backward()
             losses.append(float(loss.detach()))
             norms += map(steps.mean_norm, bags)

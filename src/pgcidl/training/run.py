@@ -4,9 +4,8 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from pgcidl._console import Warnings
-from pgcidl._options import as_names, as_path
+from pgcidl._options import as_names
 from pgcidl.compute.cache import Cache
-from pgcidl.compute.runtime import Runtime
 from pgcidl.dataset.check import too_large
 from pgcidl.dataset.cohort import Cohort
 from pgcidl.dataset.splits import Splits, checked_split
@@ -15,7 +14,6 @@ from pgcidl.features.space import FeatureSpace
 from pgcidl.models import registry
 from pgcidl.models.contract import Recipe
 from pgcidl.runs.fingerprints import Fingerprints
-from pgcidl.runs.folder import Run, inputs_digest
 from pgcidl.runs.model import ModelCard
 from pgcidl.settings import StudySettings, TrainSettings
 
@@ -52,18 +50,6 @@ class TrainRun:
         settings, recipe = self.settings, registry.MODELS[self.settings.model].recipe()
         epochs = None if settings.end_to_end else settings.epochs
         return replace(recipe, epochs=epochs or recipe.epochs, balanced=settings.class_weighting)
-
-    def new_run(self, runtime: Runtime, warnings: Warnings) -> Run:
-        return Run(
-            as_path(self.settings.out),
-            "train",
-            recorded_settings(self.settings, self.space),
-            self.splits.target,
-            inputs_digest(self.cohort, runtime.cache, self.space.identity.weights_sha256),
-            str(runtime),
-            map_caveat=registry.MODELS[self.settings.model].map_caveat,
-            warnings=warnings,
-        )
 
     def card(self, cache: Cache) -> ModelCard:
         settings, folds = self.settings, self.splits.folds

@@ -53,14 +53,14 @@ def checked_loss(
     slide_ids: Sequence[str],
     bags: Sequence[Bag],
     labels: Mapping[str, Truth],
-    point: Progress,
+    progress: Progress,
 ) -> Tensor:
     """One step's loss, or an error that names the slide."""
     slides = list(zip(slide_ids, bags, strict=True))
     if broken := [name for name, bag in slides if not bag.features.detach().sum().isfinite()]:
         raise NotFiniteError("loss", broken)
     wanted = torch.tensor([labels[name] for name in slide_ids], device=classifier.mean.device)
-    loss = classifier.head.loss([classifier.standardised(bag) for bag in bags], wanted, point)
+    loss = classifier.head.loss([classifier.standardised(bag) for bag in bags], wanted, progress)
     if not loss.isfinite():
         broken = [name for name, bag in slides if not classifier(bag).logits.isfinite().all()]
         raise NotFiniteError("loss", broken or slide_ids)

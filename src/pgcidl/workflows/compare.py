@@ -13,7 +13,7 @@ from pgcidl.compute.torchrun import on_first_rank
 from pgcidl.dataset.select import training_cohort
 from pgcidl.dataset.splits import checked_split
 from pgcidl.reporting.annotations import Annotations
-from pgcidl.runs.folder import Run, check_out_folder
+from pgcidl.runs.folder import Run, check_out_folder, start_or_resume
 from pgcidl.runs.layout import REPORT_FILE
 from pgcidl.runs.result import Result
 from pgcidl.settings import CompareSettings
@@ -44,32 +44,31 @@ def compare(settings: CompareSettings) -> Result:
     settings = replace(settings, end_to_end=any(spec.settings.end_to_end for spec in specs))
     if (outlines := Annotations.given(settings)) and settings.maps != "all":
         raise PgcidlError("--annotations scores every slide's map. Leave out --maps.")
-    check_out_folder(out, "compare", runs.shared_settings(settings))
+    check_out_folder(out, "compare", shared := runs.shared_settings(settings))
     with running_on(settings, as_paths(settings.inputs)) as runtime, saying_each_once():
         cohort = training_cohort(settings, warnings)
         cohorts, spaces = runs.choose_spaces(cohort, settings, runtime, warnings)
         for spec in (specs := on_encoders(specs, spaces, settings)):
-            check_out_folder(
-                spec.out, "train", recorded_settings(spec.settings, spaces[spec.encoder])
-            )
+            recorded = recorded_settings(spec.settings, spaces[spec.encoder])
+            check_out_folder(spec.out, "train", recorded)
         cohort, *_ = (cohorts := runs.check_all(cohorts, spaces, runtime, warnings)).values()
         if outlines:
             with warnings.noting_fault():
                 outlines.lesions(dict.fromkeys(cohort.by_id, (0, 0)), warnings)
         splits = checked_split(cohort, settings, runtime.cache, warnings)
-        runs.claim_folder(settings, cohort, splits, runtime)
+        # The folder is for these slides, whatever the encoders and their tiles.
+        plain = cohort.updated(replace(s, tileset=None, features=None) for s in cohort.slides)
+        start_or_resume(out, "compare", shared, splits.target, plain, "", runtime)
         cohort, *_ = (cohorts := runs.encode_all(specs, cohorts, spaces, runtime)).values()
 
         def train(spec: ModelSpec, runtime: Runtime) -> None:
             space, slides, own = spaces[spec.encoder], cohorts[spec.encoder], Warnings(warnings)
-            fit_and_test(
-                TrainRun.split(spec.settings, space, slides, runtime.cache, own), runtime, own
-            )
+            training = TrainRun.split(spec.settings, space, slides, runtime.cache, own)
+            fit_and_test(training, runtime, own)
             if outlines:
                 outlines.score_once(Run.read_finished(spec.out))
 
         failed = runs.train_all(specs, train, runtime)
         record = write_comparison(out, specs, failed, splits.target, outlines, warnings)
-    return Result(
-        out=out, report=out / REPORT_FILE, metrics=record, failed=failed | cohort.failures
-    )
+    failed |= cohort.failures
+    return Result(out=out, report=out / REPORT_FILE, metrics=record, failed=failed)

@@ -7,17 +7,11 @@ from pgcidl._options import as_path, as_paths, command
 from pgcidl.compute.runtime import running_on
 from pgcidl.compute.torchrun import on_first_rank
 from pgcidl.dataset.check import check, encode
+from pgcidl.inference import request
 from pgcidl.inference.cohort import predict_cohort
 from pgcidl.inference.predictor import Predictor
-from pgcidl.inference.request import (
-    new_run,
-    open_model,
-    recorded_settings,
-    slides_to_predict,
-    within_limit,
-)
 from pgcidl.reporting.finish import finish
-from pgcidl.runs.folder import check_out_folder
+from pgcidl.runs.folder import check_out_folder, start_or_resume
 from pgcidl.runs.result import Result
 from pgcidl.settings import PredictSettings
 
@@ -40,24 +34,23 @@ def predict(settings: PredictSettings) -> Result:
     >>> (result.out / "predictions.csv").is_file(), result.failed
     (True, {})
     """
-    out, model, warnings = as_path(settings.out), open_model(settings), Warnings()
-    encoder = model.encoder.given(settings.encoder)
-    check_out_folder(out, "predict", recorded_settings(settings, model.card))
-    if not (cohort := slides_to_predict(settings, model.card, warnings)).slides:
+    out, model, warnings = as_path(settings.out), request.open_model(settings), Warnings()
+    card, encoder = model.card, model.encoder.given(settings.encoder)
+    check_out_folder(out, "predict", recorded := request.recorded_settings(settings, card))
+    if not (cohort := request.slides_to_predict(settings, card, warnings)).slides:
         return Result(out=out)
     # A model that learnt from float32 features gets them, unless another precision is asked for.
-    precision = settings.precision or ("float32" if model.card.precision == "float32" else None)
+    precision = settings.precision or ("float32" if card.precision == "float32" else None)
     shared = [*as_paths(settings.inputs), as_path(settings.run)]
     with running_on(replace(settings, precision=precision), shared) as runtime:
+        weights = [runtime.cache.content_hash(path) for path in model.files()]
         predictor, space = Predictor(model), encoder.space_for(cohort.are_features, runtime)
-        cohort = within_limit(check(cohort, space, runtime, warnings), model.card)
+        cohort = request.within_limit(check(cohort, space, runtime, warnings), card)
         warnings.stop_on_faults()
-        run = new_run(settings, model, cohort, runtime, warnings).start_or_resume(runtime)
+        run = start_or_resume(out, "predict", recorded, card.target, cohort, weights, runtime)
         if run.finished:
             return run.result()
-        cohort, folds = (
-            encode(cohort, space.extractor, runtime),
-            [cohort.by_id] * model.card.members,
-        )
+        run.target, run.warnings, run.trained_on = card.target, warnings, card.trained_on
+        cohort, folds = encode(cohort, space.extractor, runtime), [cohort.by_id] * card.members
         cohort = predict_cohort(run, predictor, encoder, cohort, folds, runtime, warnings)
         return finish(run, cohort, runtime.cache)

@@ -11,7 +11,7 @@ from pgcidl.dataset.select import training_cohort
 from pgcidl.inference.cohort import predict_cohort
 from pgcidl.inference.predictor import Predictor
 from pgcidl.reporting.finish import finish
-from pgcidl.runs.folder import check_out_folder
+from pgcidl.runs.folder import check_out_folder, start_or_resume
 from pgcidl.runs.result import Result
 from pgcidl.settings import TrainSettings
 from pgcidl.training.dry_run import dry_run
@@ -53,10 +53,14 @@ def train(settings: TrainSettings) -> Result:
 
 def fit_and_test(training: TrainRun, runtime: Runtime, warnings: Warnings) -> Result:
     """Fit each fold, and predict its test slides with the model as it was stored."""
-    if (run := training.new_run(runtime, warnings).start_or_resume(runtime)).finished:
+    settings, space, target = training.settings, training.space, training.splits.target
+    out, recorded = as_path(settings.out), recorded_settings(settings, space)
+    weights = space.identity.weights_sha256
+    run = start_or_resume(out, "train", recorded, target, training.cohort, weights, runtime)
+    if run.finished:
         return run.result()
     model, cohort = fit(training, run, runtime, warnings)
-    encoder = replace(model.encoder, own_module=training.space.own_module)
+    encoder = replace(model.encoder, own_module=space.own_module)
     held_out = [fold.test for fold in run.splits]
     cohort = predict_cohort(run, Predictor(model), encoder, cohort, held_out, runtime, warnings)
     return finish(run, cohort, runtime.cache)

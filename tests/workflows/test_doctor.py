@@ -14,7 +14,7 @@ def doctor(capsys, status):
 
 def test_a_sound_installation_without_weights(capsys, monkeypatch, tmp_path):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
-    monkeypatch.setattr("pgcidl.workflows.doctor._TRIAL_S", 0)
+    monkeypatch.setattr("pgcidl.compute.diagnosis._TRIAL_S", 0)
     text = doctor(capsys, 0)
     for topic in ("Readers", "Devices", "Precision", "Weights", "Cache", "Extras"):
         assert topic in text
@@ -24,7 +24,7 @@ def test_a_sound_installation_without_weights(capsys, monkeypatch, tmp_path):
 
 def test_a_missing_reader_is_named_and_the_other_checks_go_on(capsys, monkeypatch):
     monkeypatch.setitem(sys.modules, "wsidicom", None)
-    monkeypatch.setattr("pgcidl.workflows.doctor._speed", lambda device: iter(()))
+    monkeypatch.setattr("pgcidl.compute.diagnosis.check_speed", lambda device: iter(()))
     assert re.search(
         r"BROKEN +Readers .*wsidicom.*\n +Install pgcidl again(?s:.*)Cache", doctor(capsys, 1)
     )
