@@ -23,13 +23,13 @@ def ours(name, bags):
     import pgcidl
     from pgcidl.models.classifier import Classifier
     from pgcidl.models.contract import Bag
+    from pgcidl.targets.classes import Classes
     from pgcidl.training.head import HeadTrainer
 
     model = Classifier(pgcidl.create_model(name, WIDTH, 2))
     recipe, labels = model.head.recipe(), {n: n % 2 for n in range(len(bags))}
-    trainer = HeadTrainer(
-        model, lambda n: Bag(bags[n]), recipe, labels, {}, np.random.default_rng(0)
-    )
+    target, rng = Classes(("a", "b")), np.random.default_rng(0)
+    trainer = HeadTrainer(model, lambda n: Bag(bags[n]), target, recipe, labels, {}, rng)
     optimiser = recipe.optimiser([{"params": list(model.parameters()), "peak_lr": 1e-4}])
     return model, partial(trainer._train_epoch, optimiser, 0)
 

@@ -18,8 +18,10 @@ from pgcidl.evaluation import maps
 
 def scores(out: Path, cohort: Path) -> str:
     with (
-        patch("pgcidl.workflows._outlines.summarise_maps", wraps=maps.summarise_maps) as summarise,
-        patch("pgcidl.workflows._outlines.write_overview"),
+        patch(
+            "pgcidl.reporting.annotations.summarise_maps", wraps=maps.summarise_maps
+        ) as summarise,
+        patch("pgcidl.reporting.annotations.write_overview"),
     ):
         found = pgcidl.evaluate(out, cohort / "labels.csv", annotations=cohort / "annotations")
     values = {n: found.metrics[n]["value"] for n in ("auc", "dice", "tumour_on_normal", "tile_auc")}

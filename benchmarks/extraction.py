@@ -27,13 +27,14 @@ from torch.utils.flop_counter import FlopCounterMode
 from pgcidl._console import quietly
 from pgcidl._launch import worker_count
 from pgcidl._units import Tiling
-from pgcidl.compute.cache import Cache
 from pgcidl.compute.devices import devices_named
 from pgcidl.compute.pipeline import Pipeline
 from pgcidl.compute.precision import fastest_precision
+from pgcidl.compute.runtime import running_on
 from pgcidl.encoders.encoder import load_pretrained
 from pgcidl.encoders.registry import find_encoder
 from pgcidl.features.extractor import Extractor
+from pgcidl.settings import ComputeSettings
 from pgcidl.slides.reader import SlideReader
 from pgcidl.slides.stream import tile_batches
 from pgcidl.slides.tiling import tile_slide
@@ -119,7 +120,10 @@ def encoding(name: str, tiled, devices, precision: str) -> float:
         (features,), seconds = timed(lambda: list(pipeline.encode([tiles], quietly)))
     with tempfile.TemporaryDirectory() as folder:
         whole = np.resize(features, (len(tiled), encoder.width))
-        extractor = Extractor(encoder, Cache(Path(folder)), precision)
+        with running_on(
+            ComputeSettings(device="cpu", cache=folder, precision=precision)
+        ) as runtime:
+            extractor = Extractor(encoder, runtime)
         writing = timed(lambda: extractor._store(tiled, tiled.tiles, whole))[1]
     in_all = seconds / SAMPLE * len(tiled)
     print(f"  {precision}: encode {in_all:.1f} s, hash and write {writing:.2f} s")

@@ -91,13 +91,13 @@ def measure(work: Path, cohort: Path, variant: str, seed: int) -> dict[str, floa
     with ExitStack() as stack:
         for name, value in replaced.items():
             stack.enter_context(patch(name, value))
-        for module in ("_slide_output", "_outlines"):  # pictures would take most of the time
-            stack.enter_context(patch(f"pgcidl.workflows.{module}.write_overview"))
-        for name in ("write_factor_regions", "write_thumbnail", "write_example_strip"):
-            stack.enter_context(patch(f"pgcidl.workflows._slide_output.{name}"))
-        stack.enter_context(patch("pgcidl.workflows._scoring.write_report"))
+        for module in ("slide_files", "annotations"):  # pictures would take most of the time
+            stack.enter_context(patch(f"pgcidl.reporting.{module}.write_overview"))
+        for name in ("write_factor_regions", "_save_jpeg"):
+            stack.enter_context(patch(f"pgcidl.reporting.slide_files.{name}"))
+        stack.enter_context(patch("pgcidl.reporting.finish.write_report"))
         summarise = stack.enter_context(
-            patch("pgcidl.workflows._outlines.summarise_maps", wraps=maps.summarise_maps)
+            patch("pgcidl.reporting.annotations.summarise_maps", wraps=maps.summarise_maps)
         )
         pgcidl.train(features, labels, out, seed=seed, device="cpu", workers=1, **settings)
         metrics = pgcidl.evaluate(out, labels, annotations=cohort / "annotations").metrics

@@ -39,8 +39,8 @@ def main() -> None:
     cohort, labels, other = args.cohort, args.cohort / "labels.csv", args.work / "other-site"
     logging.getLogger("pgcidl").setLevel(logging.ERROR)
     write_other_site(cohort, other)
-    for module in ("_slide_output", "_outlines"):
-        patch(f"pgcidl.workflows.{module}.write_overview").start()
+    for module in ("slide_files", "annotations"):
+        patch(f"pgcidl.reporting.{module}.write_overview").start()
     for stain in (None, "macenko", "reinhard"):
         run, moved = args.work / f"{stain}-same", args.work / f"{stain}-other"
         pgcidl.train(cohort / "slides", labels, run, stain=stain, workers=args.workers)

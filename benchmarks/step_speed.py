@@ -12,27 +12,31 @@ import time
 from pathlib import Path
 
 import torch
-from pgcidl.workflows._tuning import on_device
 
-from pgcidl.compute.runtime import Machine, running_on
+from pgcidl.compute.runtime import running_on
 from pgcidl.encoders.encoder import load_pretrained
 from pgcidl.encoders.registry import DEFAULT_ENCODER, find_encoder
 from pgcidl.models.classifier import Classifier
-from pgcidl.models.contract import Progress, Task
-from pgcidl.models.registry import build_model
+from pgcidl.models.contract import Progress
+from pgcidl.models.registry import build_model, full_name
+from pgcidl.settings import ComputeSettings, TrainSettings
 from pgcidl.slides.reader import SlideReader
 from pgcidl.slides.stream import tile_batches
 from pgcidl.slides.tiling import tile_slide
+from pgcidl.targets.classes import Classes
 from pgcidl.training.checkpoint import Checkpoint
 from pgcidl.training.end_to_end import EndToEndTrainer
-from pgcidl.training.recipes import default_tuning
+from pgcidl.training.recipes import end_to_end_recipe
 from pgcidl.training.rehearsal import Pool
 
 
 def jobs_for(encoder, tiles, runtime, folder, precision):
-    classifier = Classifier(build_model("pgcidl", Task(encoder.width, 2, 0), {})).to(runtime.device)
-    tuning = default_tuning("warm", classifier.head.recipe())
-    tuning = on_device(dataclasses.replace(tuning, precision=precision), runtime)
+    target = Classes(("normal", "tumour"), "normal")
+    classifier = Classifier(build_model("pgcidl", target.task(encoder.width), {})).to(
+        runtime.device
+    )
+    settings = TrainSettings("", "", "", model=full_name("pgcidl"), precision=precision)
+    recipe = end_to_end_recipe(settings, runtime.fastest)
 
     def plain():
         for batch in tile_batches(tiles, encoder.batch_size, runtime.workers):
@@ -40,17 +44,18 @@ def jobs_for(encoder, tiles, runtime, folder, precision):
 
     def step(second_pass):
         labels = {"slide": 1, "normal": 0}
-        tuner = EndToEndTrainer(
+        trainer = EndToEndTrainer(
             copy.deepcopy(classifier),
             copy.deepcopy(encoder),
-            dataclasses.replace(tuning, second_pass=second_pass),
+            target,
+            dataclasses.replace(recipe, second_pass=second_pass),
             {name: [tiles] for name in labels},
             *(labels, {}, runtime.worker, Checkpoint(folder), 0),
         )
-        tuner._state.position.pool = Pool(*([(n, row) for row in range(32)] for n in (0, 1)))
-        return lambda: tuner._step(["slide"], Progress(0, 1, 0), lambda tiles: None)
+        trainer._state.position.pool = Pool(*([(n, row) for row in range(32)] for n in (0, 1)))
+        return lambda: trainer._step(["slide"], Progress(0, 1, 0), lambda tiles: None)
 
-    return {"plain": plain, "sampled": step("sampled"), "exact": step("exact")}, tuning.precision
+    return {"plain": plain, "sampled": step("sampled"), "exact": step("exact")}, recipe.precision
 
 
 def main() -> None:
@@ -65,7 +70,10 @@ def main() -> None:
     spec = find_encoder(args.encoder)
     with SlideReader(args.slide) as reader:
         tiles = tile_slide(reader, reader.stated_mpp[0], spec.tiling).tiles[: args.tiles]
-    with running_on(Machine(args.device)) as runtime, tempfile.TemporaryDirectory() as folder:
+    with (
+        running_on(ComputeSettings(device=args.device)) as runtime,
+        tempfile.TemporaryDirectory() as folder,
+    ):
         encoder = load_pretrained(spec, spec.tiling.tile_px).to(runtime.device)
         for warm_up in jobs_for(encoder, tiles[:32], runtime, Path(folder), args.precision)[
             0

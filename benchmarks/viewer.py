@@ -16,13 +16,11 @@ from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
-from pgcidl.evaluation.prediction_tables import read_predictions
-from pgcidl.workflows._run_folder import read_finished_run
-from pgcidl.workflows._scoring import result_of
 
 import pgcidl
 from pgcidl.features.file import read_bag
 from pgcidl.reporting.report import write_report
+from pgcidl.runs.folder import Run
 from pgcidl.runs.origins import read_origins
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
@@ -52,11 +50,11 @@ def time_viewer(browser, run: Path, slide: Path, work: Path) -> None:
 
 
 def time_report(browser, run: Path, out: Path) -> None:
-    record, rows = read_finished_run(run), []
-    for number, row in zip(range(1000), itertools.cycle(read_predictions(run, record.classes))):
+    record, rows = Run.read_finished(run), []
+    for number, row in zip(range(1000), itertools.cycle(record.predictions())):
         shutil.copytree(run / "slides" / row.slide_id, out / "slides" / f"copy-{number}")
         rows.append(dataclasses.replace(row, slide_id=f"copy-{number}"))
-    write_report(out, dataclasses.asdict(record), result_of(run).metrics, rows, record.scoring)
+    write_report(dataclasses.replace(record, folder=out), record.metrics(), rows, record.scoring)
     started = time.perf_counter()
     with opened(browser, (out / "report.html").as_uri()) as page:
         page.screenshot()

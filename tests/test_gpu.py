@@ -1,4 +1,4 @@
-"""The GPU against the processor. `passes/test_two_pass.py` has its own GPU cases."""
+"""The GPU against the CPU. `compute/test_two_pass.py` has its own GPU cases."""
 
 import numpy as np
 import pytest
