@@ -1,5 +1,6 @@
 """Everything that a comparison writes beside its models' folders."""
 
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from pgcidl._atomic import write_text
 from pgcidl._console import Warnings, log, progress
 from pgcidl.comparison.canvas import FIGURES_FOLDER, save_figure
 from pgcidl.comparison.map_figure import map_figure
-from pgcidl.comparison.rows import ModelRun, Row, comparison_rows, runs_digest
+from pgcidl.comparison.rows import ModelRun, comparison_rows, runs_digest
 from pgcidl.comparison.score_figures import cost_figure, roc_figure
 from pgcidl.comparison.specs import ModelSpec
 from pgcidl.comparison.tables import readable_tables, write_tables
@@ -51,42 +52,24 @@ def write_comparison(
         log.info(f"{out} already holds this comparison, finished. Nothing was changed.")
         return earlier
     path.unlink(missing_ok=True)
-    rows = [row | {"eta_squared": None} for row in comparison_rows(runs, target)]
-    _write_report(out, runs, rows, target, outlines, warnings)
-    # Last, because it marks the tables and figures as whole.
-    COMPARISON.write(path, {"runs_sha256": digest, "classes": target.outputs, "models": rows})
-    return COMPARISON.read(path, dict[str, Any])
-
-
-def _write_report(
-    out: Path,
-    runs: Sequence[ModelRun],
-    rows: list[Row],
-    target: Target,
-    outlines: Annotations | None,
-    warnings: Warnings,
-) -> None:
-    """Write the figures, tables and page. Drawing the slide vectors fills in `eta_squared`."""
-    models = [run for run in runs if run.failure is None]
+    models, etas = [run for run in runs if run.failure is None], dict[str, float]()
     for stale in [path for name in _OWN_FIGURES for path in (out / FIGURES_FOLDER).glob(name)]:
         stale.unlink()
     slides, figures = _common_slides(models), []
     with figure_style():
-        for drawing in (
+        for name, caption, figure in itertools.chain(
             _score_figures(models, target),
             _map_figures(models, slides, target, outlines),
-            _vector_figures(models, slides, target, rows, warnings),
+            _vector_figures(models, slides, target, etas, warnings),
         ):
-            for name, caption, figure in drawing:
-                png = save_figure(figure, out, name).read_bytes()
-                figures.append({"name": name, "caption": caption, "url": data_url("png", png)})
+            png = save_figure(figure, out, name).read_bytes()
+            figures.append({"name": name, "caption": caption, "url": data_url("png", png)})
+    rows = [row | {"eta_squared": etas.get(row["label"])} for row in comparison_rows(runs, target)]
     write_tables(out, rows)
     page = rendered(
         "comparison.html.j2",
         tables=readable_tables(rows),
-        links={
-            model.label: f"./{quote(model.spec.out.name)}/{layout.REPORT_FILE}" for model in models
-        },
+        links={m.label: f"./{quote(m.spec.out.name)}/{layout.REPORT_FILE}" for m in models},
         models=models,
         failed=[run for run in runs if run.failure is not None],
         classes=target.outputs,
@@ -94,6 +77,9 @@ def _write_report(
         warnings=dict.fromkeys([*warnings, *(w for m in models for w in m.metrics["warnings"])]),
     )
     write_text(out / layout.REPORT_FILE, page)
+    # Last, because it marks the tables and figures as whole.
+    COMPARISON.write(path, {"runs_sha256": digest, "classes": target.outputs, "models": rows})
+    return COMPARISON.read(path, dict[str, Any])
 
 
 def _common_slides(models: Sequence[ModelRun]) -> list[Prediction]:
@@ -121,9 +107,8 @@ def _map_figures(
     def is_drawn(row: Prediction) -> bool:
         return all((folder / layout.OVERVIEW_FILE).exists() for folder in folders(row).values())
 
-    firsts = (
-        next((r for r in slides if r.label == c and is_drawn(r)), None) for c in target.outputs
-    )
+    drawn = [row for row in slides if is_drawn(row)]
+    firsts = (next((row for row in drawn if row.label == c), None) for c in target.outputs)
     for number, row in enumerate([row for row in firsts if row][:_MAX_MAPS], 1):
         maps = {name: SlideResult.read(f, target).with_table(f) for name, f in folders(row).items()}
         outline = outlines and outlines.lesion_of(maps[models[0].label])
@@ -139,9 +124,10 @@ def _vector_figures(
     models: Sequence[ModelRun],
     slides: list[Prediction],
     target: Target,
-    rows: list[Row],
+    etas: dict[str, float],
     warnings: Warnings,
 ) -> Iterator[Drawn]:
+    """Draw the slide vectors, and put each model's η² into `etas`."""
     fold = min((row.fold for row in slides), default="")
     slides = [row for row in slides if row.fold == fold]
     if len(slides) < embedding.MIN_SLIDES:
@@ -165,9 +151,7 @@ def _vector_figures(
             lines[model.label] = embedding.embedded(vectors, 1)[:, 0]
             advance(1)
     anovas = {label: embedding.one_way_anova(line, truth) for label, line in lines.items()}
-    for row in rows:
-        if found := anovas.get(row["label"]):
-            row["eta_squared"] = found.eta_squared
+    etas |= {label: anova.eta_squared for label, anova in anovas.items() if anova}
     which = f"{len(slides)} held-out slides"
     which += f" of fold {fold}, since each fold's model has a space of its own" if fold else ""
     caption = f"The vectors from which each model decided, for the {which}."

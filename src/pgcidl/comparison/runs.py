@@ -82,9 +82,8 @@ def train_all(
 
     failed = {}
     with progress("Training models", len(specs) if runtime.cluster else 0) as advance:
-        for spec, cause in zip(
-            specs, runtime.each(attempt, range(len(specs)), advance), strict=True
-        ):
+        causes = runtime.each(attempt, range(len(specs)), advance)
+        for spec, cause in zip(specs, causes, strict=True):
             if cause:
                 failed[spec.label] = str(cause)
                 log.warning(f"{spec.label} failed. {cause}")

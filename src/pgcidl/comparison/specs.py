@@ -18,7 +18,7 @@ _PAPER = "pgcidl-paper"
 _END_TO_END = ("abmil", "transmil", "dgr-mil", "acmil-mha", "ilra-mil", "rrt-mil", "mfc-mil")
 GROUPS = {
     "all": _EVERY,
-    "baselines": [name for name in _EVERY if name not in ("pgcidl", _PAPER, "mean", "max")],
+    "baselines": [name for name in _EVERY if not name.startswith(("pgcidl", "mean", "max"))],
     "end-to-end-baselines": [f"{name}:end-to-end" for name in _END_TO_END],
     "ablation-steps": [_PAPER, f"{_PAPER}:grouping=euclidean", f"{_PAPER}:weighting=fixed", "mean"],
     "ablation-effects": [

@@ -108,9 +108,8 @@ def check_extras() -> Iterator[Finding]:
         if util.find_spec(name):
             yield Finding("Extras", f"{name}, for {use}")
         else:
-            yield Finding(
-                "Extras", f"No {name}, for {use}", f"pip install 'pgcidl[{name}]'", "note"
-            )
+            remedy = f"pip install 'pgcidl[{name}]'"
+            yield Finding("Extras", f"No {name}, for {use}", remedy, "note")
 
 
 def check_speed(device: str) -> Iterator[Finding]:
@@ -129,12 +128,12 @@ def check_speed(device: str) -> Iterator[Finding]:
 
     spec, devices = PRESETS[DEFAULT_ENCODER], devices_named(device)
     encoder = Encoder(spec, spec.build(spec.tiling.tile_px), spec.tiling.tile_px)
-    for path in check_fast_paths(encoder) if devices[0].type == "cpu" else ():
-        if path.fallback:
+    for name, fallback in check_fast_paths(encoder).items() if devices[0].type == "cpu" else ():
+        if fallback:
             remedy = "The plain PyTorch path is used instead, which is slower."
-            yield Finding("Speed", f"{path.name}: not in use; {path.fallback}", remedy, "note")
+            yield Finding("Speed", f"{name}: not in use; {fallback}", remedy, "note")
         else:
-            yield Finding("Speed", f"{path.name}: in use")
+            yield Finding("Speed", f"{name}: in use")
     pipeline = Pipeline(encoder, devices, fastest_precision(devices[0]), worker_count(None))
     with tempfile.TemporaryDirectory() as folder, SlideReader(_drawn_slide(folder)) as reader:
         tiles = tile_slide(reader, synthetic.MPP, spec.tiling).tiles

@@ -41,10 +41,8 @@ def estimate(
         if np.isnan(value) or total == 1:
             estimates[name] = Estimate(value=None if np.isnan(value) else value, ci=None)
         else:
-            draws, left_out = (
-                np.concatenate(resampled[name]),
-                metric(without_one, truth, probabilities),
-            )
+            draws = np.concatenate(resampled[name])
+            left_out = metric(without_one, truth, probabilities)
             estimates[name] = Estimate(value=value, ci=_interval(value, draws, left_out, total))
     return estimates
 

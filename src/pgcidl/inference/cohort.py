@@ -3,7 +3,6 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 from pgcidl._console import Advance, Warnings, progress
 from pgcidl._errors import SlideError
@@ -18,9 +17,9 @@ from pgcidl.reporting.slide_files import pixels_of, write_slide
 from pgcidl.runs.folder import Run
 from pgcidl.runs.layout import SLIDE_FILE, slide_folder
 from pgcidl.runs.origins import SlideOrigin, write_origins
-from pgcidl.settings import MapChoice
 
 Files = dict[int, BagFile]  # a slide's feature file for each fold that predicts it
+PendingBag = Sequence[tuple[SlideInput, Files]]
 
 
 def predict_cohort(
@@ -57,9 +56,7 @@ def predict_cohort(
     ]
     failed: list[SlideInput] = []
     with progress("Predicting", len(pending)) as advance:
-        outcomes = runtime.each(
-            partial(_predict_bag, predictor, run.folder, maps), pending, advance
-        )
+        outcomes = runtime.each(partial(_predict_bag, predictor, run), pending, advance)
         for bag, outcome in zip(pending, outcomes, strict=True):
             if isinstance(outcome, SlideError):  # its worker on the cluster died
                 outcome = [slide.failed(outcome, shown=False) for slide, _ in bag]
@@ -78,12 +75,7 @@ def predict_cohort(
 
 
 def _predict_bag(
-    predictor: Predictor,
-    out: Path,
-    maps: MapChoice,
-    runtime: Runtime,
-    bag: Sequence[tuple[SlideInput, Files]],
-    advance: Advance,
+    predictor: Predictor, run: Run, runtime: Runtime, bag: PendingBag, advance: Advance
 ) -> list[SlideInput]:
     """Write the folders of one bag's slides, and return the slides that failed."""
     failed, readable, features = [], [], {}
@@ -100,11 +92,8 @@ def _predict_bag(
         readable.append((slide, file))
     results = predictor.predict(features, runtime.device) if features else []
     for (slide, file), result in zip(readable, results, strict=True):
-        label = predictor.model.card.target.spelling(slide.row.label)
         try:
-            write_slide(
-                slide_folder(out, slide.slide_id), result, slide, file, label, maps, runtime
-            )
+            write_slide(run, result, slide, file, runtime)
         except SlideError as error:
             failed.append(slide.failed(error))
     advance(1)

@@ -32,13 +32,11 @@ def open_model(settings: PredictSettings) -> ModelFolder:
 
 def recorded_settings(settings: PredictSettings, card: ModelCard) -> dict[str, Any]:
     """The settings as `run.json` has them, with those that the model decides."""
+    stored = ("end_to_end", "level", "error_rate", "sensitivity")
     return settings.recorded(
         model=registry.full_name(card.model),
         encoder=card.encoder.name,
-        **{
-            name: getattr(card, name)
-            for name in ("end_to_end", "level", "error_rate", "sensitivity")
-        },
+        **{name: getattr(card, name) for name in stored},
         **{name: getattr(card.tiling, name) for name in ("tile_um", "tile_px", "stain")},
         **options_of(card.target),
     )

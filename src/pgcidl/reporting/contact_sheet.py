@@ -58,10 +58,8 @@ def _sheet(slides: Sequence[SlideInput]) -> Image.Image:
     draw.text((_GAP_PX, _GAP_PX), _LEGEND, "black", font)
     for number, slide in enumerate(slides):
         x, y = _GAP_PX + number % _COLUMNS * across, top + number // _COLUMNS * down
-        name, caption = (
-            slide.slide_id,
-            slide.status if slide.error else f"{slide.facts.tiles:,} tiles",
-        )
+        name = slide.slide_id
+        caption = slide.status if slide.error else f"{slide.facts.tiles:,} tiles"
         while font.getlength(name) > PANEL_PX:
             name = name[:-2] + "…"
         draw.text((x, y), name, "black", font)

@@ -7,16 +7,17 @@ from typing import Any
 import jinja2
 from PIL import Image
 
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader("pgcidl.reporting", "."),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+
 
 def rendered(template: str, **values: Any) -> str:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("pgcidl.reporting", "."),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    return environment.get_template(template).render(**values)
+    return _TEMPLATES.get_template(template).render(**values)
 
 
 def data_url(image_type: str, content: bytes) -> str:

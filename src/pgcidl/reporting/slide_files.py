@@ -17,7 +17,8 @@ from pgcidl.features.file import read_coords, read_thumbnail
 from pgcidl.reporting.overview import write_overview
 from pgcidl.reporting.regions import write_factor_regions
 from pgcidl.reporting.tile_raster import silhouette
-from pgcidl.runs.layout import EXAMPLES_FILE, THUMBNAIL_FILE
+from pgcidl.runs.folder import Run
+from pgcidl.runs.layout import EXAMPLES_FILE, THUMBNAIL_FILE, slide_folder
 from pgcidl.runs.slide import SlideResult
 from pgcidl.settings import MapChoice
 from pgcidl.slides.reader import THUMBNAIL_PX, SlideReader
@@ -28,15 +29,11 @@ EXAMPLE_PX = TilePx(160)
 
 
 def write_slide(
-    folder: Path,
-    result: SlideResult,
-    slide: SlideInput,
-    file: BagFile,
-    label: str,
-    maps: MapChoice,
-    runtime: Runtime,
+    run: Run, result: SlideResult, slide: SlideInput, file: BagFile, runtime: Runtime
 ) -> None:
     """Write the folder. `file` has the slide's features, and with them its thumbnail."""
+    folder, maps = slide_folder(run.folder, slide.slide_id), run.settings["maps"]
+    label = run.target.spelling(slide.row.label)
     if maps == "all" or (maps == "errors" and label and result.answer.is_wrong(label)):
         result.write_table(folder)
         with suppress(SlideError):  # a slide that is only drawn must not fail the prediction

@@ -86,10 +86,8 @@ class Rehearsal:
     ) -> None:
         parts = (self._pool.lesion, LESION_TILES), (self._pool.other, OTHER_TILES)
         drawn = [part[n] for part, count in parts for n in rng.integers(len(part), size=count)]
-        pixels, size = (
-            np.stack([self._pixels[key] for key in drawn]),
-            self._worker.chunk(encoder, view),
-        )
+        pixels = np.stack([self._pixels[key] for key in drawn])
+        size = self._worker.chunk(encoder, view)
         batches = [pixels[start : start + size] for start in range(0, len(pixels), size)]
         # A tile that is drawn twice is augmented in two ways.
         places, view = np.arange(2 * len(drawn)).reshape(-1, 2), replace(view, seed=view.seed + 1)

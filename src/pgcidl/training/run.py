@@ -27,23 +27,6 @@ class TrainRun:
     cohort: Cohort
     splits: Splits
 
-    @classmethod
-    def split(
-        cls,
-        settings: TrainSettings,
-        space: FeatureSpace,
-        cohort: Cohort,
-        cache: Cache,
-        warnings: Warnings,
-    ) -> "TrainRun":
-        """Split a checked cohort, and stop on any fault that has been found."""
-        for bag in cohort.bags(settings.level):
-            if fault := too_large(bag, settings.model, registry.MODELS[settings.model].max_tiles):
-                warnings.fault(fault.message)
-        splits = checked_split(cohort, settings, cache, warnings)
-        splits.target.check_sensitivity(settings.sensitivity)
-        return cls(settings, space, cohort, splits)
-
     @property
     def recipe(self) -> Recipe:
         """The recipe on frozen features. End to end, that is the warm start."""
@@ -54,10 +37,8 @@ class TrainRun:
     def card(self, cache: Cache) -> ModelCard:
         settings, folds = self.settings, self.splits.folds
         learnt = self.cohort.only({name for fold in folds for name in fold.train + fold.val}).slides
-        slides, patients = (
-            (s.fingerprint(cache) for s in learnt),
-            (s.row.patient_id for s in learnt),
-        )
+        slides = [slide.fingerprint(cache) for slide in learnt]
+        patients = [slide.row.patient_id for slide in learnt]
         return ModelCard(
             model=settings.model,
             options=dict(settings.model_options or {}),
@@ -72,6 +53,18 @@ class TrainRun:
             precision=precision_of(self.cohort.features.values()),
             trained_on=Fingerprints.of(slides, patients),
         )
+
+
+def plan_run(
+    settings: TrainSettings, space: FeatureSpace, cohort: Cohort, cache: Cache, warnings: Warnings
+) -> TrainRun:
+    """Split a checked cohort, and stop on any fault that has been found."""
+    for bag in cohort.bags(settings.level):
+        if fault := too_large(bag, settings.model, registry.MODELS[settings.model].max_tiles):
+            warnings.fault(fault.message)
+    splits = checked_split(cohort, settings, cache, warnings)
+    splits.target.check_sensitivity(settings.sensitivity)
+    return TrainRun(settings, space, cohort, splits)
 
 
 def recorded_settings(settings: StudySettings, space: FeatureSpace | None) -> dict[str, Any]:

@@ -4,8 +4,6 @@ import os
 import secrets
 import signal
 import socket
-from collections.abc import Sequence
-from pathlib import Path
 
 import uvicorn
 
@@ -27,16 +25,11 @@ _LOOPBACK = "127.0.0.1"
 class Viewer:
     """The local server. It listens at once, so `link` works even before `serve` has started."""
 
-    def __init__(
-        self,
-        folder: Path,
-        slides: Sequence[Path] = (),
-        model: Path | None = None,
-        port: int = 0,
-        cache: Path | None = None,
-    ) -> None:
-        runs, finder = open_runs(folder), Finder(slides, Cache(cache))
-        routes = Routes(folder, runs, SlideImages(runs, finder), WhatIf(finder, model))
+    def __init__(self, settings: ViewSettings) -> None:
+        folder, port = as_path(settings.folder), settings.port
+        runs, finder = open_runs(folder), Finder(as_paths(settings.slides), Cache(settings.cache))
+        what_if = WhatIf(finder, as_path(settings.run) if settings.run else None)
+        routes = Routes(folder, runs, SlideImages(runs, finder), what_if)
         token = secrets.token_urlsafe(24)
         config = uvicorn.Config(
             guarded(routes.app(f"/{token}"), token),
@@ -68,10 +61,7 @@ class Viewer:
 @command(ViewSettings)
 def view(settings: ViewSettings) -> None:
     """Print a link, and serve it until Ctrl-C."""
-    model, cache = (as_path(path) if path else None for path in (settings.run, settings.cache))
-    viewer = Viewer(
-        as_path(settings.folder), as_paths(settings.slides), model, settings.port, cache
-    )
+    viewer = Viewer(settings)
     for number in (signal.SIGINT, signal.SIGTERM):  # the usual way to end, and no interruption
         signal.signal(number, lambda *_: viewer.stop())
     log.info("Open this link in a browser. Ctrl-C stops the viewer.")

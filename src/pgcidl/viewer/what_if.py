@@ -89,10 +89,8 @@ class WhatIf:
             )
         stored, path = run.record.slide_with_map(slide_id), self._finder.slide(slide_id, origin)
         tiles = Tiles(path, stored.map_geometry.side_px, tile_px, True, stored.coords, stored.stain)
-        encoder, fastest = (
-            load_pretrained(model.encoder.spec(fold), tile_px),
-            fastest_precision(_CPU),
-        )
+        encoder = load_pretrained(model.encoder.spec(fold), tile_px)
+        fastest = fastest_precision(_CPU)
         precision = fastest if run.record.feature_precision == fastest else FULL
         (features,) = Pipeline(encoder, [_CPU], precision, worker_count(None)).encode(
             [tiles], quietly

@@ -17,7 +17,7 @@ from pgcidl.runs.folder import Run, check_out_folder, start_or_resume
 from pgcidl.runs.layout import REPORT_FILE
 from pgcidl.runs.result import Result
 from pgcidl.settings import CompareSettings
-from pgcidl.training.run import TrainRun, recorded_settings
+from pgcidl.training.run import plan_run, recorded_settings
 from pgcidl.workflows.train import fit_and_test
 
 
@@ -63,8 +63,7 @@ def compare(settings: CompareSettings) -> Result:
 
         def train(spec: ModelSpec, runtime: Runtime) -> None:
             space, slides, own = spaces[spec.encoder], cohorts[spec.encoder], Warnings(warnings)
-            training = TrainRun.split(spec.settings, space, slides, runtime.cache, own)
-            fit_and_test(training, runtime, own)
+            fit_and_test(plan_run(spec.settings, space, slides, runtime.cache, own), runtime, own)
             if outlines:
                 outlines.score_once(Run.read_finished(spec.out))
 

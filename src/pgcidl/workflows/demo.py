@@ -24,12 +24,8 @@ _NOTE = "These slides are synthetic drawings. The scores say nothing about real 
 @command(DemoSettings)
 def demo(settings: DemoSettings) -> Result:
     """Draw a synthetic cohort, train on it, and predict two more slides."""
-    out, device, workers, cache = (
-        as_path(settings.out),
-        settings.device,
-        settings.workers,
-        settings.cache,
-    )
+    out = as_path(settings.out)
+    device, workers, cache = settings.device, settings.workers, settings.cache
     if any(path.name not in _NAMES for path in out.glob("[!.]*")):
         raise PgcidlError(f"{out} already holds other files. Give --out a new or empty folder.")
     slides, labels, new_slides, run, predicted = (out / name for name in _NAMES)

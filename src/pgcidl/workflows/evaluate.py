@@ -55,12 +55,9 @@ def _relabelled(run: Run, table: Table) -> list[Prediction]:
         if (row := rows.get(spelling_key(old.slide_id))) is None:
             predictions.append(replace(old, label=""))
             continue
-        label, seen = run.target.spelling(row.label), run.trained_on.overlap("", row.patient_id)
-        patient_id, site, seen = (
-            row.patient_id or old.patient_id,
-            row.site or old.site,
-            old.seen or seen,
-        )
+        label = run.target.spelling(row.label)
+        patient_id, site = row.patient_id or old.patient_id, row.site or old.site
+        seen = old.seen or run.trained_on.overlap("", row.patient_id)
         predictions.append(replace(old, label=label, patient_id=patient_id, site=site, seen=seen))
     if not run.target.scored(predictions):
         predicted = some_of((row.slide_id for row in predictions if row.answer), 3)

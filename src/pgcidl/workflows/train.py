@@ -17,7 +17,7 @@ from pgcidl.settings import TrainSettings
 from pgcidl.training.dry_run import dry_run
 from pgcidl.training.fit import fit
 from pgcidl.training.recipes import with_defaults
-from pgcidl.training.run import TrainRun, recorded_settings
+from pgcidl.training.run import TrainRun, plan_run, recorded_settings
 
 
 @command(TrainSettings)
@@ -45,7 +45,7 @@ def train(settings: TrainSettings) -> Result:
         cohort, space = choose_space(cohort, settings.encoder, settings, runtime, warnings)
         check_out_folder(as_path(settings.out), "train", recorded_settings(settings, space))
         cohort = check(cohort, space, runtime, warnings)
-        training = TrainRun.split(settings, space, cohort, runtime.cache, warnings)
+        training = plan_run(settings, space, cohort, runtime.cache, warnings)
         if settings.dry_run:
             return dry_run(training, runtime)
         return fit_and_test(training, runtime, warnings)
