@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 import pytest
 from playwright.sync_api import sync_playwright
 
+from pgcidl.settings import ViewSettings
 from pgcidl.viewer.server import Viewer
 
 LAPTOP = {"width": 1366, "height": 768}
@@ -24,8 +25,8 @@ AT_REST = """() => location.hash && [...document.querySelectorAll(".tissue")].ev
 
 
 @contextmanager
-def viewing(folder, **options):
-    viewer = Viewer(folder, **options)
+def viewing(folder, model=None, **options):
+    viewer = Viewer(ViewSettings(folder=folder, run=model, **options))
     (thread := threading.Thread(target=viewer.serve)).start()
     try:
         yield viewer.link

@@ -1,8 +1,10 @@
 """Small drawn slides, a small encoder, and readers of the output files."""
 
 import csv
+import dataclasses
 import json
 import shlex
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +19,7 @@ from pgcidl._units import Tiling
 from pgcidl.cli.app import main
 from pgcidl.dataset.discover import read_table
 from pgcidl.encoders.spec import EncoderSpec
+from pgcidl.models.registry import MODELS
 from pgcidl.settings import TableSettings
 from pgcidl.targets.classes import ClassAnswer
 
@@ -63,6 +66,18 @@ def tiny_spec(seed=0):
 
     grey = (0.5, 0.5, 0.5)
     return EncoderSpec("tiny", Tiling(float(SIDE), SIDE), grey, grey, _tiny_network, pretrained)
+
+
+@contextmanager
+def short_default_training():
+    """At most four epochs by default, which is also the length of a warm start."""
+    with pytest.MonkeyPatch.context() as patch:
+        for model in MODELS.values():
+            epochs = min(4, model.default_recipe.epochs)
+            patch.setattr(
+                model, "default_recipe", dataclasses.replace(model.default_recipe, epochs=epochs)
+            )
+        yield
 
 
 def scene(seed=0, lesion=None):

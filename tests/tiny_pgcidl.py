@@ -1,16 +1,16 @@
-"""The command as a process of its own, with the tests' small encoder.
-
-With STOP=SIGNAL:N it sends itself that signal in its Nth step, and saves after every third.
-With STOP_WRITING=SIGNAL:ENDING:N it does so just before the Nth such file would get its name.
-"""
+"""The command as a process of its own, with the tests' small encoder and short training."""
 
 import gc
 import itertools
+import multiprocessing
 import os
 import signal
+import sys
+import tempfile
+from contextlib import redirect_stderr
 from pathlib import Path
 
-from support import tiny_spec
+from support import short_default_training, tiny_spec
 
 from pgcidl.cli.app import main
 from pgcidl.compute import runtime
@@ -18,32 +18,64 @@ from pgcidl.encoders.registry import PRESETS
 from pgcidl.training.checkpoint import Checkpoint
 from pgcidl.training.end_to_end import EndToEndTrainer
 
-PRESETS["tiny"] = tiny_spec()
-runtime.fastest_precision = lambda device: "float32"  # as in conftest.py
-if "STOP" in os.environ:
-    name, last = os.environ["STOP"].split(":")
-    steps, checks, second_pass = (
-        itertools.count(1),
-        itertools.count(1),
-        EndToEndTrainer._second_pass,
-    )
 
-    def stopping(*arguments):
-        if next(steps) == int(last):
-            signal.raise_signal(signal.Signals[name])
-        second_pass(*arguments)
+class Command:
+    """A running command. It is forked from a server, so that PyTorch is imported only once.
 
-    EndToEndTrainer._second_pass = stopping
-    Checkpoint.is_due = lambda self: next(checks) % 3 == 0
-if "STOP_WRITING" in os.environ:
-    name, ending, last = os.environ["STOP_WRITING"].split(":")
-    files, replace = itertools.count(1), Path.replace
+    With `in_step=(signal, n)` it sends itself that signal in its nth end-to-end step, and saves
+    after every third. With `writing=(signal, ending, n)` it does so just before the nth file with
+    that ending would get its name.
+    """
 
-    def replacing(partial, path):
-        if path.name.endswith(ending) and next(files) == int(last):
-            signal.raise_signal(signal.Signals[name])
-        return replace(partial, path)
+    def __init__(self, *arguments, in_step=None, writing=None):
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(["pgcidl.workflows.train", "pytest"])
+        self._log = tempfile.NamedTemporaryFile("r")  # noqa: SIM115
+        given = list(map(str, arguments)), dict(os.environ), self._log.name, in_step, writing
+        self._process = context.Process(target=_forked, args=given)
+        self._process.start()
 
-    Path.replace = replacing
-gc.freeze()  # spares seconds of collecting, most of them at exit
-main()
+    def wait(self):
+        """The exit status, and what was written to standard error."""
+        self._process.join(240)
+        self._process.kill()
+        with self._log:
+            return self._process.exitcode, self._log.read()
+
+
+def _forked(arguments, environment, log, in_step, writing):
+    os.environ.update(environment)
+    if in_step:
+        steps, checks = itertools.count(1), itertools.count(1)
+        second_pass = EndToEndTrainer._second_pass
+
+        def stopping(*arguments):
+            if next(steps) == in_step[1]:
+                signal.raise_signal(in_step[0])
+            second_pass(*arguments)
+
+        EndToEndTrainer._second_pass = stopping
+        Checkpoint.is_due = lambda self: next(checks) % 3 == 0
+    if writing:
+        files, replace = itertools.count(1), Path.replace
+
+        def replacing(partial, path):
+            if path.name.endswith(writing[1]) and next(files) == writing[2]:
+                signal.raise_signal(writing[0])
+            return replace(partial, path)
+
+        Path.replace = replacing
+    with Path(log).open("w", buffering=1) as file, redirect_stderr(file):
+        _run(arguments)
+
+
+def _run(arguments):
+    PRESETS["tiny"] = tiny_spec()
+    runtime.fastest_precision = lambda device: "float32"  # as in conftest.py
+    gc.freeze()  # spares seconds of collecting, most of them at exit
+    with short_default_training():
+        main(arguments)
+
+
+if __name__ == "__main__":
+    _run(sys.argv[1:])

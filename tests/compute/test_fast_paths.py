@@ -10,12 +10,13 @@ from support import SIDE, tiny_spec
 from torch import nn
 
 from pgcidl.compute import hardware
-from pgcidl.compute.fast_paths import FastPath, check_fast_paths
+from pgcidl.compute.fast_paths import check_fast_paths
 from pgcidl.compute.pipeline import Replica
 from pgcidl.compute.precision import fastest_precision
 from pgcidl.encoders.encoder import Encoder, load_pretrained
 
 CPU = torch.device("cpu")
+PACKED, BFLOAT16 = "Packed oneDNN layers", "bfloat16 on the CPU"
 ONEDNN = torch.ops.mkldnn
 TILES = np.random.default_rng(0).integers(0, 256, (3, SIDE, SIDE, 3), np.uint8)
 needs_x86 = pytest.mark.skipif(
@@ -51,10 +52,10 @@ def refuse(*_):
 
 @needs_x86
 def test_packed_layers_are_really_used_and_nothing_is_logged(encoder, monkeypatch, logged):
-    assert check_fast_paths(encoder) == [
-        FastPath("Packed oneDNN layers", ""),
-        FastPath("bfloat16 on the CPU", "the CPU has no bfloat16 instructions"),
-    ]
+    assert check_fast_paths(encoder) == {
+        PACKED: "",
+        BFLOAT16: "the CPU has no bfloat16 instructions",
+    }
     replica = Replica(encoder, CPU, "float32")
     np.testing.assert_allclose(replica(TILES), encoder.encode([TILES]), atol=1e-6)
     assert not logged
@@ -78,7 +79,7 @@ def test_a_broken_call_gives_the_plain_vectors_and_is_logged_once(
 ):
     onednn_with(monkeypatch, **replaced)
     np.testing.assert_array_equal(Replica(encoder, CPU, "float32")(TILES), encoder.encode([TILES]))
-    fallback = check_fast_paths(encoder)[0].fallback
+    fallback = check_fast_paths(encoder)[PACKED]
     assert cause in fallback
     assert "\n" not in fallback
     assert logged == [f"Packed oneDNN layers cannot be used, so encoding is slower ({fallback})."]
@@ -90,7 +91,7 @@ def test_a_missing_way_to_ask_for_bfloat16_is_logged_once(encoder, monkeypatch, 
     assert fastest_precision(CPU) == "bfloat16"
     monkeypatch.delattr(torch.cpu, "_is_avx512_bf16_supported")
     assert fastest_precision(CPU) == "float32"
-    assert "_is_avx512_bf16_supported" in check_fast_paths(encoder)[1].fallback
+    assert "_is_avx512_bf16_supported" in check_fast_paths(encoder)[BFLOAT16]
     assert sum("_is_avx512_bf16_supported" in line for line in logged) == 1
 
 
@@ -99,21 +100,18 @@ def test_bfloat16_is_tried_and_not_only_asked_for(encoder, monkeypatch, logged):
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX512")
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
     onednn_with(monkeypatch, _is_mkldnn_bf16_supported=None)
-    packed, bfloat16 = check_fast_paths(encoder)
-    assert "_is_mkldnn_bf16_supported" in packed.fallback
-    assert bfloat16.fallback == ""
+    packed, bfloat16 = check_fast_paths(encoder).values()
+    assert "_is_mkldnn_bf16_supported" in packed
+    assert bfloat16 == ""
     encoder.network.register_forward_hook(
         lambda *_: refuse() if torch.is_autocast_enabled("cpu") else None
     )
-    assert [path.fallback for path in check_fast_paths(encoder)] == [
-        "",
-        "a cosine of 0.000 with float32",
-    ]
+    assert check_fast_paths(encoder) == {PACKED: "", BFLOAT16: "a cosine of 0.000 with float32"}
     assert logged[-1].startswith("bfloat16 cannot be used")
 
 
 def test_other_hardware_is_reported_but_not_logged(encoder, monkeypatch, logged):
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "DEFAULT")
-    assert "not x86" in check_fast_paths(encoder)[0].fallback
-    assert "no linear" in check_fast_paths(load_pretrained(tiny_spec(), SIDE))[0].fallback
+    assert "not x86" in check_fast_paths(encoder)[PACKED]
+    assert "no linear" in check_fast_paths(load_pretrained(tiny_spec(), SIDE))[PACKED]
     assert not logged

@@ -13,6 +13,7 @@ import support
 import torch
 from safetensors.torch import load_file
 from support import contents_of, damage_first_level, probabilities_of, rows_of, tiny_spec
+from tiny_pgcidl import Command
 
 COMMAND = str(Path(support.__file__).with_name("tiny_pgcidl.py"))
 TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node", "2", "--rdzv-backend", "c10d"]
@@ -39,12 +40,12 @@ def run(slides, labels, out, *flags, launcher=(), **environment):
 @pytest.mark.skipif(sys.platform == "win32", reason="it has no such signals")
 def test_after_a_kill_and_a_sigterm_the_run_ends_with_the_same_weights(train, cohort, tmp_path):
     out = tmp_path / "stopped"
-    killed = run(cohort.slides, cohort.labels, out, STOP="SIGKILL:8")
-    assert killed.returncode == -signal.SIGKILL
-    ended = run(cohort.slides, cohort.labels, out, STOP="SIGTERM:11")
-    assert "Resuming after 0 epochs and 6 steps" in ended.stderr
-    assert ended.returncode == 128 + signal.SIGTERM
-    assert "Run the same command again" in ended.stderr
+    arguments = "train", cohort.slides, "--labels", cohort.labels, "--out", out, *FLAGS
+    assert Command(*arguments, in_step=(signal.SIGKILL, 8)).wait()[0] == -signal.SIGKILL
+    status, said = Command(*arguments, in_step=(signal.SIGTERM, 11)).wait()
+    assert status == 128 + signal.SIGTERM
+    assert "Resuming after 0 epochs and 6 steps" in said
+    assert "Run the same command again" in said
     train(out, **SETTINGS)
     wanted = train(tmp_path / "undisturbed", **SETTINGS).out
     assert b"tiny+tuned" in (wanted / "model" / "encoder-0.safetensors").read_bytes()

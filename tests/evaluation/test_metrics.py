@@ -6,7 +6,7 @@ from scipy import stats
 from sklearn import metrics as sk
 
 from pgcidl.evaluation.intervals import estimate
-from pgcidl.evaluation.metrics import CLASS_METRICS, GRADE_METRICS, METRICS, class_auc
+from pgcidl.evaluation.metrics import CLASS_METRICS, GRADE_METRICS, METRICS, class_auc, roc_curve
 
 
 def predictions(seed, slides, classes):
@@ -15,6 +15,13 @@ def predictions(seed, slides, classes):
     truth = np.arange(slides) % classes
     votes = rng.integers(1, 6, (slides, classes)) + 2 * np.eye(classes)[truth]
     return truth, votes / votes.sum(1, keepdims=True)
+
+
+@given(seed=st.integers(0, 10**6), slides=st.integers(4, 50))
+def test_the_roc_curve_is_scikit_learns_with_every_threshold(seed, slides):
+    truth, probabilities = predictions(seed, slides, 2)
+    wanted = sk.roc_curve(truth, probabilities[:, 1], drop_intermediate=False)[:2]
+    np.testing.assert_allclose(roc_curve(truth == 1, probabilities[:, 1]), wanted)
 
 
 def binned_gap(confidence, right):

@@ -5,7 +5,6 @@ import pytest
 from scipy import stats
 from sklearn.metrics import roc_auc_score
 
-from pgcidl.evaluation import embedding
 from pgcidl.evaluation.metrics import accuracy, macro_auc
 from pgcidl.evaluation.paired import holm, paired_difference
 
@@ -39,20 +38,3 @@ def test_for_the_auc_it_is_that_of_all_swaps_of_whole_patients():
 
 def test_holms_correction():
     assert holm([0.04, 0.01, 0.03, 0.6]) == pytest.approx([0.09, 0.04, 0.09, 0.6])
-
-
-def test_eta_squared_of_two_classes_is_the_squared_correlation():
-    truth = np.arange(30) % 2
-    values = np.random.default_rng(0).normal(truth)
-    found, wanted = embedding.one_way_anova(values, truth), stats.pearsonr(values, truth)
-    assert (found.eta_squared, found.p) == pytest.approx((wanted.statistic**2, wanted.pvalue))
-    assert embedding.one_way_anova(1.0 * truth, truth) is None
-
-
-def test_umap_keeps_two_clusters_apart(monkeypatch):
-    monkeypatch.setenv("NUMBA_DISABLE_JIT", "1")  # compiling takes a minute
-    truth = np.arange(8) % 2
-    vectors = np.random.default_rng(0).normal(20 * truth[:, None], size=(8, 5))
-    monkeypatch.setattr(embedding, "_NEIGHBOURS", 3)
-    assert embedding.method() == "UMAP"
-    assert embedding.one_way_anova(embedding.embedded(vectors, 1)[:, 0], truth).eta_squared > 0.8

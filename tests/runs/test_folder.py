@@ -1,14 +1,13 @@
 import errno
 import os
 import signal
-import subprocess
-import sys
 import time
 from pathlib import Path
 
 import pytest
 from filelock import FileLock
 from support import contents_of, probabilities_of
+from tiny_pgcidl import Command
 
 import pgcidl
 from pgcidl import PgcidlError
@@ -16,30 +15,21 @@ from pgcidl.compute.cache import Cache
 from pgcidl.inference.predictor import Predictor
 from pgcidl.workflows.cache import cache
 
-COMMAND = Path(__file__).parents[1] / "tiny_pgcidl.py"
 
-
-def start(cohort, out, cache, **environment):
+def start(cohort, out, cache, **stop):
     flags = "--encoder=tiny", "--epochs=2", "--folds=3", "--maps=none", "--device=cpu"
-    return subprocess.Popen(
-        [
-            *(sys.executable, COMMAND, "train", cohort.slides, "--labels", cohort.unsplit),
-            *("--out", out, "--cache", cache, *flags, "--workers=1"),
-        ],
-        env=os.environ | environment,
-        stderr=subprocess.PIPE,
-        text=True,
-    )
+    paths = cohort.slides, "--labels", cohort.unsplit, "--out", out, "--cache", cache
+    return Command("train", *paths, *flags, "--workers=1", **stop)
 
 
 def test_three_kills_and_ctrl_c_end_in_the_undisturbed_result(
     train, cohort, cross_validated, tmp_path
 ):
-    out, store = tmp_path / "run", tmp_path / "cache"
-    for stop in ("SIGKILL:.h5:7", "SIGINT:.h5:3", "SIGKILL:.safetensors:4", "SIGKILL:slide.json:5"):
-        process = start(cohort, out, store, STOP_WRITING=stop)
-        said = process.communicate()[1]
-        assert process.returncode == (-signal.SIGKILL if "KILL" in stop else 130)
+    out, store, kill = tmp_path / "run", tmp_path / "cache", signal.SIGKILL
+    stops = (kill, ".h5", 7), (signal.SIGINT, ".h5", 3), (kill, ".safetensors", 4)
+    for stop in (*stops, (kill, "slide.json", 5)):
+        status, said = start(cohort, out, store, writing=stop).wait()
+        assert status == (-kill if stop[0] == kill else 130)
         assert "Traceback" not in said
     assert list(out.rglob("*.partial"))
     train(out, labels=cohort.unsplit, folds=3, cache=store)
@@ -78,8 +68,8 @@ def test_after_a_full_disk_only_the_unfinished_work_is_done(
 def test_two_runs_share_an_empty_cache(cohort, cross_validated, tmp_path):
     processes = [start(cohort, tmp_path / name, tmp_path / "cache") for name in "ab"]
     for name, process in zip("ab", processes, strict=True):
-        said = process.communicate()[1]
-        assert process.returncode == 0, said
+        status, said = process.wait()
+        assert status == 0, said
         assert probabilities_of(tmp_path / name) == probabilities_of(cross_validated)
 
 

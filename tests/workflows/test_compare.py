@@ -8,10 +8,8 @@ from support import contents_of, json_of, probabilities_of, rows_of, tiny_spec, 
 import pgcidl
 from pgcidl import PgcidlError
 from pgcidl.cli.app import main
-from pgcidl.comparison.specs import parse_specs
 from pgcidl.encoders.registry import PRESETS
 from pgcidl.models.registry import MODELS
-from pgcidl.settings import CompareSettings
 from pgcidl.training.head import HeadTrainer
 
 QUICK = {"encoder": "tiny", "epochs": 2, "maps": "none", "device": "cpu", "workers": 1}
@@ -95,21 +93,6 @@ def test_a_failure_spares_the_rest_and_the_same_command_makes_up_for_it(
     assert contents_of(tmp_path) == finished
     shutil.rmtree(tmp_path / "max")
     assert list(compare(tmp_path, "max,mean").failed) == ["max"]
-
-
-def test_groups_stand_for_the_papers_rows(tmp_path):
-    def choices(models):
-        return [
-            spec.settings for spec in parse_specs(CompareSettings("", "", tmp_path, models=models))
-        ]
-
-    assert [choice.model for choice in choices("all")] == list(MODELS)
-    assert [choice.end_to_end for choice in choices("end-to-end-baselines")] == [True] * 7
-    effects = [choice.model_options["effect"] for choice in choices("ablation-effects")]
-    assert effects == ["kl", "cosine", "hellinger", "jensen-shannon"]
-    assert {choice.epochs for choice in choices("ablation-steps:epochs=3")} == {3}
-    first, _ = choices("pgcidl-paper:weighting=fixed:fixed_weights=0.5,0.3,0.2,mean")
-    assert first.model_options["fixed_weights"] == (0.5, 0.3, 0.2)
 
 
 @pytest.mark.parametrize(

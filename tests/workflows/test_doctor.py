@@ -12,13 +12,15 @@ def doctor(capsys, status):
     return capsys.readouterr().out
 
 
-def test_a_sound_installation_without_weights(capsys, monkeypatch, tmp_path):
+def test_a_sound_installation_without_weights_or_packed_layers(capsys, monkeypatch, tmp_path):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr("pgcidl.compute.diagnosis._TRIAL_S", 0)
+    monkeypatch.setattr("torch.ops.mkldnn", object())  # as if PyTorch had dropped its private calls
     text = doctor(capsys, 0)
     for topic in ("Readers", "Devices", "Precision", "Weights", "Cache", "Extras"):
         assert topic in text
     assert "hf download microsoft/swin-tiny" in text
+    assert re.search(r"Packed oneDNN layers: not in use; .+\n +The plain", text)
     assert re.search(r"[1-9][\d,]* tiles a second", text)
 
 

@@ -1,0 +1,49 @@
+import numpy as np
+import pytest
+import torch
+from scipy.special import softmax
+
+import pgcidl
+from pgcidl.features.bags import BagFile
+from pgcidl.inference.predictor import Predictor
+from pgcidl.models.contract import FACTORS, Bag
+from pgcidl.runs.folder import Run
+from pgcidl.runs.model import ModelFolder
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture(scope="module")
+def slide(cohort, tmp_path_factory):
+    """A test slide with a lesion: its feature file's header, and its arrays."""
+    out = tmp_path_factory.mktemp("features")
+    pgcidl.extract(cohort.slides / "s17.tiff", out, encoder="tiny", device="cpu", workers=1)
+    file = BagFile.own(out / "s17.h5")
+    return file.header, file.read()
+
+
+def test_the_record_in_memory_is_the_one_that_training_stored(trained, slide):
+    header, arrays = slide
+    (result,) = Predictor(ModelFolder.open(trained)).predict({"s17": (header, {0: arrays})}, CPU)
+    stored = Run.read(trained).slide_with_map("s17")
+    assert result == stored
+    assert result.measures == stored.measures
+    assert result.tile_factors.tolist() == stored.tile_factors.tolist()
+    assert (result.coords == arrays.coords).all()
+
+
+def test_each_factor_has_its_tiles_count_and_area(trained):
+    result = Run.read(trained).slide_with_map("s17")
+    for name in FACTORS:
+        tiles = (result.table["factor"] == name).sum()
+        assert result.factors[name].tiles == tiles
+        assert result.factors[name].area_mm2 == pytest.approx(tiles * (result.tile_um / 1000) ** 2)
+
+
+def test_a_part_of_a_bag_gets_the_networks_answer_for_that_part(train, slide, tmp_path):
+    model, (_, arrays) = ModelFolder.open(train(tmp_path / "run", model="abmil").out), slide
+    kept = np.arange(len(arrays.features)) % 3 == 0
+    answer = Predictor(model).load([{0: arrays}], CPU).answer_from(kept)
+    logits = model.classifier(0)(Bag(torch.tensor(arrays.features[kept]))).logits.detach().numpy()
+    assert [*answer.logits.values()] == pytest.approx(logits.tolist(), abs=1e-5)
+    assert answer.values == pytest.approx(softmax(logits / (answer.temperature or 1)), abs=1e-5)
