@@ -62,7 +62,7 @@ def safe_name(slide_id: str) -> str:
 
 
 def spelling_key(text: str) -> str:
-    """Equal for texts that differ only in letter case, spacing or Unicode form."""
+    """A key that is equal for texts that differ only in case, spacing or Unicode form."""
     return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
 
 

@@ -65,6 +65,6 @@ def test_too_few_slides_promise_nothing():
     assert calibration.class_set(np.zeros(2)) is None
     assert calibration.is_positive(np.zeros(2)) is None
     sets, threshold = calibration.shortfalls()
-    assert "need 9 calibration slides, and there are 8" in sets
+    assert "needs 9 calibration slides, and there are 8" in sets
     assert "needs 19 positive" in threshold
     assert Calibration([], 0.1).temperature == 1

@@ -68,7 +68,7 @@ def test_folds_together_are_calibrated_on_all_out_of_fold_slides(cross_validated
     assert (metrics["conformal"]["n"], metrics["threshold"]["recall"]["tumour"]["value"]) == (4, 1)
 
     out = predict(cross_validated, cohort.test_slides, tmp_path / "b", error_rate=0.01)
-    assert "need 99 calibration slides, and there are 20" in (out / "report.html").read_text()
+    assert "needs 99 calibration slides, and there are 20" in (out / "report.html").read_text()
     assert {
         row["conformal_set"] + row["uncertain"] for row in rows_of(out / "predictions.csv")
     } == {""}

@@ -38,7 +38,7 @@ def panel_grid(count: int, width: float, height: float) -> tuple[Figure, list[Ax
 
 
 def wrapped(label: str) -> str:
-    """Long labels break before their options and encoder."""
+    """Wrap a long label, breaking before its options and its encoder."""
     return label if len(label) < 26 else label.replace(":", ":\n", 1).replace("@", "\n@")
 
 

@@ -15,7 +15,7 @@ _SIDE, _LEGEND_ROWS, _ROC_COLUMNS = 4.8, 21, 3
 
 
 def roc_figure(models: Sequence[ModelRun], target: Target) -> Figure:
-    """A panel for each class against the rest. With two classes, one says it all."""
+    """ROC curves, with a panel for each class against the rest, or one for two classes."""
     classes = target.outputs
     shown = classes[1:] if len(classes) == 2 else classes
     rows, columns = math.ceil(len(shown) / _ROC_COLUMNS), min(len(shown), _ROC_COLUMNS)

@@ -20,9 +20,6 @@ def sample_rows(
     Each is divided by its probability, so the sum is unbiased. Evenly spaced points on the running
     total of the probabilities take no tile twice, and spread the draws over the slide. With as many
     draws as tiles this is exact.
-
-    Evenly spaced points on the running total of the chances take no tile twice, and spread the
-    draws over the slide. With as many draws as tiles this is exact.
     """
     chances = _chances(gradients.norm(dim=1).cpu().double().numpy(), draws)
     points_passed = np.floor(np.cumsum(chances) + rng.random())

@@ -99,7 +99,7 @@ class Encoder(nn.Module):
 
     @torch.no_grad()
     def encode(self, batches: Iterable[NDArray[np.uint8]]) -> Tensor:
-        """All tiles' vectors, (N, D), without a graph."""
+        """All tiles' feature vectors, (N, D), computed without gradients."""
         return torch.cat([self(tiles) for tiles in batches])
 
     def identity(self) -> EncoderIdentity:

@@ -9,8 +9,6 @@ def stages_of(network: nn.Module) -> list[list[nn.Parameter]]:
 
     The stages are timm's, which in a vision transformer are its blocks, or else the top-level
     modules. The stem belongs to the first stage, and a lone normalisation to the stage before it.
-
-    The stem belongs to the first stage, and a lone normalisation to the stage before it.
     """
     from timm.models import group_parameters
 

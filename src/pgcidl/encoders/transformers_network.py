@@ -15,8 +15,6 @@ class TransformersNetwork(nn.Module):
 
     The vector is CLIP's projected output, or else the class token, or else the mean over all
     positions. Only the library's own classes are built, so no repository's code is run.
-
-    Only the library's own classes are built, so no repository's code is run.
     """
 
     renames_weights = True  # from one version of the library to the next

@@ -41,7 +41,7 @@ class Calibration:
 
     @cached_property
     def temperature(self) -> float:
-        """One divisor for all logits, so the prediction and its reasons stay the model's own."""
+        """Temperature scaling: one divisor for all logits, which changes no prediction."""
         if not self.slides:
             return 1.0
         logits = np.array([slide.logits for slide in self.slides])
@@ -96,9 +96,9 @@ class Calibration:
             messages.append("There are no validation slides, so probabilities are not calibrated.")
         if self._allowed_gap is None:
             messages.append(
-                f"Sets of classes at an error rate of {self.error_rate:g} need "
-                f"{_needed(self.error_rate)} calibration slides, and there are {len(self.slides)}. "
-                "No set is given, and no slide is marked certain."
+                "The cohort is too small to say which predictions are uncertain. At an error rate "
+                f"of {self.error_rate:g}, that needs {_needed(self.error_rate)} calibration "
+                f"slides, and there are {len(self.slides)}. Add slides, or raise --error-rate."
             )
         if self.sensitivity is not None and self._allowed_deficit is None:
             messages.append(

@@ -17,7 +17,7 @@ BINS = 10
 
 
 def binary_auc(counts: Values, positive: NDArray[np.bool_], scores: Values) -> Values:
-    """The chance that a positive outranks a negative, a tie counting half."""
+    """The AUC: the chance that a positive outranks a negative, with a tie counting half."""
     positives, negatives = _by_score(counts, positive, scores)
     outranked = negatives.cumsum(1) - negatives / 2
     return _ratio((positives * outranked).sum(1), positives.sum(1) * negatives.sum(1))

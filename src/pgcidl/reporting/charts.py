@@ -19,7 +19,7 @@ from pgcidl.runs.history import Epoch
 
 @figure_style()
 def roc_chart(truth: Indices, probabilities: Values, aucs: Mapping[str, Estimate]) -> str:
-    """A curve for each class against the rest. `aucs` is in the order of the classes."""
+    """An ROC curve for each class against the rest. `aucs` is in the order of the classes."""
     axes, lines, labels = _square("1 − specificity", "Sensitivity", diagonal=True), [], []
     for index, (name, auc) in enumerate(aucs.items()):
         if auc["value"] is not None:

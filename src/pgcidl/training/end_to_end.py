@@ -67,7 +67,7 @@ class EndToEndTrainer:
         return found
 
     def start_from(self, validated: Classifier, frozen: steps.FoldResult, load: BagLoader) -> None:
-        """Go on from `validated`, which never saw `val`. `frozen` is the model to beat."""
+        """Warm-start from `validated`, which never saw `val`. `frozen` is the model to beat."""
         state = self._state
         self.classifier.load_state_dict(frozen.classifier.state_dict())
         state.best_weights = steps.copy_of_weights(state.network)

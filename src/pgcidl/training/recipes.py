@@ -95,7 +95,7 @@ def end_to_end_recipe(settings: TrainSettings, fastest: str = "float32") -> EndT
 
 
 def _warm_up_then_decay(progress: Progress) -> float:
-    """Adam's first steps move every weight by the full rate, which would undo the warm start."""
+    """The learning rate's schedule. Without warm-up, Adam's first steps undo the warm start."""
     return min(1, 0.1 + 9 * progress.done) * (1 - progress.done)
 
 

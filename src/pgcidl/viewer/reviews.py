@@ -38,7 +38,7 @@ def save_review(run: ViewedRun, slide_id: str, opinion: Opinion) -> None:
 
 
 def current_reviews(run: ViewedRun) -> list[Review]:
-    """Each reader's last word on each slide, unless it was withdrawn."""
+    """Each reader's latest review of each slide, unless it was withdrawn."""
     paths = sorted((run.folder / _FOLDER).glob("[!.]*.json"))
     last = {(r.slide_id, r.reader): r for r in (REVIEW.read(p, Review) for p in paths)}
     return [review for review in last.values() if review.verdict or review.comment]

@@ -90,11 +90,11 @@ class _PseudoInverse:
         self._last = error
 
     def before(self, columns: Tensor) -> Tensor:
-        """P · columns."""
+        """The matrix product P · columns."""
         return self._start @ self._rounds(columns * self._root) / self._root
 
     def after(self, rows: Tensor) -> Tensor:
-        """rows · P."""
+        """The matrix product rows · P."""
         return (self._rounds((rows / self._root.T @ self._start).mT) * self._root).mT
 
     def _rounds(self, columns: Tensor) -> Tensor:

@@ -1,8 +1,6 @@
 """Step 1 of `pgcidl-v1`: dividing tiles into tumour, microenvironment and background by score.
 
 A score is a tile's evidence, in standard deviations of the tiles of slides without that lesion.
-
-A tile's position is its score, in standard deviations of the tiles of slides without that lesion.
 """
 
 import math
@@ -36,8 +34,6 @@ def anchored_two_means(falling: Tensor) -> float:
     """The tumour threshold by exact 2-means of sorted scores: halfway between the two centres.
 
     The lower centre is capped at `TUMOUR_FLOOR`, so a slide that is all tumour stays in one group.
-
-    Holding it there keeps a slide that is all tumour in one group.
     """
     if len(falling) < 2:
         return -math.inf

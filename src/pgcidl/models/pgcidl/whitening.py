@@ -13,8 +13,6 @@ def partial_whitening(bags: Iterable[Tensor]) -> Tensor:
 
     Lesions vary less than stain and tissue type, so they stand out more. Full whitening would
     enlarge the faint directions, which a few slides cannot pin down.
-
-    Full whitening would enlarge the faint directions, which a few slides cannot pin down.
     """
     products, count = torch.zeros((), dtype=torch.float64), 0
     for tiles in bags:
