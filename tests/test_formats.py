@@ -1,6 +1,7 @@
 import dataclasses
 import hashlib
 import json
+import os
 
 import pytest
 from hypothesis import given
@@ -87,3 +88,18 @@ def test_a_damaged_record_is_named(text, tmp_path):
     (path := tmp_path / "a.json").write_text(text)
     with pytest.raises(PgcidlError, match=r"a\.json is damaged"):
         formats.RUN.read(path, dict)
+
+
+def test_the_very_next_version_is_refused(tmp_path):
+    (path := tmp_path / "a.json").write_text('{"format": 2}')
+    with pytest.raises(PgcidlError, match="has format 2, and this pgcidl reads up to 1"):
+        formats.Format(1).read(path, dict)
+
+
+def test_an_edit_that_keeps_a_files_size_and_date_changes_its_key(tmp_path):
+    (path := tmp_path / "slide").write_text("one")
+    before, stat = formats.file_state_key([path]), path.stat()
+    while path.stat().st_ctime_ns == stat.st_ctime_ns:  # a file system's clock may be coarse
+        path.write_text("two")
+        os.utime(path, ns=(stat.st_atime_ns, stat.st_mtime_ns))
+    assert formats.file_state_key([path]) != before

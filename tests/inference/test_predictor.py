@@ -1,7 +1,10 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 from scipy.special import softmax
+from support import probabilities_of, write_table
 
 import pgcidl
 from pgcidl.features.bags import BagFile
@@ -47,3 +50,22 @@ def test_a_part_of_a_bag_gets_the_networks_answer_for_that_part(train, slide, tm
     logits = model.classifier(0)(Bag(torch.tensor(arrays.features[kept]))).logits.detach().numpy()
     assert [*answer.logits.values()] == pytest.approx(logits.tolist(), abs=1e-5)
     assert answer.values == pytest.approx(softmax(logits / (answer.temperature or 1)), abs=1e-5)
+
+
+def test_a_whole_bag_gets_the_same_answer_again_after_class_weighting(
+    train, cohort, slide, tmp_path
+):
+    uneven = [row for n, row in enumerate(cohort.rows) if n not in (1, 3, 5)]
+    table = write_table(tmp_path / "labels.csv", uneven)
+    out = train(tmp_path / "run", labels=table, model="mean", class_weighting=True).out
+    bag = Predictor(ModelFolder.open(out)).load([{0: slide[1]}], CPU)
+    assert np.ptp(bag.calibration.shift) > 0.01
+    assert bag.answer_from(np.ones(48, bool)).values == pytest.approx(probabilities_of(out)["s17"])
+
+
+def test_end_to_end_each_fold_sees_its_own_encoders_features(cross_validated, slide):
+    model, (_, arrays) = ModelFolder.open(cross_validated), slide
+    by_fold = {n: replace(arrays, features=arrays.features + n) for n in range(3)}
+    bag = Predictor(replace(model, card=replace(model.card, end_to_end=True))).load([by_fold], CPU)
+    for own, given in zip(bag.bags, by_fold.values(), strict=True):
+        np.testing.assert_array_equal(own.features, given.features)

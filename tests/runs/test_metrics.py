@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 from support import answer_of, rows_of
 
@@ -42,3 +44,11 @@ def test_predictions_read_back_as_written_and_patients_get_the_mean(tmp_path):
     assert (first["label"], first["prediction"]) == ("", "no")
     assert float(first["prob_yes"]) == pytest.approx(0.4)
     assert (second["prob_yes"], second["message"]) == ("0.8", "1 of 2 slides failed")
+
+
+def test_a_patient_is_flagged_if_any_slide_is(tmp_path):
+    rows = [ROWS[0], replace(ROWS[1], seen="slide", unlike=True), replace(ROWS[2], unlike=False)]
+    write_predictions(tmp_path, rows, Scoring(CLASSES))
+    patients = rows_of(tmp_path / "patients.csv")
+    flags = [(row["seen_in_training"], row["unlike_training"]) for row in patients]
+    assert flags == [("slide", "true"), ("", "false")]

@@ -1,7 +1,10 @@
+import numpy as np
 import pytest
+from support import answer_of
 
 from pgcidl import PgcidlError
 from pgcidl._console import Warnings
+from pgcidl.evaluation.calibration import LabelledLogits
 from pgcidl.settings import TargetSettings
 from pgcidl.targets.classes import Classes
 
@@ -49,3 +52,23 @@ def test_a_label_that_may_mean_missing_is_announced():
 def test_the_normal_class_is_taken_only_where_it_is_clear(classes, given, wanted):
     target = Classes.from_labels(classes, TargetSettings(normal_class=given), Warnings())
     assert target.normal_class == wanted
+
+
+def test_a_normal_slides_heatmap_shows_the_likeliest_lesion():
+    logits = np.array([1.0, 5.0, 2.0])
+    assert Classes(("a", "normal", "b"), "normal").heatmap_output(logits) == 2
+    assert Classes(("a", "normal", "b")).heatmap_output(logits) == 1
+
+
+@pytest.mark.parametrize("classes", [("cancer", "normal"), ("normal", "tumour")])
+def test_the_sensitivity_is_that_of_the_lesion_wherever_it_stands(classes):
+    target, lesion = Classes(classes, "normal"), 1 - classes.index("normal")
+    weak_lesions = [LabelledLogits((-np.eye(2)[lesion]).tolist(), lesion)] * 9
+    answer = target.answer(-np.eye(2)[lesion] / 2, target.calibrate(weak_lesions, None, 0.1, 0.9))
+    assert (answer.prediction, answer.threshold_call) == ("normal", classes[lesion])
+
+
+def test_a_patient_has_a_set_of_classes_only_if_the_slides_agree_on_it():
+    sure, unsure = answer_of(("a",), a=0.9, b=0.1), answer_of(("a", "b"), a=0.6, b=0.4)
+    assert Classes(("a", "b")).mean([sure, sure]).conformal_set == ("a",)
+    assert Classes(("a", "b")).mean([sure, unsure]).conformal_set is None

@@ -1,8 +1,12 @@
 import pytest
+import torch
 from support import answer_of
 
 from pgcidl._console import Warnings
+from pgcidl.models.contract import Bag, Progress
+from pgcidl.models.registry import build_model
 from pgcidl.settings import TargetSettings
+from pgcidl.targets.classes import Classes
 from pgcidl.targets.grades import Grades
 
 
@@ -27,3 +31,12 @@ def test_the_order_is_given_or_numeric_or_else_announced(labels, given, wanted, 
 def test_the_expected_grade_uses_the_labels_numbers_only_if_they_rise(low, high, wanted):
     cells = Grades((low, high)).cells(answer_of(**{low: 0.25, high: 0.75}))
     assert cells["expected_grade"] == wanted
+
+
+def test_only_grades_make_the_default_models_loss_ordinal():
+    def loss(kind):
+        torch.manual_seed(0)
+        model = build_model("pgcidl", kind(("0", "1", "2"), "0").task(4), {})
+        return model.loss([Bag(torch.randn(9, 4))], torch.tensor([2]), Progress(0, 1, 0)).item()
+
+    assert loss(Grades) > loss(Classes)

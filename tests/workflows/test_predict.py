@@ -17,6 +17,7 @@ from support import (
 import pgcidl
 from pgcidl import PgcidlError
 from pgcidl.encoders import registry
+from pgcidl.models.registry import MODELS, full_name
 
 
 def predict(run, inputs, out, **options):
@@ -133,3 +134,14 @@ def test_a_spoilt_model_is_named_before_any_encoding(
 def test_predictions_never_replace_the_run(trained, cohort):
     with pytest.raises(PgcidlError, match="holds the output of `pgcidl train`"):
         predict(trained, cohort.test_slides, trained)
+
+
+def test_a_bag_beyond_the_models_limit_is_refused_before_any_encoding(
+    trained, train, cohort, tmp_path, encoded_tiles, monkeypatch
+):
+    monkeypatch.setattr(MODELS[full_name("pgcidl")], "max_tiles", 47)
+    with pytest.raises(PgcidlError, match=r"s16\.tiff has 48 tiles, and \S+ takes 47"):
+        predict(trained, cohort.test_slides, tmp_path / "out", cache=tmp_path / "cache")
+    with pytest.raises(PgcidlError, match=r"s00\.tiff has 48 tiles, and \S+ takes 47"):
+        train(tmp_path / "run", cache=tmp_path / "cache")
+    assert not encoded_tiles

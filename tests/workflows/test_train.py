@@ -201,3 +201,9 @@ def test_the_callers_random_numbers_and_threads_are_untouched(train, tmp_path):
     train(tmp_path)
     assert torch.equal(torch.get_rng_state(), state)
     assert torch.get_num_threads() == threads
+
+
+def test_a_single_drawn_split_stores_nothing_of_its_test_slides_labels(train, cohort, tmp_path):
+    out = train(tmp_path, labels=cohort.unsplit, folds=1, model="mean").out
+    stored = json_of(out / "model" / "calibration-0.json")
+    assert stored["out_of_fold"] == stored["validation"]
