@@ -9,7 +9,7 @@ import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, ParamSpec, TypeVar, get_args, get_origin
+from typing import Any, ClassVar, ParamSpec, TypeVar, get_args, get_type_hints
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
@@ -72,8 +72,8 @@ class Settings:
     def declarations(cls) -> dict[str, Declaration]:
         declared = {}
         for field in dataclasses.fields(cls):
-            assert get_origin(field.type) is Annotated, f"{field.name} has no Option"
-            kind, option = get_args(field.type)[0], get_args(field.type)[-1]
+            kind, *_, option = get_args(field.type)
+            assert isinstance(option, Option), f"{field.name} has no Option"
             group = next(c for c in cls.__mro__ if field.name in inspect.get_annotations(c))
             heading = vars(group).get("heading")
             declared[field.name] = Declaration(kind, field.default, option, heading)
@@ -98,10 +98,8 @@ def command(settings: Callable[P, S]) -> Callable[[Callable[[S], R]], Callable[P
 
     def decorate(workflow: Callable[[S], R]) -> Callable[P, R]:
         declared, returns = kind.declarations(), workflow.__annotations__["return"]
-        own = inspect.signature(kind).parameters.values()
-        parameters = [
-            parameter.replace(annotation=declared[parameter.name].type) for parameter in own
-        ]
+        own, types = inspect.signature(kind).parameters.values(), get_type_hints(kind)
+        parameters = [parameter.replace(annotation=types[parameter.name]) for parameter in own]
         signature = inspect.Signature(parameters, return_annotation=returns)
 
         @functools.wraps(workflow)

@@ -242,7 +242,7 @@ class TrainSettings(StudySettings):
     model_options: Annotated[
         Mapping[str, object] | None,
         Option(
-            "KEY=VALUE", "The model's own, such as smoothing=off.", "--model-option", False, True
+            "KEY=VALUE", "A model's option, such as smoothing=off.", "--model-option", repeats=True
         ),
     ] = None
     encoder: Encoder = None
