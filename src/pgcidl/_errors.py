@@ -16,6 +16,10 @@ class SlideError(PgcidlError):
     def __str__(self) -> str:
         return self.message
 
+    def without_traceback(self) -> "SlideError":
+        """A copy to keep, because the frames of a traceback hold the slide's pixels."""
+        return SlideError(self.status, self.message)
+
 
 class FirstRankError(PgcidlError):
     """Raised on the other ranks under torchrun when rank 0 has failed, and reports it itself."""

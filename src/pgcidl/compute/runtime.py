@@ -34,7 +34,6 @@ class Runtime:
     """
 
     devices: list[torch.device]
-    workers: int
     cache: Cache
     worker: Worker
     held: ExitStack
@@ -46,6 +45,10 @@ class Runtime:
     def device(self) -> torch.device:
         """The device for training and prediction. They need float64, which Apple's GPUs lack."""
         return torch.device("cpu") if self.devices[0].type == "mps" else self.devices[0]
+
+    @property
+    def workers(self) -> int:
+        return self.worker.threads
 
     def __str__(self) -> str:
         if self.worker.processes > 1:
@@ -87,7 +90,7 @@ def _outcome(job: Callable[..., R], *arguments: Any) -> R | SlideError:
     try:
         return job(*arguments)
     except SlideError as error:
-        return SlideError(error.status, error.message)  # without the frames that hold its pixels
+        return error.without_traceback()
 
 
 def _on_worker(
@@ -122,7 +125,7 @@ def running_on(settings: ComputeSettings, shared: Sequence[Path] = ()) -> Iterat
                 cluster = held.enter_context(joined(ray, settings.device, settings.workers))
                 cluster.check_shared([*shared, in_cache])
                 fastest = _agreed(cluster.on_every_node(partial(_fastest, cluster.device)))
-            yield Runtime(devices, count, cache, worker, held, precision, fastest, cluster)
+            yield Runtime(devices, cache, worker, held, precision, fastest, cluster)
     finally:
         torch.set_num_threads(threads)
 

@@ -79,8 +79,7 @@ class SlideInput:
     def failed(self, error: SlideError, *, shown: bool = True) -> "SlideInput":
         if shown:
             log.warning(error.message)
-        # A new error, because the frames of this one's traceback hold the slide's pixels.
-        return replace(self, error=SlideError(error.status, error.message))
+        return replace(self, error=error.without_traceback())
 
 
 @dataclass(frozen=True)

@@ -91,8 +91,8 @@ def score_maps(
     outlines = _agreeing(drawn, rows, run.target, warnings)
     overlaps = []
     for slide_id, outline in outlines.items():
-        slide, patient = run.slide_with_map(slide_id), rows[slide_id].patient
-        factors = slide.tile_factors
+        slide = slides[slide_id].with_table(slide_folder(run.folder, slide_id))
+        patient, factors = rows[slide_id].patient, slide.tile_factors
         geometry, tumour = slide.map_geometry, None if factors is None else factors == 0
         inside = _on_the_slide(outline, slide_id, geometry)
         overlaps.append(
@@ -103,7 +103,9 @@ def score_maps(
     with progress("Drawing outlines", len(drawn)) as advance:
         for slide_id in drawn:
             folder, outline = slide_folder(run.folder, slide_id), outlines.get(slide_id)
-            write_overview(folder, run.slide_with_map(slide_id), rows[slide_id].label, outline)
+            write_overview(
+                folder, slides[slide_id].with_table(folder), rows[slide_id].label, outline
+            )
             write_outline(folder, outline)
             advance(1)
     return summarise_maps(overlaps) | {_DIGEST: annotations.digest(predictions)}

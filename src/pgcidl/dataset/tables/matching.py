@@ -30,7 +30,7 @@ def match_files(
             warnings.fault(two_files(row.slide_id, other, file))
     if table and len(matched) < len(files):
         unlisted = [file.name for file in files if file not in matched]
-        warnings.add(f"Files without a row in the table ({len(unlisted)}): {some_of(unlisted)}.")
+        warnings.about(unlisted, "Files without a row in the table")
     return [pairs[key] for key in sorted(pairs)]
 
 
@@ -64,8 +64,7 @@ def _match_rows(table: Table, files: _ByName, warnings: Warnings) -> dict[Path, 
             f"the files have names like {next(iter(files.values()))[0].name}. Use the file names "
             "as slide_id."
         )
-    if missing:
-        warnings.add(f"Rows without a file ({len(missing)}): {some_of(missing)}.")
+    warnings.about(missing, "Rows without a file")
     return matched
 
 

@@ -45,10 +45,8 @@ def make_table(
         slides = _join(slides, _frame_of(_parse_rows(sheet, spellings, warnings)), sheet, warnings)
     if any(sheet.is_split_file for sheet in sheets):
         listed = slides[["split", "fold"]].notna().any(axis=1)
-        if unlisted := list(slides["slide_id"][~listed]):
-            warnings.add(
-                f"Slides that are in no split are left out ({len(unlisted)}): {some_of(unlisted)}."
-            )
+        unlisted = list(slides["slide_id"][~listed])
+        warnings.about(unlisted, "Slides that are in no split are left out")
         slides = slides[listed]
     records = slides.to_dict("records")
     rows = tuple(Row(**{str(k): v for k, v in row.items() if pd.notna(v)}) for row in records)
@@ -99,8 +97,7 @@ def _parse_rows(
     if faults:
         listed = some_of((f"\n  {fault}" for fault in faults), 50, separator="")
         warnings.fault(f"{sheet.path.name} cannot be used:{listed}")
-    if repeated:
-        warnings.add(f"Repeated rows count once ({len(repeated)}): {some_of(repeated)}.")
+    warnings.about(repeated, "Repeated rows count once")
     return rows
 
 
