@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint gpu
 
 demo: .venv/.installed
 	$(BIN)/pgcidl demo
@@ -9,6 +9,9 @@ demo: .venv/.installed
 # Without cached bytecode, each process that a test starts would compile PyTorch again.
 test: .venv/.installed-dev
 	PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
+
+gpu: .venv/.installed-dev
+	$(BIN)/python benchmarks/gpu.py
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -21,8 +21,8 @@ def ours(name, bags):
     import numpy as np
 
     import pgcidl
-    from pgcidl.models.classifier import Classifier
-    from pgcidl.models.contract import Bag
+    from pgcidl.models.bag import Bag
+    from pgcidl.models.classifier import BagSummary, Classifier
     from pgcidl.targets.classes import Classes
     from pgcidl.training.head import HeadTrainer
 
@@ -30,6 +30,7 @@ def ours(name, bags):
     recipe, labels = model.head.recipe(), {n: n % 2 for n in range(len(bags))}
     target, rng = Classes(("a", "b")), np.random.default_rng(0)
     trainer = HeadTrainer(model, lambda n: Bag(bags[n]), target, recipe, labels, {}, rng)
+    trainer.summaries = {n: BagSummary.of(Bag(bag)) for n, bag in enumerate(bags)}
     optimiser = recipe.optimiser([{"params": list(model.parameters()), "peak_lr": 1e-4}])
     return model, partial(trainer._train_epoch, optimiser, 0)
 

@@ -10,12 +10,12 @@ from pgcidl.models.registry import MODELS
 PREDICT = """
 import sys, torch, pgcidl
 from pgcidl.models.classifier import Classifier
-from pgcidl.models.contract import Bag
-from pgcidl.models.ensemble import explain
+from pgcidl.models.bag import Bag
+from pgcidl.models.ensemble import Ensemble
 
 model, tiles = Classifier(pgcidl.create_model(sys.argv[1], 768, 2)).eval(), int(sys.argv[2])
 cells = torch.stack([torch.arange(tiles) % 250, torch.arange(tiles) // 250], 1)
-explain([model], [Bag(torch.randn(tiles, 768), cells)])
+Ensemble([model], [Bag(torch.randn(tiles, 768), cells)]).explain()
 """
 
 

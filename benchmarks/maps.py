@@ -7,7 +7,6 @@ Finished runs are kept in the work folder, so the same command goes on where it 
 import argparse
 import json
 import logging
-import math
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
@@ -37,8 +36,8 @@ VARIANTS = {
     "No penalty": ({"model_options": {"penalty": 0}}, {}),
     "No ungrouped loss": ({}, {MODEL + "_ungrouped_loss": lambda *_: 0}),
     "No floor": ({}, {GROUPING + "TUMOUR_FLOOR": 0.0}),
-    "No 2-means": ({}, {GROUPING + "anchored_two_means": lambda _: -math.inf}),
-    "No crowd rule": ({}, {GROUPING + "crowd_floor": lambda _: math.inf}),
+    "No 2-means": ({}, {GROUPING + "anchored_two_means": lambda _: np.array(-np.inf)}),
+    "No crowd rule": ({}, {GROUPING + "crowd_floor": lambda _: np.array(np.inf)}),
 }
 TABLES = {
     "AUC / Dice / % of normal slides' tiles called tumour": (
@@ -91,9 +90,8 @@ def measure(work: Path, cohort: Path, variant: str, seed: int) -> dict[str, floa
     with ExitStack() as stack:
         for name, value in replaced.items():
             stack.enter_context(patch(name, value))
-        for module in ("slide_files", "annotations"):  # pictures would take most of the time
-            stack.enter_context(patch(f"pgcidl.reporting.{module}.write_overview"))
-        for name in ("write_factor_regions", "_save_jpeg"):
+        stack.enter_context(patch("pgcidl.reporting.annotations.write_overview"))
+        for name in ("write_factor_regions", "_write_pictures"):
             stack.enter_context(patch(f"pgcidl.reporting.slide_files.{name}"))
         stack.enter_context(patch("pgcidl.reporting.finish.write_report"))
         summarise = stack.enter_context(

@@ -1,19 +1,23 @@
-import functools
 import gc
 from types import SimpleNamespace
 
 import pytest
 import torch
 from hypothesis import settings
-from support import LESION, scene, short_default_training, tiny_spec, write_slide, write_table
+from support import GPU, LESION, scene, short_default_training, tiny_spec, write_slide, write_table
 
 import pgcidl
 from pgcidl.encoders import registry
 from pgcidl.encoders.encoder import Encoder
-from pgcidl.features.file import read_bag
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and GPU == "cuda" and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="there is no GPU"))
 
 
 def pytest_collection_finish():
@@ -27,20 +31,6 @@ def _tiny_encoder_and_own_cache(tmp_path_factory):
         # So that tests mean the same on every processor. Those of bfloat16 ask for it.
         patch.setattr("pgcidl.compute.runtime.fastest_precision", lambda device: "float32")
         patch.setenv("PGCIDL_CACHE", str(tmp_path_factory.mktemp("cache")))
-        yield
-
-
-@pytest.fixture(scope="session", autouse=True)
-def _remember_unchanged_bags():
-    """Opening the same small files again in every epoch takes half of a test's training."""
-    read = functools.lru_cache(200)(lambda path, *state: read_bag(path))
-
-    def remembered(path):
-        stat = path.stat()
-        return [array.copy() for array in read(path, stat.st_ino, stat.st_ctime_ns, stat.st_size)]
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("pgcidl.features.bags.read_bag", remembered)
         yield
 
 

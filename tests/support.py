@@ -3,6 +3,7 @@
 import csv
 import dataclasses
 import json
+import os
 import shlex
 from contextlib import contextmanager
 from pathlib import Path
@@ -25,6 +26,7 @@ from pgcidl.targets.classes import ClassAnswer
 
 GLASS, STROMA, LESION = (244, 244, 244), (230, 160, 200), (110, 50, 140)
 SIDE = 32
+GPU = os.environ.get("PGCIDL_TEST_GPU", "cuda")  # "cpu" tries the tests themselves without one
 ROOT = Path(__file__).resolve().parents[1]
 SHARED = ROOT.parent / "shared" / "data"
 

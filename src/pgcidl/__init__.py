@@ -7,6 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from pgcidl._errors import PgcidlError
+from pgcidl._launch import let_idle_threads_sleep as _let_idle_threads_sleep
 
 if TYPE_CHECKING:
     from pgcidl.models.registry import create_model, list_models
@@ -28,6 +29,8 @@ __all__ = [
     "predict",
     "train",
 ]
+
+_let_idle_threads_sleep()
 
 
 def __getattr__(name: str) -> Any:

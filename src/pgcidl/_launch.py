@@ -32,3 +32,12 @@ def worker_count(workers: int | None) -> int:
         return workers
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return max(1, (cores or 1) // ranks().local_world_size)
+
+
+def let_idle_threads_sleep() -> None:
+    """Stop OpenMP's and OpenBLAS's idle threads from spinning, which starves any other process.
+
+    The libraries read this once, so call it before PyTorch and NumPy are imported.
+    """
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")  # the least: 2⁴ cycles

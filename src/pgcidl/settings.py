@@ -161,7 +161,6 @@ class EndToEndSettings(Settings):
     head_lr: Annotated[
         Rate | None, Option("RATE", "The head's learning rate. Default: the recipe's.")
     ] = None
-    slides_per_step: Annotated[Count | None, Option("N", "Slides in a step. Default: 1.")] = None
     augment: Annotated[
         bool | None,
         Option(
@@ -179,6 +178,9 @@ class FitSettings(EndToEndSettings):
     epochs: Annotated[
         Count | None, Option("N", "Passes over the training slides. Default: the model's.")
     ] = None
+    slides_per_step: Annotated[
+        Count | None, Option("N", "Slides in a step. Default: the model's; end to end, 1.")
+    ] = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -187,6 +189,9 @@ class ComputeSettings(Settings):
     device: Device = "auto"
     workers: Workers = None
     cache: CacheFolder = None
+    memory_gb: Annotated[
+        Amount, _unrecorded("N", "GB of features to keep in memory. The rest are read when needed.")
+    ] = 2
     precision: Annotated[
         Literal["auto", "float32", "bfloat16"] | None,
         Option("NAME", "The encoder's precision: auto (default), float32 or bfloat16."),

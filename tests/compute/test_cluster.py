@@ -85,7 +85,7 @@ def test_folds_predictions_and_models_run_there_as_here(
     settings = {"ray": address, "precision": "float32"}
     with monkeypatch.context() as patch:
         for name in (
-            "inference.predictor.explain",
+            "inference.predictor.Ensemble",
             "training.folds.HeadTrainer",
             "features.extractor.Extractor.extract",
         ):

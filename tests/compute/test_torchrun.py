@@ -54,7 +54,7 @@ def test_after_a_kill_and_a_sigterm_the_run_ends_with_the_same_weights(train, co
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it names Linux's loopback interface")
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=TWO_GPUS)])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=[TWO_GPUS, pytest.mark.gpu])])
 def test_two_processes_give_the_update_that_one_gives(train, cohort, tmp_path, device):
     slides = shutil.copytree(cohort.slides, tmp_path / "slides")
     damage_first_level(slides / "s19.tiff")

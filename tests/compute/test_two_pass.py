@@ -3,6 +3,7 @@ import dataclasses
 import numpy as np
 import pytest
 import torch
+from support import GPU
 
 from pgcidl import create_model
 from pgcidl.compute.hardware import fitting_chunk
@@ -10,11 +11,13 @@ from pgcidl.compute.sampling import sample_rows
 from pgcidl.compute.two_pass import PLAIN, View, first_pass, second_pass, vectors
 from pgcidl.encoders.encoder import Encoder
 from pgcidl.encoders.registry import find_encoder
-from pgcidl.models.contract import Bag, Progress
+from pgcidl.models.bag import Bag
+from pgcidl.models.contract import Progress
 from pgcidl.models.registry import MODELS
 
-NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
-every_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=NO_GPU)])
+every_device = pytest.mark.parametrize(
+    "device", ["cpu", pytest.param(GPU, marks=pytest.mark.gpu, id="gpu")]
+)
 RANDOM = View(seed=5, augment=True, noisy_layers=True)
 
 

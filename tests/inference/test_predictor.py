@@ -9,7 +9,9 @@ from support import probabilities_of, write_table
 import pgcidl
 from pgcidl.features.bags import BagFile
 from pgcidl.inference.predictor import Predictor
-from pgcidl.models.contract import FACTORS, Bag
+from pgcidl.models.bag import Bag
+from pgcidl.models.classifier import Classifier
+from pgcidl.models.contract import FACTORS
 from pgcidl.runs.folder import Run
 from pgcidl.runs.model import ModelFolder
 
@@ -46,10 +48,11 @@ def test_each_factor_has_its_tiles_count_and_area(trained):
 def test_a_part_of_a_bag_gets_the_networks_answer_for_that_part(train, slide, tmp_path):
     model, (_, arrays) = ModelFolder.open(train(tmp_path / "run", model="abmil").out), slide
     kept = np.arange(len(arrays.features)) % 3 == 0
-    answer = Predictor(model).load([{0: arrays}], CPU).answer_from(kept)
+    bag = Predictor(model).load([{0: arrays}], CPU)
     logits = model.classifier(0)(Bag(torch.tensor(arrays.features[kept]))).logits.detach().numpy()
-    assert [*answer.logits.values()] == pytest.approx(logits.tolist(), abs=1e-5)
-    assert answer.values == pytest.approx(softmax(logits / (answer.temperature or 1)), abs=1e-5)
+    assert bag.logits_from(kept[None])[0] == pytest.approx(logits.tolist(), abs=1e-5)
+    wanted = softmax(logits / bag.calibration.temperature)
+    assert bag.values_from(kept[None])[0] == pytest.approx(wanted, abs=1e-5)
 
 
 def test_a_whole_bag_gets_the_same_answer_again_after_class_weighting(
@@ -60,12 +63,23 @@ def test_a_whole_bag_gets_the_same_answer_again_after_class_weighting(
     out = train(tmp_path / "run", labels=table, model="mean", class_weighting=True).out
     bag = Predictor(ModelFolder.open(out)).load([{0: slide[1]}], CPU)
     assert np.ptp(bag.calibration.shift) > 0.01
-    assert bag.answer_from(np.ones(48, bool)).values == pytest.approx(probabilities_of(out)["s17"])
+    assert bag.values_from(np.ones((1, 48), bool))[0] == pytest.approx(probabilities_of(out)["s17"])
 
 
 def test_end_to_end_each_fold_sees_its_own_encoders_features(cross_validated, slide):
     model, (_, arrays) = ModelFolder.open(cross_validated), slide
     by_fold = {n: replace(arrays, features=arrays.features + n) for n in range(3)}
     bag = Predictor(replace(model, card=replace(model.card, end_to_end=True))).load([by_fold], CPU)
-    for own, given in zip(bag.bags, by_fold.values(), strict=True):
+    for own, given in zip(bag.ensemble.bags, by_fold.values(), strict=True):
         np.testing.assert_array_equal(own.features, given.features)
+
+
+@pytest.mark.parametrize(("model", "has_curves"), [("abmil", True), ("max", False)])
+def test_without_maps_no_model_runs_twice(train, tmp_path, monkeypatch, model, has_curves):
+    run, runs, forward = train(tmp_path / "run", model=model), [], Classifier.forward
+    assert (run.metrics["faithfulness"]["value"] is not None) == has_curves
+    assert ("Is the heatmap the real reason?" in run.report.read_text()) == has_curves
+    monkeypatch.setattr(Classifier, "forward", lambda *a: runs.append(a) or forward(*a))
+    source = Run.read(run.out).slide("s17").source
+    pgcidl.predict(run.out, source, tmp_path / "out", maps="none", device="cpu")
+    assert len(runs) == 1

@@ -7,7 +7,7 @@ LESION = np.arange(1000) < 200
 
 
 def share_of_lesion_left(kept):
-    return (kept & LESION).sum() / LESION.sum()
+    return (kept & LESION).sum(1) / LESION.sum()
 
 
 def test_a_true_heatmap_worked_by_hand():
@@ -24,4 +24,4 @@ def test_a_reversed_heatmap_scores_below_zero_and_a_flat_one_about_zero():
 
 
 def test_the_last_tile_is_never_removed():
-    assert removal_curves(np.ones(1), lambda kept: float(kept.sum())).most_first == [1] * 10
+    assert removal_curves(np.ones(1), lambda kept: kept.sum(1)).most_first == [1] * 10

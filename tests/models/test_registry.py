@@ -9,7 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pgcidl import PgcidlError, create_model, list_models
-from pgcidl.models.contract import Bag, Progress, Task
+from pgcidl.models.bag import Bag
+from pgcidl.models.contract import Progress, Task
 from pgcidl.models.registry import ALIASES, MODELS, build_model, model_options
 
 WIDTH = 16
@@ -139,12 +140,14 @@ def test_a_model_that_depends_on_order_reads_the_slide_row_by_row(name):
 @pytest.mark.parametrize("name", [name for name in MODELS if name != "frmil"])  # it pairs slides
 @torch.no_grad()
 def test_a_steps_loss_is_the_mean_over_its_slides(name):
-    model, bags = shared_model(name), [Bag(torch.randn(tiles, WIDTH)) for tiles in (4, 9)]
-    labels, progress = torch.tensor([2, 0]), Progress(0, 1, 0)
+    model, bags = shared_model(name), [Bag(torch.randn(tiles, WIDTH)) for tiles in (4, 19, 1)]
+    labels, progress = torch.tensor([2, 0, 1]), Progress(0, 1, 0)
     alone = [
         model.loss([bag], label[None], progress) for bag, label in zip(bags, labels, strict=True)
     ]
-    torch.testing.assert_close(model.loss(bags, labels, progress), sum(alone) / 2)
+    torch.testing.assert_close(model.loss(bags, labels, progress), sum(alone) / 3)
+    each = torch.stack([model(bag.features).logits for bag in bags])
+    torch.testing.assert_close(model.logits(bags), each)
 
 
 @pytest.mark.parametrize("name", ADDITIVE)

@@ -3,7 +3,8 @@ import torch
 from support import answer_of
 
 from pgcidl._console import Warnings
-from pgcidl.models.contract import Bag, Progress
+from pgcidl.models.bag import Bag
+from pgcidl.models.contract import Progress
 from pgcidl.models.registry import build_model
 from pgcidl.settings import TargetSettings
 from pgcidl.targets.classes import Classes

@@ -8,9 +8,10 @@ from torch.nn import functional
 from pgcidl import PgcidlError
 from pgcidl._units import Tiling
 from pgcidl.encoders.spec import EncoderIdentity
+from pgcidl.models.bag import Bag
 from pgcidl.models.baselines.mean import MeanPooling
 from pgcidl.models.classifier import Classifier
-from pgcidl.models.contract import Bag, NoOptions, Recipe, Task
+from pgcidl.models.contract import NoOptions, Recipe, Task
 from pgcidl.models.registry import MODELS
 from pgcidl.runs.model import HeldOutLogits, ModelCard, ModelFolder
 from pgcidl.targets.classes import Classes
@@ -148,3 +149,30 @@ def test_each_clip_group_is_clipped_on_its_own():
     trainer(head, epochs=1, learning_rate=1.0, max_gradient_norm=0.01).fit()
     moved = [(new - old).norm().item() for old, new in zip(before, head.parameters(), strict=True)]
     assert moved == pytest.approx([0.01, 0.01], rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("slides", "tiles", "joins", "size"),
+    [
+        (159, 5, True, 1),
+        (240, 5, True, 3),
+        (240, 160, True, 2),
+        (240, 161, True, 1),
+        (240, 5, False, 1),
+    ],
+)
+def test_only_a_large_cohort_of_small_bags_gets_larger_steps(
+    trained_on, slides, tiles, joins, size
+):
+    made = []
+
+    def optimiser(groups):
+        made.append(torch.optim.SGD(groups))
+        return made[0]
+
+    fitted = trainer(val={}, epochs=1, optimiser=optimiser, joins_small_bags=joins)
+    fitted.train, bag = {str(n): n % 2 for n in range(slides)}, Bag(torch.randn(tiles, 16))
+    fitted.load = lambda name: bag
+    fitted.fit()
+    assert set(map(len, trained_on)) == {size}
+    assert made[0].param_groups[0]["lr"] == pytest.approx(0.1 * size**0.5)

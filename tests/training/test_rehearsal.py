@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 import torch
 
+from pgcidl.models.bag import Bag
 from pgcidl.models.classifier import Classifier
-from pgcidl.models.contract import Bag, Task
+from pgcidl.models.contract import Task
 from pgcidl.models.registry import build_model
 from pgcidl.training import rehearsal
 

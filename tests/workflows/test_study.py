@@ -27,7 +27,7 @@ from pgcidl import PgcidlError
 from pgcidl.encoders.registry import DEFAULT_ENCODER, PRESETS
 from pgcidl.features.file import read_bag
 from pgcidl.features.loading import as_bag
-from pgcidl.models.contract import Bag
+from pgcidl.models.bag import Bag
 from pgcidl.models.pgcidl.smoothing import Smoother
 from pgcidl.runs.model import ModelFolder
 from pgcidl.training import steps

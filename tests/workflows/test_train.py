@@ -111,8 +111,7 @@ def test_without_a_split_every_slide_is_held_out_once(cross_validated):
 def test_row_order_and_workers_change_nothing_but_the_seed_does(train, cohort, tmp_path):
     wanted = probabilities_of(train(tmp_path / "a").out)
     table = write_table(tmp_path / "reversed.csv", cohort.rows[::-1])
-    found = probabilities_of(train(tmp_path / "b", labels=table, workers=2).out)
-    np.testing.assert_allclose(list(found.values()), list(wanted.values()), atol=1e-5)
+    assert probabilities_of(train(tmp_path / "b", labels=table, workers=2).out) == wanted
     assert probabilities_of(train(tmp_path / "c", seed=1).out) != wanted
 
 
@@ -207,3 +206,10 @@ def test_a_single_drawn_split_stores_nothing_of_its_test_slides_labels(train, co
     out = train(tmp_path, labels=cohort.unsplit, folds=1, model="mean").out
     stored = json_of(out / "model" / "calibration-0.json")
     assert stored["out_of_fold"] == stored["validation"]
+
+
+def test_slides_per_step_replaces_the_models_own(train, tmp_path, monkeypatch):
+    recipes, fit = [], HeadTrainer.fit
+    monkeypatch.setattr(HeadTrainer, "fit", lambda self: recipes.append(self.recipe) or fit(self))
+    train(tmp_path, model="abmil", slides_per_step=3)
+    assert {(r.slides_per_step, r.joins_small_bags) for r in recipes} == {(3, False)}

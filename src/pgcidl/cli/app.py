@@ -1,6 +1,7 @@
 """The `pgcidl` command: flags made from `settings.py`, one workflow called, and an exit status."""
 
 import dataclasses
+import gc
 import importlib
 import inspect
 import io
@@ -9,6 +10,7 @@ import signal
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from types import ModuleType
 from typing import Annotated, Any, NoReturn
 
 import typer
@@ -40,6 +42,18 @@ def _about(
     """Train and apply whole-slide classifiers that show their reasons. For research only."""
 
 
+def _imported(name: str) -> ModuleType:
+    """Import a module, and hide it from the garbage collector, which saves a second or two."""
+    if name not in sys.modules:
+        gc.disable()
+        try:
+            importlib.import_module(name)
+        finally:
+            gc.freeze()
+            gc.enable()
+    return sys.modules[name]
+
+
 def _add_command(name: str, settings: type[Settings]) -> None:
     declared = settings.declarations()
 
@@ -48,7 +62,7 @@ def _add_command(name: str, settings: type[Settings]) -> None:
         options = with_config_file(flags, config, declared)
         absent = {key: None for key, own in declared.items() if own.default is dataclasses.MISSING}
         # Imported only now, so that --help does not wait for PyTorch.
-        outcome = getattr(importlib.import_module(f"pgcidl.{module}"), name)(**absent | options)
+        outcome = getattr(_imported(f"pgcidl.{module}"), name)(**absent | options)
         if not ranks().rank:  # under torchrun, the first process prints for all
             raise typer.Exit(output.show(name, outcome, as_json))
 

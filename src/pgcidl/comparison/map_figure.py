@@ -3,15 +3,23 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection
+from matplotlib.colors import Colormap, ListedColormap
 from matplotlib.figure import Figure
-from matplotlib.patches import Patch
+from matplotlib.image import AxesImage
+from matplotlib.patches import Patch, Rectangle
+from numpy.typing import ArrayLike
 from PIL import Image, ImageOps
 from scipy.stats import rankdata
 from shapely.geometry.base import BaseGeometry
 
+from pgcidl._units import Geometry
 from pgcidl.comparison.canvas import panel_grid, wrapped
-from pgcidl.reporting import overview
+from pgcidl.reporting import style
 from pgcidl.reporting.style import FACTOR_COLOURS, FACTOR_LEGENDS
+from pgcidl.reporting.tile_raster import tile_raster
 from pgcidl.runs.slide import SlideResult
 
 _PANEL, _THUMBNAIL_PX = 2.7, 450
@@ -33,20 +41,21 @@ def map_figure(
     figure, panels = panel_grid(1 + len(maps) + factored, _PANEL, tall)
     panels[0].imshow(thumbnail, extent=(0, width, height, 0))
     panels[0].set_title("Slide")
-    overview.draw_scale_bar(panels[0], first.map_geometry)
+    _draw_scale_bar(panels[0], first.map_geometry)
     free = iter(panels[1:])
     for name, slide in maps.items():
         if slide.factors:
-            overview.draw_factors(panel := next(free), slide)
+            factors, colours = np.asarray(slide.tile_factors), ListedColormap(FACTOR_COLOURS)
+            _draw_tiles(panel := next(free), slide, factors, colours, (-0.5, 2.5))
             panel.set_title(f"{wrapped(name)}\nfactors", fontsize=10)
         ranks = (rankdata(slide.scores) - 0.5) / len(slide.scores)
-        image = overview.draw_tiles(panel := next(free), slide, ranks, "viridis", (0, 1))
+        image = _draw_tiles(panel := next(free), slide, ranks, "viridis", (0, 1))
         panel.set_title(f"{wrapped(name)}\n{slide.answer.describe()}", fontsize=10)
     entries = [Patch(color=c, label=n) for c, n in zip(FACTOR_COLOURS, FACTOR_LEGENDS, strict=True)]
     entries = entries if factored else []
     if outline is not None and not outline.is_empty:
-        overview.draw_outline(panels, outline, 0.6)
-        entries.append(Patch(**overview.OUTLINE_LEGEND))
+        _draw_outline(panels, outline)
+        entries.append(Patch(fc=style.OUTLINE_COLOUR, ec="black", label=style.OUTLINE_LEGEND))
     for panel in panels:
         panel.set(xlim=(0, width), ylim=(height, 0))
         panel.set_axis_off()
@@ -56,3 +65,37 @@ def map_figure(
         figure.legend(handles=entries, loc="outside lower center", ncols=len(entries))
     figure.suptitle(f"{first.slide_id}, labelled {label}", fontweight="bold")
     return figure
+
+
+def _draw_tiles(
+    panel: Axes,
+    slide: SlideResult,
+    values: ArrayLike,
+    colours: Colormap | str,
+    limits: tuple[float, float],
+) -> AxesImage:
+    geometry, box = slide.map_geometry, panel.bbox
+    numbers = tile_raster(geometry, slide.coords, round(max(box.width, box.height)))
+    return panel.imshow(
+        np.append(values, np.nan)[numbers],
+        extent=(0, geometry.width_px, geometry.height_px, 0),
+        cmap=colours,
+        clim=limits,
+        alpha=style.MAP_OPACITY,
+        interpolation="nearest",
+    )
+
+
+def _draw_outline(panels: list[Axes], outline: BaseGeometry) -> None:
+    rings = style.outline_rings(outline)
+    for panel in panels:
+        for colour, width in (("black", 1.8), (style.OUTLINE_COLOUR, 0.9)):
+            panel.add_collection(LineCollection(rings, colors=colour, linewidths=width))
+
+
+def _draw_scale_bar(panel: Axes, geometry: Geometry) -> None:
+    if bar := style.scale_bar(geometry):
+        (share, text), height = bar, geometry.height_px
+        size = share * geometry.width_px, 0.012 * height
+        panel.add_patch(Rectangle((0, 1.03 * height), *size, color="k", clip_on=False))
+        panel.text(0, 1.06 * height, text, verticalalignment="top")

@@ -78,7 +78,14 @@ def parse_specs(settings: CompareSettings) -> list[ModelSpec]:
         raise PgcidlError("--models is empty. Name models, such as pgcidl,abmil, or give all.")
     if not any(spec.settings.end_to_end for spec in specs):
         refuse_encoder_options(settings)
-    return specs
+        return specs
+    # Beside models that train end to end, --slides-per-step is for those alone.
+    return [
+        spec
+        if spec.settings.end_to_end
+        else replace(spec, settings=replace(spec.settings, slides_per_step=None))
+        for spec in specs
+    ]
 
 
 def on_encoders(

@@ -17,6 +17,7 @@ from pgcidl._errors import PgcidlError
 from pgcidl.slides.opening import files_of
 
 _KEY = "[0-9a-f]" * 64
+_WORTH_REMEMBERING_BYTES = 2**20  # a smaller file is hashed sooner than a note is written
 
 
 class Cache:
@@ -26,13 +27,15 @@ class Cache:
         self.folder = self.root / f"v{formats.CACHE.version}"
 
     def content_hash(self, path: Path) -> str:
-        """SHA-256 of a slide's bytes, whatever its path. They are read once for each state."""
+        """SHA-256 of a slide's bytes, whatever its path. It is read again only if it changes."""
         files = files_of(path)
 
         def read() -> str:
             hashes = list(map(_file_hash, files))
             return hashes[0] if len(hashes) == 1 else formats.digest(hashes)
 
+        if sum(file.stat().st_size for file in files) < _WORTH_REMEMBERING_BYTES:
+            return read()
         return self.remembered(formats.file_state_key(files), read)
 
     def remembered(self, key: str, work: Callable[[], str]) -> str:

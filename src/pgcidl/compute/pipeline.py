@@ -21,7 +21,6 @@ from pgcidl._console import Advance
 from pgcidl._errors import PgcidlError, SlideError
 from pgcidl.compute.hardware import log_fallback, reuse_freed_memory
 from pgcidl.encoders.encoder import Encoder, exact_convolutions
-from pgcidl.encoders.inference import for_inference, missing_instructions
 from pgcidl.slides.pyramid import Pixels
 from pgcidl.slides.stream import Tiles, batch_reader
 
@@ -75,12 +74,14 @@ class Replica:
         """
         if self.device.type != "cpu" or self._encoder.spec.is_module:
             return "only for encoders that pgcidl builds itself, on a CPU"
+        from pgcidl.encoders import inference  # it imports timm, which feature files do not need
+
         side = self._encoder.tile_px
         tile = torch.randn(1, 3, side, side, generator=torch.Generator().manual_seed(0))
         try:
-            if cause := missing_instructions(self._dtype):
+            if cause := inference.missing_instructions(self._dtype):
                 return cause
-            packed = for_inference(self._network, self._dtype)
+            packed = inference.for_inference(self._network, self._dtype)
             both = self._run(packed, tile), self._run(self._network, tile)
             cosine = float(torch.cosine_similarity(*both))
         except (RuntimeError, AttributeError, TypeError) as error:

@@ -17,6 +17,8 @@ from pgcidl.compute.cache import Cache
 from pgcidl.compute.cluster import Cluster, joined
 from pgcidl.compute.devices import check_device_name, devices_named
 from pgcidl.compute.distributed import DistributedWorker
+from pgcidl.compute.forks import can_fork, in_forks
+from pgcidl.compute.memory import Memory
 from pgcidl.compute.precision import FULL, fastest_precision
 from pgcidl.compute.worker import Worker
 from pgcidl.settings import ComputeSettings
@@ -24,13 +26,16 @@ from pgcidl.settings import ComputeSettings
 T = TypeVar("T")
 R = TypeVar("R")
 
+_SMALL_BAG = 5000  # tiles, up to which more threads gain little
+_TILES_AT_ONCE = 100_000  # in all processes together, which bounds their memory
+
 
 @dataclass(frozen=True)
 class Runtime:
     """What one command computes with.
 
     `precision` is the one asked for, and `fastest` the one that all devices gain from. `held` has
-    the locks that are released when the command ends.
+    the locks that are released when the command ends, and `memory` the bags that were read.
     """
 
     devices: list[torch.device]
@@ -39,6 +44,8 @@ class Runtime:
     held: ExitStack
     precision: str
     fastest: str
+    memory: Memory
+    may_fork: bool
     cluster: Cluster | None = None
 
     @property
@@ -55,28 +62,54 @@ class Runtime:
             return f"{self.device.type}, in {self.worker.processes} processes"
         return str(self.cluster or ", ".join(map(str, self.devices)))
 
+    def processes_for(self, jobs: int, tiles: int) -> int:
+        """How many processes of one thread should share jobs on bags of up to `tiles` tiles.
+
+        0 means that this process should take them in turn, with all threads. The number of threads
+        affects rounding, so a resumed run must count its finished `jobs` too.
+        """
+        processes = min(jobs, self.workers, max(1, _TILES_AT_ONCE // tiles))
+        if self.device.type != "cpu" or not self.may_fork:
+            processes = 1
+        return processes if tiles <= _SMALL_BAG or 2 * processes > self.workers else 0
+
     def each(
         self,
         job: Callable[["Runtime", T, Advance], R],
         items: Sequence[T],
         advance: Advance = quietly,
         size: Callable[[T], float] = lambda item: 1,
+        processes: int = 0,
     ) -> Generator[R | SlideError, None, None]:
         """Run `job` on each item, here or on the cluster, and yield the results in order.
 
         A cluster's worker gets `job` once, so it may keep what it has loaded. The job must use
         only the runtime that it is given, and advance the progress by the item's `size`.
+        `processes` is from `processes_for`.
         """
         if not self.cluster:
-            yield from (_outcome(job, self, item, advance) for item in items)
+            yield from self._here(partial(_outcome, job, self), items, advance, processes)
             return
         device, cores, cache = self.cluster.device, self.cluster.cores, self.cache.root
-        settings = ComputeSettings(device=device, workers=cores, cache=cache)
-        precisions = {"precision": self.precision, "fastest": self.fastest}
-        results = self.cluster.map(partial(_on_worker, settings, precisions, job), items)
+        memory_gb = self.memory.budget_bytes / 1e9
+        settings = ComputeSettings(device=device, workers=cores, cache=cache, memory_gb=memory_gb)
+        shared = {"precision": self.precision, "fastest": self.fastest, "may_fork": False}
+        results = self.cluster.map(partial(_on_worker, settings, shared, job), items)
         for item, result in zip(items, results, strict=True):
             advance(size(item))
             yield result
+
+    def _here(
+        self, job: Callable[[T, Advance], R], items: Sequence[T], advance: Advance, processes: int
+    ) -> Iterator[R]:
+        if not processes:
+            yield from (job(item, advance) for item in items)
+            return
+        with _threads(1):
+            if (processes := min(processes, len(items))) > 1:
+                yield from in_forks(job, items, processes, advance)
+            else:
+                yield from (job(item, advance) for item in items)
 
 
 def succeeded(outcome: R | SlideError) -> R:
@@ -94,10 +127,10 @@ def _outcome(job: Callable[..., R], *arguments: Any) -> R | SlideError:
 
 
 def _on_worker(
-    settings: ComputeSettings, precisions: dict[str, Any], job: Callable[..., R], item: Any
+    settings: ComputeSettings, shared: dict[str, Any], job: Callable[..., R], item: Any
 ) -> R | SlideError:
     with running_on(settings) as runtime:
-        return _outcome(job, dataclasses.replace(runtime, **precisions), item, quietly)
+        return _outcome(job, dataclasses.replace(runtime, **shared), item, quietly)
 
 
 @contextmanager
@@ -115,19 +148,26 @@ def running_on(settings: ComputeSettings, shared: Sequence[Path] = ()) -> Iterat
     worker, fastest, cluster = Worker(count), _agreed(map(fastest_precision, devices)), None
     if ranks().world_size > 1 and is_first_rank:
         worker, fastest = DistributedWorker(count), fastest if fastest == "bfloat16" else FULL
-    threads, precision = torch.get_num_threads(), settings.precision or "auto"
+    precision, memory = settings.precision or "auto", Memory(settings.memory_gb * 1e9)
+    may_fork = ranks().world_size == 1 and can_fork()
+    with _threads(count), torch.random.fork_rng(devices=[]), ExitStack() as held:
+        if is_first_rank:
+            in_cache = held.enter_context(cache.in_use())
+        if ray:
+            cluster = held.enter_context(joined(ray, settings.device, settings.workers))
+            cluster.check_shared([*shared, in_cache])
+            fastest = _agreed(cluster.on_every_node(partial(_fastest, cluster.device)))
+        yield Runtime(devices, cache, worker, held, precision, fastest, memory, may_fork, cluster)
+
+
+@contextmanager
+def _threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
     torch.set_num_threads(count)
     try:
-        with torch.random.fork_rng(devices=[]), ExitStack() as held:
-            if is_first_rank:
-                in_cache = held.enter_context(cache.in_use())
-            if ray:
-                cluster = held.enter_context(joined(ray, settings.device, settings.workers))
-                cluster.check_shared([*shared, in_cache])
-                fastest = _agreed(cluster.on_every_node(partial(_fastest, cluster.device)))
-            yield Runtime(devices, cache, worker, held, precision, fastest, cluster)
+        yield
     finally:
-        torch.set_num_threads(threads)
+        torch.set_num_threads(before)
 
 
 def _fastest(device: str) -> str:

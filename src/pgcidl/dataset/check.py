@@ -36,7 +36,7 @@ def choose_space(
         if (spec := choose_encoder(encoder)).licence:
             log.info(f"The weights of {spec.name} have their own licence: {spec.licence}.")
         return cohort, FeatureSpace.load(spec, tiling_for(cohort, spec.tiling, settings), runtime)
-    cohort = examine(cohort, OTHER_TOOLS_TILING, runtime.workers, warnings)
+    cohort = examine(cohort, OTHER_TOOLS_TILING, runtime.workers, warnings, runtime.memory)
     if not (space := FeatureSpace.commonest(file.header for file in cohort.features.values())):
         raise PgcidlError(f"No feature file can be used. {cohort.slides[0].error}")
     return cohort, space.confirmed(encoder, settings, runtime)
@@ -58,7 +58,8 @@ def tiling_for(cohort: Cohort, default: Tiling, settings: TileSettings) -> Tilin
 def check(cohort: Cohort, space: FeatureSpace, runtime: Runtime, warnings: Warnings) -> Cohort:
     """Examine the inputs. Feature files from other weights, tiles or slides fail."""
     log.info(f"Features of {space}; computing on {runtime}.")
-    cohort = check_space(examine(cohort, space.tiling, runtime.workers, warnings), space, warnings)
+    cohort = examine(cohort, space.tiling, runtime.workers, warnings, runtime.memory)
+    cohort = check_space(cohort, space, warnings)
     if runtime.cluster:  # this reads every byte, and the cache remembers the result
         paths = [slide.path for slide in cohort.usable]
         with progress("Fingerprinting slides", len(paths)) as advance:

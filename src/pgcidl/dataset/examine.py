@@ -11,6 +11,7 @@ from pgcidl._console import Warnings, progress
 from pgcidl._errors import SlideError
 from pgcidl._names import some_of
 from pgcidl._units import Tiling
+from pgcidl.compute.memory import Memory
 from pgcidl.dataset.cohort import Cohort, Facts, SlideInput
 from pgcidl.features.bags import BagFile
 from pgcidl.slides.reader import SlideReader
@@ -22,13 +23,18 @@ _BLURRY_ENLARGEMENT = 1.5
 _SIZE_TOLERANCE = 0.1  # of a tile image on the glass
 
 
-def examine(cohort: Cohort, tiling: Tiling, workers: int, warnings: Warnings) -> Cohort:
-    """Give each input that is not examined yet its tiles or its features, or else an error."""
+def examine(
+    cohort: Cohort, tiling: Tiling, workers: int, warnings: Warnings, memory: Memory | None = None
+) -> Cohort:
+    """Give each input that is not examined yet its tiles or its features, or else an error.
+
+    A command that will use the features gives its `memory`.
+    """
 
     def examined(slide: SlideInput) -> SlideInput:
         try:
             if slide.is_feature_file:
-                return _with_features(slide)
+                return _with_features(slide, memory)
             if slide.is_tile_folder:
                 tileset, mpp = tile_folder(slide.path, tiling), slide.row.mpp or slide.fallback_mpp
                 side_px = tileset.side_px
@@ -70,25 +76,25 @@ def _check_tile_size(folder: Path, side_um: float | None, wanted_um: float | Non
         )
 
 
-def _with_features(slide: SlideInput) -> SlideInput:
+def _with_features(slide: SlideInput, memory: Memory | None) -> SlideInput:
     if slide.backdrop:
-        bag = _placed_on(slide.backdrop, slide)
+        bag = _placed_on(slide.backdrop, slide, memory)
     else:
-        bag = BagFile.checked(slide.path, slide.row.mpp or slide.fallback_mpp)
+        bag = BagFile.checked(slide.path, slide.row.mpp or slide.fallback_mpp, memory)
     facts = Facts(bag.tool, tiles=bag.header.tiles)
     if (geometry := bag.header.geometry) and not geometry.in_microns:
         facts = replace(facts, width=geometry.width_px, height=geometry.height_px, mpp=geometry.mpp)
     return replace(slide, features=bag, facts=facts)
 
 
-def _placed_on(backdrop: Path, slide: SlideInput) -> BagFile:
+def _placed_on(backdrop: Path, slide: SlideInput, memory: Memory | None) -> BagFile:
     """Read a feature file with the scale and size of its slide, and check that the two fit."""
     with SlideReader(backdrop) as reader:
         try:
             mpp = _mpp_of(reader, slide)
         except SlideError as error:
             mpp, no_scale = None, error
-    bag = BagFile.checked(slide.path, mpp)
+    bag = BagFile.checked(slide.path, mpp, memory)
     if (geometry := bag.header.geometry) is None:
         return bag
     if geometry.in_microns:

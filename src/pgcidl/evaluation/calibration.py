@@ -65,7 +65,7 @@ class Calibration:
         return self.temperature * self._log_prior
 
     def probabilities(self, logits: Values) -> Values:
-        return softmax(logits / self.temperature)
+        return softmax(logits / self.temperature, axis=-1)
 
     def class_set(self, logits: Values) -> list[int] | None:
         """The split-conformal set of classes, or None if the calibration slides are too few.

@@ -1,4 +1,4 @@
-"""One slide's features, whichever tool stored them, read each time that they are needed."""
+"""One slide's features, whichever tool stored them."""
 
 import hashlib
 from collections.abc import Iterable
@@ -9,10 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pgcidl._units import OTHER_TOOLS_TILING
+from pgcidl.compute.memory import Memory
 from pgcidl.encoders.spec import EncoderIdentity
 from pgcidl.features.file import FeatureHeader, is_own, read_bag, read_header
-from pgcidl.features.foreign import read_foreign
-from pgcidl.features.placing import place_tiles
+from pgcidl.features.foreign import Foreign, read_foreign
+from pgcidl.features.placing import Placed, place_tiles
 
 _OWN = "features"
 
@@ -24,6 +25,14 @@ class BagArrays:
     features: NDArray[np.float32]
     coords: NDArray[np.int64] | None = None
     cells: NDArray[np.int64] | None = None
+
+    @classmethod
+    def of(cls, bag: Foreign, placed: Placed | None) -> "BagArrays":
+        return cls(bag.features, *([placed.coords, placed.cells] if placed else []))
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in vars(self).values() if array is not None)
 
 
 @dataclass(frozen=True)
@@ -46,10 +55,16 @@ class BagFile:
         return cls(path, header, header.slide_sha256)
 
     @classmethod
-    def checked(cls, path: Path, mpp: float | None) -> "BagFile":
-        """Open any feature file and read all of it, so that a bad value is found early."""
+    def checked(cls, path: Path, mpp: float | None, memory: Memory | None = None) -> "BagFile":
+        """Open any feature file and check its values, so that a bad one is found early.
+
+        The bag is offered to `memory`. Without one, it will not be used, so our own file is taken
+        by its header: its values were checked before they were written.
+        """
         if is_own(path):
-            (found := cls.own(path)).read()
+            found = cls.own(path)
+            if memory:
+                found.keep(memory)
             return found
         bag = read_foreign(path)
         placed, (tiles, width) = place_tiles(bag, mpp), bag.features.shape
@@ -64,19 +79,28 @@ class BagFile:
             tiles_sha256=hashlib.sha256(placed.coords.tobytes()).hexdigest() if placed else "",
         )
         fingerprint = hashlib.sha256(np.ascontiguousarray(bag.features).data).hexdigest()
+        if memory:
+            memory.offer((path, mpp), arrays := BagArrays.of(bag, placed), arrays.nbytes)
         return cls(path, header, fingerprint, bag.tool, mpp)
 
     @property
     def is_own(self) -> bool:
         return self.tool == _OWN
 
-    def read(self) -> BagArrays:
+    def keep(self, memory: Memory) -> BagArrays:
+        """Read the arrays, and leave them in `memory` if they fit."""
+        memory.offer((self.path, self.mpp), arrays := self.read(memory), arrays.nbytes)
+        return arrays
+
+    def read(self, memory: Memory | None = None) -> BagArrays:
+        """The arrays, from `memory` or else from the file. They must not be changed."""
+        if memory and (kept := memory.get((self.path, self.mpp))):
+            return kept
         if self.is_own:
             (features, coords), geometry = read_bag(self.path), self.header.geometry
             return BagArrays(features, *([coords, coords // geometry.side_px] if geometry else []))
         bag = read_foreign(self.path)
-        placed = place_tiles(bag, self.mpp)
-        return BagArrays(bag.features, *([placed.coords, placed.cells] if placed else []))
+        return BagArrays.of(bag, place_tiles(bag, self.mpp))
 
 
 def precision_of(files: Iterable[BagFile]) -> str:

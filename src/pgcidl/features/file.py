@@ -101,10 +101,12 @@ def read_coords(path: Path) -> NDArray[np.int64]:
         return _coords(path, file)
 
 
-def read_thumbnail(path: Path) -> Image.Image:
+def read_thumbnail(path: Path) -> bytes:
+    """The thumbnail, as the content of a JPEG file."""
     with arrays.opened(path) as file:
-        jpeg = io.BytesIO(arrays.dataset(file, "thumbnail")[()])
-        return Image.open(jpeg, formats=["JPEG"]).convert("RGB")
+        jpeg = arrays.dataset(file, "thumbnail")[()].tobytes()
+        Image.open(io.BytesIO(jpeg), formats=["JPEG"]).load()  # so that damage is reported here
+        return jpeg
 
 
 def _coords(path: Path, file: h5py.File) -> NDArray[np.int64]:

@@ -7,17 +7,19 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from pgcidl.compute.runtime import Runtime
 from pgcidl.features.bags import BagArrays, BagFile
-from pgcidl.models.contract import Bag
+from pgcidl.models.bag import Bag
 
 BagLoader = Callable[[str], Bag]
 _ROWS_BETWEEN_SLIDES = 16  # so that no tile has a neighbour on another slide
 
 
 def bag_loader(
-    files: Mapping[str, BagFile], slides_of: Mapping[str, Sequence[str]], device: torch.device
+    files: Mapping[str, BagFile], slides_of: Mapping[str, Sequence[str]], runtime: Runtime
 ) -> BagLoader:
-    return lambda name: on_device([files[slide].read() for slide in slides_of[name]], device)
+    memory, device = runtime.memory, runtime.device
+    return lambda name: on_device([files[slide].read(memory) for slide in slides_of[name]], device)
 
 
 def on_device(slides: Sequence[BagArrays], device: torch.device) -> Bag:

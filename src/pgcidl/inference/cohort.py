@@ -1,6 +1,7 @@
 """Predicting a cohort into a run's folder, for `train` and `predict` alike."""
 
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 
@@ -44,7 +45,8 @@ def predict_cohort(
             cohort = cohort.updated((own := encode(own, space.extractor, runtime)).slides)
         for slide_id, file in own.features.items():
             files.setdefault(slide_id, {})[fold_index] = file
-    bags, maps = cohort.only(files).bags(predictor.model.card.level), run.settings["maps"]
+    level, maps = predictor.model.card.level, run.settings["maps"]
+    bags = cohort.only(files).bags(level)
     for folds in dict.fromkeys(tuple(files[bag[0].slide_id]) for bag in bags):
         for shortfall in predictor.calibration(folds).shortfalls():
             warnings.add(shortfall)
@@ -55,12 +57,16 @@ def predict_cohort(
         if not all((slide_folder(run.folder, s.slide_id) / SLIDE_FILE).is_file() for s in bag)
     ]
     failed: list[SlideInput] = []
-    with progress("Predicting", len(pending)) as advance:
-        outcomes = runtime.each(partial(_predict_bag, predictor, run), pending, advance)
+    job, largest = partial(_predict_bag, predictor, run), cohort.only(files).largest_bag(level)
+    processes = runtime.processes_for(len(bags), largest)
+    with (
+        progress("Predicting", len(pending)) as advance,
+        closing(runtime.each(job, pending, advance, processes=processes)) as outcomes,
+    ):
         for bag, outcome in zip(pending, outcomes, strict=True):
             if isinstance(outcome, SlideError):  # its worker on the cluster died
-                outcome = [slide.failed(outcome, shown=False) for slide, _ in bag]
-            failed += outcome
+                outcome = {slide.slide_id: outcome for slide, _ in bag}
+            failed += (cohort.by_id[name].failed(error) for name, error in outcome.items())
     done = (cohort := cohort.updated(failed)).only(files).usable
 
     _warn_of_doubts({slide.slide_id: files[slide.slide_id] for slide in done}, predictor, warnings)
@@ -76,26 +82,27 @@ def predict_cohort(
 
 def _predict_bag(
     predictor: Predictor, run: Run, runtime: Runtime, bag: PendingBag, advance: Advance
-) -> list[SlideInput]:
-    """Write the folders of one bag's slides, and return the slides that failed."""
-    failed, readable, features = [], [], {}
+) -> dict[str, SlideError]:
+    """Write the folders of one bag's slides, and return the errors of those that failed."""
+    failed, readable, features = {}, [], {}
     for slide, files in bag:
         try:
-            arrays = {file: file.read() for file in set(files.values())}
+            arrays = {file: file.read(runtime.memory) for file in set(files.values())}
         except SlideError as error:
-            failed.append(slide.failed(error))
+            failed[slide.slide_id] = error.without_traceback()
             continue
         header = (file := next(iter(files.values()))).header
         if not slide.is_feature_file:  # a cached file may have been made from a copy elsewhere
             header = replace(header, source=str(slide.path.absolute()))
         features[slide.slide_id] = header, {fold: arrays[own] for fold, own in files.items()}
         readable.append((slide, file))
-    results = predictor.predict(features, runtime.device) if features else []
+    for_maps = run.settings["maps"] != "none"
+    results = predictor.predict(features, runtime.device, for_maps=for_maps) if features else []
     for (slide, file), result in zip(readable, results, strict=True):
         try:
             write_slide(run, result, slide, file, runtime)
         except SlideError as error:
-            failed.append(slide.failed(error))
+            failed[slide.slide_id] = error.without_traceback()
     advance(1)
     return failed
 

@@ -1,11 +1,10 @@
 """From a stored model and a bag's features to each slide's result. It reads the model only."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from pgcidl.evaluation.metrics import Values
 from pgcidl.evaluation.predictions import Answer
@@ -14,9 +13,8 @@ from pgcidl.features.bags import BagArrays
 from pgcidl.features.file import FeatureHeader
 from pgcidl.features.loading import on_device
 from pgcidl.inference.tile_table import choose_examples, tile_table
-from pgcidl.models.classifier import Classifier
-from pgcidl.models.contract import FACTORS, Bag
-from pgcidl.models.ensemble import FactorMap, explain, logits_of_part
+from pgcidl.models.contract import FACTORS
+from pgcidl.models.ensemble import Ensemble, FactorMap, Masks
 from pgcidl.models.faithfulness import removal_curves
 from pgcidl.runs.model import ModelFolder
 from pgcidl.runs.slide import Factor, SlideResult
@@ -29,19 +27,20 @@ ByFold = Mapping[int, BagArrays]  # a slide's features for each fold that predic
 class LoadedBag:
     """One bag on a device, with the folds' classifiers that predict it together."""
 
-    classifiers: list[Classifier]
-    bags: list[Bag]
+    ensemble: Ensemble
     target: Target
     calibration: Calibrator
 
     def answer(self, logits: Values) -> Answer:
         return self.target.answer(logits, self.calibration)
 
-    def answer_from(self, kept: NDArray[np.bool_]) -> Answer:
-        """The answer if the bag had only the tiles of the mask `kept`."""
-        return self.answer(
-            logits_of_part(self.classifiers, self.bags, kept) + self.calibration.shift
-        )
+    def logits_from(self, kept: Masks) -> Values:
+        """The shifted logits if the bag had only the tiles of each mask: (M, N) -> (M, C)."""
+        return self.ensemble.logits_of_parts(kept) + self.calibration.shift
+
+    def values_from(self, kept: Masks) -> Values:
+        """The calibrated values, such as probabilities, in the same way."""
+        return self.target.calibrated(self.logits_from(kept), self.calibration)
 
 
 class Predictor:
@@ -65,16 +64,24 @@ class Predictor:
         bags = [on_device([slide[fold] for slide in slides], device) for fold in distinct]
         classifiers = [self.classifiers[fold].to(device) for fold in folds]
         bags *= len(folds) // len(bags)
-        return LoadedBag(classifiers, bags, card.target, self.calibration(folds))
+        return LoadedBag(Ensemble(classifiers, bags), card.target, self.calibration(folds))
 
     def predict(
-        self, slides: Mapping[str, tuple[FeatureHeader, ByFold]], device: torch.device
+        self,
+        slides: Mapping[str, tuple[FeatureHeader, ByFold]],
+        device: torch.device,
+        *,
+        for_maps: bool = True,
     ) -> list[SlideResult]:
-        """Predict one bag, which is one slide or a patient's slides, by their ids."""
+        """Predict one bag, which is one slide or a patient's slides, by their ids.
+
+        If it is not `for_maps`, there is no table of tiles, and no model runs again for the curves.
+        """
         bag = self.load([arrays for _, arrays in slides.values()], device)
-        whole = explain(bag.classifiers, bag.bags).shifted(bag.calibration.shift)
-        target, shown = bag.target, bag.target.heatmap_output(whole.logits)
-        curves = removal_curves(whole.scores[:, shown], lambda k: bag.answer_from(k).values[shown])
+        whole = bag.ensemble.explain().shifted(bag.calibration.shift)
+        target, shown, curves = bag.target, bag.target.heatmap_output(whole.logits), None
+        if for_maps or self.classifiers[0].head.scores_tiles_alone:
+            curves = removal_curves(whole.scores[:, shown], lambda k: bag.values_from(k)[:, shown])
         results, start = [], 0
         for slide_id, (header, arrays) in slides.items():
             own = whole.of_tiles(slice(start, start := start + header.tiles))
@@ -101,13 +108,15 @@ class Predictor:
                 score_class=target.outputs[shown],
                 score_name=own.score_name.format(label=target.outputs[shown]),
                 scores_are_signed=own.scores_are_signed,
-                faithfulness=curves.area,
+                faithfulness=curves.area if curves else None,
                 removal_curves=curves,
                 factors=_factors(own.factor_map, header, bag) if own.factor_map else None,
                 examples=choose_examples(own, shown),
                 vector=own.vector.tolist(),
-                table=tile_table(own, shown, target.outputs, geometry, coords),
             )
+            if for_maps:
+                table = tile_table(own, shown, target.outputs, geometry, coords)
+                result = replace(result, table=table)
             results.append(result)
         return results
 

@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from pgcidl._errors import PgcidlError
 from pgcidl._units import MAX_TILES
+from pgcidl.models.bag import Bag
 
 FACTORS = ("tumour", "microenvironment", "background")
 
@@ -32,14 +33,6 @@ class Task:
     loss: Callable[[Tensor, Tensor], Tensor] = functional.cross_entropy
 
 
-@dataclass(frozen=True)
-class Bag:
-    """One slide: features (N, D), and where known each tile's (column, row) on its grid."""
-
-    features: Tensor
-    cells: Tensor | None = None
-
-
 LabelledBags = Iterable[tuple[Bag, int]]
 OptimiserFactory = Callable[[list[dict[str, Any]]], torch.optim.Optimizer]
 
@@ -51,6 +44,24 @@ class Grouping:
     factors: Tensor
     effects: Tensor
     weights: Tensor
+
+
+@dataclass(frozen=True)
+class Pooling:
+    """Logits as a weighted mean of terms that each tile has by itself, whatever the others are.
+
+    They are `bias` (C,) plus `values` (N, C), weighted by the softmax of `attention` (N, 1 or C).
+    A batch of slides has a further first axis, with one mask for each.
+    """
+
+    attention: Tensor
+    values: Tensor
+    bias: Tensor
+
+    def logits(self, kept: Tensor) -> Tensor:
+        """The logits from the tiles of each mask: (M, N) -> (M, C)."""
+        weights = self.attention.mT.masked_fill(~kept[:, None], -torch.inf).softmax(-1)
+        return self.bias + (weights * self.values.mT).sum(-1)
 
 
 @dataclass(frozen=True)
@@ -67,6 +78,7 @@ class SlideOutput:
     bias: Tensor | None = None
     contributions: Tensor | None = None
     grouping: Grouping | None = None
+    pooling: Pooling | None = None
 
 
 @dataclass(frozen=True)
@@ -86,12 +98,15 @@ class Recipe:
     validation metrics in `criterion`, and of those the lowest validation loss. It lies past the
     share `chooses_from` of the epochs, so 1 keeps the last. Training stops `patience` epochs after
     it, but not before `min_epochs`. With `balanced`, each class is sampled equally often.
+
+    With `joins_small_bags`, a large cohort of small bags gets fewer and larger steps.
     """
 
     epochs: int
     optimiser: OptimiserFactory
     learning_rate: float
     slides_per_step: int = 1
+    joins_small_bags: bool = False
     schedule: Callable[[Progress], float] = lambda progress: 1.0
     max_gradient_norm: float | None = None
     criterion: tuple[str, ...] = ()
@@ -121,6 +136,7 @@ class SlideModel(nn.Module, ABC):
     end_to_end_recipe: ClassVar[Literal["warm", "paper"]] = "warm"
     needs_warm_start: ClassVar[bool] = False  # its stages run on frozen features only
     depends_on_order: ClassVar[bool] = False  # of tiles that have no positions
+    scores_tiles_alone: ClassVar[bool] = False  # so `logits_of_parts` needs no second run
     max_tiles: ClassVar[int] = MAX_TILES
 
     def __init__(self, task: Task, options: Any) -> None:
@@ -147,10 +163,13 @@ class SlideModel(nn.Module, ABC):
         count = math.ceil(len(labels) / size)
         return [step.tolist() for step in np.array_split(rng.permutation(len(labels)), count)]
 
+    def logits(self, bags: Sequence[Bag]) -> Tensor:
+        """Several slides' logits, (B, C)."""
+        return torch.stack([self(bag.features, bag.cells).logits for bag in bags])
+
     def loss(self, bags: Sequence[Bag], labels: Tensor, progress: Progress) -> Tensor:
         """The scalar to minimise for one step's slides."""
-        logits = torch.stack([self(bag.features, bag.cells).logits for bag in bags])
-        return self.task.loss(logits, labels)
+        return self.task.loss(self.logits(bags), labels)
 
     def lesion_chances(self, bag: Bag, label: int) -> Tensor | None:
         """Each tile's probability of being the lesion: (N,) with a sum of 1, or 0 if normal.
@@ -188,6 +207,16 @@ class SlideModel(nn.Module, ABC):
     def combine(self, outputs: Sequence[SlideOutput]) -> SlideOutput | None:
         """Merge the outputs of an ensemble of such models. None means to average them."""
         return None
+
+    def logits_of_parts(
+        self, outputs: Sequence[SlideOutput], cells: Tensor | None, kept: Tensor
+    ) -> Tensor | None:
+        """An ensemble's logits (M, C) if the slide had only the tiles of each mask (M, N).
+
+        They come from its `outputs` for the whole slide. None means to run the models again.
+        """
+        parts = [output.pooling.logits(kept) for output in outputs if output.pooling]
+        return torch.stack(parts).double().mean(0) if parts else None
 
     def check_bag(self, features: Tensor) -> None:
         width = self.task.in_features

@@ -5,6 +5,7 @@ Logits are averaged, not probabilities, so the averaged bias and contributions s
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -12,10 +13,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
+from pgcidl.models.bag import Bag
 from pgcidl.models.classifier import Classifier
-from pgcidl.models.contract import FACTORS, Bag, SlideOutput
+from pgcidl.models.contract import FACTORS, SlideOutput
 
 Values = NDArray[np.float64]
+Masks = NDArray[np.bool_]
+_MASKED_VALUES_AT_ONCE = 2**20
 
 
 @dataclass(frozen=True)
@@ -69,71 +73,78 @@ class Explanation:
         return replace(part, bias=self.bias + others, contributions=self.contributions[rows])
 
 
-@torch.no_grad()
-def explain(classifiers: Sequence[Classifier], bags: Sequence[Bag]) -> Explanation:
-    """Run the ensemble on a slide. `bags` has its tiles as each classifier's encoder saw them."""
-    members = _outputs(classifiers, bags)
-    outputs = _deciding(classifiers, members)
-    biases = [output.bias for output in outputs if output.bias is not None]
-    parts = [output.contributions for output in outputs if output.contributions is not None]
-    return Explanation(
-        logits=_mean(output.logits for output in outputs),
-        vector=torch.cat([output.vector for output in members]).double().cpu().numpy(),
-        scores=_mean(output.scores for output in outputs),
-        score_name=classifiers[0].head.score_name,
-        scores_are_signed=classifiers[0].head.scores_are_signed,
-        bias=_mean(biases) if biases else None,
-        contributions=_mean(parts) if parts else None,
-        factor_map=_factor_map(outputs, members, classifiers, bags),
-    )
+@dataclass(frozen=True)
+class Ensemble:
+    """Classifiers that predict one slide together. `bags` has its tiles for each of them."""
 
+    classifiers: Sequence[Classifier]
+    bags: Sequence[Bag]
 
-@torch.no_grad()
-def logits_of_part(
-    classifiers: Sequence[Classifier], bags: Sequence[Bag], kept: NDArray[np.bool_]
-) -> Values:
-    """The ensemble's logits if the slide had only the tiles of the mask `kept`."""
-    rows = torch.from_numpy(kept).to(bags[0].features.device)
-    # Frozen models share one bag, which is then copied only once.
-    parts = {
-        key: Bag(bag.features[rows], None if bag.cells is None else bag.cells[rows])
-        for key, bag in {id(bag): bag for bag in bags}.items()
-    }
-    members = _outputs(classifiers, [parts[id(bag)] for bag in bags])
-    return _mean(output.logits for output in _deciding(classifiers, members))
+    @torch.no_grad()
+    def explain(self) -> Explanation:
+        outputs, head = self._deciding, self.classifiers[0].head
+        biases = [output.bias for output in outputs if output.bias is not None]
+        parts = [output.contributions for output in outputs if output.contributions is not None]
+        return Explanation(
+            logits=_mean(output.logits for output in outputs),
+            vector=torch.cat([output.vector for output in self._members]).double().cpu().numpy(),
+            scores=_mean(output.scores for output in outputs),
+            score_name=head.score_name,
+            scores_are_signed=head.scores_are_signed,
+            bias=_mean(biases) if biases else None,
+            contributions=_mean(parts) if parts else None,
+            factor_map=self._factor_map(),
+        )
 
+    @torch.no_grad()
+    def logits_of_parts(self, kept: Masks) -> Values:
+        """The logits if the slide had only the tiles of each mask: (M, N) -> (M, C)."""
+        head, first = self.classifiers[0].head, self.bags[0]
+        logits: list[Values] = []
+        at_once = max(1, _MASKED_VALUES_AT_ONCE // (first.tiles * head.task.classes))
+        for masks in torch.from_numpy(kept).to(first.stored.device).split(at_once):
+            found = head.logits_of_parts(self._members, first.cells, masks)
+            logits.extend(
+                map(self._run_on, masks) if found is None else found.double().cpu().numpy()
+            )
+        return np.array(logits)
 
-def _outputs(classifiers: Sequence[Classifier], bags: Sequence[Bag]) -> list[SlideOutput]:
-    return [model(bag) for model, bag in zip(classifiers, bags, strict=True)]
+    def _run_on(self, rows: Tensor) -> Values:
+        # Frozen models share one bag, which is then copied only once.
+        parts = {
+            key: Bag(bag.features[rows], None if bag.cells is None else bag.cells[rows])
+            for key, bag in {id(bag): bag for bag in self.bags}.items()
+        }
+        part = Ensemble(self.classifiers, [parts[id(bag)] for bag in self.bags])
+        return _mean(output.logits for output in part._deciding)
 
+    @cached_property
+    def _members(self) -> list[SlideOutput]:
+        return [model(bag) for model, bag in zip(self.classifiers, self.bags, strict=True)]
 
-def _deciding(classifiers: Sequence[Classifier], members: list[SlideOutput]) -> list[SlideOutput]:
-    """The outputs to average: the models' own joint one, if they can make it."""
-    joint = classifiers[0].head.combine(members) if len(members) > 1 else None
-    return [joint] if joint else members
+    @cached_property
+    def _deciding(self) -> list[SlideOutput]:
+        """The outputs to average: the models' own joint one, if they can make it."""
+        members = self._members
+        joint = self.classifiers[0].head.combine(members) if len(members) > 1 else None
+        return [joint] if joint else members
 
-
-def _factor_map(
-    outputs: list[SlideOutput],
-    members: list[SlideOutput],
-    classifiers: Sequence[Classifier],
-    bags: Sequence[Bag],
-) -> FactorMap | None:
-    groupings = [output.grouping for output in outputs if output.grouping]
-    if not groupings:
-        return None
-    # A tie goes to the later factor, so that a split vote never paints tumour.
-    factors = len(FACTORS) - 1 - _votes(outputs)[:, ::-1].argmax(1)
-    others = (factors != factor for factor in range(len(FACTORS)))
-    return FactorMap(
-        factors=factors,
-        agreement=_votes(members)[range(len(factors)), factors],
-        effects=_mean(grouping.effects for grouping in groupings),
-        weights=_mean(grouping.weights for grouping in groupings),
-        logits_without=[
-            logits_of_part(classifiers, bags, kept) if kept.any() else None for kept in others
-        ],
-    )
+    def _factor_map(self) -> FactorMap | None:
+        groupings = [output.grouping for output in self._deciding if output.grouping]
+        if not groupings:
+            return None
+        # A tie goes to the later factor, so that a split vote never paints tumour.
+        factors = len(FACTORS) - 1 - _votes(self._deciding)[:, ::-1].argmax(1)
+        others = factors != np.arange(len(FACTORS))[:, None]
+        has_others = others.any(1)
+        without = iter(self.logits_of_parts(others[has_others]))
+        return FactorMap(
+            factors=factors,
+            agreement=_votes(self._members)[np.arange(len(factors)), factors],
+            effects=_mean(grouping.effects for grouping in groupings),
+            weights=_mean(grouping.weights for grouping in groupings),
+            logits_without=[next(without) if has else None for has in has_others],
+        )
 
 
 def _votes(outputs: list[SlideOutput]) -> Values:

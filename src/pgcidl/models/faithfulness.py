@@ -4,7 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
+
+from pgcidl.models.ensemble import Masks, Values
 
 REMOVED = np.linspace(0, 0.9, 10)
 
@@ -23,19 +24,17 @@ class RemovalCurves:
         return float(np.mean(np.subtract(self.least_first, self.most_first)))
 
 
-def removal_curves(
-    scores: NDArray[np.float64], probability_of: Callable[[NDArray[np.bool_]], float]
-) -> RemovalCurves:
-    """Remove tiles by their `scores` (N,). `probability_of` runs the model on a mask's tiles."""
+def removal_curves(scores: Values, probabilities_of: Callable[[Masks], Values]) -> RemovalCurves:
+    """Remove tiles by their `scores` (N,). `probabilities_of` answers for each mask (M, N)."""
     tiles = len(scores)
     shuffled = np.random.default_rng(0).permutation(tiles)
     # Ties fall at random, so that a flat heatmap gains nothing from the order of the tiles.
     rising = shuffled[np.argsort(scores[shuffled], kind="stable")]
-    whole = probability_of(np.ones(tiles, bool))
-
-    def curve(order: NDArray[np.int64]) -> list[float]:
-        place = np.argsort(order)
-        counts = (int(share * tiles + 1e-9) for share in REMOVED)
-        return [probability_of(place >= count) if count else whole for count in counts]
-
-    return RemovalCurves(curve(rising[::-1]), curve(rising), curve(shuffled))
+    place, by_chance = np.argsort(rising), np.argsort(shuffled)
+    places = np.stack([tiles - 1 - place, place, by_chance])
+    # In a small bag, several shares are the same count. The first count is 0.
+    counts, by_share = np.unique((REMOVED * tiles + 1e-9).astype(int), return_inverse=True)
+    parts = (places[:, None] >= counts[1:, None]).reshape(-1, tiles)
+    whole, *found = probabilities_of(np.vstack([np.ones(tiles, bool), parts]))
+    curves = np.hstack([np.full((3, 1), whole), np.reshape(found, (3, -1))])
+    return RemovalCurves(*curves[:, by_share].tolist())

@@ -66,7 +66,8 @@ def score_and_report(
 ) -> None:
     """Write `metrics.json` and the report. `warnings` are about the labels that were scored."""
     scoring, bags = scoring or run.scoring, replace(run.scoring, include_seen=True)
-    curves = [(r.patient, run.slide(r.slide_id).removal_curves) for r in bags.units(predictions)]
+    found = ((r.patient, run.slide(r.slide_id).removal_curves) for r in bags.units(predictions))
+    curves = [(patient, own) for patient, own in found if own]
     metrics = summarise(predictions, scoring)
     metrics["flow"] = slide_flow(read_csv(run.folder / INPUTS_FILE), predictions, scoring)
     metrics |= {"faithfulness": faithfulness(curves), **(map_scores or {})}

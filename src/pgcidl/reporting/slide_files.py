@@ -1,12 +1,13 @@
 """One predicted slide's folder: its record and, where wanted, its table of tiles and pictures."""
 
+import io
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
-from pgcidl._atomic import atomic_path
+from pgcidl._atomic import write_bytes
 from pgcidl._errors import SlideError
 from pgcidl._units import SlidePx, TilePx
 from pgcidl.compute.cache import Cache
@@ -36,15 +37,27 @@ def write_slide(
     label = run.target.spelling(slide.row.label)
     if maps == "all" or (maps == "errors" and label and result.answer.is_wrong(label)):
         result.write_table(folder)
-        with suppress(SlideError):  # a slide that is only drawn must not fail the prediction
-            if tiles := _tiles_to_show(pixels_of(slide, runtime.cache, maps), file, result):
-                strip = runtime.worker.read(tiles[np.array([e.tile for e in result.examples])])
-                _save_jpeg(Image.fromarray(np.hstack(list(strip))), folder / EXAMPLES_FILE, 88)
+        _write_pictures(folder, result, label, slide, file, runtime)
         if result.geometry:
-            _save_jpeg(_thumbnail(slide, file, result), folder / THUMBNAIL_FILE, 90)
-            write_overview(folder, result, label)
             write_factor_regions(folder, result)
     result.write(folder)  # last, because it marks the slide as done
+
+
+def _write_pictures(
+    folder: Path,
+    result: SlideResult,
+    label: str,
+    slide: SlideInput,
+    file: BagFile,
+    runtime: Runtime,
+) -> None:
+    with suppress(SlideError):  # a slide that is only drawn must not fail the prediction
+        if tiles := _tiles_to_show(pixels_of(slide, runtime.cache, "all"), file, result):
+            strip = runtime.worker.read(tiles[np.array([e.tile for e in result.examples])])
+            write_bytes(folder / EXAMPLES_FILE, _jpeg(Image.fromarray(np.hstack(list(strip)))))
+    if result.geometry:
+        write_bytes(folder / THUMBNAIL_FILE, _thumbnail(slide, file, result))
+        write_overview(folder, result, label)
 
 
 def pixels_of(slide: SlideInput, cache: Cache, maps: MapChoice) -> Path | None:
@@ -70,15 +83,15 @@ def _tiles_to_show(pixels: Path | None, file: BagFile, result: SlideResult) -> T
     return None
 
 
-def _thumbnail(slide: SlideInput, file: BagFile, result: SlideResult) -> Image.Image:
+def _thumbnail(slide: SlideInput, file: BagFile, result: SlideResult) -> bytes:
     if file.is_own:
         return read_thumbnail(file.path)
     if slide.backdrop is None:
-        return silhouette(result.map_geometry, result.coords, THUMBNAIL_PX)
+        return _jpeg(silhouette(result.map_geometry, result.coords, THUMBNAIL_PX))
     with SlideReader(slide.backdrop) as reader:
-        return Image.fromarray(reader.thumbnail(THUMBNAIL_PX))
+        return _jpeg(Image.fromarray(reader.thumbnail(THUMBNAIL_PX)))
 
 
-def _save_jpeg(image: Image.Image, path: Path, quality: int) -> None:
-    with atomic_path(path) as partial:
-        image.save(partial, "JPEG", quality=quality)
+def _jpeg(image: Image.Image) -> bytes:
+    image.save(content := io.BytesIO(), "JPEG", quality=90)
+    return content.getvalue()

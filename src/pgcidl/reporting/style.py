@@ -1,16 +1,25 @@
-"""Colours, names and Matplotlib settings shared by all figures."""
+"""Colours, names, the scale bar and Matplotlib's settings, shared by all figures."""
 
+import math
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import matplotlib
+import numpy as np
+import shapely
+from numpy.typing import NDArray
+from shapely.geometry.base import BaseGeometry
+
+from pgcidl._units import Geometry
 
 # Red, blue and green as in the paper, and far apart in lightness for colour-blind readers.
 FACTOR_COLOURS = ("#b2182b", "#4393c3", "#b8e186")
 # Pathologists would read "background" as glass.
 FACTOR_LEGENDS = ("Tumour", "Microenvironment", "Other tissue")
+MAP_OPACITY = 0.85
+OUTLINE_COLOUR, OUTLINE_LEGEND = "#ffe600", "Given outline"
 
 
 @contextmanager
@@ -29,3 +38,22 @@ def figure_style() -> Iterator[None]:
     with matplotlib.rc_context(settings), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         yield
+
+
+def scale_bar(geometry: Geometry) -> tuple[float, str] | None:
+    """The bar's share of the slide's width, and its text. None if the scale is unknown.
+
+    It is the longest of 1, 2 or 5 times a power of ten that fits a third of the width.
+    """
+    if geometry.mpp is None:
+        return None
+    width_um = geometry.width_px * geometry.mpp
+    power = 10.0 ** math.floor(math.log10(room_um := width_um / 3))
+    length_um = max((step * power for step in (2, 5) if step * power <= room_um), default=power)
+    text = f"{length_um / 1000:g} mm" if length_um >= 1000 else f"{length_um:g} µm"
+    return length_um / width_um, text
+
+
+def outline_rings(outline: BaseGeometry) -> list[NDArray[np.float64]]:
+    """The corners (n, 2) of each closed line of an outline."""
+    return [np.asarray(ring.coords) for ring in shapely.get_rings(shapely.get_parts(outline))]

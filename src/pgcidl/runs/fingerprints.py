@@ -2,7 +2,9 @@
 
 import hashlib
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 
 from pgcidl._names import spelling_key
 from pgcidl.evaluation.predictions import SEEN_PATIENT, SEEN_SLIDE
@@ -19,10 +21,13 @@ class Fingerprints:
     patients: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, slides: Iterable[str], patient_ids: Iterable[str]) -> "Fingerprints":
+    def of(
+        cls, slides: Iterable[str], patient_ids: Iterable[str], threads: int = 1
+    ) -> "Fingerprints":
         ordered = tuple(sorted(set(slides)))
         salt = hashlib.sha256("".join(ordered).encode()).hexdigest()
-        patients = sorted(_hidden(name, salt) for name in set(patient_ids) if name)
+        with ThreadPoolExecutor(threads) as pool:
+            patients = sorted(pool.map(partial(_hidden, salt=salt), set(patient_ids) - {""}))
         return cls(salt, ordered, tuple(patients))
 
     def overlap(self, slide: str, patient_id: str) -> str:

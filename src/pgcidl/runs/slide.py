@@ -73,8 +73,8 @@ class SlideResult:
     score_class: str
     score_name: str
     scores_are_signed: bool
-    faithfulness: float
-    removal_curves: RemovalCurves
+    faithfulness: float | None
+    removal_curves: RemovalCurves | None
     factors: dict[str, Factor] | None
     examples: tuple[Example, ...]
     vector: list[float]

@@ -130,6 +130,10 @@ class Target(ABC):
     def answer(self, logits: Values, calibration: Any) -> Answer:
         """Turn shifted logits into an answer, with the result of `calibrate`."""
 
+    def calibrated(self, logits: Values, calibration: Any) -> Values:
+        """The `values` of the answer for each row of shifted logits: (M, outputs) -> the same."""
+        return np.array([self.answer(row, calibration).values for row in logits])
+
     def heatmap_output(self, logits: Values) -> int:
         """The index of the output that a slide's heatmap shows."""
         return 0

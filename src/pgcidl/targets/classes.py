@@ -168,6 +168,9 @@ class Classes(Target):
             threshold=calibration.threshold,
         )
 
+    def calibrated(self, logits: Values, calibration: Calibration) -> Values:
+        return calibration.probabilities(logits)
+
     def _answer(self, probabilities: Values, could_be: Sequence[str], **more: Any) -> ClassAnswer:
         return ClassAnswer(
             prediction=self.classes[int(probabilities.argmax())],

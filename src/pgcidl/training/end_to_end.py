@@ -17,8 +17,9 @@ from pgcidl.compute.two_pass import PLAIN, View
 from pgcidl.compute.worker import Worker
 from pgcidl.encoders.encoder import Encoder
 from pgcidl.features.loading import BagLoader, as_bag
-from pgcidl.models.classifier import Classifier
-from pgcidl.models.contract import Bag, Progress
+from pgcidl.models.bag import Bag
+from pgcidl.models.classifier import BagSummary, Classifier
+from pgcidl.models.contract import Progress
 from pgcidl.runs.history import Epoch
 from pgcidl.slides.stream import Tiles, among
 from pgcidl.targets.base import Target, Truth
@@ -134,6 +135,9 @@ class EndToEndTrainer:
             self._bag(name, self._encode(name, view, advance).requires_grad_())
             for name, view in zip(slide_ids, views, strict=True)
         ]
+        totals = zip(slide_ids, (bag.features.detach().sum() for bag in bags), strict=True)
+        if broken := [name for name, total in totals if not total.isfinite()]:
+            raise steps.NotFiniteError("loss", broken)
         with steps.seeded(rng, self.encoder.device):
             loss = steps.checked_loss(self.classifier, slide_ids, bags, self.train, so_far)
             loss.backward()
@@ -150,7 +154,7 @@ class EndToEndTrainer:
         optimiser.zero_grad()
         self.worker.weights_changed()
         at.losses.append(float(loss.detach()))
-        at.norms += map(steps.mean_norm, bags)
+        at.norms += (BagSummary.of(bag).norm for bag in bags)
 
     def _second_pass(self, name: str, view: View, bag: Bag, rng: np.random.Generator) -> None:
         rows, gradients = np.arange(self._size(name)), bag.features.grad

@@ -46,6 +46,12 @@ class EndToEndFoldRunner(FoldRunner):
     def work(self, fold: Fold, runtime: Runtime) -> int:
         return int(bool(runtime.cluster))  # on this machine, each fold shows its own progress
 
+    def processes(self, runtime: Runtime) -> int:
+        return 0  # the encoder uses all threads
+
+    def read_bags(self, runtime: Runtime) -> None:
+        """Keep no frozen features in memory, because the encoder needs the room."""
+
     def fit(self, runtime: Runtime, fold_index: int, advance: Advance) -> list[Epoch]:
         cohort, fold = self.training.cohort, self.training.splits.folds[fold_index]
         key = formats.checkpoint_key(fold_index, fold.train, fold.val)
@@ -63,7 +69,7 @@ class EndToEndFoldRunner(FoldRunner):
             sample = (tiles := self._tiles[slide_id])[sampled_rows(len(tiles))]
             return moments(runtime.worker.encode(encoder, sample).cpu().numpy())
 
-        self.store(fold_index, result, self.loader(held_out.features, runtime.device), moments_of)
+        self.store(fold_index, result, self.loader(held_out.features, runtime), moments_of)
         shutil.rmtree(folder)
         return result.history
 
@@ -101,8 +107,8 @@ class EndToEndFoldRunner(FoldRunner):
         )
         if not trainer.resume() and self.recipe.starts_warm:
             with progress("Warming the head", super().work(fold, runtime)) as advance:
-                load = self.loader(self.training.cohort.features, device)
-                trainer.start_from(*self.fit_head(fold_index, device, advance), load)
+                load = self.loader(self.training.cohort.features, runtime)
+                trainer.start_from(*self.fit_head(fold_index, runtime, advance), load)
         try:
             return trainer.fit()
         except NotFiniteError as error:

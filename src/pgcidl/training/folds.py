@@ -2,10 +2,10 @@
 
 import shutil
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
 
 import numpy as np
-import torch
 
 from pgcidl._console import Advance, log, progress
 from pgcidl.compute.runtime import Runtime, succeeded
@@ -13,8 +13,8 @@ from pgcidl.dataset.folds import Fold
 from pgcidl.evaluation.metrics import Values
 from pgcidl.evaluation.profile import fit_profile, moments, sampled_rows
 from pgcidl.features.bags import BagFile
-from pgcidl.features.loading import BagLoader, bag_loader
-from pgcidl.models.classifier import Classifier
+from pgcidl.features.loading import BagLoader, bag_loader, on_device
+from pgcidl.models.classifier import BagSummary, Classifier
 from pgcidl.runs.folder import Run
 from pgcidl.runs.history import Epoch
 from pgcidl.runs.layout import SLIDES_FOLDER
@@ -30,7 +30,9 @@ class FoldRunner:
 
     training: TrainRun
     model: ModelFolder
-    _moments: dict[str, Values] = field(default_factory=dict)  # by slide, shared by the folds
+    # What the folds have in common, by slide and by bag.
+    _moments: dict[str, Values] = field(default_factory=dict)
+    _summaries: dict[str, BagSummary] = field(default_factory=dict)
 
     def fit_all(self, run: Run, runtime: Runtime) -> None:
         """Train the folds that have no model yet, and save `run` after each."""
@@ -43,28 +45,45 @@ class FoldRunner:
             for fold_index, fold in enumerate(folds)
             if fold.name not in run.history or not self.model.has_fold(fold_index)
         ]
-        if done := len(folds) - len(pending):
-            log.info(f"Resuming: {done} of {len(folds)} models are already trained.")
+        if trained := len(folds) - len(pending):
+            log.info(f"Resuming: {trained} of {len(folds)} models are already trained.")
         work = {fold_index: self.work(folds[fold_index], runtime) for fold_index in pending}
-        with progress("Training", sum(work.values())) as advance:
-            histories = runtime.each(self.fit, pending, advance, work.__getitem__)
-            for fold_index, history in zip(pending, histories, strict=True):
+        if pending and not runtime.cluster:
+            self.read_bags(runtime)  # before any fork, so that all share them
+        processes = self.processes(runtime)
+        with (
+            progress("Training", sum(work.values())) as advance,
+            closing(runtime.each(self.fit, pending, advance, work.__getitem__, processes)) as done,
+        ):
+            for fold_index, history in zip(pending, done, strict=True):
                 run.history[folds[fold_index].name] = succeeded(history)
                 run.save()
         self.model.save_card()
 
     def fit(self, runtime: Runtime, fold_index: int, advance: Advance) -> list[Epoch]:
         """Train and store one fold, and return its history. It may run on another machine."""
-        files = self.training.cohort.features
+        self.read_bags(runtime)
+        _, result = self.fit_head(fold_index, runtime, advance)
+        load = self.loader(self.training.cohort.features, runtime)
+        return self.store(fold_index, result, load, self._moments.__getitem__)
 
-        def moments_of(slide_id: str) -> Values:
-            if slide_id not in self._moments:
-                features = files[slide_id].read().features
-                self._moments[slide_id] = moments(features[sampled_rows(len(features))])
-            return self._moments[slide_id]
+    def processes(self, runtime: Runtime) -> int:
+        """How many folds train side by side."""
+        largest = self.training.cohort.largest_bag(self.training.settings.level)
+        return runtime.processes_for(len(self.training.splits.folds), largest)
 
-        _, result = self.fit_head(fold_index, runtime.device, advance)
-        return self.store(fold_index, result, self.loader(files, runtime.device), moments_of)
+    def read_bags(self, runtime: Runtime) -> None:
+        """Read each bag that trains any fold: keep it if it fits, and take its statistics."""
+        splits, files = self.training.splits, self.training.cohort.features
+        slides = [slide_id for fold in splits.folds for slide_id in fold.train + fold.val]
+        names = [name for name in splits.truths_of(slides) if name not in self._summaries]
+        with progress("Reading features", len(names)) as advance:
+            for name in names:
+                arrays = {own: files[own].keep(runtime.memory) for own in splits.slides_of[name]}
+                for slide_id, own in arrays.items():
+                    self._moments[slide_id] = moments(own.features[sampled_rows(len(own.features))])
+                self._summaries[name] = BagSummary.of(on_device([*arrays.values()], runtime.device))
+                advance(1)
 
     def work(self, fold: Fold, runtime: Runtime) -> int:
         """How far `fit` advances the progress bar."""
@@ -72,15 +91,18 @@ class FoldRunner:
         return self.training.recipe.epochs * sum(map(len, bags))
 
     def fit_head(
-        self, fold_index: int, device: torch.device, advance: Advance
+        self, fold_index: int, runtime: Runtime, advance: Advance
     ) -> tuple[Classifier, FoldResult]:
         """Return the classifier that was validated, and the result with the final one."""
         splits, recipe, rng = self.training.splits, self.training.recipe, self.rng(fold_index)
-        fold, load = splits.folds[fold_index], self.loader(self.training.cohort.features, device)
+        fold, load = splits.folds[fold_index], self.loader(self.training.cohort.features, runtime)
+        device = runtime.device
         with seeded(rng, device):
             validated = final = self.model.card.untrained_classifier().to(device)
             train, val = splits.truths_of(fold.train), splits.truths_of(fold.val)
-            trainer = HeadTrainer(validated, load, splits.target, recipe, train, val, rng, advance)
+            trainer = HeadTrainer(
+                validated, load, splits.target, recipe, train, val, rng, advance, self._summaries
+            )
             history = trainer.fit()
             validation = labelled_logits(validated, load, val)
             if everything := splits.truths_of(_refit_slides(fold)):
@@ -91,8 +113,8 @@ class FoldRunner:
     def rng(self, fold_index: int) -> np.random.Generator:
         return np.random.default_rng([self.training.settings.seed, fold_index])
 
-    def loader(self, files: Mapping[str, BagFile], device: torch.device) -> BagLoader:
-        return bag_loader(files, self.training.splits.slides_of, device)
+    def loader(self, files: Mapping[str, BagFile], runtime: Runtime) -> BagLoader:
+        return bag_loader(files, self.training.splits.slides_of, runtime)
 
     def out_of_fold(self, fold: Fold) -> list[str]:
         """The held-out slides of a cross-validation. A test split's labels are never used."""

@@ -4,23 +4,29 @@ import dataclasses
 import math
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 
 from pgcidl._console import Advance
 from pgcidl.features.loading import BagLoader
-from pgcidl.models.classifier import Classifier
+from pgcidl.models.classifier import BagSummary, Classifier
 from pgcidl.models.contract import Progress, Recipe
 from pgcidl.runs.history import Epoch
 from pgcidl.targets.base import Target, Truth
 from pgcidl.training import steps
 
+_USUAL_SLIDES = 80  # joining bags leaves an epoch at least the steps of a cohort of this size
+_JOINED_TILES = 320  # beyond this, a step's arithmetic outweighs its fixed cost
+
 
 @dataclass
 class HeadTrainer:
-    """Trains a classifier. `train` and `val` map bags to labels, and `advance` counts bags."""
+    """Trains a classifier. `train` and `val` map bags to labels, and `advance` counts bags.
+
+    `summaries` is filled with those of the training bags, so trainers can share it.
+    """
 
     classifier: Classifier
     load: BagLoader
@@ -30,10 +36,13 @@ class HeadTrainer:
     val: Mapping[str, Truth]
     rng: np.random.Generator
     advance: Advance = lambda slides: None
+    summaries: dict[str, BagSummary] = field(default_factory=dict)
 
     def fit(self) -> list[Epoch]:
         """Train all stages, and leave the classifier at the epoch that the recipe chooses."""
-        self.classifier.fit_standardisation(map(self.load, self.train))
+        for name in self.train.keys() - self.summaries.keys():
+            self.summaries[name] = BagSummary.of(self.load(name))
+        self.classifier.fit_standardisation(self.summaries[name] for name in self.train)
         self.classifier.head.prepare(steps.labelled_bags(self.classifier, self.load, self.train))
         history = self._fit_stage(1)
         while self.classifier.head.begin_next_stage(
@@ -55,7 +64,8 @@ class HeadTrainer:
         self.advance((self.recipe.epochs - epochs) * len(slides))
 
     def _fit_stage(self, stage: int) -> list[Epoch]:
-        recipe, rate = self.recipe, self.recipe.learning_rate
+        # With the square root, Adam gets as far in an epoch of fewer, less noisy steps.
+        recipe, rate = self.recipe, self.recipe.learning_rate * math.sqrt(self._joining())
         optimiser = recipe.optimiser(
             [{"params": list(self.classifier.parameters()), "lr": rate, "peak_lr": rate}]
         )
@@ -85,7 +95,8 @@ class HeadTrainer:
 
     def _train_epoch(self, optimiser: torch.optim.Optimizer, epoch: int) -> tuple[float, float]:
         head, recipe = self.classifier.train().head, self.recipe
-        plan = steps.epoch_plan(head, self.train, recipe.slides_per_step, self.rng, recipe.balanced)
+        size = recipe.slides_per_step * self._joining()
+        plan = steps.epoch_plan(head, self.train, size, self.rng, recipe.balanced)
         losses: list[float] = []
         norms: list[float] = []
         for number, chosen in enumerate(plan):
@@ -96,9 +107,16 @@ class HeadTrainer:
             loss = steps.checked_loss(self.classifier, chosen, bags, self.train, progress)
             loss.backward()
             losses.append(float(loss.detach()))
-            norms += map(steps.mean_norm, bags)
+            norms += (self.summaries[name].norm for name in chosen)
             steps.clip_gradients(head.clip_groups(), recipe.max_gradient_norm)
             optimiser.step()
             self.advance(len(self.train) / len(plan))
         head.end_epoch()
         return float(np.mean(losses)), float(np.mean(norms))
+
+    def _joining(self) -> int:
+        """How many of the recipe's steps become one. A step on a small bag is mostly overhead."""
+        if not self.recipe.joins_small_bags:
+            return 1
+        slides, tiles = len(self.train), sum(self.summaries[name].tiles for name in self.train)
+        return max(1, min(slides // _USUAL_SLIDES, _JOINED_TILES * slides // tiles))

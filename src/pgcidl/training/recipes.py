@@ -45,8 +45,8 @@ def with_defaults(settings: TrainSettings) -> TrainSettings:
     settings = replace(settings, model=model, model_options=options)
     if settings.end_to_end:
         recipe = end_to_end_recipe(settings)
-        filled = {name: getattr(recipe, name) for name in settings.values(EndToEndSettings)}
-        return replace(settings, epochs=recipe.epochs, **filled)
+        names = settings.values(FitSettings).keys() - {"end_to_end"}
+        return replace(settings, **{name: getattr(recipe, name) for name in names})
     refuse_encoder_options(settings)
     return replace(settings, epochs=settings.epochs or registry.MODELS[model].recipe().epochs)
 

@@ -16,8 +16,8 @@ from pgcidl.compute.two_pass import View, first_pass, second_pass
 from pgcidl.compute.worker import Worker
 from pgcidl.encoders.encoder import Encoder
 from pgcidl.features.loading import BagLoader
+from pgcidl.models.bag import Bag
 from pgcidl.models.classifier import Classifier
-from pgcidl.models.contract import Bag
 from pgcidl.slides.stream import Tiles, among
 from pgcidl.targets.base import Truth
 

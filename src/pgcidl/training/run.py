@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from pgcidl._console import Warnings
+from pgcidl._launch import worker_count
 from pgcidl._options import as_names
 from pgcidl.compute.cache import Cache
 from pgcidl.dataset.check import too_large
@@ -31,8 +32,11 @@ class TrainRun:
     def recipe(self) -> Recipe:
         """The recipe on frozen features. End to end, that is the warm start."""
         settings, recipe = self.settings, registry.MODELS[self.settings.model].recipe()
-        epochs = None if settings.end_to_end else settings.epochs
-        return replace(recipe, epochs=epochs or recipe.epochs, balanced=settings.class_weighting)
+        if not settings.end_to_end:
+            recipe = replace(recipe, epochs=settings.epochs or recipe.epochs)
+            if size := settings.slides_per_step:
+                recipe = replace(recipe, slides_per_step=size, joins_small_bags=False)
+        return replace(recipe, balanced=settings.class_weighting)
 
     def card(self, cache: Cache) -> ModelCard:
         settings, folds = self.settings, self.splits.folds
@@ -51,7 +55,7 @@ class TrainRun:
             sensitivity=settings.sensitivity,
             level=settings.level,
             precision=precision_of(self.cohort.features.values()),
-            trained_on=Fingerprints.of(slides, patients),
+            trained_on=Fingerprints.of(slides, patients, worker_count(settings.workers)),
         )
 
 

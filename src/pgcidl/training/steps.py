@@ -11,10 +11,13 @@ from torch import Tensor, nn
 from pgcidl._errors import PgcidlError
 from pgcidl.evaluation.calibration import LabelledLogits
 from pgcidl.features.loading import BagLoader
+from pgcidl.models.bag import Bag
 from pgcidl.models.classifier import Classifier
-from pgcidl.models.contract import Bag, LabelledBags, Progress, SlideModel
+from pgcidl.models.contract import LabelledBags, Progress, SlideModel
 from pgcidl.runs.history import Epoch
 from pgcidl.targets.base import Target, Truth, Validation
+
+_TILES_AT_ONCE = 10_000  # in validation
 
 
 @dataclass(frozen=True)
@@ -27,9 +30,12 @@ class FoldResult:
 
 
 class NotFiniteError(PgcidlError):
-    def __init__(self, what: str, slide_ids: Iterable[str]) -> None:
+    def __init__(self, what: str, slide_ids: Sequence[str]) -> None:
+        super().__init__(what, slide_ids)  # so that another process can send it
         self.cause = f"The {what} is not finite on {' and '.join(slide_ids)}."
-        super().__init__(f"{self.cause} Leave that slide out, or try another --seed.")
+
+    def __str__(self) -> str:
+        return f"{self.cause} Leave that slide out, or try another --seed."
 
 
 def epoch_plan(
@@ -56,12 +62,10 @@ def checked_loss(
     progress: Progress,
 ) -> Tensor:
     """One step's loss, or an error that names the slide."""
-    slides = list(zip(slide_ids, bags, strict=True))
-    if broken := [name for name, bag in slides if not bag.features.detach().sum().isfinite()]:
-        raise NotFiniteError("loss", broken)
     wanted = torch.tensor([labels[name] for name in slide_ids], device=classifier.mean.device)
     loss = classifier.head.loss([classifier.standardised(bag) for bag in bags], wanted, progress)
     if not loss.isfinite():
+        slides = zip(slide_ids, bags, strict=True)
         broken = [name for name, bag in slides if not classifier(bag).logits.isfinite().all()]
         raise NotFiniteError("loss", broken or slide_ids)
     return loss
@@ -78,10 +82,6 @@ def clip_gradients(groups: Iterable[list[nn.Parameter]], limit: float | None) ->
             nn.utils.clip_grad_norm_(group, limit)
 
 
-def mean_norm(bag: Bag) -> float:
-    return float(bag.features.detach().norm(dim=1).mean())
-
-
 def labelled_bags(
     classifier: Classifier, load: BagLoader, labels: Mapping[str, Truth]
 ) -> LabelledBags:
@@ -94,13 +94,25 @@ def labelled_logits(
     classifier: Classifier, load: BagLoader, labels: Mapping[str, Truth]
 ) -> list[LabelledLogits]:
     classifier.eval()
-    slides = []
-    for slide_id, label in labels.items():
-        logits = classifier(load(slide_id)).logits
-        if not logits.isfinite().all():
-            raise NotFiniteError("loss", [slide_id])
-        slides.append(LabelledLogits(logits.tolist(), label))
-    return slides
+    logits = [
+        row for bags in _batches(map(load, labels)) for row in classifier.logits(bags).tolist()
+    ]
+    if broken := [n for n, row in zip(labels, logits, strict=True) if not np.isfinite(row).all()]:
+        raise NotFiniteError("loss", broken[:1])
+    return list(map(LabelledLogits, logits, labels.values()))
+
+
+def _batches(bags: Iterable[Bag]) -> Iterator[list[Bag]]:
+    """Group bags in their order. Each counts as its group's largest, as it may be padded."""
+    batch: list[Bag] = []
+    largest = 0
+    for bag in bags:
+        batch.append(bag)
+        if (largest := max(largest, bag.tiles)) * len(batch) >= _TILES_AT_ONCE:
+            yield batch
+            batch, largest = [], 0
+    if batch:
+        yield batch
 
 
 def validate(

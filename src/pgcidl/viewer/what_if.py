@@ -16,6 +16,7 @@ from pgcidl.compute.runtime import succeeded
 from pgcidl.encoders.encoder import load_pretrained
 from pgcidl.features.bags import BagArrays, BagFile
 from pgcidl.inference.predictor import LoadedBag, Predictor
+from pgcidl.models.ensemble import Masks
 from pgcidl.runs.model import ModelFolder
 from pgcidl.slides.stream import Tiles
 from pgcidl.viewer.catalogue import ViewedRun
@@ -37,11 +38,11 @@ class WhatIf:
         """The answer without these rows of the slide's `tiles.csv`, counted from 0."""
         with self._lock:
             bag, rows = self._loaded(run, slide_id)
-            kept = np.ones(len(bag.bags[0].features), bool)
-            kept[[rows[row] for row in without]] = False
+            kept = _all_tiles(bag)
+            kept[0, [rows[row] for row in without]] = False
             if not kept.any():
                 raise PgcidlError("No tile is left, so there is no prediction.")
-            return dict(zip(bag.target.outputs, bag.answer_from(kept).values, strict=True))
+            return dict(zip(bag.target.outputs, bag.values_from(kept)[0].tolist(), strict=True))
 
     def _load(self, run: ViewedRun, slide_id: str) -> tuple[LoadedBag, range]:
         """The slide's bag, which may be its patient's, and the rows of its own tiles in that."""
@@ -58,10 +59,8 @@ class WhatIf:
             and max(folds) < model.card.members
         ):
             bag = Predictor(model).load(features, _CPU)
-            found = bag.answer_from(np.ones(len(bag.bags[0].features), bool)).logits
-            if np.allclose(
-                [*found.values()], [*slide.answer.logits.values()], _TOLERANCE, _TOLERANCE
-            ):
+            found = bag.logits_from(_all_tiles(bag))[0]
+            if np.allclose(found, [*slide.answer.logits.values()], _TOLERANCE, _TOLERANCE):
                 return bag, range(start, start + slide.tiles)
         raise PgcidlError(
             f"The model in {model.path} and the features of {slide_id} no longer give the "
@@ -96,3 +95,7 @@ class WhatIf:
             [tiles], quietly
         )
         return BagArrays(succeeded(features), tiles.coords, tiles.cells)
+
+
+def _all_tiles(bag: LoadedBag) -> Masks:
+    return np.ones((1, bag.ensemble.bags[0].tiles), bool)

@@ -23,7 +23,8 @@ from pgcidl.settings import InspectSettings, SplitSettings
 def inspect(settings: InspectSettings) -> dict[str, Any]:
     """Say which slides would be used, and list the problems, before any long work.
 
-    It needs no weights, and writes nothing but the contact sheet that `preview` asks for.
+    It needs no weights, and writes nothing but the contact sheet that `preview` asks for. With
+    `labels`, it opens and lists only the slides that have a row.
 
     Returns
     -------
@@ -39,6 +40,8 @@ def inspect(settings: InspectSettings) -> dict[str, Any]:
     """
     spec, warnings = choose_encoder(settings.encoder), Warnings(shown=False)
     cohort = discover(settings.inputs, settings.labels, settings, warnings)
+    if settings.labels:  # the other files have been named in a warning
+        cohort = cohort.only([slide.slide_id for slide in cohort.slides if slide.row.line])
     tiling, rows = tiling_for(cohort, spec.tiling, settings), [slide.row for slide in cohort.slides]
     pages = contact_sheet_paths(as_path(settings.preview), len(rows)) if settings.preview else []
     with warnings.noting_fault():

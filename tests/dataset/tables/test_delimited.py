@@ -47,3 +47,10 @@ def test_a_label_survives_any_delimiter_and_quoting(read, label, delimiter):
     text = io.StringIO()
     csv.writer(text, delimiter=delimiter).writerows([("slide_id", "label"), ("a", label)])
     assert read(text.getvalue()) == [Row("a", label.strip())]
+
+
+@pytest.mark.parametrize("delimiter", ",;\t")
+def test_a_row_longer_than_the_parsers_limit_for_a_cell_is_read(read, delimiter):
+    names = ["Slide ID", *(f"gene {n}" for n in range(9000)), "label"]
+    values = ["a", *["0,123456789012345" if delimiter == ";" else "0.1;23456789012345"] * 9000, "x"]
+    assert read("\n".join(map(delimiter.join, (["A title"], names, values)))) == [Row("a", "x")]

@@ -13,8 +13,9 @@ import torch
 from torch.nn import functional as f
 
 from pgcidl import create_model
+from pgcidl.models.bag import Bag
 from pgcidl.models.baselines.nystrom import NystromLayer
-from pgcidl.models.contract import Bag, Progress
+from pgcidl.models.contract import Progress
 
 WIDTH = 64  # so that each of 8 heads has several values
 

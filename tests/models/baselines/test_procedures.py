@@ -9,8 +9,9 @@ from sklearn.cluster import KMeans
 from torch.nn import functional
 
 from pgcidl import PgcidlError, create_model
+from pgcidl.models.bag import Bag
 from pgcidl.models.baselines.optimising import with_lookahead
-from pgcidl.models.contract import Bag, Progress, Task
+from pgcidl.models.contract import Progress, Task
 from pgcidl.models.registry import MODELS, build_model
 
 START = Progress(0, 200, 0)

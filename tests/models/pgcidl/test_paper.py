@@ -10,7 +10,8 @@ from scipy.special import softmax
 from scipy.stats import entropy
 
 from pgcidl import PgcidlError, create_model
-from pgcidl.models.contract import Bag, Progress
+from pgcidl.models.bag import Bag
+from pgcidl.models.contract import Progress
 
 WIDTH = 10
 START = Progress(0, 1, 0.0)

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -7,9 +9,10 @@ from scipy.linalg import fractional_matrix_power
 from scipy.spatial.distance import cdist
 from scipy.special import logsumexp
 
+from pgcidl.models.bag import Bag
 from pgcidl.models.classifier import Classifier
-from pgcidl.models.contract import Bag, Progress, Task
-from pgcidl.models.ensemble import explain
+from pgcidl.models.contract import Progress, Task
+from pgcidl.models.ensemble import Ensemble
 from pgcidl.models.pgcidl.anchored_grouping import anchored_two_means, factors_of
 from pgcidl.models.pgcidl.smoothing import Smoother
 from pgcidl.models.registry import build_model
@@ -90,7 +93,7 @@ def test_the_cut_is_that_of_an_exhaustive_two_means(seed):
     values = np.sort(np.random.default_rng(seed).exponential(size=30))[::-1].copy()
     best = min(range(1, 30), key=lambda n: values[:n].var() * n + values[n:].var() * (30 - n))
     wanted = (values[:best].mean() + values[best:].mean()) / 2
-    assert anchored_two_means(torch.from_numpy(values)) == pytest.approx(wanted)
+    assert anchored_two_means(values) == pytest.approx(wanted)
 
 
 @pytest.mark.parametrize("smoothed", [False, True])
@@ -119,7 +122,7 @@ def test_smoothing_does_not_erase_a_lesion_of_two_or_three_tiles(lesion):
 @torch.no_grad()
 def test_several_models_make_one_grouping_that_gives_their_joint_logit():
     models, bag = [Classifier(head()) for _ in range(3)], Bag(*random_slide(0, 100))
-    joint = explain(models, [bag] * 3)
+    joint = Ensemble(models, [bag] * 3).explain()
     evidence = np.mean([model(bag).evidence.values[:, 0] for model in models], axis=0)
     groups = [joint.factor_map.factors == k for k in np.unique(joint.factor_map.factors)]
     odds = sum(group.mean() * np.exp(evidence[group].mean()) for group in groups)
@@ -140,7 +143,10 @@ def test_from_slide_labels_it_finds_the_lesion_and_smooths_only_where_that_helps
     train, val, test = ({i: i % 2 for i in part} for part in np.split(np.arange(44), [24, 32]))
     model = Classifier(head(smoothing="auto"))
     target, recipe = Classes(("normal", "tumour")), model.head.recipe()
-    HeadTrainer(model, bags.get, target, recipe, train, val, np.random.default_rng(0)).fit()
+    if layout == "no coordinates":  # one stage, for as long as the scattered layout's two
+        recipe = replace(recipe, epochs=2 * recipe.epochs)
+    trainer = HeadTrainer(model, bags.get, target, recipe, train, val, np.random.default_rng(0))
+    assert trainer.fit()[-1].stage == (2 if layout == "scattered" else 1)
 
     assert bool(model.head.smooths) == (layout == "together")
     assert [int(model(bags[i]).logits.argmax()) for i in test] == list(test.values())
@@ -160,3 +166,26 @@ def test_grades_add_the_squared_gap_between_cumulative_distributions_to_the_loss
     wanted = 4 * sum((at_most[grade] - (label <= grade)) ** 2 for grade in range(4))
     assert (graded.loss(*step) - plain.loss(*step)).item() == pytest.approx(wanted, rel=1e-4)
     assert torch.equal(graded(*random_slide(0, 30)).logits, logits)
+
+
+@pytest.mark.parametrize("smoothing", ["on", "off"])
+@given(seed=st.integers(0, 10**6), sizes=st.lists(st.integers(1, 100), min_size=1, max_size=5))
+def test_slides_in_a_batch_get_the_logits_and_gradients_that_they_get_alone(smoothing, seed, sizes):
+    slides = [random_slide(seed + number, tiles) for number, tiles in enumerate(sizes)]
+    bags = [Bag(z.double(), cells if n != 1 else None) for n, (z, cells) in enumerate(slides)]
+    model = Classifier(head(3, smoothing=smoothing)).double()
+    model.mean.normal_(), model.std.uniform_(0.5, 2)
+    together, alone = model.logits(bags), torch.stack([model(bag).logits for bag in bags])
+    torch.testing.assert_close(together, alone)
+    learnt = [model.head.classifier.weight, model.head.bias]
+    torch.testing.assert_close(*(torch.autograd.grad(x.sum(), learnt) for x in (together, alone)))
+
+
+def test_normal_tissue_is_measured_on_every_slide_without_the_lesion_and_thinned_if_large():
+    model, bags = head(smoothing="off"), [torch.randn(n, 8) for n in (30, 4500, 50, 7)]
+    model.loss([Bag(z) for z in bags], torch.tensor([0, 0, 1, 0]), Progress(0, 1, 0))
+    model.end_epoch()
+    normal = torch.cat([bags[0], bags[1][::3], bags[3]]) @ model.classifier.weight[0].detach()
+    centre, tail = np.quantile(normal, [0.5, 0.99], method="inverted_cdf")
+    assert model.centre.item() == pytest.approx(centre, abs=1e-5)
+    assert model.spread.item() == pytest.approx((tail - centre) / 2.326, abs=1e-5)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from itertools import islice
+from itertools import chain, islice
 
 from pgcidl._errors import PgcidlError
 
@@ -30,16 +30,27 @@ OPTIONS = {
     "patient_id": "--patient-column",
     "site": "--site-column",
 }
+_ASCII_MARKS = {code: None for code in range(1, 128) if not chr(code).isalnum()}
 
 
 def plain(name: str) -> str:
     return re.sub(r"[\W_]", "", name.lower())
 
 
+def _all_plain(cells: list[str]) -> list[str]:
+    """`plain` of each cell. One call on all their text is many times faster for a wide table."""
+    text = "\0".join(cells).lower()
+    if not text.isascii() or text.count("\0") != len(cells) - 1:
+        return list(map(plain, cells))
+    return text.translate(_ASCII_MARKS).split("\0")
+
+
 def find_header(lines: Lines, chosen: Chosen) -> tuple[int, int]:
     """Score and line number of the first row that names the most known columns; 0, 0 if none."""
-    best = 0, 0
+    best, known = (0, 0), {"train", *map(plain, chosen.values()), *chain(*SPELLINGS.values())}
     for line, cells in islice(lines.items(), HEADER_WITHIN):
+        if known.isdisjoint(_all_plain(cells)):
+            continue
         found = _positions(cells, chosen).keys()
         score = len(found) if found & {"slide_id", "patient_id", "path"} else 0
         if is_split_header(cells):
@@ -50,7 +61,7 @@ def find_header(lines: Lines, chosen: Chosen) -> tuple[int, int]:
 
 def is_split_header(header: list[str]) -> bool:
     """Whether this heads a CLAM or TransMIL split file: a column for each split, and no label."""
-    names = set(map(plain, header))
+    names = set(_all_plain(header))
     is_ours = any(names.intersection(SPELLINGS[c]) for c in SPELLINGS if c != "slide_id")
     return "train" in names and bool(names & {"val", "test"}) and not is_ours
 
@@ -71,7 +82,7 @@ def find_columns(table: str, header: list[str], chosen: Chosen) -> dict[str, int
 
 def _positions(header: list[str], chosen: Chosen) -> dict[str, list[int]]:
     """Candidate positions of each column: by its chosen or own name, or else by other spellings."""
-    names, taken = [plain(cell) for cell in header], set(map(plain, chosen.values()))
+    names, taken = _all_plain(header), set(map(plain, chosen.values()))
     found = {}
     for column, (own, *others) in SPELLINGS.items():
         if wanted := chosen.get(column):

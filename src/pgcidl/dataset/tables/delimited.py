@@ -1,9 +1,9 @@
 """Reading a CSV file into rows of text, with their line numbers."""
 
 import csv
-import io
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
@@ -18,28 +18,35 @@ def read_text(path: Path) -> str:
         raise PgcidlError(f"{path.name} is not UTF-8 text. Save it as CSV UTF-8.") from error
 
 
-def read_delimited(path: Path, chosen: Chosen) -> Lines:
+def read_delimited(path: Path, chosen: Chosen) -> Iterator[tuple[int, list[str]]]:
     """Read a CSV file, with the delimiter that gives the best header or else the most cells."""
-    text = read_text(path)
+    lines = read_text(path).split("\n")
 
     def fit(delimiter: str) -> tuple[int, int]:
-        early = dict(islice(_tokenize(path, text, delimiter, strict=False), HEADER_WITHIN))
+        early: Lines = {}
+        # With a wrong delimiter, a wide row is one cell that is over the parser's limit.
+        with suppress(PgcidlError):
+            early.update(islice(_tokenize(path, lines, delimiter, strict=False), HEADER_WITHIN))
         return find_header(early, chosen)[0], sum(map(len, early.values()))
 
+    delimiters = [mark for mark in ",;\t" if any(mark in line for line in lines)] or [","]
+    delimiter = max(delimiters, key=fit) if len(delimiters) > 1 else delimiters[0]
     # Strict, or a quote that is never closed would swallow the rows below it.
-    return dict(_tokenize(path, text, max(",;\t", key=fit), strict=True))
+    return _tokenize(path, lines, delimiter, strict=True)
 
 
-def _tokenize(path: Path, text: str, sep: str, *, strict: bool) -> Iterator[tuple[int, list[str]]]:
+def _tokenize(
+    path: Path, lines: list[str], sep: str, *, strict: bool
+) -> Iterator[tuple[int, list[str]]]:
     # Not pandas.read_csv: it gives no line numbers, refuses rows wider than a title above them,
     # and its C parser lets an unclosed quote swallow the rows up to the next quote.
-    lines = io.StringIO(re.sub(f'" +(?={sep}|$)', '"', text, flags=re.MULTILINE))
-    reader = csv.reader(lines, delimiter=sep, skipinitialspace=True, strict=strict)
+    tidied = (re.sub(f'" +(?={sep}|$)', '"', f"{line}\n") for line in lines)
+    reader = csv.reader(tidied, delimiter=sep, skipinitialspace=True, strict=strict)
     line = 0
     try:
         for cells in reader:
             line = reader.line_num
-            if any(stripped := [cell.strip() for cell in cells]):
+            if any(stripped := list(map(str.strip, cells))):
                 yield line, stripped
     except csv.Error as error:
         raise PgcidlError(

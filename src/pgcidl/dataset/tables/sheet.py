@@ -1,20 +1,29 @@
 """Reading one table file into a DataFrame of text, under our own column names."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 
 from pgcidl._console import log
 from pgcidl._errors import PgcidlError
 from pgcidl._names import some_of
-from pgcidl.dataset.tables.columns import Chosen, Lines, find_columns, find_header, is_split_header
+from pgcidl.dataset.tables.columns import (
+    HEADER_WITHIN,
+    Chosen,
+    Lines,
+    find_columns,
+    find_header,
+    is_split_header,
+)
 from pgcidl.dataset.tables.delimited import read_delimited, read_text
 from pgcidl.dataset.tables.split_files import melt_splits, read_stamp_folds
 from pgcidl.dataset.tables.workbook import SUFFIXES, read_workbook, too_large
 
 MAX_BYTES = 50_000_000
+Rows = Iterable[tuple[int, list[str]]]  # the cells of each line that is not empty
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,16 +42,19 @@ def read_sheet(path: Path, chosen: Chosen) -> Sheet:
     if path.suffix.lower() == ".json":
         return Sheet(path, read_stamp_folds(path.name, read_text(path)), is_split_file=True)
     is_workbook = path.suffix.lower() in SUFFIXES
-    lines = (read_workbook if is_workbook else read_delimited)(path, chosen)
-    score, start = find_header(lines, chosen)
+    rows = iter(
+        read_workbook(path, chosen).items() if is_workbook else read_delimited(path, chosen)
+    )
+    score, start = find_header(early := dict(islice(rows, HEADER_WITHIN)), chosen)
     if not score:
-        return _sheet_without_header(path, lines)
-    header = lines[start]
-    body = {line: cells for line, cells in lines.items() if line > start and cells != header}
+        return _sheet_without_header(path, early | dict(rows))
+    header, rows = early[start], chain(early.items(), rows)
+    # One row at a time, so that only the known columns of a wide table are kept.
+    body: Rows = ((line, cells) for line, cells in rows if line > start and cells != header)
     if not is_workbook:
-        _check_widths(path, header, body)
+        body = _no_wider_than(header, body, path)
     if is_split_header(header):
-        return Sheet(path, melt_splits(header, body), tuple(header), is_split_file=True)
+        return Sheet(path, melt_splits(header, dict(body)), tuple(header), is_split_file=True)
     return Sheet(path, _pick_columns(body, find_columns(path.name, header, chosen)), tuple(header))
 
 
@@ -62,7 +74,7 @@ def _sheet_without_header(path: Path, lines: Lines) -> Sheet:
     rows = {line: cells for line, cells in lines.items() if any(cells[1:2])}  # titles have one cell
     if rows and {cells[1].lower() for cells in rows.values()} <= {"normal", "tumor", "tumour"}:
         log.info(f"{path.name} has no header. Its first two columns are taken as slide and label.")
-        return Sheet(path, _pick_columns(rows, {"slide_id": 0, "label": 1}))
+        return Sheet(path, _pick_columns(rows.items(), {"slide_id": 0, "label": 1}))
     first = some_of(repr(cell[:40]) for cell in lines[min(lines)]) if lines else "with nothing"
     raise PgcidlError(
         f"{path.name} has no slide_id column; it begins {first}. Name the column with "
@@ -70,23 +82,23 @@ def _sheet_without_header(path: Path, lines: Lines) -> Sheet:
     )
 
 
-def _check_widths(path: Path, header: list[str], body: Lines) -> None:
+def _no_wider_than(header: list[str], body: Rows, path: Path) -> Rows:
     """Refuse a row with more cells than the header, which is the sign of an unquoted delimiter."""
     named = max(at for at, name in enumerate(header, 1) if name)
-    for line, cells in body.items():
+    for line, cells in body:
         if any(cells[named : named + 1]) or any(cells[len(header) :]):
             raise PgcidlError(
                 f"{path.name}, line {line}, has more cells than the header. Name every column, "
                 "and put quotes around any value that contains the separator."
             )
+        yield line, cells
 
 
-def _pick_columns(lines: Lines, positions: dict[str, int]) -> pd.DataFrame:
+def _pick_columns(rows: Rows, positions: dict[str, int]) -> pd.DataFrame:
     """Take the columns at `positions`, padding short rows and dropping rows that say nothing."""
-    # Each row stays a list until here, because a full grid of ragged rows could be huge.
-    rows: pd.Series[Any] = pd.Series(lines, dtype=object)
-    picked = {name: rows.str.get(at) for name, at in positions.items()}
-    cells = pd.DataFrame(picked, dtype=object).fillna("")
+    places = positions.values()
+    picked = {line: [row[at] if at < len(row) else "" for at in places] for line, row in rows}
+    cells = pd.DataFrame(list(picked.values()), list(picked), list(positions), dtype=object)
     if "path" in cells and "slide_id" not in cells:
         cells["slide_id"] = [path.replace("\\", "/").rpartition("/")[2] for path in cells["path"]]
     # A row of units or totals has only the numeric columns filled.

@@ -1,14 +1,16 @@
 """Attention-based multiple instance learning."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
 from torch import Tensor, nn
 
+from pgcidl.models.bag import Bag, joined, padded
 from pgcidl.models.baselines.attention import Gate, attention_pooling
 from pgcidl.models.baselines.base import Baseline
 from pgcidl.models.baselines.optimising import adam
-from pgcidl.models.contract import Recipe, SlideOutput, Task
+from pgcidl.models.contract import Pooling, Progress, Recipe, SlideOutput, Task
 from pgcidl.models.options import at_least_one
 
 
@@ -20,7 +22,7 @@ class Abmil(Baseline):
     h_i = ReLU(Lin z_i), α = softmax over tiles of Lin(tanh(Lin h_i)), logits = Lin(Σ α_i h_i).
 
     Departures: tile features replace the convolutional stem, and C softmax outputs replace the
-    single sigmoid.
+    single sigmoid. A large cohort of small bags has several in a step.
     """
 
     @dataclass(frozen=True)
@@ -29,7 +31,8 @@ class Abmil(Baseline):
         attention: int = at_least_one(128)
 
     gated: ClassVar[bool] = False
-    default_recipe = Recipe(20, adam(1e-4), 5e-4)
+    scores_tiles_alone = True
+    default_recipe = Recipe(20, adam(1e-4), 5e-4, joins_small_bags=True)
 
     def __init__(self, task: Task, options: Options) -> None:
         super().__init__(task, options)
@@ -44,7 +47,16 @@ class Abmil(Baseline):
 
     def read(self, features: Tensor) -> SlideOutput:
         hidden = self.embed(features)
-        return attention_pooling(hidden, self.attend(hidden).softmax(0), self.classifier)
+        return attention_pooling(hidden, self.attend(hidden), self.classifier, tiles_alone=True)
+
+    def logits(self, bags: Sequence[Bag]) -> Tensor:
+        hidden = self.embed(joined(bags))
+        terms, present = padded(bags, self.attend(hidden), hidden @ self.classifier.weight.T)
+        attention, values = terms
+        return Pooling(attention, values, self.classifier.bias).logits(present)
+
+    def loss(self, bags: Sequence[Bag], labels: Tensor, progress: Progress) -> Tensor:
+        return self.task.loss(self.logits(bags), labels)
 
 
 class GatedAbmil(Abmil):

@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from pgcidl.models.contract import SlideOutput
+from pgcidl.models.contract import Pooling, SlideOutput
 
 HEADS = 8
 
@@ -20,10 +20,19 @@ class Gate(nn.Module):
         return self.score(self.content(tokens) * self.gate(tokens))
 
 
-def attention_pooling(hidden: Tensor, attention: Tensor, classifier: nn.Linear) -> SlideOutput:
-    """Classify the mean of `hidden` (N, W), weighted by `attention` (N, 1)."""
-    vector, parts = attention[:, 0] @ hidden, attention * (hidden @ classifier.weight.T)
-    return SlideOutput(classifier(vector), vector, attention, classifier.bias, parts)
+def attention_pooling(
+    hidden: Tensor, scores: Tensor, classifier: nn.Linear, *, tiles_alone: bool
+) -> SlideOutput:
+    """Classify the mean of `hidden` (N, W), weighted by the softmax of `scores` (N, 1).
+
+    `tiles_alone` says that no tile's `hidden` and score depend on the other tiles.
+    """
+    attention, values = scores.softmax(0), hidden @ classifier.weight.T
+    vector, bias = attention[:, 0] @ hidden, classifier.bias
+    pooling = Pooling(scores, values, bias) if tiles_alone else None
+    return SlideOutput(
+        classifier(vector), vector, attention, bias, attention * values, pooling=pooling
+    )
 
 
 # With one query, the key and value maps can act on it and on the pooled vector, not on each token.

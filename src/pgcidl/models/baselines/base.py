@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from pgcidl.models.contract import Bag, Progress, SlideModel, SlideOutput
+from pgcidl.models.bag import Bag
+from pgcidl.models.contract import Progress, SlideModel, SlideOutput
 
 
 class Baseline(SlideModel):

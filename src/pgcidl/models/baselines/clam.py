@@ -10,18 +10,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from pgcidl.models.bag import Bag, joined, padded
 from pgcidl.models.baselines.attention import Gate
 from pgcidl.models.baselines.base import Baseline
 from pgcidl.models.baselines.optimising import adam
-from pgcidl.models.contract import Progress, Recipe, SlideOutput, Task
+from pgcidl.models.contract import Pooling, Progress, Recipe, SlideOutput, Task
 from pgcidl.models.options import at_least_one, one_of
 
 _WIDTH, _DROPOUT, _RANKED, _BAG_WEIGHT = 512, 0.25, 8, 0.7
-
-
-@dataclass(frozen=True, kw_only=True)
-class _Output(SlideOutput):
-    hidden: Tensor
 
 
 class ClamSingleBranch(Baseline):
@@ -36,7 +32,7 @@ class ClamSingleBranch(Baseline):
     the attention before its softmax.
 
     Departures: subtyping is on by default for more than two classes, and a bag of under 16 tiles
-    ranks half of them each way.
+    ranks half of them each way. A large cohort of small bags has several in a step.
     """
 
     @dataclass(frozen=True)
@@ -48,8 +44,11 @@ class ClamSingleBranch(Baseline):
     options: Options
     score_name = "Attention logit"
     scores_are_signed = True
+    scores_tiles_alone = True
     branch_per_class: ClassVar[bool] = False
-    default_recipe = Recipe(200, adam(1e-5), 2e-4, patience=20, min_epochs=50)
+    default_recipe = Recipe(
+        200, adam(1e-5), 2e-4, patience=20, min_epochs=50, joins_small_bags=True
+    )
 
     def __init__(self, task: Task, options: Options) -> None:
         super().__init__(task, options)
@@ -61,35 +60,51 @@ class ClamSingleBranch(Baseline):
         self.classifier = nn.Linear(_WIDTH, task.classes)
         self.instance_heads = nn.Linear(_WIDTH, 2 * task.classes)
 
-    def read(self, features: Tensor) -> _Output:
+    def read(self, features: Tensor) -> SlideOutput:
         hidden = self.embed(features)
         scores = self.attend(hidden)
         attention, bias = scores.softmax(0), self.classifier.bias
-        parts = attention * (hidden @ self.classifier.weight.T)
-        vector = (attention.T @ hidden).flatten()
-        return _Output(bias + parts.sum(0), vector, scores, bias, parts, hidden=hidden)
+        pooling = Pooling(scores, hidden @ self.classifier.weight.T, bias)
+        parts, vector = attention * pooling.values, (attention.T @ hidden).flatten()
+        return SlideOutput(bias + parts.sum(0), vector, scores, bias, parts, pooling=pooling)
 
-    def slide_loss(self, features: Tensor, label: Tensor, progress: Progress) -> Tensor:
-        output = self.read(features)
-        bag_loss = self.task_loss(output.logits, label)
-        return _BAG_WEIGHT * bag_loss + (1 - _BAG_WEIGHT) * self._instance_loss(output, int(label))
+    def logits(self, bags: Sequence[Bag]) -> Tensor:
+        pooling, _, present = self._read_batch(bags)
+        return pooling.logits(present)
 
-    def _instance_loss(self, output: _Output, label: int) -> Tensor:
-        classes, count = self.task.classes, min(_RANKED, len(output.hidden) // 2)
-        if not count:
-            return output.logits.new_zeros(())
-        ranking = output.scores.argsort(0).expand(-1, classes)
+    def loss(self, bags: Sequence[Bag], labels: Tensor, progress: Progress) -> Tensor:
+        pooling, leads, present = self._read_batch(bags)
+        instance_loss = self._instance_loss(pooling.attention.detach(), leads, present, labels)
+        bag_loss = self.task.loss(pooling.logits(present), labels)
+        return _BAG_WEIGHT * bag_loss + (1 - _BAG_WEIGHT) * instance_loss
 
-        def lead_of_class(rows: Tensor, head: int) -> Tensor:
-            logits = self.instance_heads(output.hidden[rows[:, head]])
-            return logits[:, 2 * head + 1] - logits[:, 2 * head]
+    def _read_batch(self, bags: Sequence[Bag]) -> tuple[Pooling, Tensor, Tensor]:
+        """The pooling, how far each class's head favours its class (B, N, C), and the mask."""
+        hidden = self.embed(joined(bags))
+        against, in_favour = self.instance_heads(hidden).unflatten(1, (-1, 2)).unbind(2)
+        tables = self.attend(hidden), hidden @ self.classifier.weight.T, in_favour - against
+        (attention, values, leads), present = padded(bags, *tables)
+        return Pooling(attention, values, self.classifier.bias), leads, present
 
-        top, bottom = ranking[-count:], ranking[:count]
-        errors = [torch.cat([-lead_of_class(top, label), lead_of_class(bottom, label)])]
-        if self.options.subtyping == "on" or (self.options.subtyping == "auto" and classes > 2):
-            errors += [lead_of_class(top, other) for other in range(classes) if other != label]
+    def _instance_loss(
+        self, attention: Tensor, leads: Tensor, present: Tensor, labels: Tensor
+    ) -> Tensor:
+        classes, most = self.task.classes, min(_RANKED, present.shape[1] // 2)
+        counts = (present.sum(1, keepdim=True) // 2).clamp(max=_RANKED)
+        is_ranked = torch.arange(most, device=counts.device) < counts
+
+        def leads_of_top(scores: Tensor) -> Tensor:
+            rows = scores.masked_fill(~present[..., None], -torch.inf).topk(most, 1).indices
+            return leads.gather(1, rows.expand(-1, -1, classes))
+
+        top, bottom = leads_of_top(attention), leads_of_top(-attention)
         cost = _smooth_svm if self.options.instance_loss == "svm" else functional.softplus
-        return torch.stack([cost(lead).mean() for lead in errors]).mean()
+        is_own = functional.one_hot(labels, classes).bool()
+        errors = torch.where(is_own[:, None], (cost(-top) + cost(bottom)) / 2, cost(top))
+        by_head = (errors * is_ranked[..., None]).sum(1) / counts.clamp(min=1)
+        if self.options.subtyping == "on" or (self.options.subtyping == "auto" and classes > 2):
+            return by_head.mean()
+        return by_head[is_own].mean()
 
     def steps(self, labels: Sequence[int], size: int, rng: np.random.Generator) -> list[list[int]]:
         """Sample slides with replacement, in inverse proportion to the size of their class."""

@@ -10,11 +10,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from pgcidl._errors import PgcidlError
+from pgcidl.models.bag import Bag
 from pgcidl.models.baselines.attention import HEADS, pooled_values, query_products
 from pgcidl.models.baselines.base import Baseline
 from pgcidl.models.baselines.folding import GridConv, squared
 from pgcidl.models.baselines.optimising import adam, drop_halfway
-from pgcidl.models.contract import Bag, LabelledBags, Progress, Recipe, SlideOutput, Task
+from pgcidl.models.contract import LabelledBags, Progress, Recipe, SlideOutput, Task
 from pgcidl.models.options import non_negative, one_of
 
 

@@ -3,12 +3,13 @@
 import torch
 from torch import Tensor, nn
 
-from pgcidl.models.contract import NoOptions, Recipe, SlideModel, SlideOutput, Task
+from pgcidl.models.contract import NoOptions, Pooling, Recipe, SlideModel, SlideOutput, Task
 
 
 class MeanPooling(SlideModel):
     """Mean pooling, logits = Lin(mean of all z): PG-CIDL without its three steps."""
 
+    scores_tiles_alone = True
     default_recipe = Recipe(epochs=20, optimiser=torch.optim.AdamW, learning_rate=1e-3)
 
     def __init__(self, task: Task, options: NoOptions) -> None:
@@ -18,5 +19,6 @@ class MeanPooling(SlideModel):
     def forward(self, features: Tensor, cells: Tensor | None = None) -> SlideOutput:
         self.check_bag(features)
         vector, scores = features.mean(0), features @ self.classifier.weight.T
-        parts = scores / len(features)
-        return SlideOutput(self.classifier(vector), vector, scores, self.classifier.bias, parts)
+        parts, bias = scores / len(features), self.classifier.bias
+        pooling = Pooling(scores.new_zeros(len(scores), 1), scores, bias)
+        return SlideOutput(self.classifier(vector), vector, scores, bias, parts, pooling=pooling)

@@ -94,7 +94,7 @@ class Rrt(Baseline):
         hidden = embedded + _unfolded(self.within(_regions(self.region_norm(embedded))), count)
         hidden = hidden + _unfolded(self._across_regions(_regions(self.cross_norm(hidden))), count)
         hidden = self.norm(hidden + embedded if self.options.long_skip == "on" else hidden)
-        return attention_pooling(hidden, self.attend(hidden).softmax(0), self.classifier)
+        return attention_pooling(hidden, self.attend(hidden), self.classifier, tiles_alone=False)
 
     def _across_regions(self, regions: Tensor) -> Tensor:
         scores = regions @ self.summarise

@@ -1,17 +1,20 @@
 """Step 1 of `pgcidl-v1`: dividing tiles into tumour, microenvironment and background by score.
 
 A score is a tile's evidence, in standard deviations of the tiles of slides without that lesion.
+Grouping takes a batch of slides (..., N), in which a tile that is absent scores −∞. It needs no
+gradients, so it uses NumPy, which sorts faster and costs less for each call.
 """
 
-import math
-
+import numpy as np
 import torch
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 TUMOUR_FLOOR = 3.0  # about 1 normal tile in 700 scores higher
 RAISED = 1.28  # 1 in 10
 FALSE_SHARE = 0.35
 _TAIL_QUANTILE, _TAIL_DEVIATIONS = 0.99, 2.326
+Scores = NDArray[np.float64]
 
 
 def normal_range(evidence: Tensor) -> tuple[Tensor, Tensor]:
@@ -21,30 +24,33 @@ def normal_range(evidence: Tensor) -> tuple[Tensor, Tensor]:
     return centre, (tail - centre) / _TAIL_DEVIATIONS
 
 
-@torch.no_grad()
-def factors_of(scores: Tensor, *, smoothed: bool) -> Tensor:
-    """Each tile's index into tumour, microenvironment, background: (N,) -> (N,)."""
-    falling = scores.double().sort(descending=True).values
-    floor = TUMOUR_FLOOR if smoothed else min(TUMOUR_FLOOR, crowd_floor(falling))
-    tumour = scores.double() >= max(floor, anchored_two_means(falling))
-    return torch.where(tumour, 0, torch.where(scores > RAISED, 1, 2))
+def factors_of(scores: Tensor, *, smoothed: ArrayLike) -> Tensor:
+    """Each tile's index into tumour, microenvironment, background. `smoothed` is for each slide."""
+    values = scores.detach().cpu().numpy()
+    falling, floor = np.sort(values)[..., ::-1].astype(np.float64), np.array(TUMOUR_FLOOR)
+    if not np.all(smoothed):
+        floor = np.where(smoothed, floor, np.minimum(floor, crowd_floor(falling)))
+    threshold = np.maximum(floor, anchored_two_means(falling))
+    factors = np.where(values >= threshold[..., None], 0, np.where(values > RAISED, 1, 2))
+    return torch.from_numpy(factors).to(scores.device)
 
 
-def anchored_two_means(falling: Tensor) -> float:
+@np.errstate(all="ignore")  # a score that is not finite shows in the logits
+def anchored_two_means(falling: Scores) -> Scores:
     """The tumour threshold by exact 2-means of sorted scores: halfway between the two centres.
 
     The lower centre is capped at `TUMOUR_FLOOR`, so a slide that is all tumour stays in one group.
+    A single tile has the threshold −∞.
     """
-    if len(falling) < 2:
-        return -math.inf
-    sums, above = falling.cumsum(0)[:-1], _ranks(falling)[:-1]
-    below = len(falling) - above
-    upper, lower = sums / above, (falling.sum() - sums) / below
-    best = (above * below * (upper - lower).square()).argmax()
-    return float(upper[best] + lower[best].clamp(max=TUMOUR_FLOOR)) / 2
+    sums, above = np.where(falling == -np.inf, 0, falling).cumsum(-1), _ranks(falling)
+    below = _tiles(falling) - above
+    upper, lower = sums / above, (sums[..., -1:] - sums) / below
+    best = np.where(below > 0, above * below * (upper - lower) ** 2, -1).argmax(-1)[..., None]
+    upper, lower = (np.take_along_axis(centres, best, -1)[..., 0] for centres in (upper, lower))
+    return np.where(below[..., 0] > 0, (upper + np.minimum(lower, TUMOUR_FLOOR)) / 2, -np.inf)
 
 
-def crowd_floor(falling: Tensor) -> float:
+def crowd_floor(falling: Scores) -> Scores:
     """Lower the tumour threshold on a slide with many raised tiles, though none is extreme.
 
     It is the lowest score s above `RAISED` at which normal tissue would explain at most
@@ -52,10 +58,15 @@ def crowd_floor(falling: Tensor) -> float:
     is infinite. It does not hold after smoothing, because one lesion then raises all its
     neighbours.
     """
-    expected = torch.special.ndtr(-falling) * len(falling) + 1
-    crowded = (expected <= FALSE_SHARE * _ranks(falling)) & (falling > RAISED)
-    return float(falling.masked_fill(~crowded, torch.inf).min())
+    tiles, raised = _tiles(falling), falling[..., : (falling > RAISED).sum(-1).max()]
+    expected = torch.special.ndtr(torch.from_numpy(-raised)).numpy() * tiles + 1
+    crowded = (expected <= FALSE_SHARE * _ranks(raised)) & (raised > RAISED)
+    return raised.min(-1, where=crowded, initial=np.inf)
 
 
-def _ranks(values: Tensor) -> Tensor:
-    return torch.arange(1, len(values) + 1, dtype=values.dtype, device=values.device)
+def _ranks(scores: Scores) -> Scores:
+    return np.arange(1.0, scores.shape[-1] + 1)
+
+
+def _tiles(scores: Scores) -> NDArray[np.int64]:
+    return (scores != -np.inf).sum(-1, keepdims=True)

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from pgcidl.models.contract import Bag, Grouping, Progress, Recipe, SlideModel, SlideOutput, Task
+from pgcidl.models.bag import Bag
+from pgcidl.models.contract import Grouping, Progress, Recipe, SlideModel, SlideOutput, Task
 from pgcidl.models.options import at_least_one, checked, non_negative, one_of, require
 from pgcidl.models.pgcidl import effects, grouping
 from pgcidl.models.pgcidl.effects import DIVERGENCES

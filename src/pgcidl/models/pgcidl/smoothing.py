@@ -1,9 +1,12 @@
 """Smoothing tiles' evidence over their neighbours, and testing whether a cohort gains from it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
+from torch.nn import functional
+
+from pgcidl.models.bag import Bag
 
 SIGMA_TILES = 0.9
 _SHUFFLES = 8
@@ -40,12 +43,47 @@ class Smoother:
         """Smooth each column: (N, C) -> (N, C)."""
         return self._spread(values) / self._lengths
 
+    @property
+    def has_shared_cells(self) -> bool:
+        """Whether two tiles lie in one cell, as other tools' may. `within` cannot take that."""
+        own = self._neighbours[:, _OFFSETS.index((0, 0))]
+        return not torch.equal(own, torch.arange(len(own), device=own.device))
+
+    def within(self, values: Tensor, kept: Tensor) -> Tensor:
+        """Smooth (N, C) as if the slide had only the tiles of each mask (M, N): (M, N, C)."""
+
+        def spread(columns: Tensor, kernels: Tensor) -> Tensor:  # `_spread` would copy 21 times
+            return functional.embedding_bag(
+                self._neighbours, columns, per_sample_weights=kernels, mode="sum"
+            )
+
+        masks = kept.T.to(values.dtype).contiguous()
+        sums = spread((masks[..., None] * values[:, None]).flatten(1), self._kernels)
+        lengths = spread(masks, self._kernels.square()).sqrt_().clamp_(min=1)  # 0 if not kept
+        return (sums.view(*masks.shape, -1) / lengths[..., None]).transpose(0, 1)
+
     def transposed(self, weights: Tensor) -> Tensor:
         """Turn weights on smoothed tiles (N,) into weights on plain tiles with the same sum."""
         return self._spread(weights[:, None] / self._lengths)[:, 0]
 
     def _spread(self, values: Tensor) -> Tensor:
         return (self._kernels[..., None] * values[self._neighbours]).sum(1)
+
+
+def stacked_cells(bags: Sequence[Bag]) -> Tensor:
+    """The cells of all bags on one grid, where no tile has a neighbour in another bag: (ΣN, 2).
+
+    The tiles of a bag without positions have no neighbours at all.
+    """
+    device, apart = bags[0].stored.device, torch.tensor([[_REACH + 1, 0]])
+    grids = [
+        (torch.arange(bag.tiles)[:, None] * apart).to(device) if bag.cells is None else bag.cells
+        for bag in bags
+    ]
+    cells, sizes = torch.cat(grids).long(), torch.tensor([bag.tiles for bag in bags])
+    top, bottom = cells[:, 1].aminmax()
+    cells[:, 1] += torch.repeat_interleave(sizes).to(device) * (bottom - top + _REACH + 1)
+    return cells
 
 
 def gain_from_layout(evidence: Tensor, cells: Tensor) -> Tensor:

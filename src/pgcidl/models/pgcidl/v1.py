@@ -1,17 +1,19 @@
 """The default model: PG-CIDL's three steps, rebuilt so that the tumour group is the lesion."""
 
 import itertools
-import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Self
 
+import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 from torch.nn import functional
 
+from pgcidl.models.bag import Bag, padded, project
 from pgcidl.models.contract import (
-    Bag,
     Grouping,
     LabelledBags,
     Progress,
@@ -22,8 +24,13 @@ from pgcidl.models.contract import (
 )
 from pgcidl.models.options import non_negative, one_of
 from pgcidl.models.pgcidl import anchored_grouping
-from pgcidl.models.pgcidl.grouping import group_sums
-from pgcidl.models.pgcidl.smoothing import Smoother, gain_from_layout, lesions_lie_together
+from pgcidl.models.pgcidl.anchored_weighting import WeightedGroups, weigh_groups
+from pgcidl.models.pgcidl.smoothing import (
+    Smoother,
+    gain_from_layout,
+    lesions_lie_together,
+    stacked_cells,
+)
 from pgcidl.models.pgcidl.whitening import partial_whitening
 
 _BIAS_GAIN = 10  # Adam moves all parameters alike, and a bias has much further to go than a weight
@@ -47,7 +54,15 @@ class Evidence:
 
 @dataclass(frozen=True, kw_only=True)
 class V1Output(SlideOutput):
+    """An output with its evidence. One fold's own also has what removing tiles starts from.
+
+    That is `unsmoothed` (N, 2K), the values and then the same divided by the spread of normal
+    tissue, and `offset` (K,), which makes scores of the latter.
+    """
+
     evidence: Evidence
+    unsmoothed: Tensor | None = None
+    offset: Tensor | None = None
 
 
 class PgcidlV1(SlideModel):
@@ -78,6 +93,7 @@ class PgcidlV1(SlideModel):
         "“microenvironment” is tissue whose score is raised but falls short. The model learnt "
         "this from slide labels alone: it marks whatever tells the classes apart."
     )
+    scores_tiles_alone = True
     whitening: Tensor
     centre: Tensor
     spread: Tensor
@@ -85,9 +101,10 @@ class PgcidlV1(SlideModel):
     lesion_classes: Tensor
     default_recipe = Recipe(
         epochs=20,
-        optimiser=torch.optim.Adam,
+        optimiser=partial(torch.optim.Adam, fused=True),
         learning_rate=8e-3,
         slides_per_step=4,
+        joins_small_bags=True,
         schedule=lambda progress: 1 - progress.done,
         chooses_from=1.0,  # the penalty does what stopping early would do
     )
@@ -111,13 +128,17 @@ class PgcidlV1(SlideModel):
         features = features.to(torch.promote_types(features.dtype, torch.float32))
         smoother = Smoother(cells, features.dtype) if self.smooths and cells is not None else None
         with torch.autocast(features.device.type, enabled=False):
-            values = self._values(features)
-            values = smoother(values) if smoother else values
+            plain = features @ self._directions().T
+            values = smoother(plain) if smoother else plain
             scores = (values - self.centre) / self.spread
             evidence = Evidence(values, scores, _BIAS_GAIN * self.bias, smoother is not None)
             output, shares = self._decide(evidence)
             vector = (smoother.transposed(shares) if smoother else shares) @ features
-        return replace(output, vector=vector)
+        unsmoothed, offset = torch.cat([plain, plain / self.spread], 1), -self.centre / self.spread
+        return replace(output, vector=vector, unsmoothed=unsmoothed, offset=offset)
+
+    def logits(self, bags: Sequence[Bag]) -> Tensor:
+        return self._batch_logits(bags, *self._batch_values(bags))
 
     @property
     def uses_cells(self) -> bool:
@@ -132,30 +153,52 @@ class PgcidlV1(SlideModel):
         )
         return self._decide(Evidence(values, scores, bias, any(p.smoothed for p in parts)))[0]
 
+    def logits_of_parts(
+        self, outputs: Sequence[Any], cells: Tensor | None, kept: Tensor
+    ) -> Tensor | None:
+        """Smooth and group the kept tiles' evidence again. Both are as in `combine`."""
+        smoothed = [output.unsmoothed for output in outputs if output.evidence.smoothed]
+        total: Any = sum(output.unsmoothed for output in outputs if not output.evidence.smoothed)
+        if smoothed and cells is not None:  # smoothing is linear, so the folds can share one
+            if (smoother := Smoother(cells, smoothed[0].dtype)).has_shared_cells:
+                return None
+            total = total + smoother.within(torch.stack(smoothed).sum(0), kept)
+        values, scaled = (total / len(outputs)).expand(*kept.shape, -1).chunk(2, -1)
+        scores = scaled + torch.stack([output.offset for output in outputs]).mean(0)
+        bias = torch.stack([output.evidence.bias for output in outputs]).mean(0)
+        return self._by_class(_group(values, scores, kept, bias, bool(smoothed))[1].logits)
+
     def _decide(self, evidence: Evidence) -> tuple[V1Output, Tensor]:
         """Steps 1 to 3: the output, still without its vector, and each tile's weight (N,)."""
-        values, bias = evidence.values.double(), evidence.bias.double()
-        top_scores = evidence.scores.amax(1)
-        factors = anchored_grouping.factors_of(top_scores, smoothed=evidence.smoothed)
-        sums, counts = group_sums(values, factors)
-        sizes = counts.clamp(min=1)
-        log_shares = (sizes / len(values)).log()
-        log_odds = log_shares + (sums / sizes[:, None] + bias).logsumexp(1)
-        log_odds = log_odds.masked_fill(counts == 0, -torch.inf)
-        log_weights = log_odds.log_softmax(0)
-        shares = (log_weights.exp() / sizes)[factors]
-        # A group pays for the weight that it gets beyond its size, or noise would always win.
-        contributions = shares[:, None] * (values - (log_weights - log_shares)[factors, None])
+        values, scores, bias = evidence.values, evidence.scores, evidence.bias
+        every = values.new_ones(len(values), dtype=torch.bool)
+        factors, groups = _group(values, scores, every, bias, evidence.smoothed)
+        shares = (groups.weights / groups.sizes)[factors]
         output = V1Output(
-            logits=self._by_class(bias + contributions.sum(0)),
+            logits=self._by_class(groups.logits),
             vector=values.new_empty(0),
-            scores=self._by_class(evidence.scores, normal=-top_scores[:, None]),
+            scores=self._by_class(scores, normal=-scores.amax(1, keepdim=True)),
             bias=self._by_class(bias),
-            contributions=self._by_class(contributions),
-            grouping=Grouping(factors, functional.softplus(log_odds), log_weights.exp()),
+            contributions=self._by_class(shares[:, None] * (values - groups.costs[factors, None])),
+            grouping=Grouping(factors, functional.softplus(groups.log_odds), groups.weights),
             evidence=evidence,
         )
-        return output, shares.to(evidence.values.dtype)
+        return output, shares.to(values.dtype)
+
+    def _batch_values(self, bags: Sequence[Bag]) -> tuple[Tensor, Tensor]:
+        """The evidence of several slides (B, N, K), and the mask of the tiles that each has."""
+        with torch.autocast(self.centre.device.type, enabled=False):
+            values = project(bags, self._directions())
+            if self.smooths and any(bag.cells is not None for bag in bags):
+                values = Smoother(stacked_cells(bags), values.dtype)(values)
+        (values,), present = padded(bags, values)
+        return values, present
+
+    def _batch_logits(self, bags: Sequence[Bag], values: Tensor, present: Tensor) -> Tensor:
+        smoothed = np.logical_and(self.uses_cells, [bag.cells is not None for bag in bags])
+        scores = (values.detach() - self.centre) / self.spread
+        _, groups = _group(values, scores, present, _BIAS_GAIN * self.bias, smoothed)
+        return self._by_class(groups.logits)
 
     def _by_class(self, by_lesion: Tensor, normal: Tensor | float = 0.0) -> Tensor:
         """Insert the normal class's column among the lesion classes': (..., K) -> (..., C)."""
@@ -168,9 +211,10 @@ class PgcidlV1(SlideModel):
 
         def samples() -> Iterable[Tensor]:
             for bag, _ in training:
-                if bag.cells is None and len(bag.features) > 1:  # all must be scored alike
+                if bag.cells is None and bag.tiles > 1:  # all must be scored alike
                     self.smooths.fill_(False)
-                yield _subsample(bag.features)
+                    self._choosing = False
+                yield replace(bag, stored=bag.stored[:: _stride(bag.tiles)]).features
 
         self.whitening.copy_(partial_whitening(samples()))
 
@@ -180,27 +224,27 @@ class PgcidlV1(SlideModel):
         The second term finds a lesion that no group holds yet, and gives each class's row the
         same meaning whether or not there is a normal class.
         """
-        outputs = [self(bag.features, bag.cells) for bag in bags]
+        values, present = self._batch_values(bags)
         has_lesion = labels[:, None] == self.lesion_classes
-        values = [output.evidence.values for output in outputs]
-        self._seen += zip(map(_subsample, values), has_lesion, strict=True)
-        logits = torch.stack([output.logits for output in outputs])
+        self._note(values, present, has_lesion)
+        logits = self._batch_logits(bags, values, present)
         grouped = self.task.loss(logits, labels)
         penalty = self.options.penalty * self.classifier.weight.square().sum()
-        loss = (grouped + self._ungrouped_loss(values, has_lesion)) / 2 + penalty
+        loss = (grouped + self._ungrouped_loss(values, present, has_lesion)) / 2 + penalty
         if self.task.ordinal and self.task.classes > 2:
             loss = loss + self.options.order_weight * _order_loss(logits, labels)
         return loss
 
-    def _ungrouped_loss(self, values: list[Tensor], has_lesion: Tensor) -> Tensor:
-        pooled = torch.stack([tiles.logsumexp(0) - math.log(len(tiles)) for tiles in values])
+    def _ungrouped_loss(self, values: Tensor, present: Tensor, has_lesion: Tensor) -> Tensor:
+        totals = values.masked_fill(~present[..., None], -torch.inf).logsumexp(1)
+        pooled = totals - present.sum(1, keepdim=True).to(totals.dtype).log()
         return functional.binary_cross_entropy_with_logits(
             pooled + _BIAS_GAIN * self.ungrouped_bias, has_lesion.to(pooled.dtype), reduction="sum"
         ) / len(values)
 
     @torch.no_grad()
     def lesion_chances(self, bag: Bag, label: int) -> Tensor:
-        values = self(bag.features, bag.cells).evidence.values
+        (values,), _ = self._batch_values([bag])
         return values.softmax(0)[:, self.lesion_classes == label].sum(1)
 
     def rehearsal_loss(self, features: Tensor, labels: Tensor, in_lesion: Tensor) -> Tensor:
@@ -208,7 +252,8 @@ class PgcidlV1(SlideModel):
 
         Evidence counts from the mean of the latter, so nothing is gained by shifting all tiles.
         """
-        values, has_lesion = self._values(features), labels[:, None] == self.lesion_classes
+        values = features @ self._directions().T
+        has_lesion = labels[:, None] == self.lesion_classes
         without = (~has_lesion).to(values.dtype)
         centre = (values * without).sum(0) / without.sum(0).clamp(min=1)
         losses = functional.binary_cross_entropy_with_logits(
@@ -216,18 +261,29 @@ class PgcidlV1(SlideModel):
         )
         return (losses * (~has_lesion | in_lesion[:, None])).sum(1).mean()
 
-    def _values(self, features: Tensor) -> Tensor:
-        return features @ (self.classifier.weight @ self.whitening).T
+    def _directions(self) -> Tensor:
+        return self.classifier.weight @ self.whitening
+
+    def _note(self, values: Tensor, present: Tensor, has_lesion: Tensor) -> None:
+        """Keep a sample of a batch's tiles, each with its slide's lesion, for `end_epoch`."""
+        places = torch.arange(present.shape[1], device=present.device)
+        sampled = present & (places % _stride(present.sum(1, keepdim=True)) == 0)
+        slides, tiles = sampled.nonzero(as_tuple=True)
+        self._seen.append((values.detach()[slides, tiles], has_lesion[slides]))
 
     @torch.no_grad()
     def end_epoch(self, plain: LabelledBags | None = None) -> None:
         """Measure normal tissue: for each lesion class, the tiles of the slides without it."""
         if plain is not None:
-            values = ((self(bag.features, bag.cells).evidence.values, y) for bag, y in plain)
-            self._seen = [(_subsample(tiles), self.lesion_classes == y) for tiles, y in values]
+            self._seen = []
+            for bag, label in plain:
+                self._note(*self._batch_values([bag]), (self.lesion_classes == label)[None])
+        if not self._seen:
+            return
+        values, has_lesion = map(torch.cat, zip(*self._seen, strict=True))
         for index in range(len(self.lesion_classes)):
-            if without := [tiles[:, index] for tiles, has in self._seen if not has[index]]:
-                centre, spread = anchored_grouping.normal_range(torch.cat(without))
+            if len(without := values[~has_lesion[:, index], index]):
+                centre, spread = anchored_grouping.normal_range(without)
                 self.centre[index], self.spread[index] = centre, spread if spread > 0 else 1
         self._seen = []
 
@@ -252,9 +308,17 @@ class PgcidlV1(SlideModel):
     def _gains(self, slides: LabelledBags) -> Iterable[tuple[float, bool]]:
         for bag, label in slides:
             if bag.cells is not None:
-                values = self(bag.features).evidence.values
-                gains = gain_from_layout(values, bag.cells).tolist()
+                gains = gain_from_layout(project([bag], self._directions()), bag.cells).tolist()
                 yield from zip(gains, (self.lesion_classes == label).tolist(), strict=True)
+
+
+def _group(
+    values: Tensor, scores: Tensor, present: Tensor, bias: Tensor, smoothed: ArrayLike
+) -> tuple[Tensor, WeightedGroups]:
+    """Steps 1 to 3 for slides' evidence (..., N, K): each tile's factor, and the groups."""
+    top_scores = scores.amax(-1).masked_fill(~present, -torch.inf)
+    factors = anchored_grouping.factors_of(top_scores, smoothed=smoothed)
+    return factors, weigh_groups(values, factors, present, bias)
 
 
 def _order_loss(logits: Tensor, labels: Tensor) -> Tensor:
@@ -263,5 +327,6 @@ def _order_loss(logits: Tensor, labels: Tensor) -> Tensor:
     return gaps.cumsum(1).square().sum(1).mean()
 
 
-def _subsample(values: Tensor) -> Tensor:
-    return values.detach()[:: 1 + len(values) // _SAMPLED_TILES].clone()
+def _stride(tiles: Any) -> Any:
+    """The step between the sampled tiles of a slide that has this many."""
+    return 1 + tiles // _SAMPLED_TILES

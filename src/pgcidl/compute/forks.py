@@ -1,0 +1,98 @@
+"""Running jobs side by side on one machine, in forked processes.
+
+Work on small bags is mostly Python's, so threads would take turns. A fork starts at once, and
+shares the bags that are in memory.
+"""
+
+import ctypes
+import multiprocessing
+import os
+import signal
+import sys
+import traceback
+import warnings
+from collections.abc import Callable, Generator, Sequence
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
+from typing import Any, TypeVar, cast
+
+import torch
+
+from pgcidl._console import Advance
+from pgcidl._errors import PgcidlError
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_PR_SET_PDEATHSIG = 1
+
+
+def can_fork() -> bool:
+    """Whether a fork is safe. It is not beside CUDA, or under the system libraries of macOS."""
+    is_daemon = multiprocessing.current_process().daemon  # which may have no children
+    return sys.platform == "linux" and not is_daemon and not torch.cuda.is_available()
+
+
+def in_forks(
+    job: Callable[[T, Advance], R], items: Sequence[T], processes: int, advance: Advance
+) -> Generator[R, None, None]:
+    """Yield each item's result in order. The job must use one thread of PyTorch's, and not log."""
+    context = multiprocessing.get_context("fork")
+    forks: dict[Any, BaseProcess] = {}  # by our end of the pipe to each
+    upcoming, finished = iter(range(len(items))), {}
+    try:
+        for _ in range(processes):
+            ours, theirs = context.Pipe()
+            fork = context.Process(target=_serve, args=(job, items, theirs, os.getpid()))
+            with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+                fork.start()  # Python warns of other threads, such as the progress bar's
+            forks[ours] = fork
+            theirs.close()
+            ours.send(next(upcoming, None))
+        for number in range(len(items)):
+            while number not in finished:
+                for pipe in cast(list[Connection], wait(list(forks))):
+                    match _receive(pipe):
+                        case ("progress", amount):
+                            advance(amount)
+                        case (done, is_error, outcome):
+                            finished[done] = is_error, outcome
+                            pipe.send(next(upcoming, None))
+            is_error, outcome = finished.pop(number)
+            if is_error:
+                raise outcome
+            yield outcome
+    finally:
+        for pipe, process in forks.items():
+            process.kill()
+            process.join()
+            pipe.close()
+
+
+def _receive(pipe: Connection) -> tuple[Any, ...]:
+    try:
+        return pipe.recv()
+    except (EOFError, ConnectionError):
+        raise PgcidlError(
+            "A worker process was killed, probably for lack of memory. Run the same command "
+            "again, with a lower --workers or --memory-gb."
+        ) from None
+
+
+def _serve(
+    job: Callable[[T, Advance], object], items: Sequence[T], pipe: Connection, parent: int
+) -> None:
+    """Do the items whose numbers arrive, until the parent kills this process."""
+    # An orphan would go on writing, and hold the output folder's lock.
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    for stop in (signal.SIGINT, signal.SIGTERM):  # the parent gets them too, and says so once
+        signal.signal(stop, signal.SIG_IGN)
+    while os.getppid() == parent:
+        if (number := pipe.recv()) is None:
+            continue
+        try:
+            pipe.send((number, False, job(items[number], lambda n: pipe.send(("progress", n)))))
+        except Exception as error:
+            if not isinstance(error, PgcidlError | OSError):
+                error.add_note(traceback.format_exc())
+            pipe.send((number, True, error))

@@ -1,0 +1,65 @@
+"""A slide's tiles as tensors, and several slides' as one batch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+_JOINED_VALUES = 2**20  # copying this many costs less than a product for each bag
+
+
+@dataclass(frozen=True)
+class Bag:
+    """One slide: its features (N, D), and where known each tile's (column, row) on its grid.
+
+    With a `scaling`, which is each feature's mean and standard deviation, `features` are the
+    `stored` ones standardised. That copy is made only if a model reads it.
+    """
+
+    stored: Tensor
+    cells: Tensor | None = None
+    scaling: tuple[Tensor, Tensor] | None = None
+
+    @property
+    def tiles(self) -> int:
+        return self.stored.shape[0]
+
+    @cached_property
+    def features(self) -> Tensor:
+        if self.scaling is None:
+            return self.stored
+        mean, std = self.scaling
+        return (self.stored - mean).div_(std)
+
+
+def joined(bags: Sequence[Bag]) -> Tensor:
+    """All tiles' features, bag after bag: (ΣN, D). The bags must share one scaling."""
+    if len(bags) == 1:
+        return bags[0].features
+    return Bag(torch.cat([bag.stored for bag in bags]), scaling=bags[0].scaling).features
+
+
+def project(bags: Sequence[Bag], directions: Tensor) -> Tensor:
+    """All tiles' features times `directions` (K, D), bag after bag: (ΣN, K).
+
+    The bags must share one scaling. It is applied to the directions, so no bag is standardised.
+    """
+    offset: Tensor | float = 0.0
+    if scaling := bags[0].scaling:
+        directions = directions / scaling[1]
+        offset = directions @ scaling[0]
+    parts = [bag.stored for bag in bags]
+    if sum(part.numel() for part in parts) <= _JOINED_VALUES:
+        parts = [torch.cat(parts)]
+    return torch.cat([part @ directions.T for part in parts]) - offset
+
+
+def padded(bags: Sequence[Bag], *tables: Tensor) -> tuple[Sequence[Tensor], Tensor]:
+    """Each table of all tiles (ΣN, K) as (B, N, K), filled up with 0, and the mask (B, N)."""
+    sizes, tiles = [bag.tiles for bag in bags], torch.cat(tables, 1)
+    places = torch.arange(max(sizes), device=tiles.device)
+    present = places < places.new_tensor(sizes)[:, None]
+    rows = tiles.new_zeros(*present.shape, tiles.shape[1]).index_put((present,), tiles)
+    return rows.split([table.shape[1] for table in tables], 2), present

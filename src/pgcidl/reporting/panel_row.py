@@ -1,0 +1,106 @@
+"""Pictures of one size in a row, with a title, headings, and legends below them."""
+
+import functools
+from collections.abc import Mapping
+from pathlib import Path
+
+import imagecodecs
+import matplotlib
+import numpy as np
+from matplotlib.ticker import MaxNLocator
+from numpy.typing import NDArray
+from PIL import Image, ImageDraw, ImageFont
+
+from pgcidl._units import Geometry
+from pgcidl.reporting.style import scale_bar
+
+# The layout and the sizes of text, in pixels.
+PANEL_PX, _GAP, _ABOVE, _BELOW = 506, 22, 80, 92
+_TEXT, _HEADING, _TITLE, _LINE = 15, 18, 20, 23
+_SMALLEST_TEXT = 9
+_SWATCH, _BAR = (30, 12), (354, 15)
+
+
+class PanelRow:
+    """A white image with `panels` under their headings. Columns count from 0."""
+
+    def __init__(self, panels: Mapping[str, Image.Image]) -> None:
+        self._width, height = next(iter(panels.values())).size
+        self._bottom = _ABOVE + height
+        size = len(panels) * (PANEL_PX + _GAP) + _GAP, self._bottom + _BELOW
+        self._image = Image.new("RGB", size, "white")
+        self._draw = ImageDraw.Draw(self._image)
+        for column, (heading, panel) in enumerate(panels.items()):
+            self._image.paste(panel, (_middle(column) - self._width // 2, _ABOVE))
+            self._write(heading, _middle(column), _ABOVE - 9, "ms", _HEADING)
+
+    def write_title(self, text: str) -> None:
+        width = self._image.width
+        self._write(text, width // 2, 32, "ms", _TITLE, width - _GAP, "DejaVuSans-Bold")
+
+    def draw_scale_bar(self, geometry: Geometry) -> None:
+        """Draw it under the first panel, if the slide's scale is known."""
+        if bar := scale_bar(geometry):
+            (share, text), left, top = bar, _middle(0) - self._width // 2, self._bottom + 12
+            self._draw.rectangle(
+                (left, top, left + max(0, round(share * self._width) - 1), top + 4), "black"
+            )
+            self._write(text, left, top + 10, "la")
+
+    def draw_legend(self, column: int, colours: Mapping[str, str], first_line: int = 0) -> None:
+        """Write a line for each text, behind a swatch of its colour."""
+        width, height = _SWATCH
+        left = _middle(column) - PANEL_PX // 3
+        for line, (text, colour) in enumerate(colours.items(), first_line):
+            top = self._bottom + 14 + line * _LINE
+            self._draw.rectangle((left, top, left + width, top + height), colour, "grey")
+            self._write(text, left + width + 12, top + height // 2, "lm")
+
+    def draw_colour_bar(
+        self, column: int, ramp: NDArray[np.uint8], limits: tuple[float, float], name: str
+    ) -> None:
+        """Draw the colours (n, 3) that run from one limit to the other, with ticks and a name."""
+        (width, height), (low, high) = _BAR, limits
+        left, top = _middle(column) - width // 2, self._bottom + 14
+        self._image.paste(Image.fromarray(ramp[None]).resize(_BAR), (left, top))
+        self._draw.rectangle((left, top, left + width, bottom := top + height), outline="black")
+        for tick in MaxNLocator(5, steps=[1, 2, 5, 10]).tick_values(low, high):
+            if low <= tick <= high:
+                x = left + round(width * (tick - low) / (high - low))
+                self._draw.line((x, bottom, x, bottom + 5), "black")
+                self._write(f"{tick + 0:g}".replace("-", "−"), x, bottom + 7, "ma")
+        self._write(name, _middle(column), bottom + 7 + _LINE, "ma")
+
+    def png(self) -> bytes:
+        # Trying every filter on each row, as Pillow does, takes longer than all the drawing.
+        pixels, up = np.asarray(self._image), imagecodecs.PNG.FILTER.UP
+        return bytes(imagecodecs.png_encode(pixels, level=1, filter=up))
+
+    def _write(
+        self,
+        text: str,
+        x: int,
+        y: int,
+        anchor: str,
+        size: int = _TEXT,
+        room: int = PANEL_PX,
+        face: str = "DejaVuSans",
+    ) -> None:
+        """Write one line at Pillow's `anchor`, in smaller letters if it is wider than `room`."""
+        text = " ".join(text.encode(errors="backslashreplace").decode().split())
+        if (width := _font(face, size).getlength(text)) > room:
+            size = max(_SMALLEST_TEXT, int(size * room / width))
+        self._draw.text((x, y), text, "black", _font(face, size), anchor)
+
+
+def _middle(column: int) -> int:
+    return _GAP + column * (PANEL_PX + _GAP) + PANEL_PX // 2
+
+
+@functools.cache
+def _font(face: str, size: int) -> ImageFont.FreeTypeFont:
+    """One of the fonts that come with Matplotlib, so that all figures look alike."""
+    # As bytes, because forked processes would share an open file's position.
+    path = Path(matplotlib.get_data_path(), "fonts", "ttf", f"{face}.ttf")
+    with path.open("rb") as file:
+        return ImageFont.truetype(file, size)

@@ -1,0 +1,90 @@
+import os
+import signal
+import time
+from dataclasses import replace
+
+import psutil
+import pytest
+import torch
+from support import contents_of, probabilities_of
+from tiny_pgcidl import Command
+
+from pgcidl import PgcidlError
+from pgcidl._console import quietly
+from pgcidl.compute.forks import can_fork, in_forks
+from pgcidl.compute.runtime import running_on
+from pgcidl.settings import ComputeSettings
+from pgcidl.training.steps import NotFiniteError
+
+pytestmark = pytest.mark.skipif(not can_fork(), reason="this system does not fork")
+
+
+def is_gone(pid):
+    return not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+
+
+def test_results_keep_their_order_and_all_progress_arrives():
+    def job(number, advance):
+        time.sleep(0.1 * (number == 0))
+        advance(number)
+        return number, os.getpid()
+
+    progress = []
+    numbers, pids = zip(*in_forks(job, range(7), 2, progress.append), strict=True)
+    assert (numbers, sorted(progress)) == (tuple(range(7)), list(range(7)))
+    assert len(set(pids) - {os.getpid()}) == 2
+    assert all(map(is_gone, pids))
+
+
+def test_an_error_is_raised_after_the_results_before_it():
+    def job(number, advance):
+        if number == 1:
+            raise NotFiniteError("loss", ["a"])
+        time.sleep(0.1 if number == 0 else 60)
+        return number
+
+    results = in_forks(job, range(3), 2, quietly)
+    assert next(results) == 0
+    with pytest.raises(NotFiniteError, match=r"The loss is not finite on a\. Leave"):
+        next(results)
+
+
+def test_a_killed_worker_gives_a_message():
+    with pytest.raises(PgcidlError, match="lack of memory"):
+        list(in_forks(lambda *_: signal.raise_signal(signal.SIGKILL), range(2), 2, quietly))
+
+
+@pytest.mark.parametrize(
+    ("workers", "jobs", "tiles", "processes"),
+    [
+        (2, 5, 40, 2),
+        (16, 5, 40, 5),
+        (2, 1, 40, 1),
+        (2, 5, 20_000, 2),
+        (16, 5, 20_000, 0),
+        (2, 5, 60_000, 0),
+        (2, 1, 20_000, 0),
+    ],
+)
+def test_large_bags_get_all_threads_unless_processes_fill_the_cores(
+    workers, jobs, tiles, processes
+):
+    with running_on(ComputeSettings(device="cpu", workers=workers)) as runtime:
+        assert runtime.processes_for(jobs, tiles) == processes
+        assert replace(runtime, may_fork=False).processes_for(jobs, tiles) == (tiles == 40)
+        (threads,) = runtime.each(lambda *_: torch.get_num_threads(), [0], processes=processes)
+        assert (threads, torch.get_num_threads()) == (1 if processes else workers, workers)
+
+
+def test_folds_side_by_side_and_killed_on_the_way_give_the_same_files(
+    train, cohort, cross_validated, tmp_path
+):
+    flags = "--encoder=tiny", "--epochs=2", "--maps=none", "--device=cpu", "--folds=3"
+    arguments = "train", cohort.slides, "--labels", cohort.unsplit, "--out", tmp_path, *flags
+    killed = Command(*arguments, "--workers=2", writing=(signal.SIGKILL, "run.json", 3))
+    assert killed.wait()[0] == -signal.SIGKILL
+    # This would find the folder locked, had a worker outlived the command.
+    train(tmp_path, labels=cohort.unsplit, folds=3, workers=2)
+    assert probabilities_of(tmp_path) == probabilities_of(cross_validated)
+    for part in ("model", "slides"):
+        assert contents_of(tmp_path / part) == contents_of(cross_validated / part)

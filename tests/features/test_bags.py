@@ -1,0 +1,69 @@
+from collections import Counter
+
+import h5py
+import numpy as np
+import pytest
+from other_tools import write_h5
+from support import probabilities_of, write_table
+
+import pgcidl
+from pgcidl.features import arrays
+
+TILES, WIDTH = 30, 8
+BAG_BYTES = TILES * (4 * WIDTH + 2 * 16)
+
+
+@pytest.fixture
+def bags(cohort, tmp_path):
+    rng, corners = np.random.default_rng(0), 32 * np.stack(np.divmod(np.arange(TILES), 6), 1)
+    for row in cohort.rows:
+        content = {
+            "features": rng.normal(size=(TILES, WIDTH)).astype(np.float16),
+            "coords": corners,
+        }
+        write_h5(tmp_path / "bags" / f"{row['slide_id']}.h5", content)
+    return tmp_path / "bags"
+
+
+@pytest.fixture
+def reads(monkeypatch):
+    """How often each file's features are read."""
+    counts, read = Counter(), arrays.features_in
+    monkeypatch.setattr(
+        arrays, "features_in", lambda p, *a, **k: counts.update([p.stem]) or read(p, *a, **k)
+    )
+    return counts
+
+
+def test_bags_within_the_budget_are_read_once_and_the_rest_give_the_same_result(
+    train, cohort, bags, reads, tmp_path
+):
+    def run(name, **budget):
+        reads.clear()
+        out = train(tmp_path / name, bags, cohort.unsplit, encoder=None, folds=2, **budget).out
+        return probabilities_of(out), sum(count == 1 for count in reads.values())
+
+    wanted, read_once = run("all")
+    assert read_once == 20
+    assert run("some", memory_gb=7.5 * BAG_BYTES / 1e9) == (wanted, 7)
+    assert run("none", memory_gb=0) == (wanted, 0)
+
+
+def test_inspect_opens_only_the_listed_files(cohort, bags, reads, tmp_path):
+    (bags / "s19.h5").write_text("junk")
+    found = pgcidl.inspect(bags, write_table(tmp_path / "few.csv", cohort.rows[:4]))
+    listed = ["s00", "s01", "s02", "s03"]
+    assert [slide["slide_id"] for slide in found["slides"]] == sorted(reads) == listed
+    assert found["problems"][0].startswith("Files without a row in the table (16): s04.h5")
+
+
+def test_inspect_takes_our_own_files_by_their_headers_and_predict_does_not(
+    cohort, trained, reads, tmp_path
+):
+    pgcidl.extract(cohort.test_slides[:2], bags := tmp_path / "bags", encoder="tiny", device="cpu")
+    assert [slide["tiles"] for slide in pgcidl.inspect(bags)["slides"]] == [48, 48]
+    assert not reads
+    with h5py.File(bags / "s16.h5", "r+") as file:
+        file["features"][0, 0] = np.nan
+    failed = pgcidl.predict(trained, bags, tmp_path / "out", device="cpu", maps="none").failed
+    assert "not finite" in failed["s16"]
