@@ -68,10 +68,7 @@ def write_cut(all_cuts: Path, blocks: int, out: Path) -> None:
     for path in all_cuts.glob("*.h5"):
         header, (features, coords) = feature_file.read_header(path), feature_file.read_bag(path)
         header = replace(header, encoder=replace(header.encoder, width=len(columns)), source="")
-        picture = Image.new("RGB", (8, 8))
-        feature_file.write_feature_file(
-            out / path.name, header, features[:, columns], coords, picture
-        )
+        feature_file.write_feature_file(out / path.name, header, features[:, columns], coords, None)
 
 
 def score_mosaics(cohort: Path, features: Path, seeds: int) -> dict[str, float]:
@@ -119,7 +116,7 @@ def measure(cohort: Path, work: Path, blocks: int, seeds: int) -> dict[str, floa
         write_cut(work / "all", blocks, scratch / "features")
         score = score_fields if (cohort / "masks").is_dir() else score_mosaics
         with (  # only the numbers are wanted
-            patch("pgcidl.reporting.slide_files.write_overview"),
+            patch("pgcidl.reporting.slide_files._write_pictures"),
             patch("pgcidl.reporting.annotations.write_overview"),
             patch("pgcidl.reporting.finish.write_report"),
         ):
@@ -131,7 +128,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cohorts", nargs="+", metavar="COHORT[@TILE_UM]")
     parser.add_argument("--work", type=Path, required=True)
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=int, default=1)
     args = parser.parse_args()
     logging.getLogger("pgcidl").setLevel(logging.ERROR)
     for path, _, tile_um in (text.partition("@") for text in args.cohorts):

@@ -198,7 +198,7 @@ def demo(bench: Bench) -> None:
 
 def cohort_size(bench: Bench) -> None:
     """Today's `train` on 50 and on 500 synthetic bags of 2,000 × 384: 0.15 and 1.5 GB"""
-    for budget in (2, 0.5, 0):
+    for budget in (2, 0.5):
         small, large = (
             bench.run(TODAY, "size", "train", cohort, "--memory-gb", budget)
             for count in (50, 500)
@@ -230,7 +230,7 @@ def main() -> None:
         parser.add_argument(f"--{cohort}", type=Path)
     parser.add_argument("--torchmil", metavar="PYTHON", help="an interpreter that has torchmil")
     parser.add_argument("--rows", nargs="+", choices=names, default=names)
-    parser.add_argument("--epochs", type=int, default=10, help="of the baselines")
+    parser.add_argument("--epochs", type=int, default=5, help="of the baselines")
     parser.add_argument("--seeds", type=int, default=3, help="of the baselines")
     bench = Bench(args := parser.parse_args())
     sys.stdout.reconfigure(line_buffering=True)

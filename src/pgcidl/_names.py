@@ -28,15 +28,19 @@ SLIDE_SUFFIXES = READABLE_SUFFIXES + UNSUPPORTED_SUFFIXES
 CONTACT_SHEET_MARK = "pgcidl contact sheet"
 MISSING_MARKS = ("na", "n/a", "#n/a", "nan", "null", "?", "unknown")  # as people type "no value"
 
+_SUFFIXES = "|".join(map(re.escape, (*SLIDE_SUFFIXES, *FEATURE_SUFFIXES)))
+_KNOWN_SUFFIX = re.compile(rf"(?:{_SUFFIXES})\Z", re.IGNORECASE | re.ASCII)
 _UNSAFE_IN_A_FILE_NAME = re.compile(r'[\x00-\x1f/\\:*?"<>|%]|^\.|[. ]$')
 
 
 def without_suffix(name: str) -> str:
     """Remove a known file extension. Other dots stay, because ids such as TCGA's have them."""
-    for suffix in (*SLIDE_SUFFIXES, *FEATURE_SUFFIXES):
-        if name.lower().endswith(suffix) and len(name) > len(suffix):
-            return name[: -len(suffix)]
-    return name
+    found = _KNOWN_SUFFIX.search(name, 1)
+    return name[: found.start()] if found else name
+
+
+def is_tensor_file(name: str) -> bool:
+    return name.lower().endswith((".pt", ".pth"))
 
 
 def is_feature_file(name: str) -> bool:

@@ -3,25 +3,27 @@ from collections import Counter
 import h5py
 import numpy as np
 import pytest
-from other_tools import write_h5
 from support import probabilities_of, write_table
 
 import pgcidl
+from pgcidl.compute.memory import Memory
 from pgcidl.features import arrays
+from pgcidl.features.bags import BagFile
 
-TILES, WIDTH = 30, 8
+TILES, WIDTH = 30, 400
 BAG_BYTES = TILES * (4 * WIDTH + 2 * 16)
 
 
 @pytest.fixture
 def bags(cohort, tmp_path):
+    """Half are plain float16 or float32, and half compressed."""
     rng, corners = np.random.default_rng(0), 32 * np.stack(np.divmod(np.arange(TILES), 6), 1)
-    for row in cohort.rows:
-        content = {
-            "features": rng.normal(size=(TILES, WIDTH)).astype(np.float16),
-            "coords": corners,
-        }
-        write_h5(tmp_path / "bags" / f"{row['slide_id']}.h5", content)
+    (tmp_path / "bags").mkdir()
+    for n, row in enumerate(cohort.rows):
+        features = rng.normal(size=(TILES, WIDTH)).astype(np.float32 if n % 2 else np.float16)
+        with h5py.File(tmp_path / "bags" / f"{row['slide_id']}.h5", "w") as file:
+            file["coords"] = corners.astype(np.int32)
+            file.create_dataset("features", data=features, compression="gzip" if n < 10 else None)
     return tmp_path / "bags"
 
 
@@ -35,9 +37,12 @@ def reads(monkeypatch):
     return counts
 
 
+@pytest.mark.parametrize("mapped_from_bytes", [0, 10**9])
 def test_bags_within_the_budget_are_read_once_and_the_rest_give_the_same_result(
-    train, cohort, bags, reads, tmp_path
+    train, cohort, bags, reads, tmp_path, monkeypatch, mapped_from_bytes
 ):
+    monkeypatch.setattr("pgcidl.features.mapping._WORTH_MAPPING_BYTES", mapped_from_bytes)
+
     def run(name, **budget):
         reads.clear()
         out = train(tmp_path / name, bags, cohort.unsplit, encoder=None, folds=2, **budget).out
@@ -45,8 +50,16 @@ def test_bags_within_the_budget_are_read_once_and_the_rest_give_the_same_result(
 
     wanted, read_once = run("all")
     assert read_once == 20
-    assert run("some", memory_gb=7.5 * BAG_BYTES / 1e9) == (wanted, 7)
+    assert run("some", memory_gb=8 * BAG_BYTES / 1e9) == (wanted, 7 + 10)  # whole, and mapped
     assert run("none", memory_gb=0) == (wanted, 0)
+
+
+def test_a_file_that_was_replaced_is_not_mapped_by_its_old_layout(bags):
+    memory = Memory(BAG_BYTES / 2)
+    file = BagFile.checked(bags / "s19.h5", None, memory)
+    np.testing.assert_array_equal(file.read(memory).features, file.read().features)
+    (bags / "s00.h5").replace(bags / "s19.h5")
+    np.testing.assert_array_equal(file.read(memory).features, file.read().features)
 
 
 def test_inspect_opens_only_the_listed_files(cohort, bags, reads, tmp_path):

@@ -19,8 +19,10 @@ class Memory:
     def get(self, key: Hashable) -> Any:
         return self._values.get(key)
 
-    def offer(self, key: Hashable, value: object, size_bytes: int) -> None:
+    def offer(self, key: Hashable, value: object, size_bytes: int, share: float = 1) -> bool:
+        """Keep the value if all then fit this share of the budget, and say whether they do."""
         with self._lock:
-            if key not in self._values and self._used_bytes + size_bytes <= self.budget_bytes:
+            if fits := self._used_bytes + size_bytes <= share * self.budget_bytes:
                 self._values[key] = value
                 self._used_bytes += size_bytes
+        return fits

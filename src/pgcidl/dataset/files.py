@@ -1,5 +1,6 @@
 """Finding the slides, tile folders or feature files under the paths that a user gives."""
 
+import functools
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -27,7 +28,8 @@ def find_files(
     tile_folders: bool = False,
 ) -> list[Path]:
     """List the input files, sorted. Folders in `skip` and earlier runs' outputs are left out."""
-    found: dict[Path, Path] = {}
+    found: dict[tuple[Path, str], Path] = {}
+    resolved = functools.cache(Path.resolve)
     visited: set[Path] = set()
     for given in inputs:
         if not given.exists():
@@ -40,7 +42,7 @@ def find_files(
             paths = _slides_and_bags(given, list(folders)) if given.is_dir() else [given]
         for path in paths:
             # A link keeps its own name, which may be the one that the table uses.
-            found.setdefault(path.parent.resolve() / path.name, path)
+            found.setdefault((resolved(path.parent), path.name), path)
     where = ", ".join(map(str, inputs))
     if not found and tile_folders:
         raise PgcidlError(

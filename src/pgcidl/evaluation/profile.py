@@ -17,7 +17,7 @@ def sampled_rows(tiles: int) -> Indices:
     return np.linspace(0, tiles - 1, min(tiles, _SAMPLED_TILES)).astype(np.int64)
 
 
-def moments(sample: NDArray[np.float32]) -> Values:
+def moments(sample: NDArray[np.float32 | np.float16]) -> Values:
     """The mean and the mean square of each feature: (n, D) -> (2, D)."""
     values = sample.astype(np.float64)
     return np.stack([values.mean(0), np.square(values).mean(0)])

@@ -17,6 +17,7 @@ from pgcidl._errors import SlideError
 from pgcidl._units import MAX_TILES
 
 MAX_VALUES = 2_000_000_000
+ALIGNMENT = 64  # bytes, as in PyTorch. A matrix product rounds differently at other addresses.
 _MAX_COORDINATE = 1e8
 _SPACING_SAMPLE = 1000
 
@@ -42,9 +43,9 @@ def opened(path: Path) -> Iterator[h5py.File]:
 def dataset(file: h5py.File, name: str) -> h5py.Dataset:
     """Open a dataset, and refuse one that links to another file, as HDF5 allows."""
     is_own = isinstance(file.get(name, getlink=True), h5py.HardLink)
-    if not is_own or file[name].external or file[name].is_virtual:
+    if not is_own or (found := file[name]).external or found.is_virtual:
         raise KeyError(name)
-    return file[name]
+    return found
 
 
 def check_file_size(path: Path) -> None:
@@ -70,11 +71,20 @@ def features_in(path: Path, stored: Any) -> NDArray[np.float32]:
             path, f"should hold a row of numbers for each tile, not {stored.dtype} {shape}"
         )
     check_shape(path, shape)
-    with np.errstate(over="ignore"):
-        features = np.ascontiguousarray(stored[()], np.float32).reshape(shape)
+    features = _aligned(shape)
+    if isinstance(stored, h5py.Dataset) and stored.dtype == np.float32:
+        stored.read_direct(features.reshape(stored.shape))
+    else:
+        with np.errstate(over="ignore"):
+            features[...] = stored[()]
     if not np.isfinite(features).all():
         raise _unfit(path, "holds values that are not finite")
     return features
+
+
+def _aligned(shape: tuple[int, ...]) -> NDArray[np.float32]:
+    room = np.empty(4 * math.prod(shape) + ALIGNMENT, np.uint8)
+    return np.ndarray(shape, np.float32, room.data, -room.ctypes.data % ALIGNMENT)
 
 
 def points_in(path: Path, stored: Any, tiles: int) -> NDArray[np.float64]:

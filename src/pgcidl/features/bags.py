@@ -13,26 +13,25 @@ from pgcidl.compute.memory import Memory
 from pgcidl.encoders.spec import EncoderIdentity
 from pgcidl.features.file import FeatureHeader, is_own, read_bag, read_header
 from pgcidl.features.foreign import Foreign, read_foreign
+from pgcidl.features.mapping import Block
 from pgcidl.features.placing import Placed, place_tiles
 
 _OWN = "features"
+_BLOCK_BYTES = 500
+_FOR_WHOLE_BAGS = 0.9  # of the memory. The rest is for the positions of bags that are mapped.
 
 
 @dataclass(frozen=True)
 class BagArrays:
     """Features (N, D) and, where positions are known, corners and grid cells (N, 2)."""
 
-    features: NDArray[np.float32]
+    features: NDArray[np.float32 | np.float16]
     coords: NDArray[np.int64] | None = None
     cells: NDArray[np.int64] | None = None
 
     @classmethod
     def of(cls, bag: Foreign, placed: Placed | None) -> "BagArrays":
         return cls(bag.features, *([placed.coords, placed.cells] if placed else []))
-
-    @property
-    def nbytes(self) -> int:
-        return sum(array.nbytes for array in vars(self).values() if array is not None)
 
 
 @dataclass(frozen=True)
@@ -79,9 +78,10 @@ class BagFile:
             tiles_sha256=hashlib.sha256(placed.coords.tobytes()).hexdigest() if placed else "",
         )
         fingerprint = hashlib.sha256(np.ascontiguousarray(bag.features).data).hexdigest()
+        found = cls(path, header, fingerprint, bag.tool, mpp)
         if memory:
-            memory.offer((path, mpp), arrays := BagArrays.of(bag, placed), arrays.nbytes)
-        return cls(path, header, fingerprint, bag.tool, mpp)
+            found._offer(memory, BagArrays.of(bag, placed))
+        return found
 
     @property
     def is_own(self) -> bool:
@@ -89,13 +89,27 @@ class BagFile:
 
     def keep(self, memory: Memory) -> BagArrays:
         """Read the arrays, and leave them in `memory` if they fit."""
-        memory.offer((self.path, self.mpp), arrays := self.read(memory), arrays.nbytes)
+        self._offer(memory, arrays := self.read(memory))
         return arrays
+
+    def _offer(self, memory: Memory, arrays: BagArrays) -> None:
+        """Keep the whole bag or, failing that, its positions and where its features lie."""
+        key, positions = (self.path, self.mpp), (arrays.coords, arrays.cells)
+        if memory.get(key):
+            return
+        size = sum(own.nbytes for own in positions if own is not None)
+        whole = size + arrays.features.nbytes
+        is_kept = memory.offer(key, (arrays.features, *positions), whole, _FOR_WHOLE_BAGS)
+        if not is_kept and (block := Block.find(self.path)):
+            memory.offer(key, (block, *positions), size + _BLOCK_BYTES)
 
     def read(self, memory: Memory | None = None) -> BagArrays:
         """The arrays, from `memory` or else from the file. They must not be changed."""
-        if memory and (kept := memory.get((self.path, self.mpp))):
-            return kept
+        if kept := memory and memory.get((self.path, self.mpp)):
+            features, *positions = kept
+            features = features.mapped() if isinstance(features, Block) else features
+            if features is not None:
+                return BagArrays(features, *positions)
         if self.is_own:
             (features, coords), geometry = read_bag(self.path), self.header.geometry
             return BagArrays(features, *([coords, coords // geometry.side_px] if geometry else []))

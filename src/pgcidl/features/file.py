@@ -13,6 +13,7 @@ from PIL import Image
 
 from pgcidl._atomic import write_bytes
 from pgcidl._errors import PgcidlError, SlideError
+from pgcidl._names import is_tensor_file
 from pgcidl._units import Geometry, Tiling
 from pgcidl.encoders.spec import EncoderIdentity
 from pgcidl.features import arrays
@@ -67,7 +68,7 @@ def copy_feature_file(original: Path, path: Path, source: str) -> None:
 
 
 def is_own(path: Path) -> bool:
-    if path.suffix.lower() in (".pt", ".pth"):
+    if is_tensor_file(path.name):
         return False
     with arrays.opened(path) as file:
         return _HEADER in file.attrs

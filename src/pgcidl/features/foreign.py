@@ -12,10 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pgcidl._errors import SlideError
+from pgcidl._names import is_tensor_file
 from pgcidl.features import arrays
 
 UNNAMED = "an unnamed encoder"
-_FEATURE_KEYS = ("features", "feats")
+FEATURE_KEYS = ("features", "feats")
 _OLD_STAMP_PX, _OLD_STAMP_UM = 224, 256
 
 
@@ -40,10 +41,10 @@ class Foreign:
 
 
 def read_foreign(path: Path) -> Foreign:
-    if path.suffix.lower() in (".pt", ".pth"):
+    if is_tensor_file(path.name):
         return _from_tensor(path)
     with arrays.opened(path) as file:
-        key = next((key for key in _FEATURE_KEYS if key in file), None)
+        key = next((key for key in FEATURE_KEYS if key in file), None)
         if key is None:
             raise SlideError(
                 "unsupported",
@@ -108,7 +109,7 @@ def _from_tensor(path: Path) -> Foreign:
     content = _load_tensors(path)
     with arrays.reporting_damage(path):
         named = content if isinstance(content, dict) else {"features": content}
-        tensor = next((named[key] for key in _FEATURE_KEYS if key in named), None)
+        tensor = next((named[key] for key in FEATURE_KEYS if key in named), None)
         features = arrays.features_in(path, _as_array(path, tensor))
         if "coords" in named:
             points = arrays.points_in(path, _as_array(path, named["coords"]), len(features))

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from pgcidl.compute.runtime import Runtime
+from pgcidl.features.arrays import ALIGNMENT
 from pgcidl.features.bags import BagArrays, BagFile
 from pgcidl.models.bag import Bag
 
@@ -25,7 +26,9 @@ def bag_loader(
 def on_device(slides: Sequence[BagArrays], device: torch.device) -> Bag:
     """One bag of all these slides' tiles."""
     parts = [torch.from_numpy(slide.features) for slide in slides]
-    features = parts[0] if len(parts) == 1 else torch.cat(parts)
+    features = parts[0].float() if len(parts) == 1 else torch.cat([part.float() for part in parts])
+    if features.data_ptr() % ALIGNMENT:
+        features = features.clone()
     return as_bag(features.to(device), [slide.cells for slide in slides])
 
 

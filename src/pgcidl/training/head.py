@@ -64,8 +64,7 @@ class HeadTrainer:
         self.advance((self.recipe.epochs - epochs) * len(slides))
 
     def _fit_stage(self, stage: int) -> list[Epoch]:
-        # With the square root, Adam gets as far in an epoch of fewer, less noisy steps.
-        recipe, rate = self.recipe, self.recipe.learning_rate * math.sqrt(self._joining())
+        recipe, rate = self.recipe, self.recipe.learning_rate
         optimiser = recipe.optimiser(
             [{"params": list(self.classifier.parameters()), "lr": rate, "peak_lr": rate}]
         )
