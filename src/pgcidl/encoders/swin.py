@@ -78,18 +78,20 @@ def _window(tile_px: TilePx) -> int:
     return min(_TRAINED_WINDOW, tile_px // _STRIDE_PX)
 
 
-def _build(tile_px: TilePx) -> nn.Module:
+def _build(tile_px: TilePx, weight_init: str = "") -> nn.Module:
     import timm
 
     from pgcidl.encoders.cpu_kernels import with_cpu_kernels
 
-    size: dict[str, Any] = {"img_size": tile_px, "window_size": _window(tile_px)}
-    network = timm.create_model("swin_tiny_patch4_window7_224", num_classes=0, **size)
+    settings: dict[str, Any] = {"img_size": tile_px, "window_size": _window(tile_px)}
+    network = timm.create_model(
+        "swin_tiny_patch4_window7_224", num_classes=0, weight_init=weight_init, **settings
+    )
     return with_cpu_kernels(network)
 
 
 def _pretrained(tile_px: TilePx, folder: Path | None) -> nn.Module:
-    weights, network = read_weights(REPOSITORY, folder), _build(tile_px)
+    weights, network = read_weights(REPOSITORY, folder), _build(tile_px, "skip")
     network.load_state_dict(convert_weights(weights, _window(tile_px)))
     return network
 
@@ -97,7 +99,7 @@ def _pretrained(tile_px: TilePx, folder: Path | None) -> nn.Module:
 def _pretrained_22k(tile_px: TilePx, folder: Path | None) -> nn.Module:
     from timm.models.swin_transformer import checkpoint_filter_fn
 
-    weights, network = read_weights(_REPOSITORY_22K, folder), _build(tile_px)
+    weights, network = read_weights(_REPOSITORY_22K, folder), _build(tile_px, "skip")
     for key in weights:
         if key.endswith("relative_position_bias_table"):
             weights[key] = _crop_bias_table(weights[key], _window(tile_px))

@@ -1,6 +1,7 @@
 """The last steps of `train`, `predict` and `evaluate`: tables, metrics and the report."""
 
 from collections.abc import Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
 
@@ -20,11 +21,15 @@ from pgcidl.runs.result import Result
 from pgcidl.runs.scoring import Scoring, with_relatives_seen
 from pgcidl.runs.tables import write_inputs, write_predictions
 
+# What each report that is finished says first. The demo sets it.
+NOTE: ContextVar[str] = ContextVar("note", default="")
+
 
 def finish(run: Run, cohort: Cohort, cache: Cache) -> Result:
     """Write the tables, the metrics and the report of a predicted cohort, and close the run."""
     warn_of_damage(cohort, damage := Warnings(shown=False))
     run.warnings += damage
+    run.note = NOTE.get()
     run.knows_patients = all(slide.row.patient_id for slide in cohort.slides)
     write_inputs(run.folder, cohort, run.splits)
     predictions = _predictions(run, cohort, cache)

@@ -20,6 +20,7 @@ from pgcidl.runs.layout import OVERVIEW_FILE, THUMBNAIL_FILE
 from pgcidl.runs.slide import SlideResult
 
 _TALLEST = 1.35  # a panel, in widths
+_STEPS = 256  # of the colour bar
 _FACTOR_RGB = np.array([ImageColor.getrgb(colour) for colour in style.FACTOR_COLOURS], np.uint8)
 
 
@@ -33,10 +34,8 @@ def write_overview(
     with Image.open(folder / THUMBNAIL_FILE, formats=["JPEG"]) as stored:
         size = picture_size(geometry, longest)
         thumbnail = stored.convert("RGB").resize(size, Image.Resampling.HAMMING)
-    grey, numbers = (
-        thumbnail.convert("L").convert("RGB"),
-        tile_raster(geometry, slide.coords, longest),
-    )
+    grey = thumbnail.convert("L").convert("RGB")
+    numbers = tile_raster(geometry, slide.coords, longest)
     colours, limits = _heatmap_scale(slide)
     panels = {f"Slide, {slide.tiles:,} tiles": thumbnail}
     if (factors := slide.tile_factors) is not None:
@@ -54,8 +53,9 @@ def write_overview(
         row.draw_legend(0, {style.OUTLINE_LEGEND: style.OUTLINE_COLOUR}, first_line=2)
     if slide.factors:
         row.draw_legend(1, dict(zip(_factor_legends(slide), style.FACTOR_COLOURS, strict=True)))
-    ramp = _coloured(np.linspace(*limits, 256), colours, limits)
-    row.draw_colour_bar(len(panels) - 1, ramp, limits, slide.score_name)
+    ramp = _coloured(np.linspace(*limits, _STEPS), colours, limits)
+    bar = _tinted(Image.new("RGB", (_STEPS, 1), "silver"), np.arange(_STEPS)[None], ramp)
+    row.draw_colour_bar(len(panels) - 1, bar, limits, slide.score_name)
     write_bytes(folder / OVERVIEW_FILE, row.png())
 
 
@@ -84,7 +84,7 @@ def _coloured(values: ArrayLike, colours: str, limits: tuple[float, float]) -> N
     return matplotlib.colormaps[colours](shares, bytes=True)[..., :3]
 
 
-def _tinted(grey: Image.Image, numbers: NDArray[np.int32], rgb: NDArray[np.uint8]) -> Image.Image:
+def _tinted(grey: Image.Image, numbers: NDArray[np.integer], rgb: NDArray[np.uint8]) -> Image.Image:
     """Lay each tile's colour (N, 3) over the slide. `numbers` is from `tile_raster`."""
     rgba = np.zeros((len(rgb) + 1, 4), np.uint8)  # the last is for pixels without a tile
     rgba[:-1, :3], rgba[:-1, 3] = rgb, round(255 * style.MAP_OPACITY)

@@ -8,7 +8,6 @@ import imagecodecs
 import matplotlib
 import numpy as np
 from matplotlib.ticker import MaxNLocator
-from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
 from pgcidl._units import Geometry
@@ -18,7 +17,8 @@ from pgcidl.reporting.style import scale_bar
 PANEL_PX, _GAP, _ABOVE, _BELOW = 506, 22, 80, 92
 _TEXT, _HEADING, _TITLE, _LINE = 15, 18, 20, 23
 _SMALLEST_TEXT = 9
-_SWATCH, _BAR = (30, 12), (354, 15)
+_SWATCH, _SWATCH_GAP, _BAR = (30, 12), 12, (354, 15)
+_FACE = "DejaVuSans"
 
 
 class PanelRow:
@@ -36,7 +36,7 @@ class PanelRow:
 
     def write_title(self, text: str) -> None:
         width = self._image.width
-        self._write(text, width // 2, 32, "ms", _TITLE, width - _GAP, "DejaVuSans-Bold")
+        self._write(text, width // 2, 32, "ms", _TITLE, width - _GAP, f"{_FACE}-Bold")
 
     def draw_scale_bar(self, geometry: Geometry) -> None:
         """Draw it under the first panel, if the slide's scale is known."""
@@ -50,19 +50,20 @@ class PanelRow:
     def draw_legend(self, column: int, colours: Mapping[str, str], first_line: int = 0) -> None:
         """Write a line for each text, behind a swatch of its colour."""
         width, height = _SWATCH
-        left = _middle(column) - PANEL_PX // 3
+        longest = max(_font(_FACE, _TEXT).getlength(text) for text in colours)
+        left = _middle(column) - round(width + _SWATCH_GAP + longest) // 2
         for line, (text, colour) in enumerate(colours.items(), first_line):
             top = self._bottom + 14 + line * _LINE
             self._draw.rectangle((left, top, left + width, top + height), colour, "grey")
-            self._write(text, left + width + 12, top + height // 2, "lm")
+            self._write(text, left + width + _SWATCH_GAP, top + height // 2, "lm")
 
     def draw_colour_bar(
-        self, column: int, ramp: NDArray[np.uint8], limits: tuple[float, float], name: str
+        self, column: int, ramp: Image.Image, limits: tuple[float, float], name: str
     ) -> None:
-        """Draw the colours (n, 3) that run from one limit to the other, with ticks and a name."""
+        """Draw the colours that run from one limit to the other, with ticks and a name."""
         (width, height), (low, high) = _BAR, limits
         left, top = _middle(column) - width // 2, self._bottom + 14
-        self._image.paste(Image.fromarray(ramp[None]).resize(_BAR), (left, top))
+        self._image.paste(ramp.resize(_BAR), (left, top))
         self._draw.rectangle((left, top, left + width, bottom := top + height), outline="black")
         for tick in MaxNLocator(5, steps=[1, 2, 5, 10]).tick_values(low, high):
             if low <= tick <= high:
@@ -73,8 +74,8 @@ class PanelRow:
 
     def png(self) -> bytes:
         # Trying every filter on each row, as Pillow does, takes longer than all the drawing.
-        pixels, up = np.asarray(self._image), imagecodecs.PNG.FILTER.UP
-        return bytes(imagecodecs.png_encode(pixels, level=1, filter=up))
+        quick = {"filter": imagecodecs.PNG.FILTER.SUB, "strategy": imagecodecs.PNG.STRATEGY.RLE}
+        return bytes(imagecodecs.png_encode(np.asarray(self._image), level=1, **quick))
 
     def _write(
         self,
@@ -84,7 +85,7 @@ class PanelRow:
         anchor: str,
         size: int = _TEXT,
         room: int = PANEL_PX,
-        face: str = "DejaVuSans",
+        face: str = _FACE,
     ) -> None:
         """Write one line at Pillow's `anchor`, in smaller letters if it is wider than `room`."""
         text = " ".join(text.encode(errors="backslashreplace").decode().split())

@@ -49,7 +49,7 @@ def slide_entries(run: Run, predictions: Sequence[Prediction]) -> list[SlideEntr
 def _illustrate(entry: SlideEntry, slide: SlideResult, folder: Path) -> None:
     if (folder / OVERVIEW_FILE).is_file():
         with Image.open(folder / OVERVIEW_FILE, formats=["PNG"]) as picture:
-            picture.thumbnail((_PICTURE_PX, _PICTURE_PX), Image.Resampling.LANCZOS)
+            picture.thumbnail((_PICTURE_PX, _PICTURE_PX), Image.Resampling.HAMMING)
             entry.picture = jpeg_url(picture.convert("RGB"))
     titles = example_titles(slide)
     for example, image in zip(slide.examples, _example_tiles(folder), strict=False):

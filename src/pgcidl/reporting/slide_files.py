@@ -76,7 +76,8 @@ def pixels_of(slide: SlideInput, cache: Cache, maps: MapChoice) -> Path | None:
 
 def _tiles_to_show(pixels: Path | None, file: BagFile, result: SlideResult) -> Tiles | None:
     if pixels and result.geometry and not result.in_microns:
-        return Tiles(pixels, result.geometry.side_px, EXAMPLE_PX, True, result.coords)
+        side_px = result.geometry.side_px
+        return Tiles(pixels, side_px, TilePx(min(side_px, EXAMPLE_PX)), True, result.coords)
     if pixels and file.is_own:
         side_px = SlidePx(TileFolder(pixels).side_px())
         return Tiles(pixels, side_px, EXAMPLE_PX, False, read_coords(file.path))

@@ -25,16 +25,19 @@ def tile_raster(
     ends = np.maximum(starts + 1, np.rint((coords + geometry.side_px) * size / extent).astype(int))
     corners = np.full(size, -1, np.int32)
     corners[starts[:, 0], starts[:, 1]] = np.arange(len(coords))
-    return _extended(_extended(corners, ends[:, 0]).T, ends[:, 1])
+    across = _extended(corners, starts[:, 0], ends[:, 0])
+    return _extended(across.T, starts[:, 1], ends[:, 1])
 
 
-def _extended(numbers: NDArray[np.int32], ends: NDArray[np.int64]) -> NDArray[np.int32]:
+def _extended(
+    numbers: NDArray[np.int32], starts: NDArray[np.int64], ends: NDArray[np.int64]
+) -> NDArray[np.int32]:
     """Repeat each tile's number down the rows, until its end or the next tile."""
-    numbers = np.ascontiguousarray(numbers)
-    for row in range(1, len(numbers)):
-        above = numbers[row - 1]
-        np.copyto(numbers[row], above, where=(numbers[row] < 0) & (ends[above] > row))
-    return numbers
+    edges = np.unique(np.concatenate([[0, len(numbers)], starts, ends]).clip(max=len(numbers)))
+    bands = numbers[edges[:-1]]  # nothing changes between two edges
+    for above, band, row in zip(bands, bands[1:], edges[1:], strict=False):
+        np.copyto(band, above, where=(band < 0) & (ends[above] > row))
+    return bands.repeat(np.diff(edges), 0)
 
 
 def silhouette(geometry: Geometry, coords: NDArray[np.int64], longest_px: int) -> Image.Image:

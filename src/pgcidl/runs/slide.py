@@ -95,7 +95,7 @@ class SlideResult:
 
     @property
     def coords(self) -> NDArray[np.int64]:
-        return self.table[["x", "y"]].to_numpy(np.int64)
+        return np.stack([self.table[axis].to_numpy(np.int64) for axis in "xy"], 1)
 
     @property
     def scores(self) -> NDArray[np.float64]:

@@ -1,5 +1,6 @@
 """`pgcidl demo`."""
 
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -7,9 +8,9 @@ import numpy as np
 from pgcidl._console import log, progress
 from pgcidl._csv import write_csv
 from pgcidl._errors import PgcidlError
+from pgcidl._launch import worker_count
 from pgcidl._options import as_path, command
-from pgcidl.reporting.report import write_report
-from pgcidl.runs.folder import Run
+from pgcidl.reporting.finish import NOTE
 from pgcidl.runs.result import Result
 from pgcidl.settings import DemoSettings
 from pgcidl.slides import synthetic
@@ -29,34 +30,33 @@ def demo(settings: DemoSettings) -> Result:
     if any(path.name not in _NAMES for path in out.glob("[!.]*")):
         raise PgcidlError(f"{out} already holds other files. Give --out a new or empty folder.")
     slides, labels, new_slides, run, predicted = (out / name for name in _NAMES)
-    _draw_cohort(slides, labels, new_slides)
-    result = train(slides, labels, run, device=device, workers=workers, cache=cache)
-    predict(run, new_slides, predicted, device=device, workers=workers, cache=cache)
-    _mark_as_synthetic(run)
-    _mark_as_synthetic(predicted)
+    _draw_cohort(slides, labels, new_slides, worker_count(workers))
+    before = NOTE.set(_NOTE)
+    try:
+        result = train(slides, labels, run, device=device, workers=workers, cache=cache)
+        predict(run, new_slides, predicted, device=device, workers=workers, cache=cache)
+    finally:
+        NOTE.reset(before)
     log.info(f"{_NOTE} Predictions for {_NEW_SLIDES} more are in {predicted}.")
     return result
 
 
-def _draw_cohort(slides: Path, labels: Path, new_slides: Path) -> None:
-    total = _TRAINING_SLIDES + _NEW_SLIDES
-    rows = []
-    with progress("Drawing synthetic slides", total) as advance:
-        for index in range(total):
-            name, lesion = f"synthetic-{index:02d}", index % 2 == 1
-            path = (slides if index < _TRAINING_SLIDES else new_slides) / f"{name}.tiff"
-            if not path.exists():
-                image = synthetic.draw_slide(np.random.default_rng(index), lesion=lesion)
-                synthetic.write_pyramid(path, image, synthetic.MPP)
-            rows.append((name, "tumour" if lesion else "normal", f"patient-{index:02d}"))
+def _draw_cohort(slides: Path, labels: Path, new_slides: Path, threads: int) -> None:
+    def draw(index: int) -> tuple[str, str, str]:
+        name, lesion = f"synthetic-{index:02d}", index % 2 == 1
+        path = (slides if index < _TRAINING_SLIDES else new_slides) / f"{name}.tiff"
+        if not path.exists():
+            image = synthetic.draw_slide(np.random.default_rng(index), lesion=lesion)
+            synthetic.write_pyramid(path, image, synthetic.MPP)
+        return name, "tumour" if lesion else "normal", f"patient-{index:02d}"
+
+    total, rows = _TRAINING_SLIDES + _NEW_SLIDES, []
+    with (
+        progress("Drawing synthetic slides", total) as advance,
+        ThreadPoolExecutor(threads) as pool,
+    ):
+        for row in pool.map(draw, range(total)):
+            rows.append(row)
             advance(1)
     if not labels.exists():
         write_csv(labels, ("slide_id", "label", "patient_id"), rows[:_TRAINING_SLIDES])
-
-
-def _mark_as_synthetic(out: Path) -> None:
-    run = Run.read_finished(out)
-    if not run.note:
-        run.note = _NOTE
-        write_report(run, run.metrics(), run.predictions(), run.scoring)
-        run.save()

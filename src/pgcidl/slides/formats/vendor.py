@@ -61,7 +61,7 @@ class VendorPyramid(Pyramid):
                 tiles = JpegTiles.of_level(self._tiff, self.sizes[level])
             if tiles and (ours := tiles.pixels(*(first := tiles.first_tile()))) is not None:
                 theirs = np.asarray(self._read_openslide(level, *first))
-                gap = ours.mean((0, 1)) - theirs.mean((0, 1))
+                gap = (ours.mean(0) - theirs.mean(0)).mean(0)
                 return tiles if np.abs(gap).max() <= _MAX_COLOUR_GAP else None
         return None
 
