@@ -12,7 +12,7 @@ class Memory:
     """
 
     def __init__(self, budget_bytes: float) -> None:
-        self.budget_bytes, self._used_bytes = budget_bytes, 0
+        self.budget_bytes, self.used_bytes = budget_bytes, 0
         self._values: dict[Hashable, Any] = {}
         self._lock = threading.Lock()
 
@@ -22,7 +22,7 @@ class Memory:
     def offer(self, key: Hashable, value: object, size_bytes: int, share: float = 1) -> bool:
         """Keep the value if all then fit this share of the budget, and say whether they do."""
         with self._lock:
-            if fits := self._used_bytes + size_bytes <= share * self.budget_bytes:
+            if fits := self.used_bytes + size_bytes <= share * self.budget_bytes:
                 self._values[key] = value
-                self._used_bytes += size_bytes
+                self.used_bytes += size_bytes
         return fits

@@ -11,6 +11,7 @@ import torch
 from pgcidl._options import as_path
 from pgcidl.compute.hardware import activation_budget, graph_bytes
 from pgcidl.compute.runtime import Runtime
+from pgcidl.dataset.cohort import SlideInput
 from pgcidl.features.extractor import Extractor
 from pgcidl.features.loading import as_bag
 from pgcidl.models.classifier import Classifier
@@ -22,9 +23,11 @@ from pgcidl.training.head import HeadTrainer
 from pgcidl.training.run import TrainRun
 
 # Rough figures for the parts that are not worth a trial.
-_PICTURE_SECONDS, _REPORT_SECONDS, _READ_BYTES_A_SECOND = 0.4, 3, 5e8
+_RECORD_SECONDS, _PICTURE_SECONDS, _REPORT_SECONDS = 0.02, 0.08, 3
+_READ_BYTES_A_SECOND = 5e8
 _PICTURE_BYTES, _THUMBNAIL_BYTES, _ROW_BYTES = 1_100_000, 100_000, 90
 _TRIAL_TILES, _TRIAL_BAG = 64, 2000  # for each thread of the encoder, and for the head
+_TRIAL_COHORT = 40_000  # tiles in all, for a head whose steps grow with the cohort
 _OTHER_READS = 6  # of each bag: for standardising, statistics, validation and the like
 _COPIES = 4  # of a bag's features, and of the weights with their gradients and optimiser
 
@@ -65,16 +68,26 @@ def _costs(training: TrainRun, runtime: Runtime) -> dict[str, int]:
     fitted = sum(tiles[s] for f in folds for s in (f.train + f.val) * (1 + f.val_is_borrowed))
     tested = [slide_id for fold in folds for slide_id in fold.test]
     tested_tiles = sum(tiles[slide_id] for slide_id in tested)
-    drawn = len(set(tested)) if settings.maps == "all" else 0
-    read = tile_bytes / _READ_BYTES_A_SECOND
-    seconds = fitted * (recipe.epochs * (step + read) + _OTHER_READS * read)
-    seconds += tested_tiles * forward * 3 * (1 - REMOVED).sum()
-    seconds += drawn * _PICTURE_SECONDS + _REPORT_SECONDS
+    drawn = sum(_has_map(cohort.by_id[name]) for name in set(tested)) * (settings.maps == "all")
+    all_bytes = sum(bags) * tile_bytes
+    in_memory = min(all_bytes, round(runtime.memory.budget_bytes))
+    read = (1 - in_memory / all_bytes) * tile_bytes / _READ_BYTES_A_SECOND
+    processes = max(1, runtime.processes_for(len(folds), max(bags)))
+    fitting = fitted * (recipe.epochs * (step + read) + _OTHER_READS * read)
+    runs_again = settings.maps != "none" and not classifier.head.scores_tiles_alone
+    predicting = tested_tiles * forward * (3 * (1 - REMOVED).sum() if runs_again else 1)
+    predicting += len(tested) * _RECORD_SECONDS + drawn * _PICTURE_SECONDS
+    seconds = (fitting + predicting) / processes + _REPORT_SECONDS
 
     weights = 4 * sum(tensor.numel() for tensor in classifier.state_dict().values())
     largest = max(bags) * max(recipe.slides_per_step, 2)
-    memory = largest * (kept + _COPIES * tile_bytes) + _COPIES * weights
-    run = len(folds) * weights + drawn * _PICTURE_BYTES + bool(drawn) * tested_tiles * _ROW_BYTES
+    memory = processes * (largest * (kept + _COPIES * tile_bytes) + _COPIES * weights)
+    memory += max(0, in_memory - runtime.memory.used_bytes)
+    run = (
+        len(folds) * weights
+        + drawn * _PICTURE_BYTES
+        + (settings.maps == "all") * tested_tiles * _ROW_BYTES
+    )
     tilesets = (slide.tileset for slide in cohort.usable)
     new = [own for own in tilesets if own and extractor and not extractor.cached(own)]
     if settings.end_to_end and extractor:
@@ -92,13 +105,20 @@ def _costs(training: TrainRun, runtime: Runtime) -> dict[str, int]:
     }
 
 
+def _has_map(slide: SlideInput) -> bool:
+    return bool(slide.tileset or (slide.features and slide.features.header.geometry))
+
+
 def _try_head(training: TrainRun, classifier: Classifier, tiles: int) -> tuple[float, float, int]:
     """Train on noise. For each tile: seconds in an epoch, in prediction, and bytes in a step."""
     target, tiles = training.splits.target, min(tiles, _TRIAL_BAG)
     features = torch.randn(tiles, training.space.identity.width, device=classifier.mean.device)
     bag = as_bag(features, [np.stack(np.divmod(np.arange(tiles), 32), 1)])
     truths = [*dict.fromkeys(training.splits.truths.values())]
-    labels = {str(n): truths[n % len(truths)] for n in range(max(4, len(target.outputs)))}
+    count = max(4, len(target.outputs))
+    if training.recipe.joins_small_bags:
+        count = max(count, min(len(training.splits.folds[0].train), _TRIAL_COHORT // tiles))
+    labels = {str(n): truths[n % len(truths)] for n in range(count)}
     recipe, rng = dataclasses.replace(training.recipe, epochs=2), np.random.default_rng(0)
     epoch = HeadTrainer(classifier, lambda _: bag, target, recipe, labels, {}, rng).fit()[-1]
     started = time.perf_counter()
