@@ -9,6 +9,7 @@ import multiprocessing
 import os
 import signal
 import sys
+import time
 import traceback
 import warnings
 from collections.abc import Callable, Generator, Sequence
@@ -25,6 +26,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 _PR_SET_PDEATHSIG = 1
+_PROGRESS_SECONDS = 0.2
 
 
 def can_fork() -> bool:
@@ -55,7 +57,8 @@ def in_forks(
                     match _receive(pipe):
                         case ("progress", amount):
                             advance(amount)
-                        case (done, is_error, outcome):
+                        case (done, is_error, outcome, amount):
+                            advance(amount)
                             finished[done] = is_error, outcome
                             pipe.send(next(upcoming, None))
             is_error, outcome = finished.pop(number)
@@ -90,9 +93,23 @@ def _serve(
     while os.getppid() == parent:
         if (number := pipe.recv()) is None:
             continue
+        advance = _Progress(pipe)
         try:
-            pipe.send((number, False, job(items[number], lambda n: pipe.send(("progress", n)))))
+            pipe.send((number, False, job(items[number], advance), advance.unsent))
         except Exception as error:
             if not isinstance(error, PgcidlError | OSError):
                 error.add_note(traceback.format_exc())
-            pipe.send((number, True, error))
+            pipe.send((number, True, error, advance.unsent))
+
+
+class _Progress:
+    """A job's progress, sent a few times a second. Each message takes a core from some job."""
+
+    def __init__(self, pipe: Connection) -> None:
+        self._pipe, self._sent_at, self.unsent = pipe, time.monotonic(), 0.0
+
+    def __call__(self, amount: float) -> None:
+        self.unsent += amount
+        if (now := time.monotonic()) > self._sent_at + _PROGRESS_SECONDS:
+            self._pipe.send(("progress", self.unsent))
+            self._sent_at, self.unsent = now, 0.0
