@@ -9,7 +9,7 @@ import torch
 from pgcidl import PgcidlError
 from pgcidl.encoders.cpu_kernels import with_cpu_kernels
 from pgcidl.encoders.encoder import load_pretrained
-from pgcidl.encoders.swin import REPOSITORY, SWIN_TINY, SWIN_TINY_MID
+from pgcidl.encoders.swin import REPOSITORY, SWIN_TINY, SWIN_TINY_MID, SWIN_TINY_SHORT
 
 
 @pytest.fixture(scope="module")
@@ -41,6 +41,18 @@ def test_the_mid_preset_is_the_mean_of_each_of_the_first_three_stages(at_96):
     wanted = torch.cat([stage.mean((2, 3)) for stage in stages], 1)
     assert wanted.shape == (2, 672)
     torch.testing.assert_close(load_pretrained(SWIN_TINY_MID, 96).encode(tiles), wanted)
+
+
+def test_the_short_preset_stops_after_the_second_block_of_the_third_stage(at_96):
+    tiles = [np.random.default_rng(0).integers(0, 256, (2, 96, 96, 3), np.uint8)]
+    whole, short = copy.deepcopy(at_96), load_pretrained(SWIN_TINY_SHORT, 96)
+    first, second, third, _ = whole.network.layers
+    means = []
+    for layer in (first, second, third.blocks[1]):
+        layer.register_forward_hook(lambda _, __, grid: means.append(grid.mean((1, 2))))
+    with torch.no_grad():
+        whole.network((whole.pixels(tiles[0]) - whole.mean) / whole.std)
+    torch.testing.assert_close(short.encode(tiles), torch.cat(means, 1))
 
 
 def test_the_papers_size(at_96):

@@ -72,6 +72,7 @@ _GIGAPATH = {"crop": 224 / 256} | _vit("vit_giant_patch14_dinov2", patch_size=16
 ALL = (
     swin.SWIN_TINY,
     swin.SWIN_TINY_MID,
+    swin.SWIN_TINY_SHORT,
     swin.SWIN_TINY_22K,
     _preset("resnet18", "timm/resnet18.a1_in1k", _APACHE, 128.0, {"architecture": "resnet18"}),
     _preset("resnet50", "timm/resnet50.a1_in1k", _APACHE, 128.0, {"architecture": "resnet50"}),

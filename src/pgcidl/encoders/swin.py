@@ -116,12 +116,6 @@ def is_tiny(config: dict[str, Any]) -> bool:
     )
 
 
-def _first_three_stages(swin: Any) -> nn.Module:
-    from pgcidl.encoders.stages import StageMeans
-
-    return StageMeans(swin.patch_embed, swin.layers[:3])
-
-
 SWIN_TINY = EncoderSpec(
     name="swin-tiny",
     tiling=Tiling(Microns(96.0), TilePx(96)),
@@ -141,9 +135,24 @@ SWIN_TINY_22K = dataclasses.replace(
     repository=_REPOSITORY_22K,
     licence="MIT",
 )
-SWIN_TINY_MID = dataclasses.replace(
-    SWIN_TINY,
-    name="swin-tiny-mid",
-    build=lambda tile_px: _first_three_stages(_build(tile_px)),
-    pretrained=lambda tile_px, folder: _first_three_stages(_pretrained(tile_px, folder)),
-)
+
+
+def _three_stages(name: str, third_blocks: int) -> EncoderSpec:
+    """Swin-T cut within its third stage, which has six blocks. The first two have two each."""
+
+    def cut(swin: Any) -> nn.Module:
+        from pgcidl.encoders.stages import StageMeans
+
+        swin.layers[2].blocks = swin.layers[2].blocks[:third_blocks]
+        return StageMeans(swin.patch_embed, swin.layers[:3])
+
+    return dataclasses.replace(
+        SWIN_TINY,
+        name=name,
+        build=lambda tile_px: cut(_build(tile_px)),
+        pretrained=lambda tile_px, folder: cut(_pretrained(tile_px, folder)),
+    )
+
+
+SWIN_TINY_MID = _three_stages("swin-tiny-mid", third_blocks=6)
+SWIN_TINY_SHORT = _three_stages("swin-tiny-short", third_blocks=2)
