@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -10,7 +11,9 @@ from pgcidl._csv import write_csv
 from pgcidl._errors import PgcidlError
 from pgcidl._launch import worker_count
 from pgcidl._options import as_path, command
+from pgcidl.encoders.swin import SWIN_TINY_SHORT
 from pgcidl.reporting.finish import NOTE
+from pgcidl.runs.folder import Run
 from pgcidl.runs.result import Result
 from pgcidl.settings import DemoSettings
 from pgcidl.slides import synthetic
@@ -26,15 +29,17 @@ _NOTE = "These slides are synthetic drawings. The scores say nothing about real 
 def demo(settings: DemoSettings) -> Result:
     """Draw a synthetic cohort, train on it, and predict two more slides."""
     out = as_path(settings.out)
-    device, workers, cache = settings.device, settings.workers, settings.cache
+    shared: dict[str, Any] = {n: getattr(settings, n) for n in ("device", "workers", "cache")}
     if any(path.name not in _NAMES for path in out.glob("[!.]*")):
         raise PgcidlError(f"{out} already holds other files. Give --out a new or empty folder.")
     slides, labels, new_slides, run, predicted = (out / name for name in _NAMES)
-    _draw_cohort(slides, labels, new_slides, worker_count(workers))
+    _draw_cohort(slides, labels, new_slides, worker_count(settings.workers))
+    earlier = Run.read(run)  # a folder that is run again keeps its encoder
+    encoder = earlier.settings["encoder"] if earlier else SWIN_TINY_SHORT.name
     before = NOTE.set(_NOTE)
     try:
-        result = train(slides, labels, run, device=device, workers=workers, cache=cache)
-        predict(run, new_slides, predicted, device=device, workers=workers, cache=cache)
+        result = train(slides, labels, run, encoder=encoder, **shared)
+        predict(run, new_slides, predicted, **shared)
     finally:
         NOTE.reset(before)
     log.info(f"{_NOTE} Predictions for {_NEW_SLIDES} more are in {predicted}.")
