@@ -67,13 +67,25 @@ def test_a_killed_worker_gives_a_message():
     ],
 )
 def test_large_bags_get_all_threads_unless_processes_fill_the_cores(
-    workers, jobs, tiles, processes
+    workers, jobs, tiles, processes, monkeypatch
 ):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64), raising=False)
     with running_on(ComputeSettings(device="cpu", workers=workers)) as runtime:
         assert runtime.processes_for(jobs, tiles) == processes
         assert replace(runtime, may_fork=False).processes_for(jobs, tiles) == (tiles == 40)
         (threads,) = runtime.each(lambda *_: torch.get_num_threads(), [0], processes=processes)
         assert (threads, torch.get_num_threads()) == (1 if processes else workers, workers)
+
+
+@pytest.mark.parametrize(
+    ("cores", "jobs", "processes"), [(2, 5, 3), (4, 5, 5), (2, 6, 2), (1, 5, 1)]
+)
+def test_small_jobs_share_a_whole_machine_so_that_no_core_idles(
+    cores, jobs, processes, monkeypatch
+):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(cores), raising=False)
+    with running_on(ComputeSettings(device="cpu")) as runtime:
+        assert runtime.processes_for(jobs, 40) == processes
 
 
 def test_folds_side_by_side_and_killed_on_the_way_give_the_same_files(

@@ -1,6 +1,7 @@
 """The devices, threads and cache of one command, and the Ray cluster that it may hand jobs to."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -71,6 +72,9 @@ class Runtime:
         processes = min(jobs, self.workers, max(1, _TILES_AT_ONCE // tiles))
         if self.device.type != "cpu" or not self.may_fork:
             processes = 1
+        if tiles <= _SMALL_BAG and processes == worker_count(None) > 1:
+            # Five folds on four cores would leave three idle for the last. Let them share instead.
+            processes = min(math.ceil(jobs / (jobs // processes)), _TILES_AT_ONCE // tiles)
         return processes if tiles <= _SMALL_BAG or 2 * processes > self.workers else 0
 
     def each(

@@ -77,7 +77,7 @@ def _costs(training: TrainRun, runtime: Runtime) -> dict[str, int]:
     runs_again = settings.maps != "none" and not classifier.head.scores_tiles_alone
     predicting = tested_tiles * forward * (3 * (1 - REMOVED).sum() if runs_again else 1)
     predicting += len(tested) * _RECORD_SECONDS + drawn * _PICTURE_SECONDS
-    seconds = (fitting + predicting) / processes + _REPORT_SECONDS
+    seconds = (fitting + predicting) / min(processes, runtime.workers) + _REPORT_SECONDS
 
     weights = 4 * sum(tensor.numel() for tensor in classifier.state_dict().values())
     largest = max(bags) * max(recipe.slides_per_step, 2)
