@@ -21,7 +21,9 @@ def build(name: str, width: int) -> tuple[torch.nn.Module, torch.optim.Optimizer
         model = models.ABMIL((width,), feat_ext=torch.nn.Sequential(*layers))
         return model, torch.optim.Adam(model.parameters(), 5e-4, weight_decay=1e-4)
     embed = torch.nn.Sequential(*layers, torch.nn.Dropout(0.25))
-    model = models.CLAM_SB((width,), att_dim=256, k_sample=8, gated=True, feat_ext=embed)
+    # With 1.0.2, its default instance loss raises an error part of the way through training.
+    loss = {"inst_loss_name": "BCEWithLogitsLoss"}
+    model = models.CLAM_SB((width,), att_dim=256, k_sample=8, gated=True, feat_ext=embed, **loss)
     return model, torch.optim.Adam(model.parameters(), 2e-4, weight_decay=1e-5)
 
 
