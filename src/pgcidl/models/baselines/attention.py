@@ -2,6 +2,7 @@
 
 from torch import Tensor, nn
 
+from pgcidl.models.baselines.dropout import ByteDropout
 from pgcidl.models.contract import Pooling, SlideOutput
 
 HEADS = 8
@@ -12,12 +13,14 @@ class Gate(nn.Module):
 
     def __init__(self, width: int, hidden: int, outputs: int = 1, dropout: float = 0.0) -> None:
         super().__init__()
-        self.content = nn.Sequential(nn.Linear(width, hidden), nn.Tanh(), nn.Dropout(dropout))
-        self.gate = nn.Sequential(nn.Linear(width, hidden), nn.Sigmoid(), nn.Dropout(dropout))
+        self.content = nn.Sequential(nn.Linear(width, hidden), nn.Tanh())
+        self.gate = nn.Sequential(nn.Linear(width, hidden), nn.Sigmoid())
+        # Dropout on both factors keeps a product only if it keeps both.
+        self.drop = ByteDropout(1 - (1 - dropout) ** 2)
         self.score = nn.Linear(hidden, outputs)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        return self.score(self.content(tokens) * self.gate(tokens))
+        return self.score(self.drop(self.content(tokens) * self.gate(tokens)))
 
 
 def attention_pooling(

@@ -13,6 +13,7 @@ from torch.nn import functional
 from pgcidl.models.bag import Bag, joined, padded
 from pgcidl.models.baselines.attention import Gate
 from pgcidl.models.baselines.base import Baseline
+from pgcidl.models.baselines.dropout import ByteDropout
 from pgcidl.models.baselines.optimising import adam
 from pgcidl.models.contract import Pooling, Progress, Recipe, SlideOutput, Task
 from pgcidl.models.options import at_least_one, one_of
@@ -54,7 +55,7 @@ class ClamSingleBranch(Baseline):
         super().__init__(task, options)
         branches = task.classes if self.branch_per_class else 1
         self.embed = nn.Sequential(
-            nn.Linear(task.in_features, _WIDTH), nn.ReLU(), nn.Dropout(_DROPOUT)
+            nn.Linear(task.in_features, _WIDTH), nn.ReLU(inplace=True), ByteDropout(_DROPOUT)
         )
         self.attend = Gate(_WIDTH, options.attention, branches, _DROPOUT)
         self.classifier = nn.Linear(_WIDTH, task.classes)
