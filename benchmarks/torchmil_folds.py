@@ -11,6 +11,7 @@ from pathlib import Path
 import h5py
 import pandas as pd
 import torch
+from torch.nn.functional import cross_entropy
 from torchmetrics.functional.classification import binary_auroc
 from torchmil import models
 
@@ -21,9 +22,9 @@ def build(name: str, width: int) -> tuple[torch.nn.Module, torch.optim.Optimizer
         model = models.ABMIL((width,), feat_ext=torch.nn.Sequential(*layers))
         return model, torch.optim.Adam(model.parameters(), 5e-4, weight_decay=1e-4)
     embed = torch.nn.Sequential(*layers, torch.nn.Dropout(0.25))
-    # With 1.0.2, its default instance loss raises an error part of the way through training.
-    loss = {"inst_loss_name": "BCEWithLogitsLoss"}
-    model = models.CLAM_SB((width,), att_dim=256, k_sample=8, gated=True, feat_ext=embed, **loss)
+    model = models.CLAM_SB((width,), att_dim=256, k_sample=8, gated=True, feat_ext=embed)
+    del model.inst_loss_fn  # in 1.0.2, both of its own raise errors on these bags
+    model.inst_loss_fn = lambda logits, truth: cross_entropy(logits, truth[:, 0].long())
     return model, torch.optim.Adam(model.parameters(), 2e-4, weight_decay=1e-5)
 
 
