@@ -18,6 +18,7 @@ WIDTH = 16
 PARAMETERS = {
     "pgcidl-v1": (2 * 770, 3 * 770),
     "pgcidl-paper": (64 * 768 + 2 * 769, 64 * 768 + 3 * 769),
+    "pgcidl-v2": (6 * 2 * 769, 6 * 3 * 769),
     "abmil": (449_759, 450_260),
     "abmil-gated": (513_887, 514_388),
     "clam-sb": (659_719, 661_258),
@@ -46,7 +47,7 @@ ADDITIVE = [
     "max",
 ]
 # These have no plain cross-entropy: they use sigmoids, or weigh the classes.
-OWN_LOSS = {"dsmil", "ibmil-ds", "dgr-mil", "frmil"}
+OWN_LOSS = {"pgcidl-v2", "dsmil", "ibmil-ds", "dgr-mil", "frmil"}
 every_model = pytest.mark.parametrize("name", MODELS)
 any_bag = given(seed=st.integers(0, 10**6), tiles=st.integers(1, 120))
 

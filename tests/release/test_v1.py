@@ -159,7 +159,6 @@ def test_stored_maps_export_to_qupath():
 
 @pytest.mark.parametrize("folder", ["pgcidl-v1", "comparison", "unfinished"])
 def test_a_run_keeps_its_model_when_pgcidl_stands_for_a_newer_one(folder, monkeypatch):
-    monkeypatch.setitem(models.MODELS, "pgcidl-v2", models.MODELS["mean"])
     monkeypatch.setitem(models.ALIASES, "pgcidl", "pgcidl-v2")
     before = contents_of(Path(folder))
     run_again(folder, "--device=cpu")

@@ -12,6 +12,7 @@ from pgcidl.dataset.cohort import Cohort
 from pgcidl.dataset.folds import Fold, make_folds
 from pgcidl.dataset.leaks import check_copies
 from pgcidl.dataset.sites import warn_if_site_predicts_label
+from pgcidl.models.bag import Origin
 from pgcidl.settings import SplitSettings
 from pgcidl.targets.base import Target, Truth
 from pgcidl.targets.registry import kind_of
@@ -22,13 +23,14 @@ class Splits:
     """What to predict, and which slides train, validate and test each fold's model.
 
     `truths` has the parsed label of each slide outside the test split. `bag_of` names each slide's
-    bag: its own id, or its patient's.
+    bag: its own id, or its patient's. `origins` are by those names.
     """
 
     target: Target
     folds: tuple[Fold, ...]
     truths: Mapping[str, Truth]
     bag_of: Mapping[str, str]
+    origins: Mapping[str, Origin]
 
     @cached_property
     def slides_of(self) -> Mapping[str, Sequence[str]]:
@@ -52,11 +54,13 @@ def split(cohort: Cohort, settings: SplitSettings, warnings: Warnings) -> Splits
     rows = [replace(row, label=strata.get(row.slide_id, "")) for row in rows]
     warn_if_site_predicts_label([row for row in rows if row.split != "test"], warnings)
     by_patient = settings.level == "patient"
+    bag_of = {row.slide_id: row.patient_id if by_patient else row.slide_id for row in rows}
     return Splits(
         target,
         make_folds(rows, settings.fold_count, settings.seed, warnings, settings.split_by),
         truths={slide_id: target.truth(label) for slide_id, label in labels.items()},
-        bag_of={row.slide_id: row.patient_id if by_patient else row.slide_id for row in rows},
+        bag_of=bag_of,
+        origins={bag_of[row.slide_id]: Origin(row.patient, row.site) for row in rows},
     )
 
 

@@ -1,13 +1,24 @@
 """A slide's tiles as tensors, and several slides' as one batch."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 _JOINED_VALUES = 2**20  # copying this many costs less than a product for each bag
+_TILES_AT_ONCE = 10_000
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Whose a training bag is, and the hospital that it came from, or "" if that is unknown."""
+
+    patient: str
+    site: str = ""
 
 
 @dataclass(frozen=True)
@@ -21,6 +32,7 @@ class Bag:
     stored: Tensor
     cells: Tensor | None = None
     scaling: tuple[Tensor, Tensor] | None = None
+    origin: Origin | None = None
 
     @property
     def tiles(self) -> int:
@@ -63,3 +75,16 @@ def padded(bags: Sequence[Bag], *tables: Tensor) -> tuple[Sequence[Tensor], Tens
     present = places < places.new_tensor(sizes)[:, None]
     rows = tiles.new_zeros(*present.shape, tiles.shape[1]).index_put((present,), tiles)
     return rows.split([table.shape[1] for table in tables], 2), present
+
+
+def batches(slides: Iterable[T], tiles_of: Callable[[T], int]) -> Iterator[list[T]]:
+    """Group slides in their order. Each counts as its group's largest, as it may be padded."""
+    batch: list[T] = []
+    largest = 0
+    for slide in slides:
+        batch.append(slide)
+        if (largest := max(largest, tiles_of(slide))) * len(batch) >= _TILES_AT_ONCE:
+            yield batch
+            batch, largest = [], 0
+    if batch:
+        yield batch

@@ -55,7 +55,7 @@ class Classifier(nn.Module):
         self.std.copy_(std.clamp(min=float(std.mean()) * _MIN_SHARE_OF_MEAN_STD or 1.0))
 
     def standardised(self, bag: Bag) -> Bag:
-        return Bag(bag.features, bag.cells, (self.mean, self.std))
+        return Bag(bag.features, bag.cells, (self.mean, self.std), bag.origin)
 
     def logits(self, bags: Sequence[Bag]) -> Tensor:
         return self.head.logits([self.standardised(bag) for bag in bags])

@@ -150,10 +150,20 @@ class SlideModel(nn.Module, ABC):
     def recipe(cls) -> Recipe:
         return cls.default_recipe
 
+    @classmethod
+    def announce(cls, options: Any, sites: int) -> list[str]:
+        """What to tell the user before training on slides from this many known sites."""
+        return []
+
     @property
     def uses_cells(self) -> bool:
         """Whether the trained model's output depends on the tiles' grid positions."""
         return False
+
+    @property
+    def false_alarms(self) -> float | None:
+        """The share of normal slides that may show any tumour, if the model states one."""
+        return None
 
     def prepare(self, training: LabelledBags) -> None:
         """Take statistics from the training slides, once before training on frozen features."""
@@ -200,6 +210,12 @@ class SlideModel(nn.Module, ABC):
     def begin_next_stage(self, training: LabelledBags, validation: LabelledBags) -> bool:
         """Return True to train another stage. The last stage's best weights are loaded."""
         return False
+
+    def finish(self, training: Callable[[], LabelledBags], balanced: bool) -> None:
+        """Fit what needs the final weights, after the last stage on frozen features.
+
+        If `balanced`, training drew each class equally often.
+        """
 
     def inherit(self, validated: Self) -> None:
         """Copy the choices that needed validation slides, before a refit without them."""

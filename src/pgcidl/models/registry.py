@@ -23,10 +23,12 @@ from pgcidl.models.contract import SlideModel, Task
 from pgcidl.models.options import parse_options
 from pgcidl.models.pgcidl.paper import PaperPgcidl
 from pgcidl.models.pgcidl.v1 import PgcidlV1
+from pgcidl.models.pgcidl.v2 import PgcidlV2
 
 MODELS: dict[str, type[SlideModel]] = {
     "pgcidl-v1": PgcidlV1,
     "pgcidl-paper": PaperPgcidl,
+    "pgcidl-v2": PgcidlV2,
     "abmil": Abmil,
     "abmil-gated": GatedAbmil,
     "clam-sb": ClamSingleBranch,
@@ -61,8 +63,8 @@ def list_models() -> list[str]:
     Examples
     --------
     >>> import pgcidl
-    >>> pgcidl.list_models()[:4]
-    ['pgcidl', 'pgcidl-v1', 'pgcidl-paper', 'abmil']
+    >>> pgcidl.list_models()[:3]
+    ['pgcidl', 'pgcidl-v1', 'pgcidl-paper']
     """
     return [*ALIASES, *MODELS]
 

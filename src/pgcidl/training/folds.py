@@ -3,7 +3,7 @@
 import shutil
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -114,7 +114,9 @@ class FoldRunner:
         return np.random.default_rng([self.training.settings.seed, fold_index])
 
     def loader(self, files: Mapping[str, BagFile], runtime: Runtime) -> BagLoader:
-        return bag_loader(files, self.training.splits.slides_of, runtime)
+        splits = self.training.splits
+        load = bag_loader(files, splits.slides_of, runtime)
+        return lambda name: replace(load(name), origin=splits.origins[name])
 
     def out_of_fold(self, fold: Fold) -> list[str]:
         """The held-out slides of a cross-validation. A test split's labels are never used."""

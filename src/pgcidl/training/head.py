@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 import torch
@@ -51,6 +52,8 @@ class HeadTrainer:
         ):
             self.advance(-self.recipe.epochs * len(self.train))  # it was not in the estimate
             history += self._fit_stage(history[-1].stage + 1)
+        training = partial(steps.labelled_bags, self.classifier, self.load, self.train)
+        self.classifier.head.finish(training, self.recipe.balanced)
         return history
 
     def refit(

@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from pgcidl._console import Warnings
+from pgcidl._console import Warnings, log
 from pgcidl._launch import worker_count
 from pgcidl._options import as_names
 from pgcidl.compute.cache import Cache
@@ -68,6 +68,10 @@ def plan_run(
             warnings.fault(fault.message)
     splits = checked_split(cohort, settings, cache, warnings)
     splits.target.check_sensitivity(settings.sensitivity)
+    sites = {splits.origins[name].site for name in splits.truths_of([*splits.truths])} - {""}
+    options = registry.model_options(settings.model, settings.model_options or {})
+    for line in registry.MODELS[settings.model].announce(options, len(sites)):
+        log.info(line)
     return TrainRun(settings, space, cohort, splits)
 
 

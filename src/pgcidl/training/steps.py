@@ -11,13 +11,11 @@ from torch import Tensor, nn
 from pgcidl._errors import PgcidlError
 from pgcidl.evaluation.calibration import LabelledLogits
 from pgcidl.features.loading import BagLoader
-from pgcidl.models.bag import Bag
+from pgcidl.models.bag import Bag, batches
 from pgcidl.models.classifier import Classifier
 from pgcidl.models.contract import LabelledBags, Progress, SlideModel
 from pgcidl.runs.history import Epoch
 from pgcidl.targets.base import Target, Truth, Validation
-
-_TILES_AT_ONCE = 10_000  # in validation
 
 
 @dataclass(frozen=True)
@@ -94,25 +92,11 @@ def labelled_logits(
     classifier: Classifier, load: BagLoader, labels: Mapping[str, Truth]
 ) -> list[LabelledLogits]:
     classifier.eval()
-    logits = [
-        row for bags in _batches(map(load, labels)) for row in classifier.logits(bags).tolist()
-    ]
+    grouped = batches(map(load, labels), lambda bag: bag.tiles)
+    logits = [row for bags in grouped for row in classifier.logits(bags).tolist()]
     if broken := [n for n, row in zip(labels, logits, strict=True) if not np.isfinite(row).all()]:
         raise NotFiniteError("loss", broken[:1])
     return list(map(LabelledLogits, logits, labels.values()))
-
-
-def _batches(bags: Iterable[Bag]) -> Iterator[list[Bag]]:
-    """Group bags in their order. Each counts as its group's largest, as it may be padded."""
-    batch: list[Bag] = []
-    largest = 0
-    for bag in bags:
-        batch.append(bag)
-        if (largest := max(largest, bag.tiles)) * len(batch) >= _TILES_AT_ONCE:
-            yield batch
-            batch, largest = [], 0
-    if batch:
-        yield batch
 
 
 def validate(

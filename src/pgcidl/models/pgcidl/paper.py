@@ -58,7 +58,7 @@ class PaperPgcidl(SlideModel):
     options: Options
     end_to_end_recipe = "paper"
     map_caveat = (
-        "“Tumour” here is the group of tiles whose removal changes the prediction most. Every "
+        "Red here is the group of tiles whose removal changes the prediction most. Every "
         "slide has such a group, a normal slide too, and a large group is favoured whatever it "
         "holds. The map shows how this model decided; it is not an outline of the lesion."
     )

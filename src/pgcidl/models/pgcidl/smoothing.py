@@ -27,7 +27,7 @@ class Smoother:
     tiles that touch stand out more than before, not less.
     """
 
-    def __init__(self, cells: Tensor, dtype: torch.dtype) -> None:
+    def __init__(self, cells: Tensor, dtype: torch.dtype, sigma: float = SIGMA_TILES) -> None:
         cells = cells.long() - cells.long().amin(0)
         offsets = cells.new_tensor(_OFFSETS)
         stride = cells[:, 0].max() + _REACH + 1
@@ -35,9 +35,10 @@ class Smoother:
         ordered, order = keys.sort()
         wanted = keys[:, None] + offsets[:, 1] * stride + offsets[:, 0]
         places = torch.searchsorted(ordered, wanted).clamp(max=len(keys) - 1)
-        gaussian = (-offsets.square().sum(1).to(dtype) / (2 * SIGMA_TILES**2)).exp()
+        gaussian = (-offsets.square().sum(1).to(dtype) / (2 * sigma**2)).exp()
         self._neighbours, self._kernels = order[places], gaussian * (ordered[places] == wanted)
         self._lengths = self._kernels.norm(dim=1, keepdim=True)
+        self.gain = gaussian.sum() / gaussian.norm()  # on a patch wider than the kernel
 
     def __call__(self, values: Tensor) -> Tensor:
         """Smooth each column: (N, C) -> (N, C)."""
@@ -48,6 +49,15 @@ class Smoother:
         """Whether two tiles lie in one cell, as other tools' may. `within` cannot take that."""
         own = self._neighbours[:, _OFFSETS.index((0, 0))]
         return not torch.equal(own, torch.arange(len(own), device=own.device))
+
+    def neighbours(self, touching: bool) -> Tensor:
+        """Each tile's neighbours, with itself for one that is absent: (N, 4) or (N, 21).
+
+        They are those `touching` its sides, or else all within two tiles.
+        """
+        taps = [n for n, step in enumerate(_OFFSETS) if not touching or sum(map(abs, step)) == 1]
+        own = torch.arange(len(self._kernels), device=self._kernels.device)[:, None]
+        return torch.where(self._kernels[:, taps] > 0, self._neighbours[:, taps], own)
 
     def within(self, values: Tensor, kept: Tensor) -> Tensor:
         """Smooth (N, C) as if the slide had only the tiles of each mask (M, N): (M, N, C)."""

@@ -25,16 +25,16 @@ from pgcidl.models.contract import (
 from pgcidl.models.options import non_negative, one_of
 from pgcidl.models.pgcidl import anchored_grouping
 from pgcidl.models.pgcidl.anchored_weighting import WeightedGroups, weigh_groups
+from pgcidl.models.pgcidl.losses import order_losses, rehearsal_loss
 from pgcidl.models.pgcidl.smoothing import (
     Smoother,
     gain_from_layout,
     lesions_lie_together,
     stacked_cells,
 )
-from pgcidl.models.pgcidl.whitening import partial_whitening
+from pgcidl.models.pgcidl.whitening import partial_whitening, second_moment
 
 _BIAS_GAIN = 10  # Adam moves all parameters alike, and a bias has much further to go than a weight
-_REHEARSED_MARGIN = 3.0  # the log-odds above normal tissue at which a tile is as likely lesion
 _SAMPLED_TILES = 2000  # of each slide, for the whitening and the range of normal tissue
 
 
@@ -89,9 +89,9 @@ class PgcidlV1(SlideModel):
     options: Options
     score_name = "Evidence for {label}, in SDs of tissue without it"
     map_caveat = (
-        "“Tumour” is tissue that scores beyond the training slides of the other classes, and "
-        "“microenvironment” is tissue whose score is raised but falls short. The model learnt "
-        "this from slide labels alone: it marks whatever tells the classes apart."
+        "Red is tissue that scores beyond the training slides of the other classes, and blue is "
+        "tissue whose score is raised but falls short. The model learnt this from slide labels "
+        "alone: it marks whatever tells the classes apart."
     )
     scores_tiles_alone = True
     whitening: Tensor
@@ -216,7 +216,7 @@ class PgcidlV1(SlideModel):
                     self._choosing = False
                 yield replace(bag, stored=bag.stored[:: _stride(bag.tiles)]).features
 
-        self.whitening.copy_(partial_whitening(samples()))
+        self.whitening.copy_(partial_whitening(second_moment(samples())))
 
     def loss(self, bags: Sequence[Bag], labels: Tensor, progress: Progress) -> Tensor:
         """The task's loss, and each class against the rest with every tile as its own group.
@@ -232,7 +232,8 @@ class PgcidlV1(SlideModel):
         penalty = self.options.penalty * self.classifier.weight.square().sum()
         loss = (grouped + self._ungrouped_loss(values, present, has_lesion)) / 2 + penalty
         if self.task.ordinal and self.task.classes > 2:
-            loss = loss + self.options.order_weight * _order_loss(logits, labels)
+            truth = functional.one_hot(labels, self.task.classes)
+            loss = loss + self.options.order_weight * order_losses(logits, truth).mean()
         return loss
 
     def _ungrouped_loss(self, values: Tensor, present: Tensor, has_lesion: Tensor) -> Tensor:
@@ -248,18 +249,8 @@ class PgcidlV1(SlideModel):
         return values.softmax(0)[:, self.lesion_classes == label].sum(1)
 
     def rehearsal_loss(self, features: Tensor, labels: Tensor, in_lesion: Tensor) -> Tensor:
-        """Binary cross-entropy of each class's lesion tiles against slides without that lesion.
-
-        Evidence counts from the mean of the latter, so nothing is gained by shifting all tiles.
-        """
-        values = features @ self._directions().T
         has_lesion = labels[:, None] == self.lesion_classes
-        without = (~has_lesion).to(values.dtype)
-        centre = (values * without).sum(0) / without.sum(0).clamp(min=1)
-        losses = functional.binary_cross_entropy_with_logits(
-            values - centre - _REHEARSED_MARGIN, 1 - without, reduction="none"
-        )
-        return (losses * (~has_lesion | in_lesion[:, None])).sum(1).mean()
+        return rehearsal_loss(features @ self._directions().T, has_lesion, in_lesion)
 
     def _directions(self) -> Tensor:
         return self.classifier.weight @ self.whitening
@@ -319,12 +310,6 @@ def _group(
     top_scores = scores.amax(-1).masked_fill(~present, -torch.inf)
     factors = anchored_grouping.factors_of(top_scores, smoothed=smoothed)
     return factors, weigh_groups(values, factors, present, bias)
-
-
-def _order_loss(logits: Tensor, labels: Tensor) -> Tensor:
-    """The squared earth mover's distance to the label (Hou, Yu and Samaras 2016): (B, C), (B,)."""
-    gaps = logits.softmax(1) - functional.one_hot(labels, logits.shape[1])
-    return gaps.cumsum(1).square().sum(1).mean()
 
 
 def _stride(tiles: Any) -> Any:
