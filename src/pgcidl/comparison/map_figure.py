@@ -18,15 +18,20 @@ from shapely.geometry.base import BaseGeometry
 from pgcidl._units import Geometry
 from pgcidl.comparison.canvas import panel_grid, wrapped
 from pgcidl.reporting import style
-from pgcidl.reporting.style import FACTOR_COLOURS, FACTOR_LEGENDS
+from pgcidl.reporting.style import FACTOR_COLOURS, factor_legends
 from pgcidl.reporting.tile_raster import tile_raster
 from pgcidl.runs.slide import SlideResult
+from pgcidl.targets.base import Target
 
 _PANEL, _THUMBNAIL_PX = 2.7, 450
 
 
 def map_figure(
-    maps: Mapping[str, SlideResult], picture: Path, label: str, outline: BaseGeometry | None
+    maps: Mapping[str, SlideResult],
+    picture: Path,
+    target: Target,
+    label: str,
+    outline: BaseGeometry | None,
 ) -> Figure:
     """Draw the slide's `picture` beside each model's maps of it.
 
@@ -51,8 +56,8 @@ def map_figure(
         ranks = (rankdata(slide.scores) - 0.5) / len(slide.scores)
         image = _draw_tiles(panel := next(free), slide, ranks, "viridis", (0, 1))
         panel.set_title(f"{wrapped(name)}\n{slide.answer.describe()}", fontsize=10)
-    entries = [Patch(color=c, label=n) for c, n in zip(FACTOR_COLOURS, FACTOR_LEGENDS, strict=True)]
-    entries = entries if factored else []
+    legends = zip(FACTOR_COLOURS, factor_legends(target), strict=True)
+    entries = [Patch(color=colour, label=name) for colour, name in legends] if factored else []
     if outline is not None and not outline.is_empty:
         _draw_outline(panels, outline)
         entries.append(Patch(fc=style.OUTLINE_COLOUR, ec="black", label=style.OUTLINE_LEGEND))

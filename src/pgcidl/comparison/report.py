@@ -117,7 +117,7 @@ def _map_figures(
             f"The first {row.label} slide by name, with each model's prediction. Heatmaps show "
             "ranks, so every slide has bright tiles, a normal one too."
         )
-        yield f"maps-{number}", caption, map_figure(maps, picture, row.label, outline)
+        yield f"maps-{number}", caption, map_figure(maps, picture, target, row.label, outline)
 
 
 def _vector_figures(

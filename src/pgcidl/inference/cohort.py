@@ -70,7 +70,8 @@ def predict_cohort(
     done = (cohort := cohort.updated(failed)).only(files).usable
 
     _warn_of_doubts({slide.slide_id: files[slide.slide_id] for slide in done}, predictor, warnings)
-    run.map_caveat = predictor.classifiers[0].head.map_caveat
+    head = predictor.classifiers[0].head
+    run.map_caveat, run.false_alarms = head.map_caveat, head.false_alarms
     run.feature_precision = precision_of(f for s in done for f in files[s.slide_id].values())
     origins = {
         slide.slide_id: SlideOrigin.of(pixels_of(slide, runtime.cache, maps), files[slide.slide_id])

@@ -133,12 +133,14 @@ class Predictor:
 def _factors(found: FactorMap, header: FeatureHeader, bag: LoadedBag) -> dict[str, Factor]:
     factors, tile_area = {}, header.geometry.tile_area_mm2 if header.geometry else None
     for index, name in enumerate(FACTORS):
-        tiles, without = int((found.factors == index).sum()), found.logits_without[index]
+        own, without = found.factors == index, found.logits_without[index]
+        tiles = int(own.sum())
         factors[name] = Factor(
             tiles=tiles,
             area_mm2=tile_area and tiles * tile_area,
             effect=float(found.effects[index]),
             weight=float(found.weights[index]),
             without=None if without is None else bag.answer(without),
+            agreement=float(found.agreement[own].mean()) if tiles else None,
         )
     return factors

@@ -103,9 +103,8 @@ def score_maps(
     with progress("Drawing outlines", len(drawn)) as advance:
         for slide_id in drawn:
             folder, outline = slide_folder(run.folder, slide_id), outlines.get(slide_id)
-            write_overview(
-                folder, slides[slide_id].with_table(folder), rows[slide_id].label, outline
-            )
+            slide = slides[slide_id].with_table(folder)
+            write_overview(folder, slide, run.target, rows[slide_id].label, outline)
             write_outline(folder, outline)
             advance(1)
     return summarise_maps(overlaps) | {_DIGEST: annotations.digest(predictions)}

@@ -13,9 +13,11 @@ from pgcidl.compute.cache import Cache
 from pgcidl.dataset.check import warn_of_damage
 from pgcidl.dataset.cohort import Cohort
 from pgcidl.evaluation.predictions import Prediction
+from pgcidl.models.contract import FACTORS
 from pgcidl.reporting.report import write_report
 from pgcidl.runs.folder import Run
 from pgcidl.runs.layout import INPUTS_FILE, METRICS_FILE
+from pgcidl.runs.map_checks import check_maps
 from pgcidl.runs.metrics import faithfulness, slide_flow, summarise
 from pgcidl.runs.result import Result
 from pgcidl.runs.scoring import Scoring, with_relatives_seen
@@ -71,11 +73,22 @@ def score_and_report(
 ) -> None:
     """Write `metrics.json` and the report. `warnings` are about the labels that were scored."""
     scoring, bags = scoring or run.scoring, replace(run.scoring, include_seen=True)
-    found = ((r.patient, run.slide(r.slide_id).removal_curves) for r in bags.units(predictions))
-    curves = [(patient, own) for patient, own in found if own]
+    curves, tumours = [], {}
+    counted = {row.slide_id for row in bags.units(predictions)}
+    for row in (row for row in predictions if row.answer):
+        slide = run.slide(row.slide_id)  # one at a time, as its vector may be large
+        if slide.removal_curves and row.slide_id in counted:
+            curves.append((row.patient, slide.removal_curves))
+        if slide.factors:
+            tumours[row.slide_id] = slide.factors[FACTORS[0]]
     metrics = summarise(predictions, scoring)
     metrics["flow"] = slide_flow(read_csv(run.folder / INPUTS_FILE), predictions, scoring)
     metrics |= {"faithfulness": faithfulness(curves), **(map_scores or {})}
+    held_out = replace(scoring, level="slide").units(predictions)
+    mapped = [(row.label, tumours[row.slide_id]) for row in held_out if row.slide_id in tumours]
+    counts, doubts = check_maps(mapped, run)
+    metrics |= counts
+    metrics["warnings"] += doubts
     for warning in metrics["warnings"]:
         log.warning(warning)
     metrics["warnings"] = [w for w in warnings if w not in run.warnings] + metrics["warnings"]

@@ -18,6 +18,7 @@ from pgcidl.reporting.panel_row import PANEL_PX, PanelRow
 from pgcidl.reporting.tile_raster import picture_size, tile_raster
 from pgcidl.runs.layout import OVERVIEW_FILE, THUMBNAIL_FILE
 from pgcidl.runs.slide import SlideResult
+from pgcidl.targets.base import Target
 
 _TALLEST = 1.35  # a panel, in widths
 _STEPS = 256  # of the colour bar
@@ -25,7 +26,11 @@ _FACTOR_RGB = np.array([ImageColor.getrgb(colour) for colour in style.FACTOR_COL
 
 
 def write_overview(
-    folder: Path, slide: SlideResult, label: str, outline: BaseGeometry | None = None
+    folder: Path,
+    slide: SlideResult,
+    target: Target,
+    label: str,
+    outline: BaseGeometry | None = None,
 ) -> None:
     """Draw the picture over the thumbnail in a slide's folder."""
     geometry = slide.map_geometry
@@ -52,7 +57,8 @@ def write_overview(
     if has_outline:
         row.draw_legend(0, {style.OUTLINE_LEGEND: style.OUTLINE_COLOUR}, first_line=2)
     if slide.factors:
-        row.draw_legend(1, dict(zip(_factor_legends(slide), style.FACTOR_COLOURS, strict=True)))
+        legends = _factor_legends(slide, target)
+        row.draw_legend(1, dict(zip(legends, style.FACTOR_COLOURS, strict=True)))
     ramp = _coloured(np.linspace(*limits, _STEPS), colours, limits)
     bar = _tinted(Image.new("RGB", (_STEPS, 1), "silver"), np.arange(_STEPS)[None], ramp)
     row.draw_colour_bar(len(panels) - 1, bar, limits, slide.score_name)
@@ -65,10 +71,11 @@ def _title(slide: SlideResult, label: str) -> str:
     return f"{slide.slide_id}{whose}: predicted {answer}" + (f", labelled {label}" if label else "")
 
 
-def _factor_legends(slide: SlideResult) -> list[str]:
+def _factor_legends(slide: SlideResult, target: Target) -> list[str]:
+    names = style.factor_legends(target)
     return [
         f"{name}: {factor.tiles / slide.tiles:.0%} of tiles, weight {factor.weight:.2f}"
-        for name, factor in zip(style.FACTOR_LEGENDS, (slide.factors or {}).values(), strict=True)
+        for name, factor in zip(names, (slide.factors or {}).values(), strict=True)
     ]
 
 

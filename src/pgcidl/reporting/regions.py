@@ -12,32 +12,26 @@ from shapely.geometry.base import BaseGeometry
 
 from pgcidl._atomic import write_text
 from pgcidl.models.contract import FACTORS
-from pgcidl.reporting.style import FACTOR_COLOURS
+from pgcidl.reporting.style import FACTOR_COLOURS, factor_legends
 from pgcidl.runs.layout import REGIONS_FILE
 from pgcidl.runs.slide import SlideResult
-
-_CLASSES = [
-    {"name": name, "color": ImageColor.getrgb(colour)}
-    # The first is one of QuPath's own classes.
-    for name, colour in zip(
-        ("Tumor", "Microenvironment", "Other tissue"), FACTOR_COLOURS, strict=True
-    )
-]
+from pgcidl.targets.base import Target
 
 Feature = dict[str, Any]
 
 
-def write_factor_regions(folder: Path, slide: SlideResult) -> None:
+def write_factor_regions(folder: Path, slide: SlideResult, target: Target) -> None:
     """Write `factors.geojson`. QuPath counts from the corner of the scanned area, not (0, 0)."""
     if slide.factors and not slide.in_microns:
-        write_features(folder / REGIONS_FILE, factor_features(slide, slide.bounds_origin))
+        write_features(folder / REGIONS_FILE, factor_features(slide, target, slide.bounds_origin))
 
 
 def write_features(path: Path, features: list[Feature]) -> None:
     write_text(path, json.dumps({"type": "FeatureCollection", "features": features}))
 
 
-def factor_features(slide: SlideResult, origin: tuple[int, int]) -> list[Feature]:
+def factor_features(slide: SlideResult, target: Target, origin: tuple[int, int]) -> list[Feature]:
+    classes = _classes(target)
     corners, factors, features = slide.coords - origin, slide.tile_factors, []
     for name, factor in (slide.factors or {}).items():
         if not factor.tiles:
@@ -56,21 +50,22 @@ def factor_features(slide: SlideResult, origin: tuple[int, int]) -> list[Feature
             _feature(
                 region.__geo_interface__,
                 objectType="annotation",
-                name=f"pgcidl: {_CLASSES[index]['name']}",
+                name=f"pgcidl: {classes[index]['name']}",
                 isLocked=True,
-                classification=_CLASSES[index],
+                classification=classes[index],
                 measurements={key: v for key, v in measurements.items() if v is not None},
             )
         )
     return features
 
 
-def tile_features(slide: SlideResult, origin: tuple[int, int]) -> list[Feature]:
+def tile_features(slide: SlideResult, target: Target, origin: tuple[int, int]) -> list[Feature]:
+    classes = _classes(target)
     side, factors, features = slide.map_geometry.side_px, slide.tile_factors, []
     columns = {f"pgcidl {name}": values for name, values in slide.measures.items()}
     for row, (x, y) in enumerate((slide.coords - origin).tolist()):
         ring = [[x, y], [x + side, y], [x + side, y + side], [x, y + side], [x, y]]
-        factor = {} if factors is None else {"classification": _CLASSES[factors[row]]}
+        factor = {} if factors is None else {"classification": classes[factors[row]]}
         features.append(
             _feature(
                 {"type": "Polygon", "coordinates": [ring]},
@@ -80,6 +75,13 @@ def tile_features(slide: SlideResult, origin: tuple[int, int]) -> list[Feature]:
             )
         )
     return features
+
+
+def _classes(target: Target) -> list[dict[str, Any]]:
+    return [
+        {"name": name.replace("Tumour", "Tumor"), "color": ImageColor.getrgb(colour)}  # QuPath's
+        for name, colour in zip(factor_legends(target), FACTOR_COLOURS, strict=True)
+    ]
 
 
 def _feature(geometry: dict[str, Any], **properties: Any) -> Feature:

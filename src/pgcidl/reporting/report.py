@@ -18,7 +18,7 @@ from pgcidl.reporting import charts
 from pgcidl.reporting.methods import flow_lines, methods_paragraph, write_methods
 from pgcidl.reporting.page import rendered
 from pgcidl.reporting.slide_entries import gallery, slide_entries
-from pgcidl.reporting.style import FACTOR_COLOURS, FACTOR_LEGENDS
+from pgcidl.reporting.style import FACTOR_COLOURS, factor_legends
 from pgcidl.runs.folder import Run
 from pgcidl.runs.layout import REPORT_FILE
 from pgcidl.runs.scoring import Scoring
@@ -31,6 +31,7 @@ def write_report(
     entries = slide_entries(run, predictions)
     script = files("pgcidl.reporting").joinpath("slide_table.js").read_text()
     truth, values = run.target.arrays(scoring.scored(predictions))
+    legends = zip(factor_legends(run.target), FACTOR_COLOURS, strict=True)
     page = rendered(
         f"{run.target.family}.html.j2",
         run=run,
@@ -47,7 +48,7 @@ def write_report(
         failed=[row for row in predictions if row.status != OK],
         entries=entries,
         gallery=gallery(run.folder, entries),
-        factors=dict(zip(FACTORS, zip(FACTOR_LEGENDS, FACTOR_COLOURS, strict=True), strict=True)),
+        factors=dict(zip(FACTORS, legends, strict=True)),
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )

@@ -25,6 +25,7 @@ from pgcidl.settings import MapChoice
 from pgcidl.slides.reader import THUMBNAIL_PX, SlideReader
 from pgcidl.slides.stream import Tiles
 from pgcidl.slides.tile_folder import TileFolder
+from pgcidl.targets.base import Target
 
 EXAMPLE_PX = TilePx(160)
 
@@ -37,16 +38,16 @@ def write_slide(
     label = run.target.spelling(slide.row.label)
     if maps == "all" or (maps == "errors" and label and result.answer.is_wrong(label)):
         result.write_table(folder)
-        _write_pictures(folder, result, label, slide, file, runtime)
+        _write_pictures(folder, result, run.target, slide, file, runtime)
         if result.geometry:
-            write_factor_regions(folder, result)
+            write_factor_regions(folder, result, run.target)
     result.write(folder)  # last, because it marks the slide as done
 
 
 def _write_pictures(
     folder: Path,
     result: SlideResult,
-    label: str,
+    target: Target,
     slide: SlideInput,
     file: BagFile,
     runtime: Runtime,
@@ -57,7 +58,7 @@ def _write_pictures(
             write_bytes(folder / EXAMPLES_FILE, _jpeg(Image.fromarray(np.hstack(list(strip)))))
     if result.geometry:
         write_bytes(folder / THUMBNAIL_FILE, _thumbnail(slide, file, result))
-        write_overview(folder, result, label)
+        write_overview(folder, result, target, target.spelling(slide.row.label))
 
 
 def pixels_of(slide: SlideInput, cache: Cache, maps: MapChoice) -> Path | None:

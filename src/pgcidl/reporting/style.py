@@ -13,13 +13,22 @@ from numpy.typing import NDArray
 from shapely.geometry.base import BaseGeometry
 
 from pgcidl._units import Geometry
+from pgcidl.targets.base import Target
 
 # Red, blue and green as in the paper, and far apart in lightness for colour-blind readers.
 FACTOR_COLOURS = ("#b2182b", "#4393c3", "#b8e186")
-# Pathologists would read "background" as glass.
-FACTOR_LEGENDS = ("Tumour", "Microenvironment", "Other tissue")
 MAP_OPACITY = 0.85
 OUTLINE_COLOUR, OUTLINE_LEGEND = "#ffe600", "Given outline"
+
+
+def factor_legends(target: Target) -> tuple[str, str, str]:
+    """The factors' names for readers, who would take "background" for glass.
+
+    Without normal slides to compare with, a model marks only what tells the classes apart.
+    """
+    if target.has_normal_label:
+        return "Tumour", "Microenvironment", "Other tissue"
+    return "Class marker", "Weaker marker", "Other tissue"
 
 
 @contextmanager

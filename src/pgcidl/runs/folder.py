@@ -57,6 +57,7 @@ class Run:
     finished: bool = False
     note: str = ""
     map_caveat: str = ""
+    false_alarms: float | None = None  # the share of normal slides that may show any tumour
     warnings: list[str] = field(default_factory=list)
     versions: dict[str, str] = field(default_factory=_versions)
     splits: tuple[Fold, ...] = ()

@@ -25,13 +25,17 @@ HIGHEST, LOWEST = "highest", "lowest"
 
 @dataclass(frozen=True)
 class Factor:
-    """One group of tiles, with the answer for the slide `without` it, if any tile is left."""
+    """One group of tiles, with the answer for the slide `without` it, if any tile is left.
+
+    `agreement` is the mean share of the predicting folds that put one of its tiles in it.
+    """
 
     tiles: int
     area_mm2: float | None
     effect: float
     weight: float
     without: Answer | None
+    agreement: float | None = None
 
 
 @dataclass(frozen=True)

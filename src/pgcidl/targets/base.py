@@ -79,6 +79,11 @@ class Target(ABC):
     def stratum(self, label: str) -> str:
         """The group that splits spread evenly over the folds."""
 
+    @property
+    def has_normal_label(self) -> bool:
+        """Whether some label means no lesion. Only then can a map be said to show tumour."""
+        return False
+
     def means_no_lesion(self, label: str) -> bool:
         return False
 

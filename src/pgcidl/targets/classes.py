@@ -104,6 +104,10 @@ class Classes(Target):
     def stratum(self, label: str) -> str:
         return label
 
+    @property
+    def has_normal_label(self) -> bool:
+        return self.normal_class is not None
+
     def means_no_lesion(self, label: str) -> bool:
         return label == self.normal_class
 

@@ -7,7 +7,7 @@ from typing import Any
 from pgcidl._errors import PgcidlError
 from pgcidl.evaluation.predictions import OK
 from pgcidl.models.contract import FACTORS
-from pgcidl.reporting.style import FACTOR_COLOURS, FACTOR_LEGENDS
+from pgcidl.reporting.style import FACTOR_COLOURS, factor_legends
 from pgcidl.reporting.triage import example_titles, flags_of
 from pgcidl.runs.evaluated import read_outline
 from pgcidl.runs.layout import TILES_FILE, slide_folder
@@ -17,6 +17,7 @@ from pgcidl.viewer.catalogue import ViewedRun
 
 def overview(folder: Path, runs: list[ViewedRun], slide_ids: list[str]) -> dict[str, Any]:
     first, classes = runs[0], runs[0].record.target.outputs
+    names = factor_legends(first.record.target)
 
     def answers(run: ViewedRun) -> list[dict[str, Any]]:
         rows = map(run.row, slide_ids)
@@ -28,7 +29,7 @@ def overview(folder: Path, runs: list[ViewedRun], slide_ids: list[str]) -> dict[
         "classes": classes,
         "factors": [
             {"key": key, "name": name, "colour": colour}
-            for key, name, colour in zip(FACTORS, FACTOR_LEGENDS, FACTOR_COLOURS, strict=True)
+            for key, name, colour in zip(FACTORS, names, FACTOR_COLOURS, strict=True)
         ],
         "slides": [{"id": name, "label": first.row(name).label} for name in slide_ids],
         "models": [

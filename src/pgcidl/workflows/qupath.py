@@ -49,7 +49,7 @@ def qupath(settings: QupathSettings) -> Result:
             kinds |= {f"tiles/{stem}.geojson": tile_features} if settings.tiles else {}
             for name, features in kinds.items():
                 origin = slide.bounds_origin if settings.crop else (0, 0)
-                write_features(out / name, features(slide_map, origin))
+                write_features(out / name, features(slide_map, run.target, origin))
             path = as_path(origins[slide.slide_id].path or slide.source)
             index.append({"name": path.name, "path": str(path), "files": list(kinds)})
             advance(1)
