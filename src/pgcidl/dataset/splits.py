@@ -12,7 +12,7 @@ from pgcidl.dataset.cohort import Cohort
 from pgcidl.dataset.folds import Fold, make_folds
 from pgcidl.dataset.leaks import check_copies
 from pgcidl.dataset.sites import warn_if_site_predicts_label
-from pgcidl.models.bag import Origin
+from pgcidl.models.origin import Origin
 from pgcidl.settings import SplitSettings
 from pgcidl.targets.base import Target, Truth
 from pgcidl.targets.registry import kind_of

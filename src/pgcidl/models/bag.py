@@ -8,17 +8,11 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from pgcidl.models.origin import Origin
+
 _JOINED_VALUES = 2**20  # copying this many costs less than a product for each bag
 _TILES_AT_ONCE = 10_000
 T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class Origin:
-    """Whose a training bag is, and the hospital that it came from, or "" if that is unknown."""
-
-    patient: str
-    site: str = ""
 
 
 @dataclass(frozen=True)

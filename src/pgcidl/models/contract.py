@@ -151,9 +151,9 @@ class SlideModel(nn.Module, ABC):
         return cls.default_recipe
 
     @classmethod
-    def announce(cls, options: Any, sites: int) -> list[str]:
-        """What to tell the user before training on slides from this many known sites."""
-        return []
+    def ignores_sites(cls, options: Any) -> bool:
+        """Whether it learns to disregard how the training slides' sites differ."""
+        return False
 
     @property
     def uses_cells(self) -> bool:

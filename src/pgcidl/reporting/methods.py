@@ -90,6 +90,13 @@ def _training(run: Run, metrics: Record) -> Iterator[str]:
     )
     if level == "patient":
         yield "A patient's slides formed one bag."
+    if run.ignored_sites:
+        yield "Its metric damped the differences between training sites within each class."
+    if run.false_alarms and run.target.has_normal_label:
+        yield (
+            "The maps' level was set on out-of-fold training slides, so that at most about "
+            f"{100 * run.false_alarms:g}% of normal slides would show tumour."
+        )
     if settings.get("class_weighting"):
         yield "Classes were drawn equally often; calibration restored their true frequencies."
     if metrics["folds"]:

@@ -58,6 +58,7 @@ class Run:
     note: str = ""
     map_caveat: str = ""
     false_alarms: float | None = None  # the share of normal slides that may show any tumour
+    ignored_sites: int = 0  # how many sites the model learnt not to tell apart
     warnings: list[str] = field(default_factory=list)
     versions: dict[str, str] = field(default_factory=_versions)
     splits: tuple[Fold, ...] = ()

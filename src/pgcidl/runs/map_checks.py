@@ -40,7 +40,7 @@ def check_maps(tumours: Sequence[tuple[str, Factor]], run: Run) -> tuple[dict[st
 def _doubts_of_levels(normal: list[bool], lesion: list[bool], rate: float) -> Iterator[str]:
     if any(normal) and bdtrc(sum(normal) - 1, len(normal), rate) < _MAX_P_VALUE:
         yield (
-            f"{sum(normal)} of {len(normal)} normal slides show tumour, where about "
+            f"{sum(normal)} of {len(normal)} normal slides show tumour, where at most about "
             f"{100 * rate:g}% should. Do not trust the maps. The slides may differ from the "
             "training slides in stain or tissue, or have wrong labels."
         )

@@ -38,6 +38,14 @@ class TrainRun:
                 recipe = replace(recipe, slides_per_step=size, joins_small_bags=False)
         return replace(recipe, balanced=settings.class_weighting)
 
+    @property
+    def ignored_sites(self) -> int:
+        """The number of sites outside the test split, if the model ignores how they differ."""
+        splits, name = self.splits, self.settings.model
+        sites = {splits.origins[bag].site for bag in splits.truths_of([*splits.truths])} - {""}
+        options = registry.model_options(name, self.settings.model_options or {})
+        return len(sites) if len(sites) > 1 and registry.MODELS[name].ignores_sites(options) else 0
+
     def card(self, cache: Cache) -> ModelCard:
         settings, folds = self.settings, self.splits.folds
         learnt = self.cohort.only({name for fold in folds for name in fold.train + fold.val}).slides
@@ -68,11 +76,13 @@ def plan_run(
             warnings.fault(fault.message)
     splits = checked_split(cohort, settings, cache, warnings)
     splits.target.check_sensitivity(settings.sensitivity)
-    sites = {splits.origins[name].site for name in splits.truths_of([*splits.truths])} - {""}
-    options = registry.model_options(settings.model, settings.model_options or {})
-    for line in registry.MODELS[settings.model].announce(options, len(sites)):
-        log.info(line)
-    return TrainRun(settings, space, cohort, splits)
+    training = TrainRun(settings, space, cohort, splits)
+    if sites := training.ignored_sites:
+        log.info(
+            f"The metric will ignore how the {sites} sites differ within a class. "
+            "--model-option site_penalty=0 turns that off."
+        )
+    return training
 
 
 def recorded_settings(settings: StudySettings, space: FeatureSpace | None) -> dict[str, Any]:

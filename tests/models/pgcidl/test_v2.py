@@ -12,10 +12,11 @@ from scipy.spatial.distance import cdist
 from scipy.special import expit, logsumexp, softmax
 from sklearn.metrics import f1_score, roc_auc_score
 
-from pgcidl.models.bag import Bag, Origin
+from pgcidl.models.bag import Bag
 from pgcidl.models.classifier import Classifier
 from pgcidl.models.contract import Progress, Task
 from pgcidl.models.ensemble import Ensemble
+from pgcidl.models.origin import Origin
 from pgcidl.models.pgcidl.hospitals import site_covariance
 from pgcidl.models.pgcidl.levels import microenvironment_level, seed_level
 from pgcidl.models.pgcidl.regions import factors_of
@@ -87,7 +88,7 @@ def test_regions_are_those_that_scipy_labels(seed, tiles):
         labels = ndimage.label(image)[0][where].reshape(-1)
         return np.isin(labels, labels[seeds & allowed])
 
-    tumour = grown(scores.numpy() >= 5, (scores >= 0.45 * scores.max()).numpy())
+    tumour = grown(scores.numpy() >= 5, (scores >= max(0.375 * scores.max(), 2.33)).numpy())
     around = grown(tumour, tumour | (margins > 0).numpy())
     grids = [grid_of(cells, torch.float32)]
     (found,) = factors_of(scores[None, :, None], torch.tensor([[5.0]]), margins[None], grids)
@@ -99,7 +100,7 @@ def test_regions_are_those_that_scipy_labels(seed, tiles):
 def test_the_logit_is_the_peak_and_the_odds_of_the_drawn_groups(seed, tiles):
     (z, cells), head = random_slide(seed, tiles), random_head()
     squared, whole = cdist(cells, cells, "sqeuclidean"), (GRID - 9).square().sum(1).numpy()
-    kernel, full = (np.exp(-d / (2 * 1.2**2)) * (d <= 5) for d in (squared, whole))
+    kernel, full = (np.exp(-d / (2 * 0.9**2)) * (d <= 5) for d in (squared, whole))
     kernel *= np.linalg.norm(full) / full.sum() / np.linalg.norm(kernel, axis=1, keepdims=True)
     spread, output = head.spread.item(), head(z, cells)
     scores = kernel @ (z @ head.weight[-1, 0]).numpy() / spread + head.offsets[0].item()
@@ -166,11 +167,18 @@ def test_a_copy_gets_no_gradient_from_the_patients_that_it_is_denied():
 def test_the_level_is_gumbels_quantile_for_each_size_despite_wrong_labels(wrong):
     rng = np.random.default_rng(0)
     tiles = np.exp(rng.uniform(5, 10, 400))
-    peaks, lesions = rng.gumbel(0.3 * np.log(tiles), 0.3), rng.normal(9, 1.5, 400)
-    peaks[:wrong] = rng.normal(9, 1.5, wrong)
+    peaks, lesions = rng.gumbel(0.3 * np.log(tiles), 0.3), rng.normal(8, 1.5, 400)
+    peaks[:wrong] = rng.normal(8, 1.5, wrong)
     level, rise = seed_level(*map(torch.tensor, (peaks, tiles, lesions)), 0.02)
     for size in np.log([200, 20_000]):
         assert level + rise * size == pytest.approx(stats.gumbel_r.isf(0.02, 0.3 * size, 0.3), 0.05)
+
+
+def test_alarms_become_up_to_ten_times_rarer_where_all_lesions_score_far_higher():
+    peaks, tiles = torch.tensor(np.random.default_rng(0).gumbel(3, 0.3, 2000)), torch.ones(2000)
+    levels = [seed_level(peaks, tiles, torch.full((9,), top), 0.04)[0] for top in (7.0, 8.6, 30.0)]
+    usual, rare = stats.gumbel_r.isf([0.04, 0.004], 3, 0.3)
+    assert levels == pytest.approx([usual, 4.3, rare], abs=0.06)
 
 
 def test_the_microenvironment_starts_where_it_is_twice_as_likely():
@@ -183,11 +191,15 @@ LESION, RIM = (2.5, 3 * AXES[0]), (5.5, 3 * AXES[1])
 
 
 @pytest.mark.parametrize(("rate", "low", "high"), [(0.02, 0, 0.08), (0.4, 0.2, 0.6)])
-def test_it_maps_lesions_at_the_stated_rate_though_some_labels_are_wrong(rate, low, high):
+def test_faint_lesions_are_sought_at_the_stated_rate(rate, low, high):
+    bags = [slide(*[(2.5, 1.5 * AXES[0])] * (n % 2))[0] for n in range(60)]
+    assert low <= red_share(fitted(bags, [0, 1] * 30, false_alarms=rate)) <= high
+
+
+def test_it_maps_lesions_though_some_labels_are_wrong():
     bags = [slide(*[LESION] * (n % 2 or n % 20 == 0))[0] for n in range(60)]
-    model = fitted(bags, [0, 1] * 30, false_alarms=rate)
-    tested = [slide(LESION) for _ in range(10)]
-    assert dice(model, tested) > 0.8 and low <= red_share(model) <= high
+    model, tested = fitted(bags, [0, 1] * 30), [slide(LESION) for _ in range(10)]
+    assert dice(model, tested) > 0.8 and red_share(model) <= 0.08
     assert np.mean([(model(bag).grouping.factors == 1).float().mean() for bag, _ in tested]) < 0.01
 
 
@@ -227,6 +239,12 @@ def test_scattered_lesions_are_not_smoothed_and_need_not_touch():
     lesion = 3, 7 * AXES[0]
     model = fitted([scattered(*[lesion] * (n % 2))[0] for n in range(40)], [0, 1] * 20)
     assert not model.head.uses_cells and dice(model, [scattered(lesion) for _ in range(5)]) > 0.9
+
+
+def test_fields_that_fit_within_the_kernel_stay_smoothed():
+    square = torch.cartesian_prod(torch.arange(2), torch.arange(2))
+    bags = [Bag(torch.randn(4, WIDTH) + n % 2, square, origin=Origin("")) for n in range(20)]
+    assert fitted(bags, [0, 1] * 10).head.smooths
 
 
 def test_drawing_classes_evenly_evens_out_the_decision_too():

@@ -9,17 +9,19 @@ from pgcidl.models.pgcidl.minimising import minimised
 
 _WRONG_LABELS = 0.05  # the share of normal slides that may hide a lesion
 _USUAL_SCALE = 0.5  # of the highest of a few hundred normal scores, which have an SD of 1
+_FAINT = 0.1  # the share of lesions that count as faint
+_MOST_RARER = 10  # a lesion smaller than any in training must still show
 _MICROENVIRONMENT_ODDS = 2.0
 
 
 def seed_level(
     peaks: Tensor, tiles: Tensor, lesion_peaks: Tensor, false_alarms: float
 ) -> tuple[float, float]:
-    """The level a + b log N that the share `false_alarms` of normal slides of N tiles reach.
+    """The level a + b log N that at most the share `false_alarms` of normal slides reach.
 
     The highest of many scores follows Gumbel's law, whose place rises by its scale b for each
-    e-fold in N. It is fitted to the normal slides' `peaks`, in a mixture with the lesions' peaks,
-    so that a wrong label counts as one and does not widen it.
+    e-fold in the N tiles. It is fitted to the normal slides' `peaks`, in a mixture with the
+    lesions' peaks, so that a wrong label counts as one and does not widen it.
     """
     peaks, sizes = peaks.double(), tiles.double().log()
     lesions = torch.distributions.Normal(
@@ -40,7 +42,11 @@ def seed_level(
     # A level that is too low by chance costs more alarms than one too high saves. To second order,
     # half the variance of the estimate makes up for it. The numbers are from Fisher's information.
     quantile += (1.11 + 0.51 * quantile + 0.61 * quantile**2) / (2 * len(peaks))
-    return place + scale * (quantile - float(sizes.mean())), scale
+    level = place + scale * quantile
+    # Alarms buy nothing where even faint lesions score twice the level.
+    spare = float(lesion_peaks.quantile(_FAINT)) / 2 - level
+    level += min(max(spare, 0), scale * math.log(_MOST_RARER))
+    return level - scale * float(sizes.mean()), scale
 
 
 def microenvironment_level(near_mean: float, far_mean: float, far_spread: float) -> float:

@@ -13,8 +13,9 @@ from torch import Tensor
 from pgcidl.models.pgcidl.smoothing import Smoother
 
 TUMOUR, MICROENVIRONMENT, BACKGROUND = range(3)
-# A blurred step has its edge at half its height, and noise lifts the peak a little above that.
-GROWTH = 0.45
+# A blurred step has its edge at half its height, and a lesion's mean is about 3/4 of its peak.
+GROWTH = 0.375
+_NOISE = 2.33  # a hundredth of normal tissue scores above this
 Mask = NDArray[np.bool_]
 Indices = NDArray[np.int64]
 
@@ -25,11 +26,12 @@ def factors_of(
     """Each tile's factor (B, N), from `scores` (B, N, K) in which an absent tile has −∞.
 
     Tumour starts at the seeds, which reach the slide's `levels` (B, K), and grows over touching
-    tiles down to `GROWTH` of the slide's peak. The microenvironment grows on from there, over
-    tiles with positive `margins` (B, N). Without a grid, all tiles touch, and there is none.
+    tiles down to `GROWTH` of the slide's peak, but not into noise. The microenvironment grows on
+    over tiles with positive `margins` (B, N). Without a grid, all tiles touch, and there is none.
     """
     top = scores.amax(-1)
-    high = (top >= GROWTH * top.amax(-1, keepdim=True)).cpu().numpy()
+    edges = (GROWTH * top.amax(-1)).maximum(levels.amin(-1).clamp(max=_NOISE))
+    high = (top >= edges[:, None]).cpu().numpy()
     seeds = high & (scores >= levels[:, None]).any(-1).cpu().numpy()
     goes_with = ((margins > 0) & (top > -torch.inf)).cpu().numpy()
     factors = np.where(high & seeds.any(1, keepdims=True), TUMOUR, BACKGROUND)

@@ -10,8 +10,6 @@ from pgcidl.models.bag import Bag, padded, project
 from pgcidl.models.contract import Task
 from pgcidl.models.pgcidl.smoothing import Smoother
 
-SIGMA_TILES = 1.2
-
 
 @dataclass(frozen=True)
 class Scorer:
@@ -49,7 +47,7 @@ def grids_of(bags: Sequence[Bag], smooths: bool) -> list[Smoother | None]:
 
 
 def grid_of(cells: Tensor | None, dtype: torch.dtype) -> Smoother | None:
-    return None if cells is None else Smoother(cells, dtype, SIGMA_TILES)
+    return None if cells is None else Smoother(cells, dtype)
 
 
 def smoothed(values: Tensor, grid: Smoother | None) -> Tensor:

@@ -18,6 +18,7 @@ _OFFSETS = [
     for down in range(-_REACH, _REACH + 1)
     if across**2 + down**2 <= _REACH**2 + 1
 ]
+KERNEL_TILES = len(_OFFSETS)
 
 
 class Smoother:
@@ -27,7 +28,7 @@ class Smoother:
     tiles that touch stand out more than before, not less.
     """
 
-    def __init__(self, cells: Tensor, dtype: torch.dtype, sigma: float = SIGMA_TILES) -> None:
+    def __init__(self, cells: Tensor, dtype: torch.dtype) -> None:
         cells = cells.long() - cells.long().amin(0)
         offsets = cells.new_tensor(_OFFSETS)
         stride = cells[:, 0].max() + _REACH + 1
@@ -35,7 +36,7 @@ class Smoother:
         ordered, order = keys.sort()
         wanted = keys[:, None] + offsets[:, 1] * stride + offsets[:, 0]
         places = torch.searchsorted(ordered, wanted).clamp(max=len(keys) - 1)
-        gaussian = (-offsets.square().sum(1).to(dtype) / (2 * sigma**2)).exp()
+        gaussian = (-offsets.square().sum(1).to(dtype) / (2 * SIGMA_TILES**2)).exp()
         self._neighbours, self._kernels = order[places], gaussian * (ordered[places] == wanted)
         self._lengths = self._kernels.norm(dim=1, keepdim=True)
         self.gain = gaussian.sum() / gaussian.norm()  # on a patch wider than the kernel

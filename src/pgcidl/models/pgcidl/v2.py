@@ -10,23 +10,19 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from pgcidl.models.bag import Bag, Origin, padded, project
+from pgcidl.models.bag import Bag, padded, project
 from pgcidl.models.contract import LabelledBags, Progress, Recipe, SlideModel, SlideOutput, Task
 from pgcidl.models.options import checked, non_negative, one_of
+from pgcidl.models.origin import Origin
 from pgcidl.models.pgcidl.decision import Decision, by_class, grade_count
 from pgcidl.models.pgcidl.hospitals import site_covariance, site_weights
 from pgcidl.models.pgcidl.losses import order_losses, rehearsal_loss
 from pgcidl.models.pgcidl.out_of_fold import INNER_FOLDS, WHOLE, OutOfFold
 from pgcidl.models.pgcidl.reading import Member, Reading, Rules, read_together
 from pgcidl.models.pgcidl.regions import GROWTH
-from pgcidl.models.pgcidl.scoring import (
-    Scorer,
-    grid_of,
-    grids_of,
-    has_marks,
-    smoothed,
-)
+from pgcidl.models.pgcidl.scoring import Scorer, grid_of, grids_of, has_marks, smoothed
 from pgcidl.models.pgcidl.smoothing import (
+    KERNEL_TILES,
     gain_from_layout,
     lesions_lie_together,
     stacked_cells,
@@ -34,6 +30,7 @@ from pgcidl.models.pgcidl.smoothing import (
 from pgcidl.models.pgcidl.whitening import partial_whitening, second_moment
 
 _BIAS_GAIN = 10  # Adam moves all parameters alike, and a bias has much further to go than a weight
+_SMOOTHED_PEAK = 0.5  # what smoothing leaves of a small lesion, so rows must be that much longer
 _SAMPLED_TILES = 500  # of each slide, for the metric
 
 
@@ -57,7 +54,7 @@ class PgcidlV2(SlideModel):
         smoothing: str = one_of("auto", "on", "off", default="auto")
         penalty: float = non_negative(0.05)
         order_weight: float = non_negative(4.0)
-        false_alarms: float = checked(0.02, lambda share: 0 < share < 1, "between 0 and 1")
+        false_alarms: float = checked(0.04, lambda share: 0 < share < 1, "between 0 and 1")
         site_penalty: float = non_negative(3.0)
 
     options: Options
@@ -117,12 +114,8 @@ class PgcidlV2(SlideModel):
         return bool(self.smooths)
 
     @classmethod
-    def announce(cls, options: Options, sites: int) -> list[str]:
-        line = (
-            f"The metric will ignore how the {sites} sites differ within a class. "
-            "--model-option site_penalty=0 turns that off."
-        )
-        return [line] if sites > 1 and options.site_penalty else []
+    def ignores_sites(cls, options: Options) -> bool:
+        return options.site_penalty > 0
 
     @property
     def false_alarms(self) -> float:
@@ -171,7 +164,7 @@ class PgcidlV2(SlideModel):
     def prepare(self, training: LabelledBags) -> None:
         """Fit the metric, deal the patients to inner folds, and see if slides have positions."""
         self.is_finished.fill_(False)
-        means, labels, origins = [], [], []
+        means, labels, origins, sizes = [], [], [], []
 
         def samples() -> Iterable[Tensor]:
             for bag, label in training:
@@ -182,9 +175,12 @@ class PgcidlV2(SlideModel):
                 yield (tiles := replace(bag, stored=bag.stored[::step]).features)
                 means.append(tiles.mean(0))
                 labels.append(label)
+                sizes.append(bag.tiles)
                 origins.append(bag.origin or Origin(""))
 
         moment, sites = second_moment(samples()), [origin.site for origin in origins]
+        # Slides that fit within the kernel cannot show that their lesions are scattered.
+        self._choosing &= max(sizes) > KERNEL_TILES
         by_site = self.options.site_penalty * site_covariance(torch.stack(means), labels, sites)
         self.whitening.copy_(partial_whitening(moment, by_site))
         self._weights = site_weights(labels, sites) if self.options.site_penalty else {}
@@ -205,8 +201,8 @@ class PgcidlV2(SlideModel):
             logits = self._learning_logits(marks, grades)
             losses = losses + self.options.order_weight * order_losses(logits, truth)
         weights = losses.new_tensor([*map(self._copy_weights, bags, labels.tolist())])[:, copies]
-        penalty = self.options.penalty * self.weight[copies].square().sum()
-        return (weights * losses).sum() / len(bags) + penalty
+        rows = self.weight[copies] * (_SMOOTHED_PEAK if self.smooths else 1)
+        return (weights * losses).sum() / len(bags) + self.options.penalty * rows.square().sum()
 
     def _pooled(self, bags: Sequence[Bag], copies: slice) -> tuple[Tensor, Tensor]:
         """Each copy's log-odds of the marks (B, copies, K), and its logits of the grades.
