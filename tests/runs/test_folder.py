@@ -53,7 +53,9 @@ def test_after_a_full_disk_only_the_unfinished_work_is_done(
         return write(path, content)
 
     monkeypatch.setattr(Path, "write_bytes", filling)
-    monkeypatch.setattr(Predictor, "predict", lambda *a: predicted.append(a) or predict(*a))
+    monkeypatch.setattr(
+        Predictor, "predict", lambda *a, **k: predicted.append(a) or predict(*a, **k)
+    )
     with pytest.raises(OSError, match="No space"):
         train(tmp_path / "run", **options)
     stored = sum(path.parent.name == "features" for path in writes[:-1])
