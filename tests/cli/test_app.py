@@ -59,14 +59,14 @@ def test_inspect_needs_no_weights_and_writes_nothing(command, monkeypatch):
     monkeypatch.setattr("huggingface_hub.hf_hub_download", None)
     Path("slides/junk.svs").write_text("junk")
     status, out, _ = command("inspect slides --labels labels.csv --tile-um 32 --tile-px 32 --json")
-    junk, first, *_ = json.loads(out)["slides"]
-    assert (status, junk["status"]) == (1, "unreadable")
+    first, *others = json.loads(out)["slides"]
+    assert (status, len(others)) == (0, 19)  # a file that the table does not list is not read
     wanted = {"slide_id": "s00", "status": "ok", "mpp": 1, "width": 320, "height": 256, "tiles": 48}
     assert first.items() >= (wanted | {"label": "normal", "patient_id": "p0"}).items()
-    assert any("junk.svs" in problem for problem in json.loads(out)["problems"])
-    assert (
-        "20 of 21 slides can be used, with 960 tiles" in command("inspect slides --tile-um 32")[1]
-    )
+    assert any("junk" in problem for problem in json.loads(out)["problems"])
+    status, out, _ = command("inspect slides --tile-um 32")
+    assert status == 1 and "unreadable" in out
+    assert "20 of 21 slides can be used, with 960 tiles" in out
     assert sorted(path.name for path in Path().iterdir()) == ["labels.csv", "slides"]
 
 
@@ -121,8 +121,8 @@ def test_the_demo_says_that_its_slides_are_synthetic(command, monkeypatch):
     assert "synthetic drawings" in Path(out.splitlines()[-1]).read_text()
     assert len(probabilities_of(Path("demo/predicted"))) == 2
     assert command("demo --out slides")[0] == 2
-    monkeypatch.setattr(demo, "SWIN_TINY_SHORT", registry.PRESETS["resnet18"])
-    assert command("demo --out demo")[0] == 0  # as for a folder of a release with another encoder
+    monkeypatch.setattr(demo, "_SETTINGS", {"encoder": "resnet18", "error_rate": 0.1})
+    assert command("demo --out demo")[0] == 0  # as for a folder of a release with other settings
 
 
 def test_help_does_not_wait_for_heavy_libraries():

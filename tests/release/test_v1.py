@@ -16,7 +16,6 @@ from support import contents_of, json_of, rows_of
 import pgcidl
 from pgcidl.cli.app import main
 from pgcidl.encoders import registry
-from pgcidl.models import registry as models
 
 HERE = Path(__file__).parent
 DIGESTS = {
@@ -94,7 +93,8 @@ def test_an_end_to_end_run_goes_on_from_its_checkpoint(capsys):
 
 @pytest.mark.parametrize("folder", ["pgcidl-v1", "pgcidl-paper", "baseline", "grades"])
 def test_training_again_encodes_nothing_and_gives_the_stored_answers(folder, encoded_tiles):
-    run_again(folder, "--device=cpu", "--maps=none", out="again")
+    model = json_of(Path(folder, "run.json"))["settings"]["model"]  # `pgcidl` has moved on
+    run_again(folder, f"--model={model}", "--device=cpu", "--maps=none", out="again")
     assert not encoded_tiles
     for table in ("predictions.csv", "patients.csv"):
         assert_same_answers(f"again/{table}", f"{folder}/{table}")
@@ -158,8 +158,7 @@ def test_stored_maps_export_to_qupath():
 
 
 @pytest.mark.parametrize("folder", ["pgcidl-v1", "comparison", "unfinished"])
-def test_a_run_keeps_its_model_when_pgcidl_stands_for_a_newer_one(folder, monkeypatch):
-    monkeypatch.setitem(models.ALIASES, "pgcidl", "pgcidl-v2")
+def test_a_run_keeps_its_model_when_pgcidl_stands_for_a_newer_one(folder):
     before = contents_of(Path(folder))
     run_again(folder, "--device=cpu")
     if folder == "unfinished":

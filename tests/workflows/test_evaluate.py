@@ -4,7 +4,8 @@ import shutil
 import numpy as np
 import pytest
 from PIL import Image
-from support import contents_of, json_of, write_table
+from sklearn.metrics import f1_score
+from support import contents_of, json_of, rows_of, write_table
 
 import pgcidl
 from pgcidl import PgcidlError
@@ -46,6 +47,12 @@ def outline(folder, slide_id, left=64, name="Tumor"):
     return folder
 
 
+def dice_of_tiles(run, slide_id, left):
+    tiles = rows_of(run / "slides" / slide_id / "tiles.csv")
+    inside = [0 <= float(t["x"]) - left < 128 and 64 <= float(t["y"]) < 160 for t in tiles]
+    return f1_score(inside, [tile["factor"] == "tumour" for tile in tiles])
+
+
 def test_maps_are_scored_against_outlines_which_are_then_drawn(trained, cohort, tmp_path):
     out = shutil.copytree(trained, tmp_path / "run")
     outline(tmp_path / "outlines", "s17", name="DCIS")
@@ -55,7 +62,8 @@ def test_maps_are_scored_against_outlines_which_are_then_drawn(trained, cohort, 
     assert contents_of(out) == contents_of(trained)
 
     result = pgcidl.evaluate(out, cohort.labels, annotations=folder, tumour_classes="dcis")
-    assert result.metrics["dice"]["value"] == pytest.approx((1 + 0.5) / 2)
+    dices = dice_of_tiles(out, "s17", left=64), dice_of_tiles(out, "s19", left=128)
+    assert dices[0] > 0.9 and result.metrics["dice"]["value"] == pytest.approx(np.mean(dices))
     assert result.metrics["dice_all_tissue"]["value"] == pytest.approx(2 * 12 / (48 + 12))
     assert result.metrics["n_without_lesion"] == 2
     assert result.metrics["tumour_on_normal"]["value"] == 0

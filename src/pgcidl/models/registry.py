@@ -49,7 +49,7 @@ MODELS: dict[str, type[SlideModel]] = {
     "max": MaxPooling,
 }
 # An alias may come to stand for a newer model, so runs record the full name.
-ALIASES = {"pgcidl": "pgcidl-v1"}
+ALIASES = {"pgcidl": "pgcidl-v2"}
 
 
 def list_models() -> list[str]:

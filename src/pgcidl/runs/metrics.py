@@ -129,8 +129,3 @@ def _doubts(summary: dict[str, Any], units: list[Prediction], target: Target) ->
             f"The metrics rest on only {summary['n_patients']} patients, so their intervals may "
             "be too narrow."
         )
-    if any((ci := summary[name]["ci"]) and ci[0] == ci[1] for name in [*target.headlines][:2]):
-        yield (
-            "An interval of zero width means that resampling these slides never changed the "
-            "score. It does not mean that new slides would score the same."
-        )

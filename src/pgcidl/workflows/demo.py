@@ -21,6 +21,8 @@ from pgcidl.workflows.predict import predict
 from pgcidl.workflows.train import train
 
 _TRAINING_SLIDES, _NEW_SLIDES = 20, 2
+# The few validation slides of a fold cannot support the usual error rate.
+_SETTINGS: dict[str, Any] = {"encoder": SWIN_TINY_SHORT.name, "error_rate": 0.25}
 _NAMES = "synthetic-slides", "synthetic-labels.csv", "synthetic-new-slides", "run", "predicted"
 _NOTE = "These slides are synthetic drawings. The scores say nothing about real tissue."
 
@@ -34,11 +36,11 @@ def demo(settings: DemoSettings) -> Result:
         raise PgcidlError(f"{out} already holds other files. Give --out a new or empty folder.")
     slides, labels, new_slides, run, predicted = (out / name for name in _NAMES)
     _draw_cohort(slides, labels, new_slides, worker_count(settings.workers))
-    earlier = Run.read(run)  # a folder that is run again keeps its encoder
-    encoder = earlier.settings["encoder"] if earlier else SWIN_TINY_SHORT.name
+    earlier = Run.read(run)  # a folder that is run again keeps its settings
+    own = {name: earlier.settings[name] for name in _SETTINGS} if earlier else _SETTINGS
     before = NOTE.set(_NOTE)
     try:
-        result = train(slides, labels, run, encoder=encoder, **shared)
+        result = train(slides, labels, run, **own, **shared)
         predict(run, new_slides, predicted, **shared)
     finally:
         NOTE.reset(before)
