@@ -17,10 +17,11 @@ from sklearn.metrics import f1_score
 import pgcidl
 
 
-def measure(cohort: Path, model: str, out: Path) -> dict[str, float]:
+def measure(cohort: Path, model: str, out: Path, workers: int | None) -> dict[str, float]:
     started, scores = time.perf_counter(), []
     with patch("pgcidl.reporting.slide_files._write_pictures"):  # only the numbers are wanted
-        run = pgcidl.train(cohort / "features", cohort / "labels.csv", out, model=model)
+        inputs = cohort / "features", cohort / "labels.csv"
+        run = pgcidl.train(*inputs, out, model=model, workers=workers)
     seconds = time.perf_counter() - started
     for path in out.glob("slides/*/tiles.csv"):
         truth = pd.read_csv(cohort / "truth" / f"{path.parent.name}.csv")
@@ -39,11 +40,12 @@ def main() -> None:
     parser.add_argument("cohorts", nargs="+", type=Path, metavar="COHORT")
     parser.add_argument("--models", nargs="+", default=["pgcidl-v1", "pgcidl-v2"])
     parser.add_argument("--work", type=Path, required=True)
+    parser.add_argument("--workers", type=int)
     args = parser.parse_args()
     logging.getLogger("pgcidl").setLevel(logging.ERROR)
     rows = [
         {"cohort": cohort.stem, "model": model}
-        | measure(cohort, model, args.work / model / cohort.name)
+        | measure(cohort, model, args.work / model / cohort.name, args.workers)
         for cohort in args.cohorts
         for model in args.models
     ]

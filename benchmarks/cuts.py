@@ -4,7 +4,7 @@ A cut's vector has the mean token of each stage as far as it goes. One pass give
 A COHORT of mosaics has `slides/`, `annotations/` and a `labels.csv` with a split. It is scored by
 cross-validation on its training slides, which is what a cut is chosen by, and on its test slides.
 A cohort of real fields has `images/`, `masks/` and a `labels.csv` with folds. Its score is that of
-a logistic regression on tiles, and where it has a `label` column also the default model's.
+a logistic regression on tiles, and where it has a `label` column also `pgcidl-v1`'s.
 Finished steps are kept in the work folder.
 """
 
@@ -30,7 +30,7 @@ import pgcidl
 from pgcidl.encoders import registry, swin
 from pgcidl.features import file as feature_file
 
-CUTS = (4, 5, 6, 8, 10)
+CUTS, MODEL = (4, 5, 6, 8, 10), "pgcidl-v1"
 EARLY_BLOCKS, EARLY_WIDTH, THIRD_WIDTH = 4, 96 + 192, 384
 TUMOUR = 1  # in the masks of fields
 
@@ -79,7 +79,7 @@ def score_mosaics(cohort: Path, features: Path, seeds: int) -> dict[str, float]:
         scores.append({})
         for name, labels in (("training", training), ("test", cohort / "labels.csv")):
             out = features.with_name(f"{name}-{seed}")
-            pgcidl.train(features, labels, out, seed=seed)
+            pgcidl.train(features, labels, out, seed=seed, model=MODEL)
             metrics = pgcidl.evaluate(out, labels, annotations=cohort / "annotations").metrics
             scores[-1] |= {f"{name} {key}": metrics[key]["value"] for key in ("auc", "dice")}
     return pd.DataFrame(scores).mean().to_dict()
@@ -103,7 +103,7 @@ def score_fields(cohort: Path, features: Path, seeds: int) -> dict[str, float]:
     if "label" in table:
         outs = [features.with_name(f"run-{seed}") for seed in range(seeds)]
         runs = [
-            pgcidl.train(features, cohort / "labels.csv", out, seed=seed, maps="none")
+            pgcidl.train(features, cohort / "labels.csv", out, seed=seed, model=MODEL)
             for seed, out in enumerate(outs)
         ]
         scores["auc"] = np.mean([run.metrics["auc"]["value"] for run in runs])

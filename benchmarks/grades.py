@@ -1,4 +1,4 @@
-"""Whether a loss that knows the order of the grades helps the default model.
+"""Whether a loss that knows the order of the grades helps `pgcidl-v1`.
 
 The grades are simulated from two cohorts' training slides: normal, a small lesion and a large one.
 Each of SMALL and LARGE is a folder of feature files, followed by its table.
@@ -38,7 +38,7 @@ def main() -> None:
         for grade, cohort in enumerate((args.small, args.large), 1):
             link_grades(Path(name, "slides"), grade, *cohort)
         for weight in (0, 1, 4):
-            settings["model_options"] = {"order_weight": weight}
+            settings |= {"model": "pgcidl-v1", "model_options": {"order_weight": weight}}
             runs = [
                 pgcidl.train(f"{name}/slides", None, f"{name}/{weight}-{s}", seed=s, **settings)
                 for s in (0, 1)

@@ -1,4 +1,4 @@
-"""Test scores of the default model, of the same with each ingredient left out, and of its rivals.
+"""Test scores of the default model and its rivals on mosaics with outlines.
 
 A cohort is a folder with `slides/`, `annotations/` and a `labels.csv` that has a split.
 Finished runs are kept in the work folder, so the same command goes on where it stopped.
@@ -21,23 +21,12 @@ import pgcidl
 from pgcidl.evaluation import maps
 
 MID, FINAL = "swin-tiny-mid", "swin-tiny"
-MODEL = "pgcidl.models.pgcidl.v1.PgcidlV1."
-GROUPING = "pgcidl.models.pgcidl.anchored_grouping."
-# Each variant's settings, and the private names that it replaces.
 VARIANTS = {
-    "`pgcidl`": ({}, {}),
-    "`abmil`": ({"model": "abmil"}, {}),
-    "`pgcidl-paper` on `swin-tiny`": ({"model": "pgcidl-paper", "encoder": FINAL}, {}),
-    "`abmil` on `swin-tiny`": ({"model": "abmil", "encoder": FINAL}, {}),
-    "No early stages (`swin-tiny`)": ({"encoder": FINAL}, {}),
-    "No whitening": ({}, {MODEL + "prepare": lambda *_: None}),
-    "No smoothing": ({"model_options": {"smoothing": "off"}}, {}),
-    "No choice (always smoothed)": ({"model_options": {"smoothing": "on"}}, {}),
-    "No penalty": ({"model_options": {"penalty": 0}}, {}),
-    "No ungrouped loss": ({}, {MODEL + "_ungrouped_loss": lambda *_: 0}),
-    "No floor": ({}, {GROUPING + "TUMOUR_FLOOR": 0.0}),
-    "No 2-means": ({}, {GROUPING + "anchored_two_means": lambda _: np.array(-np.inf)}),
-    "No crowd rule": ({}, {GROUPING + "crowd_floor": lambda _: np.array(np.inf)}),
+    "pgcidl": {},
+    "pgcidl-v1": {"model": "pgcidl-v1"},
+    "abmil": {"model": "abmil"},
+    "pgcidl-paper@swin-tiny": {"model": "pgcidl-paper", "encoder": FINAL},
+    "abmil@swin-tiny": {"model": "abmil", "encoder": FINAL},
 }
 TABLES = {
     "AUC / Dice / % of normal slides' tiles called tumour": (
@@ -85,11 +74,9 @@ def measure(work: Path, cohort: Path, variant: str, seed: int) -> dict[str, floa
     saved = out.with_suffix(".json")
     if saved.exists():
         return json.loads(saved.read_text())
-    settings, replaced = VARIANTS[variant]
+    settings = VARIANTS[variant]
     features, labels = work / cohort.name / settings.get("encoder", MID), cohort / "labels.csv"
     with ExitStack() as stack:
-        for name, value in replaced.items():
-            stack.enter_context(patch(name, value))
         stack.enter_context(patch("pgcidl.reporting.annotations.write_overview"))
         for name in ("write_factor_regions", "_write_pictures"):
             stack.enter_context(patch(f"pgcidl.reporting.slide_files.{name}"))
@@ -120,6 +107,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cohorts", nargs="+", metavar="COHORT[@TILE_UM]")
     parser.add_argument("--work", type=Path, required=True)
+    parser.add_argument("--rows", nargs="+", choices=VARIANTS, default=VARIANTS)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--jobs", type=int, default=2)
     args = parser.parse_args()
@@ -127,18 +115,18 @@ def main() -> None:
     cohorts = {Path(path): float(tile_um) if tile_um else None for path, _, tile_um in parts}
     seeds = range(args.seeds)
     with ProcessPoolExecutor(args.jobs, multiprocessing.get_context("spawn")) as pool:
-        pairs = product(cohorts.items(), (MID, FINAL))
+        pairs = product(cohorts.items(), {VARIANTS[row].get("encoder", MID) for row in args.rows})
         for job in [pool.submit(extract, args.work, *cohort, name) for cohort, name in pairs]:
             job.result()
         jobs = {
             (variant, cohort): [pool.submit(measure, args.work, cohort, variant, s) for s in seeds]
-            for variant, cohort in product(VARIANTS, cohorts)
+            for variant, cohort in product(args.rows, cohorts)
         }
         results = {key: [job.result() for job in runs] for key, runs in jobs.items()}
     for title, columns in TABLES.items():
         print(f"\n| {title} |", *(f"`{cohort.name}` |" for cohort in cohorts))
         print("|---" * (len(cohorts) + 1) + "|")
-        for variant in VARIANTS:
+        for variant in args.rows:
             print(f"| {variant} |", *(f"{cell(results[variant, c], columns)} |" for c in cohorts))
 
 
