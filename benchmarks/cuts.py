@@ -103,7 +103,7 @@ def score_fields(cohort: Path, features: Path, seeds: int) -> dict[str, float]:
     if "label" in table:
         outs = [features.with_name(f"run-{seed}") for seed in range(seeds)]
         runs = [
-            pgcidl.train(features, cohort / "labels.csv", out, seed=seed, model=MODEL)
+            pgcidl.train(features, cohort / "labels.csv", out, seed=seed, model=MODEL, maps="none")
             for seed, out in enumerate(outs)
         ]
         scores["auc"] = np.mean([run.metrics["auc"]["value"] for run in runs])

@@ -42,7 +42,7 @@ class TrainRun:
     def ignored_sites(self) -> int:
         """The number of sites outside the test split, if the model ignores how they differ."""
         splits, name = self.splits, self.settings.model
-        sites = {splits.origins[bag].site for bag in splits.truths_of([*splits.truths])} - {""}
+        sites = {splits.origins[splits.bag_of[slide]].site for slide in splits.truths} - {""}
         options = registry.model_options(name, self.settings.model_options or {})
         return len(sites) if len(sites) > 1 and registry.MODELS[name].ignores_sites(options) else 0
 

@@ -9,7 +9,7 @@ _LEVELS = 256
 class ByteDropout(nn.Module):
     """`nn.Dropout` for a `rate` that is a multiple of 1/256.
 
-    On a CPU, drawing a whole random number for each value takes a fifth of CLAM's training.
+    On a CPU, drawing a whole random number for each value slows CLAM's training.
     """
 
     def __init__(self, rate: float) -> None:

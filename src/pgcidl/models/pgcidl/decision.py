@@ -46,13 +46,13 @@ class Decision:
     def logits(self, slides: Findings) -> Tensor:
         """(B, C). A lesion's class has the lesion's log-odds plus its log-share among lesions."""
         marks, grades = self._terms(slides)
-        return self.bias + self._by_class(marks + grades - self._normaliser(grades))
+        return self.bias + by_class(marks + grades - self._normaliser(grades), self.task)
 
     def contributions(self, tiles: Findings, shares: Tensor) -> Tensor:
         """Each tile's part of one slide's logits (N, C). `shares` (N,) are the tiles' weights."""
         marks, grades = self._terms(tiles)
         normaliser = self._normaliser(grades.sum(0, keepdim=True))
-        return self._by_class(marks + grades - shares[:, None] * normaliser)
+        return by_class(marks + grades - shares[:, None] * normaliser, self.task)
 
     def _terms(self, found: Findings) -> tuple[Tensor, Tensor]:
         presence, composition, grades = self.values[:3].exp()
@@ -68,9 +68,6 @@ class Decision:
             return grades
         bias = self.bias[lesion_classes(self.task)]
         return (grades + bias.log_softmax(0)).logsumexp(1, keepdim=True)
-
-    def _by_class(self, by_lesion: Tensor) -> Tensor:
-        return by_class(by_lesion, self.task)
 
 
 def lesion_classes(task: Task) -> list[int]:
