@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from pgcidl.models.contract import Task
 from pgcidl.models.pgcidl.anchored_weighting import WeightedGroups
-from pgcidl.models.pgcidl.minimising import minimised
+from pgcidl.models.minimising import minimised
 
 
 class Findings(NamedTuple):

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from pgcidl.models.pgcidl.minimising import minimised
+from pgcidl.models.minimising import minimised
 
 _WRONG_LABELS = 0.05  # the share of normal slides that may hide a lesion
 _USUAL_SCALE = 0.5  # of the highest of a few hundred normal scores, which have an SD of 1

@@ -1,10 +1,9 @@
-"""The default model: PG-CIDL's three steps, rebuilt so that the tumour group is the lesion."""
+"""`pgcidl-v1`: PG-CIDL's three steps, rebuilt so that the tumour group is the lesion."""
 
-import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,25 +12,14 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from pgcidl.models.bag import Bag, padded, project
-from pgcidl.models.contract import (
-    Grouping,
-    LabelledBags,
-    Progress,
-    Recipe,
-    SlideModel,
-    SlideOutput,
-    Task,
-)
+from pgcidl.models.contract import Grouping, LabelledBags, Progress, Recipe, SlideOutput, Task
 from pgcidl.models.options import non_negative, one_of
 from pgcidl.models.pgcidl import anchored_grouping
 from pgcidl.models.pgcidl.anchored_weighting import WeightedGroups, weigh_groups
+from pgcidl.models.pgcidl.decision import lesion_classes
 from pgcidl.models.pgcidl.losses import order_losses, rehearsal_loss
-from pgcidl.models.pgcidl.smoothing import (
-    Smoother,
-    gain_from_layout,
-    lesions_lie_together,
-    stacked_cells,
-)
+from pgcidl.models.pgcidl.smoothing import Smoother, stacked_cells
+from pgcidl.models.pgcidl.smoothing_choice import SmoothingModel
 from pgcidl.models.pgcidl.whitening import partial_whitening, second_moment
 
 _BIAS_GAIN = 10  # Adam moves all parameters alike, and a bias has much further to go than a weight
@@ -65,7 +53,7 @@ class V1Output(SlideOutput):
     offset: Tensor | None = None
 
 
-class PgcidlV1(SlideModel):
+class PgcidlV1(SmoothingModel):
     """PG-CIDL with a linear score for each tile, and groups anchored at normal tissue.
 
     Tile i has the evidence e_i = A z_i, with one row of A for each lesion class, smoothed over its
@@ -77,7 +65,7 @@ class PgcidlV1(SlideModel):
        the odds of a lesion that masking the group would take away. w_k = D_k / Σ D.
     3. logit_c = b_c + Σ_k w_k (mean of e_c in group k − log(w_k / π_k)), and 0 for normal.
 
-    docs/method.md gives the reasons, and the differences from the paper.
+    docs/other-versions.md gives the reasons, and the differences from the paper.
     """
 
     @dataclass(frozen=True)
@@ -97,7 +85,6 @@ class PgcidlV1(SlideModel):
     whitening: Tensor
     centre: Tensor
     spread: Tensor
-    smooths: Tensor
     lesion_classes: Tensor
     default_recipe = Recipe(
         epochs=20,
@@ -111,7 +98,7 @@ class PgcidlV1(SlideModel):
 
     def __init__(self, task: Task, options: Options) -> None:
         super().__init__(task, options)
-        lesions = [index for index in range(task.classes) if index != task.normal_class]
+        lesions = lesion_classes(task)
         self.classifier = nn.Linear(task.in_features, len(lesions), bias=False)
         self.bias = nn.Parameter(torch.zeros(len(lesions)))
         self.ungrouped_bias = nn.Parameter(torch.zeros(len(lesions)))
@@ -119,8 +106,6 @@ class PgcidlV1(SlideModel):
         self.register_buffer("whitening", torch.eye(task.in_features))
         self.register_buffer("centre", torch.zeros(len(lesions)))
         self.register_buffer("spread", torch.ones(len(lesions)))
-        self.register_buffer("smooths", torch.tensor(options.smoothing != "off"))
-        self._choosing = options.smoothing == "auto"
         self._seen: list[tuple[Tensor, Tensor]] = []
 
     def forward(self, features: Tensor, cells: Tensor | None = None) -> V1Output:
@@ -128,7 +113,7 @@ class PgcidlV1(SlideModel):
         features = features.to(torch.promote_types(features.dtype, torch.float32))
         smoother = Smoother(cells, features.dtype) if self.smooths and cells is not None else None
         with torch.autocast(features.device.type, enabled=False):
-            plain = features @ self._directions().T
+            plain = features @ self._mark_rows().T
             values = smoother(plain) if smoother else plain
             scores = (values - self.centre) / self.spread
             evidence = Evidence(values, scores, _BIAS_GAIN * self.bias, smoother is not None)
@@ -139,10 +124,6 @@ class PgcidlV1(SlideModel):
 
     def logits(self, bags: Sequence[Bag]) -> Tensor:
         return self._batch_logits(bags, *self._batch_values(bags))
-
-    @property
-    def uses_cells(self) -> bool:
-        return bool(self.smooths)
 
     def combine(self, outputs: Sequence[Any]) -> SlideOutput:
         """Average the evidence and group once, so that the joint map is the joint decision."""
@@ -188,7 +169,7 @@ class PgcidlV1(SlideModel):
     def _batch_values(self, bags: Sequence[Bag]) -> tuple[Tensor, Tensor]:
         """The evidence of several slides (B, N, K), and the mask of the tiles that each has."""
         with torch.autocast(self.centre.device.type, enabled=False):
-            values = project(bags, self._directions())
+            values = project(bags, self._mark_rows())
             if self.smooths and any(bag.cells is not None for bag in bags):
                 values = Smoother(stacked_cells(bags), values.dtype)(values)
         (values,), present = padded(bags, values)
@@ -211,9 +192,7 @@ class PgcidlV1(SlideModel):
 
         def samples() -> Iterable[Tensor]:
             for bag, _ in training:
-                if bag.cells is None and bag.tiles > 1:  # all must be scored alike
-                    self.smooths.fill_(False)
-                    self._choosing = False
+                self._stop_smoothing_if_unplaced(bag)
                 yield replace(bag, stored=bag.stored[:: _stride(bag.tiles)]).features
 
         self.whitening.copy_(partial_whitening(second_moment(samples())))
@@ -246,13 +225,13 @@ class PgcidlV1(SlideModel):
     @torch.no_grad()
     def lesion_chances(self, bag: Bag, label: int) -> Tensor:
         (values,), _ = self._batch_values([bag])
-        return values.softmax(0)[:, self.lesion_classes == label].sum(1)
+        return values.softmax(0)[:, self._marks_of(label)].sum(1)
 
     def rehearsal_loss(self, features: Tensor, labels: Tensor, in_lesion: Tensor) -> Tensor:
         has_lesion = labels[:, None] == self.lesion_classes
-        return rehearsal_loss(features @ self._directions().T, has_lesion, in_lesion)
+        return rehearsal_loss(features @ self._mark_rows().T, has_lesion, in_lesion)
 
-    def _directions(self) -> Tensor:
+    def _mark_rows(self) -> Tensor:
         return self.classifier.weight @ self.whitening
 
     def _note(self, values: Tensor, present: Tensor, has_lesion: Tensor) -> None:
@@ -268,7 +247,7 @@ class PgcidlV1(SlideModel):
         if plain is not None:
             self._seen = []
             for bag, label in plain:
-                self._note(*self._batch_values([bag]), (self.lesion_classes == label)[None])
+                self._note(*self._batch_values([bag]), self._marks_of(label)[None])
         if not self._seen:
             return
         values, has_lesion = map(torch.cat, zip(*self._seen, strict=True))
@@ -278,29 +257,11 @@ class PgcidlV1(SlideModel):
                 self.centre[index], self.spread[index] = centre, spread if spread > 0 else 1
         self._seen = []
 
-    @torch.no_grad()
-    def begin_next_stage(self, training: LabelledBags, validation: LabelledBags) -> bool:
-        """Train again without smoothing, unless the lesions found with it are contiguous.
-
-        The validation loss cannot decide this, because smoothing also enlarges the logits.
-        """
-        choosing, self._choosing = self._choosing, False
-        gains = self._gains(itertools.chain(training, validation))
-        if not choosing or lesions_lie_together(gains):
-            return False
+    def _start(self) -> None:
         self.classifier.reset_parameters()
-        self.smooths.fill_(False)
-        return True
 
-    def inherit(self, validated: Self) -> None:
-        self.smooths.copy_(validated.smooths)
-        self._choosing = False
-
-    def _gains(self, slides: LabelledBags) -> Iterable[tuple[float, bool]]:
-        for bag, label in slides:
-            if bag.cells is not None:
-                gains = gain_from_layout(project([bag], self._directions()), bag.cells).tolist()
-                yield from zip(gains, (self.lesion_classes == label).tolist(), strict=True)
+    def _marks_of(self, label: int) -> Tensor:
+        return self.lesion_classes == label
 
 
 def _group(

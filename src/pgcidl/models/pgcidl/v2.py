@@ -1,17 +1,16 @@
 """`pgcidl-v2`: PG-CIDL with regions, a stated rate of false alarms, and a microenvironment."""
 
-import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from pgcidl.models.bag import Bag, padded, project
-from pgcidl.models.contract import LabelledBags, Progress, Recipe, SlideModel, SlideOutput, Task
+from pgcidl.models.contract import LabelledBags, Progress, Recipe, SlideOutput, Task
 from pgcidl.models.options import checked, non_negative, one_of
 from pgcidl.models.origin import Origin
 from pgcidl.models.pgcidl.decision import Decision, by_class, grade_count
@@ -21,12 +20,8 @@ from pgcidl.models.pgcidl.out_of_fold import INNER_FOLDS, WHOLE, OutOfFold
 from pgcidl.models.pgcidl.reading import Member, Reading, Rules, read_together
 from pgcidl.models.pgcidl.regions import GROWTH
 from pgcidl.models.pgcidl.scoring import Scorer, grid_of, grids_of, has_marks, smoothed
-from pgcidl.models.pgcidl.smoothing import (
-    KERNEL_TILES,
-    gain_from_layout,
-    lesions_lie_together,
-    stacked_cells,
-)
+from pgcidl.models.pgcidl.smoothing import KERNEL_TILES, stacked_cells
+from pgcidl.models.pgcidl.smoothing_choice import SmoothingModel
 from pgcidl.models.pgcidl.whitening import partial_whitening, second_moment
 
 _BIAS_GAIN = 10  # Adam moves all parameters alike, and a bias has much further to go than a weight
@@ -41,7 +36,7 @@ class V2Output(SlideOutput):
     member: Member
 
 
-class PgcidlV2(SlideModel):
+class PgcidlV2(SmoothingModel):
     """PG-CIDL that maps any lesion as regions, and tells grades apart within them.
 
     A *mark* is what the map shows: any lesion against the normal class or, without one, each class
@@ -75,7 +70,6 @@ class PgcidlV2(SlideModel):
         chooses_from=1.0,  # the penalty does what stopping early would do
     )
     whitening: Tensor
-    smooths: Tensor
     is_finished: Tensor
     microenvironment: Tensor
     offsets: Tensor
@@ -92,7 +86,6 @@ class PgcidlV2(SlideModel):
         self.bias = nn.Parameter(torch.empty(INNER_FOLDS + 1, rows))
         self._start()
         self.register_buffer("whitening", torch.eye(width))
-        self.register_buffer("smooths", torch.tensor(options.smoothing != "off"))
         self.register_buffer("is_finished", torch.tensor(True))
         self.register_buffer("microenvironment", torch.zeros(width))
         self.register_buffer("offsets", torch.zeros(marks + 1))
@@ -100,7 +93,6 @@ class PgcidlV2(SlideModel):
         self.register_buffer("level", torch.full((marks,), 4.0))
         self.register_buffer("rise", torch.zeros(marks))
         self.register_buffer("decision", torch.zeros(Decision.size(task)))
-        self._choosing = options.smoothing == "auto"
         self._copies: dict[str, int] = {}  # by patient
         self._weights: dict[tuple[int, str], float] = {}  # by class and site
 
@@ -108,10 +100,6 @@ class PgcidlV2(SlideModel):
     def _start(self) -> None:
         self.weight.copy_(torch.randn(self.weight.shape[1:]) * 1e-3)
         self.bias.zero_()
-
-    @property
-    def uses_cells(self) -> bool:
-        return bool(self.smooths)
 
     @classmethod
     def ignores_sites(cls, options: Options) -> bool:
@@ -168,9 +156,7 @@ class PgcidlV2(SlideModel):
 
         def samples() -> Iterable[Tensor]:
             for bag, label in training:
-                if bag.cells is None and bag.tiles > 1:  # all must be scored alike
-                    self.smooths.fill_(False)
-                    self._choosing = False
+                self._stop_smoothing_if_unplaced(bag)
                 step = 1 + bag.tiles // _SAMPLED_TILES
                 yield (tiles := replace(bag, stored=bag.stored[::step]).features)
                 means.append(tiles.mean(0))
@@ -238,28 +224,6 @@ class PgcidlV2(SlideModel):
         # With fewer slides against the same penalty, a copy's scores would come out smaller.
         inner, denied = weight * INNER_FOLDS / (INNER_FOLDS - 1), self._copy_of(bag)
         return [*(inner * (copy != denied) for copy in range(INNER_FOLDS)), weight]
-
-    @torch.no_grad()
-    def begin_next_stage(self, training: LabelledBags, validation: LabelledBags) -> bool:
-        """Train again without smoothing, unless the lesions found with it are contiguous."""
-        choosing, self._choosing = self._choosing, False
-        gains = self._gains(itertools.chain(training, validation))
-        if not choosing or lesions_lie_together(gains):
-            return False
-        self._start()
-        self.smooths.fill_(False)
-        return True
-
-    def _gains(self, slides: LabelledBags) -> Iterable[tuple[float, bool]]:
-        rows = self._mark_rows()
-        for bag, label in slides:
-            if bag.cells is not None:
-                gains = gain_from_layout(project([bag], rows), bag.cells).tolist()
-                yield from zip(gains, self._marks_of(label).tolist(), strict=True)
-
-    def inherit(self, validated: Self) -> None:
-        self.smooths.copy_(validated.smooths)
-        self._choosing = False
 
     @torch.no_grad()
     def finish(self, training: Callable[[], LabelledBags], balanced: bool) -> None:
