@@ -4,6 +4,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from hypothesis import settings
+from outcomes import outcome_cohort
 from support import GPU, LESION, scene, short_default_training, tiny_spec, write_slide, write_table
 
 import pgcidl
@@ -45,6 +46,10 @@ def _blank_charts(request, monkeypatch):
     if request.path.parent.name != "reporting":
         for chart in ("learning", "reliability", "removal", "roc"):
             monkeypatch.setattr(f"pgcidl.reporting.charts.{chart}_chart", lambda *_: "data:,")
+        for chart in ("horizon", "scatter", "survival"):
+            monkeypatch.setattr(
+                f"pgcidl.reporting.number_charts.{chart}_chart", lambda *_: "data:,"
+            )
 
 
 @pytest.fixture
@@ -115,3 +120,30 @@ def encoded_tiles(monkeypatch):
 
     monkeypatch.setattr(Encoder, "pixels", counting)
     return sizes
+
+
+@pytest.fixture(scope="session")
+def outcomes(tmp_path_factory):
+    """Feature files with a time, a number, covariates and two mutations. Read-only."""
+    return outcome_cohort(tmp_path_factory.mktemp("outcomes"))
+
+
+@pytest.fixture(scope="session")
+def fit(outcomes):
+    """`pgcidl.train` on that cohort, or on other rows of it."""
+
+    def run(out, rows=None, **options):
+        labels = write_table(out.with_suffix(".csv"), rows) if rows else outcomes.labels
+        with short_default_training():
+            return pgcidl.train(
+                outcomes.bags, labels, out, **{"maps": "none", "workers": 1} | options
+            )
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def survival_run(fit, tmp_path_factory):
+    """Three folds of survival, with covariates and maps. Read-only."""
+    outcome = {"time_column": "months", "event_column": "died", "covariates": "age,stage"}
+    return fit(tmp_path_factory.mktemp("survival"), **outcome, maps="all", horizon=20).out

@@ -78,6 +78,16 @@ def saying_each_once() -> Iterator[None]:
         log.removeFilter(is_new)
 
 
+@contextmanager
+def silence(is_wanted: bool = True) -> Iterator[None]:
+    """Show no message and no progress."""
+    before, log.disabled = log.disabled, log.disabled or is_wanted
+    try:
+        yield
+    finally:
+        log.disabled = before
+
+
 def duration(seconds: float) -> str:
     """An estimated time in words, rounded to one unit."""
     for unit, length in (("days", 86400), ("hours", 3600), ("minutes", 60)):
@@ -97,7 +107,7 @@ def interval_text(ci: Sequence[float] | None) -> str:
 def progress(description: str, total: int) -> Iterator[Advance]:
     """Show progress: a bar on a terminal, and a line now and then in a log file."""
     console = Console(stderr=True)
-    if not console.is_terminal or not total:
+    if not console.is_terminal or not total or log.disabled:
         yield _logged_progress(description, total)
         return
     columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn()

@@ -27,6 +27,11 @@ SLIDE_SUFFIXES = READABLE_SUFFIXES + UNSUPPORTED_SUFFIXES
 
 CONTACT_SHEET_MARK = "pgcidl contact sheet"
 MISSING_MARKS = ("na", "n/a", "#n/a", "nan", "null", "?", "unknown")  # as people type "no value"
+# What TCGA's and cBioPortal's tables have for no value. None of these can be meant as a label.
+_PORTAL_MARKS = re.compile(
+    r"'?--|\[(not (available|applicable|evaluated|reported)|unknown|discrepancy|pending)\]"
+)
+CENSORED_MARK = "+"  # after a time, as survival tables are printed
 
 _SUFFIXES = "|".join(map(re.escape, (*SLIDE_SUFFIXES, *FEATURE_SUFFIXES)))
 _KNOWN_SUFFIX = re.compile(rf"(?:{_SUFFIXES})\Z", re.IGNORECASE | re.ASCII)
@@ -68,6 +73,25 @@ def safe_name(slide_id: str) -> str:
 def spelling_key(text: str) -> str:
     """A key that is equal for texts that differ only in case, spacing or Unicode form."""
     return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+
+
+def is_portal_mark(text: str) -> bool:
+    return bool(_PORTAL_MARKS.fullmatch(spelling_key(text)))
+
+
+def is_missing(text: str) -> bool:
+    """Whether this marks a missing value. In a column of classes, it might name one instead."""
+    return spelling_key(text) in (*MISSING_MARKS, "-", ".", "not reported") or is_portal_mark(text)
+
+
+def natural_order(name: str) -> tuple[int, str]:
+    """A key for sorting that puts fold 2 before fold 10."""
+    return len(name) if name.isdigit() else 0, name
+
+
+def number_text(value: float) -> str:
+    """A number to three digits, or in whole units from 1000 up."""
+    return f"{value:.0f}" if abs(value) >= 999.5 else f"{value:.3g}"
 
 
 def patient_key(patient_id: str, slide_id: str) -> str:

@@ -158,6 +158,11 @@ def as_paths(paths: Path | str | Sequence[Path | str]) -> list[Path]:
     return [as_path(path) for path in ([paths] if isinstance(paths, Path | str) else paths)]
 
 
+def as_list(names: str | Sequence[str] | None) -> list[str]:
+    """The values of an option that may be repeated. A comma in one does not divide it."""
+    return [names] if names and isinstance(names, str) else list(names or ())
+
+
 def as_names(names: str | Sequence[str] | None) -> list[str] | None:
     """A list of names, from a list or from text with commas."""
     listed = names.split(",") if isinstance(names, str) else names

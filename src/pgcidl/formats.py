@@ -63,7 +63,7 @@ class Format:
 
 
 RUN = Format(1)  # run.json
-MODEL = Format(1)  # model.json, and each fold's head, calibration and profile
+MODEL = Format(1)  # model.json, and each fold's head, calibration, profile and covariates
 ENCODER = Format(1)  # encoder*.safetensors
 CHECKPOINT = Format(1)
 FEATURES = Format(1)  # the header of a feature file
@@ -72,6 +72,7 @@ METRICS = Format(1)
 ORIGINS = Format(1)
 EVALUATED = Format(1)  # evaluated.json and outline.json
 COMPARISON = Format(1)
+TARGETS = Format(1)  # targets.json
 REVIEW = Format(1)
 QUPATH_INDEX = Format(1)
 # Names the cache's folder. Raise it when the same slide, tiles and weights would give other
@@ -136,6 +137,8 @@ def input_key(row: Record, content: str, tiles: str, header: Record | None) -> t
     """What one slide adds to `inputs_digest`, leaving out where its files and its row are."""
     header = header and {**header, "source": ""}
     cells = _values({**row, "path": "", "line": 0}, _ROW)
+    if later := [row.get(name) for name in ("extra", "sides") if row.get(name)]:
+        cells += tuple(later)
     return cells, content, tiles, _named("FeatureHeader", header, _HEADER)
 
 

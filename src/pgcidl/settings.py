@@ -65,12 +65,33 @@ CacheFolder = Annotated[
 
 
 @dataclass(frozen=True, kw_only=True)
-class TableSettings(Settings):
+class OutcomeSettings(Settings):
+    heading = "What to predict"
+    label_column: Annotated[
+        Names | None,
+        _unrecorded("NAME", "The column of labels. Several give a run for each.", repeats=True),
+    ] = None
+    regression: Annotated[bool, Option("", "The labels are numbers.")] = False
+    time_column: Annotated[
+        str | None, _unrecorded("NAME", "For survival: the column of times.")
+    ] = None
+    event_column: Annotated[
+        str | None, _unrecorded("NAME", "For survival: the column where 1 means an event.")
+    ] = None
+    censored_column: Annotated[
+        str | None, _unrecorded("NAME", "In its place: the column where 1 means no event.")
+    ] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class TableSettings(OutcomeSettings):
     heading = "Slides and columns"
     slide_column: Annotated[str | None, _unrecorded("NAME", "The column of slide ids.")] = None
-    label_column: Annotated[str | None, _unrecorded("NAME", "The column of labels.")] = None
     patient_column: Annotated[str | None, _unrecorded("NAME", "The column of patient ids.")] = None
     site_column: Annotated[str | None, _unrecorded("NAME", "The column of hospitals.")] = None
+    split_column: Annotated[
+        str | None, _unrecorded("NAME", "The column that says train, val or test.")
+    ] = None
     tile_folders: Annotated[bool, _unrecorded("", "Each folder of images is one slide.")] = False
 
 
@@ -110,8 +131,8 @@ class FeatureSettings(TileSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TargetSettings(Settings):
-    heading = "What to predict"
+class TargetSettings(OutcomeSettings):
+    heading = OutcomeSettings.heading
     classes: Annotated[
         Names | None, Option("A,B,C", "The labels to use, in order. Default: all, sorted.")
     ] = None
@@ -119,19 +140,39 @@ class TargetSettings(Settings):
         str | None, Option("LABEL", "The label for no lesion. Default: normal, negative or benign.")
     ] = None
     ordinal: Annotated[bool, Option("", "The classes are grades, in their order.")] = False
+    worst_slide: Annotated[
+        bool, Option("", "With --ordinal: give each patient the grade of their worst slide.")
+    ] = False
     class_weighting: Annotated[bool, Option("", "Give rare classes equal weight.")] = False
+    horizon: Annotated[
+        Annotated[float, Field(gt=0, allow_inf_nan=False)] | None,
+        Option("TIME", "For survival: the time to give chances for. Default: the median time."),
+    ] = None
+    covariates: Annotated[
+        Names | None, _unrecorded("A,B", "Columns such as age: report what the slides add to them.")
+    ] = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class SplitSettings(TargetSettings):
     heading = "Splits"
-    level: Annotated[Level, Option("WHAT", "What a label belongs to: slide or patient.")] = "slide"
+    level: Annotated[
+        Level,
+        Option("WHAT", "What a label belongs to: slide or patient. Survival is the patient's."),
+    ] = "slide"
     folds: Annotated[
         Count | None, Option("N", "Folds, if the table has no split. Default: 5; end to end, 1.")
     ] = None
     split_by: Annotated[
         SplitBy, Option("WHAT", "What folds keep whole: patient, site or leave-one-site-out.")
     ] = "patient"
+    splits: Annotated[
+        Paths | None,
+        _unrecorded("PATH", "Split files, one for each fold, or their folder.", repeats=True),
+    ] = None
+    allow_patient_overlap: Annotated[
+        bool, _unrecorded("", "Accept given splits that divide a patient. The outputs say so.")
+    ] = False
     seed: Annotated[
         int, Field(ge=0, lt=2**32, strict=True), Option("N", "The seed for splits and training.")
     ] = 0
@@ -252,7 +293,7 @@ class TrainSettings(StudySettings):
     ] = None
     encoder: Encoder = None
     error_rate: Annotated[
-        Share, Option("SHARE", "How often a slide's set of classes may miss the true one.")
+        Share, Option("SHARE", "How often a set of classes or an interval may miss the label.")
     ] = 0.1
     sensitivity: Sensitivity = None
     dry_run: Annotated[bool, _unrecorded("", "Only work out the splits and the cost.")] = False
@@ -290,7 +331,8 @@ class PredictSettings(ComputeSettings, SlideSettings, ScoreSettings):
         Option("DIR", "A folder with the run's encoder weights; in Python, also the run's module."),
     ] = None
     error_rate: Annotated[
-        Share | None, Option("SHARE", "How often a set of classes may miss. Default: the run's.")
+        Share | None,
+        Option("SHARE", "How often a set or an interval may miss. Default: the run's."),
     ] = None
     sensitivity: Sensitivity = None
     shard: Shard = None

@@ -4,7 +4,7 @@ from support import answer_of
 
 from pgcidl import PgcidlError
 from pgcidl._console import Warnings
-from pgcidl.evaluation.calibration import LabelledLogits
+from pgcidl.evaluation.calibration import HeldOut, LabelledLogits
 from pgcidl.settings import TargetSettings
 from pgcidl.targets.classes import Classes
 
@@ -64,7 +64,9 @@ def test_a_normal_slides_heatmap_shows_the_likeliest_lesion():
 def test_the_sensitivity_is_that_of_the_lesion_wherever_it_stands(classes):
     target, lesion = Classes(classes, "normal"), 1 - classes.index("normal")
     weak_lesions = [LabelledLogits((-np.eye(2)[lesion]).tolist(), lesion)] * 9
-    answer = target.answer(-np.eye(2)[lesion] / 2, target.calibrate(weak_lesions, None, 0.1, 0.9))
+    answer = target.answer(
+        -np.eye(2)[lesion] / 2, target.calibrate(HeldOut(weak_lesions), 0.1, 0.9)
+    )
     assert (answer.prediction, answer.threshold_call) == ("normal", classes[lesion])
 
 

@@ -219,3 +219,12 @@ def test_the_reports_table_sorts_filters_and_unfolds(browser, trained, cohort, t
         expect(page.locator(".reasons:visible")).to_have_count(0)
         slides.click()
         expect(page.locator(".reasons:visible")).to_contain_text("Prediction without it")
+
+
+def test_a_risk_is_shown_as_a_number_that_falls_without_what_raises_it(browser, survival_run):
+    with viewing(survival_run) as link, opened(browser, link) as page:
+        expect(page.locator(".verdict")).to_contain_text("high risk")
+        expect(page.locator(".legend")).to_contain_text("Lowers the risk")
+        page.get_by_label("Raises the risk").uncheck()
+        expect(page.locator(".what-if")).to_contain_text("the risk changes by -")
+        assert "%" not in page.locator(".chances").inner_text()

@@ -14,6 +14,11 @@ from pgcidl._names import some_of
 from pgcidl.runs.result import Result
 
 SOME_FAILED, NOTHING_DONE = 1, 2
+_COVARIATES = {
+    "covariates_alone": "Covariates alone",
+    "together": "With the slides",
+    "added": "The slides add",
+}
 _COLUMNS = ("slide_id", "status", "format", "mpp", "width", "height", "tiles", "label")
 
 
@@ -43,24 +48,52 @@ def show(command: str, outcome: Any, as_json: bool) -> int:
 
 
 def _print_result(result: Result) -> None:
+    if result.metrics and "targets" in result.metrics:
+        return _print_targets(result)
     if result.metrics and result.metrics["n"]:
         from pgcidl.evaluation.maps import TITLES
         from pgcidl.runs.folder import Run
 
-        print(f"{result.metrics['n']} {result.metrics['level']}s scored, with 95% intervals:")
-        for key, name in (Run.read_finished(result.out).target.headlines | TITLES).items():
-            if estimate := result.metrics.get(key):
-                value, ci = estimate["value"], estimate["ci"]
-                interval = f"  ({interval_text(ci)})" if ci else ""
-                print(f"  {name:<18} {'undefined' if value is None else f'{value:.3f}'}{interval}")
-    _print_path_and_failures(result, "Slides that failed")
+        metrics, run = result.metrics, Run.read_finished(result.out)
+        print(f"{metrics['n']} {metrics['level']}s scored, with 95% intervals:")
+        for key, name in (run.target.headlines | TITLES | {"hazard_ratio": "Hazard ratio"}).items():
+            _print_estimate(name, metrics.get(key))
+        for key, name in _COVARIATES.items():
+            _print_estimate(name, (metrics.get("covariates") or {}).get(key))
+        across = (metrics.get("across_folds") or {}).get(main := run.target.main_metric)
+        if run.has_given_splits and across and across["sd"] is not None:
+            spread = f"{across['mean']:.3f} ± {across['sd']:.3f}"
+            print(f"{run.target.headlines[main]} over {across['n']} folds: {spread} (mean ± SD)")
+        if run.divided_patients:
+            print(run.note)
+    return _print_path_and_failures(result, "Slides that failed")
+
+
+def _print_estimate(name: str, estimate: dict[str, Any] | None) -> None:
+    if estimate:
+        value, ci = estimate["value"], estimate["ci"]
+        interval = f"  ({interval_text(ci)})" if ci else ""
+        print(f"  {name:<19} {'undefined' if value is None else f'{value:.3f}'}{interval}")
+
+
+def _print_targets(result: Result) -> None:
+    from pgcidl.comparison.target_summary import summary_table
+
+    summary = result.metrics or {}
+    if any(row["n"] for row in summary["targets"]):
+        table = summary_table(summary)
+        _print_columns([table.header, *table.cells])
+    _print_path_and_failures(result, "Targets and slides that failed")
 
 
 def _print_comparison(result: Result) -> None:
     from pgcidl.comparison.tables import readable_tables
+    from pgcidl.runs.folder import Run
 
-    scores = readable_tables((result.metrics or {})["models"])[0]
-    _print_columns([[row[0], *row[3:]] for row in (scores.header, *scores.cells)])
+    run = Run.read(result.out)
+    assert run and result.metrics
+    scores = readable_tables(result.metrics["models"], run.target)[0]
+    _print_columns([[row[0], *row[-4:]] for row in (scores.header, *scores.cells)])
     _print_path_and_failures(result, "Models and slides that failed")
 
 

@@ -18,7 +18,7 @@ from shapely.geometry.base import BaseGeometry
 from pgcidl._units import Geometry
 from pgcidl.comparison.canvas import panel_grid, wrapped
 from pgcidl.reporting import style
-from pgcidl.reporting.style import FACTOR_COLOURS, factor_legends
+from pgcidl.reporting.style import factor_colours, factor_legends
 from pgcidl.reporting.tile_raster import tile_raster
 from pgcidl.runs.slide import SlideResult
 from pgcidl.targets.base import Target
@@ -50,13 +50,16 @@ def map_figure(
     free = iter(panels[1:])
     for name, slide in maps.items():
         if slide.factors:
-            factors, colours = np.asarray(slide.tile_factors), ListedColormap(FACTOR_COLOURS)
+            factors, colours = (
+                np.asarray(slide.tile_factors),
+                ListedColormap(factor_colours(target)),
+            )
             _draw_tiles(panel := next(free), slide, factors, colours, (-0.5, 2.5))
             panel.set_title(f"{wrapped(name)}\nfactors", fontsize=10)
         ranks = (rankdata(slide.scores) - 0.5) / len(slide.scores)
         image = _draw_tiles(panel := next(free), slide, ranks, "viridis", (0, 1))
         panel.set_title(f"{wrapped(name)}\n{slide.answer.describe()}", fontsize=10)
-    legends = zip(FACTOR_COLOURS, factor_legends(target), strict=True)
+    legends = zip(factor_colours(target), factor_legends(target), strict=True)
     entries = [Patch(color=colour, label=name) for colour, name in legends] if factored else []
     if outline is not None and not outline.is_empty:
         _draw_outline(panels, outline)

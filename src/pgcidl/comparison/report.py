@@ -44,10 +44,12 @@ def write_comparison(
 ) -> dict[str, Any]:
     """Write the tables, figures and report unless they are current. Return `comparison.json`."""
     runs = [ModelRun(s, failed[s.label]) if s.label in failed else ModelRun.read(s) for s in specs]
-    path, digest = out / layout.COMPARISON_FILE, runs_digest(runs)
+    path, digest = out / layout.COMPARISON_FILE, runs_digest(runs, target)
     earlier = COMPARISON.read(path, dict[str, Any]) if path.exists() else {}
     has_gained_umap = embedding.method() == "UMAP" and (out / FIGURES_FOLDER / "pca.png").exists()
-    is_current = runs_digest(runs, earlier.get("models", [])) == digest and not has_gained_umap
+    is_current = (
+        runs_digest(runs, target, earlier.get("models", [])) == digest and not has_gained_umap
+    )
     if is_current and (out / layout.REPORT_FILE).exists():
         log.info(f"{out} already holds this comparison, finished. Nothing was changed.")
         return earlier
@@ -65,14 +67,14 @@ def write_comparison(
             png = save_figure(figure, out, name).read_bytes()
             figures.append({"name": name, "caption": caption, "url": data_url("png", png)})
     rows = [row | {"eta_squared": etas.get(row["label"])} for row in comparison_rows(runs, target)]
-    write_tables(out, rows)
+    write_tables(out, rows, target)
     page = rendered(
         "comparison.html.j2",
-        tables=readable_tables(rows),
+        tables=readable_tables(rows, target),
         links={m.label: f"./{quote(m.spec.out.name)}/{layout.REPORT_FILE}" for m in models},
         models=models,
         failed=[run for run in runs if run.failure is not None],
-        classes=target.outputs,
+        target=target,
         figures=figures,
         warnings=dict.fromkeys([*warnings, *(w for m in models for w in m.metrics["warnings"])]),
     )
@@ -88,9 +90,10 @@ def _common_slides(models: Sequence[ModelRun]) -> list[Prediction]:
 
 
 def _score_figures(models: Sequence[ModelRun], target: Target) -> Iterator[Drawn]:
-    if ranked := [model for model in models if model.metrics["auc"]["value"] is not None]:
-        yield "roc", "ROC curves of the held-out slides.", roc_figure(ranked, target)
-        yield "cost", "Cost against score.", cost_figure(ranked)
+    if ranked := [m for m in models if m.metrics[target.main_metric]["value"] is not None]:
+        if not target.is_number:
+            yield "roc", "ROC curves of the held-out slides.", roc_figure(ranked, target)
+        yield "cost", "Cost against score.", cost_figure(ranked, target)
 
 
 def _map_figures(
@@ -99,7 +102,7 @@ def _map_figures(
     target: Target,
     outlines: Annotations | None,
 ) -> Iterator[Drawn]:
-    """Draw each class's first slide by name, so that none is picked for how it looks."""
+    """Draw each stratum's first slide by name, so that none is picked for how it looks."""
 
     def folders(row: Prediction) -> dict[str, Path]:
         return {m.label: layout.slide_folder(m.spec.out, row.slide_id) for m in models}
@@ -108,16 +111,22 @@ def _map_figures(
         return all((folder / layout.OVERVIEW_FILE).exists() for folder in folders(row).values())
 
     drawn = [row for row in slides if is_drawn(row)]
-    firsts = (next((row for row in drawn if row.label == c), None) for c in target.outputs)
-    for number, row in enumerate([row for row in firsts if row][:_MAX_MAPS], 1):
+    strata = target.strata([row.label for row in drawn]) if drawn else []
+    names = sorted(set(strata)) if target.is_number else [c for c in target.outputs if c in strata]
+    for number, stratum in enumerate(names[:_MAX_MAPS], 1):
+        row = drawn[strata.index(stratum)]
         maps = {name: SlideResult.read(f, target).with_table(f) for name, f in folders(row).items()}
         outline = outlines and outlines.lesion_of(maps[models[0].label])
         picture = folders(row)[models[0].label] / layout.THUMBNAIL_FILE
         caption = (
-            f"The first {row.label} slide by name, with each model's prediction. Heatmaps show "
+            f"The first {stratum} slide by name, with each model's prediction. Heatmaps show "
             "ranks, so every slide has bright tiles, a normal one too."
         )
-        yield f"maps-{number}", caption, map_figure(maps, picture, target, row.label, outline)
+        yield (
+            f"maps-{number}",
+            caption,
+            map_figure(maps, picture, target, target.spoken(row.label), outline),
+        )
 
 
 def _vector_figures(
@@ -127,7 +136,9 @@ def _vector_figures(
     etas: dict[str, float],
     warnings: Warnings,
 ) -> Iterator[Drawn]:
-    """Draw the slide vectors, and put each model's η² into `etas`."""
+    """Draw the slide vectors, and put each model's η² into `etas`. Both are by class."""
+    if target.is_number:
+        return
     fold = min((row.fold for row in slides), default="")
     slides = [row for row in slides if row.fold == fold]
     if len(slides) < embedding.MIN_SLIDES:

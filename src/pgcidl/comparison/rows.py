@@ -9,6 +9,7 @@ import torch
 
 from pgcidl import formats
 from pgcidl.comparison.specs import ModelSpec
+from pgcidl.evaluation.chance import LEVEL
 from pgcidl.evaluation.metrics import GRADE_METRICS
 from pgcidl.evaluation.paired import Difference, holm, paired_difference
 from pgcidl.evaluation.predictions import OK, Prediction, patient_numbers
@@ -16,13 +17,9 @@ from pgcidl.runs.folder import Run
 from pgcidl.runs.model import ModelFolder
 from pgcidl.targets.base import Target
 
-COMPARED = ("accuracy", "weighted_f1", "auc")
-LEVEL = 0.05
 REFERENCE, WITHIN_NOISE = "reference", "within noise"
-_LISTED = (
-    *("balanced_accuracy", "average_precision", "auc_micro", *GRADE_METRICS),
-    *("dice", "tile_auc", "tumour_on_normal", "faithfulness"),
-)
+_OF_CLASSES = "balanced_accuracy", "average_precision", "auc_micro", *GRADE_METRICS
+_OF_MAPS = "dice", "tile_auc", "tumour_on_normal", "faithfulness"
 _DIFFERENCE = ("difference", "difference_low", "difference_high", "p", "verdict")
 
 Row = dict[str, Any]
@@ -60,18 +57,20 @@ class ModelRun:
         )
 
 
-def runs_digest(runs: Sequence[ModelRun], stored: Sequence[Row] | None = None) -> str:
+def runs_digest(
+    runs: Sequence[ModelRun], target: Target, stored: Sequence[Row] | None = None
+) -> str:
     """A digest of what the rows take from the runs, or of the same columns of `stored` rows."""
-    rows = [_row(run) for run in runs]
+    rows = [_row(run, target) for run in runs]
     columns = [name for name in rows[0] if not name.endswith(_DIFFERENCE)]
     return formats.comparison_digest(rows if stored is None else stored, columns)
 
 
 def comparison_rows(runs: Sequence[ModelRun], target: Target) -> list[Row]:
     """Each model's row, with its differences from the first model that did not fail."""
-    rows = {run.label: _row(run) for run in runs}
+    rows = {run.label: _row(run, target) for run in runs}
     reference, *others = (run for run in runs if run.failure is None)
-    for name in COMPARED:
+    for name in target.compared:
         rows[reference.label][f"{name}_verdict"] = REFERENCE
         pairs = ((other.label, _difference(name, reference, other, target)) for other in others)
         found = {label: difference for label, difference in pairs if difference}
@@ -80,19 +79,25 @@ def comparison_rows(runs: Sequence[ModelRun], target: Target) -> list[Row]:
             verdict = WITHIN_NOISE if p >= LEVEL else "higher" if difference.value > 0 else "lower"
             values = difference.value, *(difference.ci or (None, None)), p, verdict
             rows[label] |= {f"{name}_{key}": v for key, v in zip(_DIFFERENCE, values, strict=True)}
-    return list(rows.values())
+    columns = max(rows.values(), key=len)  # a model that failed lacks some
+    return [{name: row.get(name) for name in columns} for row in rows.values()]
 
 
-def _row(run: ModelRun) -> Row:
+def _row(run: ModelRun, target: Target) -> Row:
     row: Row = {"model": run.spec.name}
-    row |= {name: run.metrics.get(name, {}).get("value") for name in COMPARED}
+    row |= {name: run.metrics.get(name, {}).get("value") for name in target.compared}
     row |= {"encoder": run.spec.encoder, "end_to_end": run.spec.settings.end_to_end}
     row |= {name: run.metrics.get(name) for name in ("level", "n")}
-    for name in (*COMPARED, *_LISTED):
+    for name in (*target.compared, *_OF_CLASSES * (not target.is_number), *_OF_MAPS):
         estimate = run.metrics.get(name, {})
         low, high = estimate.get("ci") or (None, None)
         row |= {name: estimate.get("value"), f"{name}_low": low, f"{name}_high": high}
-        row |= {f"{name}_{key}": None for key in _DIFFERENCE if name in COMPARED}
+        row |= {f"{name}_{key}": None for key in _DIFFERENCE if name in target.compared}
+    if found := run.metrics.get("covariates"):
+        low, high = found["added"]["ci"] or (None, None)
+        row |= {"added": found["added"]["value"], "added_low": low, "added_high": high}
+    if divided := run.metrics.get("n_divided_patients"):
+        row["divided_patients"] = divided
     return row | {
         "parameters": run.parameters,
         "seconds_per_epoch": run.seconds_per_epoch,

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from pgcidl._console import Advance, Warnings, log, progress
+from pgcidl._console import Advance, Warnings, log, progress, quietly, silence
 from pgcidl._errors import PgcidlError
 from pgcidl.comparison.specs import ModelSpec
 from pgcidl.compute.runtime import Runtime
@@ -65,28 +65,40 @@ def _sharing_failures(cohorts: Cohorts) -> Cohorts:
 
 
 def train_all(
-    specs: Sequence[ModelSpec], train: Callable[[ModelSpec, Runtime], None], runtime: Runtime
+    noun: str,
+    names: Sequence[str],
+    train: Callable[[str, Runtime], object],
+    runtime: Runtime,
+    processes: int = 0,
 ) -> dict[str, str]:
-    """Call `train` for each model, here or on the cluster, and return the cause of each failure."""
+    """Call `train` for each model or target, here or on the cluster. Return each failure's cause.
 
-    def attempt(runtime: Runtime, number: int, _: Advance) -> str:
-        log.info(f"Model {number + 1} of {len(specs)}: {specs[number].label}.")
+    With several `processes`, each trains one at a time, and says nothing.
+    """
+
+    def attempt(runtime: Runtime, number: int, advance: Advance) -> str:
         try:
-            train(specs[number], runtime)
+            with silence(processes > 1), runtime.in_one_job(processes > 1) as own:
+                log.info(f"{noun.title()} {number + 1} of {len(names)}: {names[number]}.")
+                train(names[number], own)
         except OSError:  # a full disk would fail all the others too
             raise
         except Exception as error:
             known = isinstance(error, PgcidlError)
             return str(error) if known else f"{type(error).__name__}: {error}"
+        finally:
+            advance(1)
         return ""
 
-    failed = {}
-    with progress("Training models", len(specs) if runtime.cluster else 0) as advance:
-        causes = runtime.each(attempt, range(len(specs)), advance)
-        for spec, cause in zip(specs, causes, strict=True):
+    failed, is_quiet = {}, runtime.cluster or processes > 1
+    with progress(f"Training {noun}s", len(names) if is_quiet else 0) as advance:
+        causes = runtime.each(
+            attempt, range(len(names)), advance if is_quiet else quietly, processes=processes
+        )
+        for name, cause in zip(names, causes, strict=True):
             if cause:
-                failed[spec.label] = str(cause)
-                log.warning(f"{spec.label} failed. {cause}")
-    if len(failed) == len(specs):
-        raise PgcidlError(f"No model could be trained. {next(iter(failed.values()))}")
+                failed[name] = str(cause)
+                log.warning(f"{name} failed. {cause}")
+    if len(failed) == len(names):
+        raise PgcidlError(f"No {noun} could be trained. {next(iter(failed.values()))}")
     return failed

@@ -19,7 +19,7 @@ def roc_figure(models: Sequence[ModelRun], target: Target) -> Figure:
     classes = target.outputs
     shown = classes[1:] if len(classes) == 2 else classes
     rows, columns = math.ceil(len(shown) / _ROC_COLUMNS), min(len(shown), _ROC_COLUMNS)
-    figure = _with_legend(models, rows, columns, marker="")
+    figure = _with_legend(models, target, rows, columns, marker="")
     for position, name in enumerate(shown, 1):
         axes = figure.add_subplot(rows, columns, position, aspect="equal")
         axes.set(title=f"{name} against the rest", xlabel="1 − specificity", ylabel="Sensitivity")
@@ -32,20 +32,24 @@ def roc_figure(models: Sequence[ModelRun], target: Target) -> Figure:
     return figure
 
 
-def cost_figure(models: Sequence[ModelRun]) -> Figure:
-    figure = _with_legend(models, 1, 2, linestyle="")
+def cost_figure(models: Sequence[ModelRun], target: Target) -> Figure:
+    figure = _with_legend(models, target, 1, 2, linestyle="")
     costs = {
         "parameters": "Parameters, without the encoder",
         "seconds_per_epoch": "Seconds an epoch",
     }
     for position, (key, title) in enumerate(costs.items(), 1):
         axes = figure.add_subplot(1, 2, position, xscale="log", xlabel=title)
-        axes.set_ylabel("AUC, with its 95% interval")
+        axes.set_ylabel(f"{target.headlines[target.main_metric]}, with its 95% interval")
         for number, model in enumerate(models):
-            cost, auc, style = getattr(model, key), model.metrics["auc"], look(number)
-            if auc["ci"]:
-                axes.plot([cost, cost], auc["ci"], color=style["color"], alpha=0.3, linewidth=1)
-            axes.plot(cost, auc["value"], markersize=7 if number else 13, **style)
+            cost, score, style = (
+                getattr(model, key),
+                model.metrics[target.main_metric],
+                look(number),
+            )
+            if score["ci"]:
+                axes.plot([cost, cost], score["ci"], color=style["color"], alpha=0.3, linewidth=1)
+            axes.plot(cost, score["value"], markersize=7 if number else 13, **style)
         # The usual labels of a logarithmic axis are formulas, which users' text must not be.
         axes.xaxis.set_major_formatter(lambda value, _: _short(value))
         low, high = axes.get_xlim()
@@ -59,8 +63,12 @@ def _short(value: float) -> str:
     return f"{value / size:g}{suffix}"
 
 
-def _with_legend(models: Sequence[ModelRun], rows: int, columns: int, **hidden: str) -> Figure:
-    labels = [f"{model.label} ({model.metrics['auc']['value']:.3f})" for model in models]
+def _with_legend(
+    models: Sequence[ModelRun], target: Target, rows: int, columns: int, **hidden: str
+) -> Figure:
+    labels = [
+        f"{model.label} ({model.metrics[target.main_metric]['value']:.3f})" for model in models
+    ]
     legend_columns = math.ceil(len(labels) / _LEGEND_ROWS)
     legend_width = legend_columns * (0.9 + 0.075 * max(map(len, labels)))
     figure = Figure(figsize=(columns * _SIDE + legend_width, rows * _SIDE), layout="constrained")
@@ -68,7 +76,7 @@ def _with_legend(models: Sequence[ModelRun], rows: int, columns: int, **hidden: 
     figure.legend(
         handles,
         labels,
-        title="Model (AUC)",
+        title=f"Model ({target.headlines[target.main_metric]})",
         loc="outside right center",
         ncols=legend_columns,
         fontsize=9,

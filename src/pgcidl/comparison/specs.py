@@ -6,11 +6,13 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from pgcidl._console import log
 from pgcidl._errors import PgcidlError
 from pgcidl._names import safe_name
 from pgcidl._options import as_path
 from pgcidl.models import registry
 from pgcidl.settings import CompareSettings, EndToEndSettings, StudySettings, TrainSettings
+from pgcidl.targets.registry import kind_of
 from pgcidl.training.recipes import refuse_encoder_options, with_defaults
 
 _EVERY = ["pgcidl", *(name for name in registry.MODELS if name != registry.ALIASES["pgcidl"])]
@@ -49,9 +51,9 @@ class ModelSpec:
 
 def parse_specs(settings: CompareSettings) -> list[ModelSpec]:
     """Read `--models`, whose entries are `MODEL[:KEY=VALUE|:end-to-end|:frozen]...[@ENCODER]`."""
-    models, specs = settings.models, []
+    models, specs, is_number = settings.models, [], kind_of(settings).is_number
     texts = _COMMA_BETWEEN_MODELS.split(models if isinstance(models, str) else ",".join(models))
-    for (model, *parts), encoder in _expanded(text.strip() for text in texts if text.strip()):
+    for (model, *parts), encoder in _expanded(filter(None, map(str.strip, texts)), is_number):
         name, tuned, options = ":".join([model, *parts]), settings.end_to_end, {}
         for part in parts:
             key, equals, value = part.partition("=")
@@ -112,7 +114,8 @@ def _folder(settings: CompareSettings, label: str) -> Path:
     return as_path(settings.out) / safe_name(label.replace(":", "+").replace("/", "_"))
 
 
-def _expanded(texts: Iterator[str]) -> Iterator[tuple[list[str], str]]:
+def _expanded(texts: Iterator[str], is_number: bool) -> Iterator[tuple[list[str], str]]:
+    """Each entry's parts and encoder. For a number, a group has only the models that can serve."""
     for text in texts:
         model, _, encoder = text.partition("@")
         name, *parts = (part.strip() for part in model.split(":"))
@@ -121,8 +124,13 @@ def _expanded(texts: Iterator[str]) -> Iterator[tuple[list[str], str]]:
                 f"There is no model named {name!r}. Choose from: "
                 f"{', '.join(registry.list_models())}; or the groups {', '.join(GROUPS)}."
             )
-        for member in GROUPS.get(name, [name]):
-            yield [*member.split(":"), *parts], encoder.strip()
+        members = [member.split(":") for member in GROUPS.get(name, [name])]
+        unable = [m for m in members if is_number and not registry.learns_numbers(m[0])]
+        if name in GROUPS and unable:
+            names = ", ".join(dict.fromkeys(model for model, *_ in unable))
+            log.info(f"Of {name}, these learn only classes, and are left out: {names}.")
+            members = [member for member in members if member not in unable]
+        yield from (([*member, *parts], encoder.strip()) for member in members)
 
 
 def _count(text: str, name: str) -> int:

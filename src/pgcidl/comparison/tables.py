@@ -7,11 +7,14 @@ from pathlib import Path
 
 from pgcidl._atomic import write_text
 from pgcidl._csv import write_csv
-from pgcidl.comparison.rows import LEVEL, REFERENCE, Row
+from pgcidl.comparison.rows import REFERENCE, Row
+from pgcidl.evaluation.chance import LEVEL
 from pgcidl.evaluation.predictions import OK
+from pgcidl.targets.base import Target
 
 _NONE = "–"
 _MAP_SCORES = {
+    "added": "Adds to the covariates",
     "dice": "Dice",
     "tile_auc": "Tile AUC",
     "tumour_on_normal": "Tumour on normal",
@@ -32,20 +35,21 @@ class Table:
     note: str
 
 
-def readable_tables(rows: Sequence[Row]) -> list[Table]:
+def readable_tables(rows: Sequence[Row], target: Target) -> list[Table]:
     """The tables of scores and of costs as text, for Markdown, LaTeX and the report alike."""
     done = [row for row in rows if row["status"] == OK]
-    compared = sum(row["auc_p"] is not None for row in done)
+    main, titles = target.main_metric, {name: target.headlines[name] for name in target.compared}
+    compared = sum(row[f"{main}_p"] is not None for row in done)
     scores = Table(
         "Held-out scores",
-        ["Model", "Accuracy", "Weighted F1", "AUC", "AUC difference", "p", "Verdict"],
+        ["Model", *titles.values(), f"{titles[main]} difference", "p", "Verdict"],
         [
             [
                 row["label"],
-                *(_estimate(row, name) for name in ("accuracy", "weighted_f1", "auc")),
-                _estimate(row, "auc_difference", "+.3f"),
-                _p_value(row["auc_p"]),
-                row["auc_verdict"] or (_NONE if row["status"] == OK else "failed"),
+                *(estimate_text(row, name) for name in titles),
+                estimate_text(row, f"{main}_difference", "+.3f"),
+                p_text(row[f"{main}_p"]),
+                row[f"{main}_verdict"] or (_NONE if row["status"] == OK else "failed"),
             ]
             for row in rows
         ],
@@ -53,16 +57,18 @@ def readable_tables(rows: Sequence[Row]) -> list[Table]:
         f"Differences are from the {REFERENCE}, on the same slides. p is from a paired permutation "
         f"test, with Holm's correction for {compared} comparison{'s' * (compared != 1)}; "
         f"from {LEVEL} up, a difference is within noise. The intervals are not corrected, and "
-        "neither covers the randomness of training.",
+        "neither covers the randomness of training."
+        + " The given splits divide some patients, so the scores are too good."
+        * bool(done[0].get("divided_patients")),
     )
-    shown = {k: name for k, name in _MAP_SCORES.items() if any(r[k] is not None for r in done)}
+    shown = {k: name for k, name in _MAP_SCORES.items() if any(r.get(k) is not None for r in done)}
     costs = Table(
         "Maps and cost",
         ["Model", *shown.values(), "Parameters", "Seconds an epoch", "Epochs"],
         [
             [
                 row["label"],
-                *(_estimate(row, name) for name in shown),
+                *(estimate_text(row, name) for name in shown),
                 f"{row['parameters']:,}",
                 f"{row['seconds_per_epoch']:.{2 if row['seconds_per_epoch'] < 10 else 0}f}",
                 f"{row['epochs']:.0f}",
@@ -76,16 +82,16 @@ def readable_tables(rows: Sequence[Row]) -> list[Table]:
     return [scores, costs]
 
 
-def write_tables(out: Path, rows: Sequence[Row]) -> None:
+def write_tables(out: Path, rows: Sequence[Row], target: Target) -> None:
     write_csv(out / "comparison.csv", list(rows[0]), ([*row.values()] for row in rows))
-    tables = readable_tables(rows)
+    tables = readable_tables(rows, target)
     write_text(out / "comparison.md", "\n".join(map(_markdown, tables)))
     write_text(
         out / "comparison.tex", "% Needs booktabs and graphicx.\n" + "\n".join(map(_latex, tables))
     )
 
 
-def _estimate(row: Row, name: str, style: str = ".3f") -> str:
+def estimate_text(row: Row, name: str, style: str = ".3f") -> str:
     value, low, high = row[name], row[f"{name}_low"], row[f"{name}_high"]
     if value is None:
         return _NONE
@@ -93,7 +99,7 @@ def _estimate(row: Row, name: str, style: str = ".3f") -> str:
     return f"{value:{style}}{interval}".replace("-", "−")
 
 
-def _p_value(p: float | None) -> str:
+def p_text(p: float | None) -> str:
     return _NONE if p is None else "<0.001" if p < 0.001 else f"{p:.3f}"
 
 

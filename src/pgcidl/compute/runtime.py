@@ -77,6 +77,12 @@ class Runtime:
             processes = min(math.ceil(jobs / (jobs // processes)), _TILES_AT_ONCE // tiles)
         return processes if tiles <= _SMALL_BAG or 2 * processes > self.workers else 0
 
+    @contextmanager
+    def in_one_job(self, is_forked: bool) -> Iterator["Runtime"]:
+        """The runtime for one of several runs, with its own locks. A fork does not fork again."""
+        with ExitStack() as held:
+            yield dataclasses.replace(self, held=held, may_fork=self.may_fork and not is_forked)
+
     def each(
         self,
         job: Callable[["Runtime", T, Advance], R],

@@ -118,6 +118,15 @@ class Cohort:
         new = {slide.path: slide for slide in slides}
         return replace(self, slides=tuple(new.get(slide.path, slide) for slide in self.slides))
 
+    def with_rows(self, rows: Iterable[Row]) -> "Cohort":
+        """The cohort with these rows in place of the same slides' own, also as they were found."""
+        new = {row.slide_id: row for row in rows}
+
+        def renewed(slides: Iterable[SlideInput]) -> tuple[SlideInput, ...]:
+            return tuple(replace(s, row=new.get(s.slide_id, s.row)) for s in slides)
+
+        return Cohort(renewed(self.slides), renewed(self.discovered))
+
     def failing(
         self, fault_of: Callable[[SlideInput], SlideError | None], *, shown: bool = True
     ) -> "Cohort":

@@ -15,6 +15,7 @@ from pgcidl.dataset.tables.matching import by_name, match_files, two_files
 from pgcidl.dataset.tables.rows import Row
 from pgcidl.dataset.tables.sheet import Sheet, read_sheet
 from pgcidl.dataset.tables.table import Table, make_table
+from pgcidl.dataset.tables.wanted import Wanted
 from pgcidl.settings import Paths, SlideSettings, TableSettings
 from pgcidl.slides.filters.mask import find_masks
 from pgcidl.slides.formats.dicom import one_path_per_slide
@@ -28,23 +29,30 @@ def discover(
     *,
     need_labels: bool = False,
     prefer_pixels: bool = False,
+    wanted: Wanted | None = None,
+    own_labels: Sequence[Sheet] = (),
 ) -> Cohort:
     """Find the slides or feature files, and give each its row of the table.
 
     Given both, the feature files are the input and the slides are only drawn, unless
-    `prefer_pixels` is set.
+    `prefer_pixels` is set. `own_labels` stand in for a table, before the folders' names do.
     """
     if settings.masks and settings.tile_folders:
         raise PgcidlError(
             "Tile images have no positions for --masks to choose from. Give one option."
         )
-    roots, table = as_paths(inputs), None
+    roots, table, wanted = as_paths(inputs), None, wanted or Wanted.of(settings)
     files, backdrops = _choose_kind(_find(roots, settings, warnings), prefer_pixels, warnings)
     if labels:
-        table = read_table(labels, settings, warnings, need_labels=need_labels, known=files)
+        table = read_table(labels, settings, warnings, wanted, need_labels=need_labels, known=files)
     elif need_labels:
-        log.info("There is no --labels, so each slide's folder is taken as its class.")
-        table = make_table([sheet_of_folders(roots, files)], {}, warnings, need_labels=True)
+        if wanted.event or wanted.targets or wanted.covariates:
+            raise PgcidlError("The options name columns of a table. Give it with --labels.")
+        source = "the split files" if own_labels else "the slides' folders"
+        log.info(f"There is no --labels, so the classes are taken from {source}.")
+        wanted = Wanted(are_numbers=wanted.are_numbers)
+        sheets = own_labels or [sheet_of_folders(roots, files)]
+        table = make_table(sheets, wanted, warnings, need_labels=True)
     slides = [
         SlideInput(path, row, settings.tile_folders, settings.slide_mpp)
         for path, row in match_files(files, table, warnings)
@@ -60,26 +68,21 @@ def read_table(
     labels: Paths,
     settings: TableSettings,
     warnings: Warnings,
+    wanted: Wanted | None = None,
     *,
     need_labels: bool,
     known: Sequence[Path] = (),
 ) -> Table:
     """Join tables, split files and folders of class folders. `known` has files already found."""
-    names = {
-        "slide_id": settings.slide_column,
-        "label": settings.label_column,
-        "patient_id": settings.patient_column,
-        "site": settings.site_column,
-    }
-    chosen = {column: name for column, name in names.items() if name}
+    wanted = wanted or Wanted.of(settings)
 
     def sheet(path: Path) -> Sheet:
         if not path.is_dir():
-            return read_sheet(path, chosen)
+            return read_sheet(path, wanted.chosen)
         inside = [file for file in known if path.absolute() in file.absolute().parents]
         return sheet_of_folders([path], inside or _find([path], settings, warnings))
 
-    return make_table([*map(sheet, as_paths(labels))], chosen, warnings, need_labels=need_labels)
+    return make_table([*map(sheet, as_paths(labels))], wanted, warnings, need_labels=need_labels)
 
 
 def _find(roots: Sequence[Path], settings: TableSettings, warnings: Warnings) -> list[Path]:

@@ -1,7 +1,7 @@
 """Splitting slides into training, validation and test sets, without dividing a patient."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -9,10 +9,11 @@ import numpy as np
 
 from pgcidl._console import Warnings
 from pgcidl._errors import PgcidlError
-from pgcidl._names import some_of
+from pgcidl._names import natural_order, some_of
 from pgcidl.dataset.tables.rows import Row
 from pgcidl.settings import SplitBy
 
+Strata = Callable[[Sequence[Row]], Sequence[Sequence[str]]]  # the groups that each row is in
 _PARTS = 5  # a validation set, and the test set of a single split, is one part in this many
 
 
@@ -32,11 +33,21 @@ class Fold:
 
 
 def make_folds(
-    rows: Sequence[Row], folds: int, seed: int, warnings: Warnings, split_by: SplitBy = "patient"
+    rows: Sequence[Row],
+    folds: int,
+    seed: int,
+    warnings: Warnings,
+    split_by: SplitBy = "patient",
+    strata: Strata | None = None,
+    allow_overlap: bool = False,
 ) -> tuple[Fold, ...]:
-    """Make the folds: from the table's split and fold columns, or else stratified by label."""
-    check_assignments(rows)
+    """Make the folds: those that the rows are given, or else stratified ones.
+
+    Without `strata` the labels are classes, which each fold is checked to have.
+    """
+    check_assignments(rows, allow_overlap=allow_overlap)
     rows = sorted(rows, key=lambda row: row.slide_id)
+    dealer = _Dealer(seed, strata or (lambda rows: [[row.label] for row in rows]))
     test = [row for row in rows if row.split == "test"]
     rest = [row for row in rows if row.split != "test"]
     if not any(row.patient_id for row in rows):
@@ -44,56 +55,96 @@ def make_folds(
             "The table gives no patient_id, so each slide counts as its own patient. If slides "
             "share a patient, the metrics may be too good."
         )
-    if split_by != "patient":
-        plan = _by_site(rows, folds if split_by == "site" else None, seed)
+    if any(row.sides for row in rows):
+        plan = _by_sides(rows, dealer)
+    elif split_by != "patient":
+        plan = _by_site(rows, folds if split_by == "site" else None, dealer)
     elif any(row.fold for row in rest):
-        plan = _by_fold_column(rest, test, seed)
+        plan = _by_fold_column(rest, test, dealer)
     elif any(row.split for row in rows):
-        plan = [_make_fold("0", rows, test, seed, [row for row in rest if row.split == "val"])]
+        plan = [dealer.fold("0", rows, test, [row for row in rest if row.split == "val"])]
     elif folds == 1:
-        plan = [_make_fold("0", rows, _set_aside(rows, seed), seed)]
+        plan = [dealer.fold("0", rows, dealer.set_aside(rows))]
     else:
-        plan = _cross_validation(rows, folds, seed, warnings)
+        plan = _cross_validation(rows, folds, dealer)
+        if not strata:
+            _warn_of_rare_classes(rows, folds, warnings)
     for fold in plan:
-        _check_fold(fold, rest, f"Fold {fold.name}" if len(plan) > 1 else "The split", warnings)
+        title = title_of(fold, plan)
+        if not strata:
+            _check_classes(fold, rest, title, warnings)
+        if not fold.val:
+            warnings.add(f"{title} has too few patients for validation, so its last epoch is kept.")
+        if not fold.test:
+            warnings.add(f"{title} has no test slides, so there are no held-out metrics or maps.")
     return tuple(plan)
 
 
-def check_assignments(rows: Sequence[Row]) -> None:
-    """Refuse a split or fold column that has gaps, or that divides a patient."""
+def title_of(fold: Fold, folds: Sequence[Fold]) -> str:
+    return f"Fold {fold.name}" if len(folds) > 1 else "The split"
+
+
+def is_cross_validated(folds: Sequence[Fold]) -> bool:
+    """Whether a slide that one fold tests trains another."""
+    tested = {slide_id for fold in folds for slide_id in fold.test}
+    return any(not tested.isdisjoint(fold.train + fold.val) for fold in folds)
+
+
+def check_assignments(rows: Sequence[Row], *, allow_overlap: bool = False) -> None:
+    """Refuse a split or fold column that has gaps, and given splits that divide a patient."""
     outside_test = [row for row in rows if row.split != "test"]
     has_folds = any(row.fold for row in outside_test)
     column, wanted = ("fold", outside_test) if has_folds else ("split", list(rows))
-    gaps = [row.slide_id for row in wanted if not getattr(row, column)]
+    gaps = [row.slide_id for row in wanted if not getattr(row, column) and not row.sides]
     if 0 < len(gaps) < len(wanted):
         raise PgcidlError(
             f"The {column} column is empty for {some_of(gaps)}. Fill it in, or delete those rows."
         )
-    sides = defaultdict(set)
-    for row in rows:
-        if row.patient_id:
-            by_fold = has_folds and row.split != "test"
-            sides[row.patient_id].add(f"fold {row.fold}" if by_fold else row.split)
-    divided = [f"{name} ({' and '.join(sorted(at))})" for name, at in sides.items() if len(at) > 1]
-    if divided:
+    if not allow_overlap and (divided := divided_patients(rows)):
         raise PgcidlError(
-            f"Some patients are on two sides of the split, which would flatter the metrics: "
-            f"{some_of(divided)}. Keep each patient's slides together."
+            "Some patients are on two sides of the split, which would flatter the metrics: "
+            f"{some_of(f'{name} ({where})' for name, where in divided.items())}. Keep each "
+            "patient's slides together or, to repeat a paper's splits, add --allow-patient-overlap."
         )
 
 
-def _by_fold_column(rest: list[Row], test: list[Row], seed: int) -> list[Fold]:
+def divided_patients(rows: Sequence[Row]) -> dict[str, str]:
+    """The patients whom the given splits divide, each with the sides in words."""
+    has_folds = any(row.fold for row in rows if row.split != "test")
+    sides, divided = defaultdict(set), dict[str, str]()
+    for row in (row for row in rows if row.patient_id):
+        own = f"fold {row.fold}" if has_folds and row.split != "test" else row.split
+        for fold, side in row.sides or [("", own)]:
+            sides[row.patient_id, fold].add(side)
+    for (name, fold), at in sides.items():
+        if len(at) > 1:
+            divided.setdefault(name, " and ".join(sorted(at)) + (fold and f" in fold {fold}"))
+    return divided
+
+
+def _by_sides(rows: list[Row], dealer: "_Dealer") -> list[Fold]:
+    sides: dict[str, dict[str, list[Row]]] = defaultdict(lambda: defaultdict(list))
+    for row in rows:
+        for name, side in row.sides:
+            sides[name][side].append(row)
+    return [
+        dealer.fold(name, own["train"] + own["val"], own["test"], own["val"])
+        for name, own in sorted(sides.items(), key=lambda item: natural_order(item[0]))
+    ]
+
+
+def _by_fold_column(rest: list[Row], test: list[Row], dealer: "_Dealer") -> list[Fold]:
     """Each value of the fold column is a test set or, beside a test split, a validation set."""
     names = sorted({row.fold for row in rest}, key=int)
     if len(names) < 2:
         raise PgcidlError("The fold column has only one value. Use two or more, or remove it.")
     parts = {name: [row for row in rest if row.fold == name] for name in names}
     if test:
-        return [_make_fold(name, rest, test, seed, part) for name, part in parts.items()]
-    return [_make_fold(name, rest, part, seed) for name, part in parts.items()]
+        return [dealer.fold(name, rest, test, part) for name, part in parts.items()]
+    return [dealer.fold(name, rest, part) for name, part in parts.items()]
 
 
-def _by_site(rows: list[Row], folds: int | None, seed: int) -> list[Fold]:
+def _by_site(rows: list[Row], folds: int | None, dealer: "_Dealer") -> list[Fold]:
     """Make folds that test on whole sites. With `folds=None`, each site is a fold of its name."""
     if any(row.split or row.fold for row in rows):
         raise PgcidlError("--split-by needs a table without a split or fold column. Remove that.")
@@ -112,67 +163,77 @@ def _by_site(rows: list[Row], folds: int | None, seed: int) -> list[Fold]:
     if len(sites) < 2:
         raise PgcidlError(f"All slides are from {rows[0].site}, so leave out --split-by.")
     if folds is None:
-        return [_make_fold(part[0].site, rows, part, seed) for part in sites]
-    parts = _partition(sites, min(_PARTS if folds == 1 else folds, len(sites)), seed)
+        return [dealer.fold(part[0].site, rows, part) for part in sites]
+    parts = dealer.partition(sites, min(_PARTS if folds == 1 else folds, len(sites)))
     tests = [min(parts, key=len)] if folds == 1 else parts
-    return [_make_fold(str(index), rows, part, seed) for index, part in enumerate(tests)]
+    return [dealer.fold(str(index), rows, part) for index, part in enumerate(tests)]
 
 
-def _cross_validation(rows: list[Row], folds: int, seed: int, warnings: Warnings) -> list[Fold]:
-    """Make folds for cross-validation, stratified by label and grouped by patient."""
+def _cross_validation(rows: list[Row], folds: int, dealer: "_Dealer") -> list[Fold]:
+    """Make folds for cross-validation, stratified and grouped by patient."""
     patients = _group_by(rows, "patient")
     if len(patients) < folds:
         raise PgcidlError(
             f"{len(patients)} patients cannot be divided into {folds} folds. "
             "Lower --folds, or add slides."
         )
-    counts = Counter(label for slides in patients for label in {row.label for row in slides})
-    if rare := [f"{label} ({count})" for label, count in sorted(counts.items()) if count < folds]:
-        warnings.add(
-            f"Some classes have fewer patients than the {folds} folds, so some folds cannot "
-            f"test them: {some_of(rare)}."
+    parts = dealer.partition(patients, folds)
+    return [dealer.fold(str(index), rows, part) for index, part in enumerate(parts)]
+
+
+@dataclass(frozen=True)
+class _Dealer:
+    """Divides rows at random. Their strata are found from them alone, without any test label."""
+
+    seed: int
+    strata: Strata
+
+    def fold(
+        self, name: str, rows: list[Row], test: list[Row], given_val: Sequence[Row] = ()
+    ) -> Fold:
+        """Make one fold. Without `given_val`, some training slides are set aside for validation."""
+        rest = _without(rows, test)
+        val = list(given_val) or self.set_aside(rest)
+        train_ids, val_ids, test_ids = (
+            tuple(sorted(row.slide_id for row in side)) for side in (_without(rest, val), val, test)
         )
-    parts = _partition(patients, folds, seed)
-    return [_make_fold(str(index), rows, part, seed) for index, part in enumerate(parts)]
+        return Fold(name, train_ids, val_ids, test_ids, bool(val) and not given_val)
 
+    def set_aside(self, rows: list[Row]) -> list[Row]:
+        """Choose a fifth of the patients, covering the most strata while leaving some of each."""
+        if not rows:
+            return []
+        patients, strata = _group_by(rows, "patient"), self._by_slide(rows)
 
-def _make_fold(
-    name: str, rows: list[Row], test: list[Row], seed: int, given_val: Sequence[Row] = ()
-) -> Fold:
-    """Make one fold. Without `given_val`, some training slides are set aside for validation."""
-    rest = _without(rows, test)
-    val = list(given_val) or _set_aside(rest, seed)
-    ids = [tuple(sorted(row.slide_id for row in side)) for side in (_without(rest, val), val, test)]
-    return Fold(name, ids[0], ids[1], ids[2], val_is_borrowed=bool(val) and not given_val)
+        def covered(part: list[Row]) -> int:
+            return len({stratum for row in part for stratum in strata[row.slide_id]})
 
+        parts = self.partition(patients, min(_PARTS, len(patients)))
+        harmless = [part for part in parts if covered(_without(rows, part)) == covered(rows)]
+        return max(harmless, key=covered, default=[])
 
-def _set_aside(rows: list[Row], seed: int) -> list[Row]:
-    """Choose a fifth of the patients, covering the most classes while leaving some of each."""
-    labels, patients = {row.label for row in rows}, _group_by(rows, "patient")
-    parts = _partition(patients, min(_PARTS, len(patients)), seed)
-    harmless = [part for part in parts if {row.label for row in _without(rows, part)} == labels]
-    return max(harmless, key=lambda part: len({row.label for row in part}), default=[])
+    def partition(self, groups: list[list[Row]], count: int) -> list[list[Row]]:
+        """Divide whole groups of rows into `count` stratified parts.
 
+        Largest first, each group goes to the part that has the least of its strata.
+        scikit-learn's StratifiedGroupKFold refuses small cohorts, and may leave a part empty.
+        """
+        strata = self._by_slide([row for group in groups for row in group])
+        totals = Counter(stratum for own in strata.values() for stratum in own)
+        names, order = sorted(totals), np.random.default_rng(self.seed).permutation(len(groups))
+        parts: list[list[Row]] = [[] for _ in range(count)]
+        shares = np.zeros((count, len(names)))
+        for slides in sorted((groups[index] for index in order), key=len, reverse=True):
+            own = Counter(stratum for row in slides for stratum in strata[row.slide_id])
+            share = np.array([own[name] / totals[name] for name in names])
+            overlap = (shares @ share).round(12)
+            _, _, target = min((overlap[at], len(parts[at]), at) for at in range(count))
+            parts[target] += slides
+            shares[target] += share
+        return parts
 
-def _partition(groups: list[list[Row]], count: int, seed: int) -> list[list[Row]]:
-    """Divide whole groups of rows into `count` parts, stratified by label.
-
-    Largest first, each group goes to the part that has the least of its classes.
-    scikit-learn's StratifiedGroupKFold refuses small cohorts, and may leave a part empty.
-    """
-    totals = Counter(row.label for group in groups for row in group)
-    labels = sorted(totals)
-    shuffled = [groups[index] for index in np.random.default_rng(seed).permutation(len(groups))]
-    parts: list[list[Row]] = [[] for _ in range(count)]
-    shares = np.zeros((count, len(labels)))
-    for slides in sorted(shuffled, key=len, reverse=True):
-        own = Counter(row.label for row in slides)
-        share = np.array([own[label] / totals[label] for label in labels])
-        overlap = (shares @ share).round(12)
-        _, _, target = min((overlap[at], len(parts[at]), at) for at in range(count))
-        parts[target] += slides
-        shares[target] += share
-    return parts
+    def _by_slide(self, rows: list[Row]) -> dict[str, Sequence[str]]:
+        return dict(zip((row.slide_id for row in rows), self.strata(rows), strict=True))
 
 
 def _group_by(rows: list[Row], attribute: Literal["patient", "site"]) -> list[list[Row]]:
@@ -187,8 +248,18 @@ def _without(rows: list[Row], removed: list[Row]) -> list[Row]:
     return [row for row in rows if row.slide_id not in ids]
 
 
-def _check_fold(fold: Fold, outside_test: list[Row], title: str, warnings: Warnings) -> None:
-    """Refuse a fold with under two classes to train on; warn of a missing class or empty set."""
+def _warn_of_rare_classes(rows: list[Row], folds: int, warnings: Warnings) -> None:
+    patients = _group_by(rows, "patient")
+    counts = Counter(label for slides in patients for label in {row.label for row in slides})
+    if rare := [f"{label} ({count})" for label, count in sorted(counts.items()) if count < folds]:
+        warnings.add(
+            f"Some classes have fewer patients than the {folds} folds, so some folds cannot "
+            f"test them: {some_of(rare)}."
+        )
+
+
+def _check_classes(fold: Fold, outside_test: list[Row], title: str, warnings: Warnings) -> None:
+    """Refuse a fold with under two classes to train on; warn of a class that it lacks."""
     labels = {row.slide_id: row.label for row in outside_test}
     trained = {labels[slide_id] for slide_id in fold.train}
     if len(trained) < 2:
@@ -198,7 +269,3 @@ def _check_fold(fold: Fold, outside_test: list[Row], title: str, warnings: Warni
         )
     if absent := sorted(set(labels.values()) - trained):
         warnings.add(f"{title} has no training slide of {some_of(absent)}, and cannot learn it.")
-    if not fold.val:
-        warnings.add(f"{title} has too few patients for validation, so its last epoch is kept.")
-    if not fold.test:
-        warnings.add(f"{title} has no test slides, so there are no held-out metrics or maps.")

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from dataclasses import replace
+from typing import TypeVar
 
 from pgcidl._console import Warnings, log
 from pgcidl._errors import PgcidlError
@@ -10,55 +11,88 @@ from pgcidl._names import some_of
 from pgcidl.dataset.cohort import Cohort
 from pgcidl.dataset.discover import discover
 from pgcidl.dataset.folds import check_assignments
-from pgcidl.settings import Level, StudySettings, TargetSettings
+from pgcidl.dataset.given_splits import labels_of, read_splits, with_given_splits
+from pgcidl.settings import SplitSettings, StudySettings, TargetSettings
+from pgcidl.targets.base import Target
 from pgcidl.targets.registry import kind_of
 
+S = TypeVar("S", bound=SplitSettings)
 
-def training_cohort(settings: StudySettings, warnings: Warnings) -> Cohort:
-    """Discover the labelled slides of `train` or `compare`."""
-    inputs, labels, end_to_end = settings.inputs, settings.labels, settings.end_to_end
+
+def discover_study(settings: StudySettings, warnings: Warnings) -> Cohort:
+    """Discover the slides of `train` or `compare`, with any folds that `--splits` gives them."""
+    kind_of(settings).check_settings(settings)
+    if settings.splits and settings.split_by != "patient":
+        raise PgcidlError("--splits and --split-by each make the folds. Leave one out.")
+    sheets = read_splits(settings.splits) if settings.splits else {}
     cohort = discover(
-        inputs, labels, settings, warnings, need_labels=True, prefer_pixels=end_to_end
+        settings.inputs,
+        settings.labels,
+        settings,
+        warnings,
+        need_labels=True,
+        prefer_pixels=settings.end_to_end,
+        own_labels=labels_of(sheets),
     )
-    cohort = labelled(share_labels(cohort, settings.level, warnings), settings, warnings)
+    if settings.end_to_end and cohort.are_features:
+        raise PgcidlError("--end-to-end needs pixels. Give the slides, not their feature files.")
+    return with_given_splits(cohort, sheets, warnings) if sheets else cohort
+
+
+def at_level(settings: S, cohort: Cohort) -> S:
+    """The settings, at the level of patients if the outcome is survival and they are known."""
+    if settings.time_column and any(slide.row.patient_id for slide in cohort.slides):
+        return replace(settings, level="patient")
+    return settings
+
+
+def training_cohort(cohort: Cohort, settings: SplitSettings, warnings: Warnings) -> Cohort:
+    """The labelled slides, once their given splits are checked."""
+    kind = kind_of(settings)
+    if settings.level == "patient":
+        labels = [slide.row.label for slide in cohort.slides if slide.row.split != "test"]
+        labels = [label for label in labels if label and kind.wants(label, settings)]
+        # Only grades have a rule for slides that differ, and it needs their order.
+        grades = settings.ordinal and kind.from_labels(labels, settings, Warnings(shown=False))
+        cohort = share_labels(cohort, grades or kind, warnings)
+    cohort = labelled(cohort, settings, warnings)
     rows = [slide.row for slide in cohort.slides]
     with warnings.noting_fault():
-        check_assignments(rows)
-    if end_to_end and cohort.are_features:
-        raise PgcidlError("--end-to-end needs pixels. Give the slides, not their feature files.")
-    if settings.folds and any(row.split or row.fold for row in rows):
+        check_assignments(rows, allow_overlap=settings.allow_patient_overlap)
+    if settings.folds and any(row.split or row.fold or row.sides for row in rows):
         warnings.add("--folds is not used, because the table has its own split or fold column.")
     return cohort
 
 
-def share_labels(cohort: Cohort, level: Level, warnings: Warnings) -> Cohort:
-    """Where the label belongs to the patient, give it to each of the patient's slides."""
-    if level == "slide":
-        return cohort
-    rows, labels = [slide.row for slide in cohort.slides], defaultdict[str, set[str]](set)
+def share_labels(cohort: Cohort, target: Target | type[Target], warnings: Warnings) -> Cohort:
+    """Give each patient's label to all of the patient's slides."""
+    rows, lines = [slide.row for slide in cohort.slides], defaultdict[str, dict[str, int]](dict)
     if unknown := [row.slide_id for row in rows if row.line and not row.patient_id]:
         raise PgcidlError(
-            f"--level patient needs each slide's patient_id, and has none for {some_of(unknown)}. "
-            "Fill it in."
+            "With --level patient, and for survival, each slide needs a patient_id, and there is "
+            f"none for {some_of(unknown)}. Fill it in."
         )
-    for row in rows:
-        labels[row.patient] |= {row.label} - {""}
-    for row in (row for row in rows if len(labels[row.patient]) > 1):
+    for row in (row for row in rows if row.label):
+        lines[row.patient].setdefault(row.label, row.line)
+    labels, graded = {patient: min(own) for patient, own in lines.items()}, {}
+    for row in (row for row in rows if len(lines.get(row.patient, ())) > 1):
+        own = lines[row.patient]
+        if isinstance(target, Target) and (worst := target.worst(own)):
+            labels[row.patient] = graded[row.patient_id] = worst
+            continue
+        found = " and ".join(target.spoken(label) for label in sorted(own))
         warnings.fault(
-            f"The slides of {row.patient_id} have the labels "
-            f"{' and '.join(sorted(labels[row.patient]))}. With --level patient, give them the "
-            "patient's label."
+            f"The slides of {row.patient_id} have the labels {found}, on lines "
+            f"{' and '.join(str(own[label]) for label in sorted(own))}. With --level patient, and "
+            "for survival, give them the patient's one label."
         )
-    slides = tuple(
-        replace(slide, row=replace(slide.row, label=min(labels[slide.row.patient], default="")))
-        for slide in cohort.slides
-    )
-    return Cohort(slides, slides)
+    warnings.about(list(graded), "Patients whose slides differ get the grade of the worst")
+    return cohort.with_rows(replace(row, label=labels.get(row.patient, "")) for row in rows)
 
 
 def labelled(cohort: Cohort, settings: TargetSettings, warnings: Warnings) -> Cohort:
     """Keep slides with a wanted label, and test slides without one, which can be predicted."""
-    kind, chosen, unlabelled, unwanted = kind_of(vars(settings)), [], [], []
+    kind, chosen, unlabelled, unwanted = kind_of(settings), [], [], []
     for slide in cohort.slides:
         if slide.row.label and not kind.wants(slide.row.label, settings):
             unwanted.append(slide.slide_id)

@@ -7,11 +7,13 @@ from functools import cached_property
 
 from pgcidl._console import Warnings, log, progress
 from pgcidl._errors import PgcidlError
+from pgcidl._names import some_of
 from pgcidl.compute.cache import Cache
 from pgcidl.dataset.cohort import Cohort
-from pgcidl.dataset.folds import Fold, make_folds
+from pgcidl.dataset.folds import Fold, divided_patients, make_folds, title_of
 from pgcidl.dataset.leaks import check_copies
 from pgcidl.dataset.sites import warn_if_site_predicts_label
+from pgcidl.dataset.tables.rows import Row
 from pgcidl.models.origin import Origin
 from pgcidl.settings import SplitSettings
 from pgcidl.targets.base import Target, Truth
@@ -23,7 +25,8 @@ class Splits:
     """What to predict, and which slides train, validate and test each fold's model.
 
     `truths` has the parsed label of each slide outside the test split. `bag_of` names each slide's
-    bag: its own id, or its patient's. `origins` are by those names.
+    bag: its own id, or its patient's. `origins` are by those names. `divided` has the patients
+    whom the given splits were allowed to divide.
     """
 
     target: Target
@@ -31,6 +34,7 @@ class Splits:
     truths: Mapping[str, Truth]
     bag_of: Mapping[str, str]
     origins: Mapping[str, Origin]
+    divided: tuple[str, ...] = ()
 
     @cached_property
     def slides_of(self) -> Mapping[str, Sequence[str]]:
@@ -43,25 +47,62 @@ class Splits:
         """The parsed labels of these slides' bags, by the bags' names."""
         return {self.bag_of[slide_id]: self.truths[slide_id] for slide_id in slide_ids}
 
+    def for_loss(self, fold: Fold) -> "Splits":
+        """The splits with `truths` as this fold's loss takes them, by its own slides' labels."""
+        training = [*self.truths_of(fold.train + fold.val).values()]
+        truths = self.target.for_loss([*self.truths.values()], training)
+        return replace(self, truths=dict(zip(self.truths, truths, strict=True)))
+
 
 def split(cohort: Cohort, settings: SplitSettings, warnings: Warnings) -> Splits:
     """Make the splits. Test slides' labels play no part, not even in the list of classes."""
     if not (rows := [slide.row for slide in cohort.usable]):
         raise PgcidlError(f"No slide can be used. {cohort.slides[0].error}")
     labels = {row.slide_id: row.label for row in rows if row.split != "test"}
-    target = kind_of(vars(settings)).from_labels(list(labels.values()), settings, warnings)
-    strata = {slide_id: target.stratum(label) for slide_id, label in labels.items()}
-    rows = [replace(row, label=strata.get(row.slide_id, "")) for row in rows]
-    warn_if_site_predicts_label([row for row in rows if row.split != "test"], warnings)
+    target = kind_of(settings).from_labels(list(labels.values()), settings, warnings)
+    rows = [replace(row, label=labels.get(row.slide_id, "")) for row in rows]
+    known = [row for row in rows if row.split != "test"]
+    strata = zip(known, target.strata(list(labels.values())), strict=True)
+    warn_if_site_predicts_label([replace(row, label=name) for row, name in strata], warnings)
     by_patient = settings.level == "patient"
     bag_of = {row.slide_id: row.patient_id if by_patient else row.slide_id for row in rows}
     return Splits(
         target,
-        make_folds(rows, settings.fold_count, settings.seed, warnings, settings.split_by),
+        _checked_folds(rows, target, settings, warnings),
         truths={slide_id: target.truth(label) for slide_id, label in labels.items()},
         bag_of=bag_of,
         origins={bag_of[row.slide_id]: Origin(row.patient, row.site) for row in rows},
+        divided=_divided(rows, settings, warnings),
     )
+
+
+def _checked_folds(
+    rows: Sequence[Row], target: Target, settings: SplitSettings, warnings: Warnings
+) -> tuple[Fold, ...]:
+    def strata(own: Sequence[Row]) -> list[list[str]]:
+        return [[name] for name in target.strata([row.label for row in own])]
+
+    count, seed, split_by = settings.fold_count, settings.seed, settings.split_by
+    own, allowed = strata if target.is_number else None, settings.allow_patient_overlap
+    folds = make_folds(rows, count, seed, warnings, split_by, own, allowed)
+    labels = {row.slide_id: row.label for row in rows}
+    for fold in folds:
+        training, test = ([labels[name] for name in side] for side in (fold.train, fold.test))
+        # A test split's labels are not looked at, and a small site cannot help what it lacks.
+        is_judged = test and all(test) and split_by == "patient"
+        target.check_fold(title_of(fold, folds), training, test if is_judged else None)
+    return folds
+
+
+def _divided(rows: Sequence[Row], settings: SplitSettings, warnings: Warnings) -> tuple[str, ...]:
+    if (divided := list(divided_patients(rows))) and settings.level == "patient":
+        raise PgcidlError(
+            "With --level patient, and for survival, a patient's slides are one bag, which no "
+            f"split can divide: {some_of(divided)}. Keep each patient's slides together."
+        )
+    what = "The given splits divide some patients, so the metrics are too good"
+    warnings.about(divided, what, "This was allowed by --allow-patient-overlap.")
+    return tuple(divided)
 
 
 def checked_split(

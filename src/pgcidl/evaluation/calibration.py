@@ -26,6 +26,19 @@ class LabelledLogits:
 
 
 @dataclass(frozen=True)
+class HeldOut:
+    """What a calibration is fitted to: `slides` that the model did not train on.
+
+    `frequencies` are the classes' true shares, if training evened them out. `training` is what the
+    target has `remembered` of the training bags.
+    """
+
+    slides: Sequence[LabelledLogits]
+    frequencies: Sequence[float] | None = None
+    training: Sequence[LabelledLogits] = ()
+
+
+@dataclass(frozen=True)
 class Calibration:
     """Temperature scaling, conformal sets and a threshold for a classifier's logits.
 
@@ -38,6 +51,8 @@ class Calibration:
     sensitivity: float | None = None
     positive: int = 1
     frequencies: Sequence[float] | None = None
+
+    gain = 1.0
 
     @cached_property
     def temperature(self) -> float:
@@ -95,11 +110,8 @@ class Calibration:
         if not self.slides:
             messages.append("There are no validation slides, so probabilities are not calibrated.")
         if self._allowed_gap is None:
-            messages.append(
-                "The cohort is too small to say which predictions are uncertain. At an error rate "
-                f"of {self.error_rate:g}, that needs {_needed(self.error_rate)} calibration "
-                f"slides, and there are {len(self.slides)}. Add slides, or raise --error-rate."
-            )
+            what = "say which predictions are uncertain"
+            messages.append(too_few_slides(what, self.error_rate, len(self.slides)))
         if self.sensitivity is not None and self._allowed_deficit is None:
             messages.append(
                 f"A threshold for a sensitivity of {self.sensitivity:g} needs "
@@ -121,23 +133,31 @@ class Calibration:
     @cached_property
     def _allowed_gap(self) -> float | None:
         gaps = [max(slide.logits) - slide.logits[slide.label] for slide in self._shifted]
-        return _upper_bound(gaps, self.error_rate)
+        return conformal_bound(gaps, self.error_rate)
 
     @cached_property
     def _allowed_deficit(self) -> float | None:
         if self.sensitivity is None:
             return None
         deficits = [self._deficit(s.logits) for s in self._shifted if s.label == self.positive]
-        return _upper_bound(deficits, 1 - self.sensitivity)
+        return conformal_bound(deficits, 1 - self.sensitivity)
 
     def _deficit(self, logits: list[float]) -> float:
         return logits[1 - self.positive] - logits[self.positive]
 
 
-def _upper_bound(values: list[float], error_rate: float) -> float | None:
+def conformal_bound(values: list[float], error_rate: float) -> float | None:
     """The conformal quantile: a new value exceeds it with a chance of at most `error_rate`."""
     from_top = math.floor((len(values) + 1) * error_rate + _ROUNDING)
     return sorted(values)[-min(from_top, len(values))] if from_top and values else None
+
+
+def too_few_slides(what: str, error_rate: float, count: int) -> str:
+    return (
+        f"The cohort is too small to {what}. At an error rate of {error_rate:g}, that needs "
+        f"{_needed(error_rate)} calibration slides, and there are {count}. Add slides, or raise "
+        "--error-rate."
+    )
 
 
 def _needed(error_rate: float) -> int:

@@ -47,6 +47,17 @@ def estimate(
     return estimates
 
 
+def estimate_gap(
+    metric: Metric, truth: Indices, first: Values, second: Values, patients: Indices
+) -> Estimate:
+    """How much higher the `second` values score than the `first`, with a paired interval."""
+
+    def gap(counts: Values, truth: Indices, _: Values) -> Values:
+        return metric(counts, truth, second) - metric(counts, truth, first)
+
+    return estimate({"gap": gap}, truth, first, patients)["gap"]
+
+
 def _interval(value: float, draws: Values, left_out: Values, patients: int) -> list[float]:
     """The BCa bootstrap interval (Efron 1987), widened like a t interval (Hesterberg 2015).
 

@@ -5,13 +5,14 @@ indices and `probabilities` is (N, C). Each metric returns (R,), with NaN where 
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 Values = NDArray[np.float64]
 Indices = NDArray[np.int64]
-Metric = Callable[[Values, Indices, Values], Values]
+Metric = Callable[[Values, NDArray[Any], Values], Values]
 
 BINS = 10
 
@@ -20,7 +21,7 @@ def binary_auc(counts: Values, positive: NDArray[np.bool_], scores: Values) -> V
     """The AUC: the chance that a positive outranks a negative, with a tie counting half."""
     positives, negatives = _by_score(counts, positive, scores)
     outranked = negatives.cumsum(1) - negatives / 2
-    return _ratio((positives * outranked).sum(1), positives.sum(1) * negatives.sum(1))
+    return ratio((positives * outranked).sum(1), positives.sum(1) * negatives.sum(1))
 
 
 def roc_curve(positive: NDArray[np.bool_], scores: Values) -> list[Values]:
@@ -65,7 +66,7 @@ def weighted_f1(counts: Values, truth: Indices, probabilities: Values) -> Values
     classes = np.arange(probabilities.shape[1])
     actual, predicted = truth[:, None] == classes, probabilities.argmax(1)[:, None] == classes
     support = counts @ actual
-    f1 = _ratio(2 * counts @ (actual & predicted), support + counts @ predicted)
+    f1 = ratio(2 * counts @ (actual & predicted), support + counts @ predicted)
     return np.nansum(f1 * support, axis=1) / support.sum(1)
 
 
@@ -75,7 +76,7 @@ def class_precision(index: int) -> Metric:
     def metric(counts: Values, truth: Indices, probabilities: Values) -> Values:
         positives, negatives = _by_score(counts, truth == index, -probabilities[:, index])
         precision = positives.cumsum(1) / (positives + negatives).cumsum(1).clip(1)
-        return _ratio((positives * precision).sum(1), positives.sum(1) * negatives.any(1))
+        return ratio((positives * precision).sum(1), positives.sum(1) * negatives.any(1))
 
     return metric
 
@@ -103,7 +104,7 @@ def quadratic_kappa(counts: Values, truth: Indices, probabilities: Values) -> Va
     grades, predicted = np.arange(probabilities.shape[1]), probabilities.argmax(1)
     actual, given = (counts @ (side[:, None] == grades) for side in (truth, predicted))
     by_chance = (actual @ np.square(grades[:, None] - grades) * given).sum(1) / counts.sum(1)
-    return 1 - _ratio(counts @ np.square(truth - predicted), by_chance)
+    return 1 - ratio(counts @ np.square(truth - predicted), by_chance)
 
 
 def mean_absolute_error(counts: Values, truth: Indices, probabilities: Values) -> Values:
@@ -130,10 +131,10 @@ def confidence_bins(confidence: Values) -> Indices:
 
 
 def _share(counts: Values, hits: NDArray[np.bool_], among: NDArray[np.bool_]) -> Values:
-    return _ratio(counts @ (hits & among), counts @ among)
+    return ratio(counts @ (hits & among), counts @ among)
 
 
-def _ratio(numerator: Values, denominator: Values) -> Values:
+def ratio(numerator: Values, denominator: Values) -> Values:
     undefined = np.full_like(numerator, np.nan)
     return np.divide(numerator, denominator, out=undefined, where=denominator > 0)
 

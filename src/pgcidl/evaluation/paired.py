@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.stats import rankdata
 
-from pgcidl.evaluation.intervals import estimate
+from pgcidl.evaluation.intervals import estimate_gap
 from pgcidl.evaluation.metrics import Indices, Metric, Values, macro_auc
 
 PERMUTATIONS = 20_000
@@ -27,11 +27,7 @@ def paired_difference(
     metric: Metric, truth: Indices, first: Values, second: Values, patients: Indices
 ) -> Difference | None:
     """Compare two models by one metric, or return None where it is undefined."""
-
-    def gap(counts: Values, truth: Indices, _: Values) -> Values:
-        return metric(counts, truth, second) - metric(counts, truth, first)
-
-    found = estimate({"gap": gap}, truth, first, patients)["gap"]
+    found = estimate_gap(metric, truth, first, second, patients)
     if (value := found["value"]) is None:
         return None
     if metric is macro_auc:  # swapped scores must share a scale, and ranks keep each one's AUC
@@ -46,7 +42,7 @@ def _p_value(
 
     Unlike the bootstrap, this stays honest with very few patients.
     """
-    both, twice = np.concatenate([first, second]), np.tile(truth, 2)
+    both, twice = np.concatenate([first, second]), np.concatenate([truth, truth])
     rng, as_large = np.random.default_rng(0), 0
     for _ in range(PERMUTATIONS // _AT_ONCE):
         swapped = rng.integers(2, size=(_AT_ONCE, patients.max() + 1))[:, patients]

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 import numpy as np
 
@@ -24,6 +25,8 @@ class Answer(ABC):
     prediction: str | float
     logits: dict[str, float] = field(default_factory=dict)
 
+    error_name: ClassVar[str] = "misclassified"
+
     @property
     @abstractmethod
     def values(self) -> tuple[float, ...]:
@@ -34,12 +37,22 @@ class Answer(ABC):
         """The labels that cannot be ruled out, where the target can say."""
         return ()
 
+    @property
+    def text(self) -> str:
+        """The prediction alone, for a table."""
+        return str(self.prediction)
+
+    @property
+    def confidence(self) -> float:
+        """Readers see the slides by rising confidence, and a number or risk from the highest."""
+        return -self.values[0]
+
     def is_wrong(self, label: str) -> bool:
         return False
 
+    @abstractmethod
     def describe(self, note: str = "") -> str:
         """The answer in a few words, for a title."""
-        return f"{self.prediction:.3g}{note}"
 
 
 @dataclass(frozen=True)
@@ -66,8 +79,8 @@ class Prediction:
         return patient_key(self.patient_id, self.slide_id)
 
     @property
-    def prediction(self) -> str | float:
-        return self.answer.prediction if self.answer else ""
+    def prediction(self) -> str:
+        return self.answer.text if self.answer else ""
 
     @property
     def values(self) -> tuple[float, ...]:

@@ -13,6 +13,7 @@ from pgcidl.dataset.check import encode
 from pgcidl.dataset.cohort import Cohort, SlideInput
 from pgcidl.features.bags import BagFile, precision_of
 from pgcidl.features.space import FeatureSpace, StoredEncoder
+from pgcidl.inference.covariates import predict_with_covariates
 from pgcidl.inference.predictor import Predictor
 from pgcidl.reporting.slide_files import pixels_of, write_slide
 from pgcidl.runs.folder import Run
@@ -70,6 +71,8 @@ def predict_cohort(
     done = (cohort := cohort.updated(failed)).only(files).usable
 
     _warn_of_doubts({slide.slide_id: files[slide.slide_id] for slide in done}, predictor, warnings)
+    folds_of = {slide.slide_id: tuple(files[slide.slide_id]) for slide in done}
+    predict_with_covariates(run, predictor, cohort.only(folds_of).bags(level), folds_of)
     head = predictor.classifiers[0].head
     run.map_caveat, run.false_alarms = head.map_caveat, head.false_alarms
     run.feature_precision = precision_of(f for s in done for f in files[s.slide_id].values())
@@ -97,8 +100,8 @@ def _predict_bag(
             header = replace(header, source=str(slide.path.absolute()))
         features[slide.slide_id] = header, {fold: arrays[own] for fold, own in files.items()}
         readable.append((slide, file))
-    for_maps = run.settings["maps"] != "none"
-    results = predictor.predict(features, runtime.device, for_maps=for_maps) if features else []
+    wanted = {"for_maps": run.settings["maps"] != "none", "by_fold": run.has_given_splits}
+    results = predictor.predict(features, runtime.device, **wanted) if features else []
     for (slide, file), result in zip(readable, results, strict=True):
         try:
             write_slide(run, result, slide, file, runtime)

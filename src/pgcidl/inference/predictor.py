@@ -13,7 +13,6 @@ from pgcidl.features.bags import BagArrays
 from pgcidl.features.file import FeatureHeader
 from pgcidl.features.loading import on_device
 from pgcidl.inference.tile_table import choose_examples, tile_table
-from pgcidl.models.contract import FACTORS
 from pgcidl.models.ensemble import Ensemble, FactorMap, Masks
 from pgcidl.models.faithfulness import removal_curves
 from pgcidl.runs.model import ModelFolder
@@ -36,7 +35,7 @@ class LoadedBag:
 
     def logits_from(self, kept: Masks) -> Values:
         """The shifted logits if the bag had only the tiles of each mask: (M, N) -> (M, C)."""
-        return self.ensemble.logits_of_parts(kept) + self.calibration.shift
+        return _shifted(self.ensemble.logits_of_parts(kept), self.calibration)
 
     def values_from(self, kept: Masks) -> Values:
         """The calibrated values, such as probabilities, in the same way."""
@@ -72,16 +71,20 @@ class Predictor:
         device: torch.device,
         *,
         for_maps: bool = True,
+        by_fold: bool = False,
     ) -> list[SlideResult]:
         """Predict one bag, which is one slide or a patient's slides, by their ids.
 
         If it is not `for_maps`, there is no table of tiles, and no model runs again for the curves.
+        With `by_fold`, folds that predict together also each give their own answer.
         """
         bag = self.load([arrays for _, arrays in slides.values()], device)
-        whole = bag.ensemble.explain().shifted(bag.calibration.shift)
+        whole = bag.ensemble.explain().shifted(bag.calibration.shift, bag.calibration.gain)
         target, shown, curves = bag.target, bag.target.heatmap_output(whole.logits), None
         if for_maps or self.classifiers[0].head.scores_tiles_alone:
             curves = removal_curves(whole.scores[:, shown], lambda k: bag.values_from(k)[:, shown])
+        folds = tuple(next(iter(slides.values()))[1])
+        apart = self._answers_apart(bag, folds) if by_fold and len(folds) > 1 else None
         results, start = [], 0
         for slide_id, (header, arrays) in slides.items():
             own = whole.of_tiles(slice(start, start := start + header.tiles))
@@ -106,19 +109,27 @@ class Predictor:
                 answer=bag.answer(own.logits),
                 bias=None if own.bias is None else target.by_output(own.bias),
                 score_class=target.outputs[shown],
-                score_name=own.score_name.format(label=target.outputs[shown]),
+                score_name=own.score_name.format(label=target.output_name(target.outputs[shown])),
                 scores_are_signed=own.scores_are_signed,
                 faithfulness=curves.area if curves else None,
                 removal_curves=curves,
                 factors=_factors(own.factor_map, header, bag) if own.factor_map else None,
-                examples=choose_examples(own, shown),
+                examples=choose_examples(own, shown, target),
                 vector=own.vector.tolist(),
+                by_fold=apart,
             )
             if for_maps:
-                table = tile_table(own, shown, target.outputs, geometry, coords)
+                table = tile_table(own, shown, target, geometry, coords)
                 result = replace(result, table=table)
             results.append(result)
         return results
+
+    def _answers_apart(self, bag: LoadedBag, folds: tuple[int, ...]) -> dict[int, Answer]:
+        answers = {}
+        for fold, logits in zip(folds, bag.ensemble.logits_by_member(), strict=True):
+            calibration = self.calibration((fold,))
+            answers[fold] = bag.target.answer(_shifted(logits, calibration), calibration)
+        return answers
 
     def _unlikeness(self, slide: ByFold) -> float | None:
         """How far the slide is out of distribution, as the mean over the folds."""
@@ -130,9 +141,13 @@ class Predictor:
         return float(np.mean(distances)) if distances else None
 
 
+def _shifted(logits: Values, calibration: Calibrator) -> Values:
+    return calibration.gain * logits + calibration.shift
+
+
 def _factors(found: FactorMap, header: FeatureHeader, bag: LoadedBag) -> dict[str, Factor]:
     factors, tile_area = {}, header.geometry.tile_area_mm2 if header.geometry else None
-    for index, name in enumerate(FACTORS):
+    for index, name in enumerate(bag.target.factors):
         own, without = found.factors == index, found.logits_without[index]
         tiles = int(own.sum())
         factors[name] = Factor(

@@ -11,10 +11,12 @@ from pgcidl.dataset.check import too_large
 from pgcidl.dataset.cohort import Cohort
 from pgcidl.dataset.discover import discover
 from pgcidl.dataset.select import shard_of, share_labels
+from pgcidl.dataset.tables.wanted import Wanted
 from pgcidl.models import registry
 from pgcidl.runs.model import ModelCard, ModelFolder
 from pgcidl.settings import PredictSettings
 from pgcidl.targets.registry import options_of
+from pgcidl.targets.survival import NO_ERRORS_IN_SURVIVAL
 
 
 def open_model(settings: PredictSettings) -> ModelFolder:
@@ -44,8 +46,17 @@ def recorded_settings(settings: PredictSettings, card: ModelCard) -> dict[str, A
 
 def slides_to_predict(settings: PredictSettings, card: ModelCard, warnings: Warnings) -> Cohort:
     pixels = not card.encoder.is_other_tools
-    cohort = discover(settings.inputs, settings.labels, settings, warnings, prefer_pixels=pixels)
-    cohort = shard_of(share_labels(cohort, card.level, warnings), settings.shard)
+    wanted = Wanted.for_model(settings, card.target.family, card.columns)
+    if settings.maps == "errors" and wanted.event:
+        raise PgcidlError(NO_ERRORS_IN_SURVIVAL)
+    cohort = discover(
+        settings.inputs, settings.labels, settings, warnings, prefer_pixels=pixels, wanted=wanted
+    )
+    # A survival model is by patient without having been asked, so it must not demand patients.
+    is_unasked = wanted.event and not any(slide.row.patient_id for slide in cohort.slides)
+    if card.level == "patient" and not is_unasked:
+        cohort = share_labels(cohort, card.target, warnings)
+    cohort = shard_of(cohort, settings.shard)
     rows = [slide.row for slide in cohort.slides]
     warnings.about(
         [row.slide_id for row in rows if card.level == "patient" and not row.patient_id],

@@ -1,6 +1,5 @@
 """A slide's tiles as a table, and the few of them that a reader is shown."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,9 +7,9 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from pgcidl._units import Geometry
-from pgcidl.models.contract import FACTORS
 from pgcidl.models.ensemble import Explanation
 from pgcidl.runs.slide import HIGHEST, LOWEST, Example
+from pgcidl.targets.base import Target
 
 _EXTREMES, _TYPICAL = 4, (0.5, 0.25, 0.75)
 
@@ -18,17 +17,18 @@ _EXTREMES, _TYPICAL = 4, (0.5, 0.25, 0.75)
 def tile_table(
     explanation: Explanation,
     shown: int,
-    outputs: Sequence[str],
+    target: Target,
     geometry: Geometry | None,
     coords: NDArray[np.int64] | None,
 ) -> pd.DataFrame:
     """The columns of `tiles.csv`. `shown` is the heatmap's output. What is unknown is None."""
     found, parts = explanation.factor_map, explanation.contributions
+    outputs = target.outputs
     columns: dict[str, Any] = {
         "x": None if coords is None else coords[:, 0],
         "y": None if coords is None else coords[:, 1],
         "size": geometry and geometry.side_px,
-        "factor": found and np.take(FACTORS, found.factors),
+        "factor": found and np.take(target.factors, found.factors),
         "score": explanation.scores[:, shown],
     }
     for index, name in enumerate(outputs):
@@ -38,7 +38,7 @@ def tile_table(
     return pd.DataFrame(columns)
 
 
-def choose_examples(explanation: Explanation, shown: int) -> tuple[Example, ...]:
+def choose_examples(explanation: Explanation, shown: int, target: Target) -> tuple[Example, ...]:
     """The heatmap's extremes, and each factor's tiles at the quartiles of its scores."""
     scores, found = explanation.scores[:, shown], explanation.factor_map
     falling = np.argsort(-scores, kind="stable")
@@ -47,7 +47,7 @@ def choose_examples(explanation: Explanation, shown: int) -> tuple[Example, ...]
         HIGHEST: falling[high[falling]][:_EXTREMES],
         LOWEST: falling[~high[falling]][::-1][:_EXTREMES],
     }
-    for index, name in enumerate(FACTORS):
+    for index, name in enumerate(target.factors):
         if found and len(own := falling[found.factors[falling] == index]):
             rows[name] = own[list(dict.fromkeys(int(share * len(own)) for share in _TYPICAL))]
     return tuple(Example(role, tile) for role, tiles in rows.items() for tile in tiles.tolist())

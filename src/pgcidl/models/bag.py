@@ -32,6 +32,11 @@ class Bag:
     def tiles(self) -> int:
         return self.stored.shape[0]
 
+    @property
+    def mean(self) -> Tensor:
+        """The mean of `features` (D,), without their copy."""
+        return Bag(self.stored.mean(0), scaling=self.scaling).features
+
     @cached_property
     def features(self) -> Tensor:
         if self.scaling is None:

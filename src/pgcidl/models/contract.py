@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
@@ -15,7 +16,7 @@ from pgcidl._errors import PgcidlError
 from pgcidl._units import MAX_TILES
 from pgcidl.models.bag import Bag
 
-FACTORS = ("tumour", "microenvironment", "background")
+Loss = Callable[[Tensor, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -24,13 +25,28 @@ class Task:
 
     `normal_class` is the index of the class that means no lesion. If `ordinal`, the classes are
     grades in their order. `loss` maps logits (B, C) and labels (B,) to a scalar.
+
+    For a number or a risk, C is 1, and `number_losses` is one of those in `number_losses.py`.
     """
 
     in_features: int
     classes: int
     normal_class: int | None = None
     ordinal: bool = False
-    loss: Callable[[Tensor, Tensor], Tensor] = functional.cross_entropy
+    loss: Loss = functional.cross_entropy
+    number_losses: Loss | None = None
+
+    @classmethod
+    def of_number(cls, in_features: int, losses: Loss) -> Self:
+        return cls(in_features, 1, loss=partial(_mean_loss, losses), number_losses=losses)
+
+    @property
+    def is_number(self) -> bool:
+        return self.number_losses is not None
+
+
+def _mean_loss(losses: Loss, logits: Tensor, labels: Tensor) -> Tensor:
+    return losses(logits[:, 0], labels).mean()
 
 
 LabelledBags = Iterable[tuple[Bag, int]]
@@ -137,6 +153,7 @@ class SlideModel(nn.Module, ABC):
     needs_warm_start: ClassVar[bool] = False  # its stages run on frozen features only
     depends_on_order: ClassVar[bool] = False  # of tiles that have no positions
     scores_tiles_alone: ClassVar[bool] = False  # so `logits_of_parts` needs no second run
+    needs_classes: ClassVar[bool] = False  # so it cannot learn a number or a risk
     max_tiles: ClassVar[int] = MAX_TILES
 
     def __init__(self, task: Task, options: Any) -> None:
@@ -204,7 +221,8 @@ class SlideModel(nn.Module, ABC):
         """Update the model's statistics after an epoch's last step, before validation.
 
         End to end, the epoch's own bags were augmented, came from a changing encoder, and may
-        have been seen before a restart. Statistics must then come from `plain` alone.
+        have been seen before a restart. Statistics must then come from `plain` alone, which are
+        some of the training slides.
         """
 
     def begin_next_stage(self, training: LabelledBags, validation: LabelledBags) -> bool:

@@ -15,7 +15,8 @@ from torch.nn import functional
 
 from pgcidl.models.bag import Bag
 from pgcidl.models.classifier import Classifier
-from pgcidl.models.contract import FACTORS, SlideOutput
+from pgcidl.models.contract import SlideOutput
+from pgcidl.models.factors import FACTORS
 
 Values = NDArray[np.float64]
 Masks = NDArray[np.bool_]
@@ -50,14 +51,24 @@ class Explanation:
     contributions: Values | None
     factor_map: FactorMap | None
 
-    def shifted(self, shift: Values | float) -> "Explanation":
-        """A copy with `shift` added to the bias, and so to all logits."""
+    def shifted(self, shift: Values | float, gain: float = 1.0) -> "Explanation":
+        """A copy whose logits are taken times `gain`, with `shift` then added to their bias."""
+
+        def moved(values: Values | None, shift: Values | float = shift) -> Values | None:
+            return None if values is None else gain * values + shift
+
         factor_map = self.factor_map and replace(
             self.factor_map,
-            logits_without=[v if v is None else v + shift for v in self.factor_map.logits_without],
+            effects=gain * self.factor_map.effects,
+            logits_without=[*map(moved, self.factor_map.logits_without)],
         )
-        bias = None if self.bias is None else self.bias + shift
-        return replace(self, logits=self.logits + shift, bias=bias, factor_map=factor_map)
+        return replace(
+            self,
+            logits=gain * self.logits + shift,
+            bias=moved(self.bias),
+            contributions=moved(self.contributions, 0),
+            factor_map=factor_map,
+        )
 
     def of_tiles(self, rows: slice) -> "Explanation":
         """One slide's part of a patient's explanation. Other tiles' contributions join the bias."""
@@ -96,6 +107,10 @@ class Ensemble:
             factor_map=self._factor_map(),
         )
 
+    def logits_by_member(self) -> list[Values]:
+        """Each classifier's own logits."""
+        return [_mean([output.logits]) for output in self._members]
+
     @torch.no_grad()
     def logits_of_parts(self, kept: Masks) -> Values:
         """The logits if the slide had only the tiles of each mask: (M, N) -> (M, C)."""
@@ -119,6 +134,7 @@ class Ensemble:
         return _mean(output.logits for output in part._deciding)
 
     @cached_property
+    @torch.no_grad()
     def _members(self) -> list[SlideOutput]:
         return [model(bag) for model, bag in zip(self.classifiers, self.bags, strict=True)]
 

@@ -24,6 +24,7 @@ from pgcidl.models.options import parse_options
 from pgcidl.models.pgcidl.paper import PaperPgcidl
 from pgcidl.models.pgcidl.v1 import PgcidlV1
 from pgcidl.models.pgcidl.v2 import PgcidlV2
+from pgcidl.models.pgcidl.v2_number import PgcidlV2Number
 
 MODELS: dict[str, type[SlideModel]] = {
     "pgcidl-v1": PgcidlV1,
@@ -48,6 +49,8 @@ MODELS: dict[str, type[SlideModel]] = {
     "mean": MeanPooling,
     "max": MaxPooling,
 }
+# What a name stands for where the target is a number or a risk.
+_FOR_NUMBERS: dict[str, type[SlideModel]] = {"pgcidl-v2": PgcidlV2Number}
 # An alias may come to stand for a newer model, so runs record the full name.
 ALIASES = {"pgcidl": "pgcidl-v2"}
 
@@ -110,11 +113,25 @@ def create_model(
 
 
 def build_model(name: str, task: Task, options: Mapping[str, object]) -> SlideModel:
-    return MODELS[full_name(name)](task, model_options(name, options))
+    return model_class(name, task.is_number)(task, model_options(name, options, task.is_number))
 
 
-def model_options(name: str, given: Mapping[str, object]) -> Any:
-    return parse_options(MODELS[full_name(name)].Options(), given, name)
+def model_options(name: str, given: Mapping[str, object], is_number: bool = False) -> Any:
+    return parse_options(model_class(name, is_number).Options(), given, name)
+
+
+def model_class(name: str, is_number: bool = False) -> type[SlideModel]:
+    """The class behind a name, for classes or for a number. One that cannot serve is an error."""
+    if is_number and not learns_numbers(name):
+        raise PgcidlError(
+            f"{name} learns only classes, not survival or a number. Choose from: "
+            f"{', '.join(filter(learns_numbers, list_models()))}."
+        )
+    return (MODELS | _FOR_NUMBERS if is_number else MODELS)[full_name(name)]
+
+
+def learns_numbers(name: str) -> bool:
+    return not (MODELS | _FOR_NUMBERS)[full_name(name)].needs_classes
 
 
 def full_name(name: str) -> str:

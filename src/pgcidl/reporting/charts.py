@@ -20,46 +20,50 @@ from pgcidl.runs.history import Epoch
 @figure_style()
 def roc_chart(truth: Indices, probabilities: Values, aucs: Mapping[str, Estimate]) -> str:
     """An ROC curve for each class against the rest. `aucs` is in the order of the classes."""
-    axes, lines, labels = _square("1 − specificity", "Sensitivity", diagonal=True), [], []
+    axes, lines, labels = square_axes("1 − specificity", "Sensitivity", diagonal=True), [], []
     for index, (name, auc) in enumerate(aucs.items()):
         if auc["value"] is not None:
             curve = roc_curve(truth == index, probabilities[:, index])
             lines += axes.plot(*curve, linewidth=2, alpha=0.85)
             labels.append(f"{name} (AUC {auc['value']:.3f})")
     axes.legend(lines, labels, loc="lower right")
-    return _svg(axes)
+    return svg_url(axes)
 
 
 @figure_style()
 def reliability_chart(truth: Indices, probabilities: Values) -> str:
     confidence, right = probabilities.max(1), probabilities.argmax(1) == truth
-    axes = _square("Probability of the predicted class", "Share right", diagonal=True)
+    axes = square_axes("Probability of the predicted class", "Share right", diagonal=True)
     bins = confidence_bins(confidence)
     for inside in (bins == number for number in np.unique(bins)):
         point, count = (float(confidence[inside].mean()), float(right[inside].mean())), inside.sum()
         axes.plot(*point, "o", color="C0")
         axes.annotate(str(count), point, xytext=(0, 6), textcoords="offset points", ha="center")
-    return _svg(axes)
+    return svg_url(axes)
 
 
 @figure_style()
-def removal_chart(curves: Mapping[str, Any]) -> str:
-    axes = _square("Share of tiles removed", "Probability of the heatmap's class", diagonal=False)
+def removal_chart(curves: Mapping[str, Any], is_number: bool) -> str:
+    answer = "Mean answer" if is_number else "Probability of the heatmap's class"
+    axes = square_axes("Share of tiles removed", answer, diagonal=False)
     axes.plot(curves["removed"], curves["least_first"], color="C0", label="Least relevant first")
     axes.plot(curves["removed"], curves["random"], color="0.6", label="At random")
     axes.plot(curves["removed"], curves["most_first"], color="C1", label="Most relevant first")
-    axes.set_ylim(0, 1)
+    if not is_number:
+        axes.set_ylim(0, 1)
     axes.legend()
-    return _svg(axes)
+    return svg_url(axes)
 
 
 @figure_style()
 def learning_chart(history: Mapping[str, Sequence[Epoch]]) -> str:
     titles = {
         "train_loss": "Training loss",
-        "val_loss": "Validation cross-entropy",
+        "val_loss": "Validation loss",
         "val_accuracy": "Validation accuracy",
     }
+    if all(epoch.val_accuracy is None for epochs in history.values() for epoch in epochs):
+        del titles["val_accuracy"]
     figure = Figure(figsize=(11, 3.3), layout="constrained")
     for position, (key, title) in enumerate(titles.items(), 1):
         axes = figure.add_subplot(1, len(titles), position, title=title, xlabel="Epoch")
@@ -74,10 +78,10 @@ def learning_chart(history: Mapping[str, Sequence[Epoch]]) -> str:
     if len(history) > 1:
         entries = [Line2D([], [], color=f"C{n}", label=f"Fold {k}") for n, k in enumerate(history)]
         figure.legend(handles=entries, loc="outside right center")
-    return _svg(axes)
+    return svg_url(axes)
 
 
-def _square(xlabel: str, ylabel: str, *, diagonal: bool) -> Axes:
+def square_axes(xlabel: str, ylabel: str, *, diagonal: bool) -> Axes:
     axes = Figure(figsize=(4.6, 4.4), layout="constrained").add_subplot()
     axes.set(xlabel=xlabel, ylabel=ylabel, aspect="equal" if diagonal else "auto")
     if diagonal:
@@ -85,7 +89,7 @@ def _square(xlabel: str, ylabel: str, *, diagonal: bool) -> Axes:
     return axes
 
 
-def _svg(axes: Axes) -> str:
+def svg_url(axes: Axes) -> str:
     """The whole figure that these axes are part of."""
     cast(Figure, axes.figure).savefig(svg := io.BytesIO(), format="svg", metadata={"Date": None})
     return data_url("svg+xml", svg.getvalue())

@@ -13,15 +13,21 @@ from pgcidl.compute.cache import Cache
 from pgcidl.dataset.check import warn_of_damage
 from pgcidl.dataset.cohort import Cohort
 from pgcidl.evaluation.predictions import Prediction
-from pgcidl.models.contract import FACTORS
 from pgcidl.reporting.report import write_report
+from pgcidl.runs.covariates import score_covariates
 from pgcidl.runs.folder import Run
-from pgcidl.runs.layout import INPUTS_FILE, METRICS_FILE
+from pgcidl.runs.layout import FOLD_PREDICTIONS_FILE, INPUTS_FILE, METRICS_FILE
 from pgcidl.runs.map_checks import check_maps
 from pgcidl.runs.metrics import faithfulness, slide_flow, summarise
 from pgcidl.runs.result import Result
 from pgcidl.runs.scoring import Scoring, with_relatives_seen
-from pgcidl.runs.tables import write_inputs, write_predictions
+from pgcidl.runs.tables import (
+    DIVIDED,
+    read_predictions,
+    write_inputs,
+    write_predictions,
+    write_slide_rows,
+)
 
 # What each report that is finished says first. The demo sets it.
 NOTE: ContextVar[str] = ContextVar("note", default="")
@@ -31,11 +37,13 @@ def finish(run: Run, cohort: Cohort, cache: Cache) -> Result:
     """Write the tables, the metrics and the report of a predicted cohort, and close the run."""
     warn_of_damage(cohort, damage := Warnings(shown=False))
     run.warnings += damage
-    run.note = NOTE.get()
+    run.note = " ".join(filter(None, [NOTE.get(), _overlap_note(run)]))
     run.knows_patients = all(slide.row.patient_id for slide in cohort.slides)
     write_inputs(run.folder, cohort, run.splits)
     predictions = _predictions(run, cohort, cache)
     write_predictions(run.folder, predictions, run.scoring)
+    if run.has_given_splits and len(run.splits) > 1:
+        write_slide_rows(run.folder / FOLD_PREDICTIONS_FILE, _by_fold(run, predictions), run.target)
     score_and_report(run, predictions)
     if not cohort.usable:
         raise PgcidlError(f"No slide could be predicted. {cohort.slides[0].error}")
@@ -44,16 +52,38 @@ def finish(run: Run, cohort: Cohort, cache: Cache) -> Result:
     return run.result(cohort.failures)
 
 
+def _overlap_note(run: Run) -> str:
+    count = len(run.divided_patients)
+    whom = f"{count} patients" if count > 1 else "one patient"
+    return f"The given splits divide {whom}, so the scores are too good." * bool(count)
+
+
+def _by_fold(run: Run, predictions: Sequence[Prediction]) -> list[Prediction]:
+    """A row for each fold's own answer on each of its test slides."""
+    rows = {row.slide_id: row for row in predictions if row.answer}
+    apart = {name: run.slide(name).by_fold or {} for name, row in rows.items() if not row.fold}
+    return [
+        replace(row, fold=fold.name, answer=apart.get(row.slide_id, {}).get(index, row.answer))
+        for index, fold in enumerate(run.splits)
+        for row in (rows[name] for name in fold.test if name in rows)
+    ]
+
+
 def _predictions(run: Run, cohort: Cohort, cache: Cache) -> list[Prediction]:
     """A row for each slide that failed or was predicted. In `train`, those are the test slides."""
-    tested = [(slide_id, fold.name) for fold in run.splits for slide_id in fold.test]
-    fold_of, rows = dict(tested), []
-    cross_validated = len(run.splits) > 1 and len(fold_of) == len(tested)
+    fold_of, rows, divided = dict[str, str](), [], set(run.divided_patients)
+    for slide_id, name in ((own, fold.name) for fold in run.splits for own in fold.test):
+        fold_of[slide_id] = name if len(run.splits) > 1 and slide_id not in fold_of else ""
     for slide in cohort.slides:
         name, patient_id = slide.slide_id, slide.row.patient_id
-        fold = fold_of.get(name, "") if cross_validated else ""
+        fold, message = (
+            fold_of.get(name, ""),
+            f"{slide.message} {DIVIDED * (patient_id in divided)}",
+        )
         label = run.target.spelling(slide.row.label)
-        row = Prediction(name, patient_id, slide.row.site, fold, label, slide.status, slide.message)
+        row = Prediction(
+            name, patient_id, slide.row.site, fold, label, slide.status, message.strip()
+        )
         if slide.error:
             rows.append(row)
         elif name in fold_of or not run.splits:
@@ -80,8 +110,10 @@ def score_and_report(
         if slide.removal_curves and row.slide_id in counted:
             curves.append((row.patient, slide.removal_curves))
         if slide.factors:
-            tumours[row.slide_id] = slide.factors[FACTORS[0]]
-    metrics = summarise(predictions, scoring)
+            tumours[row.slide_id] = slide.factors[run.target.factors[0]]
+    metrics = summarise(predictions, scoring, _read_by_fold(run, predictions))
+    metrics["covariates"] = score_covariates(run, predictions, scoring)
+    metrics["n_divided_patients"] = len(run.divided_patients)
     metrics["flow"] = slide_flow(read_csv(run.folder / INPUTS_FILE), predictions, scoring)
     metrics |= {"faithfulness": faithfulness(curves), **(map_scores or {})}
     held_out = replace(scoring, level="slide").units(predictions)
@@ -94,3 +126,12 @@ def score_and_report(
     metrics["warnings"] = [w for w in warnings if w not in run.warnings] + metrics["warnings"]
     formats.METRICS.write(run.folder / METRICS_FILE, metrics)
     write_report(run, metrics, predictions, scoring)
+
+
+def _read_by_fold(run: Run, predictions: Sequence[Prediction]) -> list[Prediction]:
+    """Each fold's own rows, where it has them, with the labels that are now being scored."""
+    if not (run.folder / FOLD_PREDICTIONS_FILE).is_file():
+        return []
+    rows = {row.slide_id: row for row in predictions}
+    stored = read_predictions(run.folder, run.target, FOLD_PREDICTIONS_FILE)
+    return [replace(rows[own.slide_id], fold=own.fold, answer=own.answer) for own in stored]

@@ -10,6 +10,7 @@ from pgcidl.runs.folder import Run
 _REASONS = {
     "no_label": "no label",
     "other_class": "a label outside the classes",
+    "no_split": "in none of the given splits",
     "seen_slide": "used to train the model",
     "seen_patient": "from a patient who trained the model",
     "unreadable": "unreadable",
@@ -90,6 +91,12 @@ def _training(run: Run, metrics: Record) -> Iterator[str]:
     )
     if level == "patient":
         yield "A patient's slides formed one bag."
+    if run.target.family == "survival":
+        yield (
+            "It maximised a proportional-hazards likelihood with the training patients' "
+            "Nelson-Aalen hazard as the baseline. Each model's risks were standardised by its "
+            "training patients, whose median divided the low from the high risk group."
+        )
     if run.ignored_sites:
         yield "Its metric damped the differences between training sites within each class."
     if run.false_alarms and run.target.has_normal_label:
@@ -99,7 +106,9 @@ def _training(run: Run, metrics: Record) -> Iterator[str]:
         )
     if settings.get("class_weighting"):
         yield "Classes were drawn equally often; calibration restored their true frequencies."
-    if metrics["folds"]:
+    if run.has_given_splits and len(folds) > 1:
+        yield f"It was trained and tested on each of {len(folds)} given splits."
+    elif metrics["folds"]:
         kind = _GROUPS.get(settings["split_by"], "folds")
         yield f"It was cross-validated in {len(folds)} {kind}, and the predictions were pooled."
     elif len(folds) > 1:
@@ -107,23 +116,27 @@ def _training(run: Run, metrics: Record) -> Iterator[str]:
     else:
         train, val, test = (len(getattr(folds[0], side)) for side in ("train", "val", "test"))
         yield f"{train} slides served for training, {val} for validation and {test} for testing."
-    yield (
-        "No patient was on two sides of a split."
-        if run.knows_patients
-        else "Patients were not all known, so one may have been on two sides of a split."
-    )
+    if not run.divided_patients:  # the run's note says that
+        yield (
+            "No patient was on two sides of a split."
+            if run.knows_patients
+            else "Patients were not all known, so one may have been on two sides of a split."
+        )
     yield from _epochs(run)
 
 
 def _epochs(run: Run) -> Iterator[str]:
     last_kept = [[e for e in epochs if e.kept][-1] for epochs in run.history.values()]
     numbers = ", ".join(dict.fromkeys(str(epoch.epoch) for epoch in last_kept))
-    yield f"The weights were those of epoch {numbers}{' (by fold)' * (',' in numbers)}."
+    if max(map(len, run.history.values())) > 1 or not run.target.is_number:
+        yield f"The weights were those of epoch {numbers}{' (by fold)' * (',' in numbers)}."
     frozen = sum(not epoch.end_to_end for epoch in last_kept)
     if run.settings["end_to_end"] and frozen:
         where = f" in {frozen} of the folds" if len(last_kept) > 1 else ""
         yield f"Training the encoder did not lower the validation loss{where}, and was undone."
-    if all(fold.val for fold in run.splits):
+    if run.target.family == "regression":
+        yield "Prediction intervals were split-conformal, from the errors on validation slides."
+    elif all(fold.val for fold in run.splits) and not run.target.is_number:
         yield "Probabilities were calibrated by a temperature on validation slides."
     if frozen and any(fold.val_is_borrowed for fold in run.splits):
         yield "On frozen features, the model was then fitted again with the validation slides."
@@ -145,6 +158,18 @@ def _scoring(run: Run, metrics: Record) -> Iterator[str]:
             f"{'patients' if of or level == 'patient' else 'slides'}."
         )
         if level != run.settings.get("level", "slide") and level == "patient":
-            yield "A patient's probabilities were the mean of the slides'."
+            yield f"A patient's answer was the {run.target.patient_rule}."
+        if metrics.get("log_rank"):
+            yield (
+                "Risk groups were compared by the log-rank test, and by a Cox model with Efron's "
+                "handling of ties."
+            )
+            if run.scoring.cross_validated:
+                yield "To allow for cross-validation, the log-rank statistic was halved."
+        if found := metrics.get("covariates"):
+            yield (
+                f"A ridge model of {', '.join(found['columns'])} was fitted on the training "
+                "slides, and joined to the slide model with weights from the validation slides."
+            )
     versions = run.versions
     yield f"The software was pgcidl {versions['pgcidl']} with PyTorch {versions['torch']}."

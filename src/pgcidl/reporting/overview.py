@@ -22,7 +22,6 @@ from pgcidl.targets.base import Target
 
 _TALLEST = 1.35  # a panel, in widths
 _STEPS = 256  # of the colour bar
-_FACTOR_RGB = np.array([ImageColor.getrgb(colour) for colour in style.FACTOR_COLOURS], np.uint8)
 
 
 def write_overview(
@@ -45,20 +44,21 @@ def write_overview(
     panels = {f"Slide, {slide.tiles:,} tiles": thumbnail}
     if (factors := slide.tile_factors) is not None:
         together = f" of {slide.models} models together" * (slide.models > 1)
-        panels[f"Factor map{together}"] = _tinted(grey, numbers, _FACTOR_RGB[factors])
+        rgb = np.array([*map(ImageColor.getrgb, style.factor_colours(target))], np.uint8)
+        panels[f"Factor map{together}"] = _tinted(grey, numbers, rgb[factors])
     panels["Heatmap"] = _tinted(grey, numbers, _coloured(slide.scores, colours, limits))
     has_outline = outline is not None and not outline.is_empty
     for panel in panels.values() if has_outline else ():
         _draw_outline(panel, outline, geometry)
 
     row = PanelRow(panels)
-    row.write_title(_title(slide, label))
+    row.write_title(_title(slide, target.spoken(label)))
     row.draw_scale_bar(geometry)
     if has_outline:
         row.draw_legend(0, {style.OUTLINE_LEGEND: style.OUTLINE_COLOUR}, first_line=2)
     if slide.factors:
         legends = _factor_legends(slide, target)
-        row.draw_legend(1, dict(zip(legends, style.FACTOR_COLOURS, strict=True)))
+        row.draw_legend(1, dict(zip(legends, style.factor_colours(target), strict=True)))
     ramp = _coloured(np.linspace(*limits, _STEPS), colours, limits)
     bar = _tinted(Image.new("RGB", (_STEPS, 1), "silver"), np.arange(_STEPS)[None], ramp)
     row.draw_colour_bar(len(panels) - 1, bar, limits, slide.score_name)

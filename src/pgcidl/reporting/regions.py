@@ -11,8 +11,7 @@ from PIL import ImageColor
 from shapely.geometry.base import BaseGeometry
 
 from pgcidl._atomic import write_text
-from pgcidl.models.contract import FACTORS
-from pgcidl.reporting.style import FACTOR_COLOURS, factor_legends
+from pgcidl.reporting.style import factor_colours, factor_legends
 from pgcidl.runs.layout import REGIONS_FILE
 from pgcidl.runs.slide import SlideResult
 from pgcidl.targets.base import Target
@@ -36,7 +35,7 @@ def factor_features(slide: SlideResult, target: Target, origin: tuple[int, int])
     for name, factor in (slide.factors or {}).items():
         if not factor.tiles:
             continue
-        index = FACTORS.index(name)
+        index = target.factors.index(name)
         measurements = {
             "Tiles": factor.tiles,
             "Area mm^2": factor.area_mm2,
@@ -45,6 +44,9 @@ def factor_features(slide: SlideResult, target: Target, origin: tuple[int, int])
         }
         for label, chance in getattr(factor.without, "probabilities", {}).items():
             measurements[f"P({label}) without it"] = chance
+        if target.is_number and factor.without:
+            name = target.output_name(target.outputs[0]).title()
+            measurements[f"{name} without it"] = factor.without.values[0]
         region = _merged(corners[factors == index], slide.map_geometry.side_px)
         features.append(
             _feature(
@@ -80,7 +82,7 @@ def tile_features(slide: SlideResult, target: Target, origin: tuple[int, int]) -
 def _classes(target: Target) -> list[dict[str, Any]]:
     return [
         {"name": name.replace("Tumour", "Tumor"), "color": ImageColor.getrgb(colour)}  # QuPath's
-        for name, colour in zip(factor_legends(target), FACTOR_COLOURS, strict=True)
+        for name, colour in zip(factor_legends(target), factor_colours(target), strict=True)
     ]
 
 

@@ -13,12 +13,11 @@ from pgcidl._atomic import write_text
 from pgcidl._console import interval_text
 from pgcidl.evaluation.intervals import RESAMPLES
 from pgcidl.evaluation.predictions import OK, Prediction
-from pgcidl.models.contract import FACTORS
-from pgcidl.reporting import charts
+from pgcidl.reporting import charts, number_charts
 from pgcidl.reporting.methods import flow_lines, methods_paragraph, write_methods
 from pgcidl.reporting.page import rendered
 from pgcidl.reporting.slide_entries import gallery, slide_entries
-from pgcidl.reporting.style import FACTOR_COLOURS, factor_legends
+from pgcidl.reporting.style import factor_colours, factor_legends
 from pgcidl.runs.folder import Run
 from pgcidl.runs.layout import REPORT_FILE
 from pgcidl.runs.scoring import Scoring
@@ -31,7 +30,7 @@ def write_report(
     entries = slide_entries(run, predictions)
     script = files("pgcidl.reporting").joinpath("slide_table.js").read_text()
     truth, values = run.target.arrays(scoring.scored(predictions))
-    legends = zip(factor_legends(run.target), FACTOR_COLOURS, strict=True)
+    legends = zip(factor_legends(run.target), factor_colours(run.target), strict=True)
     page = rendered(
         f"{run.target.family}.html.j2",
         run=run,
@@ -40,6 +39,8 @@ def write_report(
         truth=truth,
         values=values,
         charts=charts,
+        number_charts=number_charts,
+        cross_validated=scoring.cross_validated,
         resamples=RESAMPLES,
         methods=methods_paragraph(run, metrics),
         flow=flow_lines(metrics["flow"]),
@@ -47,8 +48,8 @@ def write_report(
         slides=[row for row in predictions if row.status == OK],
         failed=[row for row in predictions if row.status != OK],
         entries=entries,
-        gallery=gallery(run.folder, entries),
-        factors=dict(zip(FACTORS, legends, strict=True)),
+        gallery=gallery(run, entries),
+        factors=dict(zip(run.target.factors, legends, strict=True)),
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )

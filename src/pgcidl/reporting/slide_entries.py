@@ -8,12 +8,12 @@ import numpy as np
 from PIL import Image
 
 from pgcidl.evaluation.predictions import OK, Prediction
-from pgcidl.models.contract import FACTORS
 from pgcidl.reporting.page import jpeg_url
 from pgcidl.reporting.triage import example_titles, flags_of, in_reading_order
 from pgcidl.runs.folder import Run
 from pgcidl.runs.layout import EXAMPLES_FILE, OVERVIEW_FILE, slide_folder
 from pgcidl.runs.slide import SlideResult
+from pgcidl.targets.base import Target
 
 _PICTURE_BYTES = 14_000_000  # mail adds a third, and most servers take 25 MB
 _MAX_DETAILED = 2000
@@ -39,33 +39,33 @@ def slide_entries(run: Run, predictions: Sequence[Prediction]) -> list[SlideEntr
         folder = slide_folder(run.folder, entry.row.slide_id)
         entry.stored = run.slide(entry.row.slide_id) if number < _MAX_DETAILED else None
         if entry.stored and room > 0:
-            _illustrate(entry, entry.stored, folder)
+            _illustrate(entry, entry.stored, folder, run.target)
             room -= len(entry.picture) + sum(len(t) for row in entry.tiles.values() for t in row)
         else:
             entry.is_cut = any((folder / name).is_file() for name in (OVERVIEW_FILE, EXAMPLES_FILE))
     return entries
 
 
-def _illustrate(entry: SlideEntry, slide: SlideResult, folder: Path) -> None:
+def _illustrate(entry: SlideEntry, slide: SlideResult, folder: Path, target: Target) -> None:
     if (folder / OVERVIEW_FILE).is_file():
         with Image.open(folder / OVERVIEW_FILE, formats=["PNG"]) as picture:
             picture.thumbnail((_PICTURE_PX, _PICTURE_PX), Image.Resampling.HAMMING)
             entry.picture = jpeg_url(picture.convert("RGB"))
-    titles = example_titles(slide)
+    titles = example_titles(slide, target)
     for example, image in zip(slide.examples, _example_tiles(folder), strict=False):
         if example.role in titles:
             entry.tiles.setdefault(titles[example.role], []).append(jpeg_url(image))
 
 
-def gallery(out: Path, entries: Sequence[SlideEntry]) -> dict[str, list[tuple[Prediction, str]]]:
+def gallery(run: Run, entries: Sequence[SlideEntry]) -> dict[str, list[tuple[Prediction, str]]]:
     """Typical tiles of each factor, from slides in proportion to how many they have."""
     pictured = [
         (entry.row, entry.stored)
         for entry in sorted(entries, key=lambda entry: (entry.row.label, entry.row.slide_id))
-        if entry.stored and (slide_folder(out, entry.row.slide_id) / EXAMPLES_FILE).is_file()
+        if entry.stored and (slide_folder(run.folder, entry.row.slide_id) / EXAMPLES_FILE).is_file()
     ]
     tiles: dict[str, list[tuple[Prediction, str]]] = {}
-    for factor in FACTORS:
+    for factor in run.target.factors:
         counts = [slide.factors[factor].tiles if slide.factors else 0 for _, slide in pictured]
         if not any(counts):
             continue
@@ -74,7 +74,7 @@ def gallery(out: Path, entries: Sequence[SlideEntry]) -> dict[str, list[tuple[Pr
         for index, count in zip(*np.unique(drawn, return_counts=True), strict=True):
             row, slide = pictured[index]
             strip = zip(
-                slide.examples, _example_tiles(slide_folder(out, row.slide_id)), strict=True
+                slide.examples, _example_tiles(slide_folder(run.folder, row.slide_id)), strict=True
             )
             own = [image for example, image in strip if example.role == factor]
             tiles.setdefault(factor, []).extend((row, jpeg_url(image)) for image in own[:count])

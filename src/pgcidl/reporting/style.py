@@ -17,6 +17,7 @@ from pgcidl.targets.base import Target
 
 # Red, blue and green as in the paper, and far apart in lightness for colour-blind readers.
 FACTOR_COLOURS = ("#b2182b", "#4393c3", "#b8e186")
+_NEUTRAL_COLOUR = "#e0e0e0"
 MAP_OPACITY = 0.85
 OUTLINE_COLOUR, OUTLINE_LEGEND = "#ffe600", "Given outline"
 
@@ -26,9 +27,16 @@ def factor_legends(target: Target) -> tuple[str, str, str]:
 
     Without normal slides to compare with, a model marks only what tells the classes apart.
     """
+    if target.is_number:
+        name = target.output_name(target.outputs[0])
+        return f"Raises the {name}", f"Lowers the {name}", "Neutral"
     if target.has_normal_label:
         return "Tumour", "Microenvironment", "Other tissue"
     return "Class marker", "Weaker marker", "Other tissue"
+
+
+def factor_colours(target: Target) -> tuple[str, str, str]:
+    return (*FACTOR_COLOURS[:2], _NEUTRAL_COLOUR) if target.is_number else FACTOR_COLOURS
 
 
 @contextmanager

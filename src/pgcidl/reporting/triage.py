@@ -4,11 +4,12 @@ from collections.abc import Sequence
 
 from pgcidl.evaluation.predictions import OK, Prediction
 from pgcidl.runs.slide import HIGHEST, LOWEST, SlideResult
+from pgcidl.targets.base import Target
 
 
 def flags_of(row: Prediction) -> list[str]:
     flags = {
-        "misclassified": row.is_wrong,
+        row.answer.error_name if row.answer else "": row.is_wrong,
         "failed": row.status != OK,
         "uncertain": row.is_uncertain,
         "unlike training": row.unlike,
@@ -21,7 +22,7 @@ def in_reading_order(rows: Sequence[Prediction]) -> list[Prediction]:
     """Sort confident errors first, then failed slides, then the others from the least sure."""
 
     def place(row: Prediction) -> tuple[int, float]:
-        confidence = max(row.values, default=0)
+        confidence = row.answer.confidence if row.answer else 0
         if row.is_wrong:
             return 0, -confidence
         return 1 if row.status != OK else 2 if row.is_uncertain else 3, confidence
@@ -29,8 +30,11 @@ def in_reading_order(rows: Sequence[Prediction]) -> list[Prediction]:
     return sorted(rows, key=place)
 
 
-def example_titles(slide: SlideResult) -> dict[str, str]:
+def example_titles(slide: SlideResult, target: Target) -> dict[str, str]:
     """Titles for the extreme tiles. Attention has no sign, so it argues neither way."""
+    if slide.scores_are_signed and target.is_number:
+        name = target.output_name(slide.score_class)
+        return {HIGHEST: f"Raise the {name} most", LOWEST: f"Lower the {name} most"}
     if slide.scores_are_signed:
         words = {HIGHEST: "for", LOWEST: "against"}
         return {role: f"Argue most {word} {slide.score_class}" for role, word in words.items()}

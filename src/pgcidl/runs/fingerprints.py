@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 
 from pgcidl._names import spelling_key
 from pgcidl.evaluation.predictions import SEEN_PATIENT, SEEN_SLIDE
@@ -38,6 +38,7 @@ class Fingerprints:
         return SEEN_PATIENT if known else ""
 
 
+@lru_cache(2**16)  # several targets of one cohort have the same patients
 def _hidden(patient_id: str, salt: str) -> str:
     text = spelling_key(patient_id).encode(errors="backslashreplace")
     return hashlib.pbkdf2_hmac("sha256", text, salt.encode(), _ROUNDS).hex()

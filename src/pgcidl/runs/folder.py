@@ -16,12 +16,18 @@ from pgcidl._errors import PgcidlError
 from pgcidl.compute.cache import Cache
 from pgcidl.compute.runtime import Runtime
 from pgcidl.dataset.cohort import Cohort
-from pgcidl.dataset.folds import Fold
+from pgcidl.dataset.folds import Fold, is_cross_validated
 from pgcidl.evaluation.predictions import Prediction
 from pgcidl.models import registry
 from pgcidl.runs.fingerprints import Fingerprints
 from pgcidl.runs.history import Epoch
-from pgcidl.runs.layout import METRICS_FILE, REPORT_FILE, RUN_FILE, slide_folder
+from pgcidl.runs.layout import (
+    METRICS_FILE,
+    REPORT_FILE,
+    RUN_FILE,
+    refuse_several_targets,
+    slide_folder,
+)
 from pgcidl.runs.result import Result
 from pgcidl.runs.scoring import Scoring
 from pgcidl.runs.slide import SlideResult
@@ -65,6 +71,9 @@ class Run:
     history: dict[str, list[Epoch]] = field(default_factory=dict)
     knows_patients: bool = False
     trained_on: Fingerprints = field(default_factory=Fingerprints)  # of the model that predicted
+    columns: dict[str, Any] = field(default_factory=dict)  # as in the model's card
+    has_given_splits: bool = False  # from --splits
+    divided_patients: tuple[str, ...] = ()
 
     @classmethod
     def read(cls, folder: Path) -> "Run | None":
@@ -78,6 +87,7 @@ class Run:
     @classmethod
     def read_finished(cls, folder: Path) -> "Run":
         if (run := cls.read(folder)) is None or not run.finished:
+            refuse_several_targets(folder)
             raise PgcidlError(
                 f"{folder} holds no finished predictions. Name the --out folder of `pgcidl train` "
                 "or `pgcidl predict`; if that command was interrupted, run it again to finish."
@@ -91,7 +101,8 @@ class Run:
     @property
     def scoring(self) -> Scoring:
         names = self.settings.keys() & {"level", "include_seen"}
-        return Scoring(self.target, **{name: self.settings[name] for name in names})
+        own = {name: self.settings[name] for name in names}
+        return Scoring(self.target, **own, cross_validated=is_cross_validated(self.splits))
 
     def predictions(self) -> list[Prediction]:
         return read_predictions(self.folder, self.target)

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from pgcidl._errors import PgcidlError
 from pgcidl._names import safe_name
 
 RUN_FILE = "run.json"
@@ -9,6 +10,10 @@ METRICS_FILE = "metrics.json"
 PREDICTIONS_FILE = "predictions.csv"
 PATIENTS_FILE = "patients.csv"
 INPUTS_FILE = "inputs.csv"
+FOLD_PREDICTIONS_FILE = "fold_predictions.csv"
+COVARIATES_FILE = "covariates.csv"
+TARGETS_FILE = "targets.json"
+TARGETS_FOLDER = "targets"
 COMPARISON_FILE = "comparison.json"
 MODEL_FOLDER = "model"
 REPORT_FILE = "report.html"
@@ -23,3 +28,12 @@ REGIONS_FILE = "factors.geojson"
 
 def slide_folder(out: Path, slide_id: str) -> Path:
     return out / SLIDES_FOLDER / safe_name(slide_id)
+
+
+def target_folder(out: Path, column: str) -> Path:
+    return out / TARGETS_FOLDER / safe_name(column)
+
+
+def refuse_several_targets(folder: Path) -> None:
+    if (folder / TARGETS_FILE).is_file():
+        raise PgcidlError(f"{folder} has several targets. Name one, in {folder / TARGETS_FOLDER}.")

@@ -1,5 +1,6 @@
 """The content of `metrics.json`, as far as it is the same for every kind of target."""
 
+import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
@@ -7,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from pgcidl._names import some_of
+from pgcidl._names import natural_order, some_of
+from pgcidl.evaluation.chance import LEVEL, p_against_chance
 from pgcidl.evaluation.intervals import estimate_ratio
-from pgcidl.evaluation.predictions import OK, SEEN_PATIENT, SEEN_SLIDE, Prediction
+from pgcidl.evaluation.predictions import OK, SEEN_PATIENT, SEEN_SLIDE, Prediction, patient_numbers
 from pgcidl.models.faithfulness import REMOVED, RemovalCurves
 from pgcidl.runs.scoring import Scoring
 from pgcidl.targets.base import Target
@@ -17,14 +19,23 @@ from pgcidl.targets.base import Target
 _FEW_PATIENTS = 20
 
 
-def summarise(predictions: Sequence[Prediction], scoring: Scoring) -> dict[str, Any]:
-    """The metrics of all scored slides or patients, and of each fold's and site's."""
+def summarise(
+    predictions: Sequence[Prediction], scoring: Scoring, by_fold: Sequence[Prediction] = ()
+) -> dict[str, Any]:
+    """The metrics of all scored slides or patients, and of each fold's and site's.
+
+    Where folds may test the same slide, `by_fold` has a row for each of them and each slide.
+    """
     target, rows = scoring.target, scoring.scored(predictions)
+    tested = (scoring.scored(own) for own in _grouped("fold", by_fold).values())
+    folds = _metrics_by("fold", [row for own in tested for row in own] or rows, target)
     summary = {
         "level": scoring.level,
         **_metrics(rows, target),
-        **target.details(rows),
-        "folds": _metrics_by("fold", rows, target),
+        "p_against_chance": _p_against_chance(rows, scoring),
+        **target.details(rows, scoring.cross_validated),
+        "folds": folds,
+        "across_folds": _across(folds, target) if len(folds) > 1 else None,
         "sites": _metrics_by("site", rows, target),
         "n_failed": sum(row.status != OK for row in predictions),
         "n_seen": sum(bool(row.seen) for row in predictions),
@@ -52,13 +63,12 @@ def slide_flow(
     """Count the slides that were given, excluded and analysed, from the rows of `inputs.csv`."""
     excluded = Counter(row["status"] for row in inputs if row["status"] != OK)
     predicted = [row for row in predictions if row.status == OK]
-    key = (lambda row: row.patient) if scoring.level == "patient" else (lambda row: row.slide_id)
-    keys, scored_slides = set(map(key, scoring.scored(predicted))), 0
+    keys, scored_slides = set(map(scoring.unit_of, scoring.scored(predicted))), 0
     # Where no slide has a label, none is excluded for the lack of one.
     for row in predicted if any(row.label for row in predicted) else ():
         if row.seen and not scoring.include_seen:
             excluded[f"seen_{row.seen}"] += 1
-        elif key(row) in keys:
+        elif scoring.unit_of(row) in keys:
             scored_slides += 1
         else:
             excluded["other_class" if _is_foreign(row, scoring.target) else "no_label"] += 1
@@ -82,13 +92,36 @@ def _metrics(rows: list[Prediction], target: Target) -> dict[str, Any]:
 
 
 def _metrics_by(column: str, rows: list[Prediction], target: Target) -> dict[str, Any]:
+    return {name: _metrics(own, target) for name, own in _grouped(column, rows).items()}
+
+
+def _grouped(column: str, rows: Sequence[Prediction]) -> dict[str, list[Prediction]]:
     groups = defaultdict(list)
     for row in rows:
         if name := getattr(row, column):
             groups[name].append(row)
-    # Shorter names first puts fold 2 before fold 10.
-    names = sorted(groups, key=lambda name: (len(name) if name.isdigit() else 0, name))
-    return {name: _metrics(groups[name], target) for name in names}
+    return {name: groups[name] for name in sorted(groups, key=natural_order)}
+
+
+def _across(folds: Mapping[str, Any], target: Target) -> dict[str, Any]:
+    """Each metric's mean and standard deviation over the `n` folds in which it is defined."""
+    across = {}
+    for name in target.metrics:
+        values = [own for fold in folds.values() if (own := fold[name]["value"]) is not None]
+        across[name] = {
+            "mean": statistics.fmean(values) if values else None,
+            "sd": statistics.stdev(values) if len(values) > 1 else None,
+            "n": len(values),
+        }
+    return across
+
+
+def _p_against_chance(rows: list[Prediction], scoring: Scoring) -> float | None:
+    if not rows:
+        return None
+    truth, values = scoring.target.arrays(rows)
+    residuals = scoring.target.residuals(truth)
+    return p_against_chance(residuals, values, patient_numbers(rows), scoring.cross_validated)
 
 
 def _flagged(predictions: Sequence[Prediction], scoring: Scoring) -> Iterator[str]:
@@ -124,6 +157,8 @@ def _doubts(summary: dict[str, Any], units: list[Prediction], target: Target) ->
             whose = "Slides of patients without one shared label"
         yield f"{whose} are left out of the metrics ({len(unlabelled)}): {some_of(unlabelled)}."
     yield from target.doubts(target.scored(units))
+    if target.is_number and (summary["p_against_chance"] or 0) >= LEVEL:
+        yield "These predictions are not clearly better than chance, so the maps may mean nothing."
     if summary["n_patients"] < _FEW_PATIENTS:
         yield (
             f"The metrics rest on only {summary['n_patients']} patients, so their intervals may "

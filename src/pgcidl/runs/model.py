@@ -16,15 +16,16 @@ from pgcidl._errors import PgcidlError
 from pgcidl._units import Tiling
 from pgcidl.encoders.encoder import Encoder
 from pgcidl.encoders.spec import EncoderIdentity
-from pgcidl.evaluation.calibration import LabelledLogits
+from pgcidl.evaluation.calibration import HeldOut, LabelledLogits
 from pgcidl.evaluation.profile import Profile
 from pgcidl.features.encoder_file import write_encoder
 from pgcidl.features.space import FeatureSpace, StoredEncoder
 from pgcidl.formats import MODEL
 from pgcidl.models.classifier import Classifier
+from pgcidl.models.covariates import CovariateModel
 from pgcidl.models.registry import build_model
 from pgcidl.runs.fingerprints import Fingerprints
-from pgcidl.runs.layout import MODEL_FOLDER
+from pgcidl.runs.layout import MODEL_FOLDER, refuse_several_targets
 from pgcidl.settings import Level
 from pgcidl.targets.base import Calibrator, Target
 from pgcidl.targets.registry import stored_target, stored_values
@@ -37,6 +38,7 @@ class ModelCard:
     """The content of `model.json`. `members` is the number of folds, each with its own head.
 
     `encoder` is the one that training was given. End to end, each fold stores a trained copy.
+    `columns` has the options that named the table's columns, by the options' names.
     """
 
     model: str
@@ -51,6 +53,8 @@ class ModelCard:
     level: Level = "slide"
     precision: str = "float32"  # of the features that it learnt from
     trained_on: Fingerprints = field(default_factory=Fingerprints)
+    columns: dict[str, Any] = field(default_factory=dict)
+    divided_patients: int = 0  # by its splits, which flatters its run's scores
 
     def untrained_classifier(self) -> Classifier:
         task = self.target.task(self.encoder.width)
@@ -62,12 +66,13 @@ class HeldOutLogits:
     """One fold's logits on slides that it had not trained on, for calibration.
 
     `validation` calibrates the fold alone, and all folds' `out_of_fold` calibrate them together.
-    `frequencies` are the classes' true shares, if training evened them out.
+    The others are as in `HeldOut`.
     """
 
     validation: list[LabelledLogits]
     out_of_fold: list[LabelledLogits]
     frequencies: list[float] | None = None
+    training: list[LabelledLogits] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -84,6 +89,7 @@ class ModelFolder:
             if (file := path / _CARD_FILE).is_file():
                 card = MODEL.read(file, ModelCard, lambda c: c | {"target": stored_target(c)})
                 return cls(path, card)
+        refuse_several_targets(run)
         raise PgcidlError(
             f"{run} holds no finished model. Name the --out folder of `pgcidl train`; if that "
             "command was interrupted, run it again to finish."
@@ -102,6 +108,12 @@ class ModelFolder:
         MODEL.write(self._file("calibration", fold_index), asdict(logits))
         _save(self._file("head", fold_index), head.state_dict())  # last: it marks the fold as done
 
+    def save_covariates(self, fold_index: int, model: CovariateModel) -> None:
+        MODEL.write(self._file("covariates", fold_index), asdict(model))
+
+    def covariates(self, fold_index: int) -> CovariateModel:
+        return MODEL.read(self._file("covariates", fold_index), CovariateModel)
+
     def has_fold(self, fold_index: int) -> bool:
         return self._file("head", fold_index).is_file()
 
@@ -112,6 +124,7 @@ class ModelFolder:
     def files(self) -> list[Path]:
         """The card and all weights, or an error if one is missing."""
         parts = ("head", "calibration", "profile", *(["encoder"] if self.card.end_to_end else []))
+        parts += ("covariates",) * ("covariates" in self.card.columns)
         weights = [self._file(part, n) for n in range(self.card.members) for part in parts]
         for path in weights:
             if not path.is_file():
@@ -142,11 +155,13 @@ class ModelFolder:
         slides = folds[0].validation if len(folds) == 1 else together
         shares = [fold.frequencies for fold in folds if fold.frequencies]
         card, frequencies = self.card, np.mean(shares, axis=0).tolist() if shares else None
-        return card.target.calibrate(slides, frequencies, card.error_rate, card.sensitivity)
+        held_out = HeldOut(slides, frequencies, [bag for fold in folds for bag in fold.training])
+        return card.target.calibrate(held_out, card.error_rate, card.sensitivity)
 
     def _file(self, part: str, fold_index: int | None) -> Path:
         stem = part if fold_index is None else f"{part}-{fold_index}"
-        return self.path / f"{stem}.{'json' if part == 'calibration' else 'safetensors'}"
+        suffix = "json" if part in ("calibration", "covariates") else "safetensors"
+        return self.path / f"{stem}.{suffix}"
 
 
 def _save(path: Path, weights: Mapping[str, torch.Tensor]) -> None:

@@ -14,6 +14,7 @@ class Scoring:
     target: Target
     level: Level = "slide"
     include_seen: bool = False
+    cross_validated: bool = False
 
     def units(self, predictions: Sequence[Prediction]) -> list[Prediction]:
         """The slides or patients that have an answer and may count."""
@@ -24,16 +25,20 @@ class Scoring:
         """The units that also have a label that can be scored."""
         return self.target.scored(self.units(predictions))
 
+    def unit_of(self, row: Prediction) -> str:
+        return row.patient if self.level == "patient" else row.slide_id
+
     def joined(self, slides: Sequence[Prediction]) -> Prediction:
-        """A patient's row: the first slide's id, the mean answer, and what the slides agree on."""
+        """A patient's row: the first slide's id, the joint answer, and what the slides agree on."""
 
         def shared(column: str) -> str:
             values = {getattr(slide, column) for slide in slides} - {""}
             return values.pop() if len(values) == 1 else ""
 
         answers = [slide.answer for slide in slides if slide.answer]
-        answer = self.target.mean(answers) if answers else None
-        site, fold, label = map(shared, ("site", "fold", "label"))
+        answer = self.target.joined(answers) if answers else None
+        label = self.target.joined_label({slide.label for slide in slides} - {""})
+        site, fold = shared("site"), shared("fold")
         return replace(slides[0], answer=answer, site=site, fold=fold, label=label)
 
 

@@ -14,7 +14,6 @@ from pgcidl._atomic import write_text
 from pgcidl._errors import PgcidlError
 from pgcidl._units import Geometry, SlidePx
 from pgcidl.evaluation.predictions import Answer
-from pgcidl.models.contract import FACTORS
 from pgcidl.models.faithfulness import RemovalCurves
 from pgcidl.runs.layout import SLIDE_FILE, TILES_FILE
 from pgcidl.slides.stain import StainMap
@@ -51,6 +50,7 @@ class SlideResult:
     """All that a model says of one slide. docs/outputs.md explains the fields.
 
     `bag` has the slides that were predicted together, and `models` counts the folds that did so.
+    `by_fold` has each one's own answer, where folds are scored apart.
     `table` has the columns of `tiles.csv`. It is empty after `read`, until `with_table` is called.
     """
 
@@ -82,6 +82,7 @@ class SlideResult:
     factors: dict[str, Factor] | None
     examples: tuple[Example, ...]
     vector: list[float]
+    by_fold: dict[int, Answer] | None = None
     table: pd.DataFrame = field(default_factory=pd.DataFrame, compare=False)
 
     @property
@@ -107,8 +108,9 @@ class SlideResult:
 
     @property
     def tile_factors(self) -> NDArray[np.int64] | None:
-        """Each tile's index into `FACTORS`, if the model groups its tiles."""
-        return np.array([*map(FACTORS.index, self.table["factor"])]) if self.factors else None
+        """Each tile's index among the `factors`, if the model groups its tiles."""
+        index = list(self.factors or ()).index
+        return np.array([*map(index, self.table["factor"])]) if self.factors else None
 
     @property
     def measures(self) -> dict[str, list[float]]:
@@ -121,6 +123,8 @@ class SlideResult:
         """Write `slide.json`, in which the answer's entries stand beside the others."""
         content = asdict(replace(self, table=None))  # type: ignore[arg-type]
         del content["table"]
+        if not self.by_fold:
+            del content["by_fold"]
         formats.SLIDE.write(folder / SLIDE_FILE, content.pop("answer") | content)
 
     def write_table(self, folder: Path) -> None:
@@ -132,6 +136,9 @@ class SlideResult:
             for factor in dict(content["factors"] or {}).values():
                 if factor["without"]:
                     factor["without"] = formats.as_record(factor["without"], target.answer_type)
+            by_fold = dict(content.get("by_fold") or {}).items()
+            own = {fold: formats.as_record(answer, target.answer_type) for fold, answer in by_fold}
+            content |= {"by_fold": own or None}
             return content | {"answer": formats.as_record(content, target.answer_type)}
 
         return formats.SLIDE.read(folder / SLIDE_FILE, cls, arrange)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, Self
 
@@ -12,10 +12,11 @@ from numpy.typing import NDArray
 
 from pgcidl._console import Warnings
 from pgcidl._errors import PgcidlError
-from pgcidl.evaluation.calibration import LabelledLogits
+from pgcidl.evaluation.calibration import HeldOut, LabelledLogits
 from pgcidl.evaluation.intervals import Estimate, estimate
 from pgcidl.evaluation.metrics import Metric, Values
 from pgcidl.evaluation.predictions import Answer, Prediction, patient_numbers
+from pgcidl.models.factors import FACTORS
 from pgcidl.settings import TargetSettings
 
 if TYPE_CHECKING:  # it imports PyTorch, which `inspect` must not wait for
@@ -33,7 +34,10 @@ class Validation(NamedTuple):
 
 
 class Calibrator(Protocol):
-    """What a target fits on held-out slides. `shift` is added to the model's logits."""
+    """What a target fits on held-out slides. Logits are taken times `gain`, plus `shift`."""
+
+    @property
+    def gain(self) -> float: ...
 
     @property
     def shift(self) -> Values | float: ...
@@ -45,17 +49,34 @@ class Calibrator(Protocol):
 class Target(ABC):
     """What a run predicts. A subclass's fields are stored in `run.json` and `model.json`.
 
-    `option` is the setting that chooses the kind. `family` is the `task` of `model.json`, and names
-    the report's template. `headlines` has the title of each metric that a reader sees first.
+    `family` is the `task` of `model.json`, and names the report's template. `headlines` has the
+    title of each metric that a reader sees first. Models are `compared` by some of them, the last
+    of which is the main one, with the value `chance` for a useless model. `factors` names the
+    three groups of tiles, and `options` the settings that only this kind takes.
     """
 
-    option: ClassVar[str] = ""
     family: ClassVar[str]
     answer_type: ClassVar[type[Answer]]
     metrics: ClassVar[Mapping[str, Metric]]
     headlines: ClassVar[dict[str, str]]
+    compared: ClassVar[tuple[str, ...]]
+    chance: ClassVar[float] = 0.5
+    is_number: ClassVar[bool] = False
+    factors: ClassVar[tuple[str, str, str]] = FACTORS
+    options: ClassVar[tuple[str, ...]] = ()
+
+    @property
+    def main_metric(self) -> str:
+        return self.compared[-1]
 
     # Parsing and strata
+
+    @classmethod
+    def check_settings(cls, settings: TargetSettings) -> None:
+        """Refuse options that belong to another kind."""
+        for name, needed in (("horizon", "--time-column"), ("worst_slide", "--ordinal")):
+            if getattr(settings, name) and name not in cls.options:
+                raise PgcidlError(f"--{name.replace('_', '-')} needs {needed}.")
 
     @classmethod
     def wants(cls, label: str, settings: TargetSettings) -> bool:
@@ -75,9 +96,23 @@ class Target(ABC):
         """The label as the outputs spell it."""
         return label
 
-    @abstractmethod
-    def stratum(self, label: str) -> str:
-        """The group that splits spread evenly over the folds."""
+    @classmethod
+    def spoken(cls, label: str) -> str:
+        """The label as a reader is shown it."""
+        return label
+
+    def worst(self, labels: Collection[str]) -> str:
+        """A patient's label where the slides' differ, or "" if this kind has no rule for that."""
+        return ""
+
+    @classmethod
+    def strata(cls, labels: Sequence[str]) -> list[str]:
+        """Each label's group among these labels. Splits spread each group evenly over the folds."""
+        return list(labels)
+
+    def check_fold(self, title: str, training: Sequence[str], test: Sequence[str] | None) -> None:
+        """Refuse a fold whose labels leave nothing to learn or, where they are given, to test."""
+        return
 
     @property
     def has_normal_label(self) -> bool:
@@ -102,9 +137,23 @@ class Target(ABC):
     def outputs(self) -> tuple[str, ...]:
         """The name of each of the model's logits."""
 
+    def output_name(self, output: str) -> str:
+        """What a reader calls an output."""
+        return output
+
     @abstractmethod
     def task(self, in_features: int) -> Task:
         """What a model is built for, including the loss of a slide's logits."""
+
+    def for_loss(self, truths: Sequence[Truth], training: Sequence[Truth]) -> list[Truth]:
+        """The truths as the loss takes them, on a scale that only those of `training` decide."""
+        return list(truths)
+
+    def remembered(
+        self, truths: Sequence[Truth], logits: Callable[[], Sequence[list[float]]]
+    ) -> list[LabelledLogits]:
+        """What calibration needs of a fold's training bags. Their `logits` may be costly."""
+        return []
 
     @abstractmethod
     def validate(self, slides: Sequence[LabelledLogits], criterion: Sequence[str]) -> Validation:
@@ -123,11 +172,7 @@ class Target(ABC):
 
     @abstractmethod
     def calibrate(
-        self,
-        slides: Sequence[LabelledLogits],
-        frequencies: Sequence[float] | None,
-        error_rate: float,
-        sensitivity: float | None,
+        self, held_out: HeldOut, error_rate: float, sensitivity: float | None
     ) -> Calibrator:
         """Fit the calibration on slides that the model did not train on."""
 
@@ -135,9 +180,13 @@ class Target(ABC):
     def answer(self, logits: Values, calibration: Any) -> Answer:
         """Turn shifted logits into an answer, with the result of `calibrate`."""
 
+    @abstractmethod
     def calibrated(self, logits: Values, calibration: Any) -> Values:
         """The `values` of the answer for each row of shifted logits: (M, outputs) -> the same."""
-        return np.array([self.answer(row, calibration).values for row in logits])
+
+    @abstractmethod
+    def plain_values(self, logits: Values, calibration: Any) -> Values:
+        """The values to score from the logits of another model of the same labels."""
 
     def heatmap_output(self, logits: Values) -> int:
         """The index of the output that a slide's heatmap shows."""
@@ -148,6 +197,10 @@ class Target(ABC):
 
     # Columns
 
+    def label_cells(self, label: str) -> dict[str, object]:
+        """Further cells that spell out a label."""
+        return {}
+
     @abstractmethod
     def cells(self, answer: Any | None, *, of_patient: bool = False) -> dict[str, object]:
         """An answer's cells in `predictions.csv` or `patients.csv`. Without one, all are None."""
@@ -157,8 +210,17 @@ class Target(ABC):
         """The answer in a row of `predictions.csv`."""
 
     @abstractmethod
-    def mean(self, answers: Sequence[Any]) -> Answer:
+    def joined(self, answers: Sequence[Any]) -> Answer:
         """A patient's answer, from those of the slides."""
+
+    def joined_label(self, labels: Collection[str]) -> str:
+        """A patient's label, from the different ones of the slides."""
+        return next(iter(labels)) if len(labels) == 1 else ""
+
+    @property
+    def patient_rule(self) -> str:
+        """What `joined` does, in words."""
+        return "mean of the slides' values"
 
     # Metrics
 
@@ -176,7 +238,11 @@ class Target(ABC):
     ) -> dict[str, Estimate]:
         return estimate(metrics, *self.arrays(rows), patient_numbers(rows))
 
-    def details(self, rows: Sequence[Prediction]) -> dict[str, Any]:
+    @abstractmethod
+    def residuals(self, truth: NDArray[Any]) -> Values:
+        """How far each truth lies above what all of them would lead one to expect: (N, outputs)."""
+
+    def details(self, rows: Sequence[Prediction], cross_validated: bool) -> dict[str, Any]:
         """This kind's further entries of `metrics.json`, from the scored rows."""
         return {}
 

@@ -16,9 +16,9 @@ from pgcidl._console import Warnings
 from pgcidl._errors import PgcidlError
 from pgcidl._names import MISSING_MARKS, some_of, spelling_key
 from pgcidl._options import as_names
-from pgcidl.evaluation.calibration import Calibration, LabelledLogits
+from pgcidl.evaluation.calibration import Calibration, HeldOut, LabelledLogits
 from pgcidl.evaluation.intervals import estimate_ratio
-from pgcidl.evaluation.metrics import CLASS_METRICS, METRICS, Metric, Values
+from pgcidl.evaluation.metrics import CLASS_METRICS, METRICS, Indices, Metric, Values
 from pgcidl.evaluation.predictions import Answer, Prediction
 from pgcidl.settings import TargetSettings
 from pgcidl.targets.base import Target, Validation
@@ -54,6 +54,10 @@ class ClassAnswer(Answer):
     def could_be(self) -> tuple[str, ...]:
         return self.conformal_set or ()
 
+    @property
+    def confidence(self) -> float:
+        return max(self.values)
+
     def is_wrong(self, label: str) -> bool:
         return self.prediction != label
 
@@ -77,6 +81,7 @@ class Classes(Target):
         "weighted_f1": "Weighted F1",
         "balanced_accuracy": "Balanced accuracy",
     }
+    compared = ("accuracy", "weighted_f1", "auc")
     title: ClassVar[str] = "Classes"
 
     def __str__(self) -> str:
@@ -100,9 +105,6 @@ class Classes(Target):
 
     def spelling(self, label: str) -> str:
         return _as_class(label, self.classes)
-
-    def stratum(self, label: str) -> str:
-        return label
 
     @property
     def has_normal_label(self) -> bool:
@@ -151,14 +153,10 @@ class Classes(Target):
             super().check_sensitivity(sensitivity)
 
     def calibrate(
-        self,
-        slides: Sequence[LabelledLogits],
-        frequencies: Sequence[float] | None,
-        error_rate: float,
-        sensitivity: float | None,
+        self, held_out: HeldOut, error_rate: float, sensitivity: float | None
     ) -> Calibration:
         positive = 0 if self.classes[1] == self.normal_class else 1
-        return Calibration(slides, error_rate, sensitivity, positive, frequencies)
+        return Calibration(held_out.slides, error_rate, sensitivity, positive, held_out.frequencies)
 
     def answer(self, logits: Values, calibration: Calibration) -> ClassAnswer:
         is_positive, positive = calibration.is_positive(logits), calibration.positive
@@ -174,6 +172,9 @@ class Classes(Target):
 
     def calibrated(self, logits: Values, calibration: Calibration) -> Values:
         return calibration.probabilities(logits)
+
+    def plain_values(self, logits: Values, calibration: Calibration) -> Values:
+        return softmax(logits, axis=-1)
 
     def _answer(self, probabilities: Values, could_be: Sequence[str], **more: Any) -> ClassAnswer:
         return ClassAnswer(
@@ -207,7 +208,7 @@ class Classes(Target):
         could_be, call = json.loads(row.get("conformal_set") or "[]"), row.get("threshold_call")
         return self._answer(probabilities, could_be, threshold_call=call or None)
 
-    def mean(self, answers: Sequence[ClassAnswer]) -> ClassAnswer:
+    def joined(self, answers: Sequence[ClassAnswer]) -> ClassAnswer:
         """The mean of the probabilities, with the set and the call if the slides agree on them."""
         values = [answer.values for answer in answers]
         sets = {answer.conformal_set for answer in answers if answer.conformal_set}
@@ -218,7 +219,17 @@ class Classes(Target):
             threshold_call=calls.pop() if len(calls) == 1 else None,
         )
 
-    def details(self, rows: Sequence[Prediction]) -> dict[str, Any]:
+    @property
+    def patient_rule(self) -> str:
+        return "mean of the slides' probabilities"
+
+    def residuals(self, truth: Indices) -> Values:
+        """Weighted so that each class counts as it does in the AUC."""
+        has_class = truth[:, None] == np.arange(len(self.classes))
+        shares = has_class.mean(0)
+        return (has_class - shares) / (shares * (1 - shares)).clip(1e-12)
+
+    def details(self, rows: Sequence[Prediction], cross_validated: bool) -> dict[str, Any]:
         pairs, details = Counter((row.label, row.prediction) for row in rows), {}
         for key, metric in CLASS_METRICS.items():
             by_class = {name: metric(index) for index, name in enumerate(self.classes)}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, ClassVar, Self
 
@@ -21,9 +21,14 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Grades(Classes):
-    """Classes from the lowest grade to the highest."""
+    """Classes from the lowest grade to the highest.
 
-    option = "ordinal"
+    With `worst_slide`, a patient has the label and the answer of their slide of the highest grade.
+    """
+
+    worst_slide: bool = False
+
+    options = ("worst_slide",)
     metrics: ClassVar[Mapping[str, Metric]] = METRICS | GRADE_METRICS
     headlines: ClassVar[dict[str, str]] = Classes.headlines | {
         "quadratic_kappa": "Quadratic kappa",
@@ -38,6 +43,7 @@ class Grades(Classes):
     def from_labels(cls, labels: list[str], settings: TargetSettings, warnings: Warnings) -> Self:
         """Without `--classes`, order the labels by their numbers, so that 10 comes after 9."""
         grades = super().from_labels(labels, settings, warnings)
+        grades = replace(grades, worst_slide=settings.worst_slide)
         if settings.classes:
             return grades
         if numbers := _numbers_in(grades.classes):
@@ -48,6 +54,27 @@ class Grades(Classes):
             "their order with --classes."
         )
         return grades
+
+    def worst(self, labels: Collection[str]) -> str:
+        grades = set(map(self.spelling, labels))
+        return max(grades, key=self.classes.index, default="") if grades <= {*self.classes} else ""
+
+    def joined_label(self, labels: Collection[str]) -> str:
+        return (self.worst_slide and self.worst(labels)) or super().joined_label(labels)
+
+    def joined(self, answers: Sequence[ClassAnswer]) -> ClassAnswer:
+        if not self.worst_slide:
+            return super().joined(answers)
+        steps = np.arange(len(self.classes))
+        return max(answers, key=lambda a: (self.classes.index(a.prediction), steps @ a.values))
+
+    @property
+    def patient_rule(self) -> str:
+        return (
+            "answer for the slide of the highest grade"
+            if self.worst_slide
+            else super().patient_rule
+        )
 
     def task(self, in_features: int) -> Task:
         return replace(super().task(in_features), ordinal=True)

@@ -4,26 +4,37 @@ from dataclasses import asdict
 from typing import Any
 
 from pgcidl.formats import Record, as_record
+from pgcidl.settings import TargetSettings
 from pgcidl.targets.base import Target
 from pgcidl.targets.classes import Classes
 from pgcidl.targets.grades import Grades
+from pgcidl.targets.regression import Regression
+from pgcidl.targets.survival import Survival
 
-KINDS: list[type[Target]] = [Grades]  # each has an option; without any, the target is classes
+# Each kind by the setting that chooses it. Without any of them, the target is classes.
+KINDS: dict[str, type[Target]] = {
+    "time_column": Survival,
+    "regression": Regression,
+    "ordinal": Grades,
+}
 
 
-def kind_of(values: Record) -> type[Target]:
-    """The kind that these settings, or these stored values, turn on."""
-    return next((kind for kind in KINDS if values.get(kind.option)), Classes)
+def kind_of(settings: TargetSettings) -> type[Target]:
+    return next((kind for option, kind in KINDS.items() if getattr(settings, option)), Classes)
 
 
 def options_of(target: Target) -> dict[str, bool]:
-    """The settings that choose this target's kind."""
-    return {kind.option: type(target) is kind for kind in KINDS}
+    """The switches that choose this target's kind."""
+    return {option: type(target) is KINDS[option] for option in ("ordinal", "regression")}
 
 
 def stored_values(target: Target) -> dict[str, Any]:
-    return {"task": target.family, **options_of(target), **asdict(target)}
+    return {"task": target.family, "ordinal": isinstance(target, Grades), **asdict(target)}
 
 
 def stored_target(values: Record) -> Target:
-    return as_record(values, kind_of(values))
+    by_task = {kind.family: kind for kind in KINDS.values()} | {Classes.family: Classes}
+    kind: type[Target] = (
+        Grades if values.get("ordinal") else by_task[values.get("task", Classes.family)]
+    )
+    return as_record(values, kind)

@@ -89,7 +89,7 @@ class Checkpoint:
         return True
 
     def features(self, position: Position, slide: int, encode: Callable[[], Tensor]) -> Tensor:
-        """A validation slide's features, stored so that a resumed epoch need not encode them."""
+        """A slide's features at an epoch's end, stored so that resuming need not encode them."""
         path = self._features / f"{position.epoch}-{slide}.safetensors"
         if not path.exists():
             write_tensors(path, {"features": encode()}, Position(position.seed), CHECKPOINT)

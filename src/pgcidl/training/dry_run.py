@@ -114,7 +114,7 @@ def _try_head(training: TrainRun, classifier: Classifier, tiles: int) -> tuple[f
     target, tiles = training.splits.target, min(tiles, _TRIAL_BAG)
     features = torch.randn(tiles, training.space.identity.width, device=classifier.mean.device)
     bag = as_bag(features, [np.stack(np.divmod(np.arange(tiles), 32), 1)])
-    truths = [*dict.fromkeys(training.splits.truths.values())]
+    truths = [*dict.fromkeys(training.splits.for_loss(training.splits.folds[0]).truths.values())]
     count = max(4, len(target.outputs))
     if training.recipe.joins_small_bags:
         count = max(count, min(len(training.splits.folds[0].train), _TRIAL_COHORT // tiles))

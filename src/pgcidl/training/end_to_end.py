@@ -2,7 +2,7 @@
 
 import dataclasses
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pgcidl._console import Advance, log, progress
+from pgcidl._console import Advance, log, progress, quietly
 from pgcidl.compute.sampling import draws_for, sample_rows
 from pgcidl.compute.two_pass import PLAIN, View
 from pgcidl.compute.worker import Worker
@@ -27,6 +27,8 @@ from pgcidl.training import steps
 from pgcidl.training.checkpoint import Checkpoint, Position, State
 from pgcidl.training.recipes import EndToEndRecipe
 from pgcidl.training.rehearsal import Rehearsal, draw_pool
+
+_SAMPLED_SLIDES = 16
 
 
 @dataclass
@@ -169,10 +171,11 @@ class EndToEndTrainer:
 
     def _end_epoch(self, advance: Advance) -> None:
         state, at = self._state, self._state.position
-        load = partial(self._plain_bag, advance)
-        self.classifier.head.end_epoch(
-            steps.labelled_bags(self.classifier, load, self.val or self.train)
+        sample = steps.labelled_bags(
+            self.classifier, partial(self._plain_bag, quietly), self._sample
         )
+        self.classifier.head.end_epoch(sample)
+        load = partial(self._plain_bag, advance)
         validation = steps.labelled_logits(self.classifier, load, self.val)
         loss, accuracy, _ = steps.validate(self.target, validation)
         lowest = steps.validate(self.target, at.validation).loss
@@ -191,9 +194,18 @@ class EndToEndTrainer:
         self.checkpoint.save(state)
         self.checkpoint.drop_features()
 
+    @cached_property
+    def _sample(self) -> dict[str, Truth]:
+        """A few training slides of each class, for a head that measures normal tissue again."""
+        by_class = defaultdict(list)
+        for name in () if self.target.is_number else self.train:
+            by_class[self.train[name]].append(name)
+        each = max(2, _SAMPLED_SLIDES // max(1, len(by_class)))
+        return {name: label for label, names in by_class.items() for name in names[:each]}
+
     def _plain_bag(self, advance: Advance, name: str) -> Bag:
         """Encode a bag without augmentation, as prediction will."""
-        index = list(self.val or self.train).index(name)
+        index = [*self.val, *self.train].index(name)
         encode = partial(self._encode, name, PLAIN, advance)
         features = self.checkpoint.features(self._state.position, index, encode)
         if not features.isfinite().all():

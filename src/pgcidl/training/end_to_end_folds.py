@@ -18,6 +18,7 @@ from pgcidl.evaluation.metrics import Values
 from pgcidl.evaluation.profile import moments, sampled_rows
 from pgcidl.features.extractor import Extractor
 from pgcidl.features.file import read_coords
+from pgcidl.features.loading import BagLoader
 from pgcidl.runs.folder import Run
 from pgcidl.runs.history import Epoch
 from pgcidl.slides.stream import Tiles
@@ -62,14 +63,17 @@ class EndToEndFoldRunner(FoldRunner):
             seen = cohort.only(fold.train + fold.val).slides
             encoder.spec = encoder.spec.tuned_on(slide.fingerprint(runtime.cache) for slide in seen)
         self.model.save_encoder(fold_index, encoder)
-        if (held_out := cohort.only(self.out_of_fold(fold))).slides:
-            held_out = encode(held_out, Extractor(encoder, runtime), runtime)
+
+        def load(slide_ids: Sequence[str]) -> BagLoader:
+            if (slides := cohort.only(slide_ids)).slides:
+                slides = encode(slides, Extractor(encoder, runtime), runtime)
+            return self.loader(slides.features, runtime)
 
         def moments_of(slide_id: str) -> Values:
             sample = (tiles := self._tiles[slide_id])[sampled_rows(len(tiles))]
             return moments(runtime.worker.encode(encoder, sample).cpu().numpy())
 
-        self.store(fold_index, result, self.loader(held_out.features, runtime), moments_of)
+        self.store(fold_index, result, load, moments_of)
         shutil.rmtree(folder)
         return result.history
 
@@ -86,10 +90,10 @@ class EndToEndFoldRunner(FoldRunner):
     def _train(
         self, fold_index: int, encoder: Encoder, runtime: Runtime, folder: Path
     ) -> FoldResult:
-        splits, rng, device = self.training.splits, self.rng(fold_index), runtime.device
+        fold, device = self.training.splits.folds[fold_index], runtime.device
+        splits, rng = self.training.splits.for_loss(fold), self.rng(fold_index)
         with seeded(rng, device):
             classifier = self.model.card.untrained_classifier().to(device)
-        fold = splits.folds[fold_index]
         train, val = splits.truths_of(fold.train), splits.truths_of(fold.val)
         bags = {name: [self._tiles[s] for s in splits.slides_of[name]] for name in train | val}
         trainer = EndToEndTrainer(

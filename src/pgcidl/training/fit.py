@@ -30,7 +30,8 @@ def fit(
     # Split again, without any slide that failed in encoding.
     training = replace(training, cohort=cohort, splits=split(cohort, settings, warnings))
     run.target, run.warnings = training.splits.target, warnings
-    run.ignored_sites = training.ignored_sites
+    run.ignored_sites, run.columns = training.ignored_sites, training.columns
+    run.has_given_splits, run.divided_patients = bool(settings.splits), training.splits.divided
     model = ModelFolder(run.folder / MODEL_FOLDER, training.card(runtime.cache))
     if settings.end_to_end and extractor:
         recipe = end_to_end_recipe(settings, runtime.fastest)

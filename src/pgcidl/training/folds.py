@@ -1,7 +1,7 @@
 """Training and storing each fold's model, and resuming after the folds that are already done."""
 
 import shutil
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 
@@ -10,11 +10,14 @@ import numpy as np
 from pgcidl._console import Advance, log, progress
 from pgcidl.compute.runtime import Runtime, succeeded
 from pgcidl.dataset.folds import Fold
+from pgcidl.dataset.splits import Splits
+from pgcidl.evaluation.calibration import LabelledLogits
 from pgcidl.evaluation.metrics import Values
 from pgcidl.evaluation.profile import fit_profile, moments, sampled_rows
 from pgcidl.features.bags import BagFile
 from pgcidl.features.loading import BagLoader, bag_loader, on_device
 from pgcidl.models.classifier import BagSummary, Classifier
+from pgcidl.models.covariates import Cells, CovariateModel
 from pgcidl.runs.folder import Run
 from pgcidl.runs.history import Epoch
 from pgcidl.runs.layout import SLIDES_FOLDER
@@ -65,7 +68,7 @@ class FoldRunner:
         self.read_bags(runtime)
         _, result = self.fit_head(fold_index, runtime, advance)
         load = self.loader(self.training.cohort.features, runtime)
-        return self.store(fold_index, result, load, self._moments.__getitem__)
+        return self.store(fold_index, result, lambda _: load, self._moments.__getitem__)
 
     def processes(self, runtime: Runtime) -> int:
         """How many folds train side by side."""
@@ -94,9 +97,9 @@ class FoldRunner:
         self, fold_index: int, runtime: Runtime, advance: Advance
     ) -> tuple[Classifier, FoldResult]:
         """Return the classifier that was validated, and the result with the final one."""
-        splits, recipe, rng = self.training.splits, self.training.recipe, self.rng(fold_index)
-        fold, load = splits.folds[fold_index], self.loader(self.training.cohort.features, runtime)
-        device = runtime.device
+        fold, recipe = self.training.splits.folds[fold_index], self.training.recipe
+        splits, rng = self.training.splits.for_loss(fold), self.rng(fold_index)
+        load, device = self.loader(self.training.cohort.features, runtime), runtime.device
         with seeded(rng, device):
             validated = final = self.model.card.untrained_classifier().to(device)
             train, val = splits.truths_of(fold.train), splits.truths_of(fold.val)
@@ -119,31 +122,61 @@ class FoldRunner:
         return lambda name: replace(load(name), origin=splits.origins[name])
 
     def out_of_fold(self, fold: Fold) -> list[str]:
-        """The held-out slides of a cross-validation. A test split's labels are never used."""
+        """The held-out slides of a cross-validation, which calibrate all folds together.
+
+        There are none where folds test a slide together, or test labels would calibrate that.
+        """
         splits = self.training.splits
-        return [name for name in fold.test if name in splits.truths and len(splits.folds) > 1]
+        tested = [name for other in splits.folds for name in other.test]
+        is_once = len(splits.folds) > 1 and len(set(tested)) == len(tested)
+        return [name for name in fold.test if is_once and name in splits.truths]
 
     def store(
         self,
         fold_index: int,
         result: FoldResult,
-        load: BagLoader,
+        load: Callable[[Sequence[str]], BagLoader],
         moments_of: Callable[[str], Values],
     ) -> list[Epoch]:
-        """Save a fold. `load` and `moments_of` give the slides as this fold's encoder sees them."""
-        splits, frequencies = self.training.splits, None
+        """Save a fold. `load` and `moments_of` give slides as this fold's encoder sees them."""
+        splits, target = self.training.splits, self.training.splits.target
         fold = splits.folds[fold_index]
-        held_out = labelled_logits(
-            result.classifier, load, splits.truths_of(self.out_of_fold(fold))
+        for_loss, learnt = splits.for_loss(fold), fold.train + fold.val
+
+        def logits_of(slides: Sequence[str]) -> list[LabelledLogits]:
+            return labelled_logits(result.classifier, load(slides), for_loss.truths_of(slides))
+
+        truths = [*splits.truths_of(learnt).values()]
+        logits = HeldOutLogits(
+            result.validation,
+            logits_of(self.out_of_fold(fold)) or result.validation,
+            target.frequencies(truths) if self.training.recipe.balanced else None,
+            target.remembered(truths, lambda: [bag.logits for bag in logits_of(learnt)]),
         )
-        if self.training.recipe.balanced:
-            frequencies = splits.target.frequencies(
-                [*splits.truths_of(fold.train + fold.val).values()]
-            )
-        logits = HeldOutLogits(result.validation, held_out or result.validation, frequencies)
+        if columns := self.model.card.columns.get("covariates"):
+            fitted = self._covariates(columns, fold, for_loss, result.validation)
+            self.model.save_covariates(fold_index, fitted)
         profile = fit_profile(*([*map(moments_of, side)] for side in (fold.train, fold.val)))
         self.model.save_fold(fold_index, result.classifier, logits, profile)
         return result.history
+
+    def _covariates(
+        self,
+        columns: Sequence[str],
+        fold: Fold,
+        splits: Splits,
+        validation: Sequence[LabelledLogits],
+    ) -> CovariateModel:
+        task, slides = splits.target.task(0), self.training.cohort.by_id
+
+        def cells(bags: Iterable[str]) -> list[Cells]:
+            rows = ([slides[name].row for name in splits.slides_of[bag]] for bag in bags)
+            return [[[*map(row.cell, columns)] for row in own] for own in rows]
+
+        learnt, val = splits.truths_of(fold.train + fold.val), splits.truths_of(fold.val)
+        model = CovariateModel.fit(cells(learnt), [*learnt.values()], task)
+        logits = np.array([bag.logits for bag in validation])
+        return model.with_slides(cells(val), logits, [*val.values()], task) if val else model
 
 
 def _refit_slides(fold: Fold) -> Sequence[str]:

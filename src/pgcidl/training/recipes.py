@@ -8,9 +8,11 @@ import torch
 from pgcidl._errors import PgcidlError
 from pgcidl._options import as_path
 from pgcidl.models import registry
-from pgcidl.models.contract import OptimiserFactory, Progress
+from pgcidl.models.contract import OptimiserFactory, Progress, SlideModel
 from pgcidl.runs.folder import model_in
 from pgcidl.settings import EndToEndSettings, FitSettings, TrainSettings
+from pgcidl.targets.registry import kind_of
+from pgcidl.targets.survival import NO_ERRORS_IN_SURVIVAL
 
 
 @dataclass(frozen=True)
@@ -40,15 +42,21 @@ class EndToEndRecipe:
 
 def with_defaults(settings: TrainSettings) -> TrainSettings:
     """Fill in the model's full name, its options, the epochs and the recipe, and check them."""
-    model = model_in(as_path(settings.out), settings.model)
-    options = asdict(registry.model_options(model, settings.model_options or {}))
+    model, kind = model_in(as_path(settings.out), settings.model), kind_of(settings)
+    if settings.maps == "errors" and settings.time_column:
+        raise PgcidlError(NO_ERRORS_IN_SURVIVAL)
+    options = asdict(registry.model_options(model, settings.model_options or {}, kind.is_number))
     settings = replace(settings, model=model, model_options=options)
     if settings.end_to_end:
         recipe = end_to_end_recipe(settings)
         names = settings.values(FitSettings).keys() - {"end_to_end"}
         return replace(settings, **{name: getattr(recipe, name) for name in names})
     refuse_encoder_options(settings)
-    return replace(settings, epochs=settings.epochs or registry.MODELS[model].recipe().epochs)
+    return replace(settings, epochs=settings.epochs or model_class(settings).recipe().epochs)
+
+
+def model_class(settings: TrainSettings) -> type[SlideModel]:
+    return registry.model_class(settings.model, kind_of(settings).is_number)
 
 
 def refuse_encoder_options(settings: EndToEndSettings) -> None:
@@ -60,7 +68,7 @@ def refuse_encoder_options(settings: EndToEndSettings) -> None:
 
 def end_to_end_recipe(settings: TrainSettings, fastest: str = "float32") -> EndToEndRecipe:
     """The model's recipe with the given options. `fastest` is the devices' best precision."""
-    kind = registry.MODELS[settings.model]
+    kind = model_class(settings)
     if (settings.recipe or kind.end_to_end_recipe) == "warm":
         recipe = EndToEndRecipe(
             "warm",
@@ -71,7 +79,7 @@ def end_to_end_recipe(settings: TrainSettings, fastest: str = "float32") -> EndT
             optimiser=torch.optim.Adam,
             schedule=_warm_up_then_decay,
             starts_warm=True,
-            alternates_classes=True,
+            alternates_classes=not kind_of(settings).is_number,
             max_gradient_norm=5.0,
         )
     elif kind.needs_warm_start:

@@ -43,6 +43,8 @@ def draw_pool(
     rng: np.random.Generator,
 ) -> Pool | None:
     """Draw the tiles that the steps will use, up to `MAX_BYTES`, if the model marks lesions."""
+    if classifier.head.task.is_number:
+        return None
     rounds = min(steps, max(1, MAX_BYTES // (3 * tile_px**2 * (LESION_TILES + OTHER_TILES))))
     labels, normal = np.array(list(train.values())), classifier.head.task.normal_class
     lesioned = np.flatnonzero(labels != normal)

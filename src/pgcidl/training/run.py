@@ -10,6 +10,7 @@ from pgcidl.compute.cache import Cache
 from pgcidl.dataset.check import too_large
 from pgcidl.dataset.cohort import Cohort
 from pgcidl.dataset.splits import Splits, checked_split
+from pgcidl.dataset.tables.wanted import columns_of
 from pgcidl.features.bags import precision_of
 from pgcidl.features.space import FeatureSpace
 from pgcidl.models import registry
@@ -17,6 +18,7 @@ from pgcidl.models.contract import Recipe
 from pgcidl.runs.fingerprints import Fingerprints
 from pgcidl.runs.model import ModelCard
 from pgcidl.settings import StudySettings, TrainSettings
+from pgcidl.training.recipes import model_class
 
 
 @dataclass(frozen=True)
@@ -27,11 +29,12 @@ class TrainRun:
     space: FeatureSpace
     cohort: Cohort
     splits: Splits
+    is_one_of_several: bool = False
 
     @property
     def recipe(self) -> Recipe:
         """The recipe on frozen features. End to end, that is the warm start."""
-        settings, recipe = self.settings, registry.MODELS[self.settings.model].recipe()
+        settings, recipe = self.settings, model_class(self.settings).recipe()
         if not settings.end_to_end:
             recipe = replace(recipe, epochs=settings.epochs or recipe.epochs)
             if size := settings.slides_per_step:
@@ -41,10 +44,23 @@ class TrainRun:
     @property
     def ignored_sites(self) -> int:
         """The number of sites outside the test split, if the model ignores how they differ."""
-        splits, name = self.splits, self.settings.model
+        splits, name, kind = self.splits, self.settings.model, model_class(self.settings)
         sites = {splits.origins[splits.bag_of[slide]].site for slide in splits.truths} - {""}
-        options = registry.model_options(name, self.settings.model_options or {})
-        return len(sites) if len(sites) > 1 and registry.MODELS[name].ignores_sites(options) else 0
+        options = registry.model_options(
+            name, self.settings.model_options or {}, splits.target.is_number
+        )
+        return len(sites) if len(sites) > 1 and kind.ignores_sites(options) else 0
+
+    @property
+    def columns(self) -> dict[str, Any]:
+        """The table's columns that `predict` and `evaluate` look for again.
+
+        A lone target of classes is left to the usual names, as it always was.
+        """
+        columns = columns_of(self.settings)
+        if not (self.splits.target.is_number or self.is_one_of_several):
+            columns.pop("label_column", None)
+        return columns
 
     def card(self, cache: Cache) -> ModelCard:
         settings, folds = self.settings, self.splits.folds
@@ -63,6 +79,8 @@ class TrainRun:
             sensitivity=settings.sensitivity,
             level=settings.level,
             precision=precision_of(self.cohort.features.values()),
+            columns=self.columns,
+            divided_patients=len(self.splits.divided),
             trained_on=Fingerprints.of(slides, patients, worker_count(settings.workers)),
         )
 

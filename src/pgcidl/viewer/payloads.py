@@ -6,8 +6,7 @@ from typing import Any
 
 from pgcidl._errors import PgcidlError
 from pgcidl.evaluation.predictions import OK
-from pgcidl.models.contract import FACTORS
-from pgcidl.reporting.style import FACTOR_COLOURS, factor_legends
+from pgcidl.reporting.style import factor_colours, factor_legends
 from pgcidl.reporting.triage import example_titles, flags_of
 from pgcidl.runs.evaluated import read_outline
 from pgcidl.runs.layout import TILES_FILE, slide_folder
@@ -16,8 +15,8 @@ from pgcidl.viewer.catalogue import ViewedRun
 
 
 def overview(folder: Path, runs: list[ViewedRun], slide_ids: list[str]) -> dict[str, Any]:
-    first, classes = runs[0], runs[0].record.target.outputs
-    names = factor_legends(first.record.target)
+    first, target = runs[0], runs[0].record.target
+    factors = zip(target.factors, factor_legends(target), factor_colours(target), strict=True)
 
     def answers(run: ViewedRun) -> list[dict[str, Any]]:
         rows = map(run.row, slide_ids)
@@ -26,12 +25,12 @@ def overview(folder: Path, runs: list[ViewedRun], slide_ids: list[str]) -> dict[
     return {
         "name": folder.resolve().name,
         "note": first.record.note,
-        "classes": classes,
-        "factors": [
-            {"key": key, "name": name, "colour": colour}
-            for key, name, colour in zip(FACTORS, names, FACTOR_COLOURS, strict=True)
+        "classes": target.outputs,
+        "numberName": target.output_name(target.outputs[0]) if target.is_number else None,
+        "factors": [{"key": key, "name": name, "colour": colour} for key, name, colour in factors],
+        "slides": [
+            {"id": name, "label": target.spoken(first.row(name).label)} for name in slide_ids
         ],
-        "slides": [{"id": name, "label": first.row(name).label} for name in slide_ids],
         "models": [
             {"label": run.label, "caveat": run.record.map_caveat, "answers": answers(run)}
             for run in runs
@@ -44,13 +43,14 @@ def reasons(run: ViewedRun, slide_id: str) -> dict[str, Any]:
         raise PgcidlError(row.message)
     slide, folder = run.record.slide(slide_id), slide_folder(run.folder, slide_id)
     has_map = slide.geometry and (folder / TILES_FILE).is_file()
-    titles = example_titles(slide)
+    titles = example_titles(slide, run.record.target)
     return {
         "probabilities": dict(zip(run.record.target.outputs, slide.answer.values, strict=True)),
         "couldBe": row.could_be,
         "bag": len(slide.bag),
         "scoreClass": slide.score_class,
         "scoreName": slide.score_name,
+        "poles": ("lowers", "raises") if run.record.target.is_number else ("against", "for"),
         "signed": slide.scores_are_signed,
         "factors": slide.factors and {k: dataclasses.asdict(v) for k, v in slide.factors.items()},
         "examples": [

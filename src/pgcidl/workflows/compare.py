@@ -4,13 +4,13 @@ from dataclasses import replace
 
 from pgcidl._console import Warnings, saying_each_once
 from pgcidl._errors import PgcidlError
-from pgcidl._options import as_path, as_paths, command
+from pgcidl._options import as_list, as_path, as_paths, command
 from pgcidl.comparison import runs
 from pgcidl.comparison.report import write_comparison
-from pgcidl.comparison.specs import ModelSpec, on_encoders, parse_specs
+from pgcidl.comparison.specs import on_encoders, parse_specs
 from pgcidl.compute.runtime import Runtime, running_on
 from pgcidl.compute.torchrun import on_first_rank
-from pgcidl.dataset.select import training_cohort
+from pgcidl.dataset.select import at_level, discover_study, training_cohort
 from pgcidl.dataset.splits import checked_split
 from pgcidl.reporting.annotations import Annotations
 from pgcidl.runs.folder import Run, check_out_folder, start_or_resume
@@ -40,13 +40,18 @@ def compare(settings: CompareSettings) -> Result:
     >>> [row["model"] for row in result.metrics["models"]]
     ['mean', 'max']
     """
-    out, specs, warnings = as_path(settings.out), parse_specs(settings), Warnings()
+    out, warnings = as_path(settings.out), Warnings()
+    if len(as_list(settings.label_column)) > 1:
+        raise PgcidlError("compare takes one --label-column. For several, use train.")
+    specs = parse_specs(settings)
     settings = replace(settings, end_to_end=any(spec.settings.end_to_end for spec in specs))
     if (outlines := Annotations.given(settings)) and settings.maps != "all":
         raise PgcidlError("--annotations scores every slide's map. Leave out --maps.")
-    check_out_folder(out, "compare", shared := runs.shared_settings(settings))
     with running_on(settings, as_paths(settings.inputs)) as runtime, saying_each_once():
-        cohort = training_cohort(settings, warnings)
+        settings = at_level(settings, cohort := discover_study(settings, warnings))
+        specs = [replace(spec, settings=at_level(spec.settings, cohort)) for spec in specs]
+        check_out_folder(out, "compare", shared := runs.shared_settings(settings))
+        cohort = training_cohort(cohort, settings, warnings)
         cohorts, spaces = runs.choose_spaces(cohort, settings, runtime, warnings)
         for spec in (specs := on_encoders(specs, spaces, settings)):
             recorded = recorded_settings(spec.settings, spaces[spec.encoder])
@@ -61,13 +66,14 @@ def compare(settings: CompareSettings) -> Result:
         start_or_resume(out, "compare", shared, splits.target, plain, "", runtime)
         cohort, *_ = (cohorts := runs.encode_all(specs, cohorts, spaces, runtime)).values()
 
-        def train(spec: ModelSpec, runtime: Runtime) -> None:
+        def train(label: str, runtime: Runtime) -> None:
+            (spec,) = (spec for spec in specs if spec.label == label)
             space, slides, own = spaces[spec.encoder], cohorts[spec.encoder], Warnings(warnings)
             fit_and_test(plan_run(spec.settings, space, slides, runtime.cache, own), runtime, own)
             if outlines:
                 outlines.score_once(Run.read_finished(spec.out))
 
-        failed = runs.train_all(specs, train, runtime)
+        failed = runs.train_all("model", [spec.label for spec in specs], train, runtime)
         record = write_comparison(out, specs, failed, splits.target, outlines, warnings)
     failed |= cohort.failures
     return Result(out=out, report=out / REPORT_FILE, metrics=record, failed=failed)

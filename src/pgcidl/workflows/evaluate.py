@@ -2,17 +2,21 @@
 
 from dataclasses import replace
 
-from pgcidl._console import Warnings
+from pgcidl._console import Warnings, saying_each_once
 from pgcidl._errors import PgcidlError
 from pgcidl._names import some_of, spelling_key
 from pgcidl._options import as_path, command
+from pgcidl.comparison.target_summary import listed_targets, trained_targets, write_summary
+from pgcidl.comparison.targets import chosen_targets
 from pgcidl.dataset.discover import read_table
 from pgcidl.dataset.tables.table import Table
+from pgcidl.dataset.tables.wanted import Wanted
 from pgcidl.evaluation.predictions import Prediction
 from pgcidl.reporting.annotations import Annotations, score_maps
 from pgcidl.reporting.finish import score_and_report
 from pgcidl.runs.evaluated import write_labels
 from pgcidl.runs.folder import Run
+from pgcidl.runs.layout import target_folder
 from pgcidl.runs.result import Result
 from pgcidl.runs.scoring import Scoring, with_relatives_seen
 from pgcidl.settings import EvaluateSettings
@@ -34,16 +38,28 @@ def evaluate(settings: EvaluateSettings) -> Result:
     >>> pgcidl.evaluate("trained", "labels.csv", level="slide").metrics["classes"]
     ['normal', 'tumour']
     """
+    if not (columns := trained_targets(folder := as_path(settings.folder))):
+        return _evaluate(settings)
+    with saying_each_once():
+        for column in chosen_targets(columns, settings):
+            _evaluate(replace(settings, folder=target_folder(folder, column), label_column=None))
+    return write_summary(folder, *listed_targets(folder), {})
+
+
+def _evaluate(settings: EvaluateSettings) -> Result:
     outlines, warnings = Annotations.given(settings), Warnings()
     run = Run.read_finished(as_path(settings.folder))
-    table = read_table(settings.labels, settings, warnings, need_labels=True)
+    outcome = {name: own for name, own in run.columns.items() if name != "covariates"}
+    wanted = Wanted.for_model(settings, run.target.family, outcome)
+    table = read_table(settings.labels, settings, warnings, wanted, need_labels=True)
     warnings.stop_on_faults()
     predictions = _relabelled(run, table)
     include_seen = settings.include_seen or run.scoring.include_seen
     slides = Scoring(run.target, "slide", include_seen).units(predictions)
     map_scores = score_maps(run, slides, outlines, warnings) if outlines else None
     write_labels(run.folder, predictions)
-    scoring = Scoring(run.target, settings.level or run.scoring.level, include_seen)
+    level = settings.level or run.scoring.level
+    scoring = replace(run.scoring, level=level, include_seen=include_seen)
     score_and_report(run, predictions, warnings, map_scores, scoring)
     return run.result()
 
@@ -60,9 +76,10 @@ def _relabelled(run: Run, table: Table) -> list[Prediction]:
         seen = old.seen or run.trained_on.overlap("", row.patient_id)
         predictions.append(replace(old, label=label, patient_id=patient_id, site=site, seen=seen))
     if not run.target.scored(predictions):
+        among = "" if run.target.is_number else f" among {run.target}"
         predicted = some_of((row.slide_id for row in predictions if row.answer), 3)
         raise PgcidlError(
-            f"{table.path.name} gives no predicted slide a label among {run.target}. The predicted "
+            f"{table.path.name} gives no predicted slide a label{among}. The predicted "
             f"slides are: {predicted or 'none'}. Check the ids and the labels."
         )
     return with_relatives_seen(predictions)

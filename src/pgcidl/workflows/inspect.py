@@ -12,11 +12,11 @@ from pgcidl.dataset.cohort import SlideInput
 from pgcidl.dataset.discover import discover
 from pgcidl.dataset.examine import examine
 from pgcidl.dataset.folds import check_assignments
-from pgcidl.dataset.select import labelled
+from pgcidl.dataset.select import at_level, training_cohort
 from pgcidl.dataset.splits import split
 from pgcidl.features.space import FeatureSpace, choose_encoder
 from pgcidl.reporting.contact_sheet import contact_sheet_paths, write_contact_sheets
-from pgcidl.settings import InspectSettings, SplitSettings
+from pgcidl.settings import InspectSettings, OutcomeSettings, SplitSettings
 
 
 @command(InspectSettings)
@@ -55,7 +55,8 @@ def inspect(settings: InspectSettings) -> dict[str, Any]:
     warn_of_damage(cohort, warnings)
     if any(row.label for row in rows) and not warnings.faults:
         try:
-            split(labelled(cohort, SplitSettings(), warnings), SplitSettings(), warnings)
+            usual = at_level(SplitSettings(**settings.values(OutcomeSettings)), cohort)
+            split(training_cohort(cohort, usual, warnings), usual, warnings)
         except PgcidlError as error:
             warnings.add(f"Training with the default settings would stop: {error}")
     if pages:

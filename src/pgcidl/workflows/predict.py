@@ -2,8 +2,10 @@
 
 from dataclasses import replace
 
-from pgcidl._console import Warnings
+from pgcidl._console import Warnings, saying_each_once
 from pgcidl._options import as_path, as_paths, command
+from pgcidl.comparison.target_summary import trained_targets, write_summary
+from pgcidl.comparison.targets import check_targets_folder, chosen_targets
 from pgcidl.compute.runtime import running_on
 from pgcidl.compute.torchrun import on_first_rank
 from pgcidl.dataset.check import check, encode
@@ -12,6 +14,7 @@ from pgcidl.inference.cohort import predict_cohort
 from pgcidl.inference.predictor import Predictor
 from pgcidl.reporting.finish import finish
 from pgcidl.runs.folder import check_out_folder, start_or_resume
+from pgcidl.runs.layout import target_folder
 from pgcidl.runs.result import Result
 from pgcidl.settings import PredictSettings
 
@@ -22,6 +25,7 @@ def predict(settings: PredictSettings) -> Result:
     """Apply a trained model to slides or feature files; write predictions, maps and a report.
 
     The encoder and the tiling are the run's, and the models of all its folds predict together.
+    A run of several targets gives a folder for each.
 
     Returns
     -------
@@ -34,6 +38,20 @@ def predict(settings: PredictSettings) -> Result:
     >>> (result.out / "predictions.csv").is_file(), result.failed
     (True, {})
     """
+    if not (columns := trained_targets(run := as_path(settings.run))):
+        return _predict(settings)
+    check_targets_folder(out := as_path(settings.out))
+    columns, failed = chosen_targets(columns, settings), dict[str, str]()
+    with saying_each_once():
+        for column in columns:
+            own = replace(settings, run=target_folder(run, column), out=target_folder(out, column))
+            if not (result := _predict(replace(own, label_column=None))).report:
+                return Result(out=out)  # an empty shard
+            failed |= result.failed
+    return write_summary(out, columns, {}, failed)
+
+
+def _predict(settings: PredictSettings) -> Result:
     out, model, warnings = as_path(settings.out), request.open_model(settings), Warnings()
     card, encoder = model.card, model.encoder.given(settings.encoder)
     check_out_folder(out, "predict", recorded := request.recorded_settings(settings, card))
@@ -51,6 +69,7 @@ def predict(settings: PredictSettings) -> Result:
         if run.finished:
             return run.result()
         run.target, run.warnings, run.trained_on = card.target, warnings, card.trained_on
+        run.columns = card.columns
         cohort, folds = encode(cohort, space.extractor, runtime), [cohort.by_id] * card.members
         cohort = predict_cohort(run, predictor, encoder, cohort, folds, runtime, warnings)
         return finish(run, cohort, runtime.cache)

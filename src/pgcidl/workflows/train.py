@@ -2,12 +2,16 @@
 
 from dataclasses import replace
 
-from pgcidl._console import Warnings
-from pgcidl._options import as_path, as_paths, command
+from pgcidl._console import Warnings, log
+from pgcidl._options import as_list, as_path, as_paths, command
+from pgcidl.comparison.runs import train_all
+from pgcidl.comparison.target_summary import write_summary
+from pgcidl.comparison.targets import check_targets_folder, on_shared_folds, target_specs
 from pgcidl.compute.runtime import Runtime, running_on
 from pgcidl.compute.torchrun import on_first_rank
-from pgcidl.dataset.check import check, choose_space
-from pgcidl.dataset.select import training_cohort
+from pgcidl.dataset.check import check, choose_space, encode
+from pgcidl.dataset.cohort import Cohort
+from pgcidl.dataset.select import at_level, discover_study, training_cohort
 from pgcidl.inference.cohort import predict_cohort
 from pgcidl.inference.predictor import Predictor
 from pgcidl.reporting.finish import finish
@@ -17,7 +21,7 @@ from pgcidl.settings import TrainSettings
 from pgcidl.training.dry_run import dry_run
 from pgcidl.training.fit import fit
 from pgcidl.training.recipes import with_defaults
-from pgcidl.training.run import TrainRun, plan_run, recorded_settings
+from pgcidl.training.run import TrainRun, needed_first, plan_run, recorded_settings
 
 
 @command(TrainSettings)
@@ -31,7 +35,8 @@ def train(settings: TrainSettings) -> Result:
     -------
     Result
         With `out`, `report` (a path), `metrics` (the content of `metrics.json`) and `failed` (a
-        message for each slide that failed). A dry run has a `plan` in place of the metrics.
+        message for each slide that failed). A dry run has a `plan` in place of the metrics. With
+        several label columns, `metrics` is the content of `targets.json`.
 
     Examples
     --------
@@ -41,7 +46,10 @@ def train(settings: TrainSettings) -> Result:
     """
     settings, warnings = with_defaults(settings), Warnings()
     with running_on(settings, as_paths(settings.inputs)) as runtime:
-        cohort = training_cohort(settings, warnings)
+        settings = at_level(settings, cohort := discover_study(settings, warnings))
+        if len(as_list(settings.label_column)) > 1:
+            return _train_targets(cohort, settings, runtime, warnings)
+        cohort = training_cohort(cohort, settings, warnings)
         cohort, space = choose_space(cohort, settings.encoder, settings, runtime, warnings)
         check_out_folder(as_path(settings.out), "train", recorded_settings(settings, space))
         cohort = check(cohort, space, runtime, warnings)
@@ -49,6 +57,44 @@ def train(settings: TrainSettings) -> Result:
         if settings.dry_run:
             return dry_run(training, runtime)
         return fit_and_test(training, runtime, warnings)
+
+
+def _train_targets(
+    cohort: Cohort, settings: TrainSettings, runtime: Runtime, warnings: Warnings
+) -> Result:
+    """Check and encode the slides once, and then train a whole run for each label column."""
+    check_targets_folder(out := as_path(settings.out))
+    specs, failed = target_specs(cohort, settings, warnings)
+    cohort = cohort.only({name for spec in specs.values() for name in spec.cohort.by_id})
+    cohort, space = choose_space(cohort, settings.encoder, settings, runtime, warnings)
+    for spec in specs.values():
+        check_out_folder(as_path(spec.settings.out), "train", recorded_settings(settings, space))
+    cohort = check(cohort, space, runtime, warnings)
+    warnings.stop_on_faults()
+    if not settings.dry_run:  # before the folds are made, which a slide that fails here changes
+        needed = needed_first(cohort, settings.end_to_end)
+        cohort = cohort.updated(encode(needed, space.extractor, runtime).slides)
+    specs = on_shared_folds(specs, cohort, settings)
+
+    def train_target(column: str, runtime: Runtime) -> Result:
+        spec, own = specs[column], Warnings([*warnings, *specs[column].warnings])
+        training = plan_run(spec.settings, space, spec.cohort, runtime.cache, own)
+        training = replace(training, is_one_of_several=True)
+        return (
+            dry_run(training, runtime) if settings.dry_run else fit_and_test(training, runtime, own)
+        )
+
+    for column, spec in specs.items():
+        log.info(f"{column} has {len(spec.cohort.slides)} of the {len(cohort.slides)} slides.")
+    if settings.dry_run:
+        log.info(
+            "The plan is for the first target. Each other one takes as long, but for encoding."
+        )
+        return train_target(next(iter(specs)), runtime)
+    is_small = len(specs) >= runtime.workers and not settings.end_to_end
+    processes = runtime.processes_for(len(specs), cohort.largest_bag(settings.level)) * is_small
+    failed |= train_all("target", list(specs), train_target, runtime, processes)
+    return write_summary(out, as_list(settings.label_column), failed, cohort.failures, warnings)
 
 
 def fit_and_test(training: TrainRun, runtime: Runtime, warnings: Warnings) -> Result:

@@ -5,6 +5,7 @@ from pgcidl import PgcidlError
 from pgcidl._console import Warnings
 from pgcidl.dataset.tables.class_folders import sheet_of_folders
 from pgcidl.dataset.tables.table import make_table
+from pgcidl.dataset.tables.wanted import Wanted
 
 
 def test_class_folders_stand_in_for_a_table(file, tmp_path):
@@ -33,7 +34,7 @@ def test_folders_that_do_not_show_the_classes_are_refused(file, tmp_path, names,
 def test_several_roots_are_the_classes_even_if_file_names_are_not_unicode(file):
     roots = [file(f"{name}/note").parent for name in ("normal", "tumour")]
     sheet = sheet_of_folders(roots, [roots[0] / "\udce8.svs", roots[1] / "\udce9.svs"])
-    rows = make_table([sheet], {}, Warnings(), need_labels=True).rows
+    rows = make_table([sheet], Wanted(), Warnings(), need_labels=True).rows
     assert [(row.slide_id, row.label) for row in rows] == [
         ("\udce8", "normal"),
         ("\udce9", "tumour"),

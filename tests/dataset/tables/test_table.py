@@ -6,6 +6,7 @@ from pgcidl._console import Warnings
 from pgcidl.dataset.tables.rows import Row
 from pgcidl.dataset.tables.sheet import read_sheet
 from pgcidl.dataset.tables.table import Table, make_table
+from pgcidl.dataset.tables.wanted import Wanted
 
 
 def test_spellings_of_one_label_are_merged_and_announced(read):
@@ -41,7 +42,7 @@ def test_tables_fill_each_others_gaps_in_order_and_are_left_unchanged(file):
     first = file("a.csv", "slide_id,label,mpp\nz,x,\nb,,0.5\n")
     second = file("sub/b.csv", "slide_id,label,path\na,y,\nB,y,b.svs\n")
     sheets = [read_sheet(path, {}) for path in (first, second)]
-    table = make_table(sheets, {}, Warnings(), need_labels=True)
+    table = make_table(sheets, Wanted(), Warnings(), need_labels=True)
     assert table == Table(
         second, (Row("z", "x"), Row("b", "y", "", "", "b.svs", 0.5), Row("a", "y"))
     )

@@ -9,6 +9,7 @@ from pgcidl._errors import PgcidlError
 Chosen = Mapping[str, str]  # from --label-column and the like: our name -> the table's name
 Lines = dict[int, list[str]]  # a file's non-empty rows: line number -> cells
 
+EXTRA = "+"  # before the name of a column that has none of ours, such as a covariate's
 HEADER_WITHIN = 50  # non-empty rows; those above the header are titles
 # Each column's own name, then what other tools call it; compared without case or punctuation.
 SPELLINGS = {
@@ -29,6 +30,7 @@ OPTIONS = {
     "label": "--label-column",
     "patient_id": "--patient-column",
     "site": "--site-column",
+    "split": "--split-column",
 }
 _ASCII_MARKS = {code: None for code in range(1, 128) if not chr(code).isalnum()}
 
@@ -74,7 +76,8 @@ def find_columns(table: str, header: list[str], chosen: Chosen) -> dict[str, int
             both = " and ".join(repr(header[at]) for at in positions)
             differ = name in OPTIONS and len({header[at] for at in positions}) > 1
             remedy = f"Choose with {OPTIONS[name]}" if differ else "Rename all but one"
-            doubts.append(f"In {table}, {both} could each be the {name} column. {remedy}.")
+            column = name.removeprefix(EXTRA)
+            doubts.append(f"In {table}, {both} could each be the {column} column. {remedy}.")
     if doubts:
         raise PgcidlError("\n".join(doubts))
     return {name: positions[0] for name, positions in found.items()}
@@ -82,13 +85,14 @@ def find_columns(table: str, header: list[str], chosen: Chosen) -> dict[str, int
 
 def _positions(header: list[str], chosen: Chosen) -> dict[str, list[int]]:
     """Candidate positions of each column: by its chosen or own name, or else by other spellings."""
-    names, taken = _all_plain(header), set(map(plain, chosen.values()))
-    found = {}
-    for column, (own, *others) in SPELLINGS.items():
+    names, found = _all_plain(header), {}
+    taken = {plain(name) for column, name in chosen.items() if column in SPELLINGS}
+    for column in {**SPELLINGS, **chosen}:
         if wanted := chosen.get(column):
             exact = [at for at, cell in enumerate(header) if cell == wanted.strip()]
             similar = {plain(wanted)} - {""}
         else:
+            own, *others = SPELLINGS[column]
             exact = [at for at, name in enumerate(names) if name == own]
             similar = set(others) - taken
         found[column] = exact or [at for at, name in enumerate(names) if name in similar]

@@ -3,11 +3,12 @@
 import re
 import unicodedata
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 from pgcidl._errors import PgcidlError
 from pgcidl._names import MISSING_MARKS, patient_key, spelling_key, without_suffix
 from pgcidl._units import MAX_MPP, MIN_MPP
+from pgcidl.dataset.tables.columns import EXTRA
 
 SPLITS = {
     **dict.fromkeys(("train", "training"), "train"),
@@ -19,7 +20,11 @@ _CONTROL = re.compile(r"[\x00-\x08\x0e-\x1f\u200b]")
 
 @dataclass(frozen=True)
 class Row:
-    """What the label table says about one slide. Text that it does not give is empty."""
+    """What the label table says about one slide. Text that it does not give is empty.
+
+    `extra` has the name and text of each further column that is wanted and filled. `sides` has the
+    name of each fold that is fixed beforehand, with the slide's split in it.
+    """
 
     slide_id: str
     label: str = ""
@@ -30,6 +35,23 @@ class Row:
     split: str = ""
     fold: str = ""
     line: int = field(default=0, compare=False)  # in the table's file; 0 if the slide has no row
+    extra: tuple[tuple[str, str], ...] = ()
+    sides: tuple[tuple[str, str], ...] = ()
+
+    @classmethod
+    def of(cls, cells: dict[str, Any]) -> Self:
+        """The row with these cells, among which an extra column's name starts with `EXTRA`."""
+        own = {name: value for name, value in cells.items() if not name.startswith(EXTRA)}
+        extra = ((name[1:], text) for name, text in cells.items() if name not in own and text)
+        return cls(**own, extra=tuple(extra))
+
+    def cells(self) -> dict[str, Any]:
+        """The filled cells, as `of` takes them."""
+        own = {name: value for name, value in vars(self).items() if value and name != "extra"}
+        return own | {EXTRA + name: text for name, text in self.extra}
+
+    def cell(self, column: str) -> str:
+        return next((text for name, text in self.extra if name == column), "")
 
     @property
     def patient(self) -> str:
@@ -44,12 +66,17 @@ def parse_row(line: int, cells: dict[str, str]) -> Row:
         raise PgcidlError("a cell holds an invisible control character. Type it again.")
     if not cells.get("slide_id", cells.get("patient_id")):
         raise PgcidlError("the slide_id is empty. Fill it in, or delete the row.")
-    split, mpp, fold = (_blank_if_missing(cells.get(c, "")) for c in ("split", "mpp", "fold"))
-    if split and split.lower() not in SPLITS:
-        raise PgcidlError(f"the split is {split!r}. Use train, val or test.")
+    split = parse_split(cells.get("split", ""))
+    mpp, fold = (_blank_if_missing(cells.get(column, "")) for column in ("mpp", "fold"))
     parsed: dict[str, Any] = cells | {"slide_id": without_suffix(cells.get("slide_id", ""))}
-    parsed.update(split=SPLITS.get(split.lower(), ""), mpp=_parse_mpp(mpp), fold=_parse_fold(fold))
-    return Row(**parsed, line=line)
+    parsed.update(split=split, mpp=_parse_mpp(mpp), fold=_parse_fold(fold))
+    return Row.of(parsed | {"line": line})
+
+
+def parse_split(text: str) -> str:
+    if (split := _blank_if_missing(text)) and split.lower() not in SPLITS:
+        raise PgcidlError(f"the split is {split!r}. Use train, val or test.")
+    return SPLITS.get(split.lower(), "")
 
 
 def _blank_if_missing(text: str) -> str:

@@ -1,13 +1,13 @@
 """Reading one table file into a DataFrame of text, under our own column names."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
 
 import pandas as pd
 
-from pgcidl._console import log
+from pgcidl._console import Warnings, log
 from pgcidl._errors import PgcidlError
 from pgcidl._names import some_of
 from pgcidl.dataset.tables.columns import (
@@ -35,6 +35,12 @@ class Sheet:
     header: tuple[str, ...] = ()  # as in the file, for messages
     is_split_file: bool = False  # if so, a slide that it does not list is left out
 
+    def log_faults(self, faults: Sequence[str], warnings: Warnings) -> None:
+        """Report what is wrong with some of its rows, all at once."""
+        if faults:
+            listed = some_of((f"\n  {fault}" for fault in faults), 50, separator="")
+            warnings.fault(f"{self.path.name} cannot be used:{listed}")
+
 
 def read_sheet(path: Path, chosen: Chosen) -> Sheet:
     """Read a CSV file, workbook or split file, skipping titles, empty rows and repeated headers."""
@@ -60,7 +66,7 @@ def read_sheet(path: Path, chosen: Chosen) -> Sheet:
 
 def _check_file(path: Path) -> None:
     if not path.is_file():
-        raise PgcidlError(f"The table {path} does not exist. Check the path given to --labels.")
+        raise PgcidlError(f"The table {path} does not exist. Check its path.")
     if path.suffix.lower() in (".xls", ".xlsb", ".ods", ".numbers"):
         raise PgcidlError(
             f"{path.name}: pgcidl does not read {path.suffix}. Save it as .xlsx or as CSV UTF-8."

@@ -9,10 +9,12 @@ import pandas as pd
 
 from pgcidl._console import Warnings
 from pgcidl._errors import PgcidlError
-from pgcidl._names import MISSING_MARKS, some_of, spelling_key
-from pgcidl.dataset.tables.columns import OPTIONS, SPELLINGS, Chosen
+from pgcidl._names import CENSORED_MARK, MISSING_MARKS, some_of, spelling_key
+from pgcidl.dataset.tables.columns import EXTRA, OPTIONS, SPELLINGS
 from pgcidl.dataset.tables.rows import Row, parse_row
 from pgcidl.dataset.tables.sheet import Sheet
+from pgcidl.dataset.tables.values import CENSORED, with_plain_values
+from pgcidl.dataset.tables.wanted import Wanted
 
 _FREE_TEXT = ["label", "patient_id", "site"]
 
@@ -26,48 +28,72 @@ class Table:
 
 
 def make_table(
-    sheets: Sequence[Sheet], chosen: Chosen, warnings: Warnings, *, need_labels: bool
+    sheets: Sequence[Sheet], wanted: Wanted, warnings: Warnings, *, need_labels: bool
 ) -> Table:
     """Check the sheets and join them: by slide or, where one lists no slides, by patient.
 
     A row that cannot be used is logged as a fault in `warnings`, so that all are reported at once.
     """
-    _check_columns(sheets, {"slide_id", *chosen, *["label"] * need_labels}, chosen)
-    text = pd.concat(sheet.cells.reindex(columns=_FREE_TEXT, fill_value="") for sheet in sheets)
-    spellings = {column: _commonest_spellings(text[column], warnings) for column in _FREE_TEXT}
+    _check_columns(sheets, wanted, need_labels, warnings)
+    sheets = [with_plain_values(sheet, wanted, warnings) for sheet in sheets]
+    free = [*_FREE_TEXT, *(EXTRA + name for name in wanted.targets)]
+    text = pd.concat(sheet.cells.reindex(columns=free, fill_value="") for sheet in sheets)
+    spellings = {column: _commonest_spellings(text[column], warnings) for column in free}
     for name in spellings["patient_id"]:
         if spelling_key(name) in MISSING_MARKS:
             warnings.add(
                 f"{name!r} is taken as one patient. If it means unknown, empty those cells."
             )
-    slides = _frame_of({})
+    columns = list({**SPELLINGS, **wanted.chosen, "line": None})
+    slides = _frame_of({}, columns)
     for sheet in sorted(sheets, key=lambda sheet: "slide_id" not in sheet.cells):
-        slides = _join(slides, _frame_of(_parse_rows(sheet, spellings, warnings)), sheet, warnings)
+        new = _frame_of(_parse_rows(sheet, spellings, warnings), columns)
+        slides = _join(slides, new, sheet, warnings)
     if any(sheet.is_split_file for sheet in sheets):
         listed = slides[["split", "fold"]].notna().any(axis=1)
         unlisted = list(slides["slide_id"][~listed])
         warnings.about(unlisted, "Slides that are in no split are left out")
         slides = slides[listed]
     records = slides.to_dict("records")
-    rows = tuple(Row(**{str(k): v for k, v in row.items() if pd.notna(v)}) for row in records)
+    rows = tuple(Row.of({str(k): v for k, v in row.items() if pd.notna(v)}) for row in records)
+    if wanted.event:
+        rows = tuple(_with_outcome(row, wanted.event) for row in rows)
     return Table(next((sheet for sheet in sheets if "path" in sheet.cells), sheets[0]).path, rows)
 
 
-def _check_columns(sheets: Sequence[Sheet], required: set[str], chosen: Chosen) -> None:
-    """Refuse a sheet that has no rows, and a `required` column that no sheet has."""
+def _with_outcome(row: Row, event_column: str) -> Row:
+    """Join a row's time and event in its label, which is empty unless it has both."""
+    event, extra = row.cell(event_column), tuple(c for c in row.extra if c[0] != event_column)
+    label = row.label + CENSORED_MARK * (event == CENSORED) if row.label and event else ""
+    return replace(row, label=label, extra=extra)
+
+
+def _check_columns(
+    sheets: Sequence[Sheet], wanted: Wanted, need_labels: bool, warnings: Warnings
+) -> None:
+    """Refuse a sheet that has no rows, and a wanted column that no sheet has."""
     if empty := [sheet.path.name for sheet in sheets if sheet.cells.empty]:
         raise PgcidlError(f"{empty[0]} has a header but no rows. Add one for each slide.")
     names = " and ".join(sheet.path.name for sheet in sheets)
     present = some_of({repr(name): None for sheet in sheets for name in sheet.header if name}, 20)
     has = "has" if len(sheets) == 1 else "have"
-    missing = [
-        f"{names} {has} no {chosen.get(column, column)} column, only {present or 'splits'}. "
-        f"Choose one with {option}, or give --labels another table that has it."
-        for column, option in OPTIONS.items()
-        if column in required and not any(column in sheet.cells for sheet in sheets)
-    ]
+    chosen, missing = wanted.chosen, []
+    for column in dict.fromkeys(["slide_id", *["label"] * need_labels, *chosen]):
+        if any(column in sheet.cells for sheet in sheets):
+            continue
+        lack = f"{names} {has} no {chosen.get(column, column)} column"
+        is_outcome = column in ("label", EXTRA + wanted.event)
+        if column in wanted.optional and not (need_labels and is_outcome):
+            warnings.add(f"{lack}, so what needs it is left out of the results.")
+            continue
+        option = None if column == "label" and wanted.event else OPTIONS.get(column)
+        remedy = f"Choose one with {option}" if option else "Check its spelling"
+        missing.append(
+            f"{lack}, only {present or 'splits'}. {remedy}, or give --labels another table that "
+            "has it."
+        )
     if missing:
-        raise PgcidlError("\n".join(missing))
+        raise PgcidlError("\n".join(dict.fromkeys(missing)))
 
 
 def _parse_rows(
@@ -79,7 +105,7 @@ def _parse_rows(
     columns = list(sheet.cells.columns)
     for line, *values in sheet.cells.itertuples(name=None):
         cells = dict(zip(columns, values, strict=True))
-        spelt = {name: spellings[name][cells[name]] for name in _FREE_TEXT if name in cells}
+        spelt = {name: spellings[name][cells[name]] for name in spellings if name in cells}
         try:
             row = parse_row(line, cells | spelt)
         except PgcidlError as fault:
@@ -94,9 +120,7 @@ def _parse_rows(
             )
         elif earlier is not row:
             repeated.append(name)
-    if faults:
-        listed = some_of((f"\n  {fault}" for fault in faults), 50, separator="")
-        warnings.fault(f"{sheet.path.name} cannot be used:{listed}")
+    sheet.log_faults(faults, warnings)
     warnings.about(repeated, "Repeated rows count once")
     return rows
 
@@ -106,9 +130,8 @@ def _join_key(name: str) -> bytes:
     return spelling_key(name).encode(errors="surrogatepass")
 
 
-def _frame_of(rows: dict[bytes, Row]) -> pd.DataFrame:
-    filled = [{name: value for name, value in vars(row).items() if value} for row in rows.values()]
-    return pd.DataFrame(filled, list(rows), [*SPELLINGS, "line"], dtype=object)
+def _frame_of(rows: dict[bytes, Row], columns: list[str]) -> pd.DataFrame:
+    return pd.DataFrame([row.cells() for row in rows.values()], list(rows), columns, dtype=object)
 
 
 def _join(slides: pd.DataFrame, new: pd.DataFrame, sheet: Sheet, log: Warnings) -> pd.DataFrame:
@@ -127,7 +150,7 @@ def _join(slides: pd.DataFrame, new: pd.DataFrame, sheet: Sheet, log: Warnings) 
     for at, position in zip(*differs.to_numpy(bool).nonzero(), strict=True):
         column = differs.columns[position]
         log.fault(
-            f"{sheet.path.name} gives {old['slide_id'].iloc[at]} the {column} "
+            f"{sheet.path.name} gives {old['slide_id'].iloc[at]} the {column.lstrip(EXTRA)} "
             f"{new[column].iloc[at]!r}, and another table {old[column].iloc[at]!r}. "
             "Keep one of the two."
         )
@@ -142,7 +165,6 @@ def _commonest_spellings(values: "pd.Series[str]", warnings: Warnings) -> dict[s
     ):
         variants[spelling_key(value)].append(value)
     if merged := [" = ".join(map(repr, group)) for group in variants.values() if len(group) > 1]:
-        warnings.add(
-            f"In the {values.name} column these spellings count as one: {some_of(merged)}."
-        )
+        column = str(values.name).removeprefix(EXTRA)
+        warnings.add(f"In the {column} column these spellings count as one: {some_of(merged)}.")
     return {value: group[0] for group in variants.values() for value in group}

@@ -70,7 +70,7 @@ class _Acmil(Baseline):
         logits = torch.stack([classifier(vector) for classifier, vector in pairs])
         directions = functional.normalize(output.attention, dim=-1)
         likeness = (directions @ directions.mT).mean(0).triu(1).sum() / math.comb(branches, 2)
-        return loss + functional.cross_entropy(logits, label.expand(branches)) + likeness
+        return loss + self.task_loss(logits, label) + likeness
 
 
 class AcmilGated(_Acmil):

@@ -45,7 +45,9 @@ class Baseline(SlideModel):
         return self.task_loss(self.read(features).logits, label)
 
     def task_loss(self, logits: Tensor, label: Tensor) -> Tensor:
-        return self.task.loss(logits[None], label[None])
+        """The mean loss of one slide's logits (C,), or of several guesses at it (K, C)."""
+        guesses = torch.atleast_2d(logits)
+        return self.task.loss(guesses, label.expand(len(guesses), *label.shape))
 
     def in_order(self, bag: Bag) -> Tensor:
         order = self._row_order(bag.cells)

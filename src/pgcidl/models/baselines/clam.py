@@ -33,7 +33,8 @@ class ClamSingleBranch(Baseline):
     the attention before its softmax.
 
     Departures: subtyping is on by default for more than two classes, and a bag of under 16 tiles
-    ranks half of them each way. A large cohort of small bags has several in a step.
+    ranks half of them each way. A large cohort of small bags has several in a step. A number or a
+    risk has no side task, and its slides are drawn evenly.
     """
 
     @dataclass(frozen=True)
@@ -75,8 +76,10 @@ class ClamSingleBranch(Baseline):
 
     def loss(self, bags: Sequence[Bag], labels: Tensor, progress: Progress) -> Tensor:
         pooling, leads, present = self._read_batch(bags)
-        instance_loss = self._instance_loss(pooling.attention.detach(), leads, present, labels)
         bag_loss = self.task.loss(pooling.logits(present), labels)
+        if self.task.is_number:
+            return bag_loss
+        instance_loss = self._instance_loss(pooling.attention.detach(), leads, present, labels)
         return _BAG_WEIGHT * bag_loss + (1 - _BAG_WEIGHT) * instance_loss
 
     def _read_batch(self, bags: Sequence[Bag]) -> tuple[Pooling, Tensor, Tensor]:
@@ -109,6 +112,8 @@ class ClamSingleBranch(Baseline):
 
     def steps(self, labels: Sequence[int], size: int, rng: np.random.Generator) -> list[list[int]]:
         """Sample slides with replacement, in inverse proportion to the size of their class."""
+        if self.task.is_number:
+            return super().steps(labels, size, rng)
         chances = 1 / np.bincount(labels)[list(labels)]
         drawn = rng.choice(len(labels), len(labels), p=chances / chances.sum())
         return [drawn[step].tolist() for step in super().steps(labels, size, rng)]
@@ -121,6 +126,7 @@ class ClamMultiBranch(ClamSingleBranch):
     """
 
     branch_per_class = True
+    needs_classes = True
 
 
 def _smooth_svm(lead_of_wrong_label: Tensor) -> Tensor:

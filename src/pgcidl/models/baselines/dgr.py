@@ -59,6 +59,7 @@ class Dgr(Baseline):
 
     depends_on_order = True
     centres: Tensor  # negative, then positive
+    needs_classes = True
     default_recipe = Recipe(200, _SGD, 5e-4, schedule=_schedule)
 
     def __init__(self, task: Task, options: Options) -> None:

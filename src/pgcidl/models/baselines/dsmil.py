@@ -62,6 +62,7 @@ class Dsmil(DualStream):
         prediction: str = one_of("bag", "both", default="bag")
 
     options: Options
+    needs_classes = True
     default_recipe = Recipe(50, _ADAM, 1e-4, schedule=cosine_by_epoch(0.05), patience=10)
 
     def __init__(self, task: Task, options: Options) -> None:

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from pgcidl.models.baselines.attention import Gate
 from pgcidl.models.baselines.base import Baseline
@@ -77,7 +76,7 @@ class Dtfd(Baseline):
 
     def slide_loss(self, features: Tensor, label: Tensor, progress: Progress) -> Tensor:
         group_logits, distilled = self._groups(self.embed(features))
-        first = functional.cross_entropy(group_logits, label.expand(len(group_logits)))
+        first = self.task_loss(group_logits, label)
         return first + self.task_loss(self.second(distilled.detach())[0], label)
 
     def _groups(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
@@ -101,6 +100,8 @@ class Dtfd(Baseline):
 
 def _log_odds(logits: Tensor) -> Tensor:
     """Each class's log-odds, 0 at an even share. In float64, as they are tiny in a large bag."""
+    if logits.shape[1] == 1:  # a number or a risk
+        return logits
     log_shares = logits.double().log_softmax(1)
     log_rest = (-log_shares.expm1()).clamp(min=torch.finfo(torch.float64).tiny).log()
     return (log_shares - log_rest + math.log(logits.shape[1] - 1)).to(logits.dtype)

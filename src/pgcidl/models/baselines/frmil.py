@@ -52,6 +52,7 @@ class Frmil(Baseline):
     score_name = "Suspicion"
     class_sizes: Tensor
     largest_bag: Tensor
+    needs_classes = True
     default_recipe = Recipe(200, adam(5e-4), 1e-3, schedule=drop_halfway(0.05))
 
     def __init__(self, task: Task, options: Options) -> None:

@@ -37,6 +37,7 @@ class Ibmil(DualStream):
     needs_warm_start = True
     dictionary: Tensor
     contexts: Tensor  # how many rows of the dictionary count: none in stage 1
+    needs_classes = True
     default_recipe = Recipe(50, adam(1e-4, betas=(0.5, 0.9)), 1e-4, schedule=cosine_by_epoch(0.05))
 
     def __init__(self, task: Task, options: Options) -> None:

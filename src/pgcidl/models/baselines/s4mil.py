@@ -93,8 +93,10 @@ class S4Mil(Baseline):
     def read(self, features: Tensor) -> SlideOutput:
         rows = self.mix(self.state_space(self.embed(features)))
         vector, by_tile = rows.amax(0), self.classifier(rows)
-        return SlideOutput(self.classifier(vector), vector, by_tile - by_tile.mean(1, keepdim=True))
+        centre = by_tile.mean(0 if self.task.is_number else 1, keepdim=True)
+        return SlideOutput(self.classifier(vector), vector, by_tile - centre)
 
     def slide_loss(self, features: Tensor, label: Tensor, progress: Progress) -> Tensor:
-        logits, twice = self.read(features).logits, self.options.double_softmax == "on"
+        logits = self.read(features).logits
+        twice = self.options.double_softmax == "on" and not self.task.is_number
         return self.task_loss(logits.softmax(0) if twice else logits, label)

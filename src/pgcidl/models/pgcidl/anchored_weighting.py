@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from pgcidl.models.contract import FACTORS
+from pgcidl.models.factors import FACTORS
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from pgcidl.models.contract import Task
-from pgcidl.models.pgcidl.anchored_weighting import WeightedGroups
 from pgcidl.models.minimising import minimised
+from pgcidl.models.pgcidl.anchored_weighting import WeightedGroups
 
 
 class Findings(NamedTuple):

@@ -57,6 +57,7 @@ class PaperPgcidl(SlideModel):
 
     options: Options
     end_to_end_recipe = "paper"
+    needs_classes = True
     map_caveat = (
         "Red here is the group of tiles whose removal changes the prediction most. Every "
         "slide has such a group, a normal slide too, and a large group is favoured whatever it "

@@ -19,7 +19,7 @@ from pgcidl.models.pgcidl.decision import (
     tile_shares,
 )
 from pgcidl.models.pgcidl.regions import factors_of
-from pgcidl.models.pgcidl.smoothing import Smoother
+from pgcidl.models.pgcidl.smoothing import GAIN, Smoother
 
 
 class Rules(NamedTuple):
@@ -134,7 +134,7 @@ def read_together(members: Sequence[Member], task: Task, kept: Tensor | None = N
     if grid:  # smoothing is linear, so the folds that smooth can share one
         plain = torch.stack([m.unsmoothed[:, :width] for m in members if m.grid]).sum(0)
         found = grid(plain) if kept is None else grid.within(plain, kept)
-        columns[..., :width] += found / grid.gain - plain
+        columns[..., :width] += found / GAIN - plain
     columns[..., :width] += torch.stack([member.offsets for member in members]).sum(0)
     by_rule = zip(*(member.rules for member in members), strict=True)
     rules = Rules(*(torch.stack(values).mean(0) for values in by_rule))

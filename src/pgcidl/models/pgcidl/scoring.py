@@ -8,7 +8,7 @@ from torch import Tensor
 
 from pgcidl.models.bag import Bag, padded, project
 from pgcidl.models.contract import Task
-from pgcidl.models.pgcidl.smoothing import Smoother
+from pgcidl.models.pgcidl.smoothing import GAIN, Smoother
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ def grid_of(cells: Tensor | None, dtype: torch.dtype) -> Smoother | None:
 
 def smoothed(values: Tensor, grid: Smoother | None) -> Tensor:
     """Smooth each column (N, K), at the scale that leaves a wide patch as it is."""
-    return grid(values) / grid.gain if grid else values
+    return grid(values) / GAIN if grid else values
 
 
 def has_marks(labels: Tensor, task: Task) -> Tensor:

@@ -1,5 +1,6 @@
 """Smoothing tiles' evidence over their neighbours, and testing whether a cohort gains from it."""
 
+import math
 from collections.abc import Iterable, Sequence
 
 import torch
@@ -19,6 +20,8 @@ _OFFSETS = [
     if across**2 + down**2 <= _REACH**2 + 1
 ]
 KERNEL_TILES = len(_OFFSETS)
+_KERNEL = [math.exp(-(across**2 + down**2) / (2 * SIGMA_TILES**2)) for across, down in _OFFSETS]
+GAIN = sum(_KERNEL) / math.hypot(*_KERNEL)  # on a patch wider than the kernel
 
 
 class Smoother:
@@ -39,7 +42,6 @@ class Smoother:
         gaussian = (-offsets.square().sum(1).to(dtype) / (2 * SIGMA_TILES**2)).exp()
         self._neighbours, self._kernels = order[places], gaussian * (ordered[places] == wanted)
         self._lengths = self._kernels.norm(dim=1, keepdim=True)
-        self.gain = gaussian.sum() / gaussian.norm()  # on a patch wider than the kernel
 
     def __call__(self, values: Tensor) -> Tensor:
         """Smooth each column: (N, C) -> (N, C)."""

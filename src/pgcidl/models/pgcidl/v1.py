@@ -82,6 +82,7 @@ class PgcidlV1(SmoothingModel):
         "alone: it marks whatever tells the classes apart."
     )
     scores_tiles_alone = True
+    needs_classes = True
     whitening: Tensor
     centre: Tensor
     spread: Tensor

@@ -20,13 +20,12 @@ from pgcidl.models.pgcidl.out_of_fold import INNER_FOLDS, WHOLE, OutOfFold
 from pgcidl.models.pgcidl.reading import Member, Reading, Rules, read_together
 from pgcidl.models.pgcidl.regions import GROWTH
 from pgcidl.models.pgcidl.scoring import Scorer, grid_of, grids_of, has_marks, smoothed
-from pgcidl.models.pgcidl.smoothing import KERNEL_TILES, stacked_cells
+from pgcidl.models.pgcidl.smoothing import GAIN, KERNEL_TILES, stacked_cells
 from pgcidl.models.pgcidl.smoothing_choice import SmoothingModel
-from pgcidl.models.pgcidl.whitening import partial_whitening, second_moment
+from pgcidl.models.pgcidl.whitening import partial_whitening, sampled_tiles, second_moment
 
 _BIAS_GAIN = 10  # Adam moves all parameters alike, and a bias has much further to go than a weight
 _SMOOTHED_PEAK = 0.5  # what smoothing leaves of a small lesion, so rows must be that much longer
-_SAMPLED_TILES = 500  # of each slide, for the metric
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,6 +59,7 @@ class PgcidlV2(SmoothingModel):
         "The model learnt both from slide labels alone: it marks whatever goes with the label."
     )
     scores_tiles_alone = True
+    needs_classes = True
     default_recipe = Recipe(
         epochs=10,
         optimiser=partial(torch.optim.Adam, fused=True),
@@ -74,6 +74,7 @@ class PgcidlV2(SmoothingModel):
     microenvironment: Tensor
     offsets: Tensor
     spread: Tensor
+    drift: Tensor
     level: Tensor
     rise: Tensor
     decision: Tensor
@@ -90,6 +91,7 @@ class PgcidlV2(SmoothingModel):
         self.register_buffer("microenvironment", torch.zeros(width))
         self.register_buffer("offsets", torch.zeros(marks + 1))
         self.register_buffer("spread", torch.ones(marks))
+        self.register_buffer("drift", torch.ones(marks))  # of the spread, as the encoder trains
         self.register_buffer("level", torch.full((marks,), 4.0))
         self.register_buffer("rise", torch.zeros(marks))
         self.register_buffer("decision", torch.zeros(Decision.size(task)))
@@ -145,7 +147,7 @@ class PgcidlV2(SmoothingModel):
     def _scorer(self, copies: slice = slice(WHOLE, None)) -> Scorer:
         marks, grades = (self.weight[copies] @ self.whitening).tensor_split([self._marks], 1)
         around = self.microenvironment.expand(len(marks), 1, -1)
-        rows = torch.cat([marks / self.spread[:, None], around, grades], 1)
+        rows = torch.cat([marks / (self.spread * self.drift)[:, None], around, grades], 1)
         return Scorer(rows, self.offsets, self.uses_cells)
 
     @torch.no_grad()
@@ -157,8 +159,7 @@ class PgcidlV2(SmoothingModel):
         def samples() -> Iterable[Tensor]:
             for bag, label in training:
                 self._stop_smoothing_if_unplaced(bag)
-                step = 1 + bag.tiles // _SAMPLED_TILES
-                yield (tiles := replace(bag, stored=bag.stored[::step]).features)
+                yield (tiles := sampled_tiles(bag))
                 means.append(tiles.mean(0))
                 labels.append(label)
                 sizes.append(bag.tiles)
@@ -238,10 +239,15 @@ class PgcidlV2(SmoothingModel):
 
     @torch.no_grad()
     def end_epoch(self, plain: LabelledBags | None = None) -> None:
-        """Follow a changing encoder: measure normal tissue again, and keep any fitted levels."""
+        """Follow a changing encoder, by measuring normal tissue again.
+
+        The levels and the decision of a warm start are for scores in its SDs, so they stay.
+        """
         if plain is not None:
-            fitting = OutOfFold(lambda: plain, lambda _: 0, self._scorer(), self._rules, self.task)
-            fitting.fit_levels(None if self.rise.any() else self.options.false_alarms)
+            is_warm = bool(self.decision.any())
+            rules = self._rules._replace(spread=self.drift) if is_warm else self._rules
+            fitting = OutOfFold(lambda: plain, lambda _: 0, self._scorer(), rules, self.task)
+            fitting.fit_levels(None if is_warm else self.options.false_alarms)
 
     @torch.no_grad()
     def lesion_chances(self, bag: Bag, label: int) -> Tensor:
@@ -250,7 +256,8 @@ class PgcidlV2(SmoothingModel):
         return values.softmax(0)[:, self._marks_of(label)].sum(1)
 
     def rehearsal_loss(self, features: Tensor, labels: Tensor, in_lesion: Tensor) -> Tensor:
-        values = features @ self._mark_rows().T
+        # A lone tile is noisier than a smoothed one, and the loss must not punish that.
+        values = features @ self._mark_rows().T / (GAIN if self.smooths else 1)
         return rehearsal_loss(values, has_marks(labels, self.task), in_lesion)
 
     def _mark_rows(self) -> Tensor:

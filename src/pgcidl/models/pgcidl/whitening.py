@@ -1,11 +1,20 @@
 """Partial whitening, which damps the directions of most variance: stain and tissue type."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from pgcidl.models.bag import Bag
+
 _KNEE = 2.0  # directions with less variance than this keep their length; a feature has 1
+_SAMPLED_TILES = 500
+
+
+def sampled_tiles(bag: Bag) -> Tensor:
+    """Enough of a slide's tiles for the metric, evenly spaced."""
+    return replace(bag, stored=bag.stored[:: 1 + bag.tiles // _SAMPLED_TILES]).features
 
 
 def second_moment(bags: Iterable[Tensor]) -> Tensor:

@@ -1,10 +1,11 @@
 // One model's answer for the slide, its reasons, and its answer without some tiles.
 import { rowsWithin } from "./overlay.js";
 import { attachReview } from "./review.js";
-import { ask, element, fromTemplate, swatch } from "./support.js";
+import { ask, element, fromTemplate, signed, swatch } from "./support.js";
 
 const SLOW_MS = 3000;
 const percent = (share) => `${(100 * share).toFixed(1)}%`;
+const number = (value) => (Math.abs(value) < 1000 ? value.toPrecision(3) : value.toFixed(0));
 const likeliest = (chances) => Object.keys(chances).reduce((a, b) => (chances[b] > chances[a] ? b : a));
 const tableRow = (tag, ...cells) => element("tr", {}, ...cells.map((cell) => element(tag, {}, cell)));
 
@@ -60,7 +61,11 @@ export class Card extends EventTarget {
     if (answer.problem) return status.replaceChildren(answer.problem);
     const [now, before] = [answer.probabilities, this.#map.probabilities].map(likeliest);
     const count = `${rows.length.toLocaleString("en")} of ${this.#map.tiles.x.length.toLocaleString("en")} tiles`;
-    status.replaceChildren(`Without ${count}, it ${now === before ? "still " : ""}predicts `, element("b", {}, now), ".");
+    const { numberName } = this.#run;
+    const [words, result] = numberName
+      ? [`the ${numberName} changes by`, signed(answer.probabilities[now] - this.#map.probabilities[now])]
+      : [`it ${now === before ? "still " : ""}predicts`, now];
+    status.replaceChildren(`Without ${count}, ${words} `, element("b", {}, result), ".");
     this.#showChances(answer.probabilities);
   }
 
@@ -70,9 +75,11 @@ export class Card extends EventTarget {
 
   #showChances(without) {
     const columns = [this.#map.probabilities, ...(without ? [without] : [])];
+    const { numberName, classes } = this.#run;
+    const shown = numberName ? number : percent;
     this.#part("chances").replaceChildren(
-      tableRow("th", "Probability", ...(without ? ["All tiles", "Without them"] : [""])),
-      ...this.#run.classes.map((name) => tableRow("td", name, ...columns.map((column) => percent(column[name])))),
+      tableRow("th", numberName ? "" : "Probability", ...(without ? ["All tiles", "Without them"] : [""])),
+      ...classes.map((name) => tableRow("td", numberName ?? name, ...columns.map((column) => shown(column[name])))),
     );
   }
 
@@ -85,7 +92,7 @@ export class Card extends EventTarget {
       return tableRow("td", element("label", {}, box, swatch(colour), name), size, effect.toFixed(2), `${Math.round(100 * weight)}%`);
     });
     const heading = tableRow("th", "Untick to leave out", "Area", "Effect", "Weight");
-    heading.cells[2].title = "How far hiding this factor would move the model";
+    heading.cells[2].title = this.#run.numberName ? "What this factor's tiles add to the answer" : "How far hiding this factor would move the model";
     heading.cells[3].title = "This factor's share of the decision";
     this.#part("factors").append(heading, ...rows);
   }

@@ -32,7 +32,7 @@ export function layerOf(map, key, factors) {
   const top = Float64Array.from(values, Math.abs).sort()[Math.floor(0.99 * values.length)] || 1;
   const [low, stops] = map.signed ? [-top, DIVERGING] : [0, RISING];
   const steps = values.map((v) => Math.round(Math.min(1, Math.max(0, (v - low) / (top - low))) * (STEPS - 1)));
-  const ends = map.signed ? [`${signed(low)} against`, `for ${signed(top)}`] : ["0", signed(top)];
+  const ends = map.signed ? [`${signed(low)} ${map.poles[0]}`, `${map.poles[1]} ${signed(top)}`] : ["0", signed(top)];
   const legend = [
     name === map.scoreClass ? map.scoreName : `Heatmap for ${name}`,
     element("div", { className: "ramp", style: `background:linear-gradient(to right,${stops})` }),

@@ -1,0 +1,114 @@
+"""Several targets of one cohort: each one's labelled slides, on folds that all share."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from pgcidl._console import Warnings
+from pgcidl._errors import PgcidlError
+from pgcidl._options import as_list, as_path
+from pgcidl.dataset.cohort import Cohort
+from pgcidl.dataset.folds import make_folds
+from pgcidl.dataset.select import training_cohort
+from pgcidl.dataset.tables.rows import Row
+from pgcidl.runs.layout import TARGETS_FILE, TARGETS_FOLDER, target_folder
+from pgcidl.settings import OutcomeSettings, TrainSettings
+from pgcidl.targets.registry import kind_of
+
+
+@dataclass(frozen=True)
+class TargetSpec:
+    """One column to learn: its run's settings, its labelled slides, and the warnings about them."""
+
+    settings: TrainSettings
+    cohort: Cohort
+    warnings: Warnings
+
+
+def check_targets_folder(out: Path) -> None:
+    is_ours = (out / TARGETS_FILE).is_file() or (out / TARGETS_FOLDER).is_dir()
+    if out.is_file() or (not is_ours and any(out.glob("[!.]*"))):
+        raise PgcidlError(f"{out} already holds other files. Give --out a new or empty folder.")
+
+
+def chosen_targets(columns: list[str], settings: OutcomeSettings) -> list[str]:
+    """Those of a folder's targets that `--label-column` names, or else all."""
+    if unknown := [name for name in as_list(settings.label_column) if name not in columns]:
+        raise PgcidlError(f"There is no target {unknown[0]}. Choose from: {', '.join(columns)}.")
+    return as_list(settings.label_column) or columns
+
+
+def target_specs(
+    cohort: Cohort, settings: TrainSettings, warnings: Warnings
+) -> tuple[dict[str, TargetSpec], dict[str, str]]:
+    """Each column's spec, or else the cause of its failure. A fault in any row stops them all."""
+    columns, specs, failed = as_list(settings.label_column), {}, {}
+    faults: dict[str, None] = {}
+    for column in columns:
+        own = replace(
+            settings, label_column=column, out=target_folder(as_path(settings.out), column)
+        )
+        rows = (_for_target(slide.row, column, columns) for slide in cohort.slides)
+        notes = Warnings(shown=False)
+        try:
+            specs[column] = TargetSpec(
+                own, training_cohort(cohort.with_rows(rows), own, notes), notes
+            )
+        except PgcidlError as error:
+            failed[column] = str(error)
+        for fault in (own for own in notes.faults if own not in faults):
+            warnings.fault(f"For {column}: {fault}")
+        faults |= notes.faults
+    warnings.stop_on_faults()
+    if not specs:
+        raise PgcidlError(f"No target can be trained. {next(iter(failed.values()))}")
+    return specs, failed
+
+
+def _for_target(row: Row, column: str, columns: Sequence[str]) -> Row:
+    covariates = tuple(cell for cell in row.extra if cell[0] not in columns)
+    return replace(row, label=row.cell(column), extra=covariates)
+
+
+def on_shared_folds(
+    specs: Mapping[str, TargetSpec], checked: Cohort, settings: TrainSettings
+) -> dict[str, TargetSpec]:
+    """Give each spec its slides of the `checked` cohort, and folds that stratify all targets."""
+    rows = [slide.row for slide in checked.usable]
+    sides: dict[str, list[tuple[str, str]]] = {row.slide_id: [] for row in rows}
+    if settings.split_by != "patient" or not any(r.split or r.fold or r.sides for r in rows):
+        strata = _strata(specs, settings)
+        for fold in make_folds(
+            rows,
+            settings.fold_count,
+            settings.seed,
+            Warnings(shown=False),
+            settings.split_by,
+            lambda own: [strata.get(row.slide_id, ()) for row in own],
+        ):
+            for side, slide_ids in (("train", fold.train + fold.val), ("test", fold.test)):
+                for slide_id in slide_ids:
+                    sides[slide_id].append((fold.name, side))
+
+    def placed(spec: TargetSpec) -> TargetSpec:
+        slides = (
+            replace(
+                checked.by_id[slide.slide_id],
+                row=replace(
+                    slide.row, sides=slide.row.sides or tuple(sides.get(slide.slide_id, ()))
+                ),
+            )
+            for slide in spec.cohort.slides
+        )
+        return replace(spec, cohort=spec.cohort.updated(slides))
+
+    return {column: placed(spec) for column, spec in specs.items()}
+
+
+def _strata(specs: Mapping[str, TargetSpec], settings: TrainSettings) -> dict[str, list[str]]:
+    strata: dict[str, list[str]] = {}
+    for column, spec in specs.items():
+        labels = [slide.row.label for slide in spec.cohort.slides]
+        for slide, name in zip(spec.cohort.slides, kind_of(settings).strata(labels), strict=True):
+            strata.setdefault(slide.slide_id, []).append(f"{column} {name}")
+    return strata

@@ -1,0 +1,111 @@
+"""`--splits`: a paper's own split files, each of which is one fold."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from pgcidl._console import Warnings, log
+from pgcidl._errors import PgcidlError
+from pgcidl._names import some_of, spelling_key, without_suffix
+from pgcidl._options import as_paths
+from pgcidl.dataset.cohort import Cohort
+from pgcidl.dataset.tables.rows import parse_split
+from pgcidl.dataset.tables.sheet import Sheet, read_sheet
+from pgcidl.settings import Paths
+
+_SUFFIXES = ".csv", ".tsv", ".xlsx"
+
+
+def read_splits(paths: Paths) -> dict[str, Sheet]:
+    """Each fold's file, by the fold's name: the number in the file's name, if all have one."""
+    files = [file for path in as_paths(paths) for file in _files_in(path)]
+    numbers = [re.findall("[0-9]{1,9}", file.stem) or [""] for file in files]
+    numbered = [found[-1] and str(int(found[-1])) for found in numbers]
+    for names in (numbered, [file.stem for file in files], list(map(str, range(len(files))))):
+        if all(names) and len(set(names)) == len(files):
+            break
+    sheets = {name: read_sheet(file, {}) for name, file in zip(names, files, strict=True)}
+    for sheet in sheets.values():
+        if "split" not in sheet.cells:
+            raise PgcidlError(
+                f"{sheet.path.name} is not a split file. It needs columns named train, val and "
+                "test, as CLAM's and TransMIL's have, or the columns slide_id and split."
+            )
+    return sheets
+
+
+def _files_in(path: Path) -> list[Path]:
+    """A file itself, or a folder's tables without the two that CLAM writes beside each split."""
+    if not path.is_dir():
+        return [path]
+    tables = [f for f in sorted(path.glob("[!.~]*")) if f.suffix.lower() in _SUFFIXES]
+    stems = {file.stem for file in tables}
+    files = [
+        file
+        for file in tables
+        if not file.stem.endswith("_descriptor")
+        and not (file.stem.endswith("_bool") and file.stem.removesuffix("_bool") in stems)
+    ]
+    if not files:
+        raise PgcidlError(f"{path} holds no split files. Give --splits the folder that has them.")
+    return files
+
+
+def with_given_splits(cohort: Cohort, sheets: dict[str, Sheet], warnings: Warnings) -> Cohort:
+    """Give each slide its side in each fold, and leave out those that no file lists."""
+    rows = [slide.row for slide in cohort.slides]
+    if any(row.split or row.fold for row in rows):
+        log.info("The folds are those of --splits, and not the table's own split or fold column.")
+    by_patient, sides = defaultdict(list), defaultdict[str, dict[str, str]](dict)
+    for row in (row for row in rows if row.patient_id):
+        by_patient[spelling_key(row.patient_id)].append(row.slide_id)
+    known = by_patient | {spelling_key(row.slide_id): [row.slide_id] for row in rows}
+    unknown: dict[str, None] = {}
+    for fold, sheet in sheets.items():
+        for name, side in _listed(sheet, warnings):
+            if (key := spelling_key(without_suffix(name))) not in known:
+                unknown[name] = None
+            for slide_id in known.get(key, ()):
+                if (other := sides[slide_id].setdefault(fold, side)) != side:
+                    warnings.fault(
+                        f"{sheet.path.name} has {slide_id} in both {other} and {side}. Keep one."
+                    )
+        if not any(own.get(fold) == "test" for own in sides.values()):
+            raise PgcidlError(
+                f"{sheet.path.name} has no test slide among the inputs, which have ids like "
+                f"{some_of((row.slide_id for row in rows), 2)}. Check its ids, and that its "
+                "held-out slides are named test."
+            )
+    warnings.about(list(unknown), "Names in --splits without a slide")
+    unlisted = [row.slide_id for row in rows if row.line and row.slide_id not in sides]
+    warnings.about(unlisted, "Slides that are in no split are left out")
+    placed = []
+    for row in (row for row in rows if row.slide_id in sides):
+        split = "test" if set(sides[row.slide_id].values()) == {"test"} else ""
+        placed.append(replace(row, split=split, fold="", sides=tuple(sides[row.slide_id].items())))
+    return cohort.with_rows(placed).only(sides)
+
+
+def _listed(sheet: Sheet, warnings: Warnings) -> Sequence[tuple[str, str]]:
+    """The slides or patients in a file, each with its side."""
+    names = sheet.cells["slide_id" if "slide_id" in sheet.cells else "patient_id"]
+    listed, faults = [], []
+    for line, name, text in zip(sheet.cells.index, names, sheet.cells["split"], strict=True):
+        try:
+            if side := parse_split(text):
+                listed.append((name, side))
+        except PgcidlError as fault:
+            faults.append(f"line {line}: {fault}")
+    sheet.log_faults(faults, warnings)
+    return listed
+
+
+def labels_of(sheets: dict[str, Sheet]) -> list[Sheet]:
+    """The labels that TransMIL's files have beside their slides, as tables of their own."""
+    return [
+        Sheet(sheet.path, sheet.cells[["slide_id", "label"]], sheet.header)
+        for sheet in sheets.values()
+        if {"slide_id", "label"} <= set(sheet.cells)
+    ]

@@ -1,0 +1,148 @@
+import pandas as pd
+import pytest
+from support import json_of, rows_of, run_documented, write_table
+
+import pgcidl
+from pgcidl import PgcidlError
+from pgcidl.features import bags
+
+
+def test_several_targets_share_folds_and_reading_and_get_a_summary(
+    fit, outcomes, tmp_path, monkeypatch
+):
+    rows = [{k: v for k, v in row.items() if k != "fold"} | {"ALK": 0} for row in outcomes.rows]
+    rows[0]["KRAS"], read, reads = "NA", bags.read_foreign, []
+    monkeypatch.setattr(bags, "read_foreign", lambda path: reads.append(path) or read(path))
+    options = {"label_column": ["BRAF", "KRAS", "ALK"], "folds": 2}
+    run = fit(tmp_path / "run", rows, **options)
+    assert len(reads) == len(rows)
+    braf, kras, alk = rows_of(run.out / "targets.csv")
+    assert [(r["target"], r["n"]) for r in (braf, kras, alk)] == [
+        ("BRAF", "66"),
+        ("KRAS", "54"),
+        ("ALK", ""),
+    ]
+    assert list(run.failed) == ["ALK"] and "two classes" in alk["message"]
+    assert float(braf["auc_low"]) > 0.8 and float(kras["fdr"]) > 0.05
+    assert float(braf["fdr"]) == pytest.approx(2 * float(braf["p"]))
+    first, second = (
+        pd.read_csv(run.out / "targets" / name / "predictions.csv", index_col=0).fold
+        for name in ("BRAF", "KRAS")
+    )
+    assert first[second.index].equals(second)
+    assert (run.out / "figures/forest.pdf").is_file() and "1 of 2" in run.report.read_text()
+    assert fit(tmp_path / "run", rows, **options).metrics == run.metrics
+
+    new = pgcidl.predict(run.out, outcomes.bags, tmp_path / "new", maps="none", include_seen=True)
+    assert [row["n"] for row in new.metrics["targets"]] == [0, 0]
+    scored = pgcidl.evaluate(new.out, outcomes.labels).metrics["targets"]
+    assert [row["n"] for row in scored] == [66, 54] and scored[0]["auc"] > 0.9
+
+
+def test_each_target_is_as_if_alone_also_side_by_side(fit, tmp_path):
+    both = fit(tmp_path / "both", label_column=["size", "age"], regression=True, workers=2).out
+    alone = fit(tmp_path / "alone", label_column="age", regression=True).out
+    assert rows_of(both / "targets/age/predictions.csv") == rows_of(alone / "predictions.csv")
+
+
+def clam_splits(folder, names, sides_of):
+    """Three folds as CLAM writes them, with its two other files beside each."""
+    folder.mkdir()
+    for fold in (0, 1, 10):
+        sides = {
+            s: pd.Series([n for n in names if sides_of(fold, n) == s])
+            for s in ("train", "val", "test")
+        }
+        pd.DataFrame(sides).to_csv(folder / f"splits_{fold}.csv")
+        pd.DataFrame({s: pd.Series(names, names).isin(own) for s, own in sides.items()}).to_csv(
+            folder / f"splits_{fold}_bool.csv"
+        )
+        (folder / f"splits_{fold}_descriptor.csv").write_text(",train,val,test\n0,4,1,1\n")
+    return folder
+
+
+def by_patient(fold, name):
+    """Each fold's test patients overlap with the next one's."""
+    return {0: "test", 1: "test", 2: "val"}.get((int(name[1:3]) + fold) % 6, "train")
+
+
+def test_a_papers_folds_are_each_trained_and_scored_by_themselves(fit, outcomes, tmp_path):
+    names = [row["slide_id"] for row in outcomes.rows][:-1]
+    folder, size = (
+        clam_splits(tmp_path / "splits", names, by_patient),
+        {"label_column": "size", "regression": True},
+    )
+    run = fit(tmp_path / "run", **size, splits=folder)
+    folds = json_of(run.out / "run.json")["splits"]
+    assert [fold["name"] for fold in folds] == ["0", "1", "10"]
+    for fold in folds:
+        for side in ("train", "val", "test"):
+            assert fold[side] == [n for n in names if by_patient(int(fold["name"]), n) == side]
+    table = pd.read_csv(run.out / "fold_predictions.csv", dtype={"fold": str})
+    scores = pd.Series(
+        {name: own.label.corr(own.prediction) for name, own in table.groupby("fold")}
+    )
+    assert {k: v["pearson_r"]["value"] for k, v in run.metrics["folds"].items()} == pytest.approx(
+        dict(scores)
+    )
+    assert run.metrics["across_folds"]["pearson_r"] == pytest.approx(
+        {"mean": scores.mean(), "sd": scores.std(), "n": 3}
+    )
+    alone = fit(tmp_path / "alone", **size, splits=folder / "splits_0_bool.csv").out
+    expected = pd.read_csv(alone / "predictions.csv").prediction
+    assert list(table.query("fold == '0'").prediction) == pytest.approx(list(expected))
+    assert rows_of(run.out / "inputs.csv")[-1]["status"] == "no_split"
+    with pytest.raises(PgcidlError, match="other slides, labels"):
+        fit(tmp_path / "run", **size, splits=folder / "splits_1.csv")
+
+
+def test_splits_that_divide_a_patient_are_refused_or_else_owned_up_to(fit, outcomes, tmp_path):
+    names = [row["slide_id"] for row in outcomes.rows]
+    folder = clam_splits(
+        tmp_path / "splits", names, lambda f, n: "train" if n == "s00b" else by_patient(f, n)
+    )
+    options = {"label_column": "BRAF", "splits": folder, "model": "mean"}
+    with pytest.raises(
+        PgcidlError, match=r"p00 \(test and train in fold 0\).*--allow-patient-overlap"
+    ):
+        fit(tmp_path / "run", **options)
+    with pytest.raises(PgcidlError, match="one bag"):
+        fit(tmp_path / "run", **options, allow_patient_overlap=True, level="patient")
+    out = fit(tmp_path / "run", **options, allow_patient_overlap=True).out
+    for name in ("report.html", "methods.txt", "predictions.csv", "patients.csv", "run.json"):
+        assert "given splits divide" in (out / name).read_text()
+    assert "No patient was on two sides" not in (out / "methods.txt").read_text()
+    assert json_of(out / "metrics.json")["n_divided_patients"] == 1
+    assert json_of(out / "model/model.json")["divided_patients"] == 1
+
+
+def test_transmils_files_bring_their_labels_and_any_column_can_be_the_split(
+    outcomes, fit, tmp_path
+):
+    rows = [row | {"Set": by_patient(0, row["slide_id"]).title()} for row in outcomes.rows]
+    columns = {}
+    for side in ("train", "val", "test"):
+        own = [row for row in rows if row["Set"] == side.title()]
+        columns[side] = pd.Series([row["slide_id"] for row in own])
+        columns[f"{side}_label"] = pd.Series([row["BRAF"] for row in own])
+    pd.DataFrame(columns).to_csv(file := tmp_path / "fold0.csv")
+    options = {"model": "mean", "epochs": 2, "maps": "none"}
+    given = pgcidl.train(outcomes.bags, None, tmp_path / "a", splits=file, **options)
+    plain = [{k: row[k] for k in ("slide_id", "BRAF", "Set")} for row in rows]
+    named = fit(tmp_path / "b", plain, label_column="BRAF", split_column="Set", **options)
+    assert rows_of(given.out / "predictions.csv") == rows_of(named.out / "predictions.csv")
+    with pytest.raises(PgcidlError, match="not a split file"):
+        fit(
+            tmp_path / "c",
+            label_column="BRAF",
+            splits=write_table(tmp_path / "x.csv", outcomes.rows),
+        )
+
+
+def test_the_documented_commands_run(outcomes, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "slides").symlink_to(outcomes.bags)
+    write_table(tmp_path / "labels.csv", [row | {"label": row["BRAF"]} for row in outcomes.rows])
+    clam_splits(tmp_path / "splits", list(outcomes.marked), by_patient)
+    run_documented("targets.md", "train", "--maps=none", "--epochs=1")
+    run_documented("tables.md", "--splits", "--maps=none", "--epochs=1")
