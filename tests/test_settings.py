@@ -28,6 +28,10 @@ VALUES = {
     **dict.fromkeys(("normal_class", "model", "encoder", "device", "ray", "shard"), "word"),
     **{"stain": "macenko", "level": "patient", "split_by": "site", "maps": "none"},
     **{"recipe": "paper", "second_pass": "exact", "precision": "float32"},
+    **dict.fromkeys(("split_column", "time_column", "event_column", "censored_column"), "007"),
+    **dict.fromkeys(("regression", "worst_slide", "allow_patient_overlap", "fine"), True),
+    **{"horizon": 12.5, "covariates": "a,b", "mask_values": "1=tumour"},
+    **dict.fromkeys(("splits", "outlines"), "/some/where"),
     **{"encoder_stages": 2, "error_rate": 0.25, "memory_gb": 0.5},
 }
 REQUIRED = {
@@ -64,6 +68,8 @@ def test_flags_and_toml_reach_the_function_under_its_own_names(command, tmp_path
 def test_run_json_has_every_option_that_can_change_a_result_and_no_other(trained):
     unrecorded = {"inputs", "labels", "out", "masks", "tile_folders", "dry_run"}
     unrecorded |= {"device", "workers", "cache", "ray", "memory_gb"}
+    unrecorded |= {"covariates", "splits", "outlines"}  # the digest of the inputs covers them
+    unrecorded |= {"allow_patient_overlap"}
     names = {n for n in inspect.signature(pgcidl.train).parameters if not n.endswith("_column")}
     assert json_of(trained / "run.json")["settings"].keys() == names - unrecorded
 

@@ -10,6 +10,7 @@ StainMethod = Literal["macenko", "reinhard"]
 
 # From beyond a 100× oil objective to below a 1× one. A stated scale outside is not a scanner's.
 MIN_MPP, MAX_MPP = 0.05, 16.0
+CELL_PX = 8  # the side of a fine map's cell, as the encoder sees it
 MAX_TILES = 4_000_000  # of one slide's grid, folder or feature file
 
 
@@ -17,16 +18,19 @@ MAX_TILES = 4_000_000  # of one slide's grid, folder or feature file
 class Tiling:
     """A tile's side on the glass, and after resizing for the encoder.
 
-    Tile images may have no `tile_um`. `keep_ink` turns off the search for pen marks.
+    Tile images may have no `tile_um`. `keep_ink` turns off the search for pen marks. `fine` also
+    keeps the partial tiles at a slide's edges, and those with little tissue.
     """
 
     tile_um: Microns | None
     tile_px: TilePx
     keep_ink: bool = False
     stain: StainMethod | None = None
+    fine: bool = False
 
     def __str__(self) -> str:
         stain = f", normalised by {self.stain.title()}'s method" if self.stain else ""
+        stain += ", with those at the edges" * self.fine
         if self.tile_um is None:
             return f"unstated size at {self.tile_px} px{stain}" if self.tile_px else "another tool"
         mpp = self.tile_um / self.tile_px
@@ -48,10 +52,13 @@ class Geometry:
     mpp: float | None
     side_px: SlidePx
     in_microns: bool = False
+    has_partial_tiles: bool = False
 
     @property
     def grid_shape(self) -> tuple[int, int]:
-        """Rows and columns of whole tiles, counted from (0, 0)."""
+        """Rows and columns of tiles, counted from (0, 0)."""
+        if self.has_partial_tiles:
+            return -(-self.height_px // self.side_px), -(-self.width_px // self.side_px)
         return self.height_px // self.side_px, self.width_px // self.side_px
 
     @property

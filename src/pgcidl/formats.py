@@ -74,6 +74,7 @@ EVALUATED = Format(1)  # evaluated.json and outline.json
 COMPARISON = Format(1)
 TARGETS = Format(1)  # targets.json
 REVIEW = Format(1)
+CORRECTIONS = Format(1)
 QUPATH_INDEX = Format(1)
 # Names the cache's folder. Raise it when the same slide, tiles and weights would give other
 # features, as after a change of resampling.
@@ -82,6 +83,8 @@ CACHE = Format(1)
 _TILING = "tile_um", "tile_px", "keep_ink", "stain"
 _ENCODER = "name", "weights_sha256", "width", "mean", "std"
 _GEOMETRY = "width_px", "height_px", "mpp", "side_px", "in_microns"
+# Names that came after the first release. Each enters a key only where it is set.
+_LATER = "extra", "sides", "fine", "has_partial_tiles"
 _ROW = "slide_id", "label", "patient_id", "site", "path", "mpp", "split", "fold", "line"
 _HEADER = (
     *("encoder", "precision", "tiling", "geometry", "tiles", "slide_sha256", "source"),
@@ -137,8 +140,6 @@ def input_key(row: Record, content: str, tiles: str, header: Record | None) -> t
     """What one slide adds to `inputs_digest`, leaving out where its files and its row are."""
     header = header and {**header, "source": ""}
     cells = _values({**row, "path": "", "line": 0}, _ROW)
-    if later := [row.get(name) for name in ("extra", "sides") if row.get(name)]:
-        cells += tuple(later)
     return cells, content, tiles, _named("FeatureHeader", header, _HEADER)
 
 
@@ -153,7 +154,11 @@ def comparison_digest(rows: Iterable[Record], columns: Collection[str]) -> str:
 
 
 def _values(record: Record, names: Iterable[str]) -> tuple[Any, ...]:
-    return tuple(record[name] for name in names)
+    return tuple(record[name] for name in _with_later(record, names))
+
+
+def _with_later(record: Record, names: Iterable[str]) -> list[str]:
+    return [*names, *filter(record.get, _LATER)]
 
 
 def _named(title: str, record: Record | None, names: Iterable[str]) -> str:
@@ -166,7 +171,7 @@ def _named(title: str, record: Record | None, names: Iterable[str]) -> str:
             return _named(_NESTED[name][0], value, _NESTED[name][1])
         return _literal(value)
 
-    return f"{title}({', '.join(f'{name}={text(name)}' for name in names)})"
+    return f"{title}({', '.join(f'{name}={text(name)}' for name in _with_later(record, names))})"
 
 
 def _literal(value: object) -> str:

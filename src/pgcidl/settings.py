@@ -55,6 +55,10 @@ Maps = Annotated[MapChoice, Option("WHICH", "Which slides get pictures: all, err
 Sensitivity = Annotated[
     Share | None, Option("SHARE", "For two classes: add a call that has this sensitivity.")
 ]
+MaskValues = Annotated[
+    Names | None,
+    Option("1=tumour,...", "Which of a mask's values are tumour, microenvironment or background."),
+]
 Shard = Annotated[str | None, Option("I/N", "Take only part I of N of the slides.")]
 Device = Annotated[str, _unrecorded("NAME", "Where to compute: auto, cpu, cuda, cuda:N or mps.")]
 Workers = Annotated[Count | None, _unrecorded("N", "Threads. Default: the cores this job may use.")]
@@ -120,6 +124,9 @@ class TileSettings(Settings):
         Option("PX", "A tile's side as the encoder sees it. Default: the encoder's."),
     ] = None
     keep_ink: Annotated[bool, Option("", "Do not look for pen: for blue or green stains.")] = False
+    fine: Annotated[
+        bool, Option("", "Maps finer than a tile. It also keeps the partial tiles at the edges.")
+    ] = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -253,11 +260,12 @@ class ScoreSettings(Settings):
 @dataclass(frozen=True, kw_only=True)
 class OutlineSettings(Settings):
     annotations: Annotated[
-        PathLike | None, _unrecorded("DIR", "GeoJSON or XML outlines to score the maps against.")
+        PathLike | None, _unrecorded("DIR", "Outlines or masks to score the maps against.")
     ] = None
     tumour_classes: Annotated[
         Names | None, _unrecorded("A,B", "The classes of outlines that mean tumour.")
     ] = None
+    mask_values: MaskValues = None
 
 
 @dataclass(frozen=True)
@@ -296,6 +304,11 @@ class TrainSettings(StudySettings):
         Share, Option("SHARE", "How often a set of classes or an interval may miss the label.")
     ] = 0.1
     sensitivity: Sensitivity = None
+    outlines: Annotated[
+        PathLike | None,
+        _unrecorded("DIR", "Outlines or masks of any training slides, to learn from."),
+    ] = None
+    mask_values: MaskValues = None
     dry_run: Annotated[bool, _unrecorded("", "Only work out the splits and the cost.")] = False
 
 
@@ -335,6 +348,7 @@ class PredictSettings(ComputeSettings, SlideSettings, ScoreSettings):
         Option("SHARE", "How often a set or an interval may miss. Default: the run's."),
     ] = None
     sensitivity: Sensitivity = None
+    fine: Annotated[bool, Option("", "Maps finer than a tile.")] = False
     shard: Shard = None
 
 

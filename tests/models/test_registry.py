@@ -106,8 +106,10 @@ def test_the_tasks_loss_gets_a_batch_of_the_slides_own_logits(name):
     model.task = Task(WIDTH, 3)
     rise = float(loss - model.loss(bags, labels, Progress(0, 1, 0)))
     weights = {"pgcidl-v1": 0.5, "clam-sb": 0.7, "clam-mb": 0.7} | dict.fromkeys(OWN_LOSS, 0)
-    assert rise == pytest.approx(weights.get(name, 1), abs=1e-5)
+    twice = {"dtfd-mil", "acmil-mha", "acmil-ga"}  # also on their groups' or branches' logits
+    assert rise == pytest.approx(2 if name in twice else weights.get(name, 1), abs=1e-5)
     if name not in OWN_LOSS:
+        calls = [call for call in calls if name not in twice or len(call[0]) == 1]
         wanted = torch.stack([model(bag.features).logits for bag in bags]), labels
         torch.testing.assert_close(tuple(map(torch.cat, zip(*calls, strict=True))), wanted)
 

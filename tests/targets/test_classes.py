@@ -72,5 +72,5 @@ def test_the_sensitivity_is_that_of_the_lesion_wherever_it_stands(classes):
 
 def test_a_patient_has_a_set_of_classes_only_if_the_slides_agree_on_it():
     sure, unsure = answer_of(("a",), a=0.9, b=0.1), answer_of(("a", "b"), a=0.6, b=0.4)
-    assert Classes(("a", "b")).mean([sure, sure]).conformal_set == ("a",)
-    assert Classes(("a", "b")).mean([sure, unsure]).conformal_set is None
+    assert Classes(("a", "b")).joined([sure, sure]).conformal_set == ("a",)
+    assert Classes(("a", "b")).joined([sure, unsure]).conformal_set is None

@@ -51,12 +51,14 @@ def _print_result(result: Result) -> None:
     if result.metrics and "targets" in result.metrics:
         return _print_targets(result)
     if result.metrics and result.metrics["n"]:
-        from pgcidl.evaluation.maps import TITLES
+        from pgcidl.evaluation import maps, pixels
         from pgcidl.runs.folder import Run
 
         metrics, run = result.metrics, Run.read_finished(result.out)
         print(f"{metrics['n']} {metrics['level']}s scored, with 95% intervals:")
-        for key, name in (run.target.headlines | TITLES | {"hazard_ratio": "Hazard ratio"}).items():
+        for key, name in (
+            run.target.headlines | maps.TITLES | pixels.TITLES | {"hazard_ratio": "Hazard ratio"}
+        ).items():
             _print_estimate(name, metrics.get(key))
         for key, name in _COVARIATES.items():
             _print_estimate(name, (metrics.get("covariates") or {}).get(key))
@@ -73,7 +75,7 @@ def _print_estimate(name: str, estimate: dict[str, Any] | None) -> None:
     if estimate:
         value, ci = estimate["value"], estimate["ci"]
         interval = f"  ({interval_text(ci)})" if ci else ""
-        print(f"  {name:<19} {'undefined' if value is None else f'{value:.3f}'}{interval}")
+        print(f"  {name:<28} {'undefined' if value is None else f'{value:.3f}'}{interval}")
 
 
 def _print_targets(result: Result) -> None:

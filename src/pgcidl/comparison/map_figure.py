@@ -17,9 +17,9 @@ from shapely.geometry.base import BaseGeometry
 
 from pgcidl._units import Geometry
 from pgcidl.comparison.canvas import panel_grid, wrapped
+from pgcidl.fine.tile_raster import tile_raster
 from pgcidl.reporting import style
 from pgcidl.reporting.style import factor_colours, factor_legends
-from pgcidl.reporting.tile_raster import tile_raster
 from pgcidl.runs.slide import SlideResult
 from pgcidl.targets.base import Target
 

@@ -10,7 +10,7 @@ from pgcidl.compute.runtime import Runtime
 from pgcidl.dataset.check import check, choose_space, encode
 from pgcidl.dataset.cohort import Cohort
 from pgcidl.features.space import FeatureSpace
-from pgcidl.settings import CompareSettings, FeatureSettings, FitSettings, Module
+from pgcidl.settings import CompareSettings, FeatureSettings, FitSettings, Module, OutlineSettings
 from pgcidl.training.run import needed_first, recorded_settings
 
 Spaces = Mapping[str, FeatureSpace]  # by the encoder's name in the comparison
@@ -19,7 +19,11 @@ Cohorts = Mapping[str, Cohort]  # the same slides, with each encoder's own tiles
 
 def shared_settings(settings: CompareSettings) -> dict[str, object]:
     """The settings of a comparison's own `run.json`. Models and encoders may be added later."""
-    own = settings.values(FitSettings) | settings.values(FeatureSettings)
+    own = (
+        settings.values(OutlineSettings)
+        | settings.values(FitSettings)
+        | settings.values(FeatureSettings)
+    )
     return {name: v for name, v in recorded_settings(settings, None).items() if name not in own}
 
 

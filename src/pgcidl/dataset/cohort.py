@@ -34,7 +34,7 @@ class SlideInput:
 
     Checking adds a `tileset` to pixels and `features` to a feature file, or else an `error`.
     Encoding adds `features` to pixels. `backdrop` is the slide to draw a feature file's map over,
-    and `fallback_mpp` is `--slide-mpp`.
+    and `fallback_mpp` is `--slide-mpp`. `outline` is its file in `--outlines`.
     """
 
     path: Path
@@ -43,6 +43,7 @@ class SlideInput:
     fallback_mpp: float | None = None
     mask: Path | None = None
     backdrop: Path | None = None
+    outline: Path | None = None
     facts: Facts = Facts()
     tileset: TileSet | None = None
     features: BagFile | None = None

@@ -87,7 +87,11 @@ def read_table(
 
 def _find(roots: Sequence[Path], settings: TableSettings, warnings: Warnings) -> list[Path]:
     """Search for inputs, but not in the command's own output folder or among its masks."""
-    skip = [as_path(path) for name in ("out", "masks") if (path := getattr(settings, name, None))]
+    skip = [
+        as_path(path)
+        for name in ("out", "masks", "outlines")
+        if (path := getattr(settings, name, None))
+    ]
     paths = find_files(roots, warnings, skip, tile_folders=settings.tile_folders)
     return one_path_per_slide([path for path in paths if not is_contact_sheet(path)] or paths)
 

@@ -8,11 +8,15 @@ from typing import TypeVar
 from pgcidl._console import Warnings, log
 from pgcidl._errors import PgcidlError
 from pgcidl._names import some_of
+from pgcidl._options import as_names, as_path
 from pgcidl.dataset.cohort import Cohort
 from pgcidl.dataset.discover import discover
 from pgcidl.dataset.folds import check_assignments
 from pgcidl.dataset.given_splits import labels_of, read_splits, with_given_splits
-from pgcidl.settings import SplitSettings, StudySettings, TargetSettings
+from pgcidl.outlines import masks
+from pgcidl.outlines.files import SUFFIXES, find_by_slide
+from pgcidl.outlines.marks import parse_meanings
+from pgcidl.settings import SplitSettings, StudySettings, TargetSettings, TrainSettings
 from pgcidl.targets.base import Target
 from pgcidl.targets.registry import kind_of
 
@@ -31,12 +35,25 @@ def discover_study(settings: StudySettings, warnings: Warnings) -> Cohort:
         settings,
         warnings,
         need_labels=True,
-        prefer_pixels=settings.end_to_end,
+        prefer_pixels=settings.end_to_end or settings.fine,
         own_labels=labels_of(sheets),
     )
     if settings.end_to_end and cohort.are_features:
         raise PgcidlError("--end-to-end needs pixels. Give the slides, not their feature files.")
     return with_given_splits(cohort, sheets, warnings) if sheets else cohort
+
+
+def with_outlines(cohort: Cohort, settings: TrainSettings) -> Cohort:
+    """Give each slide its file in `--outlines`, if it has one."""
+    if not settings.outlines:
+        if settings.mask_values:
+            raise PgcidlError("--mask-values says what masks mean. Give them with --outlines.")
+        return cohort
+    parse_meanings(as_names(settings.mask_values))
+    inputs = {path.resolve() for s in cohort.discovered for path in (s.path, s.backdrop) if path}
+    suffixes, folder = (*SUFFIXES, *masks.SUFFIXES), as_path(settings.outlines)
+    files = find_by_slide(folder, cohort.by_id, suffixes, "--outlines", "outline", inputs)
+    return cohort.updated(replace(s, outline=files.get(s.slide_id)) for s in cohort.slides)
 
 
 def at_level(settings: S, cohort: Cohort) -> S:

@@ -15,8 +15,10 @@ from pgcidl.dataset.leaks import check_copies
 from pgcidl.dataset.sites import warn_if_site_predicts_label
 from pgcidl.dataset.tables.rows import Row
 from pgcidl.models.origin import Origin
+from pgcidl.outlines.corrections import is_corrections
 from pgcidl.settings import SplitSettings
 from pgcidl.targets.base import Target, Truth
+from pgcidl.targets.classes import Classes
 from pgcidl.targets.registry import kind_of
 
 
@@ -58,22 +60,45 @@ def split(cohort: Cohort, settings: SplitSettings, warnings: Warnings) -> Splits
     """Make the splits. Test slides' labels play no part, not even in the list of classes."""
     if not (rows := [slide.row for slide in cohort.usable]):
         raise PgcidlError(f"No slide can be used. {cohort.slides[0].error}")
-    labels = {row.slide_id: row.label for row in rows if row.split != "test"}
+    corrected = _corrected(cohort, warnings)
+    labels = {r.slide_id: r.label for r in rows if r.split != "test" or r.slide_id in corrected}
     target = kind_of(settings).from_labels(list(labels.values()), settings, warnings)
+    if isinstance(target, Classes):
+        target = replace(target, is_outlined=any(slide.outline for slide in cohort.slides))
     rows = [replace(row, label=labels.get(row.slide_id, "")) for row in rows]
-    known = [row for row in rows if row.split != "test"]
+    known = [row for row in rows if row.slide_id in labels]
     strata = zip(known, target.strata(list(labels.values())), strict=True)
     warn_if_site_predicts_label([replace(row, label=name) for row, name in strata], warnings)
     by_patient = settings.level == "patient"
     bag_of = {row.slide_id: row.patient_id if by_patient else row.slide_id for row in rows}
     return Splits(
         target,
-        _checked_folds(rows, target, settings, warnings),
+        tuple(
+            _learning_from(corrected, fold)
+            for fold in _checked_folds(rows, target, settings, warnings)
+        ),
         truths={slide_id: target.truth(label) for slide_id, label in labels.items()},
         bag_of=bag_of,
         origins={bag_of[row.slide_id]: Origin(row.patient, row.site) for row in rows},
         divided=_divided(rows, settings, warnings),
     )
+
+
+def _corrected(cohort: Cohort, warnings: Warnings) -> set[str]:
+    """The slides whose map a reader has corrected in the viewer, with their patients' others."""
+    patients = {s.row.patient for s in cohort.usable if s.outline and is_corrections(s.outline)}
+    slides = [slide.row for slide in cohort.usable if slide.row.patient in patients]
+    what = "Corrected slides, and their patients' others, train every fold and are not scored"
+    warnings.about([row.slide_id for row in slides], what)
+    if unlabelled := [row.slide_id for row in slides if not row.label]:
+        raise PgcidlError(f"A corrected slide needs a label to train on: {some_of(unlabelled)}.")
+    return {row.slide_id for row in slides}
+
+
+def _learning_from(corrected: set[str], fold: Fold) -> Fold:
+    val, test = (tuple(n for n in side if n not in corrected) for side in (fold.val, fold.test))
+    train = tuple(sorted({*fold.train, *corrected}))
+    return Fold(fold.name, train, val, test, fold.val_is_borrowed and bool(val))
 
 
 def _checked_folds(

@@ -38,11 +38,15 @@ class StageMeans(nn.Module):
         self.patch_embed, self.layers = patch_embed, layers
 
     def forward(self, pixels: Tensor) -> Tensor:
-        tokens, means = self.patch_embed(pixels), []
+        dtype = pixels.dtype  # also under autocast
+        return torch.cat([tokens.mean((1, 2), dtype=dtype) for tokens in self.tokens(pixels)], 1)
+
+    def tokens(self, pixels: Tensor) -> list[Tensor]:
+        """Each stage's tokens, (B, h, w, width)."""
+        stages = [self.patch_embed(pixels)]
         for stage in self.layers.children():
-            tokens = stage(tokens)
-            means.append(tokens.mean((1, 2), dtype=pixels.dtype))  # also under autocast
-        return torch.cat(means, 1)
+            stages.append(stage(stages[-1]))
+        return stages[1:]
 
     def group_matcher(self, coarse: bool) -> dict[str, str]:
         """Patterns for the parameter names of each stage, in timm's convention."""

@@ -12,8 +12,10 @@ from pgcidl.compute.runtime import Runtime
 from pgcidl.dataset.check import encode
 from pgcidl.dataset.cohort import Cohort, SlideInput
 from pgcidl.features.bags import BagFile, precision_of
+from pgcidl.features.extractor import Extractor
 from pgcidl.features.space import FeatureSpace, StoredEncoder
 from pgcidl.inference.covariates import predict_with_covariates
+from pgcidl.inference.fine import by_folds, encode_with_cells, mean_planes, plane_files
 from pgcidl.inference.predictor import Predictor
 from pgcidl.reporting.slide_files import pixels_of, write_slide
 from pgcidl.runs.folder import Run
@@ -28,6 +30,7 @@ def predict_cohort(
     run: Run,
     predictor: Predictor,
     encoder: StoredEncoder,
+    frozen: Extractor | None,
     cohort: Cohort,
     slides_by_fold: Sequence[Collection[str]],
     runtime: Runtime,
@@ -35,15 +38,27 @@ def predict_cohort(
 ) -> Cohort:
     """Write the folder of each slide that some fold is given, and return the cohort with failures.
 
-    A slide that is given to several folds gets their joint answer. With a frozen encoder, the
-    cohort must be encoded already.
+    A slide that is given to several folds gets their joint answer. `frozen` encodes the slides
+    unless the encoder was trained.
     """
     files: dict[str, Files] = {}
+
+    def encoded(slides: Cohort, extractor: Extractor | None, folds: Sequence[int]) -> Cohort:
+        if not (extractor and _is_fine(run, predictor)):
+            return encode(slides, extractor, runtime)
+        classifiers = {fold: predictor.classifiers[fold] for fold in folds}
+        return encode_with_cells(run.folder, slides, extractor, classifiers, runtime)
+
+    is_pending = _is_fine(run, predictor) or len(cohort.features) < len(cohort.usable)
+    for folds, names in (
+        by_folds(slides_by_fold).items() if is_pending and not encoder.trained else ()
+    ):
+        cohort = cohort.updated(encoded(cohort.only(names), frozen, folds).slides)
     for fold_index, slide_ids in enumerate(slides_by_fold):
         own = cohort.only(slide_ids)
         if encoder.trained and own.slides:
             space = FeatureSpace.load(encoder.spec(fold_index), encoder.space.tiling, runtime)
-            cohort = cohort.updated((own := encode(own, space.extractor, runtime)).slides)
+            cohort = cohort.updated((own := encoded(own, space.extractor, [fold_index])).slides)
         for slide_id, file in own.features.items():
             files.setdefault(slide_id, {})[fold_index] = file
     level, maps = predictor.model.card.level, run.settings["maps"]
@@ -100,15 +115,26 @@ def _predict_bag(
             header = replace(header, source=str(slide.path.absolute()))
         features[slide.slide_id] = header, {fold: arrays[own] for fold, own in files.items()}
         readable.append((slide, file))
+    stored = {name: plane_files(run.folder, name) for name in features if _is_fine(run, predictor)}
+    planes = {name: mean_planes(paths) for name, paths in stored.items()}
     wanted = {"for_maps": run.settings["maps"] != "none", "by_fold": run.has_given_splits}
-    results = predictor.predict(features, runtime.device, **wanted) if features else []
+    results = (
+        predictor.predict(features, runtime.device, **wanted, planes=planes) if features else []
+    )
     for (slide, file), result in zip(readable, results, strict=True):
         try:
             write_slide(run, result, slide, file, runtime)
         except SlideError as error:
             failed[slide.slide_id] = error.without_traceback()
+    for path in (path for paths in stored.values() for path in paths):
+        path.unlink()
     advance(1)
     return failed
+
+
+def _is_fine(run: Run, predictor: Predictor) -> bool:
+    """In a comparison, a model that cannot give a fine map keeps the map of tiles."""
+    return bool(run.settings.get("fine")) and predictor.classifiers[0].head.has_cell_rows
 
 
 def _warn_of_doubts(files: Mapping[str, Files], predictor: Predictor, warnings: Warnings) -> None:

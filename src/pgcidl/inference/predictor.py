@@ -6,14 +6,19 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from pgcidl.evaluation.metrics import Values
+from pgcidl._units import Geometry
+from pgcidl.evaluation.metrics import Indices, Values
 from pgcidl.evaluation.predictions import Answer
 from pgcidl.evaluation.profile import moments, sampled_rows
 from pgcidl.features.bags import BagArrays
 from pgcidl.features.file import FeatureHeader
 from pgcidl.features.loading import on_device
+from pgcidl.fine.measurements import Measurements
+from pgcidl.fine.raster import CellRaster, Plane
+from pgcidl.fine.splitting import Cells, fine_map
+from pgcidl.inference.fine import measure_tiles
 from pgcidl.inference.tile_table import choose_examples, tile_table
-from pgcidl.models.ensemble import Ensemble, FactorMap, Masks
+from pgcidl.models.ensemble import Ensemble, FactorMap, Masks, mean_cell_rows
 from pgcidl.models.faithfulness import removal_curves
 from pgcidl.runs.model import ModelFolder
 from pgcidl.runs.slide import Factor, SlideResult
@@ -47,7 +52,9 @@ class Predictor:
 
     def __init__(self, model: ModelFolder) -> None:
         self.model, folds = model, range(model.card.members)
-        self.classifiers = [model.classifier(fold_index) for fold_index in folds]
+        self.classifiers = [
+            model.classifier(fold_index).requires_grad_(False) for fold_index in folds
+        ]
         self._profiles = [model.profile(fold_index) for fold_index in folds]
         self._calibrations: dict[tuple[int, ...], Calibrator] = {}
 
@@ -72,11 +79,13 @@ class Predictor:
         *,
         for_maps: bool = True,
         by_fold: bool = False,
+        planes: Mapping[str, Plane] | None = None,
     ) -> list[SlideResult]:
         """Predict one bag, which is one slide or a patient's slides, by their ids.
 
         If it is not `for_maps`, there is no table of tiles, and no model runs again for the curves.
         With `by_fold`, folds that predict together also each give their own answer.
+        With each slide's `planes` of cells, the results have fine maps.
         """
         bag = self.load([arrays for _, arrays in slides.values()], device)
         whole = bag.ensemble.explain().shifted(bag.calibration.shift, bag.calibration.gain)
@@ -85,9 +94,10 @@ class Predictor:
             curves = removal_curves(whole.scores[:, shown], lambda k: bag.values_from(k)[:, shown])
         folds = tuple(next(iter(slides.values()))[1])
         apart = self._answers_apart(bag, folds) if by_fold and len(folds) > 1 else None
+        gains = bag.calibration.gain * bag.ensemble.gains() if planes else None
         results, start = [], 0
         for slide_id, (header, arrays) in slides.items():
-            own = whole.of_tiles(slice(start, start := start + header.tiles))
+            own = whole.of_tiles(rows := slice(start, start := start + header.tiles))
             geometry, coords = header.geometry, next(iter(arrays.values())).coords
             result = SlideResult(
                 slide_id=slide_id,
@@ -118,6 +128,19 @@ class Predictor:
                 vector=own.vector.tolist(),
                 by_fold=apart,
             )
+            if planes and gains is not None and geometry and coords is not None:
+                cells = _cells(bag, geometry, coords, planes[slide_id])
+                normal = self.classifiers[0].head.task.normal_class
+                fine = fine_map(cells, own, gains[:, rows], shown, normal)
+                measured = Measurements.of_map(fine.factors, cells.cell_um)
+                result = replace(
+                    result, fine=fine, fine_px=cells.raster.cell_px, measurements=measured
+                )
+            else:
+                factors = own.factor_map.factors if own.factor_map else None
+                result = replace(
+                    result, measurements=measure_tiles(geometry, coords, factors, header.tiles)
+                )
             if for_maps:
                 table = tile_table(own, shown, target, geometry, coords)
                 result = replace(result, table=table)
@@ -139,6 +162,14 @@ class Predictor:
             if (profile := self._profiles[fold])
         ]
         return float(np.mean(distances)) if distances else None
+
+
+def _cells(bag: LoadedBag, geometry: Geometry, coords: Indices, planes: Plane) -> Cells:
+    assert geometry.mpp
+    raster = CellRaster(geometry, coords, planes.shape[-1])
+    return Cells(
+        raster, planes, mean_cell_rows(bag.ensemble.classifiers), raster.cell_px * geometry.mpp
+    )
 
 
 def _shifted(logits: Values, calibration: Calibrator) -> Values:

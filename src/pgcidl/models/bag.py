@@ -16,6 +16,20 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
+class Outline:
+    """What is known of a training bag's tissue, from outlines if `is_drawn`, or as it is normal.
+
+    `tiles` (N, 3) is each tile's share of each factor, where the rest is unlabelled. `vectors`
+    (M, D) are stored features of some tiles or cells, with their `shares` (M, 3).
+    """
+
+    tiles: Tensor
+    vectors: Tensor
+    shares: Tensor
+    is_drawn: bool
+
+
+@dataclass(frozen=True)
 class Bag:
     """One slide: its features (N, D), and where known each tile's (column, row) on its grid.
 
@@ -27,6 +41,7 @@ class Bag:
     cells: Tensor | None = None
     scaling: tuple[Tensor, Tensor] | None = None
     origin: Origin | None = None
+    outline: Outline | None = None
 
     @property
     def tiles(self) -> int:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from pgcidl.models.bag import Bag
-from pgcidl.models.contract import SlideModel, SlideOutput
+from pgcidl.models.contract import CellRows, SlideModel, SlideOutput
 
 # A feature that is all but constant in training must not be blown up at prediction.
 _MIN_SHARE_OF_MEAN_STD = 0.01
@@ -55,7 +55,14 @@ class Classifier(nn.Module):
         self.std.copy_(std.clamp(min=float(std.mean()) * _MIN_SHARE_OF_MEAN_STD or 1.0))
 
     def standardised(self, bag: Bag) -> Bag:
-        return Bag(bag.features, bag.cells, (self.mean, self.std), bag.origin)
+        return Bag(bag.features, bag.cells, (self.mean, self.std), bag.origin, bag.outline)
+
+    @torch.no_grad()
+    def cell_rows(self) -> CellRows:
+        """The head's rows, for features that are not standardised."""
+        own = self.head.cell_rows()
+        rows = own.rows / self.std
+        return CellRows(rows.cpu(), (own.offsets - rows @ self.mean).cpu(), own.paints)
 
     def logits(self, bags: Sequence[Bag]) -> Tensor:
         return self.head.logits([self.standardised(bag) for bag in bags])

@@ -27,6 +27,7 @@ class Task:
     grades in their order. `loss` maps logits (B, C) and labels (B,) to a scalar.
 
     For a number or a risk, C is 1, and `number_losses` is one of those in `number_losses.py`.
+    If it `is_outlined`, some training bags have an `outline`.
     """
 
     in_features: int
@@ -35,6 +36,7 @@ class Task:
     ordinal: bool = False
     loss: Loss = functional.cross_entropy
     number_losses: Loss | None = None
+    is_outlined: bool = False
 
     @classmethod
     def of_number(cls, in_features: int, losses: Loss) -> Self:
@@ -98,6 +100,19 @@ class SlideOutput:
 
 
 @dataclass(frozen=True)
+class CellRows:
+    """The `rows` (R, D) and `offsets` (R,) of a model's linear evidence, for a fine map.
+
+    The first C give the heatmaps, and all of them span what the logits depend on. If the model
+    `paints`, the last three are the logits of the factors.
+    """
+
+    rows: Tensor
+    offsets: Tensor
+    paints: bool = False
+
+
+@dataclass(frozen=True)
 class Progress:
     """How far training is: the epoch from 0, the number of epochs, and the share of steps done."""
 
@@ -154,6 +169,8 @@ class SlideModel(nn.Module, ABC):
     depends_on_order: ClassVar[bool] = False  # of tiles that have no positions
     scores_tiles_alone: ClassVar[bool] = False  # so `logits_of_parts` needs no second run
     needs_classes: ClassVar[bool] = False  # so it cannot learn a number or a risk
+    has_cell_rows: ClassVar[bool] = False
+    learns_outlines: ClassVar[bool] = False
     max_tiles: ClassVar[int] = MAX_TILES
 
     def __init__(self, task: Task, options: Any) -> None:
@@ -251,6 +268,10 @@ class SlideModel(nn.Module, ABC):
         """
         parts = [output.pooling.logits(kept) for output in outputs if output.pooling]
         return torch.stack(parts).double().mean(0) if parts else None
+
+    def cell_rows(self) -> CellRows:
+        """A model whose evidence is linear defines this, and sets `has_cell_rows`."""
+        raise NotImplementedError
 
     def check_bag(self, features: Tensor) -> None:
         width = self.task.in_features

@@ -15,12 +15,13 @@ from torch.nn import functional
 
 from pgcidl.models.bag import Bag
 from pgcidl.models.classifier import Classifier
-from pgcidl.models.contract import SlideOutput
+from pgcidl.models.contract import CellRows, SlideOutput
 from pgcidl.models.factors import FACTORS
 
 Values = NDArray[np.float64]
 Masks = NDArray[np.bool_]
 _MASKED_VALUES_AT_ONCE = 2**20
+_NEGLIGIBLE = 1e-5  # beside the largest value: it is rounding
 
 
 @dataclass(frozen=True)
@@ -124,6 +125,23 @@ class Ensemble:
             )
         return np.array(logits)
 
+    @torch.enable_grad()
+    def gains(self) -> Values:
+        """Each logit's slope by each tile's evidence on each of the `cell_rows`: (C, N, R)."""
+        rows = [model.cell_rows().rows.to(model.mean) for model in self.classifiers]
+        nudges = rows[0].new_zeros(self.bags[0].tiles, len(rows[0]), requires_grad=True)
+        members = [
+            model(
+                Bag(bag.features + nudges @ torch.linalg.pinv(own, rtol=_NEGLIGIBLE).T, bag.cells)
+            )
+            for model, bag, own in zip(self.classifiers, self.bags, rows, strict=True)
+        ]
+        logits = torch.stack([output.logits for output in self._joined(members)]).mean(0)
+        slopes = _mean(
+            [torch.stack([torch.autograd.grad(x, nudges, retain_graph=True)[0] for x in logits])]
+        )
+        return slopes * (np.abs(slopes) > _NEGLIGIBLE * np.abs(slopes).max((1, 2), keepdims=True))
+
     def _run_on(self, rows: Tensor) -> Values:
         # Frozen models share one bag, which is then copied only once.
         parts = {
@@ -140,8 +158,10 @@ class Ensemble:
 
     @cached_property
     def _deciding(self) -> list[SlideOutput]:
+        return self._joined(self._members)
+
+    def _joined(self, members: list[SlideOutput]) -> list[SlideOutput]:
         """The outputs to average: the models' own joint one, if they can make it."""
-        members = self._members
         joint = self.classifiers[0].head.combine(members) if len(members) > 1 else None
         return [joint] if joint else members
 
@@ -161,6 +181,12 @@ class Ensemble:
             weights=_mean(grouping.weights for grouping in groupings),
             logits_without=[next(without) if has else None for has in has_others],
         )
+
+
+def mean_cell_rows(classifiers: Sequence[Classifier]) -> CellRows:
+    own = [model.cell_rows() for model in classifiers]
+    rows, offsets = (torch.stack([getattr(o, n) for o in own]).mean(0) for n in ("rows", "offsets"))
+    return CellRows(rows, offsets, 2 * sum(o.paints for o in own) > len(own))
 
 
 def _votes(outputs: list[SlideOutput]) -> Values:

@@ -1,1 +1,1 @@
-"""Private. Pathologists' outlines (annotations). They score maps, and are never training labels."""
+"""Private. Pathologists' outlines (annotations). They score maps, or teach a model."""

@@ -19,10 +19,6 @@ _PARSING_ERRORS = ValueError, SyntaxError, RecursionError, OverflowError, GEOSEx
 _LAYOUT_ERRORS = LookupError, TypeError, AttributeError  # from walking a tree of another shape
 
 
-def find_outlines(folder: Path, slide_ids: Iterable[str]) -> dict[str, Path]:
-    return find_by_slide(folder, slide_ids, SUFFIXES, "--annotations", "outline")
-
-
 def find_by_slide(
     folder: Path,
     slide_ids: Iterable[str],
@@ -31,14 +27,14 @@ def find_by_slide(
     noun: str,
     other_than: Container[Path] = (),
 ) -> dict[str, Path]:
-    """Find each slide's file, named as the slide with or without its extension, or `_<noun>`."""
+    """Find each slide's file, named as the slide with or without its extension or `_mask`."""
     if not folder.is_dir():
         raise PgcidlError(f"{folder} is not a folder. Give {option} a folder of {noun}s.")
     wanted = {spelling_key(slide_id): slide_id for slide_id in slide_ids}
     found: dict[str, Path] = {}
     for path in sorted(folder.rglob("[!.]*")):
         name = spelling_key(without_suffix(path.stem))
-        slide_id = wanted.get(name) or wanted.get(re.sub(f"[_.-]{noun}$", "", name))
+        slide_id = wanted.get(name) or wanted.get(re.sub("[_.-](mask|outline)$", "", name))
         if slide_id is None or path.suffix.lower() not in suffixes or path.resolve() in other_than:
             continue
         if (other := found.setdefault(slide_id, path)) != path:

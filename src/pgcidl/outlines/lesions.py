@@ -10,9 +10,9 @@ from pgcidl._names import some_of, spelling_key
 from pgcidl.outlines.shapes import Shape, joined
 
 # `_0`, `_1` and `_2` are CAMELYON16's groups.
-_TUMOUR = {"tumor", "tumour", "malignant", "metastasis", "metastases", "_0", "_1"}
-_CUT_OUT = {"_2", "exclusion"}
-_OUR_OTHERS = {"microenvironment", "other tissue"}
+TUMOUR = {"tumor", "tumour", "malignant", "metastasis", "metastases", "_0", "_1"}
+CUT_OUT = {"_2", "exclusion"}
+_OUR_OTHERS = {"microenvironment", "other tissue", "other", "background"}
 _NOT_TUMOUR = {"normal", "benign", "stroma", "immune cells", "region*", "ignore*", *_OUR_OTHERS}
 
 
@@ -23,19 +23,19 @@ def lesions_of(
     everything = [shape for drawn in shapes.values() for shape in drawn]
     names = {spelling_key(s.class_name): s.class_name for s in everything if not s.area.is_empty}
     tumour = _chosen(tumour_classes, names) if tumour_classes else _recognised(names)
-    if others := [name for key, name in names.items() if key not in tumour | _CUT_OUT]:
+    if others := [name for key, name in names.items() if key not in tumour | CUT_OUT]:
         warnings.add(f"These outline classes are not counted as tumour: {some_of(others, 20)}.")
     if open_marks := sum(area.is_empty for area in _areas(everything, tumour)):
         warnings.add(f"Tumour marks without an area, such as lines, are left out ({open_marks}).")
     return {
-        slide_id: joined(_areas(drawn, tumour), without=_areas(drawn, _CUT_OUT - tumour))
+        slide_id: joined(_areas(drawn, tumour), without=_areas(drawn, CUT_OUT - tumour))
         for slide_id, drawn in shapes.items()
     }
 
 
 def all_that_is_drawn(shapes: Sequence[Shape]) -> BaseGeometry:
     """Merge shapes of every class into one area, less those marked as excluded or ignored."""
-    classes, left_out = {spelling_key(s.class_name) for s in shapes}, {*_CUT_OUT, "ignore*"}
+    classes, left_out = {spelling_key(s.class_name) for s in shapes}, {*CUT_OUT, "ignore*"}
     return joined(_areas(shapes, classes - left_out), without=_areas(shapes, left_out))
 
 
@@ -55,10 +55,10 @@ def _chosen(wanted: list[str], names: dict[str, str]) -> set[str]:
 
 def _recognised(names: dict[str, str]) -> set[str]:
     """The usual tumour classes. An unknown class is an error, because it might mean tumour."""
-    if unknown := [n for key, n in names.items() if key not in _TUMOUR | _CUT_OUT | _NOT_TUMOUR]:
+    if unknown := [n for key, n in names.items() if key not in TUMOUR | CUT_OUT | _NOT_TUMOUR]:
         raise PgcidlError(
             f"pgcidl does not know the outline classes {some_of(map(repr, unknown), 20)}. Which "
             f"classes mean tumour? List them with --tumour-classes, from: "
             f"{some_of(names.values(), 20)}."
         )
-    return _TUMOUR
+    return TUMOUR

@@ -13,7 +13,7 @@ from pgcidl._console import log
 from pgcidl._errors import PgcidlError, SlideError
 from pgcidl._names import CONTACT_SHEET_MARK, is_contact_sheet, some_of
 from pgcidl.dataset.cohort import SlideInput
-from pgcidl.reporting.tile_raster import tile_raster
+from pgcidl.fine.tile_raster import tile_raster
 from pgcidl.slides.reader import SlideReader
 
 PANEL_PX = 380

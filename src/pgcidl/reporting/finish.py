@@ -13,11 +13,13 @@ from pgcidl.compute.cache import Cache
 from pgcidl.dataset.check import warn_of_damage
 from pgcidl.dataset.cohort import Cohort
 from pgcidl.evaluation.predictions import Prediction
+from pgcidl.fine.measurements import Measurements
 from pgcidl.reporting.report import write_report
 from pgcidl.runs.covariates import score_covariates
 from pgcidl.runs.folder import Run
 from pgcidl.runs.layout import FOLD_PREDICTIONS_FILE, INPUTS_FILE, METRICS_FILE
 from pgcidl.runs.map_checks import check_maps
+from pgcidl.runs.measurements import write_measurements
 from pgcidl.runs.metrics import faithfulness, slide_flow, summarise
 from pgcidl.runs.result import Result
 from pgcidl.runs.scoring import Scoring, with_relatives_seen
@@ -40,7 +42,9 @@ def finish(run: Run, cohort: Cohort, cache: Cache) -> Result:
     run.note = " ".join(filter(None, [NOTE.get(), _overlap_note(run)]))
     run.knows_patients = all(slide.row.patient_id for slide in cohort.slides)
     write_inputs(run.folder, cohort, run.splits)
-    predictions = _predictions(run, cohort, cache)
+    predictions, measured = _predictions(run, cohort, cache)
+    has_factors = next((bool(run.slide(name).factors) for name in measured), False)
+    write_measurements(run.folder, predictions, measured, run.target, has_factors)
     write_predictions(run.folder, predictions, run.scoring)
     if run.has_given_splits and len(run.splits) > 1:
         write_slide_rows(run.folder / FOLD_PREDICTIONS_FILE, _by_fold(run, predictions), run.target)
@@ -69,8 +73,11 @@ def _by_fold(run: Run, predictions: Sequence[Prediction]) -> list[Prediction]:
     ]
 
 
-def _predictions(run: Run, cohort: Cohort, cache: Cache) -> list[Prediction]:
+def _predictions(
+    run: Run, cohort: Cohort, cache: Cache
+) -> tuple[list[Prediction], dict[str, Measurements]]:
     """A row for each slide that failed or was predicted. In `train`, those are the test slides."""
+    measured = {}
     fold_of, rows, divided = dict[str, str](), [], set(run.divided_patients)
     for slide_id, name in ((own, fold.name) for fold in run.splits for own in fold.test):
         fold_of[slide_id] = name if len(run.splits) > 1 and slide_id not in fold_of else ""
@@ -88,10 +95,12 @@ def _predictions(run: Run, cohort: Cohort, cache: Cache) -> list[Prediction]:
             rows.append(row)
         elif name in fold_of or not run.splits:
             result = run.slide(name)
+            if result.measurements:
+                measured[name] = result.measurements
             unlike = None if result.unlikeness is None else result.unlikeness > 1
             seen = run.trained_on.overlap(slide.fingerprint(cache), patient_id)
             rows.append(replace(row, answer=result.answer, seen=seen, unlike=unlike))
-    return with_relatives_seen(rows)
+    return with_relatives_seen(rows), measured
 
 
 def score_and_report(

@@ -74,6 +74,8 @@ def _tiles(run: Run, metrics: Record) -> Iterator[str]:
         return
     size = f"{settings['tile_um']:g} µm" if settings["tile_um"] else "unstated size"
     yield f"The usable slides gave {count} tiles of {size}, resized to {settings['tile_px']} px."
+    if settings.get("fine"):
+        yield "For the maps, each tile's linear evidence was split among its tokens, and smoothed."
     if stain := settings.get("stain"):
         yield f"Colours were normalised by {stain.title()}'s method, fitted once to each slide."
     state = "trained end to end" if settings["end_to_end"] else "kept frozen"
@@ -96,6 +98,11 @@ def _training(run: Run, metrics: Record) -> Iterator[str]:
             "It maximised a proportional-hazards likelihood with the training patients' "
             "Nelson-Aalen hazard as the baseline. Each model's risks were standardised by its "
             "training patients, whose median divided the low from the high risk group."
+        )
+    if run.outlined_slides:
+        yield (
+            f"Outlines of {run.outlined_slides} {level}s joined the labels, in the folds that "
+            "trained on them."
         )
     if run.ignored_sites:
         yield "Its metric damped the differences between training sites within each class."

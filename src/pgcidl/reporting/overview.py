@@ -8,14 +8,16 @@ from pathlib import Path
 import matplotlib
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from PIL import Image, ImageColor, ImageDraw
+from PIL import Image, ImageDraw
 from shapely.geometry.base import BaseGeometry
 
 from pgcidl._atomic import write_bytes
 from pgcidl._units import Geometry
+from pgcidl.fine.map import OTHER, Labels
+from pgcidl.fine.tile_raster import picture_size, tile_raster
 from pgcidl.reporting import style
+from pgcidl.reporting.contours import contoured
 from pgcidl.reporting.panel_row import PANEL_PX, PanelRow
-from pgcidl.reporting.tile_raster import picture_size, tile_raster
 from pgcidl.runs.layout import OVERVIEW_FILE, THUMBNAIL_FILE
 from pgcidl.runs.slide import SlideResult
 from pgcidl.targets.base import Target
@@ -39,14 +41,14 @@ def write_overview(
         size = picture_size(geometry, longest)
         thumbnail = stored.convert("RGB").resize(size, Image.Resampling.HAMMING)
     grey = thumbnail.convert("L").convert("RGB")
-    numbers = tile_raster(geometry, slide.coords, longest)
-    colours, limits = _heatmap_scale(slide)
+    labels, scores = _rasters(slide, size)
+    colours, limits = heatmap_scale(slide)
     panels = {f"Slide, {slide.tiles:,} tiles": thumbnail}
-    if (factors := slide.tile_factors) is not None:
+    if slide.factors:
         together = f" of {slide.models} models together" * (slide.models > 1)
-        rgb = np.array([*map(ImageColor.getrgb, style.factor_colours(target))], np.uint8)
-        panels[f"Factor map{together}"] = _tinted(grey, numbers, rgb[factors])
-    panels["Heatmap"] = _tinted(grey, numbers, _coloured(slide.scores, colours, limits))
+        title = f"{'Fine map' if slide.fine else 'Map'}{together}"
+        panels[title] = contoured(thumbnail, labels, style.factor_colours(target))
+    panels["Heatmap"] = _tinted(grey, coloured(scores, colours, limits), labels > 0)
     has_outline = outline is not None and not outline.is_empty
     for panel in panels.values() if has_outline else ():
         _draw_outline(panel, outline, geometry)
@@ -59,8 +61,8 @@ def write_overview(
     if slide.factors:
         legends = _factor_legends(slide, target)
         row.draw_legend(1, dict(zip(legends, style.factor_colours(target), strict=True)))
-    ramp = _coloured(np.linspace(*limits, _STEPS), colours, limits)
-    bar = _tinted(Image.new("RGB", (_STEPS, 1), "silver"), np.arange(_STEPS)[None], ramp)
+    ramp = coloured(np.linspace(*limits, _STEPS), colours, limits)
+    bar = _tinted(Image.new("RGB", (_STEPS, 1), "silver"), ramp[None], np.ones((1, _STEPS), bool))
     row.draw_colour_bar(len(panels) - 1, bar, limits, slide.score_name)
     write_bytes(folder / OVERVIEW_FILE, row.png())
 
@@ -71,33 +73,52 @@ def _title(slide: SlideResult, label: str) -> str:
     return f"{slide.slide_id}{whose}: predicted {answer}" + (f", labelled {label}" if label else "")
 
 
+def _rasters(slide: SlideResult, size: tuple[int, int]) -> tuple[Labels, NDArray[np.floating]]:
+    """The map's factors, as in a fine map, and its scores, in a picture of the whole slide."""
+    geometry, factors = slide.map_geometry, slide.tile_factors
+    if slide.fine and slide.fine_px:
+        box = (
+            0,
+            0,
+            geometry.width_px / slide.fine_px - 1e-6,
+            geometry.height_px / slide.fine_px - 1e-6,
+        )
+        labels = Image.fromarray(slide.fine.factors).resize(size, Image.Resampling.NEAREST, box)
+        scores = Image.fromarray(slide.fine.scores).resize(size, Image.Resampling.BILINEAR, box)
+        return np.asarray(labels), np.asarray(scores)
+    numbers = tile_raster(geometry, slide.coords, max(size))
+    by_tile = np.full(slide.tiles, OTHER) if factors is None else factors + 1
+    return np.append(by_tile, 0).astype(np.uint8)[numbers], slide.scores.astype(np.float32)[numbers]
+
+
 def _factor_legends(slide: SlideResult, target: Target) -> list[str]:
-    names = style.factor_legends(target)
+    factors = list((slide.factors or {}).values())
+    amounts = slide.measurements.amounts if slide.measurements else [f.tiles for f in factors]
     return [
-        f"{name}: {factor.tiles / slide.tiles:.0%} of tiles, weight {factor.weight:.2f}"
-        for name, factor in zip(names, (slide.factors or {}).values(), strict=True)
+        f"{name}: {amount / (sum(amounts) or 1):.0%} of the tissue, {factor.weight:.0%} of the "
+        "decision"
+        for name, amount, factor in zip(style.factor_legends(target), amounts, factors, strict=True)
     ]
 
 
-def _heatmap_scale(slide: SlideResult) -> tuple[str, tuple[float, float]]:
+def heatmap_scale(slide: SlideResult) -> tuple[str, tuple[float, float]]:
     """The name of the colour map, and the scores at its two ends."""
     # Clipping the extremes keeps one odd tile from washing out the rest.
-    top = float(np.percentile(np.abs(slide.scores), 99)) or 1.0
+    scores = slide.fine.scores[slide.fine.factors > 0] if slide.fine else slide.scores
+    top = float(np.percentile(np.abs(scores if len(scores) else 0), 99)) or 1.0
     return ("PuOr_r", (-top, top)) if slide.scores_are_signed else ("viridis", (0.0, top))
 
 
-def _coloured(values: ArrayLike, colours: str, limits: tuple[float, float]) -> NDArray[np.uint8]:
-    shares = np.interp(np.asarray(values), limits, (0, 1))
-    return matplotlib.colormaps[colours](shares, bytes=True)[..., :3]
+def coloured(values: ArrayLike, colours: str, limits: tuple[float, float]) -> NDArray[np.uint8]:
+    low, high = limits
+    steps = ((np.asarray(values) - low) * ((_STEPS - 1) / (high - low))).clip(0, _STEPS - 1)
+    palette = matplotlib.colormaps[colours](np.linspace(0, 1, _STEPS), bytes=True)[:, :3]
+    return palette.take(steps.round().astype(np.uint8), axis=0)
 
 
-def _tinted(grey: Image.Image, numbers: NDArray[np.integer], rgb: NDArray[np.uint8]) -> Image.Image:
-    """Lay each tile's colour (N, 3) over the slide. `numbers` is from `tile_raster`."""
-    rgba = np.zeros((len(rgb) + 1, 4), np.uint8)  # the last is for pixels without a tile
-    rgba[:-1, :3], rgba[:-1, 3] = rgb, round(255 * style.MAP_OPACITY)
-    tiles, panel = Image.fromarray(rgba.take(numbers, axis=0)), grey.copy()
-    panel.paste(tiles, mask=tiles)
-    return panel
+def _tinted(grey: Image.Image, rgb: NDArray[np.uint8], shown: NDArray[np.bool_]) -> Image.Image:
+    opacity = Image.fromarray(shown * np.uint8(255 * style.MAP_OPACITY))
+    return Image.composite(Image.fromarray(rgb), grey, opacity)
 
 
 def _draw_outline(panel: Image.Image, outline: BaseGeometry, geometry: Geometry) -> None:

@@ -11,6 +11,7 @@ from PIL import ImageColor
 from shapely.geometry.base import BaseGeometry
 
 from pgcidl._atomic import write_text
+from pgcidl.outlines.contours import traced
 from pgcidl.reporting.style import factor_colours, factor_legends
 from pgcidl.runs.layout import REGIONS_FILE
 from pgcidl.runs.slide import SlideResult
@@ -31,14 +32,13 @@ def write_features(path: Path, features: list[Feature]) -> None:
 
 def factor_features(slide: SlideResult, target: Target, origin: tuple[int, int]) -> list[Feature]:
     classes = _classes(target)
-    corners, factors, features = slide.coords - origin, slide.tile_factors, []
-    for name, factor in (slide.factors or {}).items():
-        if not factor.tiles:
+    features, amounts = [], slide.measurements
+    for index, factor in enumerate((slide.factors or {}).values()):
+        if (region := _region(slide, index, origin)).is_empty:
             continue
-        index = target.factors.index(name)
         measurements = {
             "Tiles": factor.tiles,
-            "Area mm^2": factor.area_mm2,
+            "Area mm^2": amounts.amounts[index] if slide.fine and amounts else factor.area_mm2,
             "Effect": factor.effect,
             "Weight": factor.weight,
         }
@@ -47,7 +47,6 @@ def factor_features(slide: SlideResult, target: Target, origin: tuple[int, int])
         if target.is_number and factor.without:
             name = target.output_name(target.outputs[0]).title()
             measurements[f"{name} without it"] = factor.without.values[0]
-        region = _merged(corners[factors == index], slide.map_geometry.side_px)
         features.append(
             _feature(
                 region.__geo_interface__,
@@ -59,6 +58,14 @@ def factor_features(slide: SlideResult, target: Target, origin: tuple[int, int])
             )
         )
     return features
+
+
+def _region(slide: SlideResult, factor: int, origin: tuple[int, int]) -> BaseGeometry:
+    if slide.fine and slide.fine_px:
+        area = traced(slide.fine.factors == factor + 1, (slide.fine_px, slide.fine_px))
+        return shapely.transform(area, lambda points: (points - origin).round(2))
+    corners = slide.coords[slide.tile_factors == factor] - origin
+    return _merged(corners, slide.map_geometry.side_px) if len(corners) else shapely.Polygon()
 
 
 def tile_features(slide: SlideResult, target: Target, origin: tuple[int, int]) -> list[Feature]:

@@ -11,6 +11,7 @@ from typing import Any
 
 from pgcidl._atomic import write_text
 from pgcidl._console import interval_text
+from pgcidl.evaluation import pixels
 from pgcidl.evaluation.intervals import RESAMPLES
 from pgcidl.evaluation.predictions import OK, Prediction
 from pgcidl.reporting import charts, number_charts
@@ -39,6 +40,7 @@ def write_report(
         truth=truth,
         values=values,
         charts=charts,
+        pixel_titles=pixels.TITLES,
         number_charts=number_charts,
         cross_validated=scoring.cross_validated,
         resamples=RESAMPLES,

@@ -15,9 +15,10 @@ from pgcidl.compute.runtime import Runtime
 from pgcidl.dataset.cohort import SlideInput
 from pgcidl.features.bags import BagFile
 from pgcidl.features.file import read_coords, read_thumbnail
+from pgcidl.fine.tile_raster import silhouette
 from pgcidl.reporting.overview import write_overview
 from pgcidl.reporting.regions import write_factor_regions
-from pgcidl.reporting.tile_raster import silhouette
+from pgcidl.reporting.style import factor_colours
 from pgcidl.runs.folder import Run
 from pgcidl.runs.layout import EXAMPLES_FILE, THUMBNAIL_FILE, slide_folder
 from pgcidl.runs.slide import SlideResult
@@ -38,6 +39,8 @@ def write_slide(
     label = run.target.spelling(slide.row.label)
     if maps == "all" or (maps == "errors" and label and result.answer.is_wrong(label)):
         result.write_table(folder)
+        if result.fine:
+            result.fine.write(folder, factor_colours(run.target))
         _write_pictures(folder, result, run.target, slide, file, runtime)
         if result.geometry:
             write_factor_regions(folder, result, run.target)

@@ -18,19 +18,19 @@ from pgcidl.targets.base import Target
 # Red, blue and green as in the paper, and far apart in lightness for colour-blind readers.
 FACTOR_COLOURS = ("#b2182b", "#4393c3", "#b8e186")
 _NEUTRAL_COLOUR = "#e0e0e0"
-MAP_OPACITY = 0.85
+MAP_OPACITY = 0.7
 OUTLINE_COLOUR, OUTLINE_LEGEND = "#ffe600", "Given outline"
 
 
 def factor_legends(target: Target) -> tuple[str, str, str]:
     """The factors' names for readers, who would take "background" for glass.
 
-    Without normal slides to compare with, a model marks only what tells the classes apart.
+    Without normal slides or outlines, a model marks only what tells the classes apart.
     """
     if target.is_number:
         name = target.output_name(target.outputs[0])
         return f"Raises the {name}", f"Lowers the {name}", "Neutral"
-    if target.has_normal_label:
+    if target.shows_tumour:
         return "Tumour", "Microenvironment", "Other tissue"
     return "Class marker", "Weaker marker", "Other tissue"
 

@@ -71,6 +71,7 @@ class Run:
     history: dict[str, list[Epoch]] = field(default_factory=dict)
     knows_patients: bool = False
     trained_on: Fingerprints = field(default_factory=Fingerprints)  # of the model that predicted
+    outlined_slides: int = 0  # among those that train any fold
     columns: dict[str, Any] = field(default_factory=dict)  # as in the model's card
     has_given_splits: bool = False  # from --splits
     divided_patients: tuple[str, ...] = ()
@@ -203,6 +204,7 @@ def _inputs_digest(cohort: Cohort, cache: Cache, weights: str | list[str]) -> st
     with progress("Fingerprinting slides", len(cohort.slides)) as advance:
         for slide in cohort.slides:
             content = slide.status if slide.error else cache.content_hash(slide.path)
+            content += cache.content_hash(slide.outline) if slide.outline else ""
             tiles = slide.tileset.sha256 if slide.tileset else ""
             header = asdict(slide.features.header) if slide.features and not tiles else None
             keys.append(formats.input_key(vars(slide.row), content, tiles, header))

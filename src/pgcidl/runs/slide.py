@@ -7,13 +7,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
-from pydantic import ConfigDict
+from pydantic import ConfigDict, SkipValidation
 
 from pgcidl import formats
 from pgcidl._atomic import write_text
 from pgcidl._errors import PgcidlError
 from pgcidl._units import Geometry, SlidePx
 from pgcidl.evaluation.predictions import Answer
+from pgcidl.fine.map import FineMap
+from pgcidl.fine.measurements import Measurements
 from pgcidl.models.faithfulness import RemovalCurves
 from pgcidl.runs.layout import SLIDE_FILE, TILES_FILE
 from pgcidl.slides.stain import StainMap
@@ -51,7 +53,8 @@ class SlideResult:
 
     `bag` has the slides that were predicted together, and `models` counts the folds that did so.
     `by_fold` has each one's own answer, where folds are scored apart.
-    `table` has the columns of `tiles.csv`. It is empty after `read`, until `with_table` is called.
+    `table` has the columns of `tiles.csv`. It and the `fine` map are empty after `read`, until
+    `with_table` is called.
     """
 
     __pydantic_config__ = ConfigDict(arbitrary_types_allowed=True)
@@ -83,6 +86,9 @@ class SlideResult:
     examples: tuple[Example, ...]
     vector: list[float]
     by_fold: dict[int, Answer] | None = None
+    measurements: Measurements | None = None
+    fine_px: float | None = None
+    fine: SkipValidation[FineMap | None] = field(default=None, compare=False)
     table: pd.DataFrame = field(default_factory=pd.DataFrame, compare=False)
 
     @property
@@ -121,8 +127,8 @@ class SlideResult:
 
     def write(self, folder: Path) -> None:
         """Write `slide.json`, in which the answer's entries stand beside the others."""
-        content = asdict(replace(self, table=None))  # type: ignore[arg-type]
-        del content["table"]
+        content = asdict(replace(self, table=None, fine=None))  # type: ignore[arg-type]
+        del content["table"], content["fine"]
         if not self.by_fold:
             del content["by_fold"]
         formats.SLIDE.write(folder / SLIDE_FILE, content.pop("answer") | content)
@@ -158,7 +164,7 @@ class SlideResult:
             raise PgcidlError(
                 f"{path} is not as pgcidl wrote it ({error}). Restore it, or predict again."
             ) from error
-        return result
+        return replace(result, fine=FineMap.read(folder)) if self.fine_px else result
 
     def _no_map(self) -> PgcidlError:
         return PgcidlError(f"{self.slide_id} has no map. Predict again with --maps all.")

@@ -7,12 +7,13 @@ from pathlib import Path
 import openslide
 
 from pgcidl._errors import SlideError
+from pgcidl._images import CONVERT
 from pgcidl._names import IMAGE_SUFFIXES, TIFF_SUFFIXES, TILE_SUFFIXES, UNSUPPORTED_SUFFIXES
 from pgcidl.slides.formats import dicom
 from pgcidl.slides.formats.plain import PlainPyramid
 from pgcidl.slides.formats.tiff import TiffPyramid, misleads_openslide
 from pgcidl.slides.formats.vendor import VendorPyramid
-from pgcidl.slides.pyramid import CONVERT, Pyramid
+from pgcidl.slides.pyramid import Pyramid
 
 # Silence their logs, which repeat the errors that they raise or report harmless faults.
 for _library in ("tifffile", "wsidicom"):

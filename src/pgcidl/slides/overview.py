@@ -2,6 +2,7 @@
 
 import math
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,14 +12,16 @@ from pgcidl.slides.pyramid import Mask
 from pgcidl.slides.reader import SlideReader
 
 _MPP, _MIN_PX_PER_TILE, _MAX_PIXELS = 12, 8, 8_000_000
+_LEAST_SHARE, _LEAST_SHARE_IF_FINE = 0.25, 0.04  # of a tile that must be tissue
 
 
 class Overview:
     """A slide at about 12 µm/px, and what the filters have decided about its tiles so far.
 
-    `image` is (H, W, 3) RGB at `mpp`, and spans the grid's whole tiles. A filter may paint over it
-    to hide something from later filters. `unreadable` (H, W) marks its damaged pixels. `kept` and
-    each of `layers` are (rows, columns). `mask` is the user's mask file for this slide, if any.
+    `image` is (H, W, 3) RGB at `mpp`, and spans the grid's tiles. The slide covers `extent_px` of
+    them, which is `covered` in the image, and is mirrored beyond. A filter may paint over it to
+    hide something from later filters. `unreadable` (H, W) marks its damaged pixels. `kept` and each
+    of `layers` are (rows, columns). `mask` is the user's mask file for this slide, if any.
     """
 
     def __init__(self, reader: SlideReader, grid: Geometry, tiling: Tiling, mask: Path | None):
@@ -29,11 +32,20 @@ class Overview:
         affordable = max(2, math.isqrt(_MAX_PIXELS // (rows * columns)))
         self._cell = cell = min(wanted, affordable, side_px)  # a tile's side in `image`
         self.size, self.mpp = (columns * cell, rows * cell), side_px * grid.mpp / cell
-        extent_px = columns * side_px, rows * side_px
-        self.image, self.unreadable = reader.read_reduced(extent_px, self.size, cell)
+        self.extent_px = min(columns * side_px, grid.width_px), min(rows * side_px, grid.height_px)
+        width, height = (max(1, round(length * cell / side_px)) for length in self.extent_px)
+        self.covered = width, height
+        image, unreadable = reader.read_reduced(self.extent_px, self.covered, cell)
+        self.image, self.unreadable = self.mirrored(image), self.mirrored(unreadable)
+        self.least_share = _LEAST_SHARE_IF_FINE if tiling.fine else _LEAST_SHARE
         self.kept: Mask = np.ones((rows, columns), bool)
         self.layers: dict[str, Mask] = {}
         self.notices: list[tuple[str, str]] = []
+
+    def mirrored(self, covered: NDArray[Any]) -> NDArray[Any]:
+        """Extend a picture of the `covered` size over the partial tiles."""
+        beyond = [(0, whole - own) for whole, own in zip(self.size, self.covered, strict=True)]
+        return np.pad(covered, [*beyond[::-1], (0, 0)][: covered.ndim], "symmetric")
 
     def share(self, pixels: Mask) -> NDArray[np.float64]:
         """The share of each tile that these pixels cover: (H, W) -> (rows, columns)."""

@@ -13,9 +13,6 @@ Pixels = NDArray[np.uint8]
 Mask = NDArray[np.bool_]
 Size = tuple[int, int]  # width, height
 
-MAX_UNTILED_PIXELS = 500_000_000
-CONVERT = "convert it to a tiled, pyramidal TIFF"
-
 
 class DamageError(Exception):
     """Some pixels cannot be decoded. The rest of the slide still can."""
@@ -57,16 +54,6 @@ def on_glass(image: Image.Image, glass: str = "white") -> Image.Image:
     ground = Image.new("RGB", image.size, glass)
     ground.paste(image, mask=image)
     return ground
-
-
-def check_size(name: str, size: Size) -> None:
-    """Refuse an image, strip or tile that is too large to decode in one piece."""
-    if size[0] * size[1] > MAX_UNTILED_PIXELS:
-        raise SlideError(
-            "too_large",
-            f"{name} stores {size[0]} × {size[1]} pixels in one piece, and the limit is "
-            f"{MAX_UNTILED_PIXELS:,}. To use it, {CONVERT}.",
-        )
 
 
 def not_brightfield(name: str, cause: str = "is not in red, green and blue") -> SlideError:

@@ -48,6 +48,19 @@ class SlideReader:
         except DamageError as error:
             raise damaged(self.path.name, str(error)) from error
 
+    def read_tile(self, corner: Size, side_px: int, tile_px: int) -> Pixels:
+        """Read a square at `tile_px`. Beyond the right or lower edge, the slide is mirrored."""
+        (x, y), scale = corner, tile_px / side_px
+        rest = np.array([self.width_px - x, self.height_px - y])
+        if rest.min() >= side_px or rest.min() <= 0 or min(corner) < 0:
+            return self.read((x, y, x + side_px, y + side_px), (tile_px, tile_px))
+        inside = np.rint(rest * scale).astype(int).clip(1, tile_px)
+        before = np.minimum(tile_px - 2 * inside, np.multiply(corner, scale).astype(int)).clip(0)
+        (left, top), (right, bottom) = corner - before / scale, corner + rest.clip(max=side_px)
+        pixels = self.read((left, top, right, bottom), tuple((before + inside).tolist()))
+        beyond = [(0, tile_px - length) for length in inside[::-1]]
+        return np.pad(pixels, [*beyond, (0, 0)], "symmetric")[before[1] :, before[0] :]
+
     def read_reduced(
         self, extent_px: Size, size: Size, unit: int = _DAMAGE_UNIT, corner: Size = (0, 0)
     ) -> tuple[Pixels, Mask]:

@@ -106,10 +106,10 @@ def undamaged(tiles: Tiles, lost_before: int) -> Tiles:
 
 @contextmanager
 def _reading(tiles: Tiles) -> Iterator[Callable[[int, int], Pixels]]:
-    side, size = tiles.side_px, (tiles.tile_px, tiles.tile_px)
+    side = tiles.side_px
     if tiles.placed:
         with SlideReader(tiles.path) as reader:
-            yield lambda x, y: reader.read((x, y, x + side, y + side), size)
+            yield lambda x, y: reader.read_tile((x, y), side, tiles.tile_px)
     else:
         folder = TileFolder(tiles.path)
         yield lambda x, y: folder.read(x, side, tiles.tile_px)

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from pgcidl._images import IMAGE_ERRORS, open_image
 from pgcidl._names import TILE_SUFFIXES
-from pgcidl.slides.formats.plain import IMAGE_ERRORS, open_image
 from pgcidl.slides.opening import files_of
 from pgcidl.slides.pyramid import Pixels, on_glass
 from pgcidl.slides.reader import damaged

@@ -29,6 +29,7 @@ class TileSet:
     bits: dict[str, bytes]
     notices: tuple[tuple[str, str], ...] = ()
     stain: StainMap | None = None
+    bounds_origin: tuple[int, int] = (0, 0)
 
     def __len__(self) -> int:
         return self.count("kept")

@@ -37,7 +37,8 @@ def tile_slide(
         raise SlideError("no_tissue", f"{name} {cause}. Check it with `inspect --preview`.")
     layers = overview.layers | {"kept": overview.kept}
     bits = {layer: np.packbits(tiles).tobytes() for layer, tiles in layers.items()}
-    return TileSet(reader.path, tiling, geometry, geometry.side_px, bits, tuple(overview.notices))
+    notices, origin = tuple(overview.notices), reader.bounds_origin
+    return TileSet(reader.path, tiling, geometry, geometry.side_px, bits, notices, None, origin)
 
 
 def tile_folder(path: Path, tiling: Tiling) -> TileSet:
@@ -61,7 +62,7 @@ def _geometry(reader: SlideReader, mpp: float, tiling: Tiling) -> Geometry:
             "unstated size. Give tile folders, or train again with --tile-um.",
         )
     side_px = SlidePx(round(tiling.tile_um / mpp))
-    geometry = Geometry(reader.width_px, reader.height_px, mpp, side_px)
+    geometry = Geometry(reader.width_px, reader.height_px, mpp, side_px, False, tiling.fine)
     size = f"{name} ({geometry.width_px} × {geometry.height_px} px at {mpp:.4g} µm/px)"
     tile = f"{tiling.tile_um:g} µm"
     if side_px < _MIN_SIDE_PX:
@@ -72,7 +73,7 @@ def _geometry(reader: SlideReader, mpp: float, tiling: Tiling) -> Geometry:
     rows, columns = geometry.grid_shape
     if rows * columns == 0:
         raise SlideError(
-            "too_small", f"{size} is smaller than a tile of {tile}. Check its scale and --tile-um."
+            "too_small", f"{size} is smaller than a tile of {tile}. Check its scale, or add --fine."
         )
     if rows * columns > MAX_TILES:
         raise SlideError(

@@ -116,7 +116,12 @@ class Target(ABC):
 
     @property
     def has_normal_label(self) -> bool:
-        """Whether some label means no lesion. Only then can a map be said to show tumour."""
+        """Whether some label means no lesion."""
+        return False
+
+    @property
+    def shows_tumour(self) -> bool:
+        """Whether the map can be said to show tumour: by normal slides, or by outlines."""
         return False
 
     def means_no_lesion(self, label: str) -> bool:

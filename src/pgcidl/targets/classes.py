@@ -71,6 +71,7 @@ class Classes(Target):
 
     classes: tuple[str, ...]
     normal_class: str | None = None
+    is_outlined: bool = False  # some training slides had outlines
 
     family = "classification"
     answer_type = ClassAnswer
@@ -110,6 +111,10 @@ class Classes(Target):
     def has_normal_label(self) -> bool:
         return self.normal_class is not None
 
+    @property
+    def shows_tumour(self) -> bool:
+        return self.has_normal_label or self.is_outlined
+
     def means_no_lesion(self, label: str) -> bool:
         return label == self.normal_class
 
@@ -129,12 +134,10 @@ class Classes(Target):
         return self.classes
 
     def task(self, in_features: int) -> Task:
-        from torch.nn.functional import cross_entropy
-
         from pgcidl.models.contract import Task
 
         normal = self.truth(self.normal_class) if self.normal_class else None
-        return Task(in_features, len(self.classes), normal, loss=cross_entropy)
+        return Task(in_features, len(self.classes), normal, is_outlined=self.is_outlined)
 
     def validate(self, slides: Sequence[LabelledLogits], criterion: Sequence[str]) -> Validation:
         logits, truth = np.array([s.logits for s in slides]), np.array([s.label for s in slides])

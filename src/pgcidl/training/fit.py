@@ -14,6 +14,7 @@ from pgcidl.runs.model import ModelFolder
 from pgcidl.training.end_to_end_folds import EndToEndFoldRunner, warn_of_outcome
 from pgcidl.training.estimate import announce_time
 from pgcidl.training.folds import FoldRunner
+from pgcidl.training.outlines import read_outlines
 from pgcidl.training.recipes import end_to_end_recipe
 from pgcidl.training.run import TrainRun, needed_first
 
@@ -42,5 +43,7 @@ def fit(
         if extractor and is_users_own(extractor.identity.name):
             model.save_encoder(None, extractor.encoder)
         space = replace(training.space, extractor=None)  # a cluster need not be sent the encoder
-        FoldRunner(replace(training, space=space), model).fit_all(run, runtime)
+        outlines = read_outlines(training, runtime) if settings.outlines else {}
+        run.outlined_slides = sum(own.is_drawn for own in outlines.values())
+        FoldRunner(replace(training, space=space), model, outlines).fit_all(run, runtime)
     return model, cohort

@@ -16,6 +16,7 @@ from pgcidl.evaluation.metrics import Values
 from pgcidl.evaluation.profile import fit_profile, moments, sampled_rows
 from pgcidl.features.bags import BagFile
 from pgcidl.features.loading import BagLoader, bag_loader, on_device
+from pgcidl.models.bag import Outline
 from pgcidl.models.classifier import BagSummary, Classifier
 from pgcidl.models.covariates import Cells, CovariateModel
 from pgcidl.runs.folder import Run
@@ -33,6 +34,7 @@ class FoldRunner:
 
     training: TrainRun
     model: ModelFolder
+    outlines: Mapping[str, Outline] = field(default_factory=dict)  # by bag
     # What the folds have in common, by slide and by bag.
     _moments: dict[str, Values] = field(default_factory=dict)
     _summaries: dict[str, BagSummary] = field(default_factory=dict)
@@ -119,7 +121,9 @@ class FoldRunner:
     def loader(self, files: Mapping[str, BagFile], runtime: Runtime) -> BagLoader:
         splits = self.training.splits
         load = bag_loader(files, splits.slides_of, runtime)
-        return lambda name: replace(load(name), origin=splits.origins[name])
+        return lambda name: replace(
+            load(name), origin=splits.origins[name], outline=self.outlines.get(name)
+        )
 
     def out_of_fold(self, fold: Fold) -> list[str]:
         """The held-out slides of a cross-validation, which calibrate all folds together.

@@ -45,6 +45,10 @@ def with_defaults(settings: TrainSettings) -> TrainSettings:
     model, kind = model_in(as_path(settings.out), settings.model), kind_of(settings)
     if settings.maps == "errors" and settings.time_column:
         raise PgcidlError(NO_ERRORS_IN_SURVIVAL)
+    if settings.outlines and (settings.end_to_end or kind.is_number):
+        raise PgcidlError("--outlines needs classes and a frozen encoder. Leave it out.")
+    if settings.outlines and not registry.MODELS[model].learns_outlines:
+        raise PgcidlError(f"{model} cannot learn from --outlines. Use --model pgcidl.")
     options = asdict(registry.model_options(model, settings.model_options or {}, kind.is_number))
     settings = replace(settings, model=model, model_options=options)
     if settings.end_to_end:

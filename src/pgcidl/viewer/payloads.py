@@ -1,11 +1,17 @@
 """What the page is told of a folder, and of one model's map of one slide."""
 
 import dataclasses
+import io
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from PIL import Image
+
 from pgcidl._errors import PgcidlError
 from pgcidl.evaluation.predictions import OK
+from pgcidl.fine.map import FACTORS_FILE
+from pgcidl.reporting.overview import coloured, heatmap_scale
 from pgcidl.reporting.style import factor_colours, factor_legends
 from pgcidl.reporting.triage import example_titles, flags_of
 from pgcidl.runs.evaluated import read_outline
@@ -42,7 +48,9 @@ def reasons(run: ViewedRun, slide_id: str) -> dict[str, Any]:
     if (row := run.row(slide_id)).status != OK:
         raise PgcidlError(row.message)
     slide, folder = run.record.slide(slide_id), slide_folder(run.folder, slide_id)
-    has_map = slide.geometry and (folder / TILES_FILE).is_file()
+    mapped = (
+        slide.with_table(folder) if slide.geometry and (folder / TILES_FILE).is_file() else None
+    )
     titles = example_titles(slide, run.record.target)
     return {
         "probabilities": dict(zip(run.record.target.outputs, slide.answer.values, strict=True)),
@@ -58,7 +66,9 @@ def reasons(run: ViewedRun, slide_id: str) -> dict[str, Any]:
             for role, title in titles.items()
         ],
         "outline": read_outline(folder),
-        "tiles": _tiles(slide.with_table(folder)) if has_map else None,
+        "fine": _fine(mapped) if mapped else None,
+        "canCorrect": bool(mapped and slide.factors and not run.record.target.is_number),
+        "tiles": _tiles(mapped) if mapped else None,
     }
 
 
@@ -66,3 +76,21 @@ def _tiles(slide: SlideResult) -> dict[str, Any]:
     (x, y), factors = slide.coords.T.tolist(), slide.tile_factors
     factor = None if factors is None else factors.tolist()
     return {"side": slide.tile_size, "x": x, "y": y, "factor": factor, **slide.measures}
+
+
+def _fine(slide: SlideResult) -> dict[str, Any] | None:
+    return {"cell": slide.fine_px, "top": heatmap_scale(slide)[1][1]} if slide.fine else None
+
+
+def fine_picture(run: ViewedRun, slide_id: str, layer: str) -> bytes:
+    """A fine map's factors or heatmap as a PNG, with a pixel for each cell."""
+    if not (slide := run.record.slide_with_map(slide_id)).fine or layer not in ("factors", "score"):
+        raise LookupError
+    if layer == "factors":
+        return (slide_folder(run.folder, slide_id) / FACTORS_FILE).read_bytes()
+    opacity = (slide.fine.factors > 0) * np.uint8(255)
+    picture = Image.fromarray(
+        np.dstack([coloured(slide.fine.scores, *heatmap_scale(slide)), opacity])
+    )
+    picture.save(png := io.BytesIO(), "PNG", compress_level=1)
+    return png.getvalue()

@@ -18,12 +18,13 @@ from starlette.staticfiles import StaticFiles
 from pgcidl._atomic import write_text
 from pgcidl._errors import PgcidlError
 from pgcidl.reporting.slide_files import EXAMPLE_PX
-from pgcidl.viewer import payloads, reviews
+from pgcidl.viewer import corrections, payloads, reviews
 from pgcidl.viewer.catalogue import ViewedRun
 from pgcidl.viewer.images import OVERLAP_PX, TILE_PX, SlideImages
 from pgcidl.viewer.what_if import WhatIf
 
 _ROWS, _OPINION = TypeAdapter(list[NonNegativeInt]), TypeAdapter(reviews.Opinion)
+_CHANGE = TypeAdapter(corrections.Change)
 _MAX_SQUARE_PX = 2**15
 
 
@@ -46,8 +47,13 @@ class Routes:
             slide + "/tiles/{halvings:int}/{column:int}/{row:int}": self._tile,
             slide + "/squares/{x:int}/{y:int}/{side:int}": self._square,
             model: lambda slide, model: payloads.reasons(self._runs[model], self._ids[slide]),
+            model + "/fine/{layer}": self._fine,
         }
-        posts = {model + "/what-if": self._without, model + "/review": self._save_review}
+        posts = {
+            model + "/what-if": self._without,
+            model + "/review": self._save_review,
+            model + "/corrections": self._correct,
+        }
         routes = [
             *(Route(path, _endpoint(job)) for path, job in gets.items()),
             *(Route(path, _endpoint(job), methods=["POST"]) for path, job in posts.items()),
@@ -74,6 +80,32 @@ class Routes:
     def _without(self, slide: int, model: int, body: bytes) -> dict[str, Any]:
         run, rows = self._runs[model], _ROWS.validate_json(body, strict=True)
         return {"probabilities": self._what_if.probabilities(run, self._ids[slide], rows)}
+
+    def _fine(self, slide: int, model: int, layer: str) -> Response:
+        content = payloads.fine_picture(self._runs[model], self._ids[slide], layer)
+        return Response(content, media_type="image/png")
+
+    def _correct(self, slide: int, model: int, body: bytes) -> dict[str, Any]:
+        """Apply a change to a reader's strokes, save them, and answer with them and a preview."""
+        run, slide_id, change = self._runs[model], self._ids[slide], _CHANGE.validate_json(body)
+        result = run.record.slide_with_map(slide_id)
+        if not result.factors or run.record.target.is_number:
+            raise PgcidlError("This model's map has no tumour to correct.")
+        path = corrections.strokes_path(self._folder, change.reader, slide_id)
+        with self._saving:
+            strokes = corrections.load_strokes(path, result)
+            if change.add or change.undo:
+                strokes = [*strokes, change.add] if change.add else strokes[:-1]
+                corrections.save_strokes(path, result, strokes)
+        answer = {"strokes": [*map(dataclasses.asdict, strokes)], "factors": None, "notice": ""}
+        if not strokes:
+            return answer
+        try:
+            factors = corrections.preview(result, self._what_if.features(run, slide_id), strokes)
+        except PgcidlError as error:
+            return answer | {"notice": f"Saved, but there is no preview. {error}"}
+        saved = f"Saved. To learn from it, train with --outlines {path.parent}"
+        return answer | {"factors": factors.tolist(), "notice": f"This is a preview. {saved}"}
 
     def _reviews(self) -> list[list[dict[str, str]]]:
         return [list(map(dataclasses.asdict, reviews.current_reviews(run))) for run in self._runs]

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from pgcidl._console import quietly
 from pgcidl._errors import PgcidlError
@@ -43,6 +44,12 @@ class WhatIf:
             if not kept.any():
                 raise PgcidlError("No tile is left, so there is no prediction.")
             return dict(zip(bag.target.outputs, bag.values_from(kept)[0].tolist(), strict=True))
+
+    def features(self, run: ViewedRun, slide_id: str) -> NDArray[np.float32]:
+        """The slide's features, as the first of its folds sees them."""
+        with self._lock:
+            bag, rows = self._loaded(run, slide_id)
+            return bag.ensemble.bags[0].stored[rows.start : rows.stop].numpy()
 
     def _load(self, run: ViewedRun, slide_id: str) -> tuple[LoadedBag, range]:
         """The slide's bag, which may be its patient's, and the rows of its own tiles in that."""

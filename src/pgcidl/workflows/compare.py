@@ -12,6 +12,7 @@ from pgcidl.compute.runtime import Runtime, running_on
 from pgcidl.compute.torchrun import on_first_rank
 from pgcidl.dataset.select import at_level, discover_study, training_cohort
 from pgcidl.dataset.splits import checked_split
+from pgcidl.inference.fine import check_fine
 from pgcidl.reporting.annotations import Annotations
 from pgcidl.runs.folder import Run, check_out_folder, start_or_resume
 from pgcidl.runs.layout import REPORT_FILE
@@ -53,13 +54,15 @@ def compare(settings: CompareSettings) -> Result:
         check_out_folder(out, "compare", shared := runs.shared_settings(settings))
         cohort = training_cohort(cohort, settings, warnings)
         cohorts, spaces = runs.choose_spaces(cohort, settings, runtime, warnings)
+        for space in spaces.values() if settings.fine else ():
+            check_fine(cohort, space.identity.name, None, False)
         for spec in (specs := on_encoders(specs, spaces, settings)):
             recorded = recorded_settings(spec.settings, spaces[spec.encoder])
             check_out_folder(spec.out, "train", recorded)
         cohort, *_ = (cohorts := runs.check_all(cohorts, spaces, runtime, warnings)).values()
         if outlines:
             with warnings.noting_fault():
-                outlines.lesions(dict.fromkeys(cohort.by_id, (0, 0)), warnings)
+                outlines.lesions(dict.fromkeys(cohort.by_id), warnings)
         splits = checked_split(cohort, settings, runtime.cache, warnings)
         # The folder is for these slides, whatever the encoders and their tiles.
         plain = cohort.updated(replace(s, tileset=None, features=None) for s in cohort.slides)

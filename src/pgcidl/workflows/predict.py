@@ -8,9 +8,10 @@ from pgcidl.comparison.target_summary import trained_targets, write_summary
 from pgcidl.comparison.targets import check_targets_folder, chosen_targets
 from pgcidl.compute.runtime import running_on
 from pgcidl.compute.torchrun import on_first_rank
-from pgcidl.dataset.check import check, encode
+from pgcidl.dataset.check import check
 from pgcidl.inference import request
 from pgcidl.inference.cohort import predict_cohort
+from pgcidl.inference.fine import check_fine
 from pgcidl.inference.predictor import Predictor
 from pgcidl.reporting.finish import finish
 from pgcidl.runs.folder import check_out_folder, start_or_resume
@@ -57,6 +58,8 @@ def _predict(settings: PredictSettings) -> Result:
     check_out_folder(out, "predict", recorded := request.recorded_settings(settings, card))
     if not (cohort := request.slides_to_predict(settings, card, warnings)).slides:
         return Result(out=out)
+    if settings.fine:
+        check_fine(cohort, card.encoder.name, card.model, card.target.is_number)
     # A model that learnt from float32 features gets them, unless another precision is asked for.
     precision = settings.precision or ("float32" if card.precision == "float32" else None)
     shared = [*as_paths(settings.inputs), as_path(settings.run)]
@@ -70,6 +73,6 @@ def _predict(settings: PredictSettings) -> Result:
             return run.result()
         run.target, run.warnings, run.trained_on = card.target, warnings, card.trained_on
         run.columns = card.columns
-        cohort, folds = encode(cohort, space.extractor, runtime), [cohort.by_id] * card.members
-        cohort = predict_cohort(run, predictor, encoder, cohort, folds, runtime, warnings)
+        folds, frozen = [cohort.by_id] * card.members, space.extractor
+        cohort = predict_cohort(run, predictor, encoder, frozen, cohort, folds, runtime, warnings)
         return finish(run, cohort, runtime.cache)

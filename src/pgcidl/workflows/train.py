@@ -11,15 +11,19 @@ from pgcidl.compute.runtime import Runtime, running_on
 from pgcidl.compute.torchrun import on_first_rank
 from pgcidl.dataset.check import check, choose_space, encode
 from pgcidl.dataset.cohort import Cohort
-from pgcidl.dataset.select import at_level, discover_study, training_cohort
+from pgcidl.dataset.select import at_level, discover_study, training_cohort, with_outlines
+from pgcidl.features.space import FeatureSpace, choose_encoder
 from pgcidl.inference.cohort import predict_cohort
+from pgcidl.inference.fine import check_fine
 from pgcidl.inference.predictor import Predictor
 from pgcidl.reporting.finish import finish
 from pgcidl.runs.folder import check_out_folder, start_or_resume
 from pgcidl.runs.result import Result
 from pgcidl.settings import TrainSettings
+from pgcidl.targets.registry import kind_of
 from pgcidl.training.dry_run import dry_run
 from pgcidl.training.fit import fit
+from pgcidl.training.outlines import check_outlines
 from pgcidl.training.recipes import with_defaults
 from pgcidl.training.run import TrainRun, needed_first, plan_run, recorded_settings
 
@@ -47,13 +51,14 @@ def train(settings: TrainSettings) -> Result:
     settings, warnings = with_defaults(settings), Warnings()
     with running_on(settings, as_paths(settings.inputs)) as runtime:
         settings = at_level(settings, cohort := discover_study(settings, warnings))
+        cohort = with_outlines(cohort, settings)
         if len(as_list(settings.label_column)) > 1:
             return _train_targets(cohort, settings, runtime, warnings)
         cohort = training_cohort(cohort, settings, warnings)
-        cohort, space = choose_space(cohort, settings.encoder, settings, runtime, warnings)
+        cohort, space = _with_space(cohort, settings, runtime, warnings)
         check_out_folder(as_path(settings.out), "train", recorded_settings(settings, space))
         cohort = check(cohort, space, runtime, warnings)
-        training = plan_run(settings, space, cohort, runtime.cache, warnings)
+        training = _planned(settings, space, cohort, runtime, warnings)
         if settings.dry_run:
             return dry_run(training, runtime)
         return fit_and_test(training, runtime, warnings)
@@ -66,7 +71,7 @@ def _train_targets(
     check_targets_folder(out := as_path(settings.out))
     specs, failed = target_specs(cohort, settings, warnings)
     cohort = cohort.only({name for spec in specs.values() for name in spec.cohort.by_id})
-    cohort, space = choose_space(cohort, settings.encoder, settings, runtime, warnings)
+    cohort, space = _with_space(cohort, settings, runtime, warnings)
     for spec in specs.values():
         check_out_folder(as_path(spec.settings.out), "train", recorded_settings(settings, space))
     cohort = check(cohort, space, runtime, warnings)
@@ -78,7 +83,7 @@ def _train_targets(
 
     def train_target(column: str, runtime: Runtime) -> Result:
         spec, own = specs[column], Warnings([*warnings, *specs[column].warnings])
-        training = plan_run(spec.settings, space, spec.cohort, runtime.cache, own)
+        training = _planned(spec.settings, space, spec.cohort, runtime, own)
         training = replace(training, is_one_of_several=True)
         return (
             dry_run(training, runtime) if settings.dry_run else fit_and_test(training, runtime, own)
@@ -97,6 +102,32 @@ def _train_targets(
     return write_summary(out, as_list(settings.label_column), failed, cohort.failures, warnings)
 
 
+def _with_space(
+    cohort: Cohort, settings: TrainSettings, runtime: Runtime, warnings: Warnings
+) -> tuple[Cohort, FeatureSpace]:
+    if settings.fine:
+        check_fine(
+            cohort,
+            choose_encoder(settings.encoder).name,
+            settings.model,
+            kind_of(settings).is_number,
+        )
+    return choose_space(cohort, settings.encoder, settings, runtime, warnings)
+
+
+def _planned(
+    settings: TrainSettings,
+    space: FeatureSpace,
+    cohort: Cohort,
+    runtime: Runtime,
+    warnings: Warnings,
+) -> TrainRun:
+    training = plan_run(settings, space, cohort, runtime.cache, warnings)
+    if settings.outlines:
+        check_outlines(training, warnings)
+    return training
+
+
 def fit_and_test(training: TrainRun, runtime: Runtime, warnings: Warnings) -> Result:
     """Fit each fold, and predict its test slides with the model as it was stored."""
     settings, space, target = training.settings, training.space, training.splits.target
@@ -108,5 +139,6 @@ def fit_and_test(training: TrainRun, runtime: Runtime, warnings: Warnings) -> Re
     model, cohort = fit(training, run, runtime, warnings)
     encoder = replace(model.encoder, own_module=space.own_module)
     held_out = [fold.test for fold in run.splits]
-    cohort = predict_cohort(run, Predictor(model), encoder, cohort, held_out, runtime, warnings)
+    predictor, frozen = Predictor(model), space.extractor
+    cohort = predict_cohort(run, predictor, encoder, frozen, cohort, held_out, runtime, warnings)
     return finish(run, cohort, runtime.cache)

@@ -258,7 +258,11 @@ def test_drawing_classes_evenly_evens_out_the_decision_too():
 def test_sites_are_compared_within_a_class_and_unknown_ones_are_left_out():
     means = torch.tensor([[1.0, 0], [3, 0], [6, 0], [0, 9], [50, 50]])
     found = site_covariance(means, [0, 0, 0, 1, 1], ["a", "a", "b", "c", ""])
-    np.testing.assert_allclose(found, [[8 / 3, 0], [0, 0]])
+    # The centres 2 and 6 weigh √2 and 1. A slide varies by 2 about its site's centre.
+    between, by_chance = 16 * 2**0.5 / (2**0.5 + 1), 2 * (2**-0.5 + 1 + 1)
+    np.testing.assert_allclose(found, [[(between - by_chance) / (2**0.5 + 2), 0], [0, 0]])
+    noise = site_covariance(torch.randn(2000, 1), [0] * 2000, [str(n // 2) for n in range(2000)])
+    assert noise < 0.05  # the sites' means vary by 0.5
 
 
 def test_the_metric_ignores_sites_so_that_new_ones_score_better():

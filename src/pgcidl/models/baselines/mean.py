@@ -3,13 +3,22 @@
 import torch
 from torch import Tensor, nn
 
-from pgcidl.models.contract import NoOptions, Pooling, Recipe, SlideModel, SlideOutput, Task
+from pgcidl.models.contract import (
+    CellRows,
+    NoOptions,
+    Pooling,
+    Recipe,
+    SlideModel,
+    SlideOutput,
+    Task,
+)
 
 
 class MeanPooling(SlideModel):
     """Mean pooling, logits = Lin(mean of all z): PG-CIDL without its three steps."""
 
     scores_tiles_alone = True
+    has_cell_rows = True
     default_recipe = Recipe(epochs=20, optimiser=torch.optim.AdamW, learning_rate=1e-3)
 
     def __init__(self, task: Task, options: NoOptions) -> None:
@@ -22,3 +31,6 @@ class MeanPooling(SlideModel):
         parts, bias = scores / len(features), self.classifier.bias
         pooling = Pooling(scores.new_zeros(len(scores), 1), scores, bias)
         return SlideOutput(self.classifier(vector), vector, scores, bias, parts, pooling=pooling)
+
+    def cell_rows(self) -> CellRows:
+        return CellRows(self.classifier.weight, torch.zeros_like(self.classifier.bias))

@@ -24,7 +24,7 @@ INNER_FOLDS = 5
 WHOLE = INNER_FOLDS  # the copy that learns from all slides
 
 
-class _Batch(NamedTuple):
+class Batch(NamedTuple):
     bags: Sequence[Bag]
     labels: Tensor
     copies: Tensor
@@ -44,7 +44,7 @@ class OutOfFold:
     def fit_levels(self, false_alarms: float | None) -> None:
         """Put scores in SDs of tissue without the mark, and set the seeds' level unless None."""
         parts = []
-        for _, labels, _, reading in self._batches():
+        for _, labels, _, reading in self.batches():
             present = reading.present[..., None]
             tiles, peaks = present.sum(1), reading.scores.masked_fill(~present, -math.inf).amax(1)
             mean, square = ((reading.scores**n * present).sum(1) / tiles for n in (1, 2))
@@ -86,26 +86,26 @@ class OutOfFold:
         self.scorer.offsets[row] = -level
 
     def fit_decision(self, balanced: bool) -> None:
-        parts = [(batch.labels, *batch.reading.findings()) for batch in self._batches()]
+        parts = [(batch.labels, *batch.reading.findings()) for batch in self.batches()]
         labels, *findings = map(torch.cat, zip(*parts, strict=True))
         weights = 1 / labels.bincount()[labels].double() ** balanced
         fitted = fit_decision(Findings(*findings), labels, weights / weights.mean(), self.task)
         self.rules.decision.copy_(fitted)
 
-    def _batches(self) -> Iterator[_Batch]:
+    def batches(self) -> Iterator[Batch]:
         for slides in batches(self.training(), lambda slide: slide[0].tiles):
             bags, device = [bag for bag, _ in slides], self.rules.spread.device
             labels = torch.tensor([label for _, label in slides], device=device)
             copies = torch.tensor([*map(self.copy_of, bags)], device=device)
             grids = grids_of(bags, self.scorer.smooths)
             columns, present = self.scorer.columns(bags, grids, copies)
-            yield _Batch(
+            yield Batch(
                 bags, labels, copies, Reading(columns, present, grids, self.rules, self.task)
             )
 
     def _surroundings(self) -> Iterator[tuple[Bag, int, Tensor, Tensor, Tensor]]:
         """Each lesion slide, its copy, its tiles near and far from tumour, and their margins."""
-        for bags, labels, copies, reading in self._batches():
+        for bags, labels, copies, reading in self.batches():
             for row, (bag, grid) in enumerate(zip(bags, reading.grids, strict=True)):
                 if grid and labels[row] != self.task.normal_class:
                     near, far = near_and_far(reading.factors[row, : bag.tiles] == TUMOUR, grid)

@@ -14,7 +14,6 @@ from pgcidl.models.pgcidl.anchored_weighting import WeightedGroups, weigh_groups
 from pgcidl.models.pgcidl.decision import (
     Decision,
     Findings,
-    by_class,
     grade_count,
     tile_shares,
 )
@@ -26,13 +25,19 @@ class Rules(NamedTuple):
     """What a model fits after its rows, for its K marks. An ensemble uses the mean of each.
 
     A score times `spread` (K,) is in log-odds. A slide of N tiles has the seed `level` (K,) plus
-    `rise` (K,) times log N. `decision` has the values of a `Decision`.
+    `rise` (K,) times log N. `decision` has the values of a `Decision`. With outlines,
+    `tissue` has the three factors' biases, and then 1 if their rows group the tiles.
     """
 
     spread: Tensor
     level: Tensor
     rise: Tensor
     decision: Tensor
+    tissue: Tensor
+
+    @property
+    def paints(self) -> bool:
+        return bool((self.tissue[3:] > 0.5).any())
 
 
 class Member(NamedTuple):
@@ -48,8 +53,9 @@ class Member(NamedTuple):
 class Reading:
     """A batch of slides, of which each has the tiles that are `present` (B, N).
 
-    The `columns` (B, N, K + 1 + G) are a tile's score for each mark, its margin for the
-    microenvironment, and its evidence for each grade. A slide's grid is None if it is not smoothed.
+    The `columns` (B, N, R) are a tile's score for each mark, its margin for the
+    microenvironment, with outlines its evidence for each factor, and that for each grade. A slide's
+    grid is None if it is not smoothed.
     """
 
     columns: Tensor
@@ -64,7 +70,9 @@ class Reading:
 
     @cached_property
     def factors(self) -> Tensor:
-        margins = self.columns[..., len(self.rules.spread)]
+        margins = self.columns[..., (marks := len(self.rules.spread))]
+        if self.rules.paints:
+            return (self.columns[..., marks + 1 : marks + 4] + self.rules.tissue[:3]).argmax(-1)
         return factors_of(self._masked_scores, self._levels, margins, self.grids)
 
     @cached_property
@@ -89,15 +97,10 @@ class Reading:
             composition=shares[:, None] * (scores * self.rules.spread - groups.costs.T[factors]),
             grades=shares[:, None] * self._grades[0],
         )
-        heatmaps = by_class(
-            scores.expand(-1, max(scores.shape[1], self._grades.shape[2])), self.task
-        )
-        if (normal := self.task.normal_class) is not None:
-            heatmaps[:, normal] = -scores[:, 0]
         return SlideOutput(
             logits=self._decision.logits(slide)[0].to(dtype),
             vector=scores.new_empty(0),
-            scores=heatmaps,
+            scores=heatmaps(scores, self.task),
             bias=self._decision.bias.to(dtype),
             contributions=self._decision.contributions(tiles, shares).to(dtype),
             grouping=Grouping(factors, functional.softplus(groups.log_odds[0]), groups.weights[0]),
@@ -123,6 +126,13 @@ class Reading:
     def _groups(self) -> WeightedGroups:
         spread = self.rules.spread
         return weigh_groups(self.scores * spread, self.factors, self.present, 0 * spread)
+
+
+def heatmaps(marks: Tensor, task: Task) -> Tensor:
+    """Each class's score (..., C) from the marks' (..., K). Every grade shows the one lesion."""
+    if (normal := task.normal_class) is None:
+        return marks
+    return marks * (1 - 2 * (torch.arange(task.classes, device=marks.device) == normal))
 
 
 def read_together(members: Sequence[Member], task: Task, kept: Tensor | None = None) -> Reading:

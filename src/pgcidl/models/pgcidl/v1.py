@@ -12,13 +12,21 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from pgcidl.models.bag import Bag, padded, project
-from pgcidl.models.contract import Grouping, LabelledBags, Progress, Recipe, SlideOutput, Task
+from pgcidl.models.contract import (
+    CellRows,
+    Grouping,
+    LabelledBags,
+    Progress,
+    Recipe,
+    SlideOutput,
+    Task,
+)
 from pgcidl.models.options import non_negative, one_of
 from pgcidl.models.pgcidl import anchored_grouping
 from pgcidl.models.pgcidl.anchored_weighting import WeightedGroups, weigh_groups
 from pgcidl.models.pgcidl.decision import lesion_classes
 from pgcidl.models.pgcidl.losses import order_losses, rehearsal_loss
-from pgcidl.models.pgcidl.smoothing import Smoother, stacked_cells
+from pgcidl.models.pgcidl.smoothing import GAIN, Smoother, stacked_cells
 from pgcidl.models.pgcidl.smoothing_choice import SmoothingModel
 from pgcidl.models.pgcidl.whitening import partial_whitening, second_moment
 
@@ -82,7 +90,7 @@ class PgcidlV1(SmoothingModel):
         "alone: it marks whatever tells the classes apart."
     )
     scores_tiles_alone = True
-    needs_classes = True
+    needs_classes = has_cell_rows = True
     whitening: Tensor
     centre: Tensor
     spread: Tensor
@@ -149,6 +157,12 @@ class PgcidlV1(SmoothingModel):
         scores = scaled + torch.stack([output.offset for output in outputs]).mean(0)
         bias = torch.stack([output.evidence.bias for output in outputs]).mean(0)
         return self._by_class(_group(values, scores, kept, bias, bool(smoothed))[1].logits)
+
+    def cell_rows(self) -> CellRows:
+        rows = self._mark_rows().T * (GAIN if self.smooths else 1) / self.spread
+        terms = torch.cat([rows, -(self.centre / self.spread)[None]])
+        by_class = self._by_class(terms, normal=-terms.mean(1, keepdim=True)).T
+        return CellRows(by_class[:, :-1], by_class[:, -1])
 
     def _decide(self, evidence: Evidence) -> tuple[V1Output, Tensor]:
         """Steps 1 to 3: the output, still without its vector, and each tile's weight (N,)."""

@@ -10,21 +10,24 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from pgcidl.models.bag import Bag, padded, project
-from pgcidl.models.contract import LabelledBags, Progress, Recipe, SlideOutput, Task
+from pgcidl.models.contract import CellRows, LabelledBags, Progress, Recipe, SlideOutput, Task
 from pgcidl.models.options import checked, non_negative, one_of
 from pgcidl.models.origin import Origin
 from pgcidl.models.pgcidl.decision import Decision, by_class, grade_count
 from pgcidl.models.pgcidl.hospitals import site_covariance, site_weights
 from pgcidl.models.pgcidl.losses import order_losses, rehearsal_loss
 from pgcidl.models.pgcidl.out_of_fold import INNER_FOLDS, WHOLE, OutOfFold
-from pgcidl.models.pgcidl.reading import Member, Reading, Rules, read_together
+from pgcidl.models.pgcidl.outlined import fit_outlined
+from pgcidl.models.pgcidl.reading import Member, Reading, Rules, heatmaps, read_together
 from pgcidl.models.pgcidl.regions import GROWTH
 from pgcidl.models.pgcidl.scoring import Scorer, grid_of, grids_of, has_marks, smoothed
 from pgcidl.models.pgcidl.smoothing import GAIN, KERNEL_TILES, stacked_cells
 from pgcidl.models.pgcidl.smoothing_choice import SmoothingModel
+from pgcidl.models.pgcidl.tissue import outline_losses
 from pgcidl.models.pgcidl.whitening import partial_whitening, sampled_tiles, second_moment
 
 _BIAS_GAIN = 10  # Adam moves all parameters alike, and a bias has much further to go than a weight
+_OUTLINE_WEIGHT = 4.0  # of a slide's outlines, against its label
 _SMOOTHED_PEAK = 0.5  # what smoothing leaves of a small lesion, so rows must be that much longer
 
 
@@ -59,7 +62,7 @@ class PgcidlV2(SmoothingModel):
         "The model learnt both from slide labels alone: it marks whatever goes with the label."
     )
     scores_tiles_alone = True
-    needs_classes = True
+    needs_classes = has_cell_rows = learns_outlines = True
     default_recipe = Recipe(
         epochs=10,
         optimiser=partial(torch.optim.Adam, fused=True),
@@ -78,6 +81,8 @@ class PgcidlV2(SmoothingModel):
     level: Tensor
     rise: Tensor
     decision: Tensor
+    tissue_rows: Tensor
+    tissue: Tensor
 
     def __init__(self, task: Task, options: Options) -> None:
         super().__init__(task, options)
@@ -95,6 +100,8 @@ class PgcidlV2(SmoothingModel):
         self.register_buffer("level", torch.full((marks,), 4.0))
         self.register_buffer("rise", torch.zeros(marks))
         self.register_buffer("decision", torch.zeros(Decision.size(task)))
+        self.register_buffer("tissue_rows", torch.zeros(3 * task.is_outlined, width))
+        self.register_buffer("tissue", torch.zeros(4 * task.is_outlined))
         self._copies: dict[str, int] = {}  # by patient
         self._weights: dict[tuple[int, str], float] = {}  # by class and site
 
@@ -108,8 +115,8 @@ class PgcidlV2(SmoothingModel):
         return options.site_penalty > 0
 
     @property
-    def false_alarms(self) -> float:
-        return self.options.false_alarms
+    def false_alarms(self) -> float | None:
+        return None if self._rules.paints else self.options.false_alarms
 
     def forward(self, features: Tensor, cells: Tensor | None = None) -> V2Output:
         self.check_bag(features)
@@ -136,17 +143,26 @@ class PgcidlV2(SmoothingModel):
 
     def logits(self, bags: Sequence[Bag]) -> Tensor:
         if not self.is_finished:
-            return self._learning_logits(*self._pooled(bags, slice(WHOLE, None)))[:, 0]
+            return self._learning_logits(*self._pooled(bags, slice(WHOLE, None))[:2])[:, 0]
         grids = grids_of(bags, self.uses_cells)
         return Reading(*self._scorer().columns(bags, grids), grids, self._rules, self.task).logits()
 
+    def cell_rows(self) -> CellRows:
+        (rows,), marks = self._scorer().rows, self._marks
+        grades = rows[len(rows) - grade_count(self.task) :]
+        offsets = heatmaps(self.offsets[:marks], self.task), 0 * grades[:, 0], self.tissue[:3]
+        rows = torch.cat([heatmaps(rows[:marks].T, self.task).T, grades, self.tissue_rows])
+        return CellRows(rows, torch.cat(offsets), self._rules.paints)
+
     @property
     def _rules(self) -> Rules:
-        return Rules(self.spread, self.level, self.rise, self.decision)
+        return Rules(self.spread, self.level, self.rise, self.decision, self.tissue)
 
     def _scorer(self, copies: slice = slice(WHOLE, None)) -> Scorer:
         marks, grades = (self.weight[copies] @ self.whitening).tensor_split([self._marks], 1)
-        around = self.microenvironment.expand(len(marks), 1, -1)
+        around = torch.cat([self.microenvironment[None], self.tissue_rows]).expand(
+            len(marks), -1, -1
+        )
         rows = torch.cat([marks / (self.spread * self.drift)[:, None], around, grades], 1)
         return Scorer(rows, self.offsets, self.uses_cells)
 
@@ -178,7 +194,7 @@ class PgcidlV2(SmoothingModel):
     def loss(self, bags: Sequence[Bag], labels: Tensor, progress: Progress) -> Tensor:
         """Each copy's loss on the slides that it may learn from. No groups exist yet."""
         copies = slice(0 if self._copies and bags[0].origin else WHOLE, None)
-        marks, grades = self._pooled(bags, copies)
+        marks, grades, tiles = self._pooled(bags, copies)
         wanted = has_marks(labels, self.task)[:, None].expand_as(marks).to(marks.dtype)
         losses = functional.binary_cross_entropy_with_logits(marks, wanted, reduction="none").sum(2)
         truth = functional.one_hot(labels, self.task.classes)[:, None]
@@ -187,12 +203,16 @@ class PgcidlV2(SmoothingModel):
         if self.task.ordinal and self.task.classes > 2:
             logits = self._learning_logits(marks, grades)
             losses = losses + self.options.order_weight * order_losses(logits, truth)
+        for row, bag in enumerate(bags if self.task.normal_class is not None else ()):
+            if bag.outline and bag.outline.is_drawn:
+                own = outline_losses(tiles[row, : bag.tiles, :, 0], bag.outline.tiles.to(tiles))
+                losses[row] += _OUTLINE_WEIGHT * own
         weights = losses.new_tensor([*map(self._copy_weights, bags, labels.tolist())])[:, copies]
         rows = self.weight[copies] * (_SMOOTHED_PEAK if self.smooths else 1)
         return (weights * losses).sum() / len(bags) + self.options.penalty * rows.square().sum()
 
-    def _pooled(self, bags: Sequence[Bag], copies: slice) -> tuple[Tensor, Tensor]:
-        """Each copy's log-odds of the marks (B, copies, K), and its logits of the grades.
+    def _pooled(self, bags: Sequence[Bag], copies: slice) -> tuple[Tensor, Tensor, Tensor]:
+        """Each copy's log-odds of the marks (B, copies, K), of the grades, and by tile (B, N, ...).
 
         A mark's odds are the mean of its tiles' odds. Grades are read where the mark is highest.
         """
@@ -207,10 +227,11 @@ class PgcidlV2(SmoothingModel):
         bias, grade_bias = (_BIAS_GAIN * self.bias[copies]).tensor_split([self._marks], 1)
         odds = bias + marks.logsumexp(1) - present.sum(1).to(marks.dtype).log()[:, None, None]
         if not grade_count(self.task):
-            return odds, grade_bias
+            return odds, grade_bias, marks + bias
         peaks = marks.detach().amax(1, keepdim=True)
         high = marks.detach() >= peaks.minimum(GROWTH * peaks)
-        return odds, grade_bias + (high * grades.unflatten(2, (len(rows), -1))).sum(1) / high.sum(1)
+        by_grade = (high * grades.unflatten(2, (len(rows), -1))).sum(1) / high.sum(1)
+        return odds, grade_bias + by_grade, marks + bias
 
     def _learning_logits(self, marks: Tensor, grades: Tensor) -> Tensor:
         by_lesion = marks + grades.log_softmax(2) if grade_count(self.task) else marks
@@ -233,7 +254,10 @@ class PgcidlV2(SmoothingModel):
         fitting.fit_levels(self.options.false_alarms)
         if self.smooths:
             fitting.fit_microenvironment(self.whitening @ self.whitening)
-            self.microenvironment.copy_(scorer.rows[WHOLE, self._marks])
+        if self.task.is_outlined:
+            fit_outlined(fitting)
+        self.microenvironment.copy_(scorer.rows[WHOLE, self._marks])
+        self.tissue_rows.copy_(scorer.rows[WHOLE, self._marks + 1 :][: len(self.tissue_rows)])
         fitting.fit_decision(balanced)
         self.is_finished.fill_(True)
 

@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from pgcidl.models.bag import Bag
 from pgcidl.models.contract import (
+    CellRows,
     Grouping,
     LabelledBags,
     NoOptions,
@@ -24,7 +25,7 @@ from pgcidl.models.pgcidl.ridge import fit_ridge
 from pgcidl.models.pgcidl.whitening import partial_whitening, sampled_tiles, second_moment
 
 RAISES, LOWERS, NEUTRAL = range(3)
-_NEUTRAL_SDS = 0.5  # this makes the three groups about equally large in the training slides
+NEUTRAL_SDS = 0.5  # this makes the three groups about equally large in the training slides
 _INNER_FOLDS = 10
 
 
@@ -48,7 +49,7 @@ class PgcidlV2Number(SlideModel):
         "Red tissue raises the answer and blue tissue lowers it, against the average training "
         "tile. The model learnt this from slide labels alone: it marks whatever goes with them."
     )
-    scores_tiles_alone = True
+    scores_tiles_alone = has_cell_rows = True
     # `prepare` solves for the weights, so the one epoch only records their losses.
     default_recipe = Recipe(1, torch.optim.SGD, 2e-3, slides_per_step=32, schedule=lambda _: 0.0)
     whitening: Tensor
@@ -79,6 +80,11 @@ class PgcidlV2Number(SlideModel):
         with torch.autocast(self.weight.device.type, enabled=False):
             means = torch.stack([bag.mean for bag in bags])
             return self.bias + means @ (self.weight @ self.whitening)[:, None]
+
+    def cell_rows(self) -> CellRows:
+        return CellRows(
+            (self.weight @ self.whitening / self.spread)[None], torch.zeros_like(self.bias)
+        )
 
     def loss(self, bags: Sequence[Bag], labels: Tensor, progress: Progress) -> Tensor:
         return super().loss(bags, labels, progress) + self.penalty * self.weight.square().sum() / 2
@@ -111,7 +117,7 @@ class PgcidlV2Number(SlideModel):
 
 def _output(evidence: Tensor, spread: Tensor, bias: Tensor, vector: Tensor) -> NumberOutput:
     scores, parts = evidence / spread, evidence[:, None] / len(evidence)
-    factors = torch.where(scores > 0, RAISES, LOWERS).where(scores.abs() > _NEUTRAL_SDS, NEUTRAL)
+    factors = torch.where(scores > 0, RAISES, LOWERS).where(scores.abs() > NEUTRAL_SDS, NEUTRAL)
     effects = parts[:, 0] @ functional.one_hot(factors, 3).to(parts.dtype)
     return NumberOutput(
         logits=bias + parts.sum(0),

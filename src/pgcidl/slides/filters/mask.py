@@ -12,13 +12,11 @@ from pgcidl._names import TILE_SUFFIXES
 from pgcidl._units import Geometry
 from pgcidl.outlines.files import SUFFIXES, find_by_slide, read_shapes
 from pgcidl.outlines.lesions import all_that_is_drawn
-from pgcidl.slides.filters.tissue import MIN_TISSUE_SHARE
-from pgcidl.slides.formats.plain import IMAGE_ERRORS, open_image
+from pgcidl.outlines.masks import open_mask
 from pgcidl.slides.overview import Overview
 from pgcidl.slides.pyramid import Mask
 
 ORDER = 30  # after the tissue detector, whose layer shows an inverted mask
-_SHAPE_TOLERANCE = 0.02
 _NOTICE = "Slides whose mask covers mostly glass", "In a mask, tissue must be white on black."
 
 
@@ -33,7 +31,9 @@ def apply(overview: Overview) -> None:
     if not (path := overview.mask):
         return
     draw = _from_outline if path.suffix.lower() in SUFFIXES else _from_image
-    overview.layers["mask"] = overview.share(draw(path, overview)) >= MIN_TISSUE_SHARE
+    overview.layers["mask"] = (
+        overview.share(overview.mirrored(draw(path, overview))) >= overview.least_share
+    )
     overview.kept &= overview.layers["mask"]
     readable = overview.kept & (overview.share(overview.unreadable) == 0)
     if (readable & ~overview.layers["tissue"]).sum() > readable.sum() / 2:
@@ -42,7 +42,7 @@ def apply(overview: Overview) -> None:
 
 def _from_outline(path: Path, overview: Overview) -> Mask:
     """Rasterise a GeoJSON or XML outline at the overview's size: (H, W)."""
-    slide, size = overview.geometry, overview.size
+    slide, size = overview.geometry, overview.covered
     try:
         area = all_that_is_drawn(read_shapes(path, overview.reader.bounds_origin))
     except PgcidlError as error:
@@ -50,27 +50,20 @@ def _from_outline(path: Path, overview: Overview) -> Mask:
     if area.intersection(shapely.box(0, 0, slide.width_px, slide.height_px)).area < area.area / 2:
         raise _unfit(path, slide, "lies mostly outside")
     shapely.prepare(area)
-    step = slide.grid_shape[1] * slide.side_px / size[0]
+    step = overview.extent_px[0] / size[0]
     across, down = ((np.arange(count) + 0.5) * step for count in size)
     return shapely.contains_xy(area, across[None], down[:, None])
 
 
 def _from_image(path: Path, overview: Overview) -> Mask:
     """Resize a mask image to the overview: (H, W). It may have any size, but spans the slide."""
-    slide, size = overview.geometry, overview.size
+    slide, size = overview.geometry, overview.covered
     try:
-        with open_image(path) as image:
-            width, height = image.size
-            misfit = abs(width * slide.height_px / slide.width_px - height)
-            if misfit > 1 + slide.height_px / slide.width_px + _SHAPE_TOLERANCE * height:
-                raise _unfit(path, slide, f"has {width} × {height} pixels, not the shape of")
-            marked = _marked(image)
-    except IMAGE_ERRORS as error:
-        message = f"The mask {path.name} cannot be read ({error}). Save it as PNG."
-        raise SlideError("bad_mask", message) from error
-    rows, columns = slide.grid_shape
-    right = width * columns * slide.side_px / slide.width_px
-    bottom = height * rows * slide.side_px / slide.height_px
+        marked = _marked(open_mask(path, slide.width_px, slide.height_px))
+    except PgcidlError as error:
+        raise SlideError("bad_mask", str(error)) from error
+    right = marked.width * overview.extent_px[0] / slide.width_px
+    bottom = marked.height * overview.extent_px[1] / slide.height_px
     return np.asarray(marked.resize(size, Image.Resampling.BOX, (0, 0, right, bottom))) >= 128
 
 

@@ -14,7 +14,6 @@ from pgcidl.slides.overview import Overview
 from pgcidl.slides.pyramid import Mask, Pixels
 
 ORDER = 20
-MIN_TISSUE_SHARE = 0.25  # of a tile
 _MIN_TINT, _MIN_DARKENING = 9, 7  # from the glass, of 255
 _BLACK, _PALE, _UNSCANNED = 30, 205, 254
 _GLASS_PERCENTILE, _DIMMEST_GLASS, _GLASS_TINT = 90, 150, 24
@@ -25,7 +24,7 @@ _WALL_UM, _FAT_CELL_UM = 36, 150
 
 def apply(overview: Overview) -> None:
     """Keep the tiles with tissue. With a user's mask, the layer is only recorded."""
-    tiles = overview.share(_tissue_pixels(overview.image, overview.mpp)) >= MIN_TISSUE_SHARE
+    tiles = overview.share(_tissue_pixels(overview.image, overview.mpp)) >= overview.least_share
     overview.layers["tissue"] = tiles
     if not overview.mask:
         overview.kept &= tiles

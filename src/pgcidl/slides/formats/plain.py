@@ -3,32 +3,13 @@
 import threading
 from pathlib import Path
 
-from PIL import Image, ImageFile
+from PIL import Image
 
-from pgcidl.slides.pyramid import DamageError, Pyramid, Size, check_size, not_brightfield, on_glass
+from pgcidl._images import IMAGE_ERRORS, open_image
+from pgcidl.slides.pyramid import DamageError, Pyramid, Size, not_brightfield, on_glass
 
-_FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "TIFF")
 _JPEG_FACTORS = (1, 2, 4, 8)  # JPEG decodes at these sizes directly
 _MICRONS_AN_INCH = 25400
-_OWN_LIMIT = threading.Lock()
-# What Pillow raises for a file that it cannot decode.
-IMAGE_ERRORS = (OSError, ValueError, SyntaxError, Image.DecompressionBombError)
-
-
-def open_image(path: Path) -> ImageFile.ImageFile:
-    """Open an image without decoding it, under our size limit in place of Pillow's lower one."""
-    with _OWN_LIMIT:
-        limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
-        try:
-            image = Image.open(path, formats=_FORMATS)
-        finally:
-            Image.MAX_IMAGE_PIXELS = limit
-    try:
-        check_size(path.name, image.size)
-    except Exception:
-        image.close()
-        raise
-    return image
 
 
 class PlainPyramid(Pyramid):

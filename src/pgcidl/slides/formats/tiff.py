@@ -12,8 +12,9 @@ import tifffile
 from defusedxml import ElementTree
 from PIL import Image
 
+from pgcidl._images import check_size
 from pgcidl.slides.formats.jpeg_tiles import read_bytes
-from pgcidl.slides.pyramid import DamageError, Pyramid, Size, check_size, not_brightfield, on_glass
+from pgcidl.slides.pyramid import DamageError, Pyramid, Size, not_brightfield, on_glass
 
 _CACHE_BYTES = 128 * 2**20
 _RAW_STRIP_ROWS = 32

@@ -1,15 +1,18 @@
-// A layer is a colour for each tile, as [colour, rows] pairs, with a legend.
+// A layer is a colour for each tile, as [colour, rows] pairs, or a fine map's picture, with a legend.
 import { element, signed, swatch } from "./support.js";
 
 const DIVERGING = ["#2d004b", "#8073ac", "#f7f7f7", "#fd9e2e", "#7f3b08"];
 const RISING = ["#440154", "#3b528b", "#21918c", "#5ec962", "#fde725"];
 const STEPS = 33;
-export const FACTORS = "factors";
+export const [FACTORS, FINE, FINE_HEATMAP] = ["factors", "fine", "fine-heatmap"];
 
 /** The layers that these models' maps offer, as a Map of each one's key to its name. */
 export function layerNames(maps, classes) {
   const names = new Map();
-  if (maps.some((map) => map.tiles.factor)) names.set(FACTORS, "Factors");
+  const isFine = maps.some((map) => map.fine);
+  if (maps.some((map) => map.fine && map.tiles.factor)) names.set(FINE, "Fine map");
+  if (isFine) names.set(FINE_HEATMAP, "Fine heatmap");
+  if (maps.some((map) => map.tiles.factor)) names.set(FACTORS, isFine ? "Map of tiles" : "Map");
   if (maps.some((map) => differsByClass(map, classes))) {
     for (const name of classes) names.set(`score_${name}`, `Heatmap: ${name}`);
   } else if (maps.length) names.set("score", "Heatmap");
@@ -20,16 +23,21 @@ function differsByClass({ tiles }, classes) {
   return classes.some((name) => tiles[`score_${name}`].some((value, row) => value !== tiles.score[row]));
 }
 
-/** A model without factors shows its heatmap in their place. */
-export function layerOf(map, key, factors) {
-  if (key === FACTORS && map.tiles.factor) {
+/** A model without factors shows its heatmap in their place. `preview` has corrected tiles' factors. */
+export function layerOf(map, key, factors, preview) {
+  const fine = (name) => ({ picture: element("img", { src: `api/${map.path}/fine/${name}` }), cell: map.fine.cell });
+  if ([FACTORS, FINE].includes(key) && map.tiles.factor) {
     const legend = factors.map(({ name, colour }) => element("div", {}, swatch(colour), name));
-    return { groups: grouped(map.tiles.factor, factors.map(({ colour }) => colour)), legend };
+    const contours = factors.map(({ colour }) => colour);
+    if (key === FINE && map.fine && !preview) return { ...fine("factors"), contours, legend };
+    if (preview) legend.unshift(element("b", {}, "Preview of your corrections"));
+    return { groups: grouped(preview ?? map.tiles.factor, contours), contours, legend };
   }
+  const isFine = map.fine && [FINE, FINE_HEATMAP].includes(key);
   const name = key.startsWith("score_") ? key.slice("score_".length) : map.scoreClass;
   const values = map.tiles[`score_${name}`];
   // Clipping the extremes keeps one odd tile from washing out the rest.
-  const top = Float64Array.from(values, Math.abs).sort()[Math.floor(0.99 * values.length)] || 1;
+  const top = isFine ? map.fine.top : Float64Array.from(values, Math.abs).sort()[Math.floor(0.99 * values.length)] || 1;
   const [low, stops] = map.signed ? [-top, DIVERGING] : [0, RISING];
   const steps = values.map((v) => Math.round(Math.min(1, Math.max(0, (v - low) / (top - low))) * (STEPS - 1)));
   const ends = map.signed ? [`${signed(low)} ${map.poles[0]}`, `${map.poles[1]} ${signed(top)}`] : ["0", signed(top)];
@@ -38,7 +46,7 @@ export function layerOf(map, key, factors) {
     element("div", { className: "ramp", style: `background:linear-gradient(to right,${stops})` }),
     element("div", { className: "ends" }, ...ends.map((text) => element("span", {}, text))),
   ];
-  return { groups: grouped(steps, ramp(stops)), legend, values };
+  return { ...(isFine ? fine("score") : { groups: grouped(steps, ramp(stops)) }), legend, values };
 }
 
 function grouped(indices, colours) {

@@ -1,6 +1,7 @@
 // The page's state: which slide, models, layer and place. The link holds all four.
 import { Card } from "./card.js";
-import { FACTORS, layerNames } from "./layers.js";
+import { FACTORS, FINE, layerNames } from "./layers.js";
+import { Painting } from "./painting.js";
 import { Pane } from "./pane.js";
 import { loadReviews } from "./review.js";
 import { SlideList } from "./slide_list.js";
@@ -10,8 +11,8 @@ const $ = (id) => document.getElementById(id);
 const LINK_DELAY_MS = 200;
 const modelChoices = [...$("models").children];
 const panes = [];
-let [slide, layer, cards, regions, opened] = [0, FACTORS, [], [], 0];
-let leader, linkTimer;
+let [slide, layer, cards, regions, opened] = [0, FINE, [], [], 0];
+let leader, linkTimer, painting;
 
 const run = await ask("overview");
 if (run.problem) throw new Error(notify(run.problem));
@@ -32,6 +33,9 @@ async function open(number, place) {
   const paths = [`slides/${slide}`, ...models.map((model) => `slides/${slide}/models/${model}`)];
   const [image, ...maps] = await Promise.all(paths.map((path) => ask(path)));
   if (ticket !== opened) return;
+  maps.forEach((map, side) => (map.path = paths[side + 1]));
+  $("correct").hidden = !maps[0].canCorrect;
+  startPainting(maps[0].canCorrect && maps[0].path);
 
   const [{ id, label }, drawn] = [run.slides[slide], maps.filter((map) => map.tiles)];
   $("title").textContent = id;
@@ -61,6 +65,7 @@ function setPaneCount(count) {
     pane.addEventListener("grab", () => (leader = pane));
     pane.addEventListener("move", () => pane === leader && follow());
     pane.addEventListener("region", ({ detail }) => {
+      if ($("brush").value) return painting.paint($("brush").value, detail);
       regions = [...regions, detail];
       setDrawing(false);
       leaveOut(cards);
@@ -79,12 +84,23 @@ function follow() {
 function offerLayers(maps) {
   const names = layerNames(maps, run.classes);
   $("layer").replaceChildren(...[...names].map(([value, name]) => element("option", { value }, name)));
-  $("layer").value = [layer, FACTORS, `score_${maps[0]?.scoreClass}`, "score"].find((key) => names.has(key));
+  $("layer").value = [layer, FINE, FACTORS, `score_${maps[0]?.scoreClass}`, "score"].find((key) => names.has(key));
 }
 
 function showLayer() {
-  for (const pane of panes) pane.setLayer($("layer").value);
+  panes.forEach((pane, side) => pane.setLayer($("layer").value, side ? undefined : painting));
   writeLink();
+}
+
+/** `path` is the first model's for this slide, if its map can be corrected. */
+function startPainting(path) {
+  const own = (painting = path ? new Painting(path, $("reader").value.trim()) : undefined);
+  [$("painted").textContent, $("undo").disabled, $("correct").dataset.path] = ["", true, path || ""];
+  own?.addEventListener("change", () => {
+    if (own !== painting) return;
+    [$("painted").textContent, $("undo").disabled] = [own.message, !own.strokes.length];
+    showLayer();
+  });
 }
 
 function showLook() {
@@ -92,8 +108,10 @@ function showLook() {
   for (const pane of panes) pane.setLook(shown ? $("opacity").valueAsNumber : 0, shown && $("outlines").checked);
 }
 
-function setDrawing(on) {
-  $("draw").ariaPressed = $("panes").classList.toggle("drawing", on);
+/** Draw a region to leave out if `on`, or else paint with the `brush`, if any. */
+function setDrawing(on, brush = "") {
+  [$("draw").ariaPressed, $("brush").value] = [on, brush];
+  $("panes").classList.toggle("drawing", on || Boolean(brush));
   $("draw").textContent = on ? "Draw around it…" : "Leave out a region";
 }
 
@@ -134,10 +152,11 @@ const keys = {
   n: () => open(list.neighbour(slide, 1)),
   p: () => open(list.neighbour(slide, -1)),
   h: () => $("hide").click(),
+  u: () => $("undo").click(),
   escape: () => setDrawing(false),
 };
 addEventListener("keydown", (event) => {
-  const typing = event.target.matches("textarea, input[type=search], input[name=reader]");
+  const typing = event.target.matches("textarea, input[type=search], #reader");
   const action = !typing && !event.ctrlKey && !event.metaKey && !event.altKey && keys[event.key.toLowerCase()];
   if (!action) return;
   event.preventDefault(); // or a focused list would also jump to that letter
@@ -150,6 +169,12 @@ $("layer").onchange = () => {
 };
 $("opacity").oninput = $("hide").onchange = $("outlines").onchange = showLook;
 $("draw").onclick = () => setDrawing($("draw").ariaPressed !== "true");
+$("brush").onchange = () => setDrawing(false, $("brush").value);
+$("undo").onclick = () => painting.undo();
+$("reader").addEventListener("change", () => {
+  startPainting($("correct").dataset.path);
+  showLayer();
+});
 $("restore").onclick = restore;
 $("models").onchange = () => open(slide, leader.place);
 $("models").hidden = run.models.length < 2;

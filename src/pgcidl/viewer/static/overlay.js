@@ -1,17 +1,64 @@
 // Drawing over the tissue. A `view` has the slide pixel at the top left, and screen pixels per slide pixel.
 
+export const LEFT_OUT = "#000";
+
 /** The canvas's cleared context, and the view in its own pixels. */
 function prepared(canvas, view) {
   const [width, height] = [canvas.clientWidth, canvas.clientHeight].map((n) => Math.round(n * devicePixelRatio));
   if (canvas.width !== width || canvas.height !== height) Object.assign(canvas, { width, height });
-  const context = canvas.getContext("2d");
+  const context = canvas.getContext("2d", { willReadFrequently: true });
   context.clearRect(0, 0, width, height);
   return [context, { ...view, scale: (view.scale * width) / canvas.clientWidth }];
 }
 
-/** The tile in row `bare` is left uncovered, to be looked at. */
-export function drawTiles(canvas, screenView, tiles, groups, bare) {
-  const [context, { x, y, scale }] = prepared(canvas, screenView);
+/**
+ * Draw a layer from layers.js, and over it the tiles that are `leftOut`.
+ * The tile in row `bare` is left uncovered, to be looked at.
+ */
+export function drawMap(canvas, screenView, tiles, layer, { opacity, leftOut, bare }) {
+  const [context, view] = prepared(canvas, screenView);
+  if (!layer || !canvas.width || !canvas.height) return;
+  context.globalAlpha = layer.contours ? 1 : opacity;
+  if (layer.picture?.naturalWidth) {
+    const [{ naturalWidth, naturalHeight }, cell] = [layer.picture, layer.cell * view.scale];
+    context.imageSmoothingEnabled = !layer.contours;
+    context.drawImage(layer.picture, -view.x * view.scale, -view.y * view.scale, naturalWidth * cell, naturalHeight * cell);
+  } else if (!layer.picture) drawTiles(context, view, tiles, layer.groups);
+  if (layer.contours) toContours(context, layer.contours, opacity);
+  Object.assign(context, { globalAlpha: 1, globalCompositeOperation: "destination-out" });
+  if (bare !== undefined) drawTiles(context, view, tiles, [["#000", [bare]]]);
+  Object.assign(context, { globalAlpha: 0.6, globalCompositeOperation: "source-over" });
+  drawTiles(context, view, tiles, [[LEFT_OUT, leftOut]]);
+}
+
+/**
+ * Turn areas of the three factors' `colours` into contours and a tint, so that the tissue stays readable.
+ * The second factor's contour is dashed, for readers who cannot tell the colours apart.
+ */
+function toContours(context, colours, opacity) {
+  const { width, height } = context.canvas;
+  const picture = context.getImageData(0, 0, width, height);
+  const [bytes, areas] = [picture.data, new Uint32Array(picture.data.buffer).slice()];
+  const reds = colours.map((colour) => parseInt(colour.slice(1, 3), 16));
+  const [across, dash] = [Math.round(2 * devicePixelRatio), 5 * devicePixelRatio];
+  const tints = [2, 2, 5].map((power) => 255 * opacity ** power);
+  for (let y = 0, at = 0; y < height; y++) {
+    for (let x = 0; x < width; x++, at++) {
+      const own = areas[at];
+      if (!own) continue;
+      const factor = reds.indexOf(bytes[4 * at]);
+      const [left, right] = [x < across ? own : areas[at - across], x + across >= width ? own : areas[at + across]];
+      const [above, below] = [areas[at - across * width] ?? own, areas[at + across * width] ?? own];
+      const isEdge = factor === 2 ? !(left && right && above && below) : left !== own || right !== own || above !== own || below !== own;
+      if (!isEdge) bytes[4 * at + 3] = tints[factor] ?? 0;
+      else if (factor === 1 && Math.floor((x + y) / dash) % 2) bytes.fill(255, 4 * at, 4 * at + 3);
+    }
+  }
+  context.putImageData(picture, 0, 0);
+}
+
+function drawTiles(context, { x, y, scale }, tiles, groups) {
+  const { canvas } = context;
   for (const [colour, rows] of groups) {
     context.fillStyle = colour;
     for (const row of rows) {
@@ -20,7 +67,7 @@ export function drawTiles(canvas, screenView, tiles, groups, bare) {
       const top = Math.round((tiles.y[row] - y) * scale);
       const right = Math.round((tiles.x[row] + tiles.side - x) * scale);
       const bottom = Math.round((tiles.y[row] + tiles.side - y) * scale);
-      if (row !== bare && right > 0 && bottom > 0 && left < canvas.width && top < canvas.height) {
+      if (right > 0 && bottom > 0 && left < canvas.width && top < canvas.height) {
         context.fillRect(left, top, Math.max(1, right - left), Math.max(1, bottom - top));
       }
     }

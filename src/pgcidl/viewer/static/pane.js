@@ -1,9 +1,8 @@
 // One zoomable picture of the slide, with one model's map on it.
 import { layerOf } from "./layers.js";
-import { drawRings, drawTiles, rectangle, regionOf } from "./overlay.js";
+import { LEFT_OUT, drawMap, drawRings, rectangle, regionOf } from "./overlay.js";
 import { element, fromTemplate, signed, swatch } from "./support.js";
 
-const LEFT_OUT = "#000";
 const TILES_ACROSS = 5; // after flying to one
 const MOVING_KEYS = /^(Arrow.*|[-+=0])$/; // OpenSeadragon's others would turn or flip the slide under its map
 
@@ -11,7 +10,9 @@ export class Pane extends EventTarget {
   #viewer; #image; #map; #layer; #stroke; #chosen; #factors;
   #leftOut = new Set();
   #regions = [];
+  #strokes = [];
   #outlined = true;
+  #opacity = 0;
 
   /** Events: "grab" when the reader takes hold of it, "move", and "region" with the drawn ring. */
   constructor(parent, factors) {
@@ -72,13 +73,16 @@ export class Pane extends EventTarget {
     this.root.remove();
   }
 
-  setLayer(key) {
-    this.#layer = this.#map?.tiles && layerOf(this.#map, key, this.#factors);
+  /** `painting` has the reader's strokes, and the preview that they give. */
+  setLayer(key, painting) {
+    this.#layer = this.#map?.tiles && layerOf(this.#map, key, this.#factors, painting?.factors);
+    this.#layer?.picture?.addEventListener("load", () => this.#draw());
+    this.#strokes = painting?.strokes ?? [];
     this.#draw();
   }
 
   setLook(opacity, outlined) {
-    this.#part("map").style.opacity = opacity;
+    this.#opacity = opacity;
     this.#part("legend").hidden = !opacity;
     this.#outlined = outlined;
     this.#draw();
@@ -127,11 +131,12 @@ export class Pane extends EventTarget {
 
   #draw() {
     const [view, layer] = [this.#view, this.#layer];
-    const groups = layer ? [...layer.groups, [LEFT_OUT, this.#leftOut]] : [];
-    drawTiles(this.#part("map"), view, this.#map?.tiles, groups, this.#chosen?.row);
+    const look = { opacity: this.#opacity, leftOut: this.#leftOut, bare: this.#chosen?.row };
+    drawMap(this.#part("map"), view, this.#map?.tiles, this.#opacity && layer, look);
     const outline = (this.#outlined && this.#map?.outline) || [];
     const marks = this.#image ? [...this.#regions, this.#chosen?.ring, this.#stroke && regionOf(this.#stroke)] : [];
-    drawRings(this.#part("marks"), view, [["#ffe600", outline], ["#fff", marks.filter(Boolean)]]);
+    const painted = this.#factors.map(({ key, colour }) => [colour, this.#strokes.filter(({ factor }) => factor === key).map(({ ring }) => ring)]);
+    drawRings(this.#part("marks"), view, [["#ffe600", outline], ...(this.#image ? painted : []), ["#fff", marks.filter(Boolean)]]);
     const extras = [[outline.length, "#ffe600", "Given outline"], [layer && this.#leftOut.size, LEFT_OUT, "Left out"]];
     const entries = extras.filter(([shown]) => shown).map(([, colour, name]) => element("div", {}, swatch(colour), name));
     this.#part("legend").replaceChildren(...(layer?.legend ?? []), ...entries);

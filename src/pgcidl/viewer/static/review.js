@@ -6,6 +6,10 @@ let saving = Promise.resolve(); // one save at a time, so that the last is the n
 export let reviews = []; // by model
 export const reviewEvents = new EventTarget();
 
+const reader = document.getElementById("reader");
+reader.value = localStorage.getItem("pgcidl-reader") ?? "";
+reader.oninput = () => localStorage.setItem("pgcidl-reader", reader.value.trim());
+
 addEventListener("beforeunload", (event) => unsaved.size && event.preventDefault());
 
 function received(answer) {
@@ -17,7 +21,7 @@ function received(answer) {
 export const loadReviews = async () => received(await ask("reviews"));
 
 export function attachReview(form, path, model, slideId) {
-  const { reader, verdict, comment } = form.elements;
+  const { verdict, comment } = form.elements;
   const status = form.querySelector("output");
   const ofSlide = () => (reviews[model] ?? []).filter((review) => review.slide_id === slideId);
   const opinion = () => ({ reader: reader.value.trim(), verdict: verdict.value, comment: comment.value });
@@ -46,13 +50,12 @@ export function attachReview(form, path, model, slideId) {
     listOthers();
   }
 
-  reader.value = localStorage.getItem("pgcidl-reader") ?? "";
-  form.oninput = ({ target }) => {
-    if (target === reader) return localStorage.setItem("pgcidl-reader", opinion().reader);
+  reader.addEventListener("change", () => form.isConnected && (saving = saving.then(fill)));
+  form.oninput = () => {
     unsaved.set(path, opinion());
     say("");
   };
-  form.onchange = ({ target }) => (saving = saving.then(target === reader ? fill : save));
+  form.onchange = () => (saving = saving.then(save));
   form.onsubmit = (event) => {
     event.preventDefault();
     saving = saving.then(save);

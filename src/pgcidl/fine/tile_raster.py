@@ -1,7 +1,7 @@
 """Tiles as pixels of a small picture. Other tools' tiles may overlap, and lie on no one grid."""
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from PIL import Image
 
 from pgcidl._units import Geometry
@@ -21,10 +21,17 @@ def tile_raster(
     """The number of the tile at each pixel of the whole slide, or -1: (H, W)."""
     extent = np.array([geometry.width_px, geometry.height_px])
     size = np.array(picture_size(geometry, longest_px))
-    starts = np.rint(coords * size / extent).clip(0, size - 1).astype(int)
-    ends = np.maximum(starts + 1, np.rint((coords + geometry.side_px) * size / extent).astype(int))
+    return raster_of(coords * size / extent, (coords + geometry.side_px) * size / extent, size)
+
+
+def raster_of(
+    near: NDArray[np.float64], far: NDArray[np.float64], size: ArrayLike
+) -> NDArray[np.int32]:
+    """The same for a picture of this width and height, from the tiles' corners (N, 2) in it."""
+    starts = np.rint(near).clip(0, (size := np.asarray(size)) - 1).astype(int)
+    ends = np.maximum(starts + 1, np.rint(far).astype(int))
     corners = np.full(size, -1, np.int32)
-    corners[starts[:, 0], starts[:, 1]] = np.arange(len(coords))
+    corners[starts[:, 0], starts[:, 1]] = np.arange(len(near))
     across = _extended(corners, starts[:, 0], ends[:, 0])
     return _extended(across.T, starts[:, 1], ends[:, 1])
 

@@ -1,0 +1,1 @@
+"""Private. Maps as rasters: finer than a tile, and measured."""

@@ -1,0 +1,68 @@
+"""A fine map, and its three files in a slide's folder."""
+
+import io
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import tifffile
+from numpy.typing import NDArray
+from PIL import Image, ImageColor
+
+from pgcidl._atomic import atomic_path, write_bytes
+from pgcidl._errors import PgcidlError
+from pgcidl._images import IMAGE_ERRORS, open_image
+from pgcidl.fine.raster import Plane
+
+FACTORS_FILE = "fine-factors.png"
+_SCORES_FILE, _CONTRIBUTIONS_FILE = "fine-scores.tiff", "fine-contributions.tiff"
+# The values of a raster of factors. A factor's index is one less.
+NOT_ANALYSED, TUMOUR, MICROENVIRONMENT, OTHER = range(4)
+Labels = NDArray[np.uint8]
+
+
+@dataclass(frozen=True)
+class FineMap:
+    """Each cell's factor and heatmap score (H, W), and its contributions (outputs, H, W).
+
+    A map that is read back has no `contributions`, which nothing here needs again.
+    """
+
+    factors: Labels
+    scores: Plane
+    contributions: Plane | None = None
+
+    def write(self, folder: Path, colours: tuple[str, str, str]) -> None:
+        picture = Image.fromarray(self.factors)
+        picture.putpalette([0, 0, 0, *(part for c in colours for part in ImageColor.getrgb(c))])
+        picture.save(png := io.BytesIO(), "PNG", transparency=NOT_ANALYSED)
+        write_bytes(folder / FACTORS_FILE, png.getbuffer())
+        for name, planes in (
+            (_SCORES_FILE, self.scores),
+            (_CONTRIBUTIONS_FILE, self.contributions),
+        ):
+            with atomic_path(folder / name) as partial:
+                quick = {"level": 1}
+                tifffile.imwrite(
+                    partial,
+                    planes,
+                    photometric="minisblack",
+                    compression="zlib",
+                    compressionargs=quick,
+                )
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        try:
+            with open_image(folder / FACTORS_FILE) as picture:
+                factors = np.asarray(picture)
+            scores = tifffile.imread(folder / _SCORES_FILE)
+            if factors.shape != scores.shape or factors.max() > OTHER:
+                raise ValueError("the factors do not fit the scores")
+        except (*IMAGE_ERRORS, RuntimeError) as error:
+            raise PgcidlError(
+                f"The fine map in {folder} is not as pgcidl wrote it ({error}). Restore it, or "
+                "predict again."
+            ) from error
+        return cls(factors, scores)

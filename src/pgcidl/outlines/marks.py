@@ -1,0 +1,145 @@
+"""What a slide's outlines or mask say of each place: one of the three factors, or nothing."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import shapely
+from numpy.typing import NDArray
+from shapely.geometry.base import BaseGeometry
+
+from pgcidl._errors import PgcidlError
+from pgcidl._names import some_of, spelling_key
+from pgcidl._units import Geometry
+from pgcidl.outlines import masks
+from pgcidl.outlines.contours import traced
+from pgcidl.outlines.files import read_shapes
+from pgcidl.outlines.lesions import CUT_OUT, TUMOUR
+from pgcidl.outlines.shapes import Shape
+
+Factors = NDArray[np.int8]
+Meanings = Mapping[str, int]  # a mask's value or a class's name -> the factor's index
+UNMARKED = -1
+_FACTORS = {
+    **dict.fromkeys(("tumour", "tumor"), 0),
+    "microenvironment": 1,
+    **dict.fromkeys(("background", "other", "other tissue"), 2),
+}
+_USUAL = {
+    **_FACTORS,
+    **dict.fromkeys(TUMOUR, 0),
+    **dict.fromkeys(("stroma", "tumour stroma", "tumor stroma", "immune cells"), 1),
+    **dict.fromkeys(("normal", "benign", *CUT_OUT), 2),
+    **dict.fromkeys(("ignore*", "region*"), UNMARKED),
+}
+_EXAMPLE = "1=tumour,2=microenvironment,3=background"
+
+
+def parse_meanings(pairs: Sequence[str] | None) -> Meanings:
+    """Read `--mask-values`."""
+    meanings: dict[str, int] = {}
+    for pair in pairs or ():
+        value, _, name = map(spelling_key, pair.rpartition("="))
+        value = str(int(value)) if value.isdecimal() else value
+        if not value or name not in _FACTORS or value in meanings:
+            raise PgcidlError(
+                f"--mask-values cannot have {pair!r}. Name each value once: {_EXAMPLE}."
+            )
+        meanings[value] = _FACTORS[name]
+    return meanings
+
+
+class Marks(ABC):
+    @abstractmethod
+    def at(self, x: NDArray[np.float64], y: NDArray[np.float64]) -> Factors:
+        """The factor's index at these level-0 points, or `UNMARKED`. The two are broadcast."""
+
+
+@dataclass(frozen=True)
+class MaskMarks(Marks):
+    factors: Factors
+    slide: Geometry
+
+    @property
+    def _pixel_px(self) -> tuple[float, float]:
+        height, width = self.factors.shape
+        return self.slide.width_px / width, self.slide.height_px / height
+
+    def at(self, x: NDArray[np.float64], y: NDArray[np.float64]) -> Factors:
+        (across, down), (height, width) = self._pixel_px, self.factors.shape
+        rows, columns = (y / down).astype(int), (x / across).astype(int)
+        found = self.factors[rows.clip(0, height - 1), columns.clip(0, width - 1)]
+        return np.where((rows < height) & (columns < width), found, np.int8(UNMARKED))
+
+    @property
+    def tumour(self) -> BaseGeometry:
+        return traced(self.factors == 0, self._pixel_px)
+
+
+@dataclass(frozen=True)
+class DrawnMarks(Marks):
+    """Areas with their factors. A later one covers those before it, and `rest` is all outside."""
+
+    areas: Sequence[tuple[BaseGeometry, int]]
+    rest: int = UNMARKED
+
+    def at(self, x: NDArray[np.float64], y: NDArray[np.float64]) -> Factors:
+        x, y = np.broadcast_arrays(x, y)
+        order, found = np.argsort(y, None), np.full(y.size, self.rest, np.int8)
+        across, down = x.ravel()[order], y.ravel()[order]
+        for area, factor in self.areas:
+            left, top, right, bottom = area.bounds
+            band = slice(*np.searchsorted(down, [top, bottom]))
+            near = band.start + np.flatnonzero((across[band] >= left) & (across[band] <= right))
+            shapely.prepare(area)
+            found[order[near[shapely.contains_xy(area, across[near], down[near])]]] = factor
+        return found.reshape(y.shape)
+
+
+def is_mask(path: Path) -> bool:
+    return path.suffix.lower() in masks.SUFFIXES
+
+
+def read_mask(path: Path, slide: Geometry, meanings: Meanings) -> MaskMarks:
+    values = masks.mask_values(path, slide.width_px, slide.height_px)
+    if not (numbers := {int(v): factor for v, factor in meanings.items() if v.isdecimal()}):
+        raise PgcidlError(
+            f"The mask {path.name} has the values {some_of(map(str, np.unique(values)))}. Say "
+            f"what they mean, as in --mask-values {_EXAMPLE}."
+        )
+    factors = np.full(values.shape, UNMARKED, np.int8)
+    for number, factor in numbers.items():
+        factors[values == number] = factor
+    return MaskMarks(factors, slide)
+
+
+def meaning_of(shape: Shape, meanings: Meanings) -> int | None:
+    """A shape's factor, `UNMARKED` if it is to be ignored, or None if its class is unknown."""
+    return {**_USUAL, **meanings}.get(spelling_key(shape.class_name))
+
+
+def read_marks(
+    path: Path, slide: Geometry, origin: tuple[int, int], meanings: Meanings, *, in_order: bool
+) -> Marks:
+    """Read either kind of file. Of two shapes the smaller counts, or `in_order` the later."""
+    if is_mask(path):
+        return read_mask(path, slide, meanings)
+    shapes = [shape for shape in read_shapes(path, origin) if not shape.area.is_empty]
+    found = [(shape, meaning_of(shape, meanings)) for shape in shapes]
+    if unknown := {repr(shape.class_name): None for shape, factor in found if factor is None}:
+        raise PgcidlError(
+            f"{path.name} has outlines of the unknown class {some_of(unknown)}. Say what each "
+            "means, as in --mask-values 'Gleason 4=tumour,Glands=background'."
+        )
+    # QuPath's Region* only frames the work, while Ignore* hides what lies under it.
+    areas = [(s.area, f or 0) for s, f in found if spelling_key(s.class_name) != "region*"]
+    whole = shapely.box(0, 0, slide.width_px, slide.height_px)
+    if areas and not any(whole.intersects(area) for area, _ in areas):
+        raise PgcidlError(
+            f"The outlines in {path.name} lie outside their slide of {slide.width_px} × "
+            f"{slide.height_px} pixels. Check that they are this slide's, in full-resolution "
+            "pixels."
+        )
+    return DrawnMarks(areas if in_order else sorted(areas, key=lambda pair: -pair[0].area))

@@ -1,0 +1,202 @@
+"""From the training slides' outlines to what a model learns from: marked tiles, and samples."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional
+
+from pgcidl._console import Warnings, log, progress
+from pgcidl._errors import PgcidlError
+from pgcidl._options import as_names
+from pgcidl._units import CELL_PX, Geometry
+from pgcidl.compute.runtime import Runtime
+from pgcidl.dataset.cohort import SlideInput
+from pgcidl.encoders.cells import cell_vectors
+from pgcidl.encoders.encoder import Encoder
+from pgcidl.features.file import FeatureHeader
+from pgcidl.models.bag import Outline
+from pgcidl.models.factors import FACTORS
+from pgcidl.outlines.corrections import is_corrections
+from pgcidl.outlines.marks import DrawnMarks, Marks, Meanings, parse_meanings, read_marks
+from pgcidl.slides.stream import Tiles, tile_batches
+from pgcidl.slides.tileset import TileSet
+from pgcidl.training.run import TrainRun
+
+_POINTS = 12  # along a tile's side, at which its marks are looked up
+_TILES_AT_ONCE = 4000
+# The tiles and the cells that are sampled from a slide with outlines, and from a normal one.
+_DRAWN, _NORMAL = (96, 600), (2, 40)
+_CONTEXT_CELLS = 5  # a sample is the mean of a square of cells, so that it is as smooth as the map
+
+
+def check_outlines(training: TrainRun, warnings: Warnings) -> None:
+    """Read each training slide's file before any long work, and say what the files mark."""
+    meanings, marked, unplaced = _meanings(training), np.zeros(len(FACTORS), int), []
+    target, empty, contradicted = training.splits.target, [], []
+    for slide in _learnt(training):
+        if not slide.outline:
+            continue
+        if (placed := slide.tileset or slide.features) is None or not _geometry(slide):
+            unplaced.append(slide.slide_id)
+            continue
+        coords = placed.coords if isinstance(placed, TileSet) else placed.read().coords
+        found = _tile_shares(_marks(slide, meanings), slide, coords).sum(0) > 0
+        marked += found
+        empty += [slide.slide_id] * (not found.any())
+        contradicted += [slide.slide_id] * bool(
+            found[0] and target.means_no_lesion(slide.row.label)
+        )
+    if unplaced:
+        raise PgcidlError(
+            f"Outlines need tiles whose positions in pixels are known, and {unplaced[0]} has none. "
+            "Give the slides, alone or beside their feature files."
+        )
+    warnings.about(empty, "Outlines that mark no tile", "Check their scale, and --mask-values.")
+    warnings.about(contradicted, "Slides that are labelled normal have tumour in their outlines")
+    if not marked[0] or not (target.has_normal_label or marked[1:].any()):
+        lack = "other tissue, and no class is normal" if marked[0] else "tumour"
+        raise PgcidlError(
+            f"The outlines of the training slides mark no {lack}. Add some, or check --mask-values."
+        )
+    drawn = {slide.slide_id for slide in _learnt(training) if slide.outline}
+    without = [
+        fold.name for fold in training.splits.folds if drawn.isdisjoint(fold.train + fold.val)
+    ]
+    warnings.about(without, "Folds that test on all outlined slides, and so learn from none")
+    counts = ", ".join(f"{name} on {count}" for name, count in zip(FACTORS, marked, strict=True))
+    log.info(f"The training slides' outlines mark {counts}. Other tissue is unlabelled.")
+
+
+def read_outlines(training: TrainRun, runtime: Runtime) -> dict[str, Outline]:
+    """What is known of each training bag's tissue. A normal slide is other tissue throughout."""
+    meanings, target, extractor = (
+        _meanings(training),
+        training.splits.target,
+        training.space.extractor,
+    )
+    slides, by_slide = _learnt(training), {}
+    encoder = extractor.encoder if extractor and training.settings.fine else None
+    with progress("Reading outlines", len(slides)) as advance:
+        for slide in slides:
+            if slide.outline or target.means_no_lesion(slide.row.label):
+                by_slide[slide.slide_id] = _outline(slide, meanings, encoder, runtime)
+            advance(1)
+    files = training.cohort.features
+    return {
+        bag: _joined(names, by_slide, {name: files[name].header.tiles for name in names})
+        for bag, names in training.splits.slides_of.items()
+        if not by_slide.keys().isdisjoint(names)
+    }
+
+
+def _learnt(training: TrainRun) -> list[SlideInput]:
+    """The slides that train some fold. The others' files are never opened."""
+    names = {name for fold in training.splits.folds for name in fold.train + fold.val}
+    return list(training.cohort.only(names).usable)
+
+
+def _meanings(training: TrainRun) -> Meanings:
+    return parse_meanings(as_names(training.settings.mask_values))
+
+
+def _placed(slide: SlideInput) -> TileSet | FeatureHeader | None:
+    return slide.features.header if slide.features else slide.tileset
+
+
+def _geometry(slide: SlideInput) -> Geometry | None:
+    geometry = placed.geometry if (placed := _placed(slide)) else None
+    return None if geometry is None or geometry.in_microns else geometry
+
+
+def _marks(slide: SlideInput, meanings: Meanings) -> Marks:
+    geometry, placed = _geometry(slide), _placed(slide)
+    assert slide.outline and geometry and placed
+    return read_marks(
+        slide.outline,
+        geometry,
+        placed.bounds_origin,
+        meanings,
+        in_order=is_corrections(slide.outline),
+    )
+
+
+def _cell_factors(marks: Marks, slide: SlideInput, coords: NDArray[np.int64], side: int) -> Tensor:
+    """Which factor marks the centre of each cell of these tiles, one-hot: (N, 3, side, side)."""
+    geometry = _geometry(slide)
+    assert geometry
+    steps = (np.arange(side) + 0.5) * geometry.side_px / side
+    found = marks.at(coords[:, :1, None] + steps, coords[:, 1:, None] + steps[:, None])
+    return torch.from_numpy(found[:, None] == np.arange(len(FACTORS))[:, None, None]).float()
+
+
+def _tile_shares(
+    marks: Marks, slide: SlideInput, coords: NDArray[np.int64] | None
+) -> NDArray[np.float32]:
+    assert coords is not None
+    parts = np.split(coords, range(_TILES_AT_ONCE, len(coords), _TILES_AT_ONCE))
+    return torch.cat(
+        [_cell_factors(marks, slide, own, _POINTS).mean((2, 3)) for own in parts]
+    ).numpy()
+
+
+def _outline(
+    slide: SlideInput, meanings: Meanings, encoder: Encoder | None, runtime: Runtime
+) -> Outline:
+    assert slide.features
+    arrays, rng = slide.features.read(runtime.memory), np.random.default_rng(0)
+    marks = _marks(slide, meanings) if slide.outline else DrawnMarks([], rest=2)
+    if slide.outline:
+        shares = _tile_shares(marks, slide, arrays.coords)
+    else:
+        shares = np.tile(np.array([0, 0, 1], np.float32), (len(arrays.features), 1))
+    most_tiles, most = _DRAWN if slide.outline else _NORMAL
+    rows = _spread_over_factors(shares, most_tiles if encoder else most, rng)
+    vectors, own = torch.from_numpy(arrays.features[rows]).float(), torch.from_numpy(shares[rows])
+    if encoder and slide.tileset and arrays.coords is not None and len(rows):
+        tiles = replace(slide.tileset.tiles, coords=arrays.coords[rows])
+        vectors, own = _cell_samples(tiles, marks, slide, encoder, runtime)
+        chosen = _spread_over_factors(own.numpy(), most, rng)
+        vectors, own = vectors[chosen], own[chosen]
+    return Outline(torch.from_numpy(shares), vectors, own, is_drawn=bool(slide.outline))
+
+
+def _cell_samples(
+    tiles: Tiles, marks: Marks, slide: SlideInput, encoder: Encoder, runtime: Runtime
+) -> tuple[Tensor, Tensor]:
+    parts = []
+    for pixels in tile_batches(tiles, encoder.batch_size, runtime.workers):
+        cells = cell_vectors(encoder, encoder.pixels(pixels))
+        smooth = functional.avg_pool2d(
+            cells, _CONTEXT_CELLS, 1, _CONTEXT_CELLS // 2, count_include_pad=False
+        )
+        parts.append(smooth.cpu())
+    factors = _cell_factors(marks, slide, tiles.coords, encoder.tile_px // CELL_PX)
+    vectors, shares = (t.movedim(1, 3).flatten(0, 2) for t in (torch.cat(parts), factors))
+    return vectors, shares
+
+
+def _spread_over_factors(
+    shares: NDArray[np.float32], count: int, rng: np.random.Generator
+) -> NDArray[np.int64]:
+    """Draw marked rows evenly, but with some of each factor even if it is rare."""
+    order = rng.permutation(np.flatnonzero(shares.any(1)))
+    rare = [order[shares[order, factor] > 0][: count // 6] for factor in range(len(FACTORS))]
+    return np.unique(np.concatenate([order[:count], *rare]))
+
+
+def _joined(
+    names: Sequence[str], outlines: Mapping[str, Outline], tiles: Mapping[str, int]
+) -> Outline:
+    """One outline for a patient's slides, of which some may have none."""
+    known = [outlines[name] for name in names if name in outlines]
+    unknown = {name: torch.zeros(tiles[name], len(FACTORS)) for name in names}
+    return Outline(
+        torch.cat([outlines[name].tiles if name in outlines else unknown[name] for name in names]),
+        torch.cat([own.vectors for own in known]),
+        torch.cat([own.shares for own in known]),
+        is_drawn=any(own.is_drawn for own in known),
+    )
