@@ -3,12 +3,13 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from glands import gland_cohort, token_spec
 from hypothesis import settings
 from outcomes import outcome_cohort
 from support import GPU, LESION, scene, short_default_training, tiny_spec, write_slide, write_table
 
 import pgcidl
-from pgcidl.encoders import registry
+from pgcidl.encoders import registry, swin
 from pgcidl.encoders.encoder import Encoder
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -29,6 +30,8 @@ def pytest_collection_finish():
 def _tiny_encoder_and_own_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(registry.PRESETS, "tiny", tiny_spec())
+        patch.setitem(registry.PRESETS, "tiny-tokens", token_spec())
+        patch.setattr("pgcidl.inference.fine.OF_TOKENS", [*swin.OF_TOKENS, "tiny-tokens"])
         # So that tests mean the same on every processor. Those of bfloat16 ask for it.
         patch.setattr("pgcidl.compute.runtime.fastest_precision", lambda device: "float32")
         patch.setenv("PGCIDL_CACHE", str(tmp_path_factory.mktemp("cache")))
@@ -147,3 +150,24 @@ def survival_run(fit, tmp_path_factory):
     """Three folds of survival, with covariates and maps. Read-only."""
     outcome = {"time_column": "months", "event_column": "died", "covariates": "age,stage"}
     return fit(tmp_path_factory.mktemp("survival"), **outcome, maps="all", horizon=20).out
+
+
+@pytest.fixture(scope="session")
+def glands(tmp_path_factory):
+    """Drawn slides with round lesions that lie on no grid, and their masks. Read-only."""
+    return gland_cohort(tmp_path_factory.mktemp("glands"))
+
+
+@pytest.fixture(scope="session")
+def train_fine(train, glands):
+    def run(out, inputs=glands.slides, labels=glands.labels, **options):
+        fine = {"encoder": "tiny-tokens", "fine": True, "maps": "all", "epochs": 20}
+        return train(out, inputs, labels, **fine | options)
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def fine_run(train_fine, tmp_path_factory):
+    """A run with fine maps, from the slides' labels alone. Read-only."""
+    return train_fine(tmp_path_factory.mktemp("fine")).out

@@ -6,11 +6,13 @@ from urllib.parse import parse_qs
 
 import numpy as np
 import pytest
+import shapely
 import tifffile
 from browsing import chromium, opened, settle, viewing
+from glands import lesion_of
 from PIL import Image
 from playwright.sync_api import expect
-from support import GLASS, LESION, json_of, rows_of, write_table
+from support import GLASS, LESION, contents_of, json_of, rows_of, write_table
 
 import pgcidl
 
@@ -228,3 +230,51 @@ def test_a_risk_is_shown_as_a_number_that_falls_without_what_raises_it(browser, 
         page.get_by_label("Raises the risk").uncheck()
         expect(page.locator(".what-if")).to_contain_text("the risk changes by -")
         assert "%" not in page.locator(".chances").inner_text()
+
+
+def test_a_reader_paints_sees_a_preview_undoes_and_trains_on_the_strokes(
+    browser, fine_run, train_fine, tmp_path
+):
+    run = shutil.copytree(fine_run, tmp_path / "run")
+    before = contents_of(run)
+    x, y, _ = lesion_of(17)
+    with viewing(run) as link, opened(browser, f"{link}#slide=g17") as page:
+
+        def paint(factor, left, top, right, bottom):
+            page.locator("#brush").select_option(factor)
+            page.mouse.move(*on_screen(page, left, top))
+            page.mouse.down()
+            for corner in ((right, top), (right, bottom), (left, bottom), (left, top)):
+                page.mouse.move(*on_screen(page, *corner), steps=3)
+            page.mouse.up()
+
+        def is_red(x, y):
+            return colour_at(page, x, y).tolist() == [0xB2, 0x18, 0x2B]
+
+        settle(page)
+        page.locator("#opacity").fill("1")
+        expect(page.locator("#layer")).to_have_value("fine")
+        assert is_red(x, y) and not is_red(300, 220)
+        paint("tumour", 280, 190, 322, 250)
+        expect(page.locator("body")).to_contain_text("Type your name first")
+
+        page.locator("#reader").fill("Dr A/B")
+        page.locator("#reader").blur()
+        paint("tumour", 280, 190, 322, 250)
+        expect(page.locator(".legend")).to_contain_text("Preview of your corrections")
+        assert is_red(300, 220)
+        (file,) = run.glob("corrections/*/g17.geojson")
+        paint("background", 5, 5, 30, 30)
+        page.keyboard.press("u")
+        page.reload()
+        expect(page.locator(".legend")).to_contain_text("Preview of your corrections")
+
+    (stroke,) = json_of(file)["features"]
+    assert shapely.geometry.shape(stroke["geometry"]).bounds == pytest.approx(
+        (280, 190, 322, 250), abs=1.5
+    )
+    assert before.items() <= contents_of(run).items()
+    again = train_fine(tmp_path / "again", outlines=file.parent, maps="none")
+    assert [row["slide_id"] for row in rows_of(again.out / "predictions.csv")] == [
+        f"g{number}" for number in (18, 19, 20, 21)
+    ]

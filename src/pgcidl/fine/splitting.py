@@ -17,8 +17,9 @@ from pgcidl.models.pgcidl.v2_number import NEUTRAL_SDS
 _SIGMA, _OUTLINED_SIGMA = 2.0, 1.0
 _NEAR = 0.25  # of the interpolated tile map: a quarter of a tile beyond a region
 _LEAST_CONTEXT = 0.05  # the chance of tumour in the surroundings, without which a cell is a speck
-_GLASS_UM = 150  # a smaller gap may be a fat cell or a lumen
+_GLASS_UM, _LUMEN_UM = 150, 40  # a gap between these widths may be fat, an alveolus or a lumen
 _DIMMEST_GLASS, _GLASS_RANGE = 0.85, 0.05
+PAINTED_SCORE = "Log-odds of tumour"
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,9 @@ def fine_map(
     else:
         lesions = [row for row in range(len(totals)) if row != normal]
         factors = _refined(cells, tiles.factor_map.factors + 1, lesions)
-    factors[_is_glass(cells)] = NOT_ANALYSED
+    is_empty = _is_empty(cells)
+    factors[_where_wider(is_empty, _LUMEN_UM, cells)] = OTHER
+    factors[_where_wider(is_empty, _GLASS_UM, cells) | ~cells.raster.analysed] = NOT_ANALYSED
     return FineMap(factors, scores, contributions)
 
 
@@ -107,10 +110,12 @@ def _by_conditions(first: NDArray[np.bool_], second: NDArray[np.bool_]) -> Label
     return np.select([first, second], values, np.uint8(OTHER))
 
 
-def _is_glass(cells: Cells) -> NDArray[np.bool_]:
-    """The cells without a tile, and wide areas of the tiles that are as pale as their palest."""
+def _is_empty(cells: Cells) -> NDArray[np.bool_]:
+    """The cells without a tile, and those that are as pale as the slide's palest."""
     raster = cells.raster
     floor = max(_DIMMEST_GLASS, float(np.percentile(cells.planes[:, -1], 99.5)) - _GLASS_RANGE)
-    is_empty = (raster.assembled(cells.planes[:, -1]) > floor) | ~raster.analysed
-    side = math.ceil(_GLASS_UM / cells.cell_um) | 1
-    return ndimage.grey_opening(is_empty, side, mode="nearest") | ~raster.analysed
+    return (raster.assembled(cells.planes[:, -1]) > floor) | ~raster.analysed
+
+
+def _where_wider(mask: NDArray[np.bool_], microns: float, cells: Cells) -> NDArray[np.bool_]:
+    return ndimage.grey_opening(mask, math.ceil(microns / cells.cell_um) | 1, mode="nearest")

@@ -15,7 +15,7 @@ from pgcidl.features.file import FeatureHeader
 from pgcidl.features.loading import on_device
 from pgcidl.fine.measurements import Measurements
 from pgcidl.fine.raster import CellRaster, Plane
-from pgcidl.fine.splitting import Cells, fine_map
+from pgcidl.fine.splitting import PAINTED_SCORE, Cells, fine_map
 from pgcidl.inference.fine import measure_tiles
 from pgcidl.inference.tile_table import choose_examples, tile_table
 from pgcidl.models.ensemble import Ensemble, FactorMap, Masks, mean_cell_rows
@@ -134,7 +134,11 @@ class Predictor:
                 fine = fine_map(cells, own, gains[:, rows], shown, normal)
                 measured = Measurements.of_map(fine.factors, cells.cell_um)
                 result = replace(
-                    result, fine=fine, fine_px=cells.raster.cell_px, measurements=measured
+                    result,
+                    fine=fine,
+                    fine_px=cells.raster.cell_px,
+                    measurements=measured,
+                    fine_score_name=PAINTED_SCORE if cells.rows.paints else result.score_name,
                 )
             else:
                 factors = own.factor_map.factors if own.factor_map else None

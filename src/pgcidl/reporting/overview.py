@@ -63,7 +63,7 @@ def write_overview(
         row.draw_legend(1, dict(zip(legends, style.factor_colours(target), strict=True)))
     ramp = coloured(np.linspace(*limits, _STEPS), colours, limits)
     bar = _tinted(Image.new("RGB", (_STEPS, 1), "silver"), ramp[None], np.ones((1, _STEPS), bool))
-    row.draw_colour_bar(len(panels) - 1, bar, limits, slide.score_name)
+    row.draw_colour_bar(len(panels) - 1, bar, limits, slide.fine_score_name or slide.score_name)
     write_bytes(folder / OVERVIEW_FILE, row.png())
 
 

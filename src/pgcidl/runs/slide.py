@@ -88,6 +88,7 @@ class SlideResult:
     by_fold: dict[int, Answer] | None = None
     measurements: Measurements | None = None
     fine_px: float | None = None
+    fine_score_name: str | None = None
     fine: SkipValidation[FineMap | None] = field(default=None, compare=False)
     table: pd.DataFrame = field(default_factory=pd.DataFrame, compare=False)
 

@@ -79,7 +79,9 @@ def _tiles(slide: SlideResult) -> dict[str, Any]:
 
 
 def _fine(slide: SlideResult) -> dict[str, Any] | None:
-    return {"cell": slide.fine_px, "top": heatmap_scale(slide)[1][1]} if slide.fine else None
+    if not slide.fine:
+        return None
+    return {"cell": slide.fine_px, "top": heatmap_scale(slide)[1][1], "name": slide.fine_score_name}
 
 
 def fine_picture(run: ViewedRun, slide_id: str, layer: str) -> bytes:

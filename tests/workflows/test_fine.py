@@ -1,0 +1,181 @@
+import math
+
+import numpy as np
+import pytest
+import shapely
+import tifffile
+from glands import HEIGHT, VALUES, WIDTH, lesion_of, mask_of, picture_of
+from PIL import Image
+from support import contents_of, json_of, probabilities_of, rows_of, write_slide, write_table
+
+import pgcidl
+from pgcidl import PgcidlError
+
+LESIONS = 17, 19, 21
+
+
+def factors_of(out, slide_id):
+    """The fine map, with a value for each of the slide's pixels."""
+    folder = out / "slides" / slide_id
+    side = round(json_of(folder / "slide.json")["fine_px"])
+    cells = np.asarray(Image.open(folder / "fine-factors.png"))
+    return cells.repeat(side, 0).repeat(side, 1)[:HEIGHT, :WIDTH]
+
+
+def dice(first, second):
+    return 2 * (first & second).sum() / (first.sum() + second.sum())
+
+
+def assert_exact(out):
+    folders = list((out / "slides").iterdir())
+    assert folders
+    for folder in folders:
+        slide, planes = (
+            json_of(folder / "slide.json"),
+            tifffile.imread(folder / "fine-contributions.tiff"),
+        )
+        sums = planes.reshape(len(slide["logits"]), -1).sum(1, dtype=np.float32)
+        assert np.add(sums, [*slide["bias"].values()]) == pytest.approx(
+            [*slide["logits"].values()], abs=1e-3
+        )
+
+
+def test_a_fine_map_sums_to_the_logits_covers_the_edges_and_follows_a_round_lesion(fine_run):
+    assert_exact(fine_run)
+    for number in LESIONS:
+        factors = factors_of(fine_run, f"g{number}")
+        assert factors.shape == (HEIGHT, WIDTH) and factors.all()
+        assert (factors[mask_of(number) == 1] == 1).mean() > 0.95
+        assert dice(factors == 1, mask_of(number) < 3) > 0.6
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"model": "pgcidl-v1"}, {"regression": True, "label_column": "size"}, {"level": "patient"}],
+    ids=str,
+)
+def test_other_models_and_targets_sum_too(train_fine, glands, tmp_path, options):
+    rows = [
+        row | {"size": lesion_of(n)[2] * (n % 2), "patient_id": f"p{n // 4}-{n % 2}"}
+        for n, row in enumerate(glands.rows)
+    ]
+    labels = write_table(tmp_path / "labels.csv", rows)
+    assert_exact(train_fine(tmp_path / "run", labels=labels, epochs=4, **options).out)
+
+
+def test_predict_gives_the_same_map_and_takes_an_image_smaller_than_a_tile(
+    fine_run, glands, tmp_path
+):
+    x, y, _ = map(round, lesion_of(17))
+    small = write_slide(
+        tmp_path / "small.tiff", picture_of(17)[y : y + 20, x : x + 27].copy(), factors=(1,)
+    )
+    out = pgcidl.predict(
+        fine_run, [glands.slides / "g17.tiff", small], tmp_path / "out", fine=True
+    ).out
+    assert_exact(out)
+    assert (factors_of(out, "g17") == factors_of(fine_run, "g17")).all()
+    assert np.asarray(Image.open(out / "slides/small/fine-factors.png")).shape == (3, 4)
+    assert not list(out.rglob(".cells*"))
+
+
+def test_a_stored_run_keeps_its_tiles_and_its_answer(train_fine, glands, tmp_path):
+    run = train_fine(tmp_path / "run", fine=False, epochs=4).out
+    out = pgcidl.predict(run, [glands.slides / "g17.tiff"], tmp_path / "out", fine=True).out
+    assert_exact(out)
+    assert probabilities_of(out)["g17"] == pytest.approx(probabilities_of(run)["g17"], abs=1e-4)
+    assert not factors_of(out, "g17")[-4:].any()
+
+
+def test_measurements_and_qupath_regions_agree_with_the_map(fine_run):
+    rows = {row["slide_id"]: row for row in rows_of(fine_run / "measurements.csv")}
+    area = (factors_of(fine_run, "g17") == 1).sum()
+    assert float(rows["g17"]["tumour_mm2"]) == pytest.approx(area / 1e6)
+    assert float(rows["g17"]["tissue_mm2"]) == pytest.approx(WIDTH * HEIGHT / 1e6, rel=0.03)
+    length = float(rows["g17"]["largest_region_mm"]) * 1000
+    assert length == pytest.approx(2 * math.sqrt(area / math.pi), abs=16)
+    region, *_ = json_of(fine_run / "slides/g17/factors.geojson")["features"]
+    assert shapely.geometry.shape(region["geometry"]).area == pytest.approx(area, rel=0.02)
+    patient = rows_of(fine_run / "patient_measurements.csv")[-1]
+    assert (patient["patient_id"], patient["slides"]) == ("p9", "2")
+    both = sum(float(rows[name]["tissue_mm2"]) for name in ("g18", "g19"))
+    assert float(patient["tissue_mm2"]) == pytest.approx(both)
+
+
+def test_without_a_scale_there_are_shares_but_no_areas(fit, outcomes, tmp_path):
+    row, *_ = rows_of(
+        fit(tmp_path / "run", label_column="age", regression=True).out / "measurements.csv"
+    )
+    assert row["tissue_mm2"] == "" and 0 <= float(row["raises_share"]) <= 1
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"encoder": "tiny"}, "mean of its tokens"),
+        ({"model": "transmil"}, "transmil is not one"),
+        ({"model": "abmil", "fine": False, "outlines": True}, "--outlines"),
+        ({"outlines": True}, "has the values 1, 2, 3|has the values 3"),
+        ({"outlines": True, "mask_values": "1=tumor,1=other"}, "Name each value once"),
+        ({"outlines": True, "mask_values": "7=tumour"}, "mark no tumour"),
+    ],
+    ids=str,
+)
+def test_refusals_come_before_any_tile_is_encoded(
+    train_fine, glands, tmp_path, encoded_tiles, options, cause
+):
+    options = options | {"outlines": glands.masks} if "outlines" in options else options
+    with pytest.raises(PgcidlError, match=cause):
+        train_fine(tmp_path / "run", cache=tmp_path / "cache", **options)
+    assert not encoded_tiles
+
+
+def test_feature_files_are_refused(fit, tmp_path):
+    with pytest.raises(PgcidlError, match="needs the slides themselves"):
+        fit(tmp_path / "run", label_column="age", regression=True, fine=True)
+
+
+def masks_of(folder, change=lambda number, mask: mask, numbers=range(22)):
+    folder.mkdir()
+    for number in numbers:
+        Image.fromarray(change(number, mask_of(number))).save(folder / f"g{number:02d}.png")
+    return {"outlines": folder, "mask_values": VALUES}
+
+
+def test_a_few_strokes_teach_tumour_from_its_rim_and_evaluate_scores_by_pixel(
+    train_fine, glands, tmp_path
+):
+    def stroke(number, mask):
+        """Most of the lesion is left unmarked, and must not be learnt as normal."""
+        return mask * (abs(np.arange(HEIGHT) - lesion_of(number)[1]) < 12)[:, None]
+
+    out = train_fine(tmp_path / "run", **masks_of(tmp_path / "masks", stroke, (1, 3, 5, 7))).out
+    assert_exact(out)
+    found = np.array([factors_of(out, f"g{number}") for number in range(16, 22)])
+    truth = np.array([mask_of(number) for number in range(16, 22)])
+    scores = pgcidl.evaluate(
+        out, glands.labels, annotations=glands.masks, mask_values=VALUES
+    ).metrics
+    for value, name, least in ((1, "tumour", 0.85), (2, "microenvironment", 0.7)):
+        assert scores[f"pixel_dice_{name}"]["value"] == pytest.approx(
+            dice(found == value, truth == value)
+        )
+        assert scores[f"pixel_dice_{name}"]["value"] > least
+    assert scores["pixels_analysed"]["value"] == 1
+
+
+@pytest.mark.parametrize("fine", [False, True])
+def test_held_out_outlines_change_no_weight(train_fine, glands, tmp_path, fine):
+    rows = [row | {"fold": n // 2 % 2} for n, row in enumerate(glands.rows)]
+    labels = write_table(
+        tmp_path / "labels.csv", [{k: r[k] for k in r if k != "split"} for r in rows]
+    )
+
+    def weights(name, *change):
+        masks = masks_of(tmp_path / f"{name}-masks", *change)
+        run = train_fine(tmp_path / name, labels=labels, fine=fine, epochs=3, maps="none", **masks)
+        return [contents_of(run.out / "model")[f"head-{fold}.safetensors"] for fold in (0, 1)]
+
+    true = weights("true")
+    swapped = weights("swapped", lambda n, mask: 4 - mask if n % 4 == 1 else mask)
+    assert true[0] == swapped[0] and true[1] != swapped[1]
