@@ -7,6 +7,7 @@ import os
 import shlex
 from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -121,6 +122,11 @@ def write_with_bounds(path, image, left, top):
     with tifffile.TiffFile(path, mode="r+") as tiff:
         for tag in (tiff.pages[0].tags[name] for name in ("TileOffsets", "TileByteCounts")):
             tag.overwrite(np.where((xs >= left) & (ys >= top), tag.value, 0).tolist())
+
+
+def heeding_bounds():
+    """Treat such a TIFF as a scanner's file, whose scanned area QuPath counts from."""
+    return mock.patch("pgcidl.slides.formats.vendor._WITHOUT_BOUNDS", ())
 
 
 def damage_first_level(path):

@@ -23,3 +23,9 @@ class SlideError(PgcidlError):
 
 class FirstRankError(PgcidlError):
     """Raised on the other ranks under torchrun when rank 0 has failed, and reports it itself."""
+
+
+def out_of_memory(name: str) -> SlideError:
+    return SlideError(
+        "too_large", f"{name} does not fit in memory. Use larger tiles, or a machine with more."
+    )

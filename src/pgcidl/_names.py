@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 import unicodedata
 from collections.abc import Iterable
 from pathlib import Path
@@ -15,14 +16,17 @@ TIFF_SUFFIXES = (
     *(".ome.tiff", ".ome.tif", ".ome.btf", ".ome.tf8"),
     *(".tiff", ".tif", ".btf", ".tf8", ".svs", ".qptiff"),
 )
+ZARR_SUFFIXES = (".ome.zarr", ".zarr")
 TILE_SUFFIXES = (*IMAGE_SUFFIXES, ".tif", ".tiff")
 READABLE_SUFFIXES = (
     *TIFF_SUFFIXES,
     *(".ndpi", ".mrxs", ".scn", ".bif", ".czi", ".svslide", ".avs", ".vms", ".vmu", DICOM_SUFFIX),
+    ".vsi",
+    *ZARR_SUFFIXES,
     *IMAGE_SUFFIXES,
 )
-# These are reported as slides that cannot be read. Files of any other kind are ignored.
-UNSUPPORTED_SUFFIXES = (".vsi", ".isyntax", ".i2syntax", ".kfb", ".sdpc", ".nd2", ".lif", ".jp2")
+# These are reported as slides that cannot be read.
+UNSUPPORTED_SUFFIXES = (".isyntax", ".i2syntax", ".kfb", ".sdpc", ".nd2", ".lif", ".jp2")
 SLIDE_SUFFIXES = READABLE_SUFFIXES + UNSUPPORTED_SUFFIXES
 
 CONTACT_SHEET_MARK = "pgcidl contact sheet"
@@ -36,12 +40,20 @@ CENSORED_MARK = "+"  # after a time, as survival tables are printed
 _SUFFIXES = "|".join(map(re.escape, (*SLIDE_SUFFIXES, *FEATURE_SUFFIXES)))
 _KNOWN_SUFFIX = re.compile(rf"(?:{_SUFFIXES})\Z", re.IGNORECASE | re.ASCII)
 _UNSAFE_IN_A_FILE_NAME = re.compile(r'[\x00-\x1f/\\:*?"<>|%]|^\.|[. ]$')
+_WINDOWS_DEVICE = re.compile(r"(con|prn|aux|nul|(com|lpt)[0-9¹²³]) *(\.|\Z)", re.IGNORECASE)
+MAX_ID_BYTES = 255 - len(".geojson")
 
 
 def without_suffix(name: str) -> str:
     """Remove a known file extension. Other dots stay, because ids such as TCGA's have them."""
     found = _KNOWN_SUFFIX.search(name, 1)
     return name[: found.start()] if found else name
+
+
+def data_folder_of(slide: Path) -> Path | None:
+    """The folder beside a MIRAX or VSI file that holds its pixels."""
+    name = {".mrxs": slide.stem, ".vsi": f"_{slide.stem}_"}.get(slide.suffix.lower())
+    return slide.with_name(name) if name else None
 
 
 def is_tensor_file(name: str) -> bool:
@@ -67,12 +79,19 @@ def slide_id_of(file_name: str) -> str:
 
 def safe_name(slide_id: str) -> str:
     """One path component for any id, by percent-encoding what a file system would interpret."""
-    return _UNSAFE_IN_A_FILE_NAME.sub(lambda found: f"%{ord(found[0]):02X}", slide_id)
+    name = _UNSAFE_IN_A_FILE_NAME.sub(lambda found: f"%{ord(found[0]):02X}", slide_id)
+    is_reserved = sys.platform == "win32" and _WINDOWS_DEVICE.match(name)
+    return f"%{ord(name[0]):02X}{name[1:]}" if is_reserved else name
 
 
 def spelling_key(text: str) -> str:
     """A key that is equal for texts that differ only in case, spacing or Unicode form."""
     return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+
+
+def id_key(text: str) -> str:
+    """`spelling_key`, and also equal for 12 and 12.0, as pandas writes a column with a gap."""
+    return re.sub(r"\A([0-9]+)\.0+\Z", r"\1", spelling_key(text))
 
 
 def is_portal_mark(text: str) -> bool:

@@ -1,6 +1,6 @@
 """Micrometres on the glass, pixels of the scan, and pixels as the encoder sees them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NewType
 
 Microns = NewType("Microns", float)
@@ -11,6 +11,7 @@ StainMethod = Literal["macenko", "reinhard"]
 # From beyond a 100× oil objective to below a 1× one. A stated scale outside is not a scanner's.
 MIN_MPP, MAX_MPP = 0.05, 16.0
 CELL_PX = 8  # the side of a fine map's cell, as the encoder sees it
+FIRST_FILTERS, NEWEST_FILTERS = 1, 2
 MAX_TILES = 4_000_000  # of one slide's grid, folder or feature file
 
 
@@ -18,8 +19,9 @@ MAX_TILES = 4_000_000  # of one slide's grid, folder or feature file
 class Tiling:
     """A tile's side on the glass, and after resizing for the encoder.
 
-    Tile images may have no `tile_um`. `keep_ink` turns off the search for pen marks. `fine` also
-    keeps the partial tiles at a slide's edges, and those with little tissue.
+    Tile images may have no `tile_um`. Each `keep_` turns off a filter. `fine` also keeps the
+    partial tiles at a slide's edges, and those with little tissue. `filters` is their version,
+    which a stored model keeps. It only chooses tiles, so features of two versions can be mixed.
     """
 
     tile_um: Microns | None
@@ -27,10 +29,20 @@ class Tiling:
     keep_ink: bool = False
     stain: StainMethod | None = None
     fine: bool = False
+    keep_blur: bool = False
+    keep_folds: bool = False
+    icc: bool = False
+    filters: int = field(default=FIRST_FILTERS, compare=False)
+
+    @property
+    def has_first_filters(self) -> bool:
+        return self.filters == FIRST_FILTERS
 
     def __str__(self) -> str:
         stain = f", normalised by {self.stain.title()}'s method" if self.stain else ""
-        stain += ", with those at the edges" * self.fine
+        stain += ", with those at the edges" * self.fine + ", by their colour profiles" * self.icc
+        kept = {"pen": self.keep_ink, "blur": self.keep_blur, "folds": self.keep_folds}
+        stain += "".join(f", keeping {name}" for name, is_kept in kept.items() if is_kept)
         if self.tile_um is None:
             return f"unstated size at {self.tile_px} px{stain}" if self.tile_px else "another tool"
         mpp = self.tile_um / self.tile_px

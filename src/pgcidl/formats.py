@@ -84,7 +84,7 @@ _TILING = "tile_um", "tile_px", "keep_ink", "stain"
 _ENCODER = "name", "weights_sha256", "width", "mean", "std"
 _GEOMETRY = "width_px", "height_px", "mpp", "side_px", "in_microns"
 # Names that came after the first release. Each enters a key only where it is set.
-_LATER = "extra", "sides", "fine", "has_partial_tiles"
+_LATER = "extra", "sides", "fine", "has_partial_tiles", "keep_blur", "keep_folds", "icc"
 _ROW = "slide_id", "label", "patient_id", "site", "path", "mpp", "split", "fold", "line"
 _HEADER = (
     *("encoder", "precision", "tiling", "geometry", "tiles", "slide_sha256", "source"),
@@ -108,10 +108,10 @@ def digest(*parts: object) -> str:
     return hashlib.sha256(_literal(parts).encode("ascii", "backslashreplace")).hexdigest()
 
 
-def tiles_digest(geometry: Record | None, side_px: int, kept_bits: bytes) -> str:
-    """Identify which tiles of a slide were chosen."""
+def tiles_digest(geometry: Record | None, side_px: int, kept_bits: bytes, reading: str = "") -> str:
+    """Identify which tiles of a slide were chosen, and any `reading` that corrects their pixels."""
     grid = _named("Geometry", geometry, _GEOMETRY)
-    return hashlib.sha256(f"{grid}{side_px}".encode() + kept_bits).hexdigest()
+    return hashlib.sha256(f"{grid}{side_px}{reading}".encode() + kept_bits).hexdigest()
 
 
 def features_key(slide: str, tiling: Record, tiles: str, encoder: Record, variant: str) -> str:

@@ -12,6 +12,7 @@ from support import (
     LESION,
     SIDE,
     damage_tiles,
+    heeding_bounds,
     json_of,
     probabilities_of,
     rows_of,
@@ -24,6 +25,7 @@ from support import (
 import pgcidl
 from pgcidl import PgcidlError
 from pgcidl.reporting import contact_sheet
+from pgcidl.slides.reader import SlideReader
 
 QUICK = {"device": "cpu", "workers": 1}
 
@@ -222,6 +224,7 @@ def test_every_input_ends_with_a_row_and_a_status(train, cohort, tmp_path):
     assert {row["used_for"] for row in found[16:]} == {"test"}
 
 
+@heeding_bounds()
 def test_regions_for_qupath_count_from_the_bounds_both_ways(trained, tmp_path):
     image = np.pad(scene(17, LESION), ((64, 0), (128, 0), (0, 0)), "edge")
     write_with_bounds(tmp_path / "a.tif", image, 128, 64)
@@ -236,3 +239,9 @@ def test_regions_for_qupath_count_from_the_bounds_both_ways(trained, tmp_path):
     table = write_table(tmp_path / "labels.csv", [{"slide_id": "a", "label": "tumour"}])
     scored = pgcidl.evaluate(out, table, annotations=tmp_path, tumour_classes="Tumor")
     assert scored.metrics["dice"]["value"] == 1
+
+
+def test_a_sparse_generic_tiff_counts_from_its_corner_as_in_qupath(tmp_path):
+    write_with_bounds(tmp_path / "a.tif", scene(17, LESION), 128, 64)
+    with SlideReader(tmp_path / "a.tif") as reader:
+        assert reader.bounds_origin == (0, 0)

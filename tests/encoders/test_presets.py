@@ -15,6 +15,7 @@ import pgcidl
 from pgcidl import PgcidlError
 from pgcidl.encoders import presets
 from pgcidl.encoders.encoder import load_pretrained
+from pgcidl.encoders.hub import read_weights
 from pgcidl.encoders.registry import PRESETS, find_encoder
 from pgcidl.features.space import choose_encoder
 
@@ -45,6 +46,8 @@ def same(found, wanted):
         ("uni2-h", 681),
         ("virchow2", 631),
         ("h-optimus-0", 1135),
+        ("h-optimus-1", 1135),
+        ("conch", 87),
         ("prov-gigapath", 1135),
     ],
 )
@@ -186,3 +189,63 @@ def test_a_users_module(train, cohort, tmp_path):
     assert probabilities_of(out) == probabilities_of(run)
     with pytest.raises(PgcidlError, match="one vector for each tile"):
         train(tmp_path / "other", encoder=module[:3])
+
+
+def test_conch_pools_its_tokens_with_one_query(tmp_path, monkeypatch):
+    monkeypatch.setitem(presets._CONCH["model_args"], "depth", 1)
+    trunk = timm.create_model("vit_base_patch16_224", img_size=448, depth=1, num_classes=0).eval()
+    shapes = {
+        **{"query": (1, 512), "attn.q_proj_weight": (512, 512), "attn.in_proj_bias": (1536,)},
+        **{f"attn.{n}_proj_weight": (512, 768) for n in "kv"},
+        **{"attn.out_proj.weight": (512, 512), "attn.out_proj.bias": (512,)},
+        **{f"ln_{n}.{p}": (w,) for n, w in (("q", 512), ("k", 768)) for p in ("weight", "bias")},
+    }
+    pool = {name: torch.randn(shape) / 20 for name, shape in shapes.items()}
+    weights = {f"visual.trunk.{name}": own for name, own in trunk.state_dict().items()}
+    weights |= {f"visual.attn_pool_contrast.{name}": own for name, own in pool.items()}
+    weights |= {
+        "visual.ln_contrast.weight": torch.ones(512),
+        "visual.ln_contrast.bias": torch.zeros(512),
+    }
+    torch.save(weights | {"text.anything": torch.zeros(1)}, tmp_path / "pytorch_model.bin")
+
+    def normed(values, name):
+        return torch.layer_norm(
+            values, values.shape[-1:], pool[f"{name}.weight"], pool[f"{name}.bias"]
+        )
+
+    tile = np.random.default_rng(0).integers(0, 256, (1, 448, 448, 3), np.uint8)
+    tokens = normed(trunk.forward_features(normalised(tile, CLIP))[0], "ln_k")
+    inputs = normed(pool["query"], "ln_q"), tokens, tokens
+    query, keys, values = (
+        (own @ pool[f"attn.{name}_proj_weight"].T + bias).unflatten(1, (8, 64))
+        for name, own, bias in zip("qkv", inputs, pool["attn.in_proj_bias"].chunk(3), strict=True)
+    )
+    pooled = (((query * keys).sum(2, keepdim=True) / 8).softmax(0) * values).sum(0).flatten()
+    wanted = pooled @ pool["attn.out_proj.weight"].T + pool["attn.out_proj.bias"]
+    same(vectors_of(f"conch={tmp_path}", tile)[0], torch.layer_norm(wanted, (512,)))
+
+
+def test_a_config_that_fixes_another_input_size_loads(tmp_path):
+    model = timm.create_model("test_vit", img_size=64, num_classes=0).eval()
+    stated = {
+        "input_size": [3, 64, 64],
+        "fixed_input_size": True,
+        "mean": IMAGENET[0],
+        "std": IMAGENET[1],
+    }
+    (tmp_path / "config.json").write_text(
+        json.dumps({"architecture": "test_vit", "pretrained_cfg": stated})
+    )
+    save_file(model.state_dict(), tmp_path / "model.safetensors")
+    same(vectors_of(tmp_path, TILE[:, :64, :64]), model(normalised(TILE[:, :64, :64], IMAGENET)))
+
+
+def test_cached_bin_weights_load_without_a_network(tmp_path, monkeypatch):
+    (repository := tmp_path / "models--lab--net" / "refs").mkdir(parents=True)
+    (repository / "main").write_text("0" * 40)
+    (snapshot := repository.parent / "snapshots" / ("0" * 40)).mkdir(parents=True)
+    torch.save({"weight": torch.ones(1)}, snapshot / "pytorch_model.bin")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert read_weights("lab/net", None) == {"weight": 1}

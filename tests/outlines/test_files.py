@@ -11,7 +11,11 @@ from support import (
 
 from pgcidl import PgcidlError
 from pgcidl.outlines import files
-from pgcidl.outlines.files import find_outlines, read_shapes
+from pgcidl.outlines.files import SUFFIXES, find_by_slide, read_shapes
+
+
+def find_outlines(folder, slide_ids):
+    return find_by_slide(folder, slide_ids, SUFFIXES, "--annotations", "outline")
 
 
 @pytest.mark.parametrize(

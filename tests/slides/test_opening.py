@@ -22,7 +22,7 @@ from pgcidl.slides.reader import SlideReader
     [
         ("junk.svs", "cut off, damaged, or not a slide"),
         ("alone.mrxs", "needs its data folder, alone"),
-        ("other.vsi", "does not read .vsi slides"),
+        ("other.kfb", "does not read .kfb slides"),
     ],
 )
 def test_a_file_that_cannot_be_opened_is_named_with_the_cause(tmp_path, name, message):

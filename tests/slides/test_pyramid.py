@@ -11,8 +11,8 @@ from support import (
     write_with_bounds,
 )
 
+from pgcidl import _images
 from pgcidl._errors import SlideError
-from pgcidl.slides import pyramid
 from pgcidl.slides.reader import SlideReader
 
 
@@ -27,15 +27,14 @@ def test_unscanned_areas_are_not_tissue(tmp_path, kind):
         write_with_bounds(path, IMAGE, 128, 0)
     else:
         tifffile.imwrite(path, image, tile=(64, 64) if kind == "tiled" else None)
-    # A black area cannot be told from ink, which costs the tiles that touch it.
-    assert inspected(path, slide_mpp=1, tile_um=SIDE)["tiles"] == (24 if kind == "black" else 30)
+    assert inspected(path, slide_mpp=1, tile_um=SIDE)["tiles"] == 30
 
 
 @pytest.mark.parametrize("name", ["a.png", "a.tif"])
 def test_an_untiled_image_past_the_limit_is_refused_on_opening(tmp_path, monkeypatch, name):
     tifffile.imwrite(tmp_path / "a.tif", IMAGE, compression="zlib", rowsperstrip=256)
     Image.fromarray(IMAGE).save(tmp_path / "a.png")
-    monkeypatch.setattr(pyramid, "MAX_UNTILED_PIXELS", 80_000)
+    monkeypatch.setattr(_images, "MAX_UNTILED_PIXELS", 80_000)
     with pytest.raises(SlideError, match="320 × 256 pixels in one piece, and the limit is 80,000"):
         SlideReader(tmp_path / name)
 

@@ -27,7 +27,7 @@ def slide(tmp_path):
 def test_layers_counts_and_coords_agree(slide):
     assert {
         name: (layer.shape, layer.dtype) for name, layer in slide.layers.items()
-    } == dict.fromkeys(["ink", "tissue", "damage", "kept"], ((7, 9), bool))
+    } == dict.fromkeys(["ink", "tissue", "folds", "damage", "kept"], ((7, 9), bool))
     assert marked(slide.layers["kept"]) == cells(1, 1, 9, 7)
     assert slide.coords.tolist() == TISSUE
     assert (len(slide), slide.count("tissue"), slide.count("mask"), slide.damaged) == (48, 48, 0, 0)

@@ -12,7 +12,7 @@ from browsing import chromium, opened, settle, viewing
 from glands import lesion_of
 from PIL import Image
 from playwright.sync_api import expect
-from support import GLASS, LESION, contents_of, json_of, rows_of, write_table
+from support import GLASS, LESION, contents_of, heeding_bounds, json_of, rows_of, write_table
 
 import pgcidl
 
@@ -148,6 +148,7 @@ def edges(covered):
 
 
 @pytest.mark.parametrize(("bounds", "density"), [((0, 0), 1), ((1024, 128), 2)])
+@heeding_bounds()
 def test_the_overlay_lies_on_the_tissue_within_a_pixel(browser, trained, tmp_path, bounds, density):
     write_planted_square(tmp_path / "square.tiff", bounds)
     out = pgcidl.predict(trained, tmp_path / "square.tiff", tmp_path / "out", slide_mpp=0.25).out

@@ -1,7 +1,16 @@
 import numpy as np
 import pytest
 import shapely
-from support import LESION, STROMA, json_of, rows_of, scene, write_table, write_with_bounds
+from support import (
+    LESION,
+    STROMA,
+    heeding_bounds,
+    json_of,
+    rows_of,
+    scene,
+    write_table,
+    write_with_bounds,
+)
 
 import pgcidl
 from pgcidl.cli.app import main
@@ -22,7 +31,8 @@ def bounded(trained, tmp_path_factory):
     image = np.pad(scene(1), ((128, 128), (64, 128), (0, 0)), constant_values=244)
     image[160:480, 96:480], image[256:384, 224:352] = STROMA, LESION
     write_with_bounds(folder / "é 1.tiff", image, 64, 128)
-    return pgcidl.predict(trained, folder / "é 1.tiff", folder / "out", slide_mpp=1).out
+    with heeding_bounds():
+        return pgcidl.predict(trained, folder / "é 1.tiff", folder / "out", slide_mpp=1).out
 
 
 @pytest.mark.parametrize(("flags", "origin"), [((), (64, 128)), (("--no-crop",), (0, 0))])

@@ -4,8 +4,10 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
+from pgcidl._console import log
 from pgcidl._errors import PgcidlError
 from pgcidl._options import Declaration
+from pgcidl.settings import COMMANDS
 
 
 def with_config_file(
@@ -32,6 +34,11 @@ def _read_toml(path: Path, declared: dict[str, Declaration]) -> dict[str, Any]:
     settings = {name.replace("-", "_"): value for name, value in content.items()}
     if len(settings) < len(content):
         raise PgcidlError(f"{path} has a setting twice, with - and with _. Keep one.")
+
+    known = {name for command in COMMANDS.values() for name in command.declarations()}
+    if others := sorted(settings.keys() & known - declared.keys()):
+        log.info(f"{path.name} has settings for other commands: {', '.join(others)}.")
+        settings = {name: value for name, value in settings.items() if name not in others}
 
     def from_here(value: Any) -> Any:
         if isinstance(value, list):

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import time
 import uuid
 from collections.abc import Callable, Iterator
@@ -36,14 +37,19 @@ class Cache:
 
         if sum(file.stat().st_size for file in files) < _WORTH_REMEMBERING_BYTES:
             return read()
-        return self.remembered(formats.file_state_key(files), read)
+        return self.remembered(formats.file_state_key(files), read, re.compile(_KEY).fullmatch)
 
-    def remembered(self, key: str, work: Callable[[], str]) -> str:
+    def remembered(
+        self, key: str, work: Callable[[], str], is_whole: Callable[[str], object] = bool
+    ) -> str:
         """The result of `work`, which runs only if nothing is stored under `key`."""
         memo = self.folder / "hashes" / key
-        with suppress(FileNotFoundError):
-            return memo.read_text()
-        write_text(memo, text := work())
+        with suppress(OSError, UnicodeError):
+            if is_whole(text := memo.read_text()):
+                return text
+        text = work()
+        with suppress(OSError):  # a cache that cannot be written only costs the time
+            write_text(memo, text)
         return text
 
     def feature_path(self, key: str) -> Path:
@@ -59,13 +65,15 @@ class Cache:
     def in_use(self) -> Iterator[Path]:
         """Block pruning with a new, locked file. The system unlocks it if we are killed."""
         marker = FileLock(self.folder / "running" / uuid.uuid4().hex)
-        with self._gate():
+        # Nothing can be pruned from a cache that cannot be written, and feature files need none.
+        with suppress(OSError), self._gate():
             marker.acquire()
         try:
             yield Path(marker.lock_file)
         finally:
-            marker.release()
-            Path(marker.lock_file).unlink(missing_ok=True)
+            if marker.is_locked:
+                marker.release()
+                Path(marker.lock_file).unlink(missing_ok=True)
 
     def feature_files(self) -> dict[Path, os.stat_result]:
         """The feature files of all versions of the cache, the last used first."""

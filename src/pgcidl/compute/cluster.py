@@ -15,6 +15,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 _RETRIES = 3
+_SEE_ALL_GPUS = "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES"
 _CORES = 4  # for each worker: fewer would mean more copies of the encoder
 _jobs: dict[str, Callable[[Any], Any]] = {}  # in a Ray worker, the job that it was last given
 
@@ -41,7 +42,9 @@ class Cluster:
                 "--workers."
             )
         # Without max_calls, Ray would start a new process for each task that has a GPU.
-        needs = {"num_cpus": self.cores, "num_gpus": self._gpus}
+        needs: dict[str, Any] = {"num_cpus": self.cores, "num_gpus": self._gpus}
+        if gpus:  # CUDA reads the visible GPUs once, so a reused worker must see them all
+            needs["runtime_env"] = {"env_vars": {_SEE_ALL_GPUS: "1"}}
         self._task = ray.remote(**needs, max_retries=_RETRIES, max_calls=0)(_work)
 
     def __str__(self) -> str:
@@ -52,9 +55,12 @@ class Cluster:
         return self._results(job, [(self._task, item) for item in items])
 
     def on_every_node(self, job: Callable[[], R]) -> list[R]:
-        """Run `job` once on each node. A node that dies meanwhile is skipped."""
+        """Run a brief `job` once on each node, however busy. One that dies is skipped."""
         pinned = self._ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy
-        tasks = [self._task.options(scheduling_strategy=pinned(n, soft=True)) for n in self._nodes]
+        tasks = [
+            self._task.options(scheduling_strategy=pinned(n, soft=True), num_cpus=0, num_gpus=0)
+            for n in self._nodes
+        ]
         results = self._results(lambda _: job(), [(task, None) for task in tasks])
         return [result for result in results if not isinstance(result, SlideError)]
 
@@ -97,9 +103,17 @@ class Cluster:
                 ray.cancel(reference)
 
 
+def own_gpu() -> int:
+    """PyTorch's number for the GPU that Ray has given to this task."""
+    given = str(importlib.import_module("ray").get_gpu_ids()[0])
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return visible.split(",").index(given) if visible else int(given)
+
+
 def _work(key: str, reference: list[Any], folder: Path, item: Any) -> Any:
     with suppress(FileNotFoundError):  # it matters only to relative paths, which are checked
         os.chdir(folder)
+    key += str(importlib.import_module("ray").get_gpu_ids())  # a job keeps what it put on a GPU
     if key not in _jobs:
         _jobs.clear()
         _jobs[key] = importlib.import_module("ray").get(reference[0])

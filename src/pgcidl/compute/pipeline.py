@@ -19,6 +19,7 @@ from torch import Tensor, nn
 
 from pgcidl._console import Advance
 from pgcidl._errors import PgcidlError, SlideError
+from pgcidl.compute.devices import is_out_of_memory
 from pgcidl.compute.hardware import log_fallback, reuse_freed_memory
 from pgcidl.encoders.encoder import Encoder, exact_convolutions
 from pgcidl.slides.pyramid import Pixels
@@ -49,7 +50,9 @@ class Replica:
             try:
                 parts = (tiles[start : start + size] for start in range(0, len(tiles), size))
                 return np.concatenate([self._vectors(part) for part in parts])
-            except torch.OutOfMemoryError as error:
+            except RuntimeError as error:
+                if not is_out_of_memory(error):
+                    raise
                 if size == 1:
                     raise PgcidlError(
                         f"{self.device} has no room for even one tile. Free its memory, or choose "
@@ -64,7 +67,9 @@ class Replica:
     @torch.no_grad()
     def _run(self, network: nn.Module, pixels: Tensor) -> Tensor:
         is_lower = self._dtype != torch.float32
-        with torch.autocast(self.device.type, self._dtype) if is_lower else nullcontext():
+        # Threads would share the cache of cast weights, across their CUDA streams.
+        kind, dtype = self.device.type, self._dtype
+        with torch.autocast(kind, dtype, cache_enabled=False) if is_lower else nullcontext():
             return network(pixels).float()
 
     def _try_packed_layers(self) -> str:

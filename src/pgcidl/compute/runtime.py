@@ -15,7 +15,7 @@ from pgcidl._console import Advance, quietly
 from pgcidl._errors import PgcidlError, SlideError
 from pgcidl._launch import ranks, worker_count
 from pgcidl.compute.cache import Cache
-from pgcidl.compute.cluster import Cluster, joined
+from pgcidl.compute.cluster import Cluster, joined, own_gpu
 from pgcidl.compute.devices import check_device_name, devices_named
 from pgcidl.compute.distributed import DistributedWorker
 from pgcidl.compute.forks import can_fork, in_forks
@@ -139,6 +139,8 @@ def _outcome(job: Callable[..., R], *arguments: Any) -> R | SlideError:
 def _on_worker(
     settings: ComputeSettings, shared: dict[str, Any], job: Callable[..., R], item: Any
 ) -> R | SlideError:
+    if settings.device == "cuda":
+        settings = dataclasses.replace(settings, device=f"cuda:{own_gpu()}")
     with running_on(settings) as runtime:
         return _outcome(job, dataclasses.replace(runtime, **shared), item, quietly)
 
@@ -161,6 +163,8 @@ def running_on(settings: ComputeSettings, shared: Sequence[Path] = ()) -> Iterat
     precision, memory = settings.precision or "auto", Memory(settings.memory_gb * 1e9)
     may_fork = ranks().world_size == 1 and can_fork()
     with _threads(count), torch.random.fork_rng(devices=[]), ExitStack() as held:
+        if devices[0].type == "cuda":  # or PyTorch would also start GPU 0
+            held.enter_context(torch.cuda.device(devices[0]))
         if is_first_rank:
             in_cache = held.enter_context(cache.in_use())
         if ray:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from pgcidl._console import Warnings, log, progress
 from pgcidl._errors import PgcidlError, SlideError
 from pgcidl._names import some_of
-from pgcidl._units import OTHER_TOOLS_TILING, Microns, Tiling
+from pgcidl._units import NEWEST_FILTERS, OTHER_TOOLS_TILING, Microns, Tiling
 from pgcidl.dataset.cohort import Cohort, SlideInput
 from pgcidl.dataset.examine import examine
 from pgcidl.features.bags import BagFile
@@ -30,21 +30,26 @@ def choose_space(
     settings: TileSettings,
     runtime: Runtime,
     warnings: Warnings,
+    filters: int,
 ) -> tuple[Cohort, FeatureSpace]:
     """The wanted space for slides. Feature files are read, and give the space that most have."""
     if not cohort.are_features:
         if (spec := choose_encoder(encoder)).licence:
             log.info(f"The weights of {spec.name} have their own licence: {spec.licence}.")
-        return cohort, FeatureSpace.load(spec, tiling_for(cohort, spec.tiling, settings), runtime)
+        return cohort, FeatureSpace.load(
+            spec, tiling_for(cohort, spec.tiling, settings, filters), runtime
+        )
     cohort = examine(cohort, OTHER_TOOLS_TILING, runtime.workers, warnings, runtime.memory)
     if not (space := FeatureSpace.commonest(file.header for file in cohort.features.values())):
         raise PgcidlError(f"No feature file can be used. {cohort.slides[0].error}")
     return cohort, space.confirmed(encoder, settings, runtime)
 
 
-def tiling_for(cohort: Cohort, default: Tiling, settings: TileSettings) -> Tiling:
+def tiling_for(
+    cohort: Cohort, default: Tiling, settings: TileSettings, filters: int = NEWEST_FILTERS
+) -> Tiling:
     """The wanted tiling. Tile images have the size that is given or their scale implies, if any."""
-    tiling = choose_tiling(default, settings)
+    tiling = replace(choose_tiling(default, settings), filters=filters)
     if settings.tile_um or not cohort.slides[0].is_tile_folder:
         return tiling
     for slide in cohort.slides:

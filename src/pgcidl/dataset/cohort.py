@@ -13,7 +13,9 @@ from pgcidl.compute.cache import Cache
 from pgcidl.dataset.tables.rows import Row
 from pgcidl.evaluation.predictions import OK
 from pgcidl.features.bags import BagFile
+from pgcidl.features.file import FeatureHeader
 from pgcidl.settings import Level
+from pgcidl.slides.left_out import LeftOut
 from pgcidl.slides.tileset import TileSet
 
 
@@ -72,6 +74,20 @@ class SlideInput:
         if self.error:
             return self.error.message
         return f"Damaged tiles skipped: {self.damaged_tiles}." if self.damaged_tiles else ""
+
+    @property
+    def left_out(self) -> dict[str, LeftOut]:
+        if self.tileset:
+            return self.tileset.left_out
+        return self.features.header.left_out if self.features else {}
+
+    def own_header(self, file: BagFile) -> FeatureHeader:
+        """A cached file may be from a copy elsewhere, or from other filters with the same tiles."""
+        if not self.tileset:
+            return file.header
+        source, tiling = str(self.path.absolute()), self.tileset.tiling
+        own = replace(file.header, source=source, bounds_origin=self.tileset.bounds_origin)
+        return replace(own, tiling=tiling, left_out=self.left_out)
 
     def fingerprint(self, cache: Cache) -> str:
         """A hash that is the same for a slide, its copies and its feature files."""

@@ -1,6 +1,7 @@
 """Opening each input once: choosing a slide's tiles, or reading a feature file."""
 
 import math
+import os
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -8,8 +9,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from pgcidl._console import Warnings, progress
-from pgcidl._errors import SlideError
-from pgcidl._names import some_of
+from pgcidl._errors import SlideError, out_of_memory
+from pgcidl._names import MAX_ID_BYTES, safe_name, some_of
 from pgcidl._units import Tiling
 from pgcidl.compute.memory import Memory
 from pgcidl.dataset.cohort import Cohort, Facts, SlideInput
@@ -33,6 +34,7 @@ def examine(
 
     def examined(slide: SlideInput) -> SlideInput:
         try:
+            _check_id(slide.slide_id)
             if slide.is_feature_file:
                 return _with_features(slide, memory)
             if slide.is_tile_folder:
@@ -52,6 +54,8 @@ def examine(
             return replace(slide, tileset=tileset, facts=replace(slide.facts, tiles=len(tileset)))
         except SlideError as error:
             return slide.failed(error, shown=warnings.shown)
+        except MemoryError:
+            return slide.failed(out_of_memory(slide.path.name), shown=warnings.shown)
 
     pending, done = [s for s in cohort.usable if not (s.tileset or s.features)], []
     with progress("Checking slides", len(pending)) as advance, ThreadPoolExecutor(workers) as pool:
@@ -61,6 +65,12 @@ def examine(
     cohort = cohort.updated(done)
     _warn(cohort.usable, tiling, warnings)
     return cohort
+
+
+def _check_id(slide_id: str) -> None:
+    if len(os.fsencode(safe_name(slide_id))) > MAX_ID_BYTES:
+        cause = f"The id {slide_id[:40]}… is too long to name a file."
+        raise SlideError("long_id", f"{cause} Shorten it to {MAX_ID_BYTES} bytes.")
 
 
 def _mpp_of(reader: SlideReader, slide: SlideInput) -> float:
@@ -101,7 +111,7 @@ def _placed_on(backdrop: Path, slide: SlideInput, memory: Memory | None) -> BagF
         raise no_scale
     reach = 0 if bag.is_own else 2 * geometry.side_px  # tiles may overhang the edge
     beyond = geometry.width_px - reader.width_px, geometry.height_px - reader.height_px
-    if max(beyond) > reach or (bag.is_own and any(beyond)):
+    if max(beyond) > reach or bag.is_moved or (bag.is_own and any(beyond)):
         raise SlideError(
             "other_features",
             f"The tiles of {slide.path.name} span {geometry.width_px} × {geometry.height_px} px, "
@@ -142,6 +152,8 @@ def _notices(slide: SlideInput, tiling: Tiling) -> Iterator[tuple[str, str]]:
                 "",
             )
         yield from slide.tileset.notices
+    if slide.features and slide.features.is_moved:
+        yield "Feature files with negative positions, which are moved to start at 0", ""
     tiles = slide.features.header if slide.features else slide.tileset
     if not (tiles and tiles.geometry):
         yield "Inputs without tile positions get a prediction but no map", ""

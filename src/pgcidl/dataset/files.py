@@ -8,15 +8,37 @@ from pathlib import Path
 
 from pgcidl._console import Warnings
 from pgcidl._errors import PgcidlError
+from pgcidl._images import CONVERT
 from pgcidl._names import (
     FEATURE_SUFFIXES,
     IMAGE_SUFFIXES,
     READABLE_SUFFIXES,
     SLIDE_SUFFIXES,
     TILE_SUFFIXES,
+    ZARR_SUFFIXES,
+    data_folder_of,
     is_feature_file,
     slide_id_of,
     without_suffix,
+)
+from pgcidl.slides.formats.dicom import is_dicom
+
+# Tables, outlines, notes and the like, which nobody takes for slides.
+_COMPANIONS = (
+    *(
+        ".csv",
+        ".tsv",
+        ".txt",
+        ".xlsx",
+        ".xls",
+        ".json",
+        ".geojson",
+        ".xml",
+        ".ndpa",
+        ".annotations",
+    ),
+    *(".md", ".pdf", ".html", ".log", ".toml", ".yaml", ".yml", ".py", ".sh", ".ipynb", ".md5"),
+    *(".db", ".ini", ".opt", ".parcel", ".qpproj", ".qpdata", "dicomdir", "license", "readme"),
 )
 
 
@@ -31,18 +53,26 @@ def find_files(
     found: dict[tuple[Path, str], Path] = {}
     resolved = functools.cache(Path.resolve)
     visited: set[Path] = set()
+    unread: list[str] = []
     for given in inputs:
         if not given.exists():
             raise PgcidlError(f"{given} does not exist. Check the path.")
         given = given.resolve() if given.name in ("", "..") else given
-        folders = _search(given, skip, visited, warnings) if given.is_dir() else []
+        is_folder = given.is_dir() and not _ends(given.name, ZARR_SUFFIXES)
+        folders = list(_search(given, skip, visited, warnings)) if is_folder else []
         if tile_folders:
             paths = [f for f, names in folders if any(_ends(n, TILE_SUFFIXES) for n in names)]
         else:
-            paths = _slides_and_bags(given, list(folders)) if given.is_dir() else [given]
+            paths = _slides_and_bags(given, folders) if is_folder else [given]
+            unread += _unread(folders)
         for path in paths:
             # A link keeps its own name, which may be the one that the table uses.
             found.setdefault((resolved(path.parent), path.name), path)
+    warnings.about(
+        unread,
+        "Files of a kind that pgcidl does not read are left out",
+        f"If one is a slide, {CONVERT}.",
+    )
     where = ", ".join(map(str, inputs))
     if not found and tile_folders:
         raise PgcidlError(
@@ -66,7 +96,7 @@ def _slides_and_bags(root: Path, folders: list[tuple[Path, list[str]]]) -> list[
         # CLAM and TRIDENT keep only coordinates, or one vector for each slide, in these folders.
         if folder == root or not re.match(r"patches\Z|slide_features_", folder.name):
             wanted += FEATURE_SUFFIXES
-        paths += [folder / name for name in names if _ends(name, wanted)]
+        paths += [folder / name for name in names if _ends(name, wanted) or is_dicom(folder / name)]
     bags = {slide_id_of(path.name) for path in paths if is_feature_file(path.name)}
     hdf5 = {slide_id_of(path.name) for path in paths if _ends(path.name, (".h5",))}
     return [
@@ -77,10 +107,16 @@ def _slides_and_bags(root: Path, folders: list[tuple[Path, list[str]]]) -> list[
     ]
 
 
+def _unread(folders: list[tuple[Path, list[str]]]) -> list[str]:
+    known = *SLIDE_SUFFIXES, *FEATURE_SUFFIXES, *_COMPANIONS
+    others = (folder / n for folder, names in folders for n in names if not _ends(n, known))
+    return sorted(path.name for path in others if not is_dicom(path))
+
+
 def _search(
     root: Path, skip: Sequence[Path], visited: set[Path], warnings: Warnings
 ) -> Iterator[tuple[Path, list[str]]]:
-    """Yield each folder once, with its file names, skipping hidden entries and MIRAX data."""
+    """Yield each folder once, with its file names, but no hidden entry or slide's data folder."""
 
     def report(error: OSError) -> None:
         warnings.add(f"The folder {error.filename} cannot be searched ({error.strerror}).")
@@ -93,11 +129,12 @@ def _search(
             subfolders.clear()
             continue
         visited.add(folder.resolve())
-        mirax = {without_suffix(file) for file in files if _ends(file, (".mrxs",))}
+        stores = [s for s in subfolders if _ends(s, ZARR_SUFFIXES)]
+        parts = {*stores, *(own.name for f in files if (own := data_folder_of(Path(f))))}
         subfolders[:] = sorted(
-            s for s in subfolders if not s.startswith((".", "@")) and s not in mirax
+            s for s in subfolders if not s.startswith((".", "@")) and s not in parts
         )
-        yield folder, [file for file in files if not file.startswith(".")]
+        yield folder, [file for file in files + stores if not file.startswith(".")]
 
 
 def _is_output(folder: Path, files: list[str]) -> bool:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pgcidl._console import Warnings, log
 from pgcidl._errors import PgcidlError
-from pgcidl._names import some_of, spelling_key, without_suffix
+from pgcidl._names import id_key, some_of, without_suffix
 from pgcidl._options import as_paths
 from pgcidl.dataset.cohort import Cohort
 from pgcidl.dataset.tables.rows import parse_split
@@ -60,12 +60,12 @@ def with_given_splits(cohort: Cohort, sheets: dict[str, Sheet], warnings: Warnin
         log.info("The folds are those of --splits, and not the table's own split or fold column.")
     by_patient, sides = defaultdict(list), defaultdict[str, dict[str, str]](dict)
     for row in (row for row in rows if row.patient_id):
-        by_patient[spelling_key(row.patient_id)].append(row.slide_id)
-    known = by_patient | {spelling_key(row.slide_id): [row.slide_id] for row in rows}
+        by_patient[id_key(row.patient_id)].append(row.slide_id)
+    known = by_patient | {id_key(row.slide_id): [row.slide_id] for row in rows}
     unknown: dict[str, None] = {}
     for fold, sheet in sheets.items():
         for name, side in _listed(sheet, warnings):
-            if (key := spelling_key(without_suffix(name))) not in known:
+            if (key := id_key(without_suffix(name))) not in known:
                 unknown[name] = None
             for slide_id in known.get(key, ()):
                 if (other := sides[slide_id].setdefault(fold, side)) != side:

@@ -21,6 +21,10 @@ def network_from(
     description: Description, weights: Mapping[str, Tensor] | None = None
 ) -> nn.Module:
     """Build a timm or transformers network. Its `description` is stored with trained weights."""
+    if description.get("conch"):
+        from pgcidl.encoders.conch import ConchNetwork
+
+        return ConchNetwork(description, weights)
     if "architecture" in description:
         from pgcidl.encoders.timm_networks import TimmNetwork
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import pickle
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,7 +18,12 @@ WEIGHTS_FILES = ("model.safetensors", "pytorch_model.bin")
 
 def weights_file(repository: str, folder: Path | None) -> Path:
     for name in WEIGHTS_FILES:
-        if path := _file(repository, folder, name):
+        try:
+            path = _file(repository, folder, name)
+        except PgcidlError:  # offline, the cache cannot tell that there is no such file
+            if not (path := _cached(repository, WEIGHTS_FILES[1])):
+                raise
+        if path:
             return path
     source = f" Name a folder with that file from {repository}." if folder and repository else ""
     raise PgcidlError(f"{folder or repository} has no {' or '.join(WEIGHTS_FILES)}.{source}")
@@ -75,6 +81,15 @@ def _file(repository: str, folder: Path | None, name: str) -> Path | None:
         return None
     except errors.HfHubHTTPError as error:
         raise _not_downloaded(repository, str(error)) from error
+
+
+def _cached(repository: str, name: str) -> Path | None:
+    from huggingface_hub import errors, try_to_load_from_cache
+
+    with suppress(errors.HFValidationError):
+        if isinstance(path := try_to_load_from_cache(repository, name), str):
+            return Path(path)
+    return None
 
 
 def _not_downloaded(repository: str, cause: str) -> PgcidlError:

@@ -67,6 +67,7 @@ _VIRCHOW2 = {"swiglu": True, "with_mean": True} | _vit(
     "vit_huge_patch14_224", mlp_ratio=5.3375, reg_tokens=4, global_pool=""
 )
 _OPTIMUS = _vit("vit_giant_patch14_reg4_dinov2")
+_CONCH = {"conch": True} | _vit("vit_base_patch16_224", img_size=448, init_values=None)
 _GIGAPATH = {"crop": 224 / 256} | _vit("vit_giant_patch14_dinov2", patch_size=16)
 
 ALL = (
@@ -83,5 +84,9 @@ ALL = (
     _preset("uni2-h", "MahmoodLab/UNI2-h", _NO_DERIVATIVES, 128.0, _UNI2),
     _preset("virchow2", "paige-ai/Virchow2", _NO_DERIVATIVES, 112.0, _VIRCHOW2),
     _preset("h-optimus-0", "bioptimus/H-optimus-0", _APACHE, 112.0, _OPTIMUS, colours=_H_OPTIMUS),
+    _preset(
+        "h-optimus-1", "bioptimus/H-optimus-1", _NO_DERIVATIVES, 112.0, _OPTIMUS, colours=_H_OPTIMUS
+    ),
+    _preset("conch", "MahmoodLab/CONCH", _NO_DERIVATIVES, 256.0, _CONCH, 448, _CLIP),
     _preset("prov-gigapath", "prov-gigapath/prov-gigapath", _RESEARCH, 128.0, _GIGAPATH, 256),
 )

@@ -30,6 +30,8 @@ class TimmNetwork(nn.Module):
         settings = description.get("model_args", {}) | {"pretrained": False, "num_classes": 0}
         if "checkpoint_path" in settings:
             raise PgcidlError("The model's config.json names another file to load. Remove that.")
+        if (stated := description.get("pretrained_cfg", description)).get("fixed_input_size"):
+            settings.setdefault("img_size", tuple(stated["input_size"][-2:]))
         if description.get("swiglu"):
             settings |= {"mlp_layer": SwiGLUPacked, "act_layer": nn.SiLU}
         model: Any = timm.create_model(architecture, **settings)

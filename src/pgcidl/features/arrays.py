@@ -13,12 +13,12 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.spatial import KDTree
 
-from pgcidl._errors import SlideError
+from pgcidl._errors import SlideError, out_of_memory
 from pgcidl._units import MAX_TILES
 
 MAX_VALUES = 2_000_000_000
 ALIGNMENT = 64  # bytes, as in PyTorch. A matrix product rounds differently at other addresses.
-_MAX_COORDINATE = 1e8
+_MAX_COORDINATE, _MAX_VALUE = 1e8, 1e12
 _SPACING_SAMPLE = 1000
 
 
@@ -31,6 +31,8 @@ def reporting_damage(path: Path) -> Iterator[None]:
         *(LookupError, TypeError, ValueError, AttributeError, OverflowError),  # of the layout
     ) as error:
         raise damaged(path) from error
+    except MemoryError as error:
+        raise out_of_memory(path.name) from error
 
 
 @contextmanager
@@ -77,8 +79,10 @@ def features_in(path: Path, stored: Any) -> NDArray[np.float32]:
     else:
         with np.errstate(over="ignore"):
             features[...] = stored[()]
-    if not np.isfinite(features).all():
+    if not np.isfinite(largest := np.abs([features.min(), features.max()]).max()):
         raise _unfit(path, "holds values that are not finite")
+    if largest > _MAX_VALUE:
+        raise _unfit(path, f"holds values of {largest:.0e}, which no encoder gives")
     return features
 
 

@@ -2,18 +2,20 @@
 
 import hashlib
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
+from pgcidl._errors import SlideError
 from pgcidl._units import OTHER_TOOLS_TILING
 from pgcidl.compute.memory import Memory
 from pgcidl.encoders.spec import EncoderIdentity
+from pgcidl.features.arrays import reporting_damage
 from pgcidl.features.file import FeatureHeader, is_own, read_bag, read_header
 from pgcidl.features.foreign import Foreign, read_foreign
-from pgcidl.features.mapping import Block
+from pgcidl.features.mapping import Block, state_of
 from pgcidl.features.placing import Placed, place_tiles
 
 _OWN = "features"
@@ -47,11 +49,13 @@ class BagFile:
     fingerprint: str
     tool: str = _OWN
     mpp: float | None = None
+    is_moved: bool = False
+    state: tuple[int, ...] = field(default=(), compare=False)  # of the file, when it was checked
 
     @classmethod
     def own(cls, path: Path) -> "BagFile":
-        header = read_header(path)
-        return cls(path, header, header.slide_sha256)
+        state, header = _state(path), read_header(path)
+        return cls(path, header, header.slide_sha256, state=state)
 
     @classmethod
     def checked(cls, path: Path, mpp: float | None, memory: Memory | None = None) -> "BagFile":
@@ -65,7 +69,7 @@ class BagFile:
             if memory:
                 found.keep(memory)
             return found
-        bag = read_foreign(path)
+        state, bag = _state(path), read_foreign(path)
         placed, (tiles, width) = place_tiles(bag, mpp), bag.features.shape
         header = FeatureHeader(
             encoder=EncoderIdentity.of_other_tool(bag.made_with, width),
@@ -77,8 +81,9 @@ class BagFile:
             source=str(path.absolute()),
             tiles_sha256=hashlib.sha256(placed.coords.tobytes()).hexdigest() if placed else "",
         )
+        is_moved = bool(placed and placed.is_moved)
         fingerprint = hashlib.sha256(np.ascontiguousarray(bag.features).data).hexdigest()
-        found = cls(path, header, fingerprint, bag.tool, mpp)
+        found = cls(path, header, fingerprint, bag.tool, mpp, is_moved, state)
         if memory:
             found._offer(memory, BagArrays.of(bag, placed))
         return found
@@ -110,11 +115,28 @@ class BagFile:
             features = features.mapped() if isinstance(features, Block) else features
             if features is not None:
                 return BagArrays(features, *positions)
+        self._check_unchanged()
         if self.is_own:
             (features, coords), geometry = read_bag(self.path), self.header.geometry
             return BagArrays(features, *([coords, coords // geometry.side_px] if geometry else []))
         bag = read_foreign(self.path)
         return BagArrays.of(bag, place_tiles(bag, self.mpp))
+
+    def _check_unchanged(self) -> None:
+        if _state(self.path) == self.state:
+            return
+        now = BagFile.checked(self.path, self.mpp)
+        before, found = (
+            (f.fingerprint, f.header.tiles_sha256, f.header.encoder) for f in (self, now)
+        )
+        if found != before:
+            cause = f"{self.path.name} was replaced while the command ran."
+            raise SlideError("changed", f"{cause} Run it again once the files are final.")
+
+
+def _state(path: Path) -> tuple[int, ...]:
+    with reporting_damage(path):
+        return state_of(path.stat())
 
 
 def precision_of(files: Iterable[BagFile]) -> str:

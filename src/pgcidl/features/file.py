@@ -2,7 +2,7 @@
 
 import dataclasses
 import io
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from pgcidl._units import Geometry, Tiling
 from pgcidl.encoders.spec import EncoderIdentity
 from pgcidl.features import arrays
 from pgcidl.formats import FEATURES
+from pgcidl.slides.left_out import LeftOut
 from pgcidl.slides.stain import StainMap
 
 _HEADER = "pgcidl"
@@ -42,6 +43,7 @@ class FeatureHeader:
     tiles_sha256: str = ""
     damaged_tiles: int = 0
     stain: StainMap | None = None
+    left_out: dict[str, LeftOut] = field(default_factory=dict, compare=False)
 
 
 def write_feature_file(
@@ -60,9 +62,7 @@ def write_feature_file(
     _write(path, header, datasets)
 
 
-def copy_feature_file(original: Path, path: Path, source: str) -> None:
-    """Copy the file, naming `source` as its slide."""
-    header = dataclasses.replace(read_header(original), source=source)
+def copy_feature_file(original: Path, path: Path, header: FeatureHeader) -> None:
     with arrays.opened(original) as file:
         _write(path, header, {name: file[name][()] for name in file})
 

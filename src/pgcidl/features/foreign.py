@@ -53,11 +53,13 @@ def read_foreign(path: Path) -> Foreign:
             )
         features = arrays.features_in(path, arrays.dataset(file, key))
         if "coords" not in file:
-            return _stamp(file, features, None) if key == "feats" else Foreign("hdf5", features)
+            return (
+                _stamp(path, file, features, None) if key == "feats" else Foreign("hdf5", features)
+            )
         coords = arrays.dataset(file, "coords")
         points = arrays.points_in(path, coords, len(features))
         if key == "feats":
-            return _stamp(file, features, points)
+            return _stamp(path, file, features, points)
         if "patch_size_level0" in coords.attrs or "encoder" in file[key].attrs:
             return _trident(file[key].attrs, coords.attrs, features, points)
         return Foreign("clam", features, points, side=_clam_side(path, coords.attrs))
@@ -87,7 +89,7 @@ def _trident(
 
 
 def _stamp(
-    file: h5py.File, features: NDArray[np.float32], points: NDArray[np.float64] | None
+    path: Path, file: h5py.File, features: NDArray[np.float32], points: NDArray[np.float64] | None
 ) -> Foreign:
     stated = file.attrs
     tile_um = _number(stated.get("tile_size_um"))
@@ -95,13 +97,22 @@ def _stamp(
         tile_um = _number(stated.get("tile_size"))
     if tile_um is None and points is not None:
         if round(_number(stated.get("tile_size")) or arrays.spacing(points) or 0) == _OLD_STAMP_PX:
-            tile_um, points = _OLD_STAMP_UM, points * _OLD_STAMP_UM / _OLD_STAMP_PX
+            tile_um = _old_stamp_um(path)
+            points = points * tile_um / _OLD_STAMP_PX
         else:
             points = None  # in a unit that nothing states
     name = UNNAMED
     if "extractor" in stated or tile_um:
         name = f"{_text(stated.get('extractor'))} (STAMP, {_text(tile_um)} µm)"
     return Foreign("stamp", features, points, name, tile_um, tile_um, in_microns=True)
+
+
+def _old_stamp_um(path: Path) -> float:
+    """STAMP 1 steps by 224 whatever a tile's size, which it keeps in the folder's info.json."""
+    if not (info := path.with_name("info.json")).is_file():
+        return _OLD_STAMP_UM
+    with arrays.reporting_damage(info):
+        return _number(json.loads(info.read_bytes()).get("microns")) or _OLD_STAMP_UM
 
 
 def _from_tensor(path: Path) -> Foreign:

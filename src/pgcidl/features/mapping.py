@@ -38,12 +38,12 @@ class Block:
             offset, dtype = stored.id.get_offset(), stored.dtype
             if offset is None or dtype not in (np.float16, np.float32) or offset % dtype.itemsize:
                 return None
-            return cls(path, offset, dtype, stored.shape[-2:], _state(path.stat()))
+            return cls(path, offset, dtype, stored.shape[-2:], state_of(path.stat()))
 
     def mapped(self) -> NDArray[Any] | None:
         """The features, for as long as the array lives. None if the file has changed."""
         with arrays.reporting_damage(self.path), self.path.open("rb") as file:
-            if _state(stat := os.fstat(file.fileno())) != self.state:
+            if state_of(stat := os.fstat(file.fileno())) != self.state:
                 return None
             if stat.st_size < _WORTH_MAPPING_BYTES:
                 values = np.fromfile(file, self.dtype, math.prod(self.shape), offset=self.offset)
@@ -52,6 +52,6 @@ class Block:
             return np.ndarray(self.shape, self.dtype, content, self.offset)
 
 
-def _state(stat: os.stat_result) -> tuple[int, ...]:
-    # Not the times, which the cache renews whenever any command uses a file.
-    return stat.st_ino, stat.st_size
+def state_of(stat: os.stat_result) -> tuple[int, ...]:
+    """It changes when a file is replaced or written, and also when the cache notes a use."""
+    return stat.st_ino, stat.st_size, stat.st_mtime_ns

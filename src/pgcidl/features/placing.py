@@ -17,6 +17,7 @@ class Placed:
     geometry: Geometry
     coords: NDArray[np.int64]
     cells: NDArray[np.int64]
+    is_moved: bool = False  # because some tiles lay wholly before the origin
 
 
 def place_tiles(bag: Foreign, mpp: float | None) -> Placed | None:
@@ -28,14 +29,21 @@ def place_tiles(bag: Foreign, mpp: float | None) -> Placed | None:
     if side is None or (step is None and len(bag.points) > 1):
         return None
     corners = bag.points - side / 2 if bag.centres else bag.points
+    before = np.where(corners.min(0) <= -side, corners.min(0), 0)
+    corners = corners - before
     # Overlapping tiles are closer than their side. A third of a step absorbs rounding.
     step = max(1, min(step or side, side))
     cells = np.floor((corners - corners.min(0)) / step + 1 / 3).astype(np.int64)
     stays_in_microns = bag.in_microns and mpp is None
     scale = 1 / mpp if bag.in_microns and mpp else 1
     coords, side_px = np.rint(corners * scale).astype(np.int64), max(1, round(side * scale))
-    width, height = np.maximum(bag.extent or coords.max(0) + side_px, 1).tolist()
+    width, height = np.maximum(
+        bag.extent or coords.max(0) + side_px, coords.max(0).clip(0) + 1
+    ).tolist()
     known_mpp = 1.0 if stays_in_microns else mpp
     return Placed(
-        Geometry(width, height, known_mpp, SlidePx(side_px), stays_in_microns), coords, cells
+        Geometry(width, height, known_mpp, SlidePx(side_px), stays_in_microns),
+        coords,
+        cells,
+        bool(before.any()),
     )

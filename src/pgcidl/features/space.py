@@ -70,7 +70,7 @@ class FeatureSpace:
         if not matches or choose_tiling(self.tiling, settings) != self.tiling:
             raise PgcidlError(
                 f"The files hold features of {self}. Leave out --encoder, --tile-um, --tile-px, "
-                "--keep-ink, --fine and --stain, or give the slides alone."
+                "--fine, --stain, --icc and the --keep options, or give the slides alone."
             )
         return space
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import closing
-from dataclasses import replace
 from functools import partial
 
 from pgcidl._console import Advance, Warnings, progress
-from pgcidl._errors import SlideError
+from pgcidl._errors import SlideError, out_of_memory
 from pgcidl._names import some_of
+from pgcidl.compute.devices import is_out_of_memory
 from pgcidl.compute.runtime import Runtime
 from pgcidl.dataset.check import encode
 from pgcidl.dataset.cohort import Cohort, SlideInput
@@ -110,17 +110,21 @@ def _predict_bag(
         except SlideError as error:
             failed[slide.slide_id] = error.without_traceback()
             continue
-        header = (file := next(iter(files.values()))).header
-        if not slide.is_feature_file:  # a cached file may have been made from a copy elsewhere
-            header = replace(header, source=str(slide.path.absolute()))
+        header = slide.own_header(file := next(iter(files.values())))
         features[slide.slide_id] = header, {fold: arrays[own] for fold, own in files.items()}
         readable.append((slide, file))
     stored = {name: plane_files(run.folder, name) for name in features if _is_fine(run, predictor)}
     planes = {name: mean_planes(paths) for name, paths in stored.items()}
     wanted = {"for_maps": run.settings["maps"] != "none", "by_fold": run.has_given_splits}
-    results = (
-        predictor.predict(features, runtime.device, **wanted, planes=planes) if features else []
-    )
+    try:
+        results = (
+            predictor.predict(features, runtime.device, **wanted, planes=planes) if features else []
+        )
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+        advance(1)
+        return {slide.slide_id: out_of_memory(slide.path.name) for slide, _ in bag}
     for (slide, file), result in zip(readable, results, strict=True):
         try:
             write_slide(run, result, slide, file, runtime)

@@ -127,6 +127,7 @@ class Predictor:
                 examples=choose_examples(own, shown, target),
                 vector=own.vector.tolist(),
                 by_fold=apart,
+                left_out=header.left_out,
             )
             if planes and gains is not None and geometry and coords is not None:
                 cells = _cells(bag, geometry, coords, planes[slide_id])

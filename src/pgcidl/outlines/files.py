@@ -9,12 +9,13 @@ from shapely.errors import GEOSException
 from pgcidl._errors import PgcidlError
 from pgcidl._names import some_of, spelling_key, without_suffix
 from pgcidl.outlines.geojson import read_geojson
+from pgcidl.outlines.ndpa import read_ndpa
 from pgcidl.outlines.shapes import Shape
 from pgcidl.outlines.xml_formats import read_xml
 
 MAX_BYTES = 200_000_000
 MAX_VERTICES = 2_000_000
-SUFFIXES = (".geojson", ".json", ".xml")
+SUFFIXES = (".geojson", ".json", ".xml", ".ndpa", ".annotations")
 _PARSING_ERRORS = ValueError, SyntaxError, RecursionError, OverflowError, GEOSException
 _LAYOUT_ERRORS = LookupError, TypeError, AttributeError  # from walking a tree of another shape
 
@@ -47,23 +48,27 @@ def find_by_slide(
     return found
 
 
-def read_shapes(path: Path, bounds_origin: tuple[int, int] = (0, 0)) -> list[Shape]:
-    """Read a QuPath GeoJSON, ASAP XML or ImageScope XML file as shapes in level-0 pixels."""
+def read_shapes(
+    path: Path, bounds_origin: tuple[int, int] = (0, 0), slide: Path = Path()
+) -> list[Shape]:
+    """Read an outline file of any kind as shapes in its `slide`'s level-0 pixels."""
     if path.stat().st_size > MAX_BYTES:
         raise PgcidlError(
             f"{path.name} is over the limit of {MAX_BYTES // 10**6} MB for an outline file. "
             "Export the annotations without the cells."
         )
-    is_xml, content = path.suffix.lower() == ".xml", path.read_bytes()
+    is_xml, content = path.suffix.lower() in (".xml", ".ndpa", ".annotations"), path.read_bytes()
     if content.count(b"<" if is_xml else b"[") > MAX_VERTICES:  # each vertex has one
         raise PgcidlError(
             f"{path.name} is over the limit of {MAX_VERTICES:,} vertices. Export the annotations "
             "without the cells, or simplify them."
         )
     try:
+        if path.suffix.lower() == ".ndpa":
+            return read_ndpa(content, path.name, [slide, path.with_suffix("")])
         return read_xml(content) if is_xml else read_geojson(content, bounds_origin)
     except (*_PARSING_ERRORS, *_LAYOUT_ERRORS) as error:
         raise PgcidlError(
-            f"{path.name} is damaged, or is not QuPath GeoJSON, ASAP XML or ImageScope XML "
+            f"{path.name} is damaged, or is not from QuPath, ASAP, ImageScope, HALO or NDP.view "
             f"({type(error).__name__}: {error}). Export it again."
         ) from error

@@ -121,12 +121,18 @@ def meaning_of(shape: Shape, meanings: Meanings) -> int | None:
 
 
 def read_marks(
-    path: Path, slide: Geometry, origin: tuple[int, int], meanings: Meanings, *, in_order: bool
+    path: Path,
+    slide: Geometry,
+    origin: tuple[int, int],
+    meanings: Meanings,
+    *,
+    in_order: bool,
+    source: Path,
 ) -> Marks:
     """Read either kind of file. Of two shapes the smaller counts, or `in_order` the later."""
     if is_mask(path):
         return read_mask(path, slide, meanings)
-    shapes = [shape for shape in read_shapes(path, origin) if not shape.area.is_empty]
+    shapes = [shape for shape in read_shapes(path, origin, source) if not shape.area.is_empty]
     found = [(shape, meaning_of(shape, meanings)) for shape in shapes]
     if unknown := {repr(shape.class_name): None for shape, factor in found if factor is None}:
         raise PgcidlError(

@@ -1,4 +1,4 @@
-"""Reading the XML annotations of ASAP and of Aperio ImageScope."""
+"""Reading the XML annotations of ASAP, Aperio ImageScope and HALO."""
 
 from collections.abc import Iterator
 from xml.etree.ElementTree import Element
@@ -11,6 +11,7 @@ from pgcidl.outlines.shapes import UNCLASSIFIED, Shape, joined, polygon
 
 _ASAP_AREAS = ("Polygon", "Spline", "Rectangle")
 _FREEHAND, _RECTANGLE, _ELLIPSE = "0", "1", "2"
+_HALO_KINDS = {"Polygon": _FREEHAND, "Rectangle": _RECTANGLE, "Ellipse": _ELLIPSE}
 
 
 def read_xml(content: bytes) -> list[Shape]:
@@ -30,7 +31,7 @@ def _asap_shape(annotation: Element) -> Shape:
 
 
 def _imagescope_shapes(layer: Element) -> Iterator[Shape]:
-    """Read an ImageScope layer. Its name is the class, and its negative regions are holes."""
+    """Read an ImageScope or HALO layer. Its name is the class, and negative regions are holes."""
     regions = list(layer.iter("Region"))
     holes = joined(_imagescope_area(r) for r in regions if r.get("NegativeROA") == "1")
     for region in regions:
@@ -40,7 +41,8 @@ def _imagescope_shapes(layer: Element) -> Iterator[Shape]:
 
 
 def _imagescope_area(region: Element) -> BaseGeometry:
-    kind, vertices = region.get("Type", _FREEHAND), _vertices(list(region.iter("Vertex")))
+    kind = _HALO_KINDS.get(kind := region.get("Type", _FREEHAND), kind)
+    vertices = _vertices([*region.iter("Vertex"), *region.iter("V")])
     if kind == _ELLIPSE:  # given by the corners of its box
         low, high = np.min(vertices, axis=0), np.max(vertices, axis=0)
         angles = np.linspace(0, 2 * np.pi, 128, endpoint=False)

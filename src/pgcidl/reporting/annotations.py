@@ -96,7 +96,11 @@ class Annotations:
     def _shapes(self, path: Path, slide: SlideResult | None) -> list[Shape]:
         """A file's shapes, under the names of the factors that `--mask-values` gives them."""
         names = {key: FACTORS[factor] for key, factor in self.meanings.items()}
-        shapes = read_shapes(path, slide.bounds_origin if slide else (0, 0))
+        shapes = (
+            read_shapes(path, slide.bounds_origin, Path(slide.source))
+            if slide
+            else read_shapes(path)
+        )
         return [Shape(names.get(spelling_key(s.class_name), s.class_name), s.area) for s in shapes]
 
     def lesion_of(self, slide: SlideResult) -> BaseGeometry | None:

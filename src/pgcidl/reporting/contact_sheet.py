@@ -14,13 +14,17 @@ from pgcidl._errors import PgcidlError, SlideError
 from pgcidl._names import CONTACT_SHEET_MARK, is_contact_sheet, some_of
 from pgcidl.dataset.cohort import SlideInput
 from pgcidl.fine.tile_raster import tile_raster
+from pgcidl.reporting.left_out import draw_left_out
+from pgcidl.slides.left_out import REASONS
 from pgcidl.slides.reader import SlideReader
 
 PANEL_PX = 380
 _COLUMNS, _PER_SHEET = 5, 40
 _GAP_PX, _TEXT_PX, _LINE_PX = 12, 14, 20
 _OUTLINE, _VEIL, _VEIL_OPACITY = (0, 150, 60), (150, 150, 150), 0.35
-_LEGEND = "Inside the green line: the tiles that are used. Greyed: left out."
+_LEGEND = (
+    "Inside the green line: used. Greyed: left out. Orange: pen. Blue: blur. Dark green: a fold."
+)
 
 
 def contact_sheet_paths(first: Path, slides: int) -> list[Path]:
@@ -60,6 +64,11 @@ def _sheet(slides: Sequence[SlideInput]) -> Image.Image:
         x, y = _GAP_PX + number % _COLUMNS * across, top + number // _COLUMNS * down
         name = slide.slide_id
         caption = slide.status if slide.error else f"{slide.facts.tiles:,} tiles"
+        caption += "".join(
+            f", {REASONS[n].lower()} {o.share:.0%}"
+            for n, o in slide.left_out.items()
+            if o.share >= 0.005
+        )
         while font.getlength(name) > PANEL_PX:
             name = name[:-2] + "…"
         draw.text((x, y), name, "black", font)
@@ -81,11 +90,15 @@ def _picture(slide: SlideInput) -> Image.Image | None:
     except SlideError:
         return None
     kept = np.zeros(image.size[::-1], bool)
-    if slide.tileset and slide.tileset.geometry:
-        kept = tile_raster(slide.tileset.geometry, slide.tileset.coords, PANEL_PX) >= 0
+    geometry = None
+    if slide.tileset and (geometry := slide.tileset.geometry):
+        kept = tile_raster(geometry, slide.tileset.coords, PANEL_PX) >= 0
     elif slide.features and (geometry := slide.features.header.geometry):
         kept = tile_raster(geometry, np.asarray(slide.features.read().coords), PANEL_PX) >= 0
     pixels = np.array(image.resize(kept.shape[::-1]))
     pixels[~kept] = (1 - _VEIL_OPACITY) * pixels[~kept] + _VEIL_OPACITY * np.array(_VEIL)
     pixels[kept & ~ndimage.binary_erosion(kept)] = _OUTLINE
-    return Image.fromarray(pixels)
+    picture = Image.fromarray(pixels)
+    if geometry:
+        draw_left_out(picture, geometry, slide.left_out)
+    return picture

@@ -51,8 +51,7 @@ def finish(run: Run, cohort: Cohort, cache: Cache) -> Result:
     score_and_report(run, predictions)
     if not cohort.usable:
         raise PgcidlError(f"No slide could be predicted. {cohort.slides[0].error}")
-    run.finished = True
-    run.save()
+    run.close(cohort, cache)
     return run.result(cohort.failures)
 
 

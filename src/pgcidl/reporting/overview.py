@@ -17,6 +17,7 @@ from pgcidl.fine.map import OTHER, Labels
 from pgcidl.fine.tile_raster import picture_size, tile_raster
 from pgcidl.reporting import style
 from pgcidl.reporting.contours import contoured
+from pgcidl.reporting.left_out import draw_left_out
 from pgcidl.reporting.panel_row import PANEL_PX, PanelRow
 from pgcidl.runs.layout import OVERVIEW_FILE, THUMBNAIL_FILE
 from pgcidl.runs.slide import SlideResult
@@ -49,6 +50,7 @@ def write_overview(
         title = f"{'Fine map' if slide.fine else 'Map'}{together}"
         panels[title] = contoured(thumbnail, labels, style.factor_colours(target))
     panels["Heatmap"] = _tinted(grey, coloured(scores, colours, limits), labels > 0)
+    legends = draw_left_out(thumbnail, geometry, slide.left_out)
     has_outline = outline is not None and not outline.is_empty
     for panel in panels.values() if has_outline else ():
         _draw_outline(panel, outline, geometry)
@@ -56,11 +58,11 @@ def write_overview(
     row = PanelRow(panels)
     row.write_title(_title(slide, target.spoken(label)))
     row.draw_scale_bar(geometry)
-    if has_outline:
-        row.draw_legend(0, {style.OUTLINE_LEGEND: style.OUTLINE_COLOUR}, first_line=2)
+    if legends := legends | ({style.OUTLINE_LEGEND: style.OUTLINE_COLOUR} if has_outline else {}):
+        row.draw_legend(0, legends, first_line=max(0, 3 - len(legends)))
     if slide.factors:
-        legends = _factor_legends(slide, target)
-        row.draw_legend(1, dict(zip(legends, style.factor_colours(target), strict=True)))
+        names = _factor_legends(slide, target)
+        row.draw_legend(1, dict(zip(names, style.factor_colours(target), strict=True)))
     ramp = coloured(np.linspace(*limits, _STEPS), colours, limits)
     bar = _tinted(Image.new("RGB", (_STEPS, 1), "silver"), ramp[None], np.ones((1, _STEPS), bool))
     row.draw_colour_bar(len(panels) - 1, bar, limits, slide.fine_score_name or slide.score_name)

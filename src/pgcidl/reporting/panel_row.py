@@ -53,7 +53,7 @@ class PanelRow:
         longest = max(_font(_FACE, _TEXT).getlength(text) for text in colours)
         left = _middle(column) - round(width + _SWATCH_GAP + longest) // 2
         for line, (text, colour) in enumerate(colours.items(), first_line):
-            top = self._bottom + 14 + line * _LINE
+            top = self._bottom + 14 + line * min(_LINE, 3 * _LINE // len(colours))
             self._draw.rectangle((left, top, left + width, top + height), colour, "grey")
             self._write(text, left + width + _SWATCH_GAP, top + height // 2, "lm")
 

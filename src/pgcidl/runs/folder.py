@@ -1,7 +1,9 @@
 """An output folder and its `run.json`: what ran, and whether the same command may resume it."""
 
+import itertools
 import json
 import platform
+from collections.abc import Collection
 from dataclasses import asdict, dataclass, field
 from importlib.metadata import version
 from pathlib import Path
@@ -12,16 +14,21 @@ from filelock import FileLock, Timeout
 from pgcidl import formats
 from pgcidl._atomic import PARTIAL_FILES
 from pgcidl._console import log, progress
+from pgcidl._csv import read_csv
 from pgcidl._errors import PgcidlError
+from pgcidl._units import FIRST_FILTERS, NEWEST_FILTERS
 from pgcidl.compute.cache import Cache
 from pgcidl.compute.runtime import Runtime
+from pgcidl.dataset.check import encode
 from pgcidl.dataset.cohort import Cohort
 from pgcidl.dataset.folds import Fold, is_cross_validated
 from pgcidl.evaluation.predictions import Prediction
+from pgcidl.features.extractor import Extractor
 from pgcidl.models import registry
 from pgcidl.runs.fingerprints import Fingerprints
 from pgcidl.runs.history import Epoch
 from pgcidl.runs.layout import (
+    INPUTS_FILE,
     METRICS_FILE,
     REPORT_FILE,
     RUN_FILE,
@@ -31,7 +38,7 @@ from pgcidl.runs.layout import (
 from pgcidl.runs.result import Result
 from pgcidl.runs.scoring import Scoring
 from pgcidl.runs.slide import SlideResult
-from pgcidl.runs.tables import read_predictions
+from pgcidl.runs.tables import NO_FAILURES, read_predictions
 from pgcidl.settings import COMMANDS
 from pgcidl.targets.base import Target
 from pgcidl.targets.registry import stored_target, stored_values
@@ -75,6 +82,9 @@ class Run:
     columns: dict[str, Any] = field(default_factory=dict)  # as in the model's card
     has_given_splits: bool = False  # from --splits
     divided_patients: tuple[str, ...] = ()
+    weights: str | list[str] = ""  # their digests
+    others_sha256: str = ""  # of the slides that did not fail, if any did
+    filters: int = FIRST_FILTERS  # the version of the tile filters
 
     @classmethod
     def read(cls, folder: Path) -> "Run | None":
@@ -117,11 +127,23 @@ class Run:
     def metrics(self) -> dict[str, Any]:
         return formats.METRICS.read(self.folder / METRICS_FILE, dict[str, Any])
 
+    def failures(self) -> dict[str, str]:
+        """The message for each slide that failed in a finished run."""
+        rows = read_csv(path) if (path := self.folder / INPUTS_FILE).is_file() else []
+        return {r["slide_id"]: r["message"] for r in rows if r["status"] not in NO_FAILURES}
+
     def result(self, failed: dict[str, str] | None = None) -> Result:
         out = self.folder
         return Result(
             out=out, report=out / REPORT_FILE, metrics=self.metrics(), failed=failed or {}
         )
+
+    def close(self, cohort: Cohort, cache: Cache) -> None:
+        """Mark it as finished. It remembers enough to take in a failed slide that is mended."""
+        if cohort.failures:
+            self.others_sha256 = _inputs_digest(_without(cohort, cohort.failures), cache, "")
+        self.finished = True
+        self.save()
 
 
 def start_or_resume(
@@ -132,13 +154,15 @@ def start_or_resume(
     cohort: Cohort,
     weights: str | list[str],
     runtime: Runtime,
+    extractor: Extractor | None = None,
 ) -> Run:
     """Lock the folder, and return its earlier run if that has results to keep, or else a new one.
 
-    `weights` has the digests of the encoder or the model files that the command reads.
+    `weights` has the digests of the encoder or the model files that the command reads. Slides that
+    failed in a finished run are tried again, in training with the `extractor`.
     """
     digest = _inputs_digest(cohort, runtime.cache, weights)
-    if not (earlier := Run.read(out)) or not earlier.finished:
+    if not (earlier := Run.read(out)) or not earlier.finished or earlier.failures():
         out.mkdir(parents=True, exist_ok=True)
         try:
             runtime.held.enter_context(FileLock(out / _LOCK_FILE, timeout=0))
@@ -151,13 +175,52 @@ def start_or_resume(
             runtime.cluster.check_shared([out / _LOCK_FILE])
         for leftover in out.rglob(PARTIAL_FILES):
             leftover.unlink()
+    if earlier and earlier.finished and (failed := earlier.failures()):
+        others = _inputs_digest(_without(cohort, failed), runtime.cache, "")
+        is_same = others == earlier.others_sha256 and weights == earlier.weights
+        if is_same or digest == earlier.inputs_sha256:
+            _reopen(earlier, digest, encode(cohort.only(failed), extractor, runtime))
     if (run := _run_with_results(out)) is None:
-        (run := Run(out, command, settings, target, digest, str(runtime))).save()
+        filters = min(
+            (s.tileset.tiling.filters for s in cohort.slides if s.tileset), default=NEWEST_FILTERS
+        )
+        (
+            run := Run(
+                out,
+                command,
+                settings,
+                target,
+                digest,
+                str(runtime),
+                filters=filters,
+                weights=weights,
+            )
+        ).save()
     elif run.inputs_sha256 != digest:
         raise PgcidlError(f"{out} holds a run on other slides, labels or weights. {_REMEDY}")
     elif run.finished:
         log.info(f"{out} already holds this run, finished. Nothing was changed.")
     return run
+
+
+def _without(cohort: Cohort, slide_ids: Collection[str]) -> Cohort:
+    return cohort.only(cohort.by_id.keys() - slide_ids)
+
+
+def _reopen(run: Run, digest: str, failed: Cohort) -> None:
+    """Go on with a finished run if a slide that `failed` in it is now usable."""
+    run.inputs_sha256, run.finished = digest, not failed.usable
+    split = {name for fold in run.splits for name in fold.train + fold.val + fold.test}
+    if not run.splits or all(slide.slide_id in split for slide in failed.usable):
+        run.save()
+        return
+    # One more slide changes the folds, so all is trained again.
+    names = (run.folder / f"before-retry-{number}" for number in itertools.count(1))
+    (aside := next(name for name in names if not name.exists())).mkdir()
+    log.info(f"Slides that had failed can now be used. The earlier results move to {aside}.")
+    for path in sorted(run.folder.glob("[!.]*"), key=lambda path: path.name == RUN_FILE):
+        if not path.name.startswith("before-retry-"):
+            path.rename(aside / path.name)
 
 
 def check_out_folder(out: Path, command: str, settings: dict[str, Any]) -> None:
@@ -196,6 +259,12 @@ def model_in(out: Path, name: str) -> str:
     earlier = _run_with_results(out) if name in registry.ALIASES else None
     own = str(earlier.settings.get("model")) if earlier else ""
     return registry.full_name(own if own.startswith(f"{name}-v") else name)
+
+
+def filters_in(out: Path) -> int:
+    """The version of the tile filters for `out`: that of any run there, or else the newest."""
+    folders = [out, *(path.parent for path in out.glob(f"*/*/{RUN_FILE}"))]
+    return next((run.filters for run in map(_run_with_results, folders) if run), NEWEST_FILTERS)
 
 
 def _inputs_digest(cohort: Cohort, cache: Cache, weights: str | list[str]) -> str:

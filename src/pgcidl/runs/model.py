@@ -115,7 +115,13 @@ class ModelFolder:
         return MODEL.read(self._file("covariates", fold_index), CovariateModel)
 
     def has_fold(self, fold_index: int) -> bool:
-        return self._file("head", fold_index).is_file()
+        """Whether all its files are there and whole."""
+        try:
+            self.classifier(fold_index), self.profile(fold_index)
+            MODEL.read(self._file("calibration", fold_index), HeldOutLogits)
+        except (PgcidlError, OSError):
+            return False
+        return True
 
     def save_encoder(self, fold_index: int | None, encoder: Encoder) -> None:
         """Save a fold's trained encoder or, with None, the frozen one that all folds share."""

@@ -18,6 +18,7 @@ from pgcidl.fine.map import FineMap
 from pgcidl.fine.measurements import Measurements
 from pgcidl.models.faithfulness import RemovalCurves
 from pgcidl.runs.layout import SLIDE_FILE, TILES_FILE
+from pgcidl.slides.left_out import LeftOut
 from pgcidl.slides.stain import StainMap
 from pgcidl.targets.base import Target
 
@@ -87,6 +88,7 @@ class SlideResult:
     vector: list[float]
     by_fold: dict[int, Answer] | None = None
     measurements: Measurements | None = None
+    left_out: dict[str, LeftOut] = field(default_factory=dict)
     fine_px: float | None = None
     fine_score_name: str | None = None
     fine: SkipValidation[FineMap | None] = field(default=None, compare=False)

@@ -12,11 +12,13 @@ from pgcidl.dataset.folds import Fold
 from pgcidl.evaluation.predictions import OK, Prediction
 from pgcidl.runs.layout import INPUTS_FILE, PATIENTS_FILE, PREDICTIONS_FILE
 from pgcidl.runs.scoring import Scoring, by_patient
+from pgcidl.slides.left_out import REASONS
 from pgcidl.targets.base import Target
 
 _COLUMNS = ("slide_id", "patient_id", "site", "fold", "label", "status", "message")
 _FLAGS = ("seen_in_training", "unlike_training")
 _INPUTS = ("slide_id", "path", "label", "status", "message", "used_for", "tiles", "damaged_tiles")
+NO_FAILURES = OK, "other_class", "no_label", "no_split"
 _ONE_BAG = "one bag of all slides' tiles"
 DIVIDED = "The given splits divide this patient."
 
@@ -102,5 +104,9 @@ def write_inputs(folder: Path, cohort: Cohort, folds: Sequence[Fold]) -> None:
                 status, message = "no_split", "It is in no split."
         use = " ".join(uses[slide.slide_id]) if folds else "predict" if status == OK else ""
         tiles = (slide.facts.tiles, slide.damaged_tiles) if status == OK else ("", "")
-        rows.append((slide.slide_id, str(slide.path), row.label, status, message, use, *tiles))
-    write_csv(folder / INPUTS_FILE, _INPUTS, rows)
+        lost = slide.left_out
+        shares = [lost[name].share if name in lost else "" for name in REASONS]
+        rows.append(
+            (slide.slide_id, str(slide.path), row.label, status, message, use, *tiles, *shares)
+        )
+    write_csv(folder / INPUTS_FILE, [*_INPUTS, *(f"{name}_share" for name in REASONS)], rows)

@@ -8,10 +8,19 @@ import openslide
 
 from pgcidl._errors import SlideError
 from pgcidl._images import CONVERT
-from pgcidl._names import IMAGE_SUFFIXES, TIFF_SUFFIXES, TILE_SUFFIXES, UNSUPPORTED_SUFFIXES
+from pgcidl._names import (
+    IMAGE_SUFFIXES,
+    TIFF_SUFFIXES,
+    TILE_SUFFIXES,
+    UNSUPPORTED_SUFFIXES,
+    ZARR_SUFFIXES,
+    data_folder_of,
+)
 from pgcidl.slides.formats import dicom
+from pgcidl.slides.formats.microscopes import open_microscope_file
+from pgcidl.slides.formats.ome_zarr import open_ome_zarr
 from pgcidl.slides.formats.plain import PlainPyramid
-from pgcidl.slides.formats.tiff import TiffPyramid, misleads_openslide
+from pgcidl.slides.formats.tiff import misleads_openslide, open_tiff
 from pgcidl.slides.formats.vendor import VendorPyramid
 from pgcidl.slides.pyramid import Pyramid
 
@@ -27,9 +36,9 @@ def open_pyramid(path: Path) -> Pyramid:
         raise SlideError(
             "unsupported", f"{name}: pgcidl does not read {path.suffix} slides; {CONVERT}."
         )
-    if path.suffix.lower() == ".mrxs" and not path.with_suffix("").is_dir():
+    if (folder := data_folder_of(path)) and not folder.is_dir():
         raise SlideError(
-            "unreadable", f"{name} needs its data folder, {path.stem}. Put the folder beside it."
+            "unreadable", f"{name} needs its data folder, {folder.name}. Put the folder beside it."
         )
     try:
         if not path.is_dir():  # OpenSlide reports a missing or forbidden file as an unknown format
@@ -53,6 +62,13 @@ def open_pyramid(path: Path) -> Pyramid:
 def _open_by_format(path: Path) -> Pyramid:
     """Prefer OpenSlide, and fall back to the format's own reader where it refuses or misreads."""
     name = path.name.lower()
+    if name.endswith(ZARR_SUFFIXES):
+        return open_ome_zarr(path)
+    if name.endswith(".czi"):  # OpenSlide reads those that are uncompressed or zstd
+        with suppress(openslide.OpenSlideError):
+            return VendorPyramid(path)
+    if name.endswith((".czi", ".vsi")):
+        return open_microscope_file(path)
     if path.is_dir() or dicom.is_dicom(path):
         files = dicom.series_files(path)
         with suppress(openslide.OpenSlideError):
@@ -65,17 +81,19 @@ def _open_by_format(path: Path) -> Pyramid:
     if openslide.OpenSlide.detect_format(path) != "generic-tiff" or not misleads_openslide(path):
         with suppress(openslide.OpenSlideError):
             return VendorPyramid(path)
-    return TiffPyramid(path)
+    return open_tiff(path)
 
 
 def files_of(path: Path) -> list[Path]:
     """List all the files that make up a slide, or the images of a tile folder."""
     suffix = path.suffix.lower()
+    if suffix in ZARR_SUFFIXES:
+        return sorted(file for file in path.rglob("*") if file.is_file())
     if path.is_dir():
         files = sorted(path.glob("[!.]*"))
         return [f for f in files if dicom.is_dicom(f) or f.name.lower().endswith(TILE_SUFFIXES)]
-    if suffix == ".mrxs":
-        return [path, *sorted(f for f in path.with_suffix("").glob("[!.]*") if f.is_file())]
+    if folder := data_folder_of(path):
+        return [path, *sorted(f for f in folder.rglob("[!.]*") if f.is_file())]
     if suffix in (".vms", ".vmu"):  # a text file that names the others
         named = {line.partition(b"=")[2].strip() for line in path.read_bytes().splitlines()}
         return [path, *sorted(f for f in path.parent.iterdir() if bytes(Path(f.name)) in named)]

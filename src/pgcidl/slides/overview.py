@@ -30,7 +30,7 @@ class Overview:
         (rows, columns), side_px = grid.grid_shape, grid.side_px
         wanted = max(_MIN_PX_PER_TILE, round(side_px * grid.mpp / _MPP))
         affordable = max(2, math.isqrt(_MAX_PIXELS // (rows * columns)))
-        self._cell = cell = min(wanted, affordable, side_px)  # a tile's side in `image`
+        self.cell = cell = min(wanted, affordable, side_px)  # a tile's side in `image`
         self.size, self.mpp = (columns * cell, rows * cell), side_px * grid.mpp / cell
         self.extent_px = min(columns * side_px, grid.width_px), min(rows * side_px, grid.height_px)
         width, height = (max(1, round(length * cell / side_px)) for length in self.extent_px)
@@ -39,18 +39,19 @@ class Overview:
         self.image, self.unreadable = self.mirrored(image), self.mirrored(unreadable)
         self.least_share = _LEAST_SHARE_IF_FINE if tiling.fine else _LEAST_SHARE
         self.kept: Mask = np.ones((rows, columns), bool)
+        self.has_black_ground = False
         self.layers: dict[str, Mask] = {}
-        self.notices: list[tuple[str, str]] = []
+        self.notices = list(reader.notices)
 
     def mirrored(self, covered: NDArray[Any]) -> NDArray[Any]:
         """Extend a picture of the `covered` size over the partial tiles."""
         beyond = [(0, whole - own) for whole, own in zip(self.size, self.covered, strict=True)]
         return np.pad(covered, [*beyond[::-1], (0, 0)][: covered.ndim], "symmetric")
 
-    def share(self, pixels: Mask) -> NDArray[np.float64]:
+    def share(self, pixels: Mask | NDArray[np.float32]) -> NDArray[np.float64]:
         """The share of each tile that these pixels cover: (H, W) -> (rows, columns)."""
-        (rows, columns), cell = self.kept.shape, self._cell
-        return pixels.reshape(rows, cell, columns, cell).sum(1, np.int32).sum(2) / cell**2
+        (rows, columns), cell = self.kept.shape, self.cell
+        return pixels.reshape(rows, cell, columns, cell).sum(1, np.float32).sum(2, float) / cell**2
 
     def leave_out(self, name: str, tiles: Mask) -> None:
         """Record `tiles` as the layer `name`, and remove them from the kept tiles."""

@@ -1,5 +1,6 @@
 """The interface that every slide format implements, and the checks that they share."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
@@ -12,6 +13,8 @@ from pgcidl._errors import SlideError
 Pixels = NDArray[np.uint8]
 Mask = NDArray[np.bool_]
 Size = tuple[int, int]  # width, height
+Box = tuple[float, float, float, float]  # left, top, right, bottom, in level-0 pixels
+_LEVEL_TOLERANCE = 1.02  # a level with factor 4.004 serves a request for 4
 
 
 class DamageError(Exception):
@@ -23,6 +26,8 @@ class Pyramid(ABC):
 
     `sizes` and `factors` give each level's size and downsampling, the finest first. `stated_mpp` is
     the file's µm/px across and down. `bounds_origin` is the top-left corner of the scanned area.
+    `scenes` has each one's x, width and height. `notices` are warnings, as (what, remedy).
+    `reading` names whatever makes the pixels differ from the first release's, for the cache.
     """
 
     format: str
@@ -30,6 +35,10 @@ class Pyramid(ABC):
     factors: Sequence[float]
     stated_mpp: tuple[float, float] | None = None
     bounds_origin: tuple[int, int] = (0, 0)
+    scenes: tuple[tuple[int, int, int], ...] = ()
+    notices: tuple[tuple[str, str], ...] = ()
+    icc_profile: bytes | None = None
+    reading = ""
 
     @abstractmethod
     def region(self, level: int, corner: tuple[int, int], size: Size) -> Image.Image | Pixels:
@@ -37,6 +46,23 @@ class Pyramid(ABC):
 
         Returns RGB as an image or an array, whichever the format has at hand, to spare a copy.
         """
+
+    def resampled(self, level: int, box: Box, size: Size) -> Pixels:
+        """Read `box` from this level, and resize it to `size`."""
+        left, top, right, bottom = [edge / self.factors[level] for edge in box]
+        # Start on one of the level's own pixels: OpenSlide blurs at positions between them.
+        x, y = math.floor(left), math.floor(top)
+        inside = left - x, top - y, right - x, bottom - y
+        region = self.region(level, (x, y), (math.ceil(right) - x, math.ceil(bottom) - y))
+        if inside == (0, 0, *size):
+            return np.asarray(region)
+        image = region if isinstance(region, Image.Image) else Image.fromarray(region)
+        return np.asarray(image.resize(size, Image.Resampling.BICUBIC, box=inside))
+
+    def level_for(self, reduction: float) -> int:
+        """The coarsest level that has enough detail for this downsampling."""
+        limit = reduction * _LEVEL_TOLERANCE
+        return max((n for n, factor in enumerate(self.factors) if factor <= limit), default=0)
 
     def block(self, level: int) -> Size:
         """The width and height in which to read a large area, block by block."""
@@ -60,3 +86,8 @@ def not_brightfield(name: str, cause: str = "is not in red, green and blue") -> 
     return SlideError(
         "not_brightfield", f"{name} {cause}, so it is not a brightfield slide. Leave it out."
     )
+
+
+def needs_extra(name: str, extra: str) -> SlideError:
+    remedy = f"Install it with: pip install 'pgcidl[{extra}]'"
+    return SlideError("unsupported", f"{name} needs a reader that is not installed. {remedy}")

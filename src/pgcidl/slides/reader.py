@@ -1,26 +1,22 @@
 """Reading regions of a slide at any scale, whatever its format."""
 
-import math
 from itertools import product
 from pathlib import Path
 from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike
-from PIL import Image
 
 from pgcidl._errors import SlideError
 from pgcidl._units import SlidePx
 from pgcidl.slides.opening import open_pyramid
-from pgcidl.slides.pyramid import DamageError, Mask, Pixels, Size
+from pgcidl.slides.pyramid import Box, DamageError, Mask, Pixels, Size
 
-Box = tuple[float, float, float, float]  # left, top, right, bottom, in level-0 pixels
-_Block = tuple[int, int, int, int]  # the same, in pixels of a reduced image
+_Block = tuple[int, int, int, int]  # left, top, right and bottom, in pixels of a reduced image
 
 MAX_DAMAGED_SHARE = 0.05
 _TILES_IN_A_FILE_TILE = 16
 THUMBNAIL_PX = 900
-_LEVEL_TOLERANCE = 1.02  # a level with factor 4.004 serves a request for 4
 _OVERVIEW_TOLERANCE = 1.45  # accept a little blur, as a finer level has some 8 times the pixels
 _DAMAGE_UNIT, _USUAL_FILE_TILE_PX, _MAX_FAILED_READS = 16, 256, 3000
 
@@ -33,7 +29,9 @@ class SlideReader:
         self._pyramid = pyramid = open_pyramid(path)
         self.width_px, self.height_px = map(SlidePx, pyramid.sizes[0])
         self.format, self.stated_mpp = pyramid.format, pyramid.stated_mpp
-        self.bounds_origin = pyramid.bounds_origin
+        self.bounds_origin, self.scenes = pyramid.bounds_origin, pyramid.scenes
+        self.notices, self.reading = pyramid.notices, pyramid.reading
+        self.icc_profile = pyramid.icc_profile
 
     def __enter__(self) -> Self:
         return self
@@ -44,7 +42,9 @@ class SlideReader:
     def read(self, box: Box, size: Size) -> Pixels:
         """Read `box`, in level-0 pixels, and resize it to `size`: (height, width, 3) RGB."""
         try:
-            return self._read(self._level_for((box[2] - box[0]) / size[0]), box, size)
+            return self._pyramid.resampled(
+                self._pyramid.level_for((box[2] - box[0]) / size[0]), box, size
+            )
         except DamageError as error:
             raise damaged(self.path.name, str(error)) from error
 
@@ -78,14 +78,16 @@ class SlideReader:
             corners = product(range(top, bottom, h), range(left, right, w))
             return [(level, (x, y, min(x + w, right), min(y + h, bottom))) for y, x in corners]
 
-        level, failures = self._level_for(scale[0] * _OVERVIEW_TOLERANCE), 0
+        level, failures = self._pyramid.level_for(scale[0] * _OVERVIEW_TOLERANCE), 0
         pending = parts(level, (0, 0, width, height), self._pyramid.block(level))
         while pending:
             level, block = pending.pop()
             left, top, right, bottom = block
             box = tuple((np.reshape(block, (2, 2)) * scale + corner).ravel())
             try:
-                image[top:bottom, left:right] = self._read(level, box, (right - left, bottom - top))
+                image[top:bottom, left:right] = self._pyramid.resampled(
+                    level, box, (right - left, bottom - top)
+                )
             except DamageError as error:
                 if (failures := failures + 1) > _MAX_FAILED_READS:
                     raise damaged(self.path.name, str(error)) from error
@@ -105,23 +107,6 @@ class SlideReader:
         shrink = max(1.0, max(extent) / longest_px)
         width, height = (max(1, round(side / shrink)) for side in extent)
         return self.read_reduced(extent, (width, height))[0]
-
-    def _read(self, level: int, box: Box, size: Size) -> Pixels:
-        factor = self._pyramid.factors[level]
-        left, top, right, bottom = [edge / factor for edge in box]
-        # Start on one of the level's own pixels: OpenSlide blurs at positions between them.
-        x, y = math.floor(left), math.floor(top)
-        inside = left - x, top - y, right - x, bottom - y
-        region = self._pyramid.region(level, (x, y), (math.ceil(right) - x, math.ceil(bottom) - y))
-        if inside == (0, 0, *size):
-            return np.asarray(region)
-        image = region if isinstance(region, Image.Image) else Image.fromarray(region)
-        return np.asarray(image.resize(size, Image.Resampling.BICUBIC, box=inside))
-
-    def _level_for(self, reduction: float) -> int:
-        """The coarsest level that has enough detail for this downsampling."""
-        limit, factors = reduction * _LEVEL_TOLERANCE, self._pyramid.factors
-        return max((i for i, factor in enumerate(factors) if factor <= limit), default=0)
 
 
 def damaged(name: str, extent: str) -> SlideError:

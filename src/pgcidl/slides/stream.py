@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from pgcidl._errors import SlideError
 from pgcidl._units import SlidePx, StainMethod, TilePx
+from pgcidl.slides.profiles import to_srgb
 from pgcidl.slides.pyramid import Pixels
 from pgcidl.slides.reader import SlideReader, check_damage
 from pgcidl.slides.stain import StainMap, fit_stain
@@ -33,6 +34,7 @@ class Tiles:
     placed: bool
     coords: NDArray[np.int64]
     stain: StainMap | None = None
+    icc: bool = False
 
     @property
     def cells(self) -> NDArray[np.int64] | None:
@@ -109,7 +111,8 @@ def _reading(tiles: Tiles) -> Iterator[Callable[[int, int], Pixels]]:
     side = tiles.side_px
     if tiles.placed:
         with SlideReader(tiles.path) as reader:
-            yield lambda x, y: reader.read_tile((x, y), side, tiles.tile_px)
+            convert = to_srgb(reader.icc_profile if tiles.icc else None, tiles.path.name)
+            yield lambda x, y: convert(reader.read_tile((x, y), side, tiles.tile_px))
     else:
-        folder = TileFolder(tiles.path)
+        folder = TileFolder(tiles.path, tiles.icc)
         yield lambda x, y: folder.read(x, side, tiles.tile_px)

@@ -9,6 +9,7 @@ from PIL import Image
 from pgcidl._images import IMAGE_ERRORS, open_image
 from pgcidl._names import TILE_SUFFIXES
 from pgcidl.slides.opening import files_of
+from pgcidl.slides.profiles import to_srgb
 from pgcidl.slides.pyramid import Pixels, on_glass
 from pgcidl.slides.reader import damaged
 
@@ -16,8 +17,8 @@ from pgcidl.slides.reader import damaged
 class TileFolder:
     """A folder of tile images, numbered in the order of their names."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, icc: bool = False) -> None:
+        self.path, self._icc = path, icc
         self._files = [file for file in files_of(path) if file.suffix.lower() in TILE_SUFFIXES]
 
     def __len__(self) -> int:
@@ -39,6 +40,9 @@ class TileFolder:
             with open_image(self._files[index]) as image:
                 tile = Image.new("RGB", (max(side_px, *image.size),) * 2, "white")
                 tile.paste(on_glass(image))
+                convert = to_srgb(
+                    image.info.get("icc_profile") if self._icc else None, self.path.name
+                )
         except IMAGE_ERRORS as error:
             raise damaged(self.path.name, f"{self._files[index].name}: {error}") from error
-        return np.asarray(tile.resize((tile_px, tile_px), Image.Resampling.BICUBIC))
+        return convert(np.asarray(tile.resize((tile_px, tile_px), Image.Resampling.BICUBIC)))

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from pgcidl._units import Geometry, SlidePx, Tiling
 from pgcidl.formats import tiles_digest
+from pgcidl.slides.left_out import LeftOut
 from pgcidl.slides.pyramid import Mask
 from pgcidl.slides.stain import StainMap
 from pgcidl.slides.stream import Tiles
@@ -30,6 +31,7 @@ class TileSet:
     notices: tuple[tuple[str, str], ...] = ()
     stain: StainMap | None = None
     bounds_origin: tuple[int, int] = (0, 0)
+    reading: str = ""
 
     def __len__(self) -> int:
         return self.count("kept")
@@ -50,6 +52,10 @@ class TileSet:
         return {name: np.resize(bits, shape).view(bool) for name, bits in flat.items()}
 
     @property
+    def left_out(self) -> dict[str, LeftOut]:
+        return LeftOut.of(self.layers)
+
+    @property
     def coords(self) -> NDArray[np.int64]:
         """The kept tiles' top-left corners (N, 2), x then y, in level-0 pixels and raster order."""
         rows, columns = np.nonzero(self.layers["kept"])
@@ -59,9 +65,11 @@ class TileSet:
     def sha256(self) -> str:
         """A digest of the grid and of which tiles are kept. Cached features are keyed by it."""
         grid = asdict(self.geometry) if self.geometry else None
-        return tiles_digest(grid, self.side_px, self.bits["kept"])
+        return tiles_digest(grid, self.side_px, self.bits["kept"], self.reading)
 
     @property
     def tiles(self) -> Tiles:
-        placed = self.geometry is not None
-        return Tiles(self.path, self.side_px, self.tiling.tile_px, placed, self.coords, self.stain)
+        placed, tiling = self.geometry is not None, self.tiling
+        return Tiles(
+            self.path, self.side_px, tiling.tile_px, placed, self.coords, self.stain, tiling.icc
+        )

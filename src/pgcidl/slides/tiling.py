@@ -10,7 +10,9 @@ from pgcidl._errors import SlideError
 from pgcidl._units import MAX_TILES, Geometry, SlidePx, Tiling
 from pgcidl.slides import filters
 from pgcidl.slides.filters.tissue import is_dark_field
+from pgcidl.slides.left_out import LeftOut, notices_of
 from pgcidl.slides.overview import Overview
+from pgcidl.slides.profiles import profile_notices
 from pgcidl.slides.pyramid import not_brightfield
 from pgcidl.slides.reader import SlideReader
 from pgcidl.slides.tile_folder import TileFolder
@@ -34,11 +36,20 @@ def tile_slide(
         module.apply(overview)
     if not overview.kept.any():
         cause = "has no whole tile in its mask" if mask else "shows no stained tissue"
+        if "blur" in overview.layers and overview.layers["blur"].any():
+            cause = "is out of focus throughout, which --keep-blur accepts"
         raise SlideError("no_tissue", f"{name} {cause}. Check it with `inspect --preview`.")
     layers = overview.layers | {"kept": overview.kept}
     bits = {layer: np.packbits(tiles).tobytes() for layer, tiles in layers.items()}
-    notices, origin = tuple(overview.notices), reader.bounds_origin
-    return TileSet(reader.path, tiling, geometry, geometry.side_px, bits, notices, None, origin)
+    notices = (
+        *overview.notices,
+        *notices_of(LeftOut.of(layers)),
+        *profile_notices(reader.icc_profile, tiling.icc, name),
+    )
+    origin, reading = reader.bounds_origin, reader.reading
+    return TileSet(
+        reader.path, tiling, geometry, geometry.side_px, bits, notices, None, origin, reading
+    )
 
 
 def tile_folder(path: Path, tiling: Tiling) -> TileSet:

@@ -14,7 +14,7 @@ from scipy.special import log_softmax, softmax
 
 from pgcidl._console import Warnings
 from pgcidl._errors import PgcidlError
-from pgcidl._names import MISSING_MARKS, some_of, spelling_key
+from pgcidl._names import MISSING_MARKS, is_missing, some_of, spelling_key
 from pgcidl._options import as_names
 from pgcidl.evaluation.calibration import Calibration, HeldOut, LabelledLogits
 from pgcidl.evaluation.intervals import estimate_ratio
@@ -26,7 +26,7 @@ from pgcidl.targets.base import Target, Validation
 if TYPE_CHECKING:
     from pgcidl.models.contract import Task
 
-MAX_CLASSES = 100
+MAX_CLASSES, _FEW_NUMBERS = 100, 12
 _NORMAL_NAMES = ("normal", "negative", "benign")
 
 
@@ -274,6 +274,11 @@ def _choose_classes(
             f"Training needs at least two classes, and has {some_of(classes) or 'none'}. "
             "Check the label column, --classes, and any slides that failed."
         )
+    if not wanted and _are_measurements(classes, len(labels)):
+        raise PgcidlError(
+            f"The labels are {len(classes)} different numbers. To predict them, add --regression; "
+            "for survival, give --time-column. If they are classes, list them with --classes."
+        )
     if len(classes) > MAX_CLASSES:
         raise PgcidlError(
             f"There are {len(classes)} different labels, and the limit is {MAX_CLASSES}. "
@@ -282,6 +287,16 @@ def _choose_classes(
     if not wanted:
         _check_for_accidents(classes, warnings)
     return tuple(classes)
+
+
+def _are_measurements(classes: Sequence[str], slides: int) -> bool:
+    """Whether these are many numbers, other than codes from 0 or 1 that several slides share."""
+    try:
+        numbers = sorted(float(n.replace(",", ".")) for n in classes if not is_missing(n))
+    except ValueError:
+        return False
+    are_codes = any(numbers == [*range(first, first + len(numbers))] for first in (0, 1))
+    return len(numbers) > _FEW_NUMBERS and not (are_codes and slides >= 4 * len(numbers))
 
 
 def _as_class(label: str, classes: Sequence[str]) -> str:

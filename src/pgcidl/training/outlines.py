@@ -121,6 +121,7 @@ def _marks(slide: SlideInput, meanings: Meanings) -> Marks:
         placed.bounds_origin,
         meanings,
         in_order=is_corrections(slide.outline),
+        source=slide.backdrop or slide.path,
     )
 
 

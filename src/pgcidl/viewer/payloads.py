@@ -11,6 +11,7 @@ from PIL import Image
 from pgcidl._errors import PgcidlError
 from pgcidl.evaluation.predictions import OK
 from pgcidl.fine.map import FACTORS_FILE
+from pgcidl.reporting.left_out import COLOURS, legend_of
 from pgcidl.reporting.overview import coloured, heatmap_scale
 from pgcidl.reporting.style import factor_colours, factor_legends
 from pgcidl.reporting.triage import example_titles, flags_of
@@ -65,6 +66,7 @@ def reasons(run: ViewedRun, slide_id: str) -> dict[str, Any]:
             {"title": title, "tiles": [e.tile for e in slide.examples if e.role == role]}
             for role, title in titles.items()
         ],
+        "unused": _unused(mapped) if mapped else [],
         "outline": read_outline(folder),
         "fine": _fine(mapped) if mapped else None,
         "canCorrect": bool(mapped and slide.factors and not run.record.target.is_number),
@@ -76,6 +78,16 @@ def _tiles(slide: SlideResult) -> dict[str, Any]:
     (x, y), factors = slide.coords.T.tolist(), slide.tile_factors
     factor = None if factors is None else factors.tolist()
     return {"side": slide.tile_size, "x": x, "y": y, "factor": factor, **slide.measures}
+
+
+def _unused(slide: SlideResult) -> list[dict[str, Any]]:
+    """The tiles that each quality filter left out."""
+    found = []
+    for name, own in slide.left_out.items():
+        x, y = own.coords(slide.map_geometry).T.tolist()
+        tiles = {"side": slide.tile_size, "x": x, "y": y}
+        found += [{"name": legend_of(name, own), "colour": COLOURS[name], **tiles}] * bool(x)
+    return found
 
 
 def _fine(slide: SlideResult) -> dict[str, Any] | None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import mimetypes
 import threading
 from collections.abc import Awaitable, Callable
 from pathlib import Path
@@ -26,6 +27,10 @@ from pgcidl.viewer.what_if import WhatIf
 _ROWS, _OPINION = TypeAdapter(list[NonNegativeInt]), TypeAdapter(reviews.Opinion)
 _CHANGE = TypeAdapter(corrections.Change)
 _MAX_SQUARE_PX = 2**15
+
+# Windows takes these from its registry, where other programs may have made them plain text.
+mimetypes.add_type("text/javascript", ".js")
+mimetypes.add_type("text/css", ".css")
 
 
 class Routes:

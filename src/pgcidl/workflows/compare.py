@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from pgcidl._console import Warnings, saying_each_once
+from pgcidl._console import Warnings, log, saying_each_once
 from pgcidl._errors import PgcidlError
 from pgcidl._options import as_list, as_path, as_paths, command
 from pgcidl.comparison import runs
@@ -44,6 +44,8 @@ def compare(settings: CompareSettings) -> Result:
     out, warnings = as_path(settings.out), Warnings()
     if len(as_list(settings.label_column)) > 1:
         raise PgcidlError("compare takes one --label-column. For several, use train.")
+    if not settings.folds and any(spec.settings.end_to_end for spec in parse_specs(settings)):
+        settings = _with_earlier_folds(settings)
     specs = parse_specs(settings)
     settings = replace(settings, end_to_end=any(spec.settings.end_to_end for spec in specs))
     if (outlines := Annotations.given(settings)) and settings.maps != "all":
@@ -80,3 +82,15 @@ def compare(settings: CompareSettings) -> Result:
         record = write_comparison(out, specs, failed, splits.target, outlines, warnings)
     failed |= cohort.failures
     return Result(out=out, report=out / REPORT_FILE, metrics=record, failed=failed)
+
+
+def _with_earlier_folds(settings: CompareSettings) -> CompareSettings:
+    """All models share their splits, and training an encoder has one by default."""
+    if earlier := Run.read(as_path(settings.out)):
+        return replace(settings, folds=earlier.settings.get("folds"))
+    if not settings.end_to_end:
+        log.warning(
+            "One model trains its encoder. So unless the table has folds or a split, all models "
+            "share one split in place of five folds. For five, give --folds 5."
+        )
+    return settings

@@ -7,6 +7,7 @@ from pgcidl._console import Warnings
 from pgcidl._errors import PgcidlError, SlideError
 from pgcidl._names import FEATURE_SUFFIX, safe_name
 from pgcidl._options import as_path, as_paths, command
+from pgcidl._units import NEWEST_FILTERS
 from pgcidl.compute.runtime import Runtime, running_on
 from pgcidl.compute.torchrun import on_first_rank
 from pgcidl.dataset.check import check, choose_space, encode
@@ -42,7 +43,9 @@ def extract(settings: ExtractSettings) -> Result:
     if not (cohort := shard_of(cohort, settings.shard)).slides:
         return Result(out=out)
     with running_on(settings, as_paths(settings.inputs)) as runtime:
-        cohort, space = choose_space(cohort, settings.encoder, settings, runtime, warnings)
+        cohort, space = choose_space(
+            cohort, settings.encoder, settings, runtime, warnings, _filters_in(out)
+        )
         cohort = check(cohort, space, runtime, warnings)
         pending = [
             s.slide_id for s in cohort.usable if not _is_done(s, out, space, runtime, warnings)
@@ -52,11 +55,20 @@ def extract(settings: ExtractSettings) -> Result:
             out.mkdir(parents=True, exist_ok=True)
         cohort = cohort.updated(encode(cohort.only(pending), space.extractor, runtime).slides)
         for slide_id, file in cohort.features.items():
-            source = str(cohort.by_id[slide_id].path.absolute())
-            copy_feature_file(file.path, _path(out, slide_id), source)
+            copy_feature_file(
+                file.path, _path(out, slide_id), cohort.by_id[slide_id].own_header(file)
+            )
     if not cohort.usable:
         raise PgcidlError(f"No slide could be extracted. {cohort.slides[0].error}")
     return Result(out=out, failed=cohort.failures)
+
+
+def _filters_in(out: Path) -> int:
+    """The version of the tile filters that the folder's files have, so that they stay alike."""
+    for path in out.glob(f"*{FEATURE_SUFFIX}"):
+        with suppress(SlideError):
+            return read_header(path).tiling.filters
+    return NEWEST_FILTERS
 
 
 def _path(out: Path, slide_id: str) -> Path:

@@ -71,4 +71,5 @@ def inspect(settings: InspectSettings) -> dict[str, Any]:
 def _describe(slide: SlideInput) -> dict[str, Any]:
     known = {"slide_id": slide.slide_id, "path": str(slide.path), "status": slide.status}
     cells = {name: getattr(slide.row, name) or None for name in ("label", "patient_id", "split")}
-    return known | asdict(slide.facts) | cells
+    shares = {name: own.share for name, own in slide.left_out.items()}
+    return known | asdict(slide.facts) | cells | {"left_out": shares}

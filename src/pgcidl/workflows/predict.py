@@ -70,7 +70,7 @@ def _predict(settings: PredictSettings) -> Result:
         warnings.stop_on_faults()
         run = start_or_resume(out, "predict", recorded, card.target, cohort, weights, runtime)
         if run.finished:
-            return run.result()
+            return run.result(run.failures())
         run.target, run.warnings, run.trained_on = card.target, warnings, card.trained_on
         run.columns = card.columns
         folds, frozen = [cohort.by_id] * card.members, space.extractor

@@ -1,10 +1,12 @@
 """`pgcidl qupath`."""
 
+from contextlib import suppress
 from importlib.resources import files
+from pathlib import Path
 
 from pgcidl._atomic import write_bytes
 from pgcidl._console import log, progress
-from pgcidl._errors import PgcidlError
+from pgcidl._errors import PgcidlError, SlideError
 from pgcidl._names import safe_name, some_of
 from pgcidl._options import as_path, command
 from pgcidl.formats import QUPATH_INDEX
@@ -14,6 +16,7 @@ from pgcidl.runs.layout import TILES_FILE, slide_folder
 from pgcidl.runs.origins import read_origins
 from pgcidl.runs.result import Result
 from pgcidl.settings import QupathSettings
+from pgcidl.slides.reader import SlideReader
 
 _INDEX_FILE, _SCRIPT = "pgcidl-slides.json", "import_pgcidl.groovy"
 
@@ -51,7 +54,14 @@ def qupath(settings: QupathSettings) -> Result:
                 origin = slide.bounds_origin if settings.crop else (0, 0)
                 write_features(out / name, features(slide_map, run.target, origin))
             path = as_path(origins[slide.slide_id].path or slide.source)
-            index.append({"name": path.name, "path": str(path), "files": list(kinds)})
+            index.append(
+                {
+                    "name": path.name,
+                    "path": str(path),
+                    "files": list(kinds),
+                    "scenes": _scenes(path),
+                }
+            )
             advance(1)
     QUPATH_INDEX.write(out / _INDEX_FILE, {"slides": index})
     exported = {slide.slide_id for slide in slides.values()}
@@ -59,3 +69,10 @@ def qupath(settings: QupathSettings) -> Result:
         log.warning(f"Slides without a map are left out ({len(without)}): {some_of(without)}.")
     log.info(f"In QuPath, open your project and run {out / _SCRIPT}.")
     return Result(out=out)
+
+
+def _scenes(path: Path) -> list[list[int]]:
+    """Each scene's x, width and height on the map. QuPath has an image for each."""
+    with suppress(SlideError), SlideReader(path) as reader:
+        return [list(scene) for scene in reader.scenes]
+    return []

@@ -17,7 +17,7 @@ from pgcidl.inference.cohort import predict_cohort
 from pgcidl.inference.fine import check_fine
 from pgcidl.inference.predictor import Predictor
 from pgcidl.reporting.finish import finish
-from pgcidl.runs.folder import check_out_folder, start_or_resume
+from pgcidl.runs.folder import check_out_folder, filters_in, start_or_resume
 from pgcidl.runs.result import Result
 from pgcidl.settings import TrainSettings
 from pgcidl.targets.registry import kind_of
@@ -112,7 +112,9 @@ def _with_space(
             settings.model,
             kind_of(settings).is_number,
         )
-    return choose_space(cohort, settings.encoder, settings, runtime, warnings)
+    return choose_space(
+        cohort, settings.encoder, settings, runtime, warnings, filters_in(as_path(settings.out))
+    )
 
 
 def _planned(
@@ -133,9 +135,11 @@ def fit_and_test(training: TrainRun, runtime: Runtime, warnings: Warnings) -> Re
     settings, space, target = training.settings, training.space, training.splits.target
     out, recorded = as_path(settings.out), recorded_settings(settings, space)
     weights = space.identity.weights_sha256
-    run = start_or_resume(out, "train", recorded, target, training.cohort, weights, runtime)
+    run = start_or_resume(
+        out, "train", recorded, target, training.cohort, weights, runtime, space.extractor
+    )
     if run.finished:
-        return run.result()
+        return run.result(run.failures())
     model, cohort = fit(training, run, runtime, warnings)
     encoder = replace(model.encoder, own_module=space.own_module)
     held_out = [fold.test for fold in run.splits]

@@ -26,7 +26,8 @@ PENS = {
 @pytest.mark.parametrize("opacity", [1, 0.75])
 @pytest.mark.parametrize("width", [8, 60])
 @pytest.mark.parametrize("pen", PENS)
-def test_no_tile_holds_pen_and_tissue_away_from_it_stays(tmp_path, pen, width, opacity):
+@pytest.mark.parametrize("filters", [1, 2])
+def test_no_tile_holds_pen_and_tissue_away_from_it_stays(tmp_path, pen, width, opacity, filters):
     image, draw = canvas()
     draw.rectangle(box(4, 4, 16, 12), STROMA)
     mark = Image.new("L", image.size)
@@ -35,7 +36,7 @@ def test_no_tile_holds_pen_and_tissue_away_from_it_stays(tmp_path, pen, width, o
         ImageDraw.Draw(mark).line((0, 150, 480, 200), int(255 * opacity), 8)
     image.paste(PENS[pen], mask=mark)
     inked = np.asarray(mark).reshape(16, TILE, 20, TILE).any((1, 3))
-    found = cells_of(tiled_canvas(tmp_path, image))
+    found = cells_of(tiled_canvas(tmp_path, image, filters=filters))
     assert not any(inked[y, x] for x, y in found)
     assert cells(6, 9, 14, 11) <= found <= cells(4, 4, 16, 12)
 
@@ -49,8 +50,8 @@ def test_a_blue_stain_is_reported_as_ink_and_can_be_kept(tmp_path):
     assert marked(slide.layers["ink"]) == cells(7, 1, 13, 7)  # with a margin
     assert slide.notices == (
         (
-            "Slides whose pen marks or black areas are left out",
-            "If the stain itself is blue or green, use --keep-ink.",
+            "Slides whose pen marks are left out",
+            "If that is the stain itself, use --keep-ink.",
         ),
     )
     assert cells_of(whole) == cells(2, 2, 6, 6) | cells(8, 2, 12, 6)

@@ -11,7 +11,7 @@ from support import (
 )
 
 from pgcidl._errors import SlideError
-from pgcidl.slides.formats import tiff
+from pgcidl.slides.formats import tiff_level
 from pgcidl.slides.reader import SlideReader
 
 PER_CM = {"resolution": (2e4, 2e4), "resolutionunit": "CENTIMETER", "metadata": None}
@@ -70,9 +70,11 @@ def test_an_overview_of_strips_decodes_each_once_and_a_few_at_a_time(
     image = IMAGE.repeat(2, 0).repeat(10, 1)
     strips = {"rowsperstrip": 32} if compression else {}
     tifffile.imwrite(tmp_path / "a.tif", image, compression=compression, **strips)
-    heights, as_rgb = [], tiff._as_rgb
-    monkeypatch.setattr(tiff, "_CACHE_BYTES", 10**6)
-    monkeypatch.setattr(tiff, "_as_rgb", lambda a, page: heights.append(len(a)) or as_rgb(a, page))
+    heights, as_rgb = [], tiff_level._as_rgb
+    monkeypatch.setattr(tiff_level, "_CACHE_BYTES", 10**6)
+    monkeypatch.setattr(
+        tiff_level, "_as_rgb", lambda a, *how: heights.append(len(a)) or as_rgb(a, *how)
+    )
     with SlideReader(tmp_path / "a.tif") as reader:
         reader.thumbnail(400)
     assert heights == [32] * 16

@@ -10,6 +10,7 @@ Chosen = Mapping[str, str]  # from --label-column and the like: our name -> the 
 Lines = dict[int, list[str]]  # a file's non-empty rows: line number -> cells
 
 EXTRA = "+"  # before the name of a column that has none of ours, such as a covariate's
+LIKE_SPLIT = "?"  # before the name of a column that may hold the split, under another name
 HEADER_WITHIN = 50  # non-empty rows; those above the header are titles
 # Each column's own name, then what other tools call it; compared without case or punctuation.
 SPELLINGS = {
@@ -88,7 +89,9 @@ def _positions(header: list[str], chosen: Chosen) -> dict[str, list[int]]:
     names, found = _all_plain(header), {}
     taken = {plain(name) for column, name in chosen.items() if column in SPELLINGS}
     for column in {**SPELLINGS, **chosen}:
-        if wanted := chosen.get(column):
+        wanted = chosen.get(column)
+        # The option names the patients' column in one table. Another may have a usual name for it.
+        if wanted and (column != "patient_id" or plain(wanted) in names):
             exact = [at for at, cell in enumerate(header) if cell == wanted.strip()]
             similar = {plain(wanted)} - {""}
         else:

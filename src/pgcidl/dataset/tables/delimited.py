@@ -1,21 +1,48 @@
 """Reading a CSV file into rows of text, with their line numbers."""
 
 import csv
+import gzip
+import io
 import re
+import zipfile
+import zlib
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
+from typing import IO
 
 from pgcidl._errors import PgcidlError
 from pgcidl.dataset.tables.columns import HEADER_WITHIN, Chosen, Lines, find_header
+from pgcidl.dataset.tables.workbook import too_large
+
+MAX_BYTES = 50_000_000
 
 
 def read_text(path: Path) -> str:
     try:
-        return path.read_text(encoding="utf-8-sig")
+        with _opened(path) as file:
+            if len(content := file.read(MAX_BYTES + 1)) > MAX_BYTES:
+                raise too_large(path, f"{MAX_BYTES // 10**6} MB for a table")
+        return io.TextIOWrapper(io.BytesIO(content), "utf-8-sig").read()
+    except (gzip.BadGzipFile, zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
+        raise PgcidlError(
+            f"{path.name} cannot be unpacked ({error}). Give the table itself."
+        ) from error
     except UnicodeDecodeError as error:
         raise PgcidlError(f"{path.name} is not UTF-8 text. Save it as CSV UTF-8.") from error
+
+
+def _opened(path: Path) -> IO[bytes] | gzip.GzipFile:
+    if path.suffix.lower() != ".zip":
+        return gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb")
+    with zipfile.ZipFile(path) as archive:
+        names = [n for n in archive.namelist() if not re.search(r"/\Z|(\A|/)(\.|__MACOSX)", n)]
+        if len(names) != 1:
+            raise PgcidlError(
+                f"{path.name} holds {len(names)} files. Unpack it, and give the table."
+            )
+        return archive.open(names[0])
 
 
 def read_delimited(path: Path, chosen: Chosen) -> Iterator[tuple[int, list[str]]]:

@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 
 from pgcidl._console import Warnings
 from pgcidl._errors import PgcidlError
-from pgcidl._names import is_feature_file, slide_id_of, some_of, spelling_key
+from pgcidl._names import id_key, is_feature_file, slide_id_of, some_of, spelling_key
 from pgcidl.dataset.tables.rows import Row
 from pgcidl.dataset.tables.table import Table
 
@@ -45,9 +45,14 @@ def by_name(files: Iterable[Path]) -> _ByName:
 def _match_rows(table: Table, files: _ByName, warnings: Warnings) -> dict[Path, Row]:
     """Find each row's file. Two files for a row, or two rows for a file, are a fault."""
     matched: dict[Path, Row] = {}
-    missing = []
+    missing, by_number = [], defaultdict[str, list[Path]](list)
+    for name in files.keys() - {spelling_key(row.slide_id) for row in table.rows}:
+        by_number[_number_key(name)] += files[name]
     for row in table.rows:
         candidates, row = _candidates(row, table.path.parent, files)
+        if not (candidates or row.path) and (key := _number_key(row.slide_id)):
+            candidates = sorted(by_number[key])
+            row = replace(row, slide_id=slide_id_of(candidates[0].name)) if candidates else row
         if len(candidates) > 1:
             warnings.fault(two_files(row.slide_id, *candidates[:2]))
         if not candidates:
@@ -66,6 +71,11 @@ def _match_rows(table: Table, files: _ByName, warnings: Warnings) -> dict[Path, 
         )
     warnings.about(missing, "Rows without a file")
     return matched
+
+
+def _number_key(name: str) -> str:
+    """A key that is equal for 007, 7 and 7.0, as spreadsheets rewrite them. Empty for other ids."""
+    return (key.lstrip("0") or "0") if (key := id_key(name)).isdecimal() else ""
 
 
 def _candidates(row: Row, table_folder: Path, files: _ByName) -> tuple[list[Path], Row]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from pgcidl._errors import PgcidlError
-from pgcidl._names import MISSING_MARKS, patient_key, spelling_key, without_suffix
+from pgcidl._names import is_missing, patient_key, without_suffix
 from pgcidl._units import MAX_MPP, MIN_MPP
 from pgcidl.dataset.tables.columns import EXTRA
 
@@ -81,7 +81,7 @@ def parse_split(text: str) -> str:
 
 def _blank_if_missing(text: str) -> str:
     """Turn a mark such as R's NA into "". Only safe in columns of numbers or fixed words."""
-    return "" if spelling_key(text) in MISSING_MARKS else unicodedata.normalize("NFKC", text)
+    return "" if is_missing(text) else unicodedata.normalize("NFKC", text)
 
 
 def _parse_mpp(text: str) -> float | None:

@@ -12,17 +12,18 @@ from pgcidl._errors import PgcidlError
 from pgcidl._names import some_of
 from pgcidl.dataset.tables.columns import (
     HEADER_WITHIN,
+    LIKE_SPLIT,
     Chosen,
     Lines,
     find_columns,
     find_header,
     is_split_header,
 )
-from pgcidl.dataset.tables.delimited import read_delimited, read_text
-from pgcidl.dataset.tables.split_files import melt_splits, read_stamp_folds
+from pgcidl.dataset.tables.delimited import MAX_BYTES, read_delimited, read_text
+from pgcidl.dataset.tables.rows import SPLITS
+from pgcidl.dataset.tables.split_files import check_split_header, melt_splits, read_stamp_folds
 from pgcidl.dataset.tables.workbook import SUFFIXES, read_workbook, too_large
 
-MAX_BYTES = 50_000_000
 Rows = Iterable[tuple[int, list[str]]]  # the cells of each line that is not empty
 
 
@@ -60,8 +61,19 @@ def read_sheet(path: Path, chosen: Chosen) -> Sheet:
     if not is_workbook:
         body = _no_wider_than(header, body, path)
     if is_split_header(header):
+        check_split_header(path.name, header)
         return Sheet(path, melt_splits(header, dict(body)), tuple(header), is_split_file=True)
-    return Sheet(path, _pick_columns(body, find_columns(path.name, header, chosen)), tuple(header))
+    positions = find_columns(path.name, header, chosen)
+    like_splits = _like_splits(header, [cells for line, cells in early.items() if line > start])
+    unnamed = {f"{LIKE_SPLIT}{header[at]}": at for at in like_splits - {*positions.values()}}
+    return Sheet(path, _pick_columns(body, positions | unnamed), tuple(header))
+
+
+def _like_splits(header: list[str], rows: list[list[str]]) -> set[int]:
+    """The columns that say train, val or test in the first rows."""
+    words = {spelt for word in SPLITS for spelt in (word, word.title(), word.upper())}
+    rows = [cells[: len(header)] for cells in rows if not words.isdisjoint(cells)]
+    return {at for cells in rows for at, cell in enumerate(cells) if cell in words}
 
 
 def _check_file(path: Path) -> None:
@@ -108,4 +120,5 @@ def _pick_columns(rows: Rows, positions: dict[str, int]) -> pd.DataFrame:
     if "path" in cells and "slide_id" not in cells:
         cells["slide_id"] = [path.replace("\\", "/").rpartition("/")[2] for path in cells["path"]]
     # A row of units or totals has only the numeric columns filled.
-    return cells[cells.drop(columns=["mpp", "fold"], errors="ignore").ne("").any(axis=1)]
+    others = ["mpp", "fold", *(name for name in cells if str(name).startswith(LIKE_SPLIT))]
+    return cells[cells.drop(columns=others, errors="ignore").ne("").any(axis=1)]

@@ -10,6 +10,12 @@ from pgcidl.dataset.tables.columns import Lines, plain
 _SPLITS = ("train", "val", "test")
 
 
+def check_split_header(name: str, header: list[str]) -> None:
+    names = [plain(cell) for cell in header]
+    if twice := [split for split in _SPLITS if names.count(split) > 1]:
+        raise PgcidlError(f"{name} has two {twice[0]} columns. Give each fold a file of its own.")
+
+
 def melt_splits(header: list[str], lines: Lines) -> pd.DataFrame:
     """Turn a column for each split into a row for each slide: slide_id, split and any label.
 

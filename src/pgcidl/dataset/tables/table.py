@@ -9,8 +9,9 @@ import pandas as pd
 
 from pgcidl._console import Warnings
 from pgcidl._errors import PgcidlError
-from pgcidl._names import CENSORED_MARK, MISSING_MARKS, some_of, spelling_key
-from pgcidl.dataset.tables.columns import EXTRA, OPTIONS, SPELLINGS
+from pgcidl._names import CENSORED_MARK, MISSING_MARKS, id_key, some_of, spelling_key
+from pgcidl.dataset.tables.columns import EXTRA, OPTIONS, SPELLINGS, plain
+from pgcidl.dataset.tables.found_split import with_found_split
 from pgcidl.dataset.tables.rows import Row, parse_row
 from pgcidl.dataset.tables.sheet import Sheet
 from pgcidl.dataset.tables.values import CENSORED, with_plain_values
@@ -35,6 +36,7 @@ def make_table(
     A row that cannot be used is logged as a fault in `warnings`, so that all are reported at once.
     """
     _check_columns(sheets, wanted, need_labels, warnings)
+    sheets = with_found_split(sheets, warnings)
     sheets = [with_plain_values(sheet, wanted, warnings) for sheet in sheets]
     free = [*_FREE_TEXT, *(EXTRA + name for name in wanted.targets)]
     text = pd.concat(sheet.cells.reindex(columns=free, fill_value="") for sheet in sheets)
@@ -79,7 +81,10 @@ def _check_columns(
     has = "has" if len(sheets) == 1 else "have"
     chosen, missing = wanted.chosen, []
     for column in dict.fromkeys(["slide_id", *["label"] * need_labels, *chosen]):
-        if any(column in sheet.cells for sheet in sheets):
+        is_named = column != "patient_id" or any(
+            plain(chosen[column]) in map(plain, s.header) for s in sheets
+        )
+        if is_named and any(column in sheet.cells for sheet in sheets):
             continue
         lack = f"{names} {has} no {chosen.get(column, column)} column"
         is_outcome = column in ("label", EXTRA + wanted.event)
@@ -127,7 +132,7 @@ def _parse_rows(
 
 def _join_key(name: str) -> bytes:
     # Bytes, because pandas cannot group by the text of a file name that is not valid Unicode.
-    return spelling_key(name).encode(errors="surrogatepass")
+    return id_key(name).encode(errors="surrogatepass")
 
 
 def _frame_of(rows: dict[bytes, Row], columns: list[str]) -> pd.DataFrame:
@@ -159,11 +164,11 @@ def _join(slides: pd.DataFrame, new: pd.DataFrame, sheet: Sheet, log: Warnings) 
 
 def _commonest_spellings(values: "pd.Series[str]", warnings: Warnings) -> dict[str, str]:
     """Map each value to the commonest of those that differ from it only in case or spacing."""
-    variants = defaultdict(list)
+    variants, key = defaultdict(list), id_key if values.name == "patient_id" else spelling_key
     for value in (
         values.value_counts().sort_index().sort_values(ascending=False, kind="stable").index
     ):
-        variants[spelling_key(value)].append(value)
+        variants[key(value)].append(value)
     if merged := [" = ".join(map(repr, group)) for group in variants.values() if len(group) > 1]:
         column = str(values.name).removeprefix(EXTRA)
         warnings.add(f"In the {column} column these spellings count as one: {some_of(merged)}.")

@@ -8,7 +8,7 @@ from functools import partial
 import pandas as pd
 
 from pgcidl._console import Warnings, log
-from pgcidl._names import is_missing, some_of, spelling_key
+from pgcidl._names import is_missing, is_portal_mark, some_of, spelling_key
 from pgcidl.dataset.tables.columns import EXTRA, plain
 from pgcidl.dataset.tables.numbers import decimal_mark, is_number, parse_number
 from pgcidl.dataset.tables.sheet import Sheet
@@ -56,6 +56,11 @@ def with_plain_values(sheet: Sheet, wanted: Wanted, warnings: Warnings) -> Sheet
             _announce_events(name, parsed, wanted, warnings)
         cells[column] = pd.Series([parsed.get(t, "") for t in cells[column]], cells.index, object)
 
+    for column in (name for name in ("label", "patient_id", "site") if name in cells):
+        if marks := list(filter(is_portal_mark, dict.fromkeys(cells[column]))):
+            name = wanted.chosen.get(column, column)
+            warnings.add(f"In {name}, {some_of(map(repr, marks))} is read as an empty cell.")
+            cells[column] = cells[column].mask(cells[column].isin(marks), "")
     labels = [EXTRA + name for name in wanted.targets] or ["label"] * wanted.are_numbers
     for column in labels:
         convert(column, _times if wanted.event else _numbers if wanted.are_numbers else _words)

@@ -44,7 +44,9 @@ def _from_outline(path: Path, overview: Overview) -> Mask:
     """Rasterise a GeoJSON or XML outline at the overview's size: (H, W)."""
     slide, size = overview.geometry, overview.covered
     try:
-        area = all_that_is_drawn(read_shapes(path, overview.reader.bounds_origin))
+        area = all_that_is_drawn(
+            read_shapes(path, overview.reader.bounds_origin, overview.reader.path)
+        )
     except PgcidlError as error:
         raise SlideError("bad_mask", str(error)) from error
     if area.intersection(shapely.box(0, 0, slide.width_px, slide.height_px)).area < area.area / 2:
@@ -74,7 +76,13 @@ def _marked(image: Image.Image) -> Image.Image:
         return Image.fromarray(np.asarray(image) > floor).convert("L")
     red, green, blue, alpha = image.convert("RGBA").split()
     brightest = ImageChops.lighter(ImageChops.lighter(red, green), blue)
-    return ImageChops.darker(brightest, alpha).point(lambda value: 255 * (value > floor))
+    marked = ImageChops.darker(brightest, alpha).point(lambda value: 255 * (value > floor))
+    if marked.getextrema() != (255, 255):
+        return marked
+    # Nothing is black, as in QuPath's label images: the ground is label 0, or else white.
+    darkest = np.asarray(ImageChops.darker(ImageChops.darker(red, green), blue))
+    labelled = np.asarray(image) > 0 if image.mode == "P" else darkest < 255 - floor
+    return Image.fromarray(labelled).convert("L") if labelled.any() else marked
 
 
 def _unfit(path: Path, slide: Geometry, fault: str) -> SlideError:

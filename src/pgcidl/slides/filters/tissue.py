@@ -12,45 +12,47 @@ from scipy import ndimage
 
 from pgcidl.slides.overview import Overview
 from pgcidl.slides.pyramid import Mask, Pixels
+from pgcidl.slides.shapes import long_parts, opened
 
 ORDER = 20
 _MIN_TINT, _MIN_DARKENING = 9, 7  # from the glass, of 255
 _BLACK, _PALE, _UNSCANNED = 30, 205, 254
 _GLASS_PERCENTILE, _DIMMEST_GLASS, _GLASS_TINT = 90, 150, 24
-_USUAL_GLASS = (235, 235, 235)
+USUAL_GLASS = (235, 235, 235)
 _MIN_WALL_CONTRAST = 5
-_WALL_UM, _FAT_CELL_UM = 36, 150
+_WALL_UM, _FAT_CELL_UM, _WIDEST_PEN_UM = 36, 150, 1500
 
 
 def apply(overview: Overview) -> None:
     """Keep the tiles with tissue. With a user's mask, the layer is only recorded."""
     tiles = overview.share(_tissue_pixels(overview.image, overview.mpp)) >= overview.least_share
     overview.layers["tissue"] = tiles
+    if "ink" in overview.layers and overview.layers["ink"].any():
+        overview.layers["tissue under ink"] = _bridged(tiles, overview.layers["ink"], overview)
     if not overview.mask:
         overview.kept &= tiles
+
+
+def _bridged(tissue: Mask, ink: Mask, overview: Overview) -> Mask:
+    """The inked tiles that lie between tiles of tissue."""
+    side = _odd(_WIDEST_PEN_UM / overview.mpp / overview.cell)
+    return ink & (tissue | ndimage.grey_closing(np.pad(tissue, side), side)[side:-side, side:-side])
 
 
 def _tissue_pixels(image: Pixels, mpp: float) -> Mask:
     """Find tissue, which is stained pixels and the fat cells between them: (H, W, 3) -> (H, W)."""
     stained = _stained(image)
     wall, cell = _odd(_WALL_UM / mpp), _odd(_FAT_CELL_UM / mpp)
-    near_solid = ndimage.maximum_filter(_opened(stained, wall), wall + 2)
+    near_solid = ndimage.maximum_filter(opened(stained, wall), wall + 2)
     # Walls join up, where specks of dust do not.
     walls = long_parts(stained | _faint_lines(image, stained, mpp), cell) & ~near_solid
-    fat = ~_opened(~walls, cell, outside=True)
+    fat = ~opened(~walls, cell, outside=True)
     return _small_holes_filled(stained | fat, math.pi * (_FAT_CELL_UM / mpp / 2) ** 2)
-
-
-def long_parts(mask: Mask, pixels: float) -> Mask:
-    """Keep the connected components that are at least `pixels` wide or high."""
-    parts, _ = ndimage.label(mask, np.ones((3, 3)))
-    reaches = (max(s.stop - s.start for s in spans) for spans in ndimage.find_objects(parts))
-    return np.array([False, *(reach >= pixels for reach in reaches)])[parts]
 
 
 def is_dark_field(image: Pixels) -> bool:
     """Whether the image is light on black, as in fluorescence. Black around glass is not that."""
-    pixels = _thinned(image).reshape(-1, 3)
+    pixels = thinned(image).reshape(-1, 3)
     if len(lit := pixels[pixels.min(1) > _BLACK]) > 0.2 * len(pixels):
         return False
     return not len(lit) or bool(np.median(lit.mean(1)) < _DIMMEST_GLASS)
@@ -62,11 +64,11 @@ def _stained(image: Pixels) -> Mask:
     Tint rules out shadows and dust. Darkness rules out the colour that JPEG smears onto the glass
     beside tissue. Pale yellow is old mounting medium: no stain is pale in that hue.
     """
-    luma = _luma(image)
+    luma = luma_of(image)
     glass = glass_colour(image)
     red, green, blue = (image[..., n].astype(np.int16) - int(glass[n]) for n in range(3))
     tint = np.maximum.reduce([red, green, blue]) - np.minimum.reduce([red, green, blue])
-    darker = luma < int(_luma(glass[None, None])[0, 0]) - _MIN_DARKENING
+    darker = luma < int(luma_of(glass[None, None])[0, 0]) - _MIN_DARKENING
     yellowed = (luma > _PALE) & (blue < green)
     lit = np.maximum.reduce(np.moveaxis(image, 2, 0)) > _BLACK
     return (tint >= _MIN_TINT) & darker & lit & ~yellowed
@@ -74,7 +76,7 @@ def _stained(image: Pixels) -> Mask:
 
 def glass_colour(image: Pixels) -> Pixels:
     """Estimate the background colour from the brightest pixels, unless even those are stained."""
-    luma = _luma(image := _thinned(image))
+    luma = luma_of(image := thinned(image))
     lit = luma[luma > _BLACK]
     if len(lit):
         floor = np.percentile(lit, _GLASS_PERCENTILE, method="higher")
@@ -82,7 +84,7 @@ def glass_colour(image: Pixels) -> Pixels:
         is_pink = red - green >= _MIN_TINT and blue > green
         if floor >= _DIMMEST_GLASS and np.ptp(colour) <= _GLASS_TINT and not is_pink:
             return colour.astype(np.uint8)
-    return np.array(_USUAL_GLASS, np.uint8)
+    return np.array(USUAL_GLASS, np.uint8)
 
 
 def _faint_lines(image: Pixels, stained: Mask, mpp: float) -> Mask:
@@ -93,7 +95,7 @@ def _faint_lines(image: Pixels, stained: Mask, mpp: float) -> Mask:
     noise = float(np.percentile(unstained, 25)) if len(unstained) else 0
     lines = (green >= max(_MIN_WALL_CONTRAST, 3 * noise)) & (green > np.minimum(red, blue))
     # A strip of glass between tissue and an unscanned area looks like such a line.
-    unscanned = _opened(_luma(image) >= _UNSCANNED, _odd(_FAT_CELL_UM / mpp), outside=True)
+    unscanned = opened(luma_of(image) >= _UNSCANNED, _odd(_FAT_CELL_UM / mpp), outside=True)
     return lines & ~ndimage.maximum_filter(unscanned, 2 * side + 1)
 
 
@@ -106,13 +108,7 @@ def _small_holes_filled(mask: Mask, most_pixels: float) -> Mask:
     return mask | small[holes]
 
 
-def _opened(mask: Mask, side: int, *, outside: bool = False) -> Mask:
-    """Morphological opening: the part of `mask` into which a square of this side fits."""
-    padded = np.pad(mask, side, constant_values=outside)
-    return ndimage.grey_opening(padded, side)[side:-side, side:-side]
-
-
-def _thinned(image: Pixels) -> Pixels:
+def thinned(image: Pixels) -> Pixels:
     """Subsample the image, leaving enough pixels for statistics of the whole."""
     step = max(1, math.isqrt(image.size // 3) // 500)
     return np.ascontiguousarray(image[::step, ::step])
@@ -122,5 +118,5 @@ def _odd(pixels: float) -> int:
     return max(3, round(pixels) | 1)
 
 
-def _luma(image: Pixels) -> Pixels:
+def luma_of(image: Pixels) -> Pixels:
     return np.asarray(Image.fromarray(image).convert("L"))

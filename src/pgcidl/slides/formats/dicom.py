@@ -4,11 +4,12 @@ import functools
 import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from PIL import Image
 
-from pgcidl._names import DICOM_SUFFIX
+from pgcidl._names import DICOM_SUFFIX, without_suffix
 from pgcidl.slides.pyramid import DamageError, Pyramid, Size, not_brightfield
 
 _UID = re.compile(r"[\d.]{20,}")
@@ -16,7 +17,14 @@ _SERIES_TAG = 0x0020000E
 
 
 def is_dicom(path: Path) -> bool:
-    return path.suffix.lower() == DICOM_SUFFIX and not path.is_dir()
+    """By its name or, if that is of no kind that we know, by its first bytes."""
+    if path.suffix.lower() == DICOM_SUFFIX:
+        return not path.is_dir()
+    if without_suffix(path.name) != path.name or path.name == "DICOMDIR" or not path.is_file():
+        return False
+    with suppress(OSError), path.open("rb") as file:
+        return file.read(132)[128:] == b"DICM"
+    return False
 
 
 def series_files(path: Path) -> list[Path]:
@@ -74,6 +82,7 @@ class DicomPyramid(Pyramid):
     format = "dicom"
 
     def __init__(self, name: str, files: list[Path]) -> None:
+        from pydicom import dcmread
         from wsidicom import WsiDicom
 
         self._slide = slide = WsiDicom.open(files)
@@ -84,6 +93,8 @@ class DicomPyramid(Pyramid):
         self._halvings = [level.level for level in levels]
         self.factors = [2.0**count for count in self._halvings]
         self.sizes = [level.size.to_tuple() for level in levels]
+        paths = dcmread(files[0], stop_before_pixels=True).get("OpticalPathSequence") or [{}]
+        self.icc_profile = paths[0].get("ICCProfile")
         self.stated_mpp = float(slide.mpp.width), float(slide.mpp.height)
 
     def region(self, level: int, corner: tuple[int, int], size: Size) -> Image.Image:

@@ -20,6 +20,7 @@ class PlainPyramid(Pyramid):
             self.format, (width, height) = str(image.format).lower(), image.size
             if Image.getmodebase(image.mode) == "L":
                 raise not_brightfield(path.name)
+            self.icc_profile = image.info.get("icc_profile") if image.mode != "CMYK" else None
             if all(dpi := image.info.get("dpi", (0, 0))):
                 self.stated_mpp = _MICRONS_AN_INCH / float(dpi[0]), _MICRONS_AN_INCH / float(dpi[1])
         factors = _JPEG_FACTORS if self.format == "jpeg" and min(width, height) >= 64 else (1,)

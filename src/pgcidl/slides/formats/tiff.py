@@ -1,8 +1,8 @@
 """Reading TIFFs that OpenSlide refuses or misreads: strips, sub-IFDs, OME and other codecs."""
 
-import functools
 import math
 import re
+from collections.abc import Sequence
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -12,15 +12,11 @@ import tifffile
 from defusedxml import ElementTree
 from PIL import Image
 
-from pgcidl._images import check_size
-from pgcidl.slides.formats.jpeg_tiles import read_bytes
-from pgcidl.slides.pyramid import DamageError, Pyramid, Size, not_brightfield, on_glass
+from pgcidl.slides.formats.scenes import Scenes, StoredImage
+from pgcidl.slides.formats.tiff_level import JPEG, RGB, YCBCR, Level, misstated_jpeg
+from pgcidl.slides.pyramid import Pyramid, Size
 
-_CACHE_BYTES = 128 * 2**20
-_RAW_STRIP_ROWS = 32
-_GREY, _RGB, _PALETTE, _YCBCR = 1, 2, 3, 6
-_JPEG = (6, 7, 33007, 34892)  # tifffile turns their YCbCr into RGB
-_APERIO_YCBCR = 33003
+_ICC = 34675
 _MICRONS_IN = {
     **dict.fromkeys(("µm", "μm", "um", "micron", "microns", r"\u00b5m"), 1.0),
     **{"pm": 1e-6, "nm": 1e-3, "mm": 1e3, "cm": 1e4, "m": 1e6, "in": 25400.0, "inch": 25400.0},
@@ -29,28 +25,60 @@ _TAG_UNITS = {2: "in", 3: "cm", 4: "mm", 5: "um"}
 
 
 def misleads_openslide(path: Path) -> bool:
-    """Whether a tiled TIFF keeps levels, a scale or channels where OpenSlide does not look."""
-    with tifffile.TiffFile(path) as tiff:
+    """Whether a tiled TIFF has levels, a scale, colours or images that OpenSlide would miss."""
+    with tifffile.TiffFile(path, _multifile=False) as tiff:
         page = tiff.pages.first
-        return bool(page.is_ome or page.is_imagej or page.subifds or page.bitspersample != 8)
+        if page.is_ome or page.is_imagej or page.subifds or page.bitspersample != 8:
+            return True
+        is_plain = page.samplesperpixel == 3 and page.planarconfig == 1 and not misstated_jpeg(page)
+        is_plain &= page.photometric == RGB or (page.compression, page.photometric) == (JPEG, YCBCR)
+        others = [
+            p for p in (own.aspage() for own in tiff.pages[1:]) if p.is_tiled and not p.is_reduced
+        ]
+        shapes = {level.keyframe.shape for level in tiff.series[0].levels[1:]}
+        return not is_plain or any(other.shape not in shapes for other in others)
+
+
+def open_tiff(path: Path) -> Pyramid:
+    # With _multifile, an OME file's metadata could name other files to open.
+    tiff = tifffile.TiffFile(path, _multifile=False)
+
+    def described(series: tifffile.TiffPageSeries) -> StoredImage:
+        def planes() -> list[Pyramid]:
+            levels = zip(*map(_pages_by_plane, series.levels), strict=True)
+            return [TiffPyramid(path.name, pages) for pages in levels]
+
+        page = series.keyframe
+        name = series.name if tiff.is_ome else page.description.partition("|")[0][-40:]
+        return StoredImage(
+            name, (page.imagewidth, page.imagelength), _stated_mpp(tiff, page), planes
+        )
+
+    try:
+        if tiff.ome_metadata:  # refuses entities, before tifffile would expand them
+            ElementTree.fromstring(tiff.ome_metadata)
+        tiff.filehandle.set_lock(True)
+        if not tiff.series:
+            raise ValueError("it holds no image")
+        scans = tiff.series
+        if not tiff.is_ome:  # a scanner's label and macro are in strips, beside a tiled scan
+            scans = [series for series in scans if series.keyframe.is_tiled] or scans
+            scans = [series for series in scans if not series.keyframe.is_reduced] or scans
+        return Scenes("ome-tiff" if tiff.is_ome else "tiff", [*map(described, scans)], tiff.close)
+    except Exception:
+        tiff.close()
+        raise
 
 
 class TiffPyramid(Pyramid):
-    """A TIFF or OME-TIFF, read through tifffile."""
+    """One plane of one image in a TIFF, from the `pages` of each of its levels."""
 
-    def __init__(self, path: Path) -> None:
-        # With _multifile, an OME file's metadata could name other files to open.
-        self._tiff = tiff = tifffile.TiffFile(path, _multifile=False)
-        try:
-            if tiff.ome_metadata:  # refuses entities, before tifffile would expand them
-                ElementTree.fromstring(tiff.ome_metadata)
-            tiff.filehandle.set_lock(True)
-            self._levels = [_Level(path.name, pages) for pages in _pages_by_level(tiff)]
-            self.stated_mpp = _stated_mpp(tiff, self._levels[0].page)
-        except Exception:
-            tiff.close()
-            raise
-        self.format = "ome-tiff" if tiff.is_ome else "tiff"
+    def __init__(self, name: str, pages: Sequence[list[Any]]) -> None:
+        self._levels = [Level(name, own) for own in pages]
+        colours = self._levels[-1].colours()
+        for level in self._levels:
+            level.use(colours)
+        self.reading, self.icc_profile = colours.correction, self._levels[0].page.tags.valueof(_ICC)
         self.sizes = [level.size for level in self._levels]
         # As OpenSlide computes them, so that both readers put a pixel in the same place.
         self.factors = [(self.sizes[0][0] / w + self.sizes[0][1] / h) / 2 for w, h in self.sizes]
@@ -73,7 +101,6 @@ class TiffPyramid(Pyramid):
     def close(self) -> None:
         for level in self._levels:
             level.piece.cache_clear()
-        self._tiff.close()
 
 
 def _stated_mpp(tiff: tifffile.TiffFile, page: tifffile.TiffPage) -> tuple[float, float] | None:
@@ -104,93 +131,18 @@ def _ome_mpp(xml: str, page: tifffile.TiffPage) -> tuple[float, float] | None:
     return None
 
 
-def _pages_by_level(tiff: tifffile.TiffFile) -> list[list[Any]]:
-    """List the pages of each level of the largest image: one, or one for each RGB channel."""
-    if not tiff.series:
-        raise ValueError("it holds no image")
-    series = max(tiff.series, key=lambda one: one.keyframe.imagewidth * one.keyframe.imagelength)
-    planes = 3 if series.keyframe.samplesperpixel == 1 and series.sizes.get("channel") == 3 else 1
-    if planes == 3 and series.axes.replace("Y", "").replace("X", "")[-1:] != "C":
-        raise ValueError("its colour channels are not stored in turn")
-    levels = [list(level.pages[:planes]) for level in series.levels]
-    if any(page is None for pages in levels for page in pages):
-        raise ValueError("its pixels are in other files")
-    return levels
-
-
-class _Level:
-    """One pyramid level. `piece` decodes one of its tiles or strips, and caches the last few."""
-
-    def __init__(self, name: str, pages: list[Any]) -> None:
-        self.page = page = pages[0].keyframe
-        self._pages, self.size = pages, (page.imagewidth, page.imagelength)
-        _check_pixels(name, pages)
-        # A whole image is often one uncompressed strip, of which any rows can be read.
-        self._raw = page.is_final and not page.is_tiled and len(pages) == page.shaped[0] == 1
-        rows = _RAW_STRIP_ROWS if self._raw else min(page.rowsperstrip, page.imagelength)
-        piece = (page.tilewidth, page.tilelength) if page.is_tiled else (page.imagewidth, rows)
-        check_size(name, piece)
-        self.piece_size = piece
-        self.grid = math.ceil(page.imagewidth / piece[0]), math.ceil(page.imagelength / piece[1])
-        kept = max(1, _CACHE_BYTES // (4 * math.prod(self.piece_size)))
-        self.piece = functools.lru_cache(kept)(self._decode)
-
-    def _decode(self, column: int, row: int) -> Image.Image | None:
-        """Decode one tile or strip. None where nothing was scanned."""
-        try:
-            samples = self._raw_rows(row) if self._raw else self._samples(column, row)
-        # Each codec has an error of its own, and all derive from RuntimeError.
-        except (RuntimeError, ValueError, IndexError) as error:
-            raise DamageError(error) from error
-        if samples is None:
-            return None
-        (width, height), (across, down) = self.size, self.piece_size
-        return _as_rgb(samples[: height - row * down, : width - column * across], self.page)
-
-    def _samples(self, column: int, row: int) -> Any:
-        columns, rows = self.grid
-        planes = []
-        for page, plane in product(self._pages, range(self.page.shaped[0])):
-            index = (plane * rows + row) * columns + column
-            if not page.databytecounts[index]:
-                return None
-            data = read_bytes(page, page.dataoffsets[index], page.databytecounts[index])
-            planes.append(self.page.decode(data, index, jpegtables=page.jpegtables)[0][0])
-        return np.concatenate(planes, axis=2)
-
-    def _raw_rows(self, strip: int) -> Any:
-        page, first = self.page, strip * _RAW_STRIP_ROWS
-        row_bytes = page.nbytes // page.imagelength
-        rows = min(_RAW_STRIP_ROWS, page.imagelength - first)
-        data = read_bytes(page, page.dataoffsets[0] + first * row_bytes, rows * row_bytes)
-        kind = page.dtype.newbyteorder(page.parent.byteorder)
-        return np.frombuffer(data, kind).reshape(rows, page.imagewidth, -1)
-
-
-def _check_pixels(name: str, pages: list[Any]) -> None:
-    """Refuse pages that are not 8- or 16-bit colour, cannot be decompressed, or are cut off."""
-    page = pages[0].keyframe
-    channels = len(pages) * page.samplesperpixel
-    if channels not in (3, 4) and page.photometric != _PALETTE:
-        raise not_brightfield(name)
-    if page.photometric not in (_GREY, _RGB, _PALETTE, _YCBCR) or page.dtype not in ("u1", "u2"):
-        raise ValueError("its pixels are not RGB of 8 or 16 bits")
-    if page.compression not in tifffile.TIFF.DECOMPRESSORS:
-        raise ValueError(f"it has the unknown compression {page.compression}")
-    spans = (span for p in pages for span in zip(p.dataoffsets, p.databytecounts, strict=True))
-    if max(map(sum, spans)) > page.parent.filehandle.size:
-        raise ValueError("it ends before its pixels do")
-
-
-def _as_rgb(samples: Any, page: tifffile.TiffPage) -> Image.Image:
-    """Convert (H, W, C) palette, 16-bit, YCbCr or RGBA samples to 8-bit RGB."""
-    if page.colormap is not None and page.photometric == _PALETTE:
-        samples = page.colormap.T[samples[..., 0]]
-    elif samples.itemsize == 2:
-        samples = samples.astype(np.uint16) << (16 - page.bitspersample)
-    pixels = samples if samples.itemsize == 1 else (samples >> 8).astype(np.uint8)
-    is_ycbcr = page.photometric == _YCBCR and page.compression not in _JPEG
-    if is_ycbcr or page.compression == _APERIO_YCBCR:
-        height, width, _ = pixels.shape
-        return Image.frombytes("YCbCr", (width, height), pixels[..., :3].tobytes()).convert("RGB")
-    return on_glass(Image.fromarray(np.ascontiguousarray(pixels)))
+def _pages_by_plane(series: tifffile.TiffPageSeries) -> list[list[Any]]:
+    """List one level's pages for each plane: one page, or one for each RGB channel."""
+    page, pages = series.keyframe, np.empty(len(series.pages), object)
+    for number, own in enumerate(series.pages):
+        if own is None:
+            raise ValueError("its pixels are in other files")
+        pages[number] = own
+    axes, shape = series.axes[: -page.ndim], series.shape[: -page.ndim]
+    if (
+        page.samplesperpixel == 1
+        and series.sizes.get("channel") == 3
+        and math.prod(shape) == len(pages)
+    ):
+        return np.moveaxis(pages.reshape(shape), axes.index("C"), -1).reshape(-1, 3).tolist()
+    return pages[:, None].tolist()

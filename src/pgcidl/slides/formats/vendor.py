@@ -16,6 +16,7 @@ from pgcidl.slides.pyramid import DamageError, Pixels, Pyramid, Size, on_glass
 _CACHE_BYTES = 64 * 2**20
 _PLAIN_TIFF = ("aperio", "generic-tiff")  # whose tiles lie on one grid, with no overlap
 _MAX_COLOUR_GAP = 2
+_WITHOUT_BOUNDS = ("generic-tiff",)  # the OpenSlide in QuPath gives them none, whatever they lack
 
 
 class VendorPyramid(Pyramid):
@@ -33,7 +34,8 @@ class VendorPyramid(Pyramid):
         self.format = properties["openslide.vendor"]
         self._glass = "#" + properties.get("openslide.background-color", "ffffff")
         left, top = (int(properties.get(f"openslide.bounds-{axis}", 0)) for axis in "xy")
-        self.bounds_origin = left, top
+        self.bounds_origin = (0, 0) if self.format in _WITHOUT_BOUNDS else (left, top)
+        self.icc_profile = slide.color_profile.tobytes() if slide.color_profile else None
         x, y = (properties.get(f"openslide.mpp-{axis}") for axis in "xy")
         self.stated_mpp = (float(x), float(y)) if x and y else None
         self._idle.put(slide)

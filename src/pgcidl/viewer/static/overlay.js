@@ -12,10 +12,10 @@ function prepared(canvas, view) {
 }
 
 /**
- * Draw a layer from layers.js, and over it the tiles that are `leftOut`.
+ * Draw a layer from layers.js, and over it the tiles that are `leftOut`, or `unused` for their quality.
  * The tile in row `bare` is left uncovered, to be looked at.
  */
-export function drawMap(canvas, screenView, tiles, layer, { opacity, leftOut, bare }) {
+export function drawMap(canvas, screenView, tiles, layer, { opacity, leftOut, bare, unused }) {
   const [context, view] = prepared(canvas, screenView);
   if (!layer || !canvas.width || !canvas.height) return;
   context.globalAlpha = layer.contours ? 1 : opacity;
@@ -29,6 +29,7 @@ export function drawMap(canvas, screenView, tiles, layer, { opacity, leftOut, ba
   if (bare !== undefined) drawTiles(context, view, tiles, [["#000", [bare]]]);
   Object.assign(context, { globalAlpha: 0.6, globalCompositeOperation: "source-over" });
   drawTiles(context, view, tiles, [[LEFT_OUT, leftOut]]);
+  for (const own of unused) drawTiles(context, view, own, [[own.colour, own.x.keys()]]);
 }
 
 /**

@@ -131,13 +131,14 @@ export class Pane extends EventTarget {
 
   #draw() {
     const [view, layer] = [this.#view, this.#layer];
-    const look = { opacity: this.#opacity, leftOut: this.#leftOut, bare: this.#chosen?.row };
+    const look = { opacity: this.#opacity, leftOut: this.#leftOut, bare: this.#chosen?.row, unused: this.#map?.unused ?? [] };
     drawMap(this.#part("map"), view, this.#map?.tiles, this.#opacity && layer, look);
     const outline = (this.#outlined && this.#map?.outline) || [];
     const marks = this.#image ? [...this.#regions, this.#chosen?.ring, this.#stroke && regionOf(this.#stroke)] : [];
     const painted = this.#factors.map(({ key, colour }) => [colour, this.#strokes.filter(({ factor }) => factor === key).map(({ ring }) => ring)]);
     drawRings(this.#part("marks"), view, [["#ffe600", outline], ...(this.#image ? painted : []), ["#fff", marks.filter(Boolean)]]);
     const extras = [[outline.length, "#ffe600", "Given outline"], [layer && this.#leftOut.size, LEFT_OUT, "Left out"]];
+    extras.push(...look.unused.map(({ colour, name }) => [layer, colour, name]));
     const entries = extras.filter(([shown]) => shown).map(([, colour, name]) => element("div", {}, swatch(colour), name));
     this.#part("legend").replaceChildren(...(layer?.legend ?? []), ...entries);
     this.#drawScaleBar(view.scale);

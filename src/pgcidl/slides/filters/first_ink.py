@@ -1,11 +1,12 @@
-"""Tile filter that leaves out pen marks, which are often on the positive slides alone."""
+"""The pen filter of the first release, which the models that were trained with it keep."""
 
 import numpy as np
 from scipy import ndimage
 
-from pgcidl.slides.filters.tissue import glass_colour, long_parts
+from pgcidl.slides.filters.tissue import glass_colour
 from pgcidl.slides.overview import Overview
 from pgcidl.slides.pyramid import Mask, Pixels
+from pgcidl.slides.shapes import long_parts
 
 ORDER = 10  # before the tissue detector, which would take ink for stain
 _SHORTEST_MARK_UM = 110  # below this it may be pigment, or one odd patch of tissue
@@ -14,7 +15,7 @@ _REMEDY = "If the stain itself is blue or green, use --keep-ink."
 
 def apply(overview: Overview) -> None:
     """Leave out each tile that touches a mark, and paint all ink as glass for later filters."""
-    if overview.tiling.keep_ink or overview.mask:
+    if overview.tiling.keep_ink or overview.mask or not overview.tiling.has_first_filters:
         return
     coloured = _ink_coloured(overview.image)
     marks = ndimage.maximum_filter(long_parts(coloured, _SHORTEST_MARK_UM / overview.mpp), 3)
