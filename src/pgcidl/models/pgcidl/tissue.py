@@ -63,12 +63,12 @@ def overlap(is_red: Tensor, shares: Tensor) -> Tensor:
 def outline_losses(log_odds: Tensor, shares: Tensor) -> Tensor:
     """Each copy's loss (copies,) on a slide's marked tiles, from its `log_odds` (N, copies).
 
-    A slide's odds are the mean of its tiles'. Each tumour tile should make it a lesion's slide
-    alone, and the other marked tiles together should not.
+    A slide's odds are the mean of its tiles'. Each tumour tile should have odds above even, and
+    the other marked tiles together should not make it a lesion's slide.
     """
     tumour, other = shares[:, 0], shares[:, 1:].sum(1) * (shares[:, 0] == 0)
     alone = log_odds - log_odds.new_tensor(len(log_odds)).log()
-    losses = tumour @ functional.softplus(-alone) / tumour.sum().clamp(min=1)
+    losses = tumour @ functional.softplus(-log_odds) / tumour.sum().clamp(min=1)
     if other.any():
         losses = losses + functional.softplus((alone + other.log()[:, None]).logsumexp(0))
     return losses
