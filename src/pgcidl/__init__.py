@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from pgcidl.workflows.evaluate import evaluate
     from pgcidl.workflows.extract import extract
     from pgcidl.workflows.inspect import inspect
+    from pgcidl.workflows.load import load
     from pgcidl.workflows.predict import predict
     from pgcidl.workflows.train import train
 
@@ -26,6 +27,7 @@ __all__ = [
     "extract",
     "inspect",
     "list_models",
+    "load",
     "predict",
     "train",
 ]

@@ -15,6 +15,7 @@ from pgcidl._names import some_of
 log = logging.getLogger("pgcidl")
 Advance = Callable[[float], None]
 
+FEWEST_FOR_INTERVAL = 10
 _MAX_FAULTS = 50
 _LOG_FILE_INTERVAL_S = 15
 _RATE_WINDOW_S = 3600  # one end-to-end step can take minutes
@@ -34,6 +35,7 @@ class Warnings(list[str]):
         super().__init__(earlier)
         self.shown = shown
         self.faults: dict[str, None] = {}
+        self.named: dict[str, Sequence[str]] = dict(getattr(earlier, "named", {}))  # whole lists
 
     def fault(self, message: str) -> None:
         self.faults[message] = None
@@ -52,6 +54,7 @@ class Warnings(list[str]):
     def about(self, names: Sequence[str], what: str, remedy: str = "") -> None:
         """Add one warning that names the slides it applies to, if there are any."""
         if names:
+            self.named[what] = names
             self.add(f"{what} ({len(names)}): {some_of(names)}. {remedy}".strip())
 
     def add(self, message: str) -> None:
@@ -96,11 +99,12 @@ def duration(seconds: float) -> str:
     return f"{max(2, seconds):.0f} seconds"
 
 
-def interval_text(ci: Sequence[float] | None) -> str:
-    """A confidence interval in words. A width of 0 means identical cases, not certainty."""
+def interval_text(ci: Sequence[float] | None, patients: int = FEWEST_FOR_INTERVAL) -> str:
+    """A confidence interval in words. Resampling a few `patients` gives one that is too narrow."""
     if not ci:
         return ""
-    return "no interval: all cases alike" if ci[0] == ci[1] else f"{ci[0]:.3f} to {ci[1]:.3f}"
+    is_honest = ci[0] < ci[1] and patients >= FEWEST_FOR_INTERVAL
+    return f"{ci[0]:.3f} to {ci[1]:.3f}" if is_honest else "too few for an interval"
 
 
 @contextmanager

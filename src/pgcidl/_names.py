@@ -5,6 +5,7 @@ import re
 import sys
 import unicodedata
 from collections.abc import Iterable
+from itertools import accumulate
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -41,6 +42,7 @@ _SUFFIXES = "|".join(map(re.escape, (*SLIDE_SUFFIXES, *FEATURE_SUFFIXES)))
 _KNOWN_SUFFIX = re.compile(rf"(?:{_SUFFIXES})\Z", re.IGNORECASE | re.ASCII)
 _UNSAFE_IN_A_FILE_NAME = re.compile(r'[\x00-\x1f/\\:*?"<>|%]|^\.|[. ]$')
 _WINDOWS_DEVICE = re.compile(r"(con|prn|aux|nul|(com|lpt)[0-9¹²³]) *(\.|\Z)", re.IGNORECASE)
+_LISTED_LETTERS = 20
 MAX_ID_BYTES = 255 - len(".geojson")
 
 
@@ -118,8 +120,15 @@ def patient_key(patient_id: str, slide_id: str) -> str:
     return f"patient {patient_id}" if patient_id else f"slide {slide_id}"
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
 def some_of(names: Iterable[str], limit: int = 8, separator: str = ", ") -> str:
     """The first few names, and a count of the rest, for a message."""
     listed = list(names)
+    if separator == ", ":  # a few long ids would bury the message
+        lengths = accumulate(map(len, listed[:limit]))
+        limit = max(2, sum(length <= _LISTED_LETTERS * limit for length in lengths))
     rest = f" and {len(listed) - limit} more" if len(listed) > limit else ""
     return separator.join(listed[:limit]) + rest

@@ -224,7 +224,8 @@ class EndToEndSettings(Settings):
 class FitSettings(EndToEndSettings):
     heading = "Training"
     end_to_end: Annotated[
-        bool, Option("", "Train the encoder too. By default it is frozen.", "--end-to-end/--frozen")
+        bool,
+        Option("", "Train the encoder too. By default it stays as it is.", "--end-to-end/--frozen"),
     ] = False
     epochs: Annotated[
         Count | None, Option("N", "Passes over the training slides. Default: the model's.")
@@ -295,7 +296,7 @@ class StudySettings(ComputeSettings, SlideSettings, FeatureSettings, FitSettings
 class TrainSettings(StudySettings):
     """Train on labelled slides; write the model, held-out metrics, maps and a report."""
 
-    model: Annotated[str, Option("NAME", "pgcidl, pgcidl-paper, or a baseline.")] = "pgcidl"
+    model: Annotated[str, Option("NAME", "pgcidl, or another from `pgcidl list`.")] = "pgcidl"
     model_options: Annotated[
         Mapping[str, object] | None,
         Option(
@@ -443,6 +444,11 @@ class CacheSettings(Settings):
     cache: CacheFolder = None
 
 
+@dataclass(frozen=True, kw_only=True)
+class ListSettings(Settings):
+    """List the models and the encoders."""
+
+
 COMMANDS: dict[str, type[Settings]] = {
     "demo": DemoSettings,
     "inspect": InspectSettings,
@@ -453,6 +459,7 @@ COMMANDS: dict[str, type[Settings]] = {
     "compare": CompareSettings,
     "view": ViewSettings,
     "qupath": QupathSettings,
+    "list": ListSettings,
     "doctor": DoctorSettings,
     "cache": CacheSettings,
 }

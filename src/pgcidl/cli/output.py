@@ -14,6 +14,7 @@ from pgcidl._names import some_of
 from pgcidl.runs.result import Result
 
 SOME_FAILED, NOTHING_DONE = 1, 2
+_MOST_ANSWERS = 20
 _COVARIATES = {
     "covariates_alone": "Covariates alone",
     "together": "With the slides",
@@ -40,6 +41,10 @@ def show(command: str, outcome: Any, as_json: bool) -> int:
             print(f"{outcome.folder}: {outcome.files:,} feature files, {decimal(outcome.size)}")
             if outcome.freed is not None:
                 print(f"Freed {decimal(outcome.freed)}.")
+        case "list":
+            for table in outcome:
+                _print_columns([list(row) for row in table])
+                print()
         case "compare":
             _print_comparison(outcome)
         case _ if outcome:
@@ -50,6 +55,8 @@ def show(command: str, outcome: Any, as_json: bool) -> int:
 def _print_result(result: Result) -> None:
     if result.metrics and "targets" in result.metrics:
         return _print_targets(result)
+    if result.metrics:
+        _print_answers(result)
     if result.metrics and result.metrics["n"]:
         from pgcidl.evaluation import maps, pixels
         from pgcidl.runs.folder import Run
@@ -59,9 +66,9 @@ def _print_result(result: Result) -> None:
         for key, name in (
             run.target.headlines | maps.TITLES | pixels.TITLES | {"hazard_ratio": "Hazard ratio"}
         ).items():
-            _print_estimate(name, metrics.get(key))
+            _print_estimate(name, metrics.get(key), metrics["n_patients"])
         for key, name in _COVARIATES.items():
-            _print_estimate(name, (metrics.get("covariates") or {}).get(key))
+            _print_estimate(name, (metrics.get("covariates") or {}).get(key), metrics["n_patients"])
         across = (metrics.get("across_folds") or {}).get(main := run.target.main_metric)
         if run.has_given_splits and across and across["sd"] is not None:
             spread = f"{across['mean']:.3f} ± {across['sd']:.3f}"
@@ -71,10 +78,25 @@ def _print_result(result: Result) -> None:
     return _print_path_and_failures(result, "Slides that failed")
 
 
-def _print_estimate(name: str, estimate: dict[str, Any] | None) -> None:
+def _print_answers(result: Result) -> None:
+    from pgcidl.reporting.verdict import headline, slide_trust
+    from pgcidl.runs.folder import Run
+
+    run = Run.read_finished(result.out)
+    rows = [row for row in run.predictions() if row.answer] if run.command == "predict" else []
+    answers = [
+        [r.slide_id, r.answer.describe(), slide_trust(r.answer, r.unlike)] for r in rows if r.answer
+    ]
+    _print_columns(answers[:_MOST_ANSWERS])
+    if len(answers) > _MOST_ANSWERS:
+        print(f"The other {len(answers) - _MOST_ANSWERS:,} are in predictions.csv.")
+    print(*headline(run, result.metrics or {}), sep="\n")
+
+
+def _print_estimate(name: str, estimate: dict[str, Any] | None, patients: int) -> None:
     if estimate:
         value, ci = estimate["value"], estimate["ci"]
-        interval = f"  ({interval_text(ci)})" if ci else ""
+        interval = f"  ({interval_text(ci, patients)})" if ci else ""
         print(f"  {name:<28} {'undefined' if value is None else f'{value:.3f}'}{interval}")
 
 

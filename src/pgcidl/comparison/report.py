@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -13,18 +12,22 @@ from pgcidl._atomic import write_text
 from pgcidl._console import Warnings, log, progress
 from pgcidl.comparison.canvas import FIGURES_FOLDER, save_figure
 from pgcidl.comparison.map_figure import map_figure
-from pgcidl.comparison.rows import ModelRun, comparison_rows, runs_digest
+from pgcidl.comparison.rows import ModelRun, Row, comparison_rows, runs_digest
 from pgcidl.comparison.score_figures import cost_figure, roc_figure
 from pgcidl.comparison.specs import ModelSpec
 from pgcidl.comparison.tables import readable_tables, write_tables
 from pgcidl.comparison.vector_figures import anova_figure, plane_figure
 from pgcidl.evaluation import embedding
+from pgcidl.evaluation.chance import LEVEL
 from pgcidl.evaluation.predictions import Prediction
 from pgcidl.formats import COMPARISON
 from pgcidl.reporting.annotations import Annotations
+from pgcidl.reporting.methods import methods_paragraph
 from pgcidl.reporting.page import data_url, rendered
 from pgcidl.reporting.style import figure_style
+from pgcidl.reporting.verdict import gravest_first
 from pgcidl.runs import layout
+from pgcidl.runs.folder import Run
 from pgcidl.runs.slide import SlideResult
 from pgcidl.targets.base import Target
 
@@ -71,17 +74,43 @@ def write_comparison(
     page = rendered(
         "comparison.html.j2",
         tables=readable_tables(rows, target),
-        links={m.label: f"./{quote(m.spec.out.name)}/{layout.REPORT_FILE}" for m in models},
+        name=out.resolve().name,
+        headline=_headline(rows, target),
+        methods=_methods(models),
         models=models,
         failed=[run for run in runs if run.failure is not None],
         target=target,
         figures=figures,
-        warnings=dict.fromkeys([*warnings, *(w for m in models for w in m.metrics["warnings"])]),
+        warnings=gravest_first([*warnings, *(w for m in models for w in m.metrics["warnings"])]),
     )
     write_text(out / layout.REPORT_FILE, page)
     # Last, because it marks the tables and figures as whole.
     COMPARISON.write(path, {"runs_sha256": digest, "classes": target.outputs, "models": rows})
     return COMPARISON.read(path, dict[str, Any])
+
+
+def _headline(rows: Sequence[Row], target: Target) -> tuple[str, str] | None:
+    main = target.main_metric
+    if not (scored := [row for row in rows if row.get(main) is not None]):
+        return None
+    best, reference = max(scored, key=lambda row: row[main]), scored[0]["label"]
+    answer = f"{best['label']} has the highest {target.headlines[main]}, {best[main]:.3f}."
+    clear = [r["label"] for r in scored if (p := r[f"{main}_p"]) is not None and p < LEVEL]
+    if not clear:
+        return answer, f"But no model differs from {reference} by more than chance could explain."
+    return answer, f"These differ from {reference} by more than chance: {', '.join(clear)}."
+
+
+def _methods(models: Sequence[ModelRun]) -> str:
+    first, *others = models
+    paragraph = methods_paragraph(Run.read_finished(first.spec.out), first.metrics)
+    if not others:
+        return paragraph
+    return (
+        f"{paragraph} On the same splits, {', '.join(model.label for model in others)} had each "
+        f"its own training settings. Differences from {first.label} were tested by a paired "
+        "permutation test over patients, with Holm's correction."
+    )
 
 
 def _common_slides(models: Sequence[ModelRun]) -> list[Prediction]:

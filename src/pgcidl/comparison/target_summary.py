@@ -139,6 +139,7 @@ def _write_report(
         forest = data_url("png", png)
     page = rendered(
         "targets.html.j2",
+        name=out.resolve().name,
         run=run,
         rows=summary["targets"],
         table=summary_table(summary),

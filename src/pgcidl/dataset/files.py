@@ -38,7 +38,19 @@ _COMPANIONS = (
         ".annotations",
     ),
     *(".md", ".pdf", ".html", ".log", ".toml", ".yaml", ".yml", ".py", ".sh", ".ipynb", ".md5"),
-    *(".db", ".ini", ".opt", ".parcel", ".qpproj", ".qpdata", "dicomdir", "license", "readme"),
+    *(
+        ".db",
+        ".ini",
+        ".opt",
+        ".parcel",
+        ".qpproj",
+        ".index.npz",
+        ".index.npy",
+        ".qpdata",
+        "dicomdir",
+        "license",
+        "readme",
+    ),
 )
 
 

@@ -11,7 +11,9 @@ from pgcidl.dataset.tables.rows import Row
 _NOTABLE_AUC, _SHUFFLES, _MAX_P_VALUE = 0.6, 400, 0.05
 
 
-def warn_if_site_predicts_label(rows: Sequence[Row], warnings: Warnings) -> None:
+def warn_if_site_predicts_label(
+    rows: Sequence[Row], warnings: Warnings, is_split_by_site: bool = False
+) -> None:
     """Warn if the site alone predicts the label with a notable AUC.
 
     Many small sites predict any label, so the AUC must also pass a permutation test over patients.
@@ -27,10 +29,12 @@ def warn_if_site_predicts_label(rows: Sequence[Row], warnings: Warnings) -> None
     rng = np.random.default_rng(0)
     by_chance = [_auc(rng.permutation(sites[firsts])[patients], labels) for _ in range(_SHUFFLES)]
     if np.mean(np.greater_equal(by_chance, auc - 1e-9)) <= _MAX_P_VALUE:
+        remedy = "Go by each site's own metrics, or test on other sites with --split-by site."
+        if is_split_by_site:
+            remedy = "Testing on other sites, as here, allows for that."
         warnings.add(
             f"The site alone predicts the label, with an AUC of {auc:.2f}. A model can reach that "
-            "from stain or scanner without looking at the tissue. Go by each site's own metrics, "
-            "or test on other sites with --split-by site."
+            f"from stain or scanner without looking at the tissue. {remedy}"
         )
 
 

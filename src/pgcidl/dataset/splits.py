@@ -68,7 +68,9 @@ def split(cohort: Cohort, settings: SplitSettings, warnings: Warnings) -> Splits
     rows = [replace(row, label=labels.get(row.slide_id, "")) for row in rows]
     known = [row for row in rows if row.slide_id in labels]
     strata = zip(known, target.strata(list(labels.values())), strict=True)
-    warn_if_site_predicts_label([replace(row, label=name) for row, name in strata], warnings)
+    warn_if_site_predicts_label(
+        [replace(row, label=name) for row, name in strata], warnings, settings.split_by != "patient"
+    )
     by_patient = settings.level == "patient"
     bag_of = {row.slide_id: row.patient_id if by_patient else row.slide_id for row in rows}
     return Splits(

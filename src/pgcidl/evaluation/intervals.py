@@ -76,6 +76,14 @@ def _interval(value: float, draws: Values, left_out: Values, patients: int) -> l
     return [min(float(low), value), max(float(high), value)]
 
 
+def exact_if_perfect(found: Estimate, patients: int) -> Estimate:
+    """Give a share of 0 or 1, which no resample changes, Clopper and Pearson's interval."""
+    if not (patients and found["ci"] and found["value"] in (0, 1) and len(set(found["ci"])) == 1):
+        return found
+    bound = 0.025 ** (1 / patients)
+    return Estimate(value=found["value"], ci=[bound, 1.0] if found["value"] else [0.0, 1 - bound])
+
+
 def estimate_ratio(rows: Sequence[tuple[str, float, float]]) -> Estimate:
     """Σ numerators / Σ denominators, over rows of a patient, a numerator and a denominator."""
     patients = np.unique([row[0] for row in rows], return_inverse=True)[1].astype(np.int64)

@@ -22,7 +22,7 @@ def read_ndpa(content: bytes, name: str, slides: Sequence[Path]) -> list[Shape]:
     scan = next((p for p in slides if p.suffix.lower() == ".ndpi" and p.is_file()), None)
     if scan is None:
         raise PgcidlError(f"{name} cannot be placed without its NDPI slide. Put it beside that.")
-    with tifffile.TiffFile(scan) as tiff:
+    with tifffile.TiffFile(scan, is_ndpi=False) as tiff:
         page = tiff.pages.first
         centre = np.array([page.tags[code].value for code in _CENTRE_TAGS], np.int64).astype(
             np.int32

@@ -16,9 +16,25 @@ from pgcidl.reporting.page import data_url
 from pgcidl.reporting.style import figure_style
 from pgcidl.runs.history import Epoch
 
+_MOST_IN_A_LEGEND = 10
+
+
+class NotebookFigure(Figure):
+    """A figure that a notebook shows without pyplot."""
+
+    def _repr_png_(self) -> bytes:
+        with figure_style():
+            self.savefig(png := io.BytesIO(), format="png")
+        return png.getvalue()
+
 
 @figure_style()
 def roc_chart(truth: Indices, probabilities: Values, aucs: Mapping[str, Estimate]) -> str:
+    return svg_url(roc_figure(truth, probabilities, aucs).axes[0])
+
+
+@figure_style()
+def roc_figure(truth: Indices, probabilities: Values, aucs: Mapping[str, Estimate]) -> Figure:
     """An ROC curve for each class against the rest. `aucs` is in the order of the classes."""
     axes, lines, labels = square_axes("1 − specificity", "Sensitivity", diagonal=True), [], []
     for index, (name, auc) in enumerate(aucs.items()):
@@ -26,8 +42,9 @@ def roc_chart(truth: Indices, probabilities: Values, aucs: Mapping[str, Estimate
             curve = roc_curve(truth == index, probabilities[:, index])
             lines += axes.plot(*curve, linewidth=2, alpha=0.85)
             labels.append(f"{name} (AUC {auc['value']:.3f})")
-    axes.legend(lines, labels, loc="lower right")
-    return svg_url(axes)
+    if len(lines) <= _MOST_IN_A_LEGEND:
+        axes.legend(lines, labels, loc="lower right")
+    return cast(Figure, axes.figure)
 
 
 @figure_style()
@@ -71,18 +88,18 @@ def learning_chart(history: Mapping[str, Sequence[Epoch]]) -> str:
         for colour, epochs in enumerate(history.values()):
             points = [(n, e) for n, e in enumerate(epochs, 1) if getattr(e, key) is not None]
             numbers, values = [n for n, _ in points], [getattr(e, key) for _, e in points]
-            kept = [at for at, (_, epoch) in enumerate(points) if epoch.kept]
+            kept = [at for at, (_, epoch) in enumerate(points) if epoch.kept][-1:]
             axes.plot(numbers, values, color=f"C{colour}", marker="o", markevery=kept)
             if tuned := [n for n, epoch in enumerate(epochs, 1) if epoch.end_to_end]:
                 axes.axvspan(tuned[0] - 0.5, tuned[-1] + 0.5, color="0.92", zorder=0)
     if len(history) > 1:
-        entries = [Line2D([], [], color=f"C{n}", label=f"Fold {k}") for n, k in enumerate(history)]
+        entries = [Line2D([], [], color=f"C{n}", label=f"Round {k}") for n, k in enumerate(history)]
         figure.legend(handles=entries, loc="outside right center")
     return svg_url(axes)
 
 
 def square_axes(xlabel: str, ylabel: str, *, diagonal: bool) -> Axes:
-    axes = Figure(figsize=(4.6, 4.4), layout="constrained").add_subplot()
+    axes = NotebookFigure(figsize=(4.6, 4.4), layout="constrained").add_subplot()
     axes.set(xlabel=xlabel, ylabel=ylabel, aspect="equal" if diagonal else "auto")
     if diagonal:
         axes.plot([0, 1], [0, 1], color="0.7", linestyle=":")

@@ -14,7 +14,9 @@ from pgcidl.dataset.check import warn_of_damage
 from pgcidl.dataset.cohort import Cohort
 from pgcidl.evaluation.predictions import Prediction
 from pgcidl.fine.measurements import Measurements
+from pgcidl.reporting.model_card import write_model_card
 from pgcidl.reporting.report import write_report
+from pgcidl.reporting.verdict import gravest_first
 from pgcidl.runs.covariates import score_covariates
 from pgcidl.runs.folder import Run
 from pgcidl.runs.layout import FOLD_PREDICTIONS_FILE, INPUTS_FILE, METRICS_FILE
@@ -27,6 +29,7 @@ from pgcidl.runs.tables import (
     DIVIDED,
     read_predictions,
     write_inputs,
+    write_named,
     write_predictions,
     write_slide_rows,
 )
@@ -48,7 +51,10 @@ def finish(run: Run, cohort: Cohort, cache: Cache) -> Result:
     write_predictions(run.folder, predictions, run.scoring)
     if run.has_given_splits and len(run.splits) > 1:
         write_slide_rows(run.folder / FOLD_PREDICTIONS_FILE, _by_fold(run, predictions), run.target)
-    score_and_report(run, predictions)
+    write_named(run.folder, getattr(run.warnings, "named", {}), predictions)
+    metrics = score_and_report(run, predictions)
+    if run.command == "train":
+        write_model_card(run, metrics)
     if not cohort.usable:
         raise PgcidlError(f"No slide could be predicted. {cohort.slides[0].error}")
     run.close(cohort, cache)
@@ -108,8 +114,12 @@ def score_and_report(
     warnings: Sequence[str] = (),
     map_scores: Mapping[str, Any] | None = None,
     scoring: Scoring | None = None,
-) -> None:
-    """Write `metrics.json` and the report. `warnings` are about the labels that were scored."""
+    earlier: Mapping[str, Any] | None = None,
+) -> dict[str, Any]:
+    """Write `metrics.json` and the report. `warnings` are about the labels that were scored.
+
+    The maps' scores among the `earlier` metrics stay, unless there are new ones.
+    """
     scoring, bags = scoring or run.scoring, replace(run.scoring, include_seen=True)
     curves, tumours = [], {}
     counted = {row.slide_id for row in bags.units(predictions)}
@@ -129,11 +139,14 @@ def score_and_report(
     counts, doubts = check_maps(mapped, run)
     metrics |= counts
     metrics["warnings"] += doubts
-    for warning in metrics["warnings"]:
+    if earlier and not map_scores:
+        metrics |= {name: own for name, own in earlier.items() if name not in {*metrics, "format"}}
+    for warning in gravest_first(metrics["warnings"]):
         log.warning(warning)
     metrics["warnings"] = [w for w in warnings if w not in run.warnings] + metrics["warnings"]
     formats.METRICS.write(run.folder / METRICS_FILE, metrics)
     write_report(run, metrics, predictions, scoring)
+    return metrics
 
 
 def _read_by_fold(run: Run, predictions: Sequence[Prediction]) -> list[Prediction]:

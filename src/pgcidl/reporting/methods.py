@@ -3,6 +3,9 @@
 from collections.abc import Iterator
 
 from pgcidl._atomic import write_text
+from pgcidl._names import counted
+from pgcidl._units import FIRST_FILTERS
+from pgcidl.encoders.registry import PRESETS
 from pgcidl.evaluation.intervals import RESAMPLES
 from pgcidl.formats import Record
 from pgcidl.runs.folder import Run
@@ -19,6 +22,22 @@ _REASONS = {
     "no_scale": "no stated scale",
     "bad_scale": "an impossible scale",
     "no_tissue": "no tissue",
+}
+_CITATIONS = {
+    "pgcidl": "based on PG-CIDL; Li, Bozorgtabar, Ping, Huang and Qin",
+    "abmil": "Ilse et al. 2018",
+    "clam": "Lu et al. 2021",
+    "transmil": "Shao et al. 2021",
+    "dtfd": "Zhang et al. 2022",
+    "dsmil": "Li et al. 2021",
+    "ibmil": "Lin et al. 2023",
+    "ilra": "Xiang and Zhang 2023",
+    "s4mil": "Fillioux et al. 2023",
+    "frmil": "Chikontwe et al. 2022",
+    "dgr": "Zhu et al. 2024",
+    "acmil": "Zhang et al. 2024",
+    "rrt": "Tang et al. 2024",
+    "mfc": "Cui et al. 2025",
 }
 _GROUPS = {
     "site": "folds that kept each site whole",
@@ -61,7 +80,7 @@ def _slides(flow: Record) -> Iterator[str]:
     reasons = "; ".join(f"{_reason(status)}: {count}" for status, count in flow["excluded"].items())
     excluded = f" ({reasons})" if reasons else ""
     yield (
-        f"Of {flow['given']} slides, {flow['given'] - flow['analysed'] or 'none'} "
+        f"Of {counted(flow['given'], 'slide')}, {flow['given'] - flow['analysed'] or 'none'} "
         f"{'was' if flow['given'] - flow['analysed'] < 2 else 'were'} excluded{excluded}, "
         f"leaving {flow['analysed']} for analysis with pgcidl."
     )
@@ -78,19 +97,35 @@ def _tiles(run: Run, metrics: Record) -> Iterator[str]:
         yield "For the maps, each tile's linear evidence was split among its tokens, and smoothed."
     if stain := settings.get("stain"):
         yield f"Colours were normalised by {stain.title()}'s method, fitted once to each slide."
-    state = "trained end to end" if settings["end_to_end"] else "kept frozen"
-    yield f"The tile encoder was {settings['encoder']}, {state}."
+    if run.filters > FIRST_FILTERS:
+        marks = {"keep_ink": "pen marks", "keep_blur": "blur", "keep_folds": "tissue folds"}
+        if left_out := [what for name, what in marks.items() if not settings.get(name)]:
+            yield (
+                f"Tiles with these were left out: {', '.join(left_out)}."
+                if run.command == "train"
+                else ""
+            )
+    state = (
+        "trained further, end to end" if settings["end_to_end"] else "used without further training"
+    )
+    preset = PRESETS.get(settings["encoder"])
+    source = (
+        f" (pretrained weights from {preset.repository})" if preset and preset.repository else ""
+    )
+    yield f"The tile encoder was {settings['encoder']}{source}, {state}."
     if precision := run.feature_precision:
         yield f"Features were computed in {precision}."
 
 
 def _training(run: Run, metrics: Record) -> Iterator[str]:
     settings, folds = run.settings, run.splits
-    level = settings["level"]
+    level, column = settings["level"], f"; column {run.label_column}" * bool(run.label_column)
     yield (
-        f"The multiple-instance model {settings['model']} learnt one label a {level} "
-        f"({run.target}), with seed {settings['seed']}."
+        f"The multiple-instance model {settings['model']}{_citation(settings['model'])} learnt "
+        f"one label a {level} ({run.target}{column}), with seed {settings['seed']}."
     )
+    if run.optimiser and max(map(len, run.history.values())) > 1:
+        yield f"On fixed features it was optimised by {run.optimiser}."
     if level == "patient":
         yield "A patient's slides formed one bag."
     if run.target.family == "survival":
@@ -132,6 +167,11 @@ def _training(run: Run, metrics: Record) -> Iterator[str]:
     yield from _epochs(run)
 
 
+def _citation(model: str) -> str:
+    found = next((own for name, own in _CITATIONS.items() if model.startswith(name)), "")
+    return f" ({found})" * bool(found)
+
+
 def _epochs(run: Run) -> Iterator[str]:
     last_kept = [[e for e in epochs if e.kept][-1] for epochs in run.history.values()]
     numbers = ", ".join(dict.fromkeys(str(epoch.epoch) for epoch in last_kept))
@@ -146,7 +186,7 @@ def _epochs(run: Run) -> Iterator[str]:
     elif all(fold.val for fold in run.splits) and not run.target.is_number:
         yield "Probabilities were calibrated by a temperature on validation slides."
     if frozen and any(fold.val_is_borrowed for fold in run.splits):
-        yield "On frozen features, the model was then fitted again with the validation slides."
+        yield "On fixed features, the model was then fitted again with the validation slides."
 
 
 def _applying(run: Run) -> Iterator[str]:
@@ -164,6 +204,8 @@ def _scoring(run: Run, metrics: Record) -> Iterator[str]:
             f"accelerated intervals from {RESAMPLES:,} bootstrap resamples of the "
             f"{'patients' if of or level == 'patient' else 'slides'}."
         )
+        if any((metrics[name]["value"] in (0, 1)) for name in run.target.headlines):
+            yield "A perfect score has an exact binomial interval."
         if level != run.settings.get("level", "slide") and level == "patient":
             yield f"A patient's answer was the {run.target.patient_rule}."
         if metrics.get("log_rank"):

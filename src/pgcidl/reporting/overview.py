@@ -35,12 +35,22 @@ def write_overview(
     outline: BaseGeometry | None = None,
 ) -> None:
     """Draw the picture over the thumbnail in a slide's folder."""
+    with Image.open(folder / THUMBNAIL_FILE, formats=["JPEG"]) as stored:
+        write_bytes(folder / OVERVIEW_FILE, overview_png(stored, slide, target, label, outline))
+
+
+def overview_png(
+    picture: Image.Image,
+    slide: SlideResult,
+    target: Target,
+    label: str,
+    outline: BaseGeometry | None = None,
+) -> bytes:
     geometry = slide.map_geometry
     shape = geometry.height_px / geometry.width_px
     longest = round(PANEL_PX * min(max(shape, 1), _TALLEST))
-    with Image.open(folder / THUMBNAIL_FILE, formats=["JPEG"]) as stored:
-        size = picture_size(geometry, longest)
-        thumbnail = stored.convert("RGB").resize(size, Image.Resampling.HAMMING)
+    size = picture_size(geometry, longest)
+    thumbnail = picture.convert("RGB").resize(size, Image.Resampling.HAMMING)
     grey = thumbnail.convert("L").convert("RGB")
     labels, scores = _rasters(slide, size)
     colours, limits = heatmap_scale(slide)
@@ -66,7 +76,7 @@ def write_overview(
     ramp = coloured(np.linspace(*limits, _STEPS), colours, limits)
     bar = _tinted(Image.new("RGB", (_STEPS, 1), "silver"), ramp[None], np.ones((1, _STEPS), bool))
     row.draw_colour_bar(len(panels) - 1, bar, limits, slide.fine_score_name or slide.score_name)
-    write_bytes(folder / OVERVIEW_FILE, row.png())
+    return row.png()
 
 
 def _title(slide: SlideResult, label: str) -> str:

@@ -2,10 +2,14 @@
 
 import base64
 import io
+from datetime import date
 from typing import Any
 
 import jinja2
 from PIL import Image
+
+from pgcidl._console import interval_text
+from pgcidl._names import counted
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("pgcidl.reporting", "."),
@@ -14,10 +18,11 @@ _TEMPLATES = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
+_TEMPLATES.globals.update(interval_text=interval_text, count=counted)
 
 
 def rendered(template: str, **values: Any) -> str:
-    return _TEMPLATES.get_template(template).render(**values)
+    return _TEMPLATES.get_template(template).render(today=date.today(), **values)
 
 
 def data_url(image_type: str, content: bytes) -> str:

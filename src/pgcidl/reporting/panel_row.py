@@ -7,6 +7,8 @@ from pathlib import Path
 import imagecodecs
 import matplotlib
 import numpy as np
+from matplotlib import font_manager
+from matplotlib.ft2font import FT2Font
 from matplotlib.ticker import MaxNLocator
 from PIL import Image, ImageDraw, ImageFont
 
@@ -89,6 +91,8 @@ class PanelRow:
     ) -> None:
         """Write one line at Pillow's `anchor`, in smaller letters if it is wider than `room`."""
         text = " ".join(text.encode(errors="backslashreplace").decode().split())
+        if not text.isascii():
+            face, text = _legible(face, text)
         if (width := _font(face, size).getlength(text)) > room:
             size = max(_SMALLEST_TEXT, int(size * room / width))
         self._draw.text((x, y), text, "black", _font(face, size), anchor)
@@ -98,10 +102,40 @@ def _middle(column: int) -> int:
     return _GAP + column * (PANEL_PX + _GAP) + PANEL_PX // 2
 
 
+def _legible(face: str, text: str) -> tuple[str, str]:
+    """A font that has all the letters. Without one, those that are lacking become their codes."""
+    codes = set(map(ord, text))
+    if codes <= _letters(face):
+        return face, text
+    for other in (path for path in _system_fonts() if codes <= _letters(path)):
+        return other, text
+    return face, "".join(c if ord(c) in _letters(face) else f"[U+{ord(c):04X}]" for c in text)
+
+
+@functools.cache
+def _system_fonts() -> list[str]:
+    return sorted(font_manager.findSystemFonts())
+
+
+@functools.cache
+def _letters(face: str) -> frozenset[int]:
+    try:
+        return frozenset(FT2Font(str(_path(face))).get_charmap())
+    except (OSError, RuntimeError):
+        return frozenset()
+
+
+def _path(face: str) -> Path:
+    """One of the fonts that come with Matplotlib, so that all figures look alike; or any font's."""
+    return (
+        Path(face)
+        if Path(face).is_absolute()
+        else Path(matplotlib.get_data_path(), "fonts", "ttf", f"{face}.ttf")
+    )
+
+
 @functools.cache
 def _font(face: str, size: int) -> ImageFont.FreeTypeFont:
-    """One of the fonts that come with Matplotlib, so that all figures look alike."""
     # As bytes, because forked processes would share an open file's position.
-    path = Path(matplotlib.get_data_path(), "fonts", "ttf", f"{face}.ttf")
-    with path.open("rb") as file:
+    with _path(face).open("rb") as file:
         return ImageFont.truetype(file, size)

@@ -10,7 +10,6 @@ from importlib.resources import files
 from typing import Any
 
 from pgcidl._atomic import write_text
-from pgcidl._console import interval_text
 from pgcidl.evaluation import pixels
 from pgcidl.evaluation.intervals import RESAMPLES
 from pgcidl.evaluation.predictions import OK, Prediction
@@ -19,6 +18,8 @@ from pgcidl.reporting.methods import flow_lines, methods_paragraph, write_method
 from pgcidl.reporting.page import rendered
 from pgcidl.reporting.slide_entries import gallery, slide_entries
 from pgcidl.reporting.style import factor_colours, factor_legends
+from pgcidl.reporting.triage import errors_by
+from pgcidl.reporting.verdict import gravest_first, headline, slide_trust
 from pgcidl.runs.folder import Run
 from pgcidl.runs.layout import REPORT_FILE
 from pgcidl.runs.scoring import Scoring
@@ -46,7 +47,11 @@ def write_report(
         resamples=RESAMPLES,
         methods=methods_paragraph(run, metrics),
         flow=flow_lines(metrics["flow"]),
-        interval_text=interval_text,
+        name=run.folder.resolve().name,
+        headline=headline(run, metrics),
+        warnings=gravest_first([*run.warnings, *metrics["warnings"]]),
+        slide_trust=slide_trust,
+        errors={column: errors_by(column, predictions) for column in ("patient_id", "site")},
         slides=[row for row in predictions if row.status == OK],
         failed=[row for row in predictions if row.status != OK],
         entries=entries,

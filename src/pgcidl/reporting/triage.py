@@ -1,5 +1,6 @@
 """What a reader should look at first: which slides and which tiles, and why."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 from pgcidl.evaluation.predictions import OK, Prediction
@@ -28,6 +29,14 @@ def in_reading_order(rows: Sequence[Prediction]) -> list[Prediction]:
         return 1 if row.status != OK else 2 if row.is_uncertain else 3, confidence
 
     return sorted(rows, key=place)
+
+
+def errors_by(column: str, rows: Sequence[Prediction]) -> list[tuple[str, int, int]]:
+    """Each patient or site with an error: its name, errors and labelled slides, the worst first."""
+    rows = [row for row in rows if row.answer and row.label and getattr(row, column)]
+    slides = Counter(getattr(row, column) for row in rows)
+    errors = Counter(getattr(row, column) for row in rows if row.is_wrong)
+    return [(name, count, slides[name]) for name, count in errors.most_common()]
 
 
 def example_titles(slide: SlideResult, target: Target) -> dict[str, str]:

@@ -35,6 +35,7 @@ from pgcidl.runs.layout import (
     refuse_several_targets,
     slide_folder,
 )
+from pgcidl.runs.model import Score
 from pgcidl.runs.result import Result
 from pgcidl.runs.scoring import Scoring
 from pgcidl.runs.slide import SlideResult
@@ -82,6 +83,9 @@ class Run:
     columns: dict[str, Any] = field(default_factory=dict)  # as in the model's card
     has_given_splits: bool = False  # from --splits
     divided_patients: tuple[str, ...] = ()
+    tested: Score | None = None  # of the model that predicted
+    label_column: str = ""
+    optimiser: str = ""  # in words
     weights: str | list[str] = ""  # their digests
     others_sha256: str = ""  # of the slides that did not fail, if any did
     filters: int = FIRST_FILTERS  # the version of the tile filters

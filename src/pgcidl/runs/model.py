@@ -30,7 +30,7 @@ from pgcidl.settings import Level
 from pgcidl.targets.base import Calibrator, Target
 from pgcidl.targets.registry import stored_target, stored_values
 
-_CARD_FILE, _FORMAT_KEY = "model.json", "pgcidl_format"
+_CARD_FILE, _TESTED_FILE, _FORMAT_KEY = "model.json", "tested.json", "pgcidl_format"
 
 
 @dataclass(frozen=True)
@@ -76,6 +76,18 @@ class HeldOutLogits:
 
 
 @dataclass(frozen=True)
+class Score:
+    """A main score by its title, on `count` slides or patients as `level` says."""
+
+    name: str
+    value: float
+    ci: list[float] | None
+    count: int
+    patients: int
+    level: str
+
+
+@dataclass(frozen=True)
 class ModelFolder:
     """Reads and writes the files of one model. Folds are numbered from 0."""
 
@@ -107,6 +119,14 @@ class ModelFolder:
         _save(self._file("profile", fold_index), arrays)
         MODEL.write(self._file("calibration", fold_index), asdict(logits))
         _save(self._file("head", fold_index), head.state_dict())  # last: it marks the fold as done
+
+    def save_tested(self, score: Score | None) -> None:
+        if score:
+            MODEL.write(self.path / _TESTED_FILE, asdict(score))
+
+    def tested(self) -> Score | None:
+        """Its held-out score, which a model of the first release does not have."""
+        return MODEL.read(path, Score) if (path := self.path / _TESTED_FILE).is_file() else None
 
     def save_covariates(self, fold_index: int, model: CovariateModel) -> None:
         MODEL.write(self._file("covariates", fold_index), asdict(model))

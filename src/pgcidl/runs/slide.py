@@ -163,7 +163,7 @@ class SlideResult:
             _ = result.coords, result.tile_factors  # these raise if a column is missing or wrong
             if len(table) != self.tiles or not np.isfinite([*result.measures.values()]).all():
                 raise ValueError("rows or cells are missing")
-        except (LookupError, ValueError) as error:
+        except (LookupError, ValueError, OverflowError) as error:
             raise PgcidlError(
                 f"{path} is not as pgcidl wrote it ({error}). Restore it, or predict again."
             ) from error

@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from pgcidl._csv import read_csv, write_csv
@@ -85,6 +85,17 @@ def _patient_row(slides: list[Prediction], scoring: Scoring) -> list[object]:
         max(slide.seen for slide in slides),
         max((slide.unlike for slide in slides if slide.unlike is not None), default=None),
     ]
+
+
+def write_named(
+    folder: Path, named: Mapping[str, Sequence[str]], predictions: Sequence[Prediction]
+) -> None:
+    """Write `warnings.csv`: all that each warning applies to, of which its text names a few."""
+    rows = [(what, name) for what, names in named.items() for name in names]
+    rows += [("Unlike the training data", row.slide_id) for row in predictions if row.unlike]
+    rows += [("Seen in training", row.slide_id) for row in predictions if row.seen]
+    if rows:
+        write_csv(folder / "warnings.csv", ("warning", "name"), rows)
 
 
 def write_inputs(folder: Path, cohort: Cohort, folds: Sequence[Fold]) -> None:

@@ -17,7 +17,7 @@ from pgcidl._errors import PgcidlError
 from pgcidl._names import MISSING_MARKS, is_missing, some_of, spelling_key
 from pgcidl._options import as_names
 from pgcidl.evaluation.calibration import Calibration, HeldOut, LabelledLogits
-from pgcidl.evaluation.intervals import estimate_ratio
+from pgcidl.evaluation.intervals import Estimate, estimate_ratio, exact_if_perfect
 from pgcidl.evaluation.metrics import CLASS_METRICS, METRICS, Indices, Metric, Values
 from pgcidl.evaluation.predictions import Answer, Prediction
 from pgcidl.settings import TargetSettings
@@ -59,7 +59,7 @@ class ClassAnswer(Answer):
         return max(self.values)
 
     def is_wrong(self, label: str) -> bool:
-        return self.prediction != label
+        return self.prediction != label and label in self.probabilities
 
     def describe(self, note: str = "") -> str:
         return f"{self.prediction} ({self.probabilities[self.prediction]:.2f}{note})"
@@ -232,11 +232,31 @@ class Classes(Target):
         shares = has_class.mean(0)
         return (has_class - shares) / (shares * (1 - shares)).clip(1e-12)
 
+    def estimate(
+        self, metrics: Mapping[str, Metric], rows: Sequence[Prediction]
+    ) -> dict[str, Estimate]:
+        """A perfect accuracy rests on all patients, and other scores on the rarest class's."""
+        patients = Counter(label for label, _ in {(row.label, row.patient) for row in rows})
+        rarest, everyone = min(patients.values(), default=0), len({row.patient for row in rows})
+        return {
+            name: exact_if_perfect(own, everyone if name == "accuracy" else rarest)
+            if name in METRICS and name not in ("brier", "calibration_error")
+            else own
+            for name, own in super().estimate(metrics, rows).items()
+        }
+
+    def _by_class(self, key: str, rows: Sequence[Prediction]) -> dict[str, Estimate]:
+        by_class = {name: CLASS_METRICS[key](index) for index, name in enumerate(self.classes)}
+        found = super().estimate(by_class, rows)
+        for name in self.classes:
+            own, others = (len({r.patient for r in rows if (r.label == name) == k}) for k in (1, 0))
+            patients = {"sensitivity": own, "specificity": others}.get(key, min(own, others))
+            found[name] = exact_if_perfect(found[name], patients)
+        return found
+
     def details(self, rows: Sequence[Prediction], cross_validated: bool) -> dict[str, Any]:
-        pairs, details = Counter((row.label, row.prediction) for row in rows), {}
-        for key, metric in CLASS_METRICS.items():
-            by_class = {name: metric(index) for index, name in enumerate(self.classes)}
-            details[f"{key}_by_class"] = self.estimate(by_class, rows)
+        pairs = Counter((row.label, row.prediction) for row in rows)
+        details = {f"{key}_by_class": self._by_class(key, rows) for key in CLASS_METRICS}
         sets = [row for row in rows if row.could_be]
         calls = [(r, call) for r in rows if (call := getattr(r.answer, "threshold_call", None))]
         recall = {

@@ -2,7 +2,10 @@
 
 from dataclasses import replace
 
+import torch
+
 from pgcidl._console import Warnings
+from pgcidl._options import as_list
 from pgcidl.compute.runtime import Runtime
 from pgcidl.dataset.check import encode
 from pgcidl.dataset.cohort import Cohort
@@ -33,6 +36,8 @@ def fit(
     run.target, run.warnings = training.splits.target, warnings
     run.ignored_sites, run.columns = training.ignored_sites, training.columns
     run.has_given_splits, run.divided_patients = bool(settings.splits), training.splits.divided
+    run.label_column = ", ".join(as_list(settings.time_column or settings.label_column))
+    run.optimiser = _optimiser_text(training)
     model = ModelFolder(run.folder / MODEL_FOLDER, training.card(runtime.cache))
     if settings.end_to_end and extractor:
         recipe = end_to_end_recipe(settings, runtime.fastest)
@@ -47,3 +52,9 @@ def fit(
         run.outlined_slides = sum(own.is_drawn for own in outlines.values())
         FoldRunner(replace(training, space=space), model, outlines).fit_all(run, runtime)
     return model, cohort
+
+
+def _optimiser_text(training: TrainRun) -> str:
+    recipe = training.recipe
+    kind = type(recipe.optimiser([{"params": [torch.zeros(1)], "lr": recipe.learning_rate}]))
+    return f"{kind.__name__}, at a learning rate that started from {recipe.learning_rate:g}"

@@ -29,6 +29,16 @@ def overview(folder: Path, runs: list[ViewedRun], slide_ids: list[str]) -> dict[
         rows = map(run.row, slide_ids)
         return [{"prediction": r.prediction, "flags": flags_of(r)} for r in rows]
 
+    def words(name: str) -> str:
+        """What else the search finds a slide by."""
+        row, origin = first.row(name), first.origins.slides.get(name)
+        files = (
+            [origin.path or "", *origin.features.values()][: 1 + (not origin.path)]
+            if origin
+            else []
+        )
+        return " ".join([row.patient_id, row.site, *(Path(file).name for file in files)])
+
     return {
         "name": folder.resolve().name,
         "note": first.record.note,
@@ -36,7 +46,8 @@ def overview(folder: Path, runs: list[ViewedRun], slide_ids: list[str]) -> dict[
         "numberName": target.output_name(target.outputs[0]) if target.is_number else None,
         "factors": [{"key": key, "name": name, "colour": colour} for key, name, colour in factors],
         "slides": [
-            {"id": name, "label": target.spoken(first.row(name).label)} for name in slide_ids
+            {"id": name, "label": target.spoken(first.row(name).label), "words": words(name)}
+            for name in slide_ids
         ],
         "models": [
             {"label": run.label, "caveat": run.record.map_caveat, "answers": answers(run)}

@@ -24,7 +24,7 @@ from pgcidl.viewer.catalogue import ViewedRun
 from pgcidl.viewer.images import OVERLAP_PX, TILE_PX, SlideImages
 from pgcidl.viewer.what_if import WhatIf
 
-_ROWS, _OPINION = TypeAdapter(list[NonNegativeInt]), TypeAdapter(reviews.Opinion)
+_ROWS, _OPINION = TypeAdapter(list[NonNegativeInt]), TypeAdapter(reviews.Change)
 _CHANGE = TypeAdapter(corrections.Change)
 _MAX_SQUARE_PX = 2**15
 
@@ -47,6 +47,9 @@ class Routes:
         gets: dict[str, Callable[..., Any]] = {
             "/api/overview": lambda: payloads.overview(self._folder, self._runs, self._ids),
             "/api/reviews": self._reviews,
+            "/api/reviews/damaged": lambda: reviews.damaged_reviews(self._runs),
+            # Without a byte order mark, Excel garbles accents.
+            f"/for-excel/{reviews.REVIEWS_FILE}": lambda: self._review_table("\ufeff"),
             f"/{reviews.REVIEWS_FILE}": self._review_table,
             slide: self._image,
             slide + "/tiles/{halvings:int}/{column:int}/{row:int}": self._tile,
@@ -121,9 +124,11 @@ class Routes:
             write_text(self._folder / reviews.REVIEWS_FILE, reviews.review_table(self._runs))
             return self._reviews()
 
-    def _review_table(self) -> Response:
+    def _review_table(self, start: str = "") -> Response:
         headers = {"Content-Disposition": "attachment"}
-        return Response(reviews.review_table(self._runs), media_type="text/csv", headers=headers)
+        return Response(
+            start + reviews.review_table(self._runs), media_type="text/csv", headers=headers
+        )
 
 
 def _endpoint(job: Callable[..., Any]) -> Callable[[Request], Awaitable[Response]]:

@@ -19,10 +19,12 @@ from pgcidl.runs.layout import REPORT_FILE
 from pgcidl.runs.result import Result
 from pgcidl.settings import CompareSettings
 from pgcidl.training.run import plan_run, recorded_settings
+from pgcidl.workflows.results import with_tables
 from pgcidl.workflows.train import fit_and_test
 
 
 @command(CompareSettings)
+@with_tables
 @on_first_rank
 def compare(settings: CompareSettings) -> Result:
     """Train several models on the same splits; write a run for each, and tables and figures.

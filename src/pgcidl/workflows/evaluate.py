@@ -2,6 +2,9 @@
 
 from dataclasses import replace
 
+import numpy as np
+import shapely
+
 from pgcidl._console import Warnings, saying_each_once
 from pgcidl._errors import PgcidlError
 from pgcidl._names import some_of, spelling_key
@@ -14,15 +17,18 @@ from pgcidl.dataset.tables.wanted import Wanted
 from pgcidl.evaluation.predictions import Prediction
 from pgcidl.reporting.annotations import Annotations, score_maps
 from pgcidl.reporting.finish import score_and_report
-from pgcidl.runs.evaluated import write_labels
+from pgcidl.reporting.overview import write_overview
+from pgcidl.runs.evaluated import read_outline, with_last_labels, write_labels
 from pgcidl.runs.folder import Run
-from pgcidl.runs.layout import target_folder
+from pgcidl.runs.layout import OVERVIEW_FILE, slide_folder, target_folder
 from pgcidl.runs.result import Result
 from pgcidl.runs.scoring import Scoring, with_relatives_seen
 from pgcidl.settings import EvaluateSettings
+from pgcidl.workflows.results import with_tables
 
 
 @command(EvaluateSettings)
+@with_tables
 def evaluate(settings: EvaluateSettings) -> Result:
     """Score the output of `train` or `predict` against a table, and its maps against outlines.
 
@@ -57,11 +63,22 @@ def _evaluate(settings: EvaluateSettings) -> Result:
     include_seen = settings.include_seen or run.scoring.include_seen
     slides = Scoring(run.target, "slide", include_seen).units(predictions)
     map_scores = score_maps(run, slides, outlines, warnings) if outlines else None
+    _redraw_relabelled(run, predictions)
     write_labels(run.folder, predictions)
     level = settings.level or run.scoring.level
     scoring = replace(run.scoring, level=level, include_seen=include_seen)
-    score_and_report(run, predictions, warnings, map_scores, scoring)
+    score_and_report(run, predictions, warnings, map_scores, scoring, run.metrics())
     return run.result()
+
+
+def _redraw_relabelled(run: Run, predictions: list[Prediction]) -> None:
+    """A picture's title has the slide's label."""
+    for old, new in zip(with_last_labels(run.folder, run.predictions()), predictions, strict=True):
+        folder = slide_folder(run.folder, new.slide_id)
+        if old.label != new.label and (folder / OVERVIEW_FILE).is_file():
+            rings = [shapely.Polygon(np.reshape(ring, (-1, 2))) for ring in read_outline(folder)]
+            slide = run.slide_with_map(new.slide_id)
+            write_overview(folder, slide, run.target, new.label, shapely.MultiPolygon(rings))
 
 
 def _relabelled(run: Run, table: Table) -> list[Prediction]:

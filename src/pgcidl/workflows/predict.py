@@ -18,9 +18,11 @@ from pgcidl.runs.folder import check_out_folder, start_or_resume
 from pgcidl.runs.layout import target_folder
 from pgcidl.runs.result import Result
 from pgcidl.settings import PredictSettings
+from pgcidl.workflows.results import with_tables
 
 
 @command(PredictSettings)
+@with_tables
 @on_first_rank
 def predict(settings: PredictSettings) -> Result:
     """Apply a trained model to slides or feature files; write predictions, maps and a report.
@@ -72,7 +74,7 @@ def _predict(settings: PredictSettings) -> Result:
         if run.finished:
             return run.result(run.failures())
         run.target, run.warnings, run.trained_on = card.target, warnings, card.trained_on
-        run.columns = card.columns
+        run.columns, run.tested = card.columns, model.tested()
         folds, frozen = [cohort.by_id] * card.members, space.extractor
         cohort = predict_cohort(run, predictor, encoder, frozen, cohort, folds, runtime, warnings)
         return finish(run, cohort, runtime.cache)

@@ -26,9 +26,11 @@ from pgcidl.training.fit import fit
 from pgcidl.training.outlines import check_outlines
 from pgcidl.training.recipes import with_defaults
 from pgcidl.training.run import TrainRun, needed_first, plan_run, recorded_settings
+from pgcidl.workflows.results import with_tables
 
 
 @command(TrainSettings)
+@with_tables
 @on_first_rank
 def train(settings: TrainSettings) -> Result:
     """Train on labelled slides or feature files; write the model, held-out metrics and maps.
@@ -39,8 +41,9 @@ def train(settings: TrainSettings) -> Result:
     -------
     Result
         With `out`, `report` (a path), `metrics` (the content of `metrics.json`) and `failed` (a
-        message for each slide that failed). A dry run has a `plan` in place of the metrics. With
-        several label columns, `metrics` is the content of `targets.json`.
+        message for each slide that failed). `predictions` and `measurements` are DataFrames, and
+        `plot()` draws the main chart. A dry run has a `plan` in place of the metrics. With several
+        label columns, `metrics` is the content of `targets.json`.
 
     Examples
     --------

@@ -22,8 +22,11 @@ MAX_BYTES = 50_000_000
 def read_text(path: Path) -> str:
     try:
         with _opened(path) as file:
-            if len(content := file.read(MAX_BYTES + 1)) > MAX_BYTES:
-                raise too_large(path, f"{MAX_BYTES // 10**6} MB for a table")
+            content = bytearray()
+            while part := file.read(2**20):
+                content += part
+                if len(content) > MAX_BYTES:
+                    raise too_large(path, f"{MAX_BYTES // 10**6} MB for a table")
         return io.TextIOWrapper(io.BytesIO(content), "utf-8-sig").read()
     except (gzip.BadGzipFile, zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
         raise PgcidlError(

@@ -50,8 +50,8 @@ def _match_rows(table: Table, files: _ByName, warnings: Warnings) -> dict[Path, 
         by_number[_number_key(name)] += files[name]
     for row in table.rows:
         candidates, row = _candidates(row, table.path.parent, files)
-        if not (candidates or row.path) and (key := _number_key(row.slide_id)):
-            candidates = sorted(by_number[key])
+        if not (candidates or row.path) and id_key(row.slide_id) != spelling_key(row.slide_id):
+            candidates = sorted(by_number[_number_key(row.slide_id)])
             row = replace(row, slide_id=slide_id_of(candidates[0].name)) if candidates else row
         if len(candidates) > 1:
             warnings.fault(two_files(row.slide_id, *candidates[:2]))
@@ -74,7 +74,7 @@ def _match_rows(table: Table, files: _ByName, warnings: Warnings) -> dict[Path, 
 
 
 def _number_key(name: str) -> str:
-    """A key that is equal for 007, 7 and 7.0, as spreadsheets rewrite them. Empty for other ids."""
+    """A key that is equal for 007, 7 and 7.0, as pandas rewrites them. Empty for other ids."""
     return (key.lstrip("0") or "0") if (key := id_key(name)).isdecimal() else ""
 
 

@@ -55,7 +55,7 @@ class PgcidlV2(SmoothingModel):
         site_penalty: float = non_negative(3.0)
 
     options: Options
-    score_name = "Evidence for {label}, in SDs of tissue without it"
+    score_name = "Evidence for {label} (tissue without it scores about 0)"
     map_caveat = (
         "Red regions score beyond the normal slides or, if there are none, beyond the other "
         "classes. Blue is tissue that joins them and looks like what surrounded them in training. "

@@ -10,6 +10,7 @@ from pgcidl.slides.shapes import strokes, within
 
 ORDER = 40
 _DENSER, _STAINED = 1.55, 0.1  # times the tissue around, and the least optical density of tissue
+_RIDGE = 1.4
 _SAME_HUE = 0.99  # the cosine of two densities. A band of nuclei is bluer than its stroma
 _GRAIN_UM, _AROUND_UM, _SHORTEST_UM, _WIDEST_UM = 50, 1000, 800, 400
 _SLENDERNESS, _COVERED = 5, 0.25  # of a fold, and the share of a tile that it may cover
@@ -33,10 +34,15 @@ def apply(overview: Overview) -> None:
         densities = levels[overview.image[..., channel]] * is_stained
         own[channel] = ndimage.uniform_filter(densities, grain)[rows, columns]
         usual[channel] = around(densities)
+    # The rim of a wide dense area is denser than its surroundings too, but it is no ridge.
+    green = ndimage.uniform_filter(levels[overview.image[..., 1]], grain)
+    is_ridge = (
+        own[1] > _RIDGE * ndimage.grey_opening(green, round(_WIDEST_UM / mpp) + 1)[rows, columns]
+    )
     usual /= around(is_stained)
     size, usual_size = np.linalg.norm(own, axis=0), np.linalg.norm(usual, axis=0)
     is_alike = (own * usual).sum(0) > _SAME_HUE * size * usual_size
     is_double = np.zeros_like(is_stained)
-    is_double[rows, columns] = is_alike & (size > _DENSER * usual_size)
+    is_double[rows, columns] = is_alike & is_ridge & (size > _DENSER * usual_size)
     folds = strokes(is_double, _SHORTEST_UM / mpp, _SLENDERNESS, _WIDEST_UM / mpp, grain)
     overview.leave_out("folds", overview.kept & (overview.share(within(folds, 1)) >= _COVERED))

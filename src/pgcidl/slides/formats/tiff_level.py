@@ -136,7 +136,7 @@ class Level:
         page, first = self.page, strip * _RAW_STRIP_ROWS
         row_bytes = page.nbytes // page.imagelength
         rows = min(_RAW_STRIP_ROWS, page.imagelength - first)
-        data = read_bytes(page, page.dataoffsets[0] + first * row_bytes, rows * row_bytes)
+        data = read_bytes(page, self._pages[0].dataoffsets[0] + first * row_bytes, rows * row_bytes)
         kind = page.dtype.newbyteorder(page.parent.byteorder)
         return np.frombuffer(data, kind).reshape(rows, page.imagewidth, -1)
 

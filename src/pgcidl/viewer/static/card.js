@@ -78,22 +78,20 @@ export class Card extends EventTarget {
     const { numberName, classes } = this.#run;
     const shown = numberName ? number : percent;
     this.#part("chances").replaceChildren(
-      tableRow("th", numberName ? "" : "Probability", ...(without ? ["All tiles", "Without them"] : [""])),
+      tableRow("th", numberName ? "Answer" : "Probability", "All tiles", ...(without ? ["Without them"] : [])),
       ...classes.map((name) => tableRow("td", numberName ?? name, ...columns.map((column) => shown(column[name])))),
     );
   }
 
   #showFactors() {
     const rows = this.#run.factors.map(({ key, name, colour }, index) => {
-      const { tiles, area_mm2: area, effect, weight } = this.#map.factors[key];
+      const { tiles, area_mm2: area, weight } = this.#map.factors[key];
       const box = element("input", { type: "checkbox", value: index, checked: true, disabled: !tiles || !this.#map.tiles });
       box.onchange = () => this.dispatchEvent(new Event("change"));
       const size = area === null ? `${tiles} tiles` : `${area.toFixed(area < 10 ? 2 : 0)} mm²`;
-      return tableRow("td", element("label", {}, box, swatch(colour), name), size, effect.toFixed(2), `${Math.round(100 * weight)}%`);
+      return tableRow("td", element("label", {}, box, swatch(colour), name), size, `${Math.round(100 * weight)}%`);
     });
-    const heading = tableRow("th", "Untick to leave out", "Area", "Effect", "Weight");
-    heading.cells[2].title = this.#run.numberName ? "What this factor's tiles add to the answer" : "How far hiding this factor would move the model";
-    heading.cells[3].title = "This factor's share of the decision";
+    const heading = tableRow("th", "Untick to leave out", "Area", "Share of the decision");
     this.#part("factors").append(heading, ...rows);
   }
 
@@ -105,7 +103,7 @@ export class Card extends EventTarget {
       return element("button", { title: "Go to this tile", onclick: () => this.#pane.flyTo(row) }, image);
     };
     for (const { title, tiles } of this.#map.examples) {
-      if (tiles.length) this.#part("examples").append(element("h4", {}, title), element("div", {}, ...tiles.map(button)));
+      if (tiles.length) this.#part("examples").append(element("h3", {}, title), element("div", {}, ...tiles.map(button)));
     }
   }
 }

@@ -3,7 +3,7 @@ import { Card } from "./card.js";
 import { FACTORS, FINE, layerNames } from "./layers.js";
 import { Painting } from "./painting.js";
 import { Pane } from "./pane.js";
-import { loadReviews } from "./review.js";
+import { loadReviews, saveAll } from "./review.js";
 import { SlideList } from "./slide_list.js";
 import { ask, element } from "./support.js";
 
@@ -52,7 +52,7 @@ async function open(number, place) {
   $("cards").replaceChildren(...cards.map((card) => card.root));
   setDrawing(false);
   restore();
-  const nameOf = (side) => (run.models.length > 1 ? run.models[models[side]].label : "");
+  const nameOf = (side) => (run.models.length > 1 ? `${run.models[models[side]].label}: ${run.models[models[side]].answers[slide].prediction}` : "");
   await Promise.all(panes.map((pane, side) => pane.show(slide, image.width && image, maps[side], nameOf(side), place)));
   showLayer();
   showLook();
@@ -64,6 +64,11 @@ function setPaneCount(count) {
     const pane = new Pane($("panes"), run.factors);
     pane.addEventListener("grab", () => (leader = pane));
     pane.addEventListener("move", () => pane === leader && follow());
+    pane.addEventListener("resize", () => requestAnimationFrame(follow));
+    pane.addEventListener("lost", async () => {
+      const { problem } = await ask("reviews/damaged");
+      if (problem) notify(problem);
+    });
     pane.addEventListener("region", ({ detail }) => {
       if ($("brush").value) return painting.paint($("brush").value, detail);
       regions = [...regions, detail];
@@ -153,13 +158,28 @@ const keys = {
   p: () => open(list.neighbour(slide, -1)),
   h: () => $("hide").click(),
   u: () => $("undo").click(),
+  "/": () => $("search").focus(),
+  r: () => formField("[value=right]")?.click(),
+  w: () => formField("[value=wrong]")?.click(),
+  c: () => formField("textarea")?.focus(),
+  t: () => leader.readCentre(),
+  d: () => leader.drawBox(),
+  "+": () => leader.move(2),
+  "=": () => leader.move(2),
+  "-": () => leader.move(0.5),
   escape: () => setDrawing(false),
 };
+const arrows = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, -1], ArrowDown: [0, 1] };
+const formField = (selector) => cards[panes.indexOf(leader)]?.root.querySelector(`form ${selector}`);
 addEventListener("keydown", (event) => {
   const typing = event.target.matches("textarea, input[type=search], #reader");
-  const action = !typing && !event.ctrlKey && !event.metaKey && !event.altKey && keys[event.key.toLowerCase()];
+  if (typing && event.key === "Escape") return event.target.blur();
+  const step = !event.target.matches("select, [type=radio], [type=range]") && arrows[event.key];
+  const wanted = step ? () => leader.move(1, ...step) : keys[event.key.toLowerCase()];
+  const action = !typing && !event.ctrlKey && !event.metaKey && !event.altKey && wanted;
   if (!action) return;
   event.preventDefault(); // or a focused list would also jump to that letter
+  event.stopPropagation();
   action();
 }, true);
 addEventListener("hashchange", readLink);
@@ -176,6 +196,11 @@ $("reader").addEventListener("change", () => {
   showLayer();
 });
 $("restore").onclick = restore;
+$("export").onclick = async (event) => {
+  event.preventDefault();
+  if (!(await saveAll())) notify("Some reviews are not saved, and so are not in the export. Is your name filled in?");
+  element("a", { href: $("export").href, download: "" }).click();
+};
 $("models").onchange = () => open(slide, leader.place);
 $("models").hidden = run.models.length < 2;
 modelChoices[1].append(element("option", { value: "" }, "none"));

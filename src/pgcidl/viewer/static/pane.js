@@ -4,7 +4,6 @@ import { LEFT_OUT, drawMap, drawRings, rectangle, regionOf } from "./overlay.js"
 import { element, fromTemplate, signed, swatch } from "./support.js";
 
 const TILES_ACROSS = 5; // after flying to one
-const MOVING_KEYS = /^(Arrow.*|[-+=0])$/; // OpenSeadragon's others would turn or flip the slide under its map
 
 export class Pane extends EventTarget {
   #viewer; #image; #map; #layer; #stroke; #chosen; #factors;
@@ -14,7 +13,7 @@ export class Pane extends EventTarget {
   #outlined = true;
   #opacity = 0;
 
-  /** Events: "grab" when the reader takes hold of it, "move", and "region" with the drawn ring. */
+  /** Events: "grab" when the reader takes hold of it, "move", "resize", "lost" if a picture fails, and "region" with the drawn ring. */
   constructor(parent, factors) {
     super();
     this.#factors = factors;
@@ -36,9 +35,13 @@ export class Pane extends EventTarget {
       this.dispatchEvent(new Event("move"));
     });
     this.#viewer.addHandler("canvas-key", (event) => {
-      event.preventDefaultAction = !MOVING_KEYS.test(event.originalEvent.key);
+      event.preventDefaultAction = event.originalEvent.key !== "0"; // others would turn the slide under its map
     });
-    for (const type of ["pointerdown", "wheel", "keydown"]) {
+    this.#viewer.addHandler("after-resize", () => this.dispatchEvent(new Event("resize")));
+    this.#viewer.addHandler("tile-load-failed", () => this.dispatchEvent(new Event("lost")));
+    this.#viewer.canvas.ariaLabel = "The slide";
+    this.#viewer.canvas.role = "img";
+    for (const type of ["pointerdown", "wheel", "focusin"]) {
       this.root.addEventListener(type, () => this.dispatchEvent(new Event("grab")), { capture: true, passive: true });
     }
     this.root.addEventListener("pointermove", (event) => this.#hover(event));
@@ -105,6 +108,26 @@ export class Pane extends EventTarget {
     const { viewport } = this.#viewer;
     viewport.zoomTo(this.#image.width / width, null, immediately);
     viewport.panTo(new OpenSeadragon.Point(x, y).divide(this.#image.width), immediately);
+  }
+
+  /** Zoom by a factor, and move by eighths of the view. */
+  move(factor, across = 0, down = 0) {
+    const { viewport } = this.#viewer;
+    const step = new OpenSeadragon.Point(across, down).times(viewport.getBounds().width / 8);
+    viewport.zoomBy(factor).panBy(step).applyConstraints();
+  }
+
+  readCentre() {
+    const { left, top, width, height } = this.root.getBoundingClientRect();
+    this.#hover({ clientX: left + width / 2, clientY: top + height / 2 });
+  }
+
+  /** Draw the middle third of the view as a region. */
+  drawBox() {
+    if (!this.#map?.tiles) return;
+    const { x, y, width } = this.place;
+    const detail = rectangle(x - width / 6, y - width / 6, x + width / 6, y + width / 6);
+    this.dispatchEvent(new CustomEvent("region", { detail }));
   }
 
   flyTo(row) {

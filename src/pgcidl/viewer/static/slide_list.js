@@ -11,9 +11,14 @@ export class SlideList {
   constructor(run, open) {
     this.#run = run;
     this.#items = run.slides.map(({ id }, slide) =>
-      element("li", {}, element("button", { onclick: () => open(slide) }, id, element("small"))),
+      element("li", {}, element("button", { onclick: () => open(slide), tabIndex: -1 }, id, element("small"))),
     );
     for (const item of this.#items) list.append(item);
+    search.onkeydown = ({ key }) => {
+      if (key !== "Enter") return;
+      this.#items.find((item) => !item.hidden)?.firstChild.click();
+      search.blur();
+    };
     search.oninput = () => this.#filter();
     reviewEvents.addEventListener("change", () => this.#describe());
     this.#describe();
@@ -24,8 +29,9 @@ export class SlideList {
       this.#model = model;
       this.#describe();
     }
-    list.querySelector("[aria-current]")?.removeAttribute("aria-current");
-    this.#items[slide].firstChild.ariaCurrent = "true";
+    // Tab stops at the current slide alone. N and P reach the others.
+    Object.assign(list.querySelector("[aria-current]") ?? {}, { ariaCurrent: null, tabIndex: -1 });
+    Object.assign(this.#items[slide].firstChild, { ariaCurrent: "true", tabIndex: 0 });
     this.#items[slide].scrollIntoView({ block: "nearest" });
   }
 
@@ -48,6 +54,13 @@ export class SlideList {
 
   #filter() {
     const words = search.value.toLowerCase().split(/\s+/);
-    for (const item of this.#items) item.hidden = !words.every((word) => item.textContent.toLowerCase().includes(word));
+    const said = Map.groupBy(reviews.flat(), (review) => review.slide_id);
+    this.#items.forEach((item, slide) => {
+      const { id, label, words: more } = this.#run.slides[slide];
+      const remarks = (said.get(id) ?? []).flatMap(({ reader, comment }) => [reader, comment]);
+      const text = [item.textContent, label, more, ...remarks].join(" ").toLowerCase();
+      item.hidden = !words.every((word) => text.includes(word));
+    });
+    document.getElementById("no-match").hidden = this.#items.some((item) => !item.hidden);
   }
 }
