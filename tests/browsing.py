@@ -10,6 +10,7 @@ from types import SimpleNamespace
 from urllib.parse import urlsplit
 
 import pytest
+from axe_playwright_python.sync_playwright import Axe
 from playwright.sync_api import sync_playwright
 
 from pgcidl.settings import ViewSettings
@@ -87,3 +88,9 @@ def settle(page, pause_ms=250):
             return page.wait_for_timeout(pause_ms)
         page.wait_for_timeout(20)
     raise TimeoutError("the viewer never came to rest")
+
+
+def inaccessible(page):
+    """What axe finds against WCAG 2 at level AA."""
+    found = Axe().run(page, options={"runOnly": ["wcag2a", "wcag2aa"]}).response["violations"]
+    return [(fault["id"], fault["nodes"][0]["html"][:120]) for fault in found]

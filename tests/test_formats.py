@@ -26,12 +26,12 @@ def of_header(header, **parts):
 
 # Each record, the key that it enters, and its fields that must not count.
 KEYS = [
-    (TILING, lambda own: formats.features_key("", own, "", vars(ENCODER), ""), ()),
+    (TILING, lambda own: formats.features_key("", own, "", vars(ENCODER), ""), ("filters",)),
     (ENCODER, lambda own: formats.features_key("", vars(TILING), "", own, ""), ()),
     (ENCODER, lambda own: formats.fidelity_key(own, 96, "", "", ""), ()),
     (GEOMETRY, lambda own: formats.tiles_digest(own, 1, b""), ()),
     (Row("a"), lambda own: formats.input_key(own, "", "", None), ("path", "line")),
-    (HEADER, of_header, ("source",)),
+    (HEADER, of_header, ("source", "left_out")),
     (STAIN, lambda own: of_header({}, stain=own), ()),
 ]
 

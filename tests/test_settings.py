@@ -22,7 +22,9 @@ VALUES = {
     **dict.fromkeys(("tile_px", "folds", "seed", "epochs", "workers", "slides_per_step"), 32),
     **dict.fromkeys(("tile_um", "slide_mpp", "encoder_lr", "head_lr", "sensitivity"), 0.25),
     **dict.fromkeys(("tile_folders", "keep_ink", "ordinal", "class_weighting", "augment"), True),
-    **dict.fromkeys(("end_to_end", "dry_run", "include_seen"), True),
+    **dict.fromkeys(
+        ("end_to_end", "dry_run", "include_seen", "icc", "keep_blur", "keep_folds"), True
+    ),
     **dict.fromkeys(("masks", "cache", "annotations", "preview"), "/some/where"),
     **dict.fromkeys(("classes", "tumour_classes", "models"), "a,b"),
     **dict.fromkeys(("normal_class", "model", "encoder", "device", "ray", "shard"), "word"),
@@ -71,7 +73,7 @@ def test_run_json_has_every_option_that_can_change_a_result_and_no_other(trained
     unrecorded |= {"covariates", "splits", "outlines"}  # the digest of the inputs covers them
     unrecorded |= {"allow_patient_overlap"}
     names = {n for n in inspect.signature(pgcidl.train).parameters if not n.endswith("_column")}
-    assert json_of(trained / "run.json")["settings"].keys() == names - unrecorded
+    assert json_of(trained / "run.json")["settings"].keys() == names - unrecorded | {"filters"}
 
 
 def test_an_option_that_a_run_predates_counts_as_its_default(train, trained, tmp_path):

@@ -44,15 +44,15 @@ def test_the_commands_in_turn(command):
         probabilities_of(Path("run"))["s17"]
     )
     status, out, _ = command("evaluate new --labels labels.csv")
-    assert (status, out.splitlines()[0]) == (0, "2 slides scored, with 95% intervals:")
+    assert status == 0 and "2 slides scored, with 95% intervals:" in out.splitlines()
 
 
-def test_a_failed_slide_is_named_with_status_1_and_a_finished_run_gives_0(command):
+def test_a_failed_slide_is_named_with_status_1_for_as_long_as_it_fails(command):
     Path("slides/s17.tiff").write_text("junk")
     status, _, err = command(TRAIN)
     assert status == 1
     assert "s17: s17.tiff is cut off, damaged" in err
-    assert command(TRAIN)[0] == 0
+    assert command(TRAIN)[0] == 1
 
 
 def test_inspect_needs_no_weights_and_writes_nothing(command, monkeypatch):

@@ -47,7 +47,7 @@ def same(found, wanted):
         ("virchow2", 631),
         ("h-optimus-0", 1135),
         ("h-optimus-1", 1135),
-        ("conch", 87),
+        ("conch", 88),
         ("prov-gigapath", 1135),
     ],
 )

@@ -6,6 +6,7 @@ import pytest
 from support import probabilities_of, write_table
 
 import pgcidl
+from pgcidl._errors import SlideError
 from pgcidl.compute.memory import Memory
 from pgcidl.features import arrays
 from pgcidl.features.bags import BagFile
@@ -59,7 +60,8 @@ def test_a_file_that_was_replaced_is_not_mapped_by_its_old_layout(bags):
     file = BagFile.checked(bags / "s19.h5", None, memory)
     np.testing.assert_array_equal(file.read(memory).features, file.read().features)
     (bags / "s00.h5").replace(bags / "s19.h5")
-    np.testing.assert_array_equal(file.read(memory).features, file.read().features)
+    with pytest.raises(SlideError, match="was replaced"):
+        file.read(memory)
 
 
 def test_inspect_opens_only_the_listed_files(cohort, bags, reads, tmp_path):

@@ -9,7 +9,8 @@ import pgcidl
 
 ROWS_SHOWN = "[...document.querySelectorAll('tbody')].every((own) => own.offsetHeight)"
 OVERFLOW = "document.documentElement.scrollWidth - innerWidth"
-CUT_OFF = "[...document.querySelectorAll('table')].some((own) => own.getBoundingClientRect().right > innerWidth + 1)"
+CUT_OFF = """[...document.querySelectorAll('table')]
+    .some((own) => own.getBoundingClientRect().right > innerWidth + 1)"""
 
 
 @pytest.fixture(scope="module")

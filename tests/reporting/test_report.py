@@ -33,15 +33,17 @@ def test_the_report_is_one_file_with_every_part(trained):
 
 def test_the_drawn_factor_map_is_the_tile_table(trained):
     with Image.open(trained / "slides" / "s17" / "overview.png") as picture:
-        third = picture.width // 3
-        panel = np.asarray(picture.convert("RGB"))[: -picture.height // 5, third : 2 * third] / 255
-    rows, columns = np.nonzero(np.ptp(panel, axis=2) > 0.15)
-    tissue = panel[rows.min() : rows.max(), columns.min() : columns.max()]
-    colours = np.array([to_rgb(colour) for colour in FACTOR_COLOURS])
+        width = picture.width // 3
+        pixels = np.asarray(picture.convert("RGB"))[: -picture.height // 5] / 255
+    plain, drawn = (pixels[:, 22 + n * 528 :][:, : width - 30] for n in (0, 1))
+    rows, columns = np.nonzero(np.ptp(plain, axis=2) > 0.15)
+    top, left, height, length = rows.min(), columns.min(), np.ptp(rows), np.ptp(columns)
+    tints = [np.array(to_rgb(colour)) for colour in FACTOR_COLOURS[:2]]
     for tile in rows_of(trained / "slides" / "s17" / "tiles.csv"):
         down, across = (int(tile["y"]) - 16) / 192, (int(tile["x"]) - 16) / 256
-        pixel = tissue[int(down * tissue.shape[0]), int(across * tissue.shape[1])]
-        nearest = np.linalg.norm(colours - pixel, axis=1).argmin()
+        at = top + int(down * height), left + int(across * length)
+        looks = [*(0.78 * plain[at] + 0.22 * tint for tint in tints), plain[at]]
+        nearest = np.linalg.norm(looks - drawn[at], axis=1).argmin()
         assert ("tumour", "microenvironment", "background")[nearest] == tile["factor"]
 
 

@@ -14,6 +14,7 @@ from types import ModuleType
 from typing import Annotated, Any, NoReturn
 
 import typer
+from typer.core import TyperCommand, TyperGroup
 
 from pgcidl._errors import FirstRankError, PgcidlError
 from pgcidl._launch import ranks
@@ -22,7 +23,26 @@ from pgcidl.cli import output
 from pgcidl.cli.config_file import with_config_file
 from pgcidl.settings import COMMANDS, SlideSettings
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+class _PlainHelp:
+    """Keeps Python's types, such as <bool>, out of the help. Typer has no setting for that."""
+
+    def get_params(self, context: Any) -> Any:
+        parameters = super().get_params(context)  # type: ignore[misc]
+        for parameter in parameters:
+            parameter.display_type = lambda *_, **__: ""
+        return parameters
+
+
+class _Command(_PlainHelp, TyperCommand): ...
+
+
+class _Group(_PlainHelp, TyperGroup): ...
+
+
+app = typer.Typer(
+    cls=_Group, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False
+)
 
 
 def _print_version(wanted: bool) -> None:
@@ -67,7 +87,7 @@ def _add_command(name: str, settings: type[Settings]) -> None:
             raise typer.Exit(output.show(name, outcome, as_json))
 
     run.__signature__ = inspect.Signature(list(_parameters(name, settings)))  # type: ignore[attr-defined]
-    app.command(name, help=settings.__doc__)(run)
+    app.command(name, cls=_Command, help=settings.__doc__)(run)
 
 
 def _parameters(command: str, settings: type[Settings]) -> Iterator[inspect.Parameter]:

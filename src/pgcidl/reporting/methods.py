@@ -97,14 +97,10 @@ def _tiles(run: Run, metrics: Record) -> Iterator[str]:
         yield "For the maps, each tile's linear evidence was split among its tokens, and smoothed."
     if stain := settings.get("stain"):
         yield f"Colours were normalised by {stain.title()}'s method, fitted once to each slide."
-    if run.filters > FIRST_FILTERS:
+    if settings.get("filters", FIRST_FILTERS) > FIRST_FILTERS:
         marks = {"keep_ink": "pen marks", "keep_blur": "blur", "keep_folds": "tissue folds"}
         if left_out := [what for name, what in marks.items() if not settings.get(name)]:
-            yield (
-                f"Tiles with these were left out: {', '.join(left_out)}."
-                if run.command == "train"
-                else ""
-            )
+            yield f"Tiles with these were left out: {', '.join(left_out)}."
     state = (
         "trained further, end to end" if settings["end_to_end"] else "used without further training"
     )

@@ -129,7 +129,7 @@ def test_a_stored_model_keeps_the_filters_that_it_was_trained_with(trained, tmp_
     card = json_of(old / "model.json")
     del card["tiling"]["filters"]
     (old / "model.json").write_text(json.dumps(card))
-    slide = write_slide(tmp_path / "dark.tiff", scene(17, (46, 27, 122)))
+    slide = write_slide(tmp_path / "dark.tiff", scene(17, (100, 90, 180)))
     outs = (pgcidl.predict(run, slide, tmp_path / f"by-{run.name}").out for run in (old, trained))
     first, newest = (json_of(out / "slides/dark/slide.json")["tiles"] for out in outs)
     assert first < newest == 48

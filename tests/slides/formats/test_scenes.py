@@ -6,10 +6,12 @@ import pytest
 import tifffile
 import zarr
 from PIL import Image, ImageFilter
+from pylibCZIrw import czi
 from slides.helpers import IMAGE, TISSUE, inspected, pixels, tiled
 from support import scene, shared_file, write_slide
 
 import pgcidl
+from pgcidl.slides.formats.microscopes import open_microscope_file
 from pgcidl.slides.reader import SlideReader
 
 SCALE = {"PhysicalSizeX": 1.0, "PhysicalSizeY": 1.0}
@@ -111,3 +113,13 @@ def test_a_file_that_is_not_read_is_named_and_dicom_needs_no_suffix(tmp_path):
         shutil.copyfile(file, tmp_path / "case" / f"IM{number:04d}")
     found = {s["slide_id"]: s["status"] for s in pgcidl.inspect(tmp_path)["slides"]}
     assert found == {"case": "ok", "good": "ok"}
+
+
+def test_slideio_gives_a_czi_files_scenes_in_red_green_and_blue(tmp_path):
+    with czi.create_czi(str(path := tmp_path / "label 1.czi")) as file:
+        for scene_index, left in enumerate((100, 900)):
+            file.write(IMAGE[..., ::-1].copy(), location=(left, 50), scene=scene_index)
+        file.write_metadata(scale_x=5e-7, scale_y=5e-7)
+    slide = open_microscope_file(path)
+    assert (slide.stated_mpp, slide.scenes) == ((0.5, 0.5), ((0, 320, 256), (2048, 320, 256)))
+    assert (slide.resampled(0, (2048, 0, 2368, 256), (320, 256)) == IMAGE).all()

@@ -1,0 +1,53 @@
+"""Write reference.md from the options' declarations and the public docstrings."""
+
+import inspect
+from pathlib import Path
+
+import pgcidl
+from pgcidl.inference.answer import SlideAnswer
+from pgcidl.settings import COMMANDS
+from pgcidl.workflows.load import Model
+from pgcidl.workflows.results import Results
+
+INTRODUCTION = """# Reference
+
+`python docs/make_reference.py` writes this page from the source. In Python, an option has `_` for
+`-`, and a flag is `True`.
+"""
+
+
+def command(name: str) -> str:
+    lines = [f"### pgcidl {name}", "", COMMANDS[name].__doc__, ""]
+    declared = COMMANDS[name].declarations()
+    lines += ["| Option | Meaning |", "|---|---|"] * bool(declared)
+    for key in inspect.signature(COMMANDS[name]).parameters:
+        option = declared[key].option
+        flag = "" if option.argument else option.flag or f"--{key.replace('_', '-')}"
+        lines.append(f"| `{f'{flag} {option.metavar}'.strip()}` | {declared[key].help} |")
+    return "\n".join(lines).rstrip() + "\n"
+
+
+def documented(name: str, thing: object) -> str:
+    text = inspect.getdoc(thing)
+    if name.removeprefix("pgcidl.") in COMMANDS:  # its parameters are the command's options
+        text = text.partition("Parameters\n")[0] + "Returns\n" + text.partition("\nReturns\n")[2]
+    return f"### {name}\n\n```text\n{text}\n```\n"
+
+
+def reference() -> str:
+    things = {f"pgcidl.{name}": getattr(pgcidl, name) for name in pgcidl.__all__} | {
+        "model(...)": Model.__call__,
+        "model.vectors": Model.vectors,
+        "The answer": SlideAnswer,
+        "answer.plot": SlideAnswer.plot,
+        "The result": Results,
+        **{f"result.{n}": getattr(Results, n) for n in ("predictions", "measurements", "plot")},
+    }
+    python = (documented(name, thing) for name, thing in things.items())
+    return "\n".join(
+        [INTRODUCTION, "## Commands\n", *map(command, COMMANDS), "## Python\n", *python]
+    )
+
+
+if __name__ == "__main__":
+    Path(__file__).with_name("reference.md").write_text(reference(), encoding="utf-8")
