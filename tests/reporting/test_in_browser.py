@@ -7,7 +7,9 @@ from browsing import chromium, inaccessible
 
 import pgcidl
 
-ROWS_SHOWN = "[...document.querySelectorAll('tbody')].every((own) => own.offsetHeight)"
+ROWS_SHOWN = (
+    "[...document.querySelectorAll('#slide-table > tbody')].every((own) => own.offsetHeight)"
+)
 OVERFLOW = "document.documentElement.scrollWidth - innerWidth"
 CUT_OFF = """[...document.querySelectorAll('table')]
     .some((own) => own.getBoundingClientRect().right > innerWidth + 1)"""

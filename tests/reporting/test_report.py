@@ -17,7 +17,12 @@ from pgcidl.reporting.triage import in_reading_order
 
 def test_the_report_is_one_file_with_every_part(trained):
     page = (trained / "report.html").read_text()
-    for part in ("ROC curves", "Confusion matrix", "Learning curves", "not for diagnosis"):
+    for part in (
+        "ROC curves",
+        "Labels against predictions",
+        "Learning curves",
+        "not for diagnosis",
+    ):
         assert part in page
     low, high = json_of(trained / "metrics.json")["accuracy"]["ci"]
     assert low == high == 1

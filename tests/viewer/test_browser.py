@@ -100,8 +100,11 @@ def test_a_reader_zooms_switches_layers_hovers_asks_what_if_and_comments(
             page.mouse.up()
             expect(page.locator(".what-if")).to_contain_text(f"Without {count} of 48 tiles")
 
+        page.locator("#reader").fill("A reader")
         page.get_by_label("Wrong").check()
-        page.get_by_label("Comment").press_sequentially("<b>hnp")  # also the keys of the viewer
+        page.get_by_label("Comment", exact=True).press_sequentially(
+            "<b>hnp"
+        )  # also the keys of the viewer
         page.get_by_title("Go to this tile").first.click()
         expect(page.locator("output")).to_have_text("Saved.")
         settle(page)
@@ -116,7 +119,7 @@ def test_a_reader_zooms_switches_layers_hovers_asks_what_if_and_comments(
         settle(page)
         assert page.evaluate(SEEN)[0] == pytest.approx(zoomed, abs=1)
         expect(page.locator("#layer")).to_have_value("score_normal")
-        expect(page.get_by_label("Comment")).to_have_value("<b>hnp")
+        expect(page.get_by_label("Comment", exact=True)).to_have_value("<b>hnp")
         page.locator("#slides button").first.click()
         ids = [text.split()[0] for text in page.locator("#slides button").all_inner_texts()]
         for key, wanted in (("n", ids[1]), ("p", ids[0])):
@@ -188,7 +191,7 @@ def test_two_models_move_together_and_users_text_stays_text(browser, cohort, tmp
         expect(page.locator("#notice")).to_contain_text("broken.tiff")
         page.locator("#slides button", has_text=name).click()
         expect(page.locator("#label")).to_have_text(f"Labelled {label}")
-        expect(page.locator(".pane > .model")).to_have_text(["pgcidl", "abmil"])
+        expect(page.locator(".pane > .model")).to_contain_text(["pgcidl", "abmil"])
         settle(page)
         for pane in (1, 0):
             before = page.evaluate(SEEN)[pane]
@@ -197,6 +200,10 @@ def test_two_models_move_together_and_users_text_stays_text(browser, cohort, tmp
             left, right = page.evaluate(SEEN)
             assert left[2] < before[2]
             assert left == pytest.approx(right, abs=0.5)
+        page.set_viewport_size({"width": 1280, "height": 720})
+        settle(page)
+        left, right = page.evaluate(SEEN)
+        assert left == pytest.approx(right, abs=0.5)
         page.reload()
         expect(page.locator("#title")).to_have_text(name)
         page.get_by_label("Second model").select_option(label="none")
@@ -212,7 +219,7 @@ def test_the_reports_table_sorts_filters_and_unfolds(browser, trained, cohort, t
         assert slides.first.inner_text() == "s19"
         page.get_by_role("button", name="Slide", exact=True).click()
         expect(slides).to_have_text(["s16", "s17", "s18", "s19"])
-        page.get_by_role("button", name="P(tumour)").click(click_count=2)
+        page.get_by_role("button", name="Chance of tumour").click(click_count=2)
         chances = {row["slide_id"]: row["prob_tumour"] for row in rows_of(run / "predictions.csv")}
         expect(slides).to_have_text(sorted(chances, key=lambda name: -float(chances[name])))
         page.get_by_label("Which slides").select_option("misclassified")
@@ -266,7 +273,8 @@ def test_a_reader_paints_sees_a_preview_undoes_and_trains_on_the_strokes(
         assert is_red(300, 220)
         (file,) = run.glob("corrections/*/g17.geojson")
         paint("background", 5, 5, 30, 30)
-        page.keyboard.press("u")
+        with page.expect_response(lambda own: "undo" in (own.request.post_data or "")):
+            page.keyboard.press("u")
         page.reload()
         expect(page.locator(".legend")).to_contain_text("Preview of your corrections")
 

@@ -38,7 +38,7 @@ def test_a_risk_is_that_of_predict(survival_run, outcomes, tmp_path):
     file = min(outcomes.bags.iterdir())
     (row,) = pgcidl.predict(survival_run, file, tmp_path / "out").predictions.itertuples()
     answer = pgcidl.load(survival_run)(file)
-    assert (answer.value, answer.probabilities) == (pytest.approx(row.prediction), None)
+    assert (answer.value, answer.probabilities) == (pytest.approx(row.risk), None)
 
 
 def test_an_end_to_end_model_takes_slides_alone(train, cohort, tmp_path):

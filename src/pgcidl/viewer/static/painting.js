@@ -1,6 +1,9 @@
 // A reader's corrections of one slide's map. Each change is saved at once, and answered with a preview.
 import { ask } from "./support.js";
 
+let unanswered = 0;
+addEventListener("beforeunload", (event) => unanswered && event.preventDefault());
+
 export class Painting extends EventTarget {
   strokes = [];
   /** Each tile's factor in the preview, if there are strokes. */
@@ -25,8 +28,11 @@ export class Painting extends EventTarget {
   }
 
   #send(change) {
+    const isChange = Number(Boolean(change.add || change.undo));
+    unanswered += isChange;
     this.#queue = this.#queue.then(async () => {
       const answer = await ask(`${this.#path}/corrections`, { reader: this.#reader, ...change });
+      unanswered -= isChange;
       if (!answer.problem) [this.strokes, this.factors] = [answer.strokes, answer.factors];
       this.message = answer.problem ? `Not saved. ${answer.problem}` : answer.notice;
       this.dispatchEvent(new Event("change"));
