@@ -28,6 +28,7 @@ from pgcidl.models import registry
 from pgcidl.runs.fingerprints import Fingerprints
 from pgcidl.runs.history import Epoch
 from pgcidl.runs.layout import (
+    BEFORE_RETRY,
     INPUTS_FILE,
     METRICS_FILE,
     REPORT_FILE,
@@ -219,11 +220,11 @@ def _reopen(run: Run, digest: str, failed: Cohort) -> None:
         run.save()
         return
     # One more slide changes the folds, so all is trained again.
-    names = (run.folder / f"before-retry-{number}" for number in itertools.count(1))
+    names = (run.folder / f"{BEFORE_RETRY}{number}" for number in itertools.count(1))
     (aside := next(name for name in names if not name.exists())).mkdir()
     log.info(f"Slides that had failed can now be used. The earlier results move to {aside}.")
     for path in sorted(run.folder.glob("[!.]*"), key=lambda path: path.name == RUN_FILE):
-        if not path.name.startswith("before-retry-"):
+        if not path.name.startswith(BEFORE_RETRY):
             path.rename(aside / path.name)
 
 

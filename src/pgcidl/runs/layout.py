@@ -9,6 +9,7 @@ RUN_FILE = "run.json"
 METRICS_FILE = "metrics.json"
 PREDICTIONS_FILE = "predictions.csv"
 PATIENTS_FILE = "patients.csv"
+BEFORE_RETRY = "before-retry-"  # and a number: the results that a mended slide has outdated
 INPUTS_FILE = "inputs.csv"
 FOLD_PREDICTIONS_FILE = "fold_predictions.csv"
 MEASUREMENTS_FILE = "measurements.csv"

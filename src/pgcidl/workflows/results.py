@@ -54,7 +54,8 @@ class Results(Result):
         if (self.out / layout.PREDICTIONS_FILE).is_file():
             return [self.out]
         patterns = (f"{depth}/{layout.PREDICTIONS_FILE}" for depth in ("*", "*/*"))
-        return sorted(path.parent for pattern in patterns for path in self.out.glob(pattern))
+        found = (path.parent for pattern in patterns for path in self.out.glob(pattern))
+        return sorted(own for own in found if not own.name.startswith(layout.BEFORE_RETRY))
 
     def _table(self, name: str) -> pd.DataFrame:
         tables = []
