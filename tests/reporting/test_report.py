@@ -4,9 +4,11 @@ import re
 from xml.etree import ElementTree
 
 import numpy as np
+import pytest
 from matplotlib.colors import to_rgb
 from PIL import Image
 from scipy.spatial.distance import pdist
+from scipy.stats import binomtest
 from support import LESION, STROMA, answer_of, json_of, rows_of, write_table
 
 import pgcidl
@@ -25,8 +27,8 @@ def test_the_report_is_one_file_with_every_part(trained):
     ):
         assert part in page
     low, high = json_of(trained / "metrics.json")["accuracy"]["ci"]
-    assert low == high == 1
-    assert "no interval: all cases alike" in page
+    assert (low, high) == pytest.approx(binomtest(2, 2).proportion_ci())  # two patients
+    assert "too few for an interval" in page
     assert "1.000 to 1.000" not in page
     assert page.count('alt="The slide and its maps"') == 4
     for part in ("Prediction without it", "Argue most for tumour", "Argue most against tumour"):

@@ -21,13 +21,14 @@ def test_predictions_scored_later_get_the_metrics_that_training_gave(trained, co
     assert "ROC curves" in result.report.read_text()
 
 
-def test_other_labels_change_only_the_metrics_and_the_report(trained, cohort, tmp_path):
+def test_other_labels_change_only_the_metrics_the_titles_and_the_report(trained, cohort, tmp_path):
     out = shutil.copytree(trained, tmp_path / "run")
     swapped = [r | {"label": "Normal" if r["label"] == "tumour" else "tumour"} for r in cohort.rows]
     result = pgcidl.evaluate(out, write_table(tmp_path / "swapped.csv", swapped))
     assert result.metrics["auc"]["value"] == 0
     changed = dict(contents_of(out).items() - contents_of(trained).items())
-    assert set(changed) == {"evaluated.json", "metrics.json", "report.html"}
+    pictures = {f"slides/s{number}/overview.png" for number in range(16, 20)}
+    assert set(changed) == {"evaluated.json", "metrics.json", "report.html", *pictures}
 
 
 def test_a_table_for_other_slides_loses_nothing(trained, cohort, tmp_path):
@@ -68,7 +69,7 @@ def test_maps_are_scored_against_outlines_which_are_then_drawn(trained, cohort, 
     assert result.metrics["n_without_lesion"] == 2
     assert result.metrics["tumour_on_normal"]["value"] == 0
     assert "Maps against outlines" in result.report.read_text()
-    assert "<b>0.000</b></td><td><small>no interval" in result.report.read_text()
+    assert "<b>0.000</b></td><td><small>too few" in result.report.read_text()
     for run, drawn in ((trained, False), (out, True)):
         with Image.open(run / "slides" / "s17" / "overview.png") as picture:
             assert (np.asarray(picture)[..., :3] == (255, 230, 0)).all(2).any() == drawn

@@ -73,13 +73,13 @@ def test_the_test_slides_labels_change_nothing(train, cohort, tmp_path, labels, 
     first = train(tmp_path / "a", end_to_end=end_to_end).out
     second = train(tmp_path / "b", labels=table, end_to_end=end_to_end).out
     assert probabilities_of(first) == probabilities_of(second)
-    assert contents_of(first / "model") == contents_of(second / "model")
+    assert learnt_in(first) == learnt_in(second)
 
 
 def test_the_test_slides_pixels_do_not_change_the_model(train, cohort, tmp_path):
     first = train(tmp_path / "a").out
     second = train(tmp_path / "b", sorted(cohort.slides.iterdir())[:16]).out
-    assert contents_of(first / "model") == contents_of(second / "model")
+    assert learnt_in(first) == learnt_in(second)
 
 
 @pytest.mark.parametrize("named_in_table", [False, True])
@@ -213,3 +213,9 @@ def test_slides_per_step_replaces_the_models_own(train, tmp_path, monkeypatch):
     monkeypatch.setattr(HeadTrainer, "fit", lambda self: recipes.append(self.recipe) or fit(self))
     train(tmp_path, model="abmil", slides_per_step=3)
     assert {(r.slides_per_step, r.joins_small_bags) for r in recipes} == {(3, False)}
+
+
+def learnt_in(run):
+    """The model's files, but for the two that report its test scores."""
+    files = contents_of(run / "model")
+    return {name: files[name] for name in files.keys() - {"README.md", "tested.json"}}
