@@ -83,7 +83,8 @@ def _typed(cells: "pd.Series[str]") -> "pd.Series":
     if set(cells) - {""} and set(cells) <= {"true", "false", ""}:
         return filled.map({"true": True, "false": False}).astype("boolean")
     with suppress(ValueError):
-        return pd.to_numeric(filled)
+        # pandas' own parser may lose a digit.
+        return cells.astype(int) if cells.str.isdecimal().all() else filled.astype(float)
     return cells
 
 
