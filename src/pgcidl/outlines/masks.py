@@ -21,7 +21,7 @@ def open_mask(path: Path, width_px: int, height_px: int) -> Image.Image:
         if (image := _pyramid_level(path)) is None:
             with open_image(path) as image:
                 image.load()
-    except (*IMAGE_ERRORS, RuntimeError) as error:
+    except (*IMAGE_ERRORS, RuntimeError, MemoryError) as error:
         raise PgcidlError(
             f"The mask {path.name} cannot be read ({error}). Save it as PNG."
         ) from error

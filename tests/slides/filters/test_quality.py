@@ -74,6 +74,11 @@ def test_real_ink_is_left_out(name):
     assert kept[ink].mean() < 0.05
 
 
+def test_smears_on_the_glass_are_no_tissue():
+    kept = tiled(shared_file("pen/pen_red.png"), 16, tiling()).layers["kept"]
+    assert kept[156:].mean() < 0.01 and kept[30:120, 40:110].mean() > 0.99
+
+
 def test_real_blood_stays():
     assert (
         tiled(shared_file("pen/thumbnail_00099.jpg"), 16, tiling())

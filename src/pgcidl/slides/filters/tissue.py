@@ -20,17 +20,32 @@ _BLACK, _PALE, _UNSCANNED = 30, 205, 254
 _GLASS_PERCENTILE, _DIMMEST_GLASS, _GLASS_TINT = 90, 150, 24
 USUAL_GLASS = (235, 235, 235)
 _MIN_WALL_CONTRAST = 5
+_SMEAR_DARKENING, _LARGEST_SMEAR_UM2 = 25, 10e6
 _WALL_UM, _FAT_CELL_UM, _WIDEST_PEN_UM = 36, 150, 1500
 
 
 def apply(overview: Overview) -> None:
     """Keep the tiles with tissue. With a user's mask, the layer is only recorded."""
-    tiles = overview.share(_tissue_pixels(overview.image, overview.mpp)) >= overview.least_share
+    pixels = _tissue_pixels(overview.image, overview.mpp)
+    if not overview.tiling.has_first_filters:
+        pixels = _without_smears(pixels, overview.image, overview.mpp)
+    tiles = overview.share(pixels) >= overview.least_share
     overview.layers["tissue"] = tiles
     if "ink" in overview.layers and overview.layers["ink"].any():
         overview.layers["tissue under ink"] = _bridged(tiles, overview.layers["ink"], overview)
     if not overview.mask:
         overview.kept &= tiles
+
+
+def _without_smears(tissue: Mask, image: Pixels, mpp: float) -> Mask:
+    """Drop the small pieces that are bluish grey and nearly as pale as glass, unless all are."""
+    parts, _ = ndimage.label(tissue)
+    numbers, colours = parts[tissue], image[tissue] - glass_colour(image).astype(np.float32)
+    sizes = np.bincount(numbers, minlength=1).clip(1)
+    red, green, blue = (np.bincount(numbers, own, 1) / sizes for own in colours.T)
+    is_smear = (blue > red) & (blue - green < _MIN_TINT) & (green > -_SMEAR_DARKENING)
+    is_smear &= sizes * mpp**2 < _LARGEST_SMEAR_UM2
+    return tissue if is_smear[1:].all() else tissue & ~is_smear[parts]
 
 
 def _bridged(tissue: Mask, ink: Mask, overview: Overview) -> Mask:
