@@ -64,6 +64,15 @@ def test_a_file_that_was_replaced_is_not_mapped_by_its_old_layout(bags):
         file.read(memory)
 
 
+def test_the_same_slide_in_another_stain_counts_as_replaced(cohort, tmp_path):
+    for stain in (None, "reinhard"):
+        pgcidl.extract(cohort.test_slides[0], tmp_path / str(stain), encoder="tiny", stain=stain)
+    file = BagFile.checked(tmp_path / "None" / "s16.h5", None)
+    (tmp_path / "reinhard" / "s16.h5").replace(file.path)
+    with pytest.raises(SlideError, match="was replaced"):
+        file.read()
+
+
 def test_inspect_opens_only_the_listed_files(cohort, bags, reads, tmp_path):
     (bags / "s19.h5").write_text("junk")
     found = pgcidl.inspect(bags, write_table(tmp_path / "few.csv", cohort.rows[:4]))

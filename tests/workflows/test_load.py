@@ -56,6 +56,8 @@ def test_an_end_to_end_model_takes_slides_alone(train, cohort, tmp_path):
         (np.ones((4, 5)), {}, "5 values a tile"),
         (np.full((4, 12), np.nan), {}, "not finite"),
         (np.ones((4, 12)), {"coords": np.ones((3, 2))}, "coords of shape"),
+        (np.ones((4, 12)), {"mpp": 250}, "mpp cannot be 250"),
+        ("absent.svs", {"mpp": "0.5"}, "mpp cannot be '0.5'"),
         ("absent.svs", {}, "does not exist"),
     ],
 )

@@ -11,7 +11,7 @@ from pgcidl.compute.runtime import Runtime
 from pgcidl.dataset.check import check, choose_space, encode
 from pgcidl.dataset.cohort import Cohort
 from pgcidl.features.space import FeatureSpace
-from pgcidl.runs.folder import filters_in
+from pgcidl.runs.resume import filters_in
 from pgcidl.settings import CompareSettings, FeatureSettings, FitSettings, Module, OutlineSettings
 from pgcidl.training.run import needed_first, recorded_settings
 

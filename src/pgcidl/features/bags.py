@@ -122,14 +122,17 @@ class BagFile:
         bag = read_foreign(self.path)
         return BagArrays.of(bag, place_tiles(bag, self.mpp))
 
+    @property
+    def _content(self) -> tuple[object, ...]:
+        """All that decides the features' values."""
+        header = self.header
+        pixels = header.tiles_sha256, header.tiling.tile_px, header.tiling.icc, header.stain
+        return self.fingerprint, pixels, header.encoder, header.precision
+
     def _check_unchanged(self) -> None:
         if _state(self.path) == self.state:
             return
-        now = BagFile.checked(self.path, self.mpp)
-        before, found = (
-            (f.fingerprint, f.header.tiles_sha256, f.header.encoder) for f in (self, now)
-        )
-        if found != before:
+        if BagFile.checked(self.path, self.mpp)._content != self._content:
             cause = f"{self.path.name} was replaced while the command ran."
             raise SlideError("changed", f"{cause} Run it again once the files are final.")
 

@@ -80,19 +80,25 @@ class Extractor:
         """Encode each slide in this process, and yield its new file. `advance` counts tiles."""
         with closing(self.encode((s.tiles for s in slides), runtime, advance)) as encoded:
             for slide in slides:
-                tiles, features = slide.tiles, next(encoded)
                 try:
-                    # Damage is rare, so starting again is cheaper than checking every slide first.
-                    if isinstance(features, SlideError):
-                        tiles = undamaged(tiles, slide.damaged)
-                        (features,) = self.encode([tiles], runtime)
-                    if isinstance(features, SlideError):
-                        raise features
-                    outcome: Path | SlideError = self._store(slide, tiles, features)
+                    outcome: Path | SlideError = self._store(
+                        slide, *self.without_damage(slide, next(encoded), runtime)
+                    )
                 except SlideError as error:
                     outcome = error
-                del features
                 yield outcome
+
+    def without_damage(
+        self, slide: TileSet, outcome: Features | SlideError, runtime: Runtime
+    ) -> tuple[Tiles, Features]:
+        """The slide's readable tiles and their features, given the `outcome` of encoding all.
+
+        Damage is rare, so starting again is cheaper than checking every slide first.
+        """
+        tiles = slide.tiles
+        if isinstance(outcome, SlideError):
+            (outcome,) = self.encode([tiles := undamaged(tiles, slide.damaged)], runtime)
+        return tiles, succeeded(outcome)
 
     def encode(
         self, slides: Iterable[Tiles], runtime: Runtime, advance: Advance = quietly

@@ -45,12 +45,11 @@ class SlideAnswer:
     def __init__(self, result: SlideResult, target: Target, thumbnail: Image.Image | None) -> None:
         answer, self._result, self._target = result.answer, result, target
         self._thumbnail = thumbnail
-        self._is_unlike = None if result.unlikeness is None else result.unlikeness > 1
         self.prediction: str | float = answer.prediction
         self.value: float | None = answer.values[0] if target.is_number else None
         by_class = dict(zip(target.outputs, answer.values, strict=True))
         self.probabilities: dict[str, float] | None = None if target.is_number else by_class
-        self.details: dict[str, Any] = target.cells(answer) | {"unlike_training": self._is_unlike}
+        self.details: dict[str, Any] = target.cells(answer) | {"unlike_training": result.is_unlike}
         self.tiles: pd.DataFrame = result.table
         self.vector: NDArray[np.float64] = np.reshape(result.vector, (result.models, -1)).mean(0)
 
@@ -71,7 +70,7 @@ class SlideAnswer:
         return f"{self._result.slide_id}: predicted {self._result.answer.describe()}"
 
     def _repr_html_(self) -> str:
-        trust = slide_trust(self._result.answer, self._is_unlike)
+        trust = slide_trust(self._result.answer, self._result.is_unlike)
         page = f"<p><b>{html.escape(repr(self))}</b><br>{html.escape(trust)}</p>"
         if self._result.geometry:
             png = base64.b64encode(self._png()).decode()

@@ -11,7 +11,7 @@ from defusedxml import ElementTree
 from shapely.geometry.base import BaseGeometry
 
 from pgcidl._errors import PgcidlError
-from pgcidl.outlines.shapes import UNCLASSIFIED, Shape, polygon
+from pgcidl.outlines.shapes import UNCLASSIFIED, Shape, ellipse, polygon
 
 _CENTRE_TAGS = 65422, 65423  # where the scan's centre lies on the glass
 _NANOMETRES_A_CM = 1e7
@@ -44,8 +44,6 @@ def _area(drawn: Element) -> BaseGeometry:
         return [float(element.findtext(axis, "")) for axis in "xy"]
 
     if drawn.get("type") == "circle":
-        angles = np.linspace(0, 2 * np.pi, 128, endpoint=False)
-        circle = np.c_[np.cos(angles), np.sin(angles)] * float(drawn.findtext("radius", ""))
-        return polygon((circle + point(drawn)).tolist())
+        return ellipse(point(drawn), float(drawn.findtext("radius", "")))
     is_line = drawn.get("type") != "freehand" or drawn.findtext("closed") == "0"
     return polygon([] if is_line else [*map(point, drawn.iter("point"))])

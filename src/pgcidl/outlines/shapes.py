@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import shapely
+from numpy.typing import ArrayLike
 from shapely.geometry.base import BaseGeometry
 
 UNCLASSIFIED = "unclassified"
@@ -27,6 +28,11 @@ def polygon(vertices: Sequence[Sequence[float]]) -> BaseGeometry:
     if len(points) < 3:
         return shapely.Polygon()
     return shapely.make_valid(shapely.Polygon(points), method="structure", keep_collapsed=False)
+
+
+def ellipse(centre: ArrayLike, radii: ArrayLike) -> BaseGeometry:
+    angles = np.linspace(0, 2 * np.pi, 128, endpoint=False)
+    return polygon((centre + np.c_[np.cos(angles), np.sin(angles)] * radii).tolist())
 
 
 def joined(areas: Iterable[BaseGeometry], without: Iterable[BaseGeometry] = ()) -> BaseGeometry:

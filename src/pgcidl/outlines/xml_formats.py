@@ -7,7 +7,7 @@ import numpy as np
 from defusedxml import ElementTree
 from shapely.geometry.base import BaseGeometry
 
-from pgcidl.outlines.shapes import UNCLASSIFIED, Shape, joined, polygon
+from pgcidl.outlines.shapes import UNCLASSIFIED, Shape, ellipse, joined, polygon
 
 _ASAP_AREAS = ("Polygon", "Spline", "Rectangle")
 _FREEHAND, _RECTANGLE, _ELLIPSE = "0", "1", "2"
@@ -45,9 +45,7 @@ def _imagescope_area(region: Element) -> BaseGeometry:
     vertices = _vertices([*region.iter("Vertex"), *region.iter("V")])
     if kind == _ELLIPSE:  # given by the corners of its box
         low, high = np.min(vertices, axis=0), np.max(vertices, axis=0)
-        angles = np.linspace(0, 2 * np.pi, 128, endpoint=False)
-        circle = np.stack([np.cos(angles), np.sin(angles)], axis=1)
-        return polygon(((low + high + (high - low) * circle) / 2).tolist())
+        return ellipse((low + high) / 2, (high - low) / 2)
     if kind == _RECTANGLE and len(vertices) == 2:
         (left, top), (right, bottom) = vertices
         return polygon([(left, top), (right, top), (right, bottom), (left, bottom)])

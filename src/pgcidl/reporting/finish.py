@@ -24,6 +24,7 @@ from pgcidl.runs.map_checks import check_maps
 from pgcidl.runs.measurements import write_measurements
 from pgcidl.runs.metrics import faithfulness, slide_flow, summarise
 from pgcidl.runs.result import Result
+from pgcidl.runs.resume import close
 from pgcidl.runs.scoring import Scoring, with_relatives_seen
 from pgcidl.runs.tables import (
     DIVIDED,
@@ -38,10 +39,10 @@ from pgcidl.runs.tables import (
 NOTE: ContextVar[str] = ContextVar("note", default="")
 
 
-def finish(run: Run, cohort: Cohort, cache: Cache) -> Result:
+def finish(run: Run, cohort: Cohort, cache: Cache, warnings: Warnings) -> Result:
     """Write the tables, the metrics and the report of a predicted cohort, and close the run."""
-    warn_of_damage(cohort, damage := Warnings(shown=False))
-    run.warnings += damage
+    warn_of_damage(cohort, warnings := Warnings(warnings, shown=False))
+    run.warnings = warnings
     run.note = " ".join(filter(None, [NOTE.get(), _overlap_note(run)]))
     run.knows_patients = all(slide.row.patient_id for slide in cohort.slides)
     write_inputs(run.folder, cohort, run.splits)
@@ -51,13 +52,13 @@ def finish(run: Run, cohort: Cohort, cache: Cache) -> Result:
     write_predictions(run.folder, predictions, run.scoring)
     if run.has_given_splits and len(run.splits) > 1:
         write_slide_rows(run.folder / FOLD_PREDICTIONS_FILE, _by_fold(run, predictions), run.target)
-    write_named(run.folder, getattr(run.warnings, "named", {}), predictions)
+    write_named(run.folder, warnings.named, predictions)
     metrics = score_and_report(run, predictions)
     if run.command == "train":
         write_model_card(run, metrics)
     if not cohort.usable:
         raise PgcidlError(f"No slide could be predicted. {cohort.slides[0].error}")
-    run.close(cohort, cache)
+    close(run, cohort, cache)
     return run.result(cohort.failures)
 
 
@@ -102,9 +103,8 @@ def _predictions(
             result = run.slide(name)
             if result.measurements:
                 measured[name] = result.measurements
-            unlike = None if result.unlikeness is None else result.unlikeness > 1
             seen = run.trained_on.overlap(slide.fingerprint(cache), patient_id)
-            rows.append(replace(row, answer=result.answer, seen=seen, unlike=unlike))
+            rows.append(replace(row, answer=result.answer, seen=seen, unlike=result.is_unlike))
     return with_relatives_seen(rows), measured
 
 

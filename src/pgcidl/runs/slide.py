@@ -95,6 +95,11 @@ class SlideResult:
     table: pd.DataFrame = field(default_factory=pd.DataFrame, compare=False)
 
     @property
+    def is_unlike(self) -> bool | None:
+        """Whether its features lie outside those of the training slides. None if unknown."""
+        return None if self.unlikeness is None else self.unlikeness > 1
+
+    @property
     def geometry(self) -> Geometry | None:
         if not (self.width and self.height and self.tile_size):
             return None

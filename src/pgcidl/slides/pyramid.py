@@ -21,6 +21,12 @@ class DamageError(Exception):
     """Some pixels cannot be decoded. The rest of the slide still can."""
 
 
+def downsamples(sizes: Sequence[Size]) -> list[float]:
+    """Each level's factor as OpenSlide computes it, so that all readers place a pixel alike."""
+    width, height = sizes[0]
+    return [(width / own_width + height / own_height) / 2 for own_width, own_height in sizes]
+
+
 class Pyramid(ABC):
     """Base class of the format readers: an open slide file, which threads may share.
 

@@ -9,7 +9,7 @@ from pgcidl._errors import PgcidlError
 from pgcidl._options import as_path
 from pgcidl.models import registry
 from pgcidl.models.contract import OptimiserFactory, Progress, SlideModel
-from pgcidl.runs.folder import model_in
+from pgcidl.runs.resume import model_in
 from pgcidl.settings import EndToEndSettings, FitSettings, TrainSettings
 from pgcidl.targets.registry import kind_of
 from pgcidl.targets.survival import NO_ERRORS_IN_SURVIVAL

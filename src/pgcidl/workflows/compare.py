@@ -14,9 +14,10 @@ from pgcidl.dataset.select import at_level, discover_study, training_cohort
 from pgcidl.dataset.splits import checked_split
 from pgcidl.inference.fine import check_fine
 from pgcidl.reporting.annotations import Annotations
-from pgcidl.runs.folder import Run, check_out_folder, start_or_resume
+from pgcidl.runs.folder import Run
 from pgcidl.runs.layout import REPORT_FILE
 from pgcidl.runs.result import Result
+from pgcidl.runs.resume import check_out_folder, start_or_resume
 from pgcidl.settings import CompareSettings
 from pgcidl.training.run import plan_run, recorded_settings
 from pgcidl.workflows.results import with_tables

@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from numbers import Real
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +18,8 @@ from PIL import Image
 from pgcidl._console import Warnings, progress
 from pgcidl._errors import PgcidlError, SlideError
 from pgcidl._options import as_path
-from pgcidl.compute.runtime import Runtime, running_on, succeeded
+from pgcidl._units import MAX_MPP, MIN_MPP
+from pgcidl.compute.runtime import Runtime, running_on
 from pgcidl.dataset.check import check_space
 from pgcidl.dataset.cohort import Cohort, SlideInput
 from pgcidl.dataset.discover import discover
@@ -36,7 +38,6 @@ from pgcidl.reporting.verdict import tested_sentence
 from pgcidl.runs.model import ModelFolder
 from pgcidl.settings import ComputeSettings, EncoderChoice, PathLike, Paths, SlideSettings
 from pgcidl.slides.reader import THUMBNAIL_PX, SlideReader
-from pgcidl.slides.stream import undamaged
 from pgcidl.slides.tileset import TileSet
 
 
@@ -88,6 +89,7 @@ class Model:
         mpp
             The slide's µm per pixel, if it states none.
         """
+        _check_mpp(mpp)
         with self._running() as runtime:
             if not isinstance(slide, str | Path):
                 return self._of_array(slide, coords, mpp, runtime)
@@ -99,6 +101,7 @@ class Model:
 
     def vectors(self, inputs: Paths, *, mpp: float | None = None) -> pd.DataFrame:
         """The vector of each slide or feature file under these paths, as a row by its id."""
+        _check_mpp(mpp)
         with self._running() as runtime:
             slides, rows = self._checked(inputs, mpp, runtime).slides, {}
             with progress("Predicting", len(slides)) as advance:
@@ -142,10 +145,8 @@ class Model:
         if cohort.are_features:
             self._encoder.space_for(True, runtime)  # it refuses where pixels are needed
         elif not self._extractors:
-            loaded, folds = (
-                self._encoder.space_for(False, runtime),
-                range(len(self._encoder.trained)),
-            )
+            loaded = self._encoder.space_for(False, runtime)
+            folds = range(len(self._encoder.trained))
             spaces = [
                 FeatureSpace.load(self._encoder.spec(n), space.tiling, runtime) for n in folds
             ]
@@ -165,12 +166,11 @@ class Model:
         return self._answer(slide.slide_id, header, by_fold, thumbnail, runtime)
 
     def _encoded(self, slide: TileSet, runtime: Runtime) -> tuple[FeatureHeader, ByFold]:
-        tiles, bags = slide.tiles, []
+        bags = []
         for extractor in self._extractors:
-            (features,) = extractor.encode([tiles], runtime)
-            if isinstance(features, SlideError):
-                (features,) = extractor.encode([tiles := undamaged(tiles, slide.damaged)], runtime)
-            features = arrays.features_in(slide.path, succeeded(features))
+            (outcome,) = extractor.encode([slide.tiles], runtime)
+            tiles, features = extractor.without_damage(slide, outcome, runtime)
+            features = arrays.features_in(slide.path, features)
             bags.append(BagArrays(features, tiles.coords if tiles.placed else None, tiles.cells))
         header = replace(self._header(len(tiles)), geometry=slide.geometry, left_out=slide.left_out)
         return header, self._for_all_folds(bags)
@@ -210,6 +210,13 @@ class Model:
     ) -> SlideAnswer:
         (result,) = self._predictor.predict({name: (header, bags)}, runtime.device)
         return SlideAnswer(result, self._card.target, thumbnail)
+
+
+def _check_mpp(mpp: float | None) -> None:
+    if mpp is not None and not (isinstance(mpp, Real) and MIN_MPP <= mpp <= MAX_MPP):
+        raise PgcidlError(
+            f"mpp cannot be {mpp!r}. Give µm per pixel, from {MIN_MPP:g} to {MAX_MPP:g}."
+        )
 
 
 def _as_array(values: ArrayLike) -> np.ndarray:

@@ -14,9 +14,9 @@ from pgcidl.inference.cohort import predict_cohort
 from pgcidl.inference.fine import check_fine
 from pgcidl.inference.predictor import Predictor
 from pgcidl.reporting.finish import finish
-from pgcidl.runs.folder import check_out_folder, start_or_resume
 from pgcidl.runs.layout import target_folder
 from pgcidl.runs.result import Result
+from pgcidl.runs.resume import check_out_folder, start_or_resume
 from pgcidl.settings import PredictSettings
 from pgcidl.workflows.results import with_tables
 
@@ -77,4 +77,4 @@ def _predict(settings: PredictSettings) -> Result:
         run.columns, run.tested = card.columns, model.tested()
         folds, frozen = [cohort.by_id] * card.members, space.extractor
         cohort = predict_cohort(run, predictor, encoder, frozen, cohort, folds, runtime, warnings)
-        return finish(run, cohort, runtime.cache)
+        return finish(run, cohort, runtime.cache, warnings)

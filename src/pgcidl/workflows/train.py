@@ -17,8 +17,8 @@ from pgcidl.inference.cohort import predict_cohort
 from pgcidl.inference.fine import check_fine
 from pgcidl.inference.predictor import Predictor
 from pgcidl.reporting.finish import finish
-from pgcidl.runs.folder import check_out_folder, filters_in, start_or_resume
 from pgcidl.runs.result import Result
+from pgcidl.runs.resume import check_out_folder, filters_in, start_or_resume
 from pgcidl.settings import TrainSettings
 from pgcidl.targets.registry import kind_of
 from pgcidl.training.dry_run import dry_run
@@ -148,4 +148,4 @@ def fit_and_test(training: TrainRun, runtime: Runtime, warnings: Warnings) -> Re
     held_out = [fold.test for fold in run.splits]
     predictor, frozen = Predictor(model), space.extractor
     cohort = predict_cohort(run, predictor, encoder, frozen, cohort, held_out, runtime, warnings)
-    return finish(run, cohort, runtime.cache)
+    return finish(run, cohort, runtime.cache, warnings)

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pgcidl.slides.formats.colours import as_bytes, depth_of
-from pgcidl.slides.pyramid import DamageError, Pixels, Pyramid, Size
+from pgcidl.slides.pyramid import DamageError, Pixels, Pyramid, Size, downsamples
 
 Read = Callable[[int, int, int, int, int], NDArray[Any]]  # level, x, y, width, height -> (h, w, 3)
 _SAMPLE_PX = 2048
@@ -17,7 +17,7 @@ _SAMPLE_PX = 2048
 class ArrayPyramid(Pyramid):
     def __init__(self, sizes: Sequence[Size], read: Read) -> None:
         self.sizes, self._read = sizes, read
-        self.factors = [(sizes[0][0] / w + sizes[0][1] / h) / 2 for w, h in sizes]
+        self.factors = downsamples(sizes)
 
     @functools.cached_property
     def _depth(self) -> int:

@@ -14,7 +14,7 @@ from PIL import Image
 
 from pgcidl.slides.formats.scenes import Scenes, StoredImage
 from pgcidl.slides.formats.tiff_level import JPEG, RGB, YCBCR, Level, misstated_jpeg
-from pgcidl.slides.pyramid import Pyramid, Size
+from pgcidl.slides.pyramid import Pyramid, Size, downsamples
 
 _ICC = 34675
 _MICRONS_IN = {
@@ -80,8 +80,7 @@ class TiffPyramid(Pyramid):
             level.use(colours)
         self.reading, self.icc_profile = colours.correction, self._levels[0].page.tags.valueof(_ICC)
         self.sizes = [level.size for level in self._levels]
-        # As OpenSlide computes them, so that both readers put a pixel in the same place.
-        self.factors = [(self.sizes[0][0] / w + self.sizes[0][1] / h) / 2 for w, h in self.sizes]
+        self.factors = downsamples(self.sizes)
 
     def region(self, level: int, corner: tuple[int, int], size: Size) -> Image.Image:
         image, source = Image.new("RGB", size, "white"), self._levels[level]
