@@ -1,10 +1,15 @@
 import re
 import runpy
+import shlex
 
 import nbformat
 import pytest
+import typer
 from nbclient import NotebookClient
 from support import ROOT
+
+from pgcidl.cli.app import app
+from pgcidl.settings import COMMANDS
 
 DOCS = ROOT / "docs"
 
@@ -26,6 +31,23 @@ def test_every_link_leads_somewhere(page):
             assert anchor in [
                 re.sub(r"[^\w -]", "", own).replace(" ", "-").lower() for own in headings
             ]
+
+
+def documented_commands():
+    for page in (ROOT / "README.md", *DOCS.glob("*.md")):
+        for block in re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL):
+            yield from re.findall(r"^pgcidl (.*)", block, re.MULTILINE)
+
+
+def test_every_command_in_the_manual_gives_its_workflow_the_values_as_typed():
+    commands = typer.main.get_command(app).commands
+    lines = [*documented_commands()]
+    assert len(lines) > 30
+    for name, *words in (shlex.split(line, comments=True) for line in lines):
+        given = commands[name].make_context(name, list(words)).params
+        for option, declared in COMMANDS[name].declarations().items():
+            if isinstance(given[option], list | tuple) and given[option]:
+                assert declared.option.repeats or declared.option.argument, option
 
 
 def test_the_tutorial_notebook_runs_and_draws(tmp_path):
