@@ -1,6 +1,7 @@
 import dataclasses
 import logging
 import re
+import statistics
 
 import pytest
 import torch
@@ -67,6 +68,17 @@ def test_a_model_trains_its_encoder_and_predicts_with_it(train, cohort, tmp_path
     assert float(loss) == pytest.approx(kept, abs=1e-6)
 
 
+def test_the_maps_level_follows_normal_slides_that_did_not_train_the_encoder(
+    train, cohort, tmp_path
+):
+    out = train(tmp_path / "run", end_to_end=True, recipe="paper", encoder_lr=1e-3).out
+    assert any(epoch["kept"] for epoch in tuned_epochs(out))
+    model, (split,) = pgcidl.load(out, device="cpu"), json_of(out / "run.json")["splits"]
+    normal = [name for name in split["val"] if int(name[1:]) % 2 == 0]
+    means = [model(cohort.slides / f"{name}.tiff").tiles["score"].mean() for name in normal]
+    assert statistics.median(means) == pytest.approx(0, abs=1e-3)
+
+
 def test_if_no_epoch_beats_the_frozen_start_the_result_is_the_frozen_run(
     train, tmp_path, monkeypatch
 ):
@@ -82,7 +94,7 @@ def test_if_no_epoch_beats_the_frozen_start_the_result_is_the_frozen_run(
     assert not any(epoch["kept"] for epoch in tuned_epochs(out))
     torch.testing.assert_close(encoder_of(out), PRETRAINED, rtol=0, atol=0)
     assert probabilities_of(out) == probabilities_of(train(tmp_path / "b", epochs=None).out)
-    assert "so the frozen model was kept" in (out / "report.html").read_text()
+    assert "was kept as it came" in (out / "report.html").read_text()
 
 
 @pytest.mark.parametrize(("second_pass", "tiles"), [(None, 32), ("exact", 48)])

@@ -170,6 +170,7 @@ class SlideModel(nn.Module, ABC):
     scores_tiles_alone: ClassVar[bool] = False  # so `logits_of_parts` needs no second run
     needs_classes: ClassVar[bool] = False  # so it cannot learn a number or a risk
     has_cell_rows: ClassVar[bool] = False
+    measures_held_out: ClassVar[bool] = False  # so `end_epoch` gets the validation slides
     learns_outlines: ClassVar[bool] = False
     max_tiles: ClassVar[int] = MAX_TILES
 
@@ -239,7 +240,7 @@ class SlideModel(nn.Module, ABC):
 
         End to end, the epoch's own bags were augmented, came from a changing encoder, and may
         have been seen before a restart. Statistics must then come from `plain` alone, which are
-        some of the training slides.
+        some of the training slides, or the validation slides if the model `measures_held_out`.
         """
 
     def begin_next_stage(self, training: LabelledBags, validation: LabelledBags) -> bool:

@@ -171,11 +171,12 @@ class EndToEndTrainer:
 
     def _end_epoch(self, advance: Advance) -> None:
         state, at = self._state, self._state.position
-        sample = steps.labelled_bags(
-            self.classifier, partial(self._plain_bag, quietly), self._sample
-        )
-        self.classifier.head.end_epoch(sample)
-        load = partial(self._plain_bag, advance)
+        head, load = self.classifier.head, partial(self._plain_bag, advance)
+        if head.measures_held_out and {*self.val.values()} == {*self.train.values()}:
+            head.end_epoch(steps.labelled_bags(self.classifier, load, self.val))
+        else:
+            uncounted = partial(self._plain_bag, quietly)
+            head.end_epoch(steps.labelled_bags(self.classifier, uncounted, self._sample))
         validation = steps.labelled_logits(self.classifier, load, self.val)
         loss, accuracy, _ = steps.validate(self.target, validation)
         lowest = steps.validate(self.target, at.validation).loss

@@ -62,7 +62,7 @@ class PgcidlV2(SmoothingModel):
         "The model learnt both from slide labels alone: it marks whatever goes with the label."
     )
     scores_tiles_alone = True
-    needs_classes = has_cell_rows = learns_outlines = True
+    needs_classes = has_cell_rows = learns_outlines = measures_held_out = True
     default_recipe = Recipe(
         epochs=10,
         optimiser=partial(torch.optim.Adam, fused=True),
@@ -265,7 +265,8 @@ class PgcidlV2(SmoothingModel):
     def end_epoch(self, plain: LabelledBags | None = None) -> None:
         """Follow a changing encoder, by measuring normal tissue again.
 
-        The levels and the decision of a warm start are for scores in its SDs, so they stay.
+        The levels and the decision of a warm start are for scores in its SDs, so they stay. The
+        slides must be held out: those that trained the encoder score lower than new ones will.
         """
         if plain is not None:
             is_warm = bool(self.decision.any())
