@@ -1,10 +1,12 @@
 """Drawn slides whose lesions are discs with a rim, and a small encoder made of tokens."""
 
+import dataclasses
 from types import SimpleNamespace
 
 import numpy as np
 import torch
 from PIL import Image
+from safetensors.torch import load_file
 from support import LESION, STROMA, tiny_spec, write_slide, write_table
 from torch import nn
 
@@ -33,6 +35,17 @@ def token_spec():
 
     plain = tiny_spec()
     return type(plain)("tiny-tokens", plain.tiling, plain.mean, plain.std, _network, pretrained)
+
+
+def stored_token_spec(weights):
+    """The same with weights from a file, since PyTorch's random numbers may change."""
+
+    def pretrained(tile_px, folder):
+        network = _network(tile_px)
+        network.load_state_dict(load_file(weights))
+        return network
+
+    return dataclasses.replace(token_spec(), pretrained=pretrained)
 
 
 def lesion_of(number):

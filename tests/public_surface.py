@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import re
 from pathlib import Path
 
 import typer
@@ -10,9 +11,12 @@ import pgcidl
 from pgcidl.cli.app import app
 from pgcidl.comparison.specs import GROUPS
 from pgcidl.encoders import presets
+from pgcidl.inference.answer import SlideAnswer
 from pgcidl.models.registry import MODELS
 from pgcidl.runs.result import Result
 from pgcidl.viewer.routes import Routes
+from pgcidl.workflows.load import Model
+from pgcidl.workflows.results import Results
 
 
 def python_names():
@@ -28,6 +32,13 @@ def python_names():
             if parameter.default is not parameter.empty:
                 yield f"{fact} defaults to {parameter.default!r}"
     yield from (f"python result has {field.name}" for field in dataclasses.fields(Result))
+    for name, kind in (("result", Results), ("model", Model), ("answer", SlideAnswer)):
+        assigned = re.findall(r"self\.([a-z]\w*):", inspect.getsource(kind))
+        public = (own for own in (*vars(kind), *assigned) if not own.startswith("_"))
+        yield from (f"python {name} has {own}" for own in public)
+    for method in (Model.__call__, Model.vectors):
+        names = list(inspect.signature(method).parameters)[1:]
+        yield from (f"python model {method.__name__} parameter {name}" for name in names)
 
 
 def commands():

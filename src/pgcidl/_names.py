@@ -4,7 +4,7 @@ import os
 import re
 import sys
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import accumulate
 from pathlib import Path
 from urllib.parse import unquote
@@ -118,6 +118,11 @@ def number_text(value: float) -> str:
 def patient_key(patient_id: str, slide_id: str) -> str:
     """Identify a slide's patient. A slide without one counts as its own patient."""
     return f"patient {patient_id}" if patient_id else f"slide {slide_id}"
+
+
+def listed(words: Sequence[str], last: str = "and") -> str:
+    """The words as a sentence lists them: "a, b and c"."""
+    return f" {last} ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
 
 
 def counted(number: int, noun: str) -> str:

@@ -171,7 +171,10 @@ class SplitSettings(TargetSettings):
         Option("WHAT", "What a label belongs to: slide or patient. Survival is the patient's."),
     ] = "slide"
     folds: Annotated[
-        Count | None, Option("N", "Folds, if the table has no split. Default: 5; end to end, 1.")
+        Count | None,
+        Option(
+            "N", "Rounds of cross-validation, if the table has no split. Default: 5; end to end, 1."
+        ),
     ] = None
     split_by: Annotated[
         SplitBy, Option("WHAT", "What folds keep whole: patient, site or leave-one-site-out.")
@@ -225,7 +228,11 @@ class FitSettings(EndToEndSettings):
     heading = "Training"
     end_to_end: Annotated[
         bool,
-        Option("", "Train the encoder too. By default it stays as it is.", "--end-to-end/--frozen"),
+        Option(
+            "",
+            "Train the image encoder too, or leave it as it is (frozen, the default).",
+            "--end-to-end/--frozen",
+        ),
     ] = False
     epochs: Annotated[
         Count | None, Option("N", "Passes over the training slides. Default: the model's.")

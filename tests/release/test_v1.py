@@ -4,13 +4,13 @@ import dataclasses
 import hashlib
 import re
 import shutil
-import tarfile
 from pathlib import Path
 
 import h5py
 import pytest
 from browsing import ask, request, slide_path, viewing
 from public_surface import surface
+from stored import assert_same_answers, run_again, unpack
 from support import contents_of, json_of, rows_of
 
 import pgcidl
@@ -28,30 +28,9 @@ FINISHED = ["features", *MODELS[:-1], "predicted", "comparison"]
 
 @pytest.fixture(autouse=True)
 def _stored(tmp_path, monkeypatch):
-    """Each test works in its own copy, which is not where the release wrote it."""
-    with tarfile.open(HERE / "v1.tar.xz") as archive:
-        archive.extractall(tmp_path, filter="data")
-    monkeypatch.chdir(tmp_path)
+    unpack(HERE / "v1.tar.xz", tmp_path, monkeypatch)
     spec = dataclasses.replace(registry.local_encoder(tmp_path / "encoder"), name="stored-tiny")
     monkeypatch.setitem(registry.PRESETS, spec.name, spec)
-
-
-def run_again(folder, *flags, out=None):
-    line = json_of(Path("commands.json"))["made"][folder]
-    with pytest.raises(SystemExit, match=r"^0$"):
-        main([*line.split(), f"--out={out or folder}", "--workers=1", "--cache=cache", *flags])
-
-
-def assert_same_answers(found, wanted):
-    """Every column that the release wrote, with its numbers within 1e-4."""
-    found, wanted = rows_of(Path(found)), rows_of(Path(wanted))
-    assert len(found) == len(wanted) > 0
-    for new, old in zip(found, wanted, strict=True):
-        for name, cell in old.items():
-            if name.startswith(("prob_", "expected_")):
-                assert float(new[name]) == pytest.approx(float(cell), abs=1e-4)
-            else:
-                assert new[name] == cell
 
 
 @pytest.mark.parametrize("name", DIGESTS)

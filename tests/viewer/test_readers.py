@@ -97,3 +97,13 @@ def test_a_stopped_server_is_noticed(browser, run):
         )
         page.keyboard.press("+")
         expect(page.locator("#notice")).to_contain_text("does not answer")
+
+
+def test_attention_is_not_shown_as_evidence_for_a_class(browser, train, tmp_path):
+    run = train(tmp_path, model="clam-mb", epochs=1, maps="all").out
+    with viewing(run) as link, opened(browser, link) as page:
+        settle(page)
+        page.locator("#layer").select_option("score_normal")
+        expect(page.locator(".legend")).to_contain_text("Attention")
+        expect(page.locator(".legend")).not_to_contain_text("against")
+        expect(page.locator("body")).not_to_contain_text("Argue most")

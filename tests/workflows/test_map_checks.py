@@ -54,7 +54,7 @@ def test_folds_that_disagree_are_warned_of(run, agreement, is_doubted):
     tumour = record.slide("s01").factors["tumour"]
     assert tumour.agreement == 1
     _, doubts = check_maps([("tumour", dataclasses.replace(tumour, agreement=agreement))], record)
-    assert ("maps disagree" in " ".join(doubts)) == is_doubted
+    assert ("together disagree" in " ".join(doubts)) == is_doubted
 
 
 def test_without_a_normal_class_nothing_is_called_tumour_but_the_stored_factor(

@@ -55,7 +55,7 @@ def map_figure(
                 ListedColormap(factor_colours(target)),
             )
             _draw_tiles(panel := next(free), slide, factors, colours, (-0.5, 2.5))
-            panel.set_title(f"{wrapped(name)}\nfactors", fontsize=10)
+            panel.set_title(f"{wrapped(name)}\nkinds of tissue", fontsize=10)
         ranks = (rankdata(slide.scores) - 0.5) / len(slide.scores)
         image = _draw_tiles(panel := next(free), slide, ranks, "viridis", (0, 1))
         panel.set_title(f"{wrapped(name)}\n{slide.answer.describe()}", fontsize=10)

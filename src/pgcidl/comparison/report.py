@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 
 from pgcidl._atomic import write_text
 from pgcidl._console import Warnings, log, progress
+from pgcidl._names import listed
 from pgcidl.comparison.canvas import FIGURES_FOLDER, save_figure
 from pgcidl.comparison.map_figure import map_figure
 from pgcidl.comparison.rows import ModelRun, Row, comparison_rows, runs_digest
@@ -25,7 +26,7 @@ from pgcidl.reporting.annotations import Annotations
 from pgcidl.reporting.methods import methods_paragraph
 from pgcidl.reporting.page import data_url, rendered
 from pgcidl.reporting.style import figure_style
-from pgcidl.reporting.verdict import gravest_first
+from pgcidl.reporting.verdict import MEANINGS, gravest_first
 from pgcidl.runs import layout
 from pgcidl.runs.folder import Run
 from pgcidl.runs.slide import SlideResult
@@ -76,6 +77,7 @@ def write_comparison(
         tables=readable_tables(rows, target),
         name=out.resolve().name,
         headline=_headline(rows, target),
+        meaning=MEANINGS[target.main_metric],
         methods=_methods(models),
         models=models,
         failed=[run for run in runs if run.failure is not None],
@@ -93,11 +95,13 @@ def _headline(rows: Sequence[Row], target: Target) -> tuple[str, str] | None:
     main = target.main_metric
     if not (scored := [row for row in rows if row.get(main) is not None]):
         return None
-    best, reference = max(scored, key=lambda row: row[main]), scored[0]["label"]
-    answer = f"{best['label']} has the highest {target.headlines[main]}, {best[main]:.3f}."
+    top, reference = max(round(row[main], 3) for row in scored), scored[0]["label"]
+    best = [row["label"] for row in scored if round(row[main], 3) == top]
+    verb = "has" if len(best) == 1 else "share"
+    answer = f"{listed(best)} {verb} the highest {target.headlines[main]}, {top:.3f}."
     clear = [r["label"] for r in scored if (p := r[f"{main}_p"]) is not None and p < LEVEL]
     if not clear:
-        return answer, f"But no model differs from {reference} by more than chance could explain."
+        return answer, f"No model differs from {reference} by more than chance could explain."
     return answer, f"These differ from {reference} by more than chance: {', '.join(clear)}."
 
 
@@ -107,8 +111,9 @@ def _methods(models: Sequence[ModelRun]) -> str:
     if not others:
         return paragraph
     return (
-        f"{paragraph} On the same splits, {', '.join(model.label for model in others)} had each "
-        f"its own training settings. Differences from {first.label} were tested by a paired "
+        f"{paragraph} It was compared on the same splits with "
+        f"{listed([model.label for model in others])}. Each model had its own training settings. "
+        f"Differences from {first.label} were tested by a paired "
         "permutation test over patients, with Holm's correction."
     )
 
@@ -121,8 +126,16 @@ def _common_slides(models: Sequence[ModelRun]) -> list[Prediction]:
 def _score_figures(models: Sequence[ModelRun], target: Target) -> Iterator[Drawn]:
     if ranked := [m for m in models if m.metrics[target.main_metric]["value"] is not None]:
         if not target.is_number:
-            yield "roc", "ROC curves of the held-out slides.", roc_figure(ranked, target)
-        yield "cost", "Cost against score.", cost_figure(ranked, target)
+            yield (
+                "roc",
+                "ROC curves of the held-out slides. A better model bends nearer the top left.",
+                roc_figure(ranked, target),
+            )
+        yield (
+            "cost",
+            "What each model costs to store and to train, against its score.",
+            cost_figure(ranked, target),
+        )
 
 
 def _map_figures(
@@ -173,7 +186,7 @@ def _vector_figures(
     if len(slides) < embedding.MIN_SLIDES:
         warnings.add(
             f"The slide vectors are not drawn: that needs {embedding.MIN_SLIDES} held-out slides "
-            f"of one fold, and there are {len(slides)}."
+            f"from one round of cross-validation, and there are {len(slides)}."
         )
         return
     if embedding.method() == "PCA":
@@ -193,7 +206,7 @@ def _vector_figures(
     anovas = {label: embedding.one_way_anova(line, truth) for label, line in lines.items()}
     etas |= {label: anova.eta_squared for label, anova in anovas.items() if anova}
     which = f"{len(slides)} held-out slides"
-    which += f" of fold {fold}, since each fold's model has a space of its own" if fold else ""
+    which += f" of round {fold}, since each round's model has a space of its own" if fold else ""
     caption = f"The vectors from which each model decided, for the {which}."
     yield embedding.method().lower(), caption, plane_figure(planes, truth, classes)
     caption = (

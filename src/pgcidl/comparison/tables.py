@@ -76,8 +76,12 @@ def readable_tables(rows: Sequence[Row], target: Target) -> list[Table]:
             for row in done
         ],
         ("Only PG-CIDL names tumour tiles, so only it has a Dice. " if "dice" in shown else "")
-        + "Parameters leave out the encoder. Times are the median over a model's epochs, and "
-        "depend on what else the machine was doing. Epochs are those of one fold, in all stages.",
+        + "Faithfulness says whether removing a heatmap's brightest tiles changes the answer: 0 "
+        "means that the heatmap is no guide. "
+        * ("faithfulness" in shown)
+        + "Parameters are the numbers that a model learns, without the encoder's. An epoch is one "
+        "pass over the training slides; its time is a median, and depends on what else the machine "
+        "was doing. Epochs are counted for one round of cross-validation.",
     )
     return [scores, costs]
 

@@ -14,8 +14,10 @@ from pgcidl.comparison.tables import Table, estimate_text, p_text
 from pgcidl.evaluation.chance import LEVEL
 from pgcidl.evaluation.predictions import OK
 from pgcidl.formats import TARGETS
+from pgcidl.reporting.methods import methods_paragraph
 from pgcidl.reporting.page import data_url, rendered
 from pgcidl.reporting.style import figure_style
+from pgcidl.reporting.verdict import MEANINGS
 from pgcidl.runs.folder import Run
 from pgcidl.runs.layout import REPORT_FILE, TARGETS_FILE, TARGETS_FOLDER, target_folder
 from pgcidl.runs.result import Result
@@ -53,10 +55,8 @@ def write_summary(
     if not runs:
         raise PgcidlError(f"No target could be done. {next(iter(failed.values()))}")
     metrics = {column: run.metrics() for column, run in runs.items()}
-    first, has_covariates = (
-        next(iter(runs.values())),
-        any(m["covariates"] for m in metrics.values()),
-    )
+    first = next(iter(runs.values()))
+    has_covariates = any(own["covariates"] for own in metrics.values())
     tested = {c: p for c, own in metrics.items() if (p := own["p_against_chance"]) is not None}
     rates = dict(zip(tested, false_discovery_control([*tested.values()]).tolist(), strict=True))
     rows = [
@@ -146,6 +146,8 @@ def _write_report(
         scored=scored,
         found=[row["target"] for row in scored if _is_found(row)],
         level=LEVEL,
+        meaning=MEANINGS[run.target.main_metric],
+        methods=methods_paragraph(run, run.metrics()),
         forest=forest,
         folder=TARGETS_FOLDER,
         warnings=warnings,
@@ -161,9 +163,8 @@ def _is_found(row: Row) -> bool:
 def _forest(rows: Sequence[Row], target: Target) -> Figure:
     name = target.main_metric
     rows = sorted(rows, key=lambda row: row[name])
-    axes = (
-        figure := Figure(figsize=(7, 1.3 + 0.3 * len(rows)), layout="constrained")
-    ).add_subplot()
+    figure = Figure(figsize=(7, 1.3 + 0.3 * len(rows)), layout="constrained")
+    axes = figure.add_subplot()
     axes.axvline(target.chance, color="0.6", linestyle=":")
     for place, row in enumerate(rows):
         if row[f"{name}_low"] is not None:

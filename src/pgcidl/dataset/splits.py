@@ -149,8 +149,9 @@ def checked_split(
     for line in splits.target.announce(labels, settings.level):
         log.info(line)
     first, count = splits.folds[0], len(splits.folds)
+    which = f"{count} rounds of training (folds); the first has" if count > 1 else "One split:"
     log.info(
-        f"{f'{count} folds; the first has' if count > 1 else 'One split:'} {len(first.train)} "
-        f"training, {len(first.val)} validation and {len(first.test)} test slides."
+        f"{which} {len(first.train)} training, {len(first.val)} validation and "
+        f"{len(first.test)} test slides."
     )
     return splits

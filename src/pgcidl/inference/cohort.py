@@ -63,9 +63,10 @@ def predict_cohort(
             files.setdefault(slide_id, {})[fold_index] = file
     level, maps = predictor.model.card.level, run.settings["maps"]
     bags = cohort.only(files).bags(level)
-    for folds in dict.fromkeys(tuple(files[bag[0].slide_id]) for bag in bags):
-        for shortfall in predictor.calibration(folds).shortfalls():
-            warnings.add(shortfall)
+    joined = dict.fromkeys(tuple(files[bag[0].slide_id]) for bag in bags)
+    shortfalls = (predictor.calibration(folds).shortfalls() for folds in joined)
+    for shortfall in max(shortfalls, key=len, default=[]):  # the other folds would repeat them
+        warnings.add(shortfall)
 
     pending = [  # an interrupted run may already have written some
         [(slide, files[slide.slide_id]) for slide in bag]

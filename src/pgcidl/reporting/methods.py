@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from pgcidl._atomic import write_text
-from pgcidl._names import counted
+from pgcidl._names import counted, listed
 from pgcidl._units import FIRST_FILTERS
 from pgcidl.encoders.registry import PRESETS
 from pgcidl.evaluation.intervals import RESAMPLES
@@ -100,7 +100,7 @@ def _tiles(run: Run, metrics: Record) -> Iterator[str]:
     if settings.get("filters", FIRST_FILTERS) > FIRST_FILTERS:
         marks = {"keep_ink": "pen marks", "keep_blur": "blur", "keep_folds": "tissue folds"}
         if left_out := [what for name, what in marks.items() if not settings.get(name)]:
-            yield f"Tiles with these were left out: {', '.join(left_out)}."
+            yield f"Tiles with {listed(left_out, 'or')} were left out."
     state = (
         "trained further, end to end" if settings["end_to_end"] else "used without further training"
     )

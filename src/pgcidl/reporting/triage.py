@@ -40,11 +40,11 @@ def errors_by(column: str, rows: Sequence[Prediction]) -> list[tuple[str, int, i
 
 
 def example_titles(slide: SlideResult, target: Target) -> dict[str, str]:
-    """Titles for the extreme tiles. Attention has no sign, so it argues neither way."""
-    if slide.scores_are_signed and target.is_number:
+    """Titles for the extreme tiles. Attention argues neither way."""
+    if slide.scores_are_evidence and target.is_number:
         name = target.output_name(slide.score_class)
         return {HIGHEST: f"Raise the {name} most", LOWEST: f"Lower the {name} most"}
-    if slide.scores_are_signed:
+    if slide.scores_are_evidence:
         words = {HIGHEST: "for", LOWEST: "against"}
         return {role: f"Argue most {word} {slide.score_class}" for role, word in words.items()}
     return {HIGHEST: "Highest in the heatmap", LOWEST: "Lowest in the heatmap"}

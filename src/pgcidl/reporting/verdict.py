@@ -12,6 +12,15 @@ from pgcidl.runs.folder import Run
 from pgcidl.runs.model import Score
 
 _FEW_PATIENTS = 50
+_CONFIDENT = 0.85
+# What each kind of target's main score means, for a reader who has not met it.
+MEANINGS = {
+    "auc": "AUC says how well the slides are ranked: 0.5 is chance and 1 is perfect.",
+    "c_index": "The C-index is the share of pairs in which the one with the earlier event has the "
+    "higher risk: 0.5 is chance and 1 is perfect.",
+    "pearson_r": "Pearson r says how closely the predictions follow the labels: 0 is chance and 1 "
+    "is perfect.",
+}
 _GRAVE = "Do not trust|too good|trained on|chance|unreliable|site alone"
 
 
@@ -73,8 +82,10 @@ def slide_trust(answer: Answer, is_unlike: bool | None) -> str:
         return "Do not rely on it: the slide is unlike those that the model learnt from."
     if len(answer.could_be) > 1:
         return f"Uncertain: it could be {' or '.join(answer.could_be)}."
+    if answer.could_be and answer.confidence >= _CONFIDENT:
+        return "The model is confident, though it can be wrong."
     if answer.could_be:
-        return "The model rules out the other classes."
+        return f"Likely, but about {10 * (1 - answer.confidence):.0f} in 10 such answers are wrong."
     if isinstance(answer.prediction, str):
         return "Too few slides trained the model to say how sure this is."
     return "One slide's estimate is rough."

@@ -55,6 +55,6 @@ def _doubts_of_folds(tumours: Sequence[Factor]) -> Iterator[str]:
     shares = [tumour.agreement for tumour in tumours if tumour.agreement is not None]
     if shares and (mean := np.mean(shares)) < _LEAST_AGREEMENT:
         yield (
-            f"The folds' maps disagree: on average only {mean:.0%} of them mark a red tile. Do "
-            "not trust the maps; they depend on which slides trained the model."
+            f"The models that predict together disagree: on average only {mean:.0%} of them mark a "
+            "red tile. Do not trust the maps; they depend on which slides trained the model."
         )

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from pgcidl._names import natural_order, some_of
+from pgcidl._names import counted, natural_order, some_of
 from pgcidl.evaluation.chance import LEVEL, p_against_chance
 from pgcidl.evaluation.intervals import estimate_ratio
 from pgcidl.evaluation.predictions import OK, SEEN_PATIENT, SEEN_SLIDE, Prediction, patient_numbers
@@ -161,6 +161,6 @@ def _doubts(summary: dict[str, Any], units: list[Prediction], target: Target) ->
         yield "These predictions are not clearly better than chance, so the maps may mean nothing."
     if summary["n_patients"] < _FEW_PATIENTS:
         yield (
-            f"The metrics rest on only {summary['n_patients']} patients, so their intervals may "
-            "be too narrow."
+            f"The metrics rest on only {counted(summary['n_patients'], 'patient')}, so their "
+            "intervals may be too narrow."
         )

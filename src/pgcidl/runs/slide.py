@@ -100,6 +100,11 @@ class SlideResult:
         return None if self.unlikeness is None else self.unlikeness > 1
 
     @property
+    def scores_are_evidence(self) -> bool:
+        """Whether a high score argues for its class. Attention does not, even if it has a sign."""
+        return self.scores_are_signed and not self.score_name.startswith("Attention")
+
+    @property
     def geometry(self) -> Geometry | None:
         if not (self.width and self.height and self.tile_size):
             return None

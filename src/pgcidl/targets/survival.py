@@ -15,7 +15,7 @@ import numpy as np
 
 from pgcidl._console import Warnings
 from pgcidl._errors import PgcidlError
-from pgcidl._names import CENSORED_MARK
+from pgcidl._names import CENSORED_MARK, counted
 from pgcidl.evaluation import survival
 from pgcidl.evaluation.calibration import HeldOut, LabelledLogits
 from pgcidl.evaluation.chance import p_value
@@ -256,7 +256,7 @@ class Survival(Numeric):
 
     def doubts(self, rows: Sequence[Prediction]) -> Iterator[str]:
         if (events := self.strata([row.label for row in rows]).count("event")) < _FEW_EVENTS:
-            yield f"The scores rest on only {events} events, so they are rough."
+            yield f"The scores rest on only {counted(events, 'event')}, so they are rough."
 
 
 def _outcome(label: str) -> Outcome:

@@ -125,11 +125,11 @@ class EndToEndFoldRunner(FoldRunner):
 
 def warn_of_outcome(history: Mapping[str, list[Epoch]], warnings: Warnings) -> None:
     for name, epochs in history.items():
-        where = f"In fold {name}" if len(history) > 1 else "In training,"
+        where = f"In round {name}" if len(history) > 1 else "In training,"
         if not _encoder_learnt(epochs):
             warnings.add(
-                f"{where} no end-to-end epoch had a lower validation loss than the frozen start, "
-                "so the frozen model was kept."
+                f"{where} the encoder learnt nothing that helped on the validation slides, so it "
+                "was kept as it came."
             )
         # A trained encoder can lower PG-CIDL's loss merely by making its vectors longer.
         growth = max(epoch.feature_norm for epoch in epochs) / (epochs[0].feature_norm or 1)

@@ -46,7 +46,7 @@ def with_defaults(settings: TrainSettings) -> TrainSettings:
     if settings.maps == "errors" and settings.time_column:
         raise PgcidlError(NO_ERRORS_IN_SURVIVAL)
     if settings.outlines and (settings.end_to_end or kind.is_number):
-        raise PgcidlError("--outlines needs classes and a frozen encoder. Leave it out.")
+        raise PgcidlError("--outlines needs classes as labels, and no --end-to-end.")
     if settings.outlines and not registry.MODELS[model].learns_outlines:
         raise PgcidlError(f"{model} cannot learn from --outlines. Use --model pgcidl.")
     options = asdict(registry.model_options(model, settings.model_options or {}, kind.is_number))
@@ -87,7 +87,7 @@ def end_to_end_recipe(settings: TrainSettings, fastest: str = "float32") -> EndT
             max_gradient_norm=5.0,
         )
     elif kind.needs_warm_start:
-        raise PgcidlError("This model has two stages on frozen features. Use --recipe warm.")
+        raise PgcidlError("This model first learns with the encoder as it is. Use --recipe warm.")
     else:
         recipe = EndToEndRecipe(
             "paper",

@@ -63,6 +63,7 @@ def reasons(run: ViewedRun, slide_id: str) -> dict[str, Any]:
     mapped = (
         slide.with_table(folder) if slide.geometry and (folder / TILES_FILE).is_file() else None
     )
+    poles = ("lowers", "raises") if run.record.target.is_number else ("against", "for")
     titles = example_titles(slide, run.record.target)
     return {
         "probabilities": dict(zip(run.record.target.outputs, slide.answer.values, strict=True)),
@@ -70,7 +71,8 @@ def reasons(run: ViewedRun, slide_id: str) -> dict[str, Any]:
         "bag": len(slide.bag),
         "scoreClass": slide.score_class,
         "scoreName": slide.score_name,
-        "poles": ("lowers", "raises") if run.record.target.is_number else ("against", "for"),
+        "isEvidence": slide.scores_are_evidence,
+        "poles": poles if slide.scores_are_evidence else ("less", "more"),
         "signed": slide.scores_are_signed,
         "factors": slide.factors and {k: dataclasses.asdict(v) for k, v in slide.factors.items()},
         "examples": [

@@ -60,6 +60,9 @@ class Abmil(Baseline):
 
 
 class GatedAbmil(Abmil):
-    """`Abmil`, departures included, with a sigmoid gate on the attention's hidden layer."""
+    """ABMIL with a sigmoid gate on the attention's hidden layer.
+
+    The departures are those of `Abmil`.
+    """
 
     gated = True

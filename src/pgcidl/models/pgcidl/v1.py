@@ -83,7 +83,7 @@ class PgcidlV1(SmoothingModel):
         order_weight: float = non_negative(4.0)
 
     options: Options
-    score_name = "Evidence for {label}, in SDs of tissue without it"
+    score_name = "Evidence for {label} (tissue without it scores about 0)"
     map_caveat = (
         "Red is tissue that scores beyond the training slides of the other classes, and blue is "
         "tissue whose score is raised but falls short. The model learnt this from slide labels "

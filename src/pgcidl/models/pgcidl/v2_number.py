@@ -44,7 +44,7 @@ class PgcidlV2Number(SlideModel):
     and the neutral ones, each against the average training tile.
     """
 
-    score_name = "Raises (+) or lowers (−) the {label}, in SDs of all tissue"
+    score_name = "Raises (+) or lowers (−) the {label}; average tissue scores 0"
     map_caveat = (
         "Red tissue raises the answer and blue tissue lowers it, against the average training "
         "tile. The model learnt this from slide labels alone: it marks whatever goes with them."

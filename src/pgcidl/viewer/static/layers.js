@@ -42,7 +42,7 @@ export function layerOf(map, key, factors, preview) {
   const steps = values.map((v) => Math.round(Math.min(1, Math.max(0, (v - low) / (top - low))) * (STEPS - 1)));
   const ends = map.signed ? [`${signed(low)} ${map.poles[0]}`, `${map.poles[1]} ${signed(top)}`] : ["0", signed(top)];
   const legend = [
-    isFine ? map.fine.name : name === map.scoreClass ? map.scoreName : map.signed ? `Heatmap for ${name}` : "Attention",
+    isFine ? map.fine.name : map.isEvidence && name !== map.scoreClass ? `Evidence for ${name}` : map.scoreName,
     element("div", { className: "ramp", style: `background:linear-gradient(to right,${stops})` }),
     element("div", { className: "ends" }, ...ends.map((text) => element("span", {}, text))),
   ];

@@ -1,0 +1,35 @@
+"""Opening what a release stored, and comparing today's answers with its own."""
+
+import tarfile
+from pathlib import Path
+
+import pytest
+from support import json_of, rows_of
+
+from pgcidl.cli.app import main
+
+_NUMBERS = "prob_", "expected_", "risk", "survival_at", "low", "high", "prediction"
+
+
+def unpack(archive, folder, monkeypatch):
+    """Each test works in its own copy, which is not where the release wrote it."""
+    with tarfile.open(archive) as stored:
+        stored.extractall(folder, filter="data")
+    monkeypatch.chdir(folder)
+
+
+def run_again(folder, *flags, out=None):
+    line = json_of(Path("commands.json"))["made"][folder]
+    with pytest.raises(SystemExit, match=r"^0$"):
+        main([*line.split(), f"--out={out or folder}", "--workers=1", "--cache=cache", *flags])
+
+
+def assert_same_answers(found, wanted):
+    """Every column that the release wrote, with its numbers within 1e-4."""
+    found, wanted = rows_of(Path(found)), rows_of(Path(wanted))
+    assert len(found) == len(wanted) > 0
+    for new, old in zip(found, wanted, strict=True):
+        for name, cell in old.items():
+            if new[name] != cell:
+                assert name.startswith(_NUMBERS)
+                assert float(new[name]) == pytest.approx(float(cell), abs=1e-4)
