@@ -33,6 +33,12 @@ def report(request, tmp_path, fit, cohort, outcomes):
             pgcidl.predict(run("trained"), cohort.test_slides, out)
         case "number":
             fit(out, label_column="age", regression=True)
+        case "thirty classes":
+            rows = [
+                {"slide_id": row["slide_id"], "label": f"kind {number % 30}"}
+                for number, row in enumerate(outcomes.rows[:60])
+            ]
+            fit(out, rows, model="mean", folds=2, epochs=1)
         case "targets":
             fit(out, label_column=["age", "months"], regression=True)
         case "comparison":
@@ -44,7 +50,7 @@ def report(request, tmp_path, fit, cohort, outcomes):
 
 @pytest.mark.parametrize(
     "report",
-    ["classes", "predictions", "survival", "number", "targets", "comparison"],
+    ["classes", "predictions", "survival", "number", "thirty classes", "targets", "comparison"],
     indirect=True,
 )
 def test_it_opens_with_the_answer_stands_alone_fits_a_phone_and_prints_whole(browser, report):

@@ -17,7 +17,7 @@ from pgcidl.formats import TARGETS
 from pgcidl.reporting.methods import methods_paragraph
 from pgcidl.reporting.page import data_url, rendered
 from pgcidl.reporting.style import figure_style
-from pgcidl.reporting.verdict import MEANINGS
+from pgcidl.reporting.verdict import MEANINGS, gravest_first
 from pgcidl.runs.folder import Run
 from pgcidl.runs.layout import REPORT_FILE, TARGETS_FILE, TARGETS_FOLDER, target_folder
 from pgcidl.runs.result import Result
@@ -77,11 +77,12 @@ def write_summary(
         "level": next(iter(metrics.values()))["level"],
         "targets": rows,
     }
-    own = {
-        c: [w for w in runs[c].warnings + metrics[c]["warnings"] if w not in warnings] for c in runs
-    }
+    said = {c: gravest_first([*runs[c].warnings, *metrics[c]["warnings"]]) for c in runs}
+    shared = [w for w in next(iter(said.values())) if all(w in own for own in said.values())]
+    shared = gravest_first([*warnings, *shared])
+    own = {c: [w for w in said[c] if w not in shared] for c in runs}
     write_csv(out / "targets.csv", list(rows[0]), ([*row.values()] for row in rows))
-    _write_report(out, summary, first, warnings, own)
+    _write_report(out, summary, first, shared, own)
     TARGETS.write(out / TARGETS_FILE, summary)
     record = TARGETS.read(out / TARGETS_FILE, dict[str, Any])
     return Result(

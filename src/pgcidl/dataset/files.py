@@ -25,32 +25,11 @@ from pgcidl.slides.formats.dicom import is_dicom
 
 # Tables, outlines, notes and the like, which nobody takes for slides.
 _COMPANIONS = (
-    *(
-        ".csv",
-        ".tsv",
-        ".txt",
-        ".xlsx",
-        ".xls",
-        ".json",
-        ".geojson",
-        ".xml",
-        ".ndpa",
-        ".annotations",
-    ),
+    *(".csv", ".tsv", ".txt", ".xlsx", ".xls"),
+    *(".json", ".geojson", ".xml", ".ndpa", ".annotations", ".qpproj", ".qpdata"),
     *(".md", ".pdf", ".html", ".log", ".toml", ".yaml", ".yml", ".py", ".sh", ".ipynb", ".md5"),
-    *(
-        ".db",
-        ".ini",
-        ".opt",
-        ".parcel",
-        ".qpproj",
-        ".index.npz",
-        ".index.npy",
-        ".qpdata",
-        "dicomdir",
-        "license",
-        "readme",
-    ),
+    *(".db", ".ini", ".opt", ".parcel", ".index.npz", ".index.npy"),
+    *("dicomdir", "license", "readme"),
 )
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from pgcidl._console import Warnings
 from pgcidl._errors import PgcidlError
-from pgcidl._names import natural_order, some_of
+from pgcidl._names import listed, natural_order, some_of
 from pgcidl.dataset.tables.rows import Row
 from pgcidl.settings import SplitBy
 
@@ -69,15 +69,20 @@ def make_folds(
         plan = _cross_validation(rows, folds, dealer)
         if not strata:
             _warn_of_rare_classes(rows, folds, warnings)
-    for fold in plan:
-        title = title_of(fold, plan)
-        if not strata:
-            _check_classes(fold, rest, title, warnings)
-        if not fold.val:
-            warnings.add(f"{title} has too few patients for validation, so its last epoch is kept.")
-        if not fold.test:
-            warnings.add(f"{title} has no test slides, so there are no held-out metrics or maps.")
+    for fold in () if strata else plan:
+        _check_classes(fold, rest, title_of(fold, plan), warnings)
+    if which := _subject([fold for fold in plan if not fold.val], plan):
+        warnings.add(f"{which} too few patients for validation, so the last epoch is kept.")
+    if which := _subject([fold for fold in plan if not fold.test], plan):
+        warnings.add(f"{which} no test slides, so there are no held-out metrics or maps.")
     return tuple(plan)
+
+
+def _subject(some: Sequence[Fold], folds: Sequence[Fold]) -> str:
+    """The start of a sentence on what `some` of the folds have. It is empty if there are none."""
+    if len(some) > 1:
+        return f"Folds {listed([fold.name for fold in some])} have"
+    return f"{title_of(some[0], folds)} has" if some else ""
 
 
 def title_of(fold: Fold, folds: Sequence[Fold]) -> str:

@@ -163,7 +163,7 @@ class SlideModel(nn.Module, ABC):
     default_recipe: ClassVar[Recipe]
     score_name: ClassVar[str] = "Evidence for {label}"
     scores_are_signed: ClassVar[bool] = True
-    map_caveat: ClassVar[str] = ""  # what the report tells a reader before the maps
+    map_caveat: str = ""  # what the report tells a reader before the maps
     end_to_end_recipe: ClassVar[Literal["warm", "paper"]] = "warm"
     needs_warm_start: ClassVar[bool] = False  # its stages run on frozen features only
     depends_on_order: ClassVar[bool] = False  # of tiles that have no positions

@@ -73,11 +73,8 @@ def check_outlines(training: TrainRun, warnings: Warnings) -> None:
 
 def read_outlines(training: TrainRun, runtime: Runtime) -> dict[str, Outline]:
     """What is known of each training bag's tissue. A normal slide is other tissue throughout."""
-    meanings, target, extractor = (
-        _meanings(training),
-        training.splits.target,
-        training.space.extractor,
-    )
+    meanings, target = _meanings(training), training.splits.target
+    extractor = training.space.extractor
     slides, by_slide = _learnt(training), {}
     encoder = extractor.encoder if extractor and training.settings.fine else None
     with progress("Reading outlines", len(slides)) as advance:

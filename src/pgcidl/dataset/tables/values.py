@@ -99,10 +99,8 @@ def _events(means_censored: bool, texts: list[str]) -> Callable[[str], str]:
         outcome = _OUTCOMES.get(plain(word))
         if outcome and code in (None, outcome):
             return outcome
-        if (
-            code and not outcome and not means_censored
-        ):  # as in cBioPortal's 0:ALIVE OR DEAD TUMOR FREE
-            return code
+        if code and not outcome and not means_censored:
+            return code  # as in cBioPortal's 0:ALIVE OR DEAD TUMOR FREE
         raise ValueError("is neither yes nor no. Use 1 and 0, yes and no, or Dead and Alive")
 
     return parse

@@ -29,6 +29,10 @@ from pgcidl.models.pgcidl.whitening import partial_whitening, sampled_tiles, sec
 _BIAS_GAIN = 10  # Adam moves all parameters alike, and a bias has much further to go than a weight
 _OUTLINE_WEIGHT = 4.0  # of a slide's outlines, against its label
 _SMOOTHED_PEAK = 0.5  # what smoothing leaves of a small lesion, so rows must be that much longer
+_OUTLINED_CAVEAT = (
+    "The model learnt its map from the slides' labels and from the outlines that it was given. "
+    "Tissue of a kind that those did not cover may get the wrong colour."
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,6 +90,8 @@ class PgcidlV2(SmoothingModel):
 
     def __init__(self, task: Task, options: Options) -> None:
         super().__init__(task, options)
+        if task.is_outlined:
+            self.map_caveat = _OUTLINED_CAVEAT
         self._marks = marks = task.classes if task.normal_class is None else 1
         rows, width = marks + grade_count(task), task.in_features
         self.weight = nn.Parameter(torch.empty(INNER_FOLDS + 1, rows, width))
