@@ -50,10 +50,8 @@ def map_figure(
     free = iter(panels[1:])
     for name, slide in maps.items():
         if slide.factors:
-            factors, colours = (
-                np.asarray(slide.tile_factors),
-                ListedColormap(factor_colours(target)),
-            )
+            factors = np.asarray(slide.tile_factors)
+            colours = ListedColormap(factor_colours(target))
             _draw_tiles(panel := next(free), slide, factors, colours, (-0.5, 2.5))
             panel.set_title(f"{wrapped(name)}\nkinds of tissue", fontsize=10)
         ranks = (rankdata(slide.scores) - 0.5) / len(slide.scores)

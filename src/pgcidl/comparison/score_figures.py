@@ -42,11 +42,9 @@ def cost_figure(models: Sequence[ModelRun], target: Target) -> Figure:
         axes = figure.add_subplot(1, 2, position, xscale="log", xlabel=title)
         axes.set_ylabel(f"{target.headlines[target.main_metric]}, with its 95% interval")
         for number, model in enumerate(models):
-            cost, score, style = (
-                getattr(model, key),
-                model.metrics[target.main_metric],
-                look(number),
-            )
+            cost = getattr(model, key)
+            score = model.metrics[target.main_metric]
+            style = look(number)
             if score["ci"]:
                 axes.plot([cost, cost], score["ci"], color=style["color"], alpha=0.3, linewidth=1)
             axes.plot(cost, score["value"], markersize=7 if number else 13, **style)

@@ -70,10 +70,8 @@ def summarise_pixels(slides: Sequence[PixelOverlap], has_factors: bool) -> dict[
     if not (slides := [slide for slide in slides if slide.areas.any()]):
         return {}
     weights = [np.full(len(s.scores), s.areas.sum() / len(s.scores)) for s in slides]
-    is_tumour, scores = (
-        np.hstack([s.is_tumour for s in slides]),
-        np.hstack([s.scores for s in slides]),
-    )
+    is_tumour = np.hstack([s.is_tumour for s in slides])
+    scores = np.hstack([s.scores for s in slides])
     auc = float(binary_auc(np.hstack(weights)[None], is_tumour, scores.astype(float))[0])
     summary: dict[str, Any] = {
         "pixel_auc": Estimate(value=None if np.isnan(auc) else auc, ci=None),

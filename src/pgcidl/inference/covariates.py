@@ -26,10 +26,8 @@ def predict_with_covariates(
     model_of, found = functools.cache(predictor.model.covariates), dict[str, Values]()
     for bag in bags:
         folds, cells = folds_of[bag[0].slide_id], [[[*map(s.row.cell, columns)] for s in bag]]
-        calibration, shifted = (
-            predictor.calibration(folds),
-            run.slide(bag[0].slide_id).answer.logits,
-        )
+        calibration = predictor.calibration(folds)
+        shifted = run.slide(bag[0].slide_id).answer.logits
         logits = (np.array([[*shifted.values()]]) - calibration.shift) / calibration.gain
         by_fold = [(m.alone(cells)[0], m.together(cells, logits)[0]) for m in map(model_of, folds)]
         values = run.target.plain_values(np.mean(by_fold, axis=0), calibration)

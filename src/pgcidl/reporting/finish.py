@@ -89,10 +89,8 @@ def _predictions(
         fold_of[slide_id] = name if len(run.splits) > 1 and slide_id not in fold_of else ""
     for slide in cohort.slides:
         name, patient_id = slide.slide_id, slide.row.patient_id
-        fold, message = (
-            fold_of.get(name, ""),
-            f"{slide.message} {DIVIDED * (patient_id in divided)}",
-        )
+        fold = fold_of.get(name, "")
+        message = f"{slide.message} {DIVIDED * (patient_id in divided)}"
         label = run.target.spelling(slide.row.label)
         row = Prediction(
             name, patient_id, slide.row.site, fold, label, slide.status, message.strip()

@@ -25,10 +25,8 @@ def site_covariance(means: Tensor, labels: Sequence[int], sites: Sequence[str]) 
     total, by_chance, spare_slides = 0.0, 0.0, 0
     for by_site in rows.values():
         sizes = means.new_tensor([*map(len, by_site.values())])
-        centres, weights = (
-            torch.stack([means[own].mean(0) for own in by_site.values()]),
-            sizes.sqrt(),
-        )
+        centres = torch.stack([means[own].mean(0) for own in by_site.values()])
+        weights = sizes.sqrt()
         deviations = centres - weights @ centres / weights.sum()
         between += deviations.T * weights @ deviations
         rest = torch.cat([means[own] - means[own].mean(0) for own in by_site.values()])

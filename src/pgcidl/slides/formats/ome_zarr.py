@@ -49,10 +49,8 @@ def _described(name: str, group: Any) -> StoredImage:
         float(scale[n] * _MICRONS_IN.get(stated["axes"][n].get("unit"), 0)) for n in (x, y)
     )
     levels = [group[dataset["path"]] for dataset in stated["datasets"]]
-    sizes, extent = (
-        [(a.shape[x], a.shape[y]) for a in levels],
-        dict(zip(axes, levels[0].shape, strict=True)),
-    )
+    sizes = [(a.shape[x], a.shape[y]) for a in levels]
+    extent = dict(zip(axes, levels[0].shape, strict=True))
     channels = _metadata(group).get("omero", {}).get("channels", ())
     colours = [str(channel.get("color")).upper() for channel in channels]
     order = [*map(colours.index, _COLOURS)] if sorted(colours) == sorted(_COLOURS) else [0, 1, 2]
