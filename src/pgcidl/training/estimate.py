@@ -52,7 +52,7 @@ def announce_time(training: TrainRun, runtime: Runtime) -> float:
     total = recipe.epochs * sum(epochs) + plain * tiles
     log.info(
         f"End to end with the {recipe.recipe} recipe, in {recipe.precision}. Estimated time: "
-        f"{duration(total)} in all, and {duration(epochs[0])} for each of {recipe.epochs} epochs."
+        f"{duration(total)} in all, and {duration(epochs[0])} for each epoch."
     )
     return total
 
