@@ -59,7 +59,7 @@ class EndToEndFoldRunner(FoldRunner):
         folder = self.model.path.parent / _CHECKPOINTS / key
         encoder = copy.deepcopy(self.pretrained).to(runtime.device)
         result = self._train(fold_index, encoder, runtime, folder)
-        if _encoder_learnt(result.history):
+        if has_learnt := _encoder_learnt(result.history):
             seen = cohort.only(fold.train + fold.val).slides
             encoder.spec = encoder.spec.tuned_on(slide.fingerprint(runtime.cache) for slide in seen)
         self.model.save_encoder(fold_index, encoder)
@@ -70,6 +70,9 @@ class EndToEndFoldRunner(FoldRunner):
             return self.loader(slides.features, runtime)
 
         def moments_of(slide_id: str) -> Values:
+            if not has_learnt and slide_id in cohort.features:  # so its features still hold
+                features = cohort.features[slide_id].read().features
+                return moments(features[sampled_rows(len(features))])
             sample = (tiles := self._tiles[slide_id])[sampled_rows(len(tiles))]
             return moments(runtime.worker.encode(encoder, sample).cpu().numpy())
 
