@@ -46,6 +46,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cohort", type=Path)
     parser.add_argument("slides", type=Path, nargs="+", metavar="slide")
+    parser.add_argument("--model", default="pgcidl")
     parser.add_argument("--workers")
     args, peaks = parser.parse_args(), []
     for slide in args.slides:
@@ -54,6 +55,7 @@ def main() -> None:
             write_table(table, args.cohort, slide)
             inputs = [*sorted((args.cohort / "slides").iterdir())[:8], slide]
             flags = "--labels", table, "--out", out, "--cache", cache, "--end-to-end", "--epochs=1"
+            flags += ("--model", args.model)
             flags += ("--workers", args.workers) if args.workers else ()
             peaks.append(peak_bytes([sys.executable, "-m", "pgcidl", "train", *inputs, *flags]))
             assert "growing" in json.loads((out / "run.json").read_text())["splits"][0]["train"]

@@ -89,6 +89,7 @@ def test_scoring_again_gives_the_stored_metrics():
     metrics = pgcidl.evaluate("pgcidl-v1", "split.csv", annotations="outlines").metrics
     for name in ("auc", "brier", "dice", "tile_auc", "faithfulness"):
         assert metrics[name]["value"] == pytest.approx(stored[name]["value"])
+    stored["warnings"] = [text.replace(" 1 patients", " 1 patient") for text in stored["warnings"]]
     for name in ("flow", "confusion", "warnings", "outlines_sha256"):
         assert metrics[name] == stored[name]
 

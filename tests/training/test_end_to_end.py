@@ -172,7 +172,7 @@ def test_a_run_stopped_in_validation_does_not_encode_those_slides_again(
     encoded_tiles.clear()
     found = train(tmp_path / "b", **settings).out
     assert contents_of(found / "model") == contents_of(wanted / "model")
-    assert sum(encoded_tiles) == 16 * 48  # each slide once, for the profile of the training data
+    assert not encoded_tiles
 
 
 @pytest.mark.parametrize(
