@@ -1,12 +1,16 @@
 """Our own CSV files, in which a user's text can never become a spreadsheet formula."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from pgcidl._atomic import write_text
+from pgcidl._errors import PgcidlError
 
 # A plain number or a lone sign is harmless, and is a common label. Text that already starts with
 # apostrophes gets one more, so that reading it back is unambiguous.
@@ -26,8 +30,28 @@ def write_csv(path: Path, columns: Sequence[str], rows: Iterable[Sequence[object
 
 def read_csv(path: Path) -> list[dict[str, str]]:
     """The rows of a file from `write_csv`, with each text as it was given."""
-    table = pd.read_csv(path, dtype=str, na_filter=False, index_col=False)
-    return [{str(k): _as_given(v) for k, v in row.items()} for row in table.to_dict("records")]
+    names, rows = read_cells(path)
+    return [dict(zip(names, map(_as_given, row), strict=True)) for row in rows]
+
+
+def read_cells(path: Path) -> tuple[list[str], NDArray[np.object_]]:
+    """A file's column names, and its cells as text. pandas' own float parser may lose a digit."""
+    with as_written(path):
+        # Given a header, pandas would accept a first row that has too many cells.
+        cells = pd.read_csv(path, dtype=str, na_filter=False, header=None).to_numpy()
+    return cells[0].tolist(), cells[1:]
+
+
+@contextmanager
+def as_written(path: Path) -> Iterator[None]:
+    """Blame a fault in reading this file, or in using its cells, on a change to the file."""
+    try:
+        yield
+    except (LookupError, TypeError, ValueError, OverflowError) as error:
+        raise PgcidlError(
+            f"{path} is not as pgcidl wrote it ({str(error).strip()}). "
+            "Restore it, or predict again."
+        ) from error
 
 
 def _as_cell(value: object) -> object:

@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from pgcidl._csv import read_csv, write_csv
-from pgcidl._errors import PgcidlError
+from pgcidl._csv import as_written, read_csv, write_csv
 from pgcidl.evaluation.intervals import estimate, estimate_gap
 from pgcidl.evaluation.metrics import Values
 from pgcidl.evaluation.predictions import Prediction, patient_numbers
@@ -33,14 +32,10 @@ def score_covariates(
     if not (rows := scoring.scored(predictions)):
         return None
     target, by_unit = run.target, defaultdict(list)
-    try:
+    with as_written(path):
         stored = {row["slide_id"]: [float(row[c]) for c in _columns(run)] for row in read_csv(path)}
         for row in (row for row in predictions if row.answer):
             by_unit[scoring.unit_of(row)].append(stored[row.slide_id])
-    except (KeyError, ValueError) as error:
-        raise PgcidlError(
-            f"{path} is not as pgcidl wrote it ({error}). Restore it, or predict again."
-        ) from error
     means = np.array([np.mean(by_unit[scoring.unit_of(row)], axis=0) for row in rows])
     # A mean of equal values must not break a tie by its rounding.
     alone, together = np.hsplit(means.round(12), 2)

@@ -11,6 +11,7 @@ from pydantic import ConfigDict, SkipValidation
 
 from pgcidl import formats
 from pgcidl._atomic import write_text
+from pgcidl._csv import as_written, read_cells
 from pgcidl._errors import PgcidlError
 from pgcidl._units import Geometry, SlidePx
 from pgcidl.evaluation.predictions import Answer
@@ -166,17 +167,15 @@ class SlideResult:
         """The result with its tiles, read from the slide's folder."""
         if not (path := folder / TILES_FILE).is_file() or self.geometry is None:
             raise self._no_map()
-        try:
-            table = pd.read_csv(path, dtype=str)  # pandas' own float parser may lose a digit
+        names, cells = read_cells(path)
+        cells = np.where(cells == "", np.nan, cells)
+        with as_written(path):
+            table = pd.DataFrame(dict(zip(names, cells.T, strict=True)))
             kinds = {name: int if name in ("x", "y", "size") else float for name in table}
             result = replace(self, table=table.astype(kinds | {"factor": object}))
             _ = result.coords, result.tile_factors  # these raise if a column is missing or wrong
             if len(table) != self.tiles or not np.isfinite([*result.measures.values()]).all():
                 raise ValueError("rows or cells are missing")
-        except (LookupError, ValueError, OverflowError) as error:
-            raise PgcidlError(
-                f"{path} is not as pgcidl wrote it ({error}). Restore it, or predict again."
-            ) from error
         return replace(result, fine=FineMap.read(folder)) if self.fine_px else result
 
     def _no_map(self) -> PgcidlError:

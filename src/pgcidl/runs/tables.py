@@ -5,8 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from pgcidl._csv import read_csv, write_csv
-from pgcidl._errors import PgcidlError
+from pgcidl._csv import as_written, read_csv, write_csv
 from pgcidl.dataset.cohort import Cohort
 from pgcidl.dataset.folds import Fold
 from pgcidl.evaluation.predictions import OK, Prediction
@@ -53,7 +52,7 @@ def read_predictions(
     folder: Path, target: Target, name: str = PREDICTIONS_FILE
 ) -> list[Prediction]:
     path = folder / name
-    try:
+    with as_written(path):
         return [
             Prediction(
                 **{column: row[column] for column in _COLUMNS},
@@ -63,10 +62,6 @@ def read_predictions(
             )
             for row in read_csv(path)
         ]
-    except (KeyError, TypeError, ValueError) as error:
-        raise PgcidlError(
-            f"{path} is not as pgcidl wrote it ({error}). Restore it, or predict again."
-        ) from error
 
 
 def _patient_row(slides: list[Prediction], scoring: Scoring) -> list[object]:
