@@ -47,7 +47,7 @@ def test_every_command_in_the_manual_gives_its_workflow_the_values_as_typed():
         given = commands[name].make_context(name, list(words)).params
         for option, declared in COMMANDS[name].declarations().items():
             if isinstance(given[option], list | tuple) and given[option]:
-                assert declared.option.repeats or declared.option.argument, option
+                assert declared.option.repeats, option
 
 
 def test_the_tutorial_notebook_runs_and_draws(tmp_path):

@@ -46,7 +46,9 @@ _LABELS = "CSV or Excel tables with slide_id and label, split files, or folders 
 _RUNS_LEVEL = "Whether to score each slide or each patient. Default: as the run did."
 
 # Options that several commands take by themselves.
-Inputs = Annotated[Paths, _argument("INPUT...", "Slides or feature files, or folders of them.")]
+Inputs = Annotated[
+    Paths, _argument("INPUT...", "Slides or feature files, or folders of them.", repeats=True)
+]
 Folder = Annotated[PathLike, _argument("DIR", "The output folder of train or predict.")]
 Out = Annotated[PathLike, _unrecorded("DIR", "The folder to write to.")]
 Labels = Annotated[Paths | None, _unrecorded("TABLE", _LABELS, repeats=True)]

@@ -113,7 +113,7 @@ def _flag(name: str, declared: Declaration) -> tuple[Any, Any]:
     """An option's type and description for Typer. A flag that is not given has the value None."""
     option = declared.option
     kind: Any = next((kind for kind in (bool, int, float) if declared.takes(kind)), str)
-    if option.repeats or (option.argument and option.metavar.endswith("...")):
+    if option.repeats:
         kind = list[str]
     if option.argument:
         return kind, typer.Argument(..., metavar=option.metavar, help=declared.help)
