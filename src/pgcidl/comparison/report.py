@@ -26,7 +26,7 @@ from pgcidl.reporting.annotations import Annotations
 from pgcidl.reporting.methods import methods_paragraph
 from pgcidl.reporting.page import data_url, rendered
 from pgcidl.reporting.style import figure_style
-from pgcidl.reporting.verdict import MEANINGS, gravest_first
+from pgcidl.reporting.verdict import gravest_first
 from pgcidl.runs import layout
 from pgcidl.runs.folder import Run
 from pgcidl.runs.slide import SlideResult
@@ -77,7 +77,7 @@ def write_comparison(
         tables=readable_tables(rows, target),
         name=out.resolve().name,
         headline=_headline(rows, target),
-        meaning=MEANINGS[target.main_metric],
+        meaning=target.meaning,
         methods=_methods(models),
         models=models,
         failed=[run for run in runs if run.failure is not None],
@@ -102,7 +102,8 @@ def _headline(rows: Sequence[Row], target: Target) -> tuple[str, str] | None:
     clear = [r["label"] for r in scored if (p := r[f"{main}_p"]) is not None and p < LEVEL]
     if not clear:
         return answer, f"No model differs from {reference} by more than chance could explain."
-    return answer, f"These differ from {reference} by more than chance: {', '.join(clear)}."
+    verb = "differs" if len(clear) == 1 else "differ"
+    return answer, f"{listed(clear)} {verb} from {reference} by more than chance could explain."
 
 
 def _methods(models: Sequence[ModelRun]) -> str:

@@ -13,11 +13,11 @@ from pgcidl.comparison.canvas import save_figure
 from pgcidl.comparison.tables import Table, estimate_text, p_text
 from pgcidl.evaluation.chance import LEVEL
 from pgcidl.evaluation.predictions import OK
-from pgcidl.formats import TARGETS
+from pgcidl.formats import TARGETS, Record
 from pgcidl.reporting.methods import methods_paragraph
 from pgcidl.reporting.page import data_url, rendered
 from pgcidl.reporting.style import figure_style
-from pgcidl.reporting.verdict import MEANINGS, gravest_first
+from pgcidl.reporting.verdict import gravest_first
 from pgcidl.runs.folder import Run
 from pgcidl.runs.layout import REPORT_FILE, TARGETS_FILE, TARGETS_FOLDER, target_folder
 from pgcidl.runs.result import Result
@@ -55,7 +55,7 @@ def write_summary(
     if not runs:
         raise PgcidlError(f"No target could be done. {next(iter(failed.values()))}")
     metrics = {column: run.metrics() for column, run in runs.items()}
-    first = next(iter(runs.values()))
+    first, first_metrics = next(iter(runs.values())), next(iter(metrics.values()))
     has_covariates = any(own["covariates"] for own in metrics.values())
     tested = {c: p for c, own in metrics.items() if (p := own["p_against_chance"]) is not None}
     rates = dict(zip(tested, false_discovery_control([*tested.values()]).tolist(), strict=True))
@@ -74,7 +74,7 @@ def write_summary(
     summary = {
         "metric": first.target.main_metric,
         "title": first.target.headlines[first.target.main_metric],
-        "level": next(iter(metrics.values()))["level"],
+        "level": first_metrics["level"],
         "targets": rows,
     }
     said = {c: gravest_first([*runs[c].warnings, *metrics[c]["warnings"]]) for c in runs}
@@ -82,7 +82,7 @@ def write_summary(
     shared = gravest_first([*warnings, *shared])
     own = {c: [w for w in said[c] if w not in shared] for c in runs}
     write_csv(out / "targets.csv", list(rows[0]), ([*row.values()] for row in rows))
-    _write_report(out, summary, first, shared, own)
+    _write_report(out, summary, first, first_metrics, shared, own)
     TARGETS.write(out / TARGETS_FILE, summary)
     record = TARGETS.read(out / TARGETS_FILE, dict[str, Any])
     return Result(
@@ -129,6 +129,7 @@ def _write_report(
     out: Path,
     summary: Mapping[str, Any],
     run: Run,
+    metrics: Record,
     warnings: Sequence[str],
     by_target: Mapping[str, Sequence[str]],
 ) -> None:
@@ -147,8 +148,8 @@ def _write_report(
         scored=scored,
         found=[row["target"] for row in scored if _is_found(row)],
         level=LEVEL,
-        meaning=MEANINGS[run.target.main_metric],
-        methods=methods_paragraph(run, run.metrics()),
+        meaning=run.target.meaning,
+        methods=methods_paragraph(run, metrics),
         forest=forest,
         folder=TARGETS_FOLDER,
         warnings=warnings,

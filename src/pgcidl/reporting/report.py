@@ -19,7 +19,7 @@ from pgcidl.reporting.page import rendered
 from pgcidl.reporting.slide_entries import gallery, slide_entries
 from pgcidl.reporting.style import factor_colours, factor_legends
 from pgcidl.reporting.triage import errors_by
-from pgcidl.reporting.verdict import MEANINGS, gravest_first, headline, slide_trust
+from pgcidl.reporting.verdict import gravest_first, headline, slide_trust
 from pgcidl.runs.folder import Run
 from pgcidl.runs.layout import REPORT_FILE
 from pgcidl.runs.scoring import Scoring
@@ -50,7 +50,7 @@ def write_report(
         name=run.folder.resolve().name,
         headline=headline(run, metrics),
         warnings=gravest_first([*run.warnings, *metrics["warnings"]]),
-        meaning=MEANINGS[run.target.main_metric],
+        meaning=run.target.meaning,
         slide_trust=slide_trust,
         errors={column: errors_by(column, predictions) for column in ("patient_id", "site")},
         slides=[row for row in predictions if row.status == OK],

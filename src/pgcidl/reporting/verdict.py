@@ -13,14 +13,6 @@ from pgcidl.runs.model import Score
 
 _FEW_PATIENTS = 50
 _CONFIDENT = 0.85
-# What each kind of target's main score means, for a reader who has not met it.
-MEANINGS = {
-    "auc": "AUC says how well the slides are ranked: 0.5 is chance and 1 is perfect.",
-    "c_index": "The C-index is the share of pairs in which the one with the earlier event has the "
-    "higher risk: 0.5 is chance and 1 is perfect.",
-    "pearson_r": "Pearson r says how closely the predictions follow the labels: 0 is chance and 1 "
-    "is perfect.",
-}
 _GRAVE = "Do not trust|too good|trained on|chance|unreliable|site alone"
 
 

@@ -51,8 +51,9 @@ class Target(ABC):
 
     `family` is the `task` of `model.json`, and names the report's template. `headlines` has the
     title of each metric that a reader sees first. Models are `compared` by some of them, the last
-    of which is the main one, with the value `chance` for a useless model. `factors` names the
-    three groups of tiles, and `options` the settings that only this kind takes.
+    of which is the main one, with the value `chance` for a useless model, and a `meaning` for a
+    reader who has not met it. `factors` names the three groups of tiles, and `options` the
+    settings that only this kind takes.
     """
 
     family: ClassVar[str]
@@ -60,6 +61,7 @@ class Target(ABC):
     metrics: ClassVar[Mapping[str, Metric]]
     headlines: ClassVar[dict[str, str]]
     compared: ClassVar[tuple[str, ...]]
+    meaning: ClassVar[str]
     chance: ClassVar[float] = 0.5
     is_number: ClassVar[bool] = False
     factors: ClassVar[tuple[str, str, str]] = FACTORS

@@ -83,6 +83,7 @@ class Classes(Target):
         "balanced_accuracy": "Balanced accuracy",
     }
     compared = ("accuracy", "weighted_f1", "auc")
+    meaning = "AUC says how well the slides are ranked: 0.5 is chance and 1 is perfect."
     title: ClassVar[str] = "Classes"
 
     def __str__(self) -> str:

@@ -95,6 +95,10 @@ class Regression(Numeric):
         "mean_absolute_error": "Mean absolute error",
     }
     compared = ("mean_absolute_error", "r2", "pearson_r")
+    meaning = (
+        "Pearson r says how closely the predictions follow the labels: 0 is chance and 1 is "
+        "perfect."
+    )
     chance = 0.0
 
     def __str__(self) -> str:

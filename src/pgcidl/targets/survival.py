@@ -107,6 +107,10 @@ class Survival(Numeric):
     metrics: ClassVar[Mapping[str, Metric]] = {"c_index": c_index}
     headlines: ClassVar[dict[str, str]] = {"c_index": "C-index"}
     compared = ("c_index",)
+    meaning = (
+        "The C-index is the share of pairs in which the one with the earlier event has the higher "
+        "risk: 0.5 is chance and 1 is perfect."
+    )
     options = ("horizon",)
 
     def __str__(self) -> str:
