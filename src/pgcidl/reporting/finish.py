@@ -39,10 +39,10 @@ from pgcidl.runs.tables import (
 NOTE: ContextVar[str] = ContextVar("note", default="")
 
 
-def finish(run: Run, cohort: Cohort, cache: Cache, warnings: Warnings) -> Result:
+def finish(run: Run, cohort: Cohort, cache: Cache) -> Result:
     """Write the tables, the metrics and the report of a predicted cohort, and close the run."""
-    warn_of_damage(cohort, warnings := Warnings(warnings, shown=False))
-    run.warnings = warnings
+    run.warnings = warnings = Warnings(run.warnings, shown=False)
+    warn_of_damage(cohort, warnings)
     run.note = " ".join(filter(None, [NOTE.get(), _overlap_note(run)]))
     run.knows_patients = all(slide.row.patient_id for slide in cohort.slides)
     write_inputs(run.folder, cohort, run.splits)

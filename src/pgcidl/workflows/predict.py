@@ -77,4 +77,4 @@ def _predict(settings: PredictSettings) -> Result:
         run.columns, run.tested = card.columns, model.tested()
         folds, frozen = [cohort.by_id] * card.members, space.extractor
         cohort = predict_cohort(run, predictor, encoder, frozen, cohort, folds, runtime, warnings)
-        return finish(run, cohort, runtime.cache, warnings)
+        return finish(run, cohort, runtime.cache)

@@ -148,4 +148,4 @@ def fit_and_test(training: TrainRun, runtime: Runtime, warnings: Warnings) -> Re
     held_out = [fold.test for fold in run.splits]
     predictor, frozen = Predictor(model), space.extractor
     cohort = predict_cohort(run, predictor, encoder, frozen, cohort, held_out, runtime, warnings)
-    return finish(run, cohort, runtime.cache, warnings)
+    return finish(run, cohort, runtime.cache)
