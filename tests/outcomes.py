@@ -40,3 +40,11 @@ def outcome_cohort(folder):
             )
     labels = write_table(folder / "labels.csv", rows)
     return SimpleNamespace(bags=folder / "bags", labels=labels, rows=rows, marked=marked)
+
+
+def thirty_classes(rows):
+    """A table of the first 60 slides, with two in each class."""
+    return [
+        {"slide_id": row["slide_id"], "label": f"kind {number % 30}"}
+        for number, row in enumerate(rows[:60])
+    ]

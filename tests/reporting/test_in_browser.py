@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 from browsing import chromium, inaccessible
+from outcomes import thirty_classes
 
 import pgcidl
 
@@ -34,11 +35,7 @@ def report(request, tmp_path, fit, cohort, outcomes):
         case "number":
             fit(out, label_column="age", regression=True)
         case "thirty classes":
-            rows = [
-                {"slide_id": row["slide_id"], "label": f"kind {number % 30}"}
-                for number, row in enumerate(outcomes.rows[:60])
-            ]
-            fit(out, rows, model="mean", folds=2, epochs=1)
+            fit(out, thirty_classes(outcomes.rows), model="mean", folds=2, epochs=1)
         case "targets":
             fit(out, label_column=["age", "months"], regression=True)
         case "comparison":

@@ -3,6 +3,7 @@
 import warnings
 
 import pytest
+from outcomes import thirty_classes
 from support import answer_of, json_of, rows_of
 
 import pgcidl
@@ -41,10 +42,7 @@ def test_ids_that_no_font_can_write_still_differ_in_their_pictures(monkeypatch):
 
 
 def test_thirty_classes_are_drawn_without_a_librarys_warning(fit, outcomes, tmp_path):
-    rows = [
-        {"slide_id": row["slide_id"], "label": f"kind {number % 30}"}
-        for number, row in enumerate(outcomes.rows[:60])
-    ]
+    rows = thirty_classes(outcomes.rows)
     with warnings.catch_warnings(action="error", category=UserWarning):
         result = fit(tmp_path / "run", rows, model="mean", folds=2, epochs=1, maps="all")
     assert len(result.metrics["classes"]) == 30
