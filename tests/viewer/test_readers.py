@@ -89,13 +89,13 @@ def test_the_keyboard_alone_finds_reads_and_leaves_out_on_a_small_screen(browser
 
 def test_a_stopped_server_is_noticed(browser, run):
     with browser.new_page() as page:
-        with viewing(run) as link:
+        # The first request is held back: a browser need not ask again for a picture that it has.
+        held = []
+        page.route("**/tiles/**", lambda route: held.append(route))
+        with viewing(run) as link, page.expect_request("**/tiles/**"):
             page.goto(link)
-            settle(page)
-        page.evaluate(
-            "OpenSeadragon.getViewer(document.querySelector('.tissue')).world.getItemAt(0).reset()"
-        )
-        page.keyboard.press("+")
+        expect(page.locator("#notice")).to_be_hidden()
+        held[0].continue_()
         expect(page.locator("#notice")).to_contain_text("does not answer")
 
 
