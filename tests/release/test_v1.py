@@ -2,8 +2,11 @@
 
 import dataclasses
 import hashlib
+import os
 import re
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import h5py
@@ -71,7 +74,16 @@ def test_an_end_to_end_run_goes_on_from_its_checkpoint(capsys):
 
 
 @pytest.mark.parametrize("folder", ["pgcidl-v1", "pgcidl-paper", "baseline", "grades"])
-def test_training_again_encodes_nothing_and_gives_the_stored_answers(folder, encoded_tiles):
+def test_training_again_encodes_nothing_and_gives_the_stored_answers(
+    folder, encoded_tiles, request
+):
+    # One step of this fit magnifies rounding: with Intel's own kernels, the release too ends 0.003
+    # away. MKL rounds alike on all processors if it is told to before its first use.
+    if folder == "pgcidl-paper" and os.environ.get("MKL_CBWR") != "COMPATIBLE":
+        this_test = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", request.node.nodeid]
+        portable = os.environ | {"MKL_CBWR": "COMPATIBLE"}
+        subprocess.run(this_test, cwd=request.config.rootpath, env=portable, check=True)
+        return
     model = json_of(Path(folder, "run.json"))["settings"]["model"]  # `pgcidl` has moved on
     run_again(folder, f"--model={model}", "--device=cpu", "--maps=none", out="again")
     assert not encoded_tiles
