@@ -104,6 +104,24 @@ def test_the_schedule_scales_the_learning_rate():
     assert history[0].val_loss > history[1].val_loss == history[2].val_loss == history[3].val_loss
 
 
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize("callers_mode", [False, True])
+def test_one_thread_trains_without_denormals_and_the_caller_keeps_its_mode(
+    monkeypatch, request, threads, callers_mode
+):
+    def flushes():
+        return (torch.tensor(1e-30) * 1e-10).item() == 0
+
+    request.addfinalizer(lambda: torch.set_flush_denormal(False))
+    if not torch.set_flush_denormal(callers_mode):
+        pytest.skip("this CPU has no such mode")
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    seen = set()
+    trainer(epochs=1, schedule=lambda progress: seen.add(flushes()) or 1.0).fit()
+    assert seen == {callers_mode or threads == 1}
+    assert flushes() == callers_mode
+
+
 def test_a_loss_that_is_not_finite_names_its_slide():
     class Overflowing(MeanPooling):
         def forward(self, features, cells=None):

@@ -4,7 +4,9 @@ import ctypes
 import functools
 import math
 import platform
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import psutil
@@ -51,6 +53,21 @@ def reuse_freed_memory() -> None:
     if platform.libc_ver()[0] == "glibc":
         for setting, size in _MALLOC_MB.items():
             ctypes.CDLL(None).mallopt(setting, size * 2**20)
+
+
+@contextmanager
+def denormals_as_zero() -> Iterator[None]:
+    """Round numbers below float32's 1e-38 to 0, since Intel's CPUs are very slow with them.
+
+    Weight decay takes unused weights there. The mode belongs to a thread, and threads that start
+    meanwhile would keep it for good, so it is set only where PyTorch has one.
+    """
+    was_on = sys.float_info.min / 2 == 0  # PyTorch has no way to ask
+    torch.set_flush_denormal(was_on or torch.get_num_threads() == 1)
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(was_on)
 
 
 def activation_budget(device: torch.device) -> int:

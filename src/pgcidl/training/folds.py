@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from pgcidl._console import Advance, log, progress
+from pgcidl.compute.hardware import reuse_freed_memory
 from pgcidl.compute.runtime import Runtime, succeeded
 from pgcidl.dataset.folds import Fold
 from pgcidl.dataset.splits import Splits
@@ -67,6 +68,7 @@ class FoldRunner:
 
     def fit(self, runtime: Runtime, fold_index: int, advance: Advance) -> list[Epoch]:
         """Train and store one fold, and return its history. It may run on another machine."""
+        reuse_freed_memory()
         self.read_bags(runtime)
         _, result = self.fit_head(fold_index, runtime, advance)
         load = self.loader(self.training.cohort.features, runtime)

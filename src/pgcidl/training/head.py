@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from pgcidl._console import Advance
+from pgcidl.compute.hardware import denormals_as_zero
 from pgcidl.features.loading import BagLoader
 from pgcidl.models.classifier import BagSummary, Classifier
 from pgcidl.models.contract import Progress, Recipe
@@ -95,6 +96,7 @@ class HeadTrainer:
         history[best] = dataclasses.replace(history[best], kept=True)
         return history
 
+    @denormals_as_zero()
     def _train_epoch(self, optimiser: torch.optim.Optimizer, epoch: int) -> tuple[float, float]:
         head, recipe = self.classifier.train().head, self.recipe
         size = recipe.slides_per_step * self._joining()
