@@ -132,13 +132,13 @@ def test_s4_equals_its_recurrence():
     same(model(bag).logits, model.classifier((value * gate.sigmoid()).amax(0)))
 
 
-@pytest.mark.parametrize("long_skip", ["off", "on"])
-def test_rrt(long_skip):
-    model, bag = built("rrt-mil", 500, long_skip=long_skip)
-    cells = torch.arange(24 * 24).view(24, 24)
-    regions = [
-        cells[y : y + 3, x : x + 3].flatten() for y in range(0, 24, 3) for x in range(0, 24, 3)
-    ]
+@pytest.mark.parametrize(
+    ("long_skip", "tiles", "side"), [("off", 500, 3), ("on", 65, 2), ("off", 64, 1)]
+)
+def test_rrt(long_skip, tiles, side):
+    model, bag = built("rrt-mil", tiles, long_skip=long_skip)
+    cells, padding = torch.arange(64 * side**2).view(8 * side, -1), 64 * side**2 - tiles
+    regions = [block.flatten() for band in cells.split(side) for block in band.split(side, 1)]
 
     def self_attention(layer, rows):
         q, k, v = map(heads, layer.qkv(rows).chunk(3, 1))
@@ -149,12 +149,12 @@ def test_rrt(long_skip):
         return layer.out[0](joined(scores.softmax(-1) @ v))
 
     hidden = embedded = model.embed[0](bag).relu()
-    padded = f.pad(model.region_norm(hidden), (0, 0, 0, 76))
+    padded = f.pad(model.region_norm(hidden), (0, 0, 0, padding))
     update = torch.zeros_like(padded)
     for region in regions:
         update[region] = self_attention(model.within, padded[region])
-    hidden = hidden + update[:500]
-    padded = f.pad(model.cross_norm(hidden), (0, 0, 0, 76))
+    hidden = hidden + update[:tiles]
+    padded = f.pad(model.cross_norm(hidden), (0, 0, 0, padding))
     scores = [padded[region] @ model.summarise for region in regions]
     summaries = torch.stack(
         [s.softmax(0).T @ padded[r] for s, r in zip(scores, regions, strict=True)]
@@ -162,9 +162,17 @@ def test_rrt(long_skip):
     answers = torch.stack([self_attention(model.across, summaries[:, j]) for j in range(3)], 1)
     for region, s, answer in zip(regions, scores, answers, strict=True):
         update[region] = s.softmax(1) * (s - s.amin(0)) / (s.amax(0) - s.amin(0) + 1e-8) @ answer
-    hidden = model.norm(hidden + update[:500] + (embedded if long_skip == "on" else 0))
+    hidden = model.norm(hidden + update[:tiles] + (embedded if long_skip == "on" else 0))
     attention = tanh_scores(model.attend, hidden)[:, 0].softmax(0)
     same(model(bag).logits, model.classifier(attention @ hidden))
+
+
+def test_rrt_gives_adam_a_zero_gradient_across_regions_of_one_tile():
+    model, bag = built("rrt-mil", 64)
+    with torch.enable_grad():
+        loss_of(model, bag, 1).backward()
+    assert all(weights.grad is not None for weights in model.parameters())
+    assert not any(weights.grad.any() for weights in model.across.parameters())
 
 
 def test_frmil():
@@ -245,8 +253,9 @@ def test_ibmil():
     same(model(bag).logits.softmax(0), chances / chances.sum())
 
 
-def test_ilra():
-    model, bag = built("ilra-mil", 11, rank=3)
+@pytest.mark.parametrize("rank", [1, 3])
+def test_ilra(rank):
+    model, bag = built("ilra-mil", 11, rank=rank)
 
     def block(layer, queries, context):
         inputs = layer.query(queries), layer.key(context), layer.value(context)
@@ -265,6 +274,9 @@ def test_ilra():
     for each in model.rounds:
         tiles = gated_block(each.scatter, tiles, gated_block(each.gather, each.latent, tiles))
     same(model(bag).logits, model.classifier(block(model.pool, model.seed, tiles))[0])
+    pool = model.pool
+    _, weights = pool.attention(pool.query(model.seed), pool.key(tiles), pool.value(tiles))
+    same(model(bag).scores[:, 0], weights[0])
 
 
 @pytest.mark.parametrize("distil", ["afs", "maxs", "maxmins"])

@@ -20,13 +20,16 @@ class _Tier(nn.Module):
         super().__init__()
         self.attend, self.classifier = Gate(_WIDTH, 128), nn.Linear(_WIDTH, classes)
 
-    def forward(self, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Pool (N, 512) by attention: logits (C,), the vector, and each tile's log-odds (N, C)."""
-        attention = self.attend(hidden).softmax(0)
-        vector = attention[:, 0] @ hidden
-        with torch.no_grad():
-            log_odds = _log_odds(attention * (hidden @ self.classifier.weight.T))
-        return self.classifier(vector), vector, log_odds
+    def forward(self, hidden: Tensor, groups: int = 1) -> tuple[Tensor, Tensor]:
+        """Cut (N, 512) into groups, and pool each by attention: logits (G, C) and vectors."""
+        scores = self.attend(hidden).T.tensor_split(groups, 1)
+        vectors = torch.block_diag(*(own.softmax(1) for own in scores)) @ hidden
+        return self.classifier(vectors), vectors
+
+    @torch.no_grad()
+    def log_odds(self, group: Tensor) -> Tensor:
+        """Each tile's log-odds (N, C) within its group."""
+        return _log_odds(self.attend(group).softmax(0) * (group @ self.classifier.weight.T))
 
 
 class Dtfd(Baseline):
@@ -71,8 +74,8 @@ class Dtfd(Baseline):
 
     def read(self, features: Tensor) -> SlideOutput:
         hidden = self.embed(features)
-        logits, vector, _ = self.second(self._groups(hidden)[1])
-        return SlideOutput(logits, vector, self.first(hidden)[2])
+        logits, vectors = self.second(self._groups(hidden)[1])
+        return SlideOutput(logits[0], vectors[0], self.first.log_odds(hidden))
 
     def slide_loss(self, features: Tensor, label: Tensor, progress: Progress) -> Tensor:
         group_logits, distilled = self._groups(self.embed(features))
@@ -83,15 +86,16 @@ class Dtfd(Baseline):
         """Run the first tier on random groups: each group's logits, and all distilled vectors."""
         generator = None if self.training else torch.Generator().manual_seed(0)
         shuffled = hidden[torch.randperm(len(hidden), generator=generator)]
-        all_logits, distilled = [], []
-        for group in shuffled.tensor_split(min(self.options.groups, len(hidden))):
-            logits, vector, log_odds = self.first(group)
-            by_class = 1 - self.negative_class if len(logits) == 2 else int(logits.argmax())
-            top, bottom = group[log_odds[:, by_class].argsort()[[-1, 0]]]
-            forms = {"afs": [vector], "maxs": [top], "maxmins": [top, bottom]}
-            distilled += forms[self.options.distil]
-            all_logits.append(logits)
-        return torch.stack(all_logits), torch.stack(distilled)
+        logits, vectors = self.first(shuffled, min(self.options.groups, len(hidden)))
+        if self.options.distil == "afs":
+            return logits, vectors
+        groups = shuffled.tensor_split(len(logits))
+        return logits, torch.cat(list(map(self._extreme_tiles, groups, logits)))
+
+    def _extreme_tiles(self, group: Tensor, logits: Tensor) -> Tensor:
+        by_class = 1 - self.negative_class if len(logits) == 2 else int(logits.argmax())
+        ranked = self.first.log_odds(group)[:, by_class].argsort()
+        return group[ranked[[-1] if self.options.distil == "maxs" else [-1, 0]]]
 
     def clip_groups(self) -> list[list[nn.Parameter]]:
         parts = self.embed, self.first.attend, self.first.classifier, self.second

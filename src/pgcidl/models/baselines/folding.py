@@ -46,7 +46,8 @@ class GridConv(nn.Module):
 def filtered_along_rows(tokens: Tensor, taps: Tensor) -> Tensor:
     """Convolve along n, with zero padding and one filter a head: (B, n, W), (heads, k) -> same."""
     width = tokens.shape[-1]
-    kernel = taps.repeat_interleave(width // len(taps), 0)[:, None, None]
-    image = tokens.contiguous()[:, None].permute(0, 3, 1, 2)
-    image = functional.conv2d(image, kernel, padding=(0, taps.shape[1] // 2), groups=width)
-    return image.permute(0, 2, 3, 1)[:, 0]
+    kernel, reach = taps.repeat_interleave(width // len(taps), 0), taps.shape[1] // 2
+    # On a CPU, only a narrow filter without padding has a fast gradient: so one padded column.
+    column = functional.pad(tokens, (0, 0, reach, reach))[:, :, None].permute(0, 3, 1, 2)
+    column = functional.conv2d(column, kernel[:, None, :, None], groups=width)
+    return column.permute(0, 2, 3, 1)[:, :, 0]

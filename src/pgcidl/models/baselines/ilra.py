@@ -17,7 +17,7 @@ _WIDTH = 256
 
 
 class _Block(nn.Module):
-    """Cross-attention of queries (P, a) to (N, b): (P, 256), and weights (P, N) if ungated."""
+    """Cross-attention of queries (P, a) to (N, b), where one side is the tiles and one is small."""
 
     def __init__(self, query_width: int, context_width: int, *, gated: bool = True) -> None:
         super().__init__()
@@ -28,14 +28,32 @@ class _Block(nn.Module):
         self.feed = nn.Linear(_WIDTH, _WIDTH)
         self.gate = nn.Linear(query_width, _WIDTH) if gated else None
 
-    def forward(self, queries: Tensor, context: Tensor) -> tuple[Tensor, Tensor | None]:
-        asked = self.query(queries)
-        answers, weights = self.attention(
-            asked, self.key(context), self.value(context), need_weights=self.gate is None
-        )
-        mixed = self.first_norm(asked + answers)
+    def from_tiles(self, latent: Tensor, tiles: Tensor) -> tuple[Tensor, Tensor]:
+        """A few vectors attend to the tiles: their new values (P, 256), and their weights (P, N).
+
+        The key and value maps act on the queries and on the pooled tiles, not on each tile.
+        """
+        asked, layer = self.query(latent), self.attention
+        to_query, to_key, to_value = layer.in_proj_weight.view(3, HEADS, -1, _WIDTH)
+        query_bias, _, value_bias = layer.in_proj_bias.view(3, HEADS, 1, -1)  # a key's cancels
+        directions = (asked @ to_query.mT + query_bias) @ to_key / math.sqrt(_WIDTH // HEADS)
+        products = directions @ self.key.weight @ tiles.T + directions @ self.key.bias[:, None]
+        weights = products.softmax(2)
+        by_head = self.value(weights @ tiles) @ to_value.mT + value_bias
+        answers = layer.out_proj(by_head.transpose(0, 1).flatten(1))
+        return self._mixed(latent, asked + answers), weights.mean(0)
+
+    def to_tiles(self, tiles: Tensor, latent: Tensor) -> Tensor:
+        """The tiles attend to a few vectors: (N, 256). One vector gives all the same answer."""
+        asked, keys, values = self.query(tiles), self.key(latent), self.value(latent)
+        distinct = asked if len(latent) > 1 else asked[:1]
+        answers, _ = self.attention(distinct, keys, values, need_weights=False)
+        return self._mixed(tiles, asked + answers)
+
+    def _mixed(self, queries: Tensor, answered: Tensor) -> Tensor:
+        mixed = self.first_norm(answered)
         mixed = self.second_norm(mixed + self.feed(mixed).relu())
-        return mixed if self.gate is None else mixed * functional.silu(self.gate(queries)), weights
+        return mixed if self.gate is None else mixed * functional.silu(self.gate(queries))
 
 
 class _Round(nn.Module):
@@ -47,7 +65,7 @@ class _Round(nn.Module):
         self.gather, self.scatter = _Block(_WIDTH, width), _Block(width, _WIDTH)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        return self.scatter(tokens, self.gather(self.latent, tokens)[0])[0]
+        return self.scatter.to_tiles(tokens, self.gather.from_tiles(self.latent, tokens)[0])
 
 
 class Ilra(Baseline):
@@ -79,7 +97,7 @@ class Ilra(Baseline):
                 nn.init.xavier_normal_(layer.weight)
 
     def read(self, features: Tensor) -> SlideOutput:
-        (vector,), (attention,) = self.pool(self.seed, self.rounds(features))
+        (vector,), (attention,) = self.pool.from_tiles(self.seed, self.rounds(features))
         return SlideOutput(self.classifier(vector), vector, attention)
 
 

@@ -19,8 +19,9 @@ class NystromLayer(nn.Module):
     It gives Z + dropout(Lin(F P B V + conv V)), from LN(Z) with unmasked zero rows in front.
 
     F, G and B are the attention of tokens to landmarks, of landmarks to each other, and of
-    landmarks to tokens. P approximates G's pseudo-inverse. Landmarks made only of zero rows are
-    all alike, so one stands for them with their number as its weight. The result is the same.
+    landmarks to tokens. P approximates G's pseudo-inverse. A landmark is the mean of a run of rows.
+    Runs of zero rows are all alike, so one stands for them with their number as its weight. The
+    result is the same.
     """
 
     def __init__(self, dropout: nn.Module) -> None:
@@ -32,17 +33,18 @@ class NystromLayer(nn.Module):
 
     def forward(self, tokens: Tensor, *, first_only: bool = False) -> tuple[Tensor, Tensor]:
         """Return the new tokens (n, 512), or only the first, and the first's attention (n,)."""
-        count, padding = len(tokens), -len(tokens) % _LANDMARKS
+        run, weights = _runs(tokens)
+        padding, log_weights = run * len(weights) - len(tokens), weights.log()
         thirds = self.qkv(self.norm(tokens)).chunk(3, 1)
         queries, keys, values = (_by_head(functional.pad(t, (0, 0, padding, 0))) for t in thirds)
         queries = queries / math.sqrt(WIDTH // HEADS)
-        (query_marks, weights), (key_marks, _) = _landmarks(queries, count), _landmarks(keys, count)
+        query_marks, key_marks = (t.unflatten(1, (-1, run)).mean(2) for t in (queries, keys))
 
         def to_landmarks(rows: Tensor) -> Tensor:
-            return (rows @ key_marks.mT + weights.log()).softmax(-1)
+            return (rows @ key_marks.mT + log_weights).softmax(-1)
 
         inverse = _PseudoInverse(to_landmarks(query_marks), weights)
-        to_tokens = (query_marks @ keys.mT).softmax(-1)
+        to_tokens = (query_marks @ keys.mT + log_weights.repeat_interleave(run)).softmax(-1)
         attention = inverse.after(to_landmarks(queries[:, padding : padding + 1])) @ to_tokens
         if first_only:
             mixed = attention @ values
@@ -58,13 +60,13 @@ def _by_head(tokens: Tensor) -> Tensor:
     return tokens.unflatten(1, (HEADS, -1)).transpose(0, 1)
 
 
-def _landmarks(padded: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """The means of 256 runs of rows, and how many runs each stands for."""
-    run = padded.shape[1] // _LANDMARKS
-    merged = max(0, (padded.shape[1] - count) // run - 1)
-    weights = padded.new_ones(_LANDMARKS - merged)
+def _runs(tokens: Tensor) -> tuple[int, Tensor]:
+    """The length of a run of rows, and how many of the 256 runs each kept one stands for."""
+    run = math.ceil(len(tokens) / _LANDMARKS)
+    merged = max(0, (run * _LANDMARKS - len(tokens)) // run - 1)
+    weights = tokens.new_ones(_LANDMARKS - merged)
     weights[0] += merged
-    return padded.unflatten(1, (_LANDMARKS, run)).mean(2)[:, merged:], weights
+    return run, weights
 
 
 class _PseudoInverse:
@@ -85,8 +87,8 @@ class _PseudoInverse:
         error = torch.diag(torch.ones_like(weights)) - scaled @ self._start
         self._powers = []
         for _ in range(_ITERATIONS - 1):
-            self._powers.append((error, square := error @ error))
-            error = square @ torch.lerp(error, square, 0.25)
+            self._powers.append((error, square := error.bmm(error)))
+            error = square.bmm(torch.lerp(error, square, 0.25))
         self._last = error
 
     def before(self, columns: Tensor) -> Tensor:
@@ -99,7 +101,7 @@ class _PseudoInverse:
 
     def _rounds(self, columns: Tensor) -> Tensor:
         for error, square in self._powers:
-            once = error @ columns
-            columns = columns + once + square @ (columns + once / 4)
-        last = self._last
-        return columns + last @ (columns + last @ (columns + last @ columns / 4))
+            once = error.bmm(columns)
+            columns = (columns + once).baddbmm(square, columns.add(once, alpha=0.25))
+        inner = columns.baddbmm(self._last, columns, alpha=0.25)
+        return columns.baddbmm(self._last, columns.baddbmm(self._last, inner))

@@ -18,7 +18,7 @@ _WIDTH, _REGIONS_A_SIDE = 512, 8
 
 
 class _SelfAttention(nn.Module):
-    """Self-attention on (B, n, 512). With `taps`, each head's scores are filtered along queries."""
+    """Self-attention among tokens. With `taps`, each head's scores are filtered along queries."""
 
     def __init__(self, heads: int, taps: int | None = None) -> None:
         super().__init__()
@@ -26,8 +26,22 @@ class _SelfAttention(nn.Module):
         self.position = nn.Conv1d(heads, heads, taps, groups=heads) if taps else None
         self.out = nn.Sequential(nn.Linear(_WIDTH, _WIDTH), nn.Dropout(0.1))
 
-    def forward(self, tokens: Tensor) -> Tensor:
-        queries, keys, values = self.qkv(tokens).chunk(3, -1)
+    def forward(self, groups: Tensor) -> Tensor:
+        """Attend within each group: (B, n, 512) -> the same."""
+        return self.out(self._mixed(self.qkv(groups)))
+
+    def in_regions(self, tokens: Tensor) -> Tensor:
+        """Attend within the regions of (N, 512). Their padding is kept out of the linear maps."""
+        regions = _regions(functional.linear(tokens, self.qkv.weight)) + self.qkv.bias
+        return self.out(_unfolded(self._mixed(regions), len(tokens)))
+
+    def alone(self, tokens: Tensor) -> Tensor:
+        """Let each of (N, 512) attend only to itself, which leaves its value."""
+        weight, bias = (weights[-_WIDTH:] for weights in self.qkv.parameters())
+        return self.out(functional.linear(tokens, weight, bias))
+
+    def _mixed(self, projected: Tensor) -> Tensor:
+        queries, keys, values = projected.chunk(3, -1)
         if self.position:
             # Filtering the queries filters the scores, and the bias cancels in the softmax.
             taps, bias = self.position.parameters()
@@ -36,7 +50,7 @@ class _SelfAttention(nn.Module):
             t.unflatten(-1, (self.heads, -1)).transpose(1, 2) for t in (queries, keys, values)
         )
         mixed = functional.scaled_dot_product_attention(*by_head)
-        return self.out(mixed.transpose(1, 2).flatten(2))
+        return mixed.transpose(1, 2).flatten(2)
 
 
 class Rrt(Baseline):
@@ -90,26 +104,38 @@ class Rrt(Baseline):
                     nn.init.zeros_(layer.bias)
 
     def read(self, features: Tensor) -> SlideOutput:
-        count, embedded = len(features), self.embed(features)
-        hidden = embedded + _unfolded(self.within(_regions(self.region_norm(embedded))), count)
-        hidden = hidden + _unfolded(self._across_regions(_regions(self.cross_norm(hidden))), count)
+        hidden = self._re_embedded(embedded := self.embed(features))
         hidden = self.norm(hidden + embedded if self.options.long_skip == "on" else hidden)
         return attention_pooling(hidden, self.attend(hidden), self.classifier, tiles_alone=False)
 
-    def _across_regions(self, regions: Tensor) -> Tensor:
+    def _re_embedded(self, embedded: Tensor) -> Tensor:
+        normed = self.region_norm(embedded)
+        if len(embedded) > _REGIONS_A_SIDE**2:
+            hidden = embedded + self.within.in_regions(normed)
+            return hidden + self._across_regions(hidden)
+        # A region of one tile gets exactly 0 from the others.
+        # Adam steps on a zero gradient, but not on none.
+        layers = self.within.position, self.cross_norm, self.across
+        idle = [weights for layer in layers if layer for weights in layer.parameters()]
+        zero = 0 * torch.stack([weights.sum() for weights in (self.summarise, *idle)]).sum()
+        return embedded + self.within.alone(normed) + zero
+
+    def _across_regions(self, hidden: Tensor) -> Tensor:
+        regions = _regions(self.cross_norm(hidden))
         scores = regions @ self.summarise
         summaries = scores.softmax(1).mT @ regions
         answers = self.across(summaries.transpose(0, 1)).transpose(0, 1)
         lowest, highest = scores.amin(1, keepdim=True), scores.amax(1, keepdim=True)
-        return (scores.softmax(2) * (scores - lowest) / (highest - lowest + 1e-8)) @ answers
+        shares = scores.softmax(2) * (scores - lowest) / (highest - lowest + 1e-8)
+        return _unfolded(shares @ answers, len(hidden))
 
 
 def _regions(tokens: Tensor) -> Tensor:
     """Fold tokens (N, W) into 64 square regions (64, w², W), padded with zero rows."""
     side = math.ceil(square_side(len(tokens)) / _REGIONS_A_SIDE)
     padded = functional.pad(tokens, (0, 0, 0, (_REGIONS_A_SIDE * side) ** 2 - len(tokens)))
-    grid = padded.view(_REGIONS_A_SIDE, side, _REGIONS_A_SIDE, side, _WIDTH)
-    return grid.transpose(1, 2).reshape(-1, side**2, _WIDTH)
+    grid = padded.view(_REGIONS_A_SIDE, side, _REGIONS_A_SIDE, side, -1)
+    return grid.transpose(1, 2).reshape(_REGIONS_A_SIDE**2, side**2, -1)
 
 
 def _unfolded(regions: Tensor, count: int) -> Tensor:

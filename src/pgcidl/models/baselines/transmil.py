@@ -40,7 +40,7 @@ def _optimiser(groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
         for group in groups
         for decays in (True, False)
     ]
-    return with_lookahead(torch.optim.RAdam(by_decay, decoupled_weight_decay=True))
+    return with_lookahead(torch.optim.RAdam(by_decay, decoupled_weight_decay=True, foreach=True))
 
 
 class Transmil(Baseline):
