@@ -1,6 +1,7 @@
 import os
 import signal
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ from support import ROOT, SIDE, contents_of, probabilities_of, rows_of, tiny_spe
 from torch import nn
 
 import pgcidl
+from pgcidl.compute.cluster import joined
 from pgcidl.features.file import read_bag
 
 
@@ -104,6 +106,21 @@ def test_folds_predictions_and_models_run_there_as_here(
     assert contents_of(run / "slides") == contents_of(cross_validated / "slides")
     assert (tmp_path / "predicted/slides/s16/overview.png").is_file()
     assert [row["status"] for row in rows_of(out / "comparison.csv")] == ["ok", "ok"]
+
+
+def test_a_result_does_not_wait_for_a_slower_one(address, tmp_path):
+    def job(name):
+        deadline = time.monotonic() + 60
+        while name == "slow" and not (tmp_path / "go").exists() and time.monotonic() < deadline:
+            time.sleep(0.05)
+        return name
+
+    with joined(address, "cpu", 1) as cluster:
+        cluster._task = cluster._task.options(num_cpus=0)  # another test may have killed a node
+        results = cluster.map(job, ["slow", "quick"])
+        assert next(results) == (1, "quick")
+        (tmp_path / "go").touch()
+        assert list(results) == [(0, "slow")]
 
 
 def test_without_ray_only_the_flag_fails(cohort, tmp_path, monkeypatch):

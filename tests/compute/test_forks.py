@@ -1,3 +1,4 @@
+import json
 import os
 import signal
 import time
@@ -14,6 +15,7 @@ from pgcidl._console import quietly
 from pgcidl.compute.forks import can_fork, in_forks
 from pgcidl.compute.runtime import running_on
 from pgcidl.settings import ComputeSettings
+from pgcidl.training.folds import FoldRunner
 from pgcidl.training.steps import NotFiniteError
 
 pytestmark = pytest.mark.skipif(not can_fork(), reason="this system does not fork")
@@ -24,27 +26,29 @@ def is_gone(pid):
 
 
 def test_results_keep_their_order_and_all_progress_arrives():
-    def job(number, advance):
+    def job(runtime, number, advance):
         time.sleep(0.1 * (number == 0))
         advance(number)
         return number, os.getpid()
 
     progress = []
-    numbers, pids = zip(*in_forks(job, range(7), 2, progress.append), strict=True)
+    with running_on(ComputeSettings(device="cpu")) as runtime:
+        results = runtime.each(job, range(7), progress.append, processes=2)
+        numbers, pids = zip(*results, strict=True)
     assert (numbers, sorted(progress)) == (tuple(range(7)), list(range(7)))
     assert len(set(pids) - {os.getpid()}) == 2
     assert all(map(is_gone, pids))
 
 
-def test_an_error_is_raised_after_the_results_before_it():
-    def job(number, advance):
-        if number == 1:
+def test_neither_a_result_nor_an_error_waits_for_a_slow_item():
+    def job(name, advance):
+        if name == "broken":
             raise NotFiniteError("loss", ["a"])
-        time.sleep(0.1 if number == 0 else 60)
-        return number
+        time.sleep(60 * (name == "slow"))
+        return name
 
-    results = in_forks(job, range(3), 2, quietly)
-    assert next(results) == 0
+    results = in_forks(job, ["slow", "quick", "broken"], 2, quietly)
+    assert next(results) == (1, "quick")
     with pytest.raises(NotFiniteError, match=r"The loss is not finite on a\. Leave"):
         next(results)
 
@@ -100,3 +104,33 @@ def test_folds_side_by_side_and_killed_on_the_way_give_the_same_files(
     assert probabilities_of(tmp_path) == probabilities_of(cross_validated)
     for part in ("model", "slides"):
         assert contents_of(tmp_path / part) == contents_of(cross_validated / part)
+
+
+def test_folds_that_overtook_an_interrupted_one_are_not_trained_again(
+    train, cohort, cross_validated, tmp_path, monkeypatch
+):
+    fit, trained = FoldRunner.fit, []
+
+    def recorded(run):
+        return list(json.loads((run / "run.json").read_text())["history"])
+
+    def never_finishing_the_first(self, runtime, fold_index, advance):
+        if fold_index == 0:
+            deadline = time.monotonic() + 60
+            while len(recorded(tmp_path)) < 2 and time.monotonic() < deadline:
+                time.sleep(0.05)
+            signal.raise_signal(signal.SIGKILL)
+        return fit(self, runtime, fold_index, advance)
+
+    def counting(self, runtime, fold_index, advance):
+        trained.append(fold_index)
+        return fit(self, runtime, fold_index, advance)
+
+    monkeypatch.setattr(FoldRunner, "fit", never_finishing_the_first)
+    with pytest.raises(PgcidlError, match="was killed"):
+        train(tmp_path, labels=cohort.unsplit, folds=3, workers=2)
+    monkeypatch.setattr(FoldRunner, "fit", counting)
+    train(tmp_path, labels=cohort.unsplit, folds=3)
+    assert trained == [0]
+    assert recorded(tmp_path) == recorded(cross_validated)
+    assert contents_of(tmp_path / "model") == contents_of(cross_validated / "model")

@@ -6,6 +6,7 @@ import os
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,6 +16,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 _RETRIES = 3
+_WATCHED = 256  # the oldest tasks, since each one that a wait names makes it slower
 _SEE_ALL_GPUS = "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES"
 _CORES = 4  # for each worker: fewer would mean more copies of the encoder
 _jobs: dict[str, Callable[[Any], Any]] = {}  # in a Ray worker, the job that it was last given
@@ -50,8 +52,10 @@ class Cluster:
     def __str__(self) -> str:
         return f"Ray ({self.device}; nodes: {len(self._nodes)}; cores a worker: {self.cores})"
 
-    def map(self, job: Callable[[T], R], items: Sequence[T]) -> Iterator[R | SlideError]:
-        """Yield `job(item)` for each item in order. If a worker dies, another retries its item."""
+    def map(
+        self, job: Callable[[T], R], items: Sequence[T]
+    ) -> Iterator[tuple[int, R | SlideError]]:
+        """Yield each item's number and result as it finishes. A dead worker's item is retried."""
         return self._results(job, [(self._task, item) for item in items])
 
     def on_every_node(self, job: Callable[[], R]) -> list[R]:
@@ -62,7 +66,7 @@ class Cluster:
             for n in self._nodes
         ]
         results = self._results(lambda _: job(), [(task, None) for task in tasks])
-        return [result for result in results if not isinstance(result, SlideError)]
+        return [result for _, result in results if not isinstance(result, SlideError)]
 
     def check_shared(self, paths: Sequence[Path]) -> None:
         """Raise an error if a node cannot see one of the paths that exist here."""
@@ -78,29 +82,33 @@ class Cluster:
 
     def _results(
         self, job: Callable[[Any], R], calls: list[tuple[Any, Any]]
-    ) -> Iterator[R | SlideError]:
-        ray, errors = self._ray, self._ray.exceptions
+    ) -> Iterator[tuple[int, R | SlideError]]:
+        ray = self._ray
         # In a list, the job is not fetched for each task, but only when a worker asks for it.
         order = uuid.uuid4().hex, [ray.put(job)], Path.cwd()
-        pending = [task.remote(*order, item) for task, item in calls][::-1]
+        pending = {task.remote(*order, item): number for number, (task, item) in enumerate(calls)}
         try:
             while pending:
-                try:
-                    result = ray.get(pending[-1])
-                except errors.RayTaskError as error:
-                    is_expected = isinstance(error.cause, PgcidlError | OSError)
-                    raise (error.cause if is_expected else error) from None
-                except errors.RayError as error:
-                    result = SlideError(
-                        "worker_died",
-                        f"The cluster's workers kept dying on it ({type(error).__name__}). Give "
-                        "each more memory, by raising --workers.",
-                    )
-                pending.pop()
-                yield result
+                finished, _ = ray.wait([*islice(pending, _WATCHED)])
+                for reference in finished:
+                    yield pending.pop(reference), self._result(reference)
         finally:
             for reference in pending if ray.is_initialized() else ():
                 ray.cancel(reference)
+
+    def _result(self, reference: Any) -> Any:
+        errors = self._ray.exceptions
+        try:
+            return self._ray.get(reference)
+        except errors.RayTaskError as error:
+            is_expected = isinstance(error.cause, PgcidlError | OSError)
+            raise (error.cause if is_expected else error) from None
+        except errors.RayError as error:
+            return SlideError(
+                "worker_died",
+                f"The cluster's workers kept dying on it ({type(error).__name__}). Give "
+                "each more memory, by raising --workers.",
+            )
 
 
 def own_gpu() -> int:

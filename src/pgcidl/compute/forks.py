@@ -37,11 +37,14 @@ def can_fork() -> bool:
 
 def in_forks(
     job: Callable[[T, Advance], R], items: Sequence[T], processes: int, advance: Advance
-) -> Generator[R, None, None]:
-    """Yield each item's result in order. The job must use one thread of PyTorch's, and not log."""
+) -> Generator[tuple[int, R], None, None]:
+    """Yield each item's number and result as it finishes.
+
+    The job must use one thread of PyTorch's, and not log.
+    """
     context = multiprocessing.get_context("fork")
     forks: dict[Any, BaseProcess] = {}  # by our end of the pipe to each
-    upcoming, finished = iter(range(len(items))), {}
+    upcoming, unfinished = iter(range(len(items))), len(items)
     try:
         for _ in range(processes):
             ours, theirs = context.Pipe()
@@ -51,20 +54,18 @@ def in_forks(
             forks[ours] = fork
             theirs.close()
             ours.send(next(upcoming, None))
-        for number in range(len(items)):
-            while number not in finished:
-                for pipe in cast(list[Connection], wait(list(forks))):
-                    match _receive(pipe):
-                        case ("progress", amount):
-                            advance(amount)
-                        case (done, is_error, outcome, amount):
-                            advance(amount)
-                            finished[done] = is_error, outcome
-                            pipe.send(next(upcoming, None))
-            is_error, outcome = finished.pop(number)
-            if is_error:
-                raise outcome
-            yield outcome
+        while unfinished:
+            for pipe in cast(list[Connection], wait(list(forks))):
+                match _receive(pipe):
+                    case ("progress", amount):
+                        advance(amount)
+                    case ("error", error):
+                        raise error
+                    case ("result", number, result, amount):
+                        advance(amount)
+                        unfinished -= 1
+                        pipe.send(next(upcoming, None))
+                        yield number, result
     finally:
         for pipe, process in forks.items():
             process.kill()
@@ -95,11 +96,11 @@ def _serve(
             continue
         advance = _Progress(pipe)
         try:
-            pipe.send((number, False, job(items[number], advance), advance.unsent))
+            pipe.send(("result", number, job(items[number], advance), advance.unsent))
         except Exception as error:
             if not isinstance(error, PgcidlError | OSError):
                 error.add_note(traceback.format_exc())
-            pipe.send((number, True, error, advance.unsent))
+            pipe.send(("error", error))
 
 
 class _Progress:

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -91,7 +91,23 @@ class Runtime:
         size: Callable[[T], float] = lambda item: 1,
         processes: int = 0,
     ) -> Generator[R | SlideError, None, None]:
-        """Run `job` on each item, here or on the cluster, and yield the results in order.
+        """`as_finished`, with the results in the items' order."""
+        early: dict[int, R | SlideError] = {}
+        with closing(self.as_finished(job, items, advance, size, processes)) as results:
+            for number in range(len(items)):
+                while number not in early:
+                    early.update([next(results)])
+                yield early.pop(number)
+
+    def as_finished(
+        self,
+        job: Callable[["Runtime", T, Advance], R],
+        items: Sequence[T],
+        advance: Advance,
+        size: Callable[[T], float],
+        processes: int,
+    ) -> Generator[tuple[int, R | SlideError], None, None]:
+        """Run `job` on each item, here or on the cluster, and yield its number and result.
 
         A cluster's worker gets `job` once, so it may keep what it has loaded. The job must use
         only the runtime that it is given, and advance the progress by the item's `size`.
@@ -104,22 +120,22 @@ class Runtime:
         memory_gb = self.memory.budget_bytes / 1e9
         settings = ComputeSettings(device=device, workers=cores, cache=cache, memory_gb=memory_gb)
         shared = {"precision": self.precision, "fastest": self.fastest, "may_fork": False}
-        results = self.cluster.map(partial(_on_worker, settings, shared, job), items)
-        for item, result in zip(items, results, strict=True):
-            advance(size(item))
-            yield result
+        for number, result in self.cluster.map(partial(_on_worker, settings, shared, job), items):
+            advance(size(items[number]))
+            yield number, result
 
     def _here(
         self, job: Callable[[T, Advance], R], items: Sequence[T], advance: Advance, processes: int
-    ) -> Iterator[R]:
+    ) -> Iterator[tuple[int, R]]:
+        in_turn = enumerate(job(item, advance) for item in items)
         if not processes:
-            yield from (job(item, advance) for item in items)
+            yield from in_turn
             return
         with _threads(1):
             if (processes := min(processes, len(items))) > 1:
                 yield from in_forks(job, items, processes, advance)
             else:
-                yield from (job(item, advance) for item in items)
+                yield from in_turn
 
 
 def succeeded(outcome: R | SlideError) -> R:

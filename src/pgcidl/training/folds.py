@@ -57,13 +57,13 @@ class FoldRunner:
         if pending and not runtime.cluster:
             self.read_bags(runtime)  # before any fork, so that all share them
         processes = self.processes(runtime)
-        with (
-            progress("Training", sum(work.values())) as advance,
-            closing(runtime.each(self.fit, pending, advance, work.__getitem__, processes)) as done,
-        ):
-            for fold_index, history in zip(pending, done, strict=True):
-                run.history[folds[fold_index].name] = succeeded(history)
-                run.save()
+        with progress("Training", sum(work.values())) as advance:
+            done = runtime.as_finished(self.fit, pending, advance, work.__getitem__, processes)
+            with closing(done):
+                for number, history in done:
+                    known = run.history | {folds[pending[number]].name: succeeded(history)}
+                    run.history = {f.name: known[f.name] for f in folds if f.name in known}
+                    run.save()
         self.model.save_card()
 
     def fit(self, runtime: Runtime, fold_index: int, advance: Advance) -> list[Epoch]:
