@@ -1,4 +1,3 @@
-import json
 import os
 import signal
 import time
@@ -7,7 +6,7 @@ from dataclasses import replace
 import psutil
 import pytest
 import torch
-from support import contents_of, probabilities_of
+from support import contents_of, json_of, probabilities_of
 from tiny_pgcidl import Command
 
 from pgcidl import PgcidlError
@@ -112,7 +111,7 @@ def test_folds_that_overtook_an_interrupted_one_are_not_trained_again(
     fit, trained = FoldRunner.fit, []
 
     def recorded(run):
-        return list(json.loads((run / "run.json").read_text())["history"])
+        return list(json_of(run / "run.json")["history"])
 
     def never_finishing_the_first(self, runtime, fold_index, advance):
         if fold_index == 0:
