@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pgcidl._units import Microns, TilePx, Tiling
-from pgcidl.encoders import swin
+from pgcidl.encoders import convnext, swin
 from pgcidl.encoders.described import Description, network_from, read_description
 from pgcidl.encoders.hub import read_weights
 from pgcidl.encoders.spec import IMAGENET, EncoderSpec, Rgb
@@ -71,6 +71,7 @@ _CONCH = {"conch": True} | _vit("vit_base_patch16_224", img_size=448, init_value
 _GIGAPATH = {"crop": 224 / 256} | _vit("vit_giant_patch14_dinov2", patch_size=16)
 
 ALL = (
+    convnext.CONVNEXT_TINY_MID,
     swin.SWIN_TINY,
     swin.SWIN_TINY_MID,
     swin.SWIN_TINY_SHORT,

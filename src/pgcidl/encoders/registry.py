@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from pgcidl._errors import PgcidlError
 from pgcidl._units import TilePx
-from pgcidl.encoders import presets, swin
+from pgcidl.encoders import convnext, presets, swin
 from pgcidl.encoders.described import CONFIG_FILE, Description, network_from, repository_spec
 from pgcidl.encoders.hub import read_settings
 from pgcidl.encoders.spec import LOCAL, MODULE, TUNED, Build, EncoderSpec, Rgb, tiling_at_10x
@@ -42,10 +42,12 @@ def find_encoder(name: str, folder: Path | None = None) -> EncoderSpec:
 
 
 def local_encoder(folder: Path) -> EncoderSpec:
-    """The spec of a downloaded repository's encoder. Swin-T's weights give the default encoder."""
+    """The spec of a downloaded repository's encoder. Swin-T and ConvNeXt-T are cut as usual."""
     config = read_settings("", folder, CONFIG_FILE)
     if not config or swin.is_tiny(config):
-        return find_encoder(DEFAULT_ENCODER, folder)
+        return find_encoder(swin.SWIN_TINY_MID.name, folder)
+    if convnext.is_tiny(config):
+        return find_encoder(convnext.CONVNEXT_TINY_MID.name, folder)
     kind = config.get("architecture") or config.get("model_type")
     return repository_spec(f"{LOCAL}{kind}", "", folder)
 

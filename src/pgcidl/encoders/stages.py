@@ -28,7 +28,7 @@ def stages_of(network: nn.Module) -> list[list[nn.Parameter]]:
 
 
 class StageMeans(nn.Module):
-    """Concatenates the mean token of each of a Swin's stages: (B, 3, P, P) -> (B, Σ widths).
+    """Concatenates the mean token of each of a network's stages: (B, 3, P, P) -> (B, Σ widths).
 
     It is meant for the early stages, which keep texture that the last one discards.
     """
@@ -51,3 +51,11 @@ class StageMeans(nn.Module):
     def group_matcher(self, coarse: bool) -> dict[str, str]:
         """Patterns for the parameter names of each stage, in timm's convention."""
         return {"stem": "^patch_embed", "blocks": r"^layers\.(\d+)"}
+
+
+class ConvolutionalStageMeans(StageMeans):
+    """The same for stages whose channels come first, as a ConvNeXt's do."""
+
+    def tokens(self, pixels: Tensor) -> list[Tensor]:
+        pixels = pixels.contiguous(memory_format=torch.channels_last)
+        return [planes.permute(0, 2, 3, 1) for planes in super().tokens(pixels)]

@@ -149,6 +149,7 @@ def _three_stages(name: str, third_blocks: int) -> EncoderSpec:
     return dataclasses.replace(
         SWIN_TINY,
         name=name,
+        has_cells=True,
         build=lambda tile_px: cut(_build(tile_px)),
         pretrained=lambda tile_px, folder: cut(_pretrained(tile_px, folder)),
     )
@@ -156,4 +157,3 @@ def _three_stages(name: str, third_blocks: int) -> EncoderSpec:
 
 SWIN_TINY_MID = _three_stages("swin-tiny-mid", third_blocks=6)
 SWIN_TINY_SHORT = _three_stages("swin-tiny-short", third_blocks=2)
-OF_TOKENS = [SWIN_TINY_MID.name, SWIN_TINY_SHORT.name]  # the encoders that can give fine maps

@@ -13,8 +13,8 @@ from pgcidl._units import CELL_PX, Geometry
 from pgcidl.compute.runtime import Runtime
 from pgcidl.dataset.check import encode
 from pgcidl.dataset.cohort import Cohort, SlideInput
+from pgcidl.encoders.registry import PRESETS
 from pgcidl.encoders.spec import TUNED
-from pgcidl.encoders.swin import OF_TOKENS
 from pgcidl.features.cells import CellExtractor
 from pgcidl.features.extractor import Extractor
 from pgcidl.fine.map import OTHER
@@ -38,10 +38,11 @@ def check_fine(cohort: Cohort, encoder: str, model: str | None, is_number: bool)
             "--fine needs the slides themselves: feature files and tile folders have lost the "
             "places within a tile. Give the slides, or leave out --fine."
         )
-    if encoder.removesuffix(TUNED) not in OF_TOKENS:
+    with_cells = [name for name, spec in PRESETS.items() if spec.has_cells]
+    if encoder.removesuffix(TUNED) not in with_cells:
         raise PgcidlError(
             f"--fine needs an encoder whose vector is a mean of its tokens, and {encoder} "
-            f"is not one. Use {' or '.join(OF_TOKENS)}, or leave out --fine."
+            f"is not one. Use {', '.join(with_cells)}, or leave out --fine."
         )
     if model and not registry.model_class(model, is_number).has_cell_rows:
         able = [name for name, kind in registry.MODELS.items() if kind.has_cell_rows]
