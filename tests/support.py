@@ -76,10 +76,9 @@ def short_default_training():
     """At most four epochs by default, which is also the length of a warm start."""
     with pytest.MonkeyPatch.context() as patch:
         for model in MODELS.values():
-            epochs = min(4, model.default_recipe.epochs)
-            patch.setattr(
-                model, "default_recipe", dataclasses.replace(model.default_recipe, epochs=epochs)
-            )
+            if model.recipe:
+                epochs = min(4, model.recipe.epochs)
+                patch.setattr(model, "recipe", dataclasses.replace(model.recipe, epochs=epochs))
         yield
 
 

@@ -32,11 +32,7 @@ class Tiling:
     keep_blur: bool = False
     keep_folds: bool = False
     icc: bool = False
-    filters: int = field(default=FIRST_FILTERS, compare=False)
-
-    @property
-    def has_first_filters(self) -> bool:
-        return self.filters == FIRST_FILTERS
+    filters: int = field(default=NEWEST_FILTERS, compare=False)
 
     def __str__(self) -> str:
         stain = f", normalised by {self.stain.title()}'s method" if self.stain else ""

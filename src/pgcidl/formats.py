@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 
 from pydantic import TypeAdapter
 
+from pgcidl import _migrations
 from pgcidl._atomic import write_text
 from pgcidl._errors import PgcidlError
 
@@ -49,7 +50,7 @@ class Format:
             for version in range(content["format"], self.version):
                 content = self.migrations[version](content) | {"format": version + 1}
             return as_record(arrange(content), kind)
-        except (ValueError, KeyError, TypeError) as error:
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise PgcidlError(
                 f"{source} is damaged or was not written by pgcidl. Restore it, or make it again."
             ) from error
@@ -62,12 +63,13 @@ class Format:
             )
 
 
-RUN = Format(1)  # run.json
-MODEL = Format(1)  # model.json, and each fold's head, calibration, profile and covariates
-ENCODER = Format(1)  # encoder*.safetensors
+RUN = Format(2, {1: _migrations.run_with_every_setting})  # run.json
+# model.json, and each fold's head, calibration, profile and covariates
+MODEL = Format(2, {1: _migrations.model_with_tiling_and_scale})
+ENCODER = Format(2, {1: _migrations.with_whole_tiling})  # encoder*.safetensors
 CHECKPOINT = Format(1)
-FEATURES = Format(1)  # the header of a feature file
-SLIDE = Format(1)  # slide.json
+FEATURES = Format(2, {1: _migrations.with_whole_tiling})  # the header of a feature file
+SLIDE = Format(2, {1: _migrations.slide_with_scale_and_one_area})  # slide.json
 METRICS = Format(1)
 ORIGINS = Format(1)
 EVALUATED = Format(1)  # evaluated.json and outline.json
@@ -121,8 +123,7 @@ def features_key(slide: str, tiling: Record, tiles: str, encoder: Record, varian
 
 def fidelity_key(encoder: Record, tile_px: int, precision: str, device: str, torch: str) -> str:
     """Name the cached result of trying an encoder in a lower precision."""
-    encoder_text = _named("EncoderIdentity", encoder, _ENCODER)
-    return digest(("fidelity", encoder_text, tile_px, precision, device, torch))
+    return digest("fidelity", _values(encoder, _ENCODER), tile_px, precision, device, torch)
 
 
 def file_state_key(files: Iterable[Path]) -> str:

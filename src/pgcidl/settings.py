@@ -40,7 +40,7 @@ _unrecorded = partial(Option, recorded=False)
 _argument = partial(Option, argument=True, recorded=False)
 _ENCODER = (
     "A preset such as uni, timm:NAME, hf:OWNER/NAME, a folder of weights, or a run; in Python "
-    "also a module. Default: swin-tiny-mid."
+    "also a module. Default: convnext-tiny-mid."
 )
 _LABELS = "CSV or Excel tables with slide_id and label, split files, or folders of class folders."
 _RUNS_LEVEL = "Whether to score each slide or each patient. Default: as the run did."

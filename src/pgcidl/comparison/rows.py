@@ -115,6 +115,6 @@ def _difference(
     """The paired difference in one metric, on the slides that both models scored."""
     theirs = {row.slide_id: row for row in other.scored}
     ours = [row for row in reference.scored if row.slide_id in theirs]
-    truth, first = target.arrays(ours)
-    _, second = target.arrays([theirs[row.slide_id] for row in ours])
+    truth, first = target.arrays_for(name, ours)
+    _, second = target.arrays_for(name, [theirs[row.slide_id] for row in ours])
     return paired_difference(target.metrics[name], truth, first, second, patient_numbers(ours))

@@ -5,13 +5,11 @@ from pathlib import Path
 
 from pgcidl._console import Advance, Warnings, log, progress, quietly, silence
 from pgcidl._errors import PgcidlError
-from pgcidl._options import as_path
 from pgcidl.comparison.specs import ModelSpec
 from pgcidl.compute.runtime import Runtime
 from pgcidl.dataset.check import check, choose_space, encode
 from pgcidl.dataset.cohort import Cohort
 from pgcidl.features.space import FeatureSpace
-from pgcidl.runs.resume import filters_in
 from pgcidl.settings import CompareSettings, FeatureSettings, FitSettings, Module, OutlineSettings
 from pgcidl.training.run import needed_first, recorded_settings
 
@@ -35,10 +33,7 @@ def choose_spaces(
     """Load each encoder. Two trained ones can share a name, and are told apart by their weights."""
     given = settings.encoder
     choices = [given] if given is None or isinstance(given, str | Path | Module) else given
-    filters = filters_in(as_path(settings.out))
-    found = [
-        choose_space(cohort, one, settings, runtime, warnings, filters) for one in choices or [None]
-    ]
+    found = [choose_space(cohort, one, settings, runtime, warnings) for one in choices or [None]]
     identities = [space.identity for _, space in found]
     if len(set(identities)) < len(identities):
         raise PgcidlError("--encoder names the same encoder twice. Leave one out.")

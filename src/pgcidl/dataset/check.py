@@ -30,26 +30,22 @@ def choose_space(
     settings: TileSettings,
     runtime: Runtime,
     warnings: Warnings,
-    filters: int,
 ) -> tuple[Cohort, FeatureSpace]:
     """The wanted space for slides. Feature files are read, and give the space that most have."""
     if not cohort.are_features:
         if (spec := choose_encoder(encoder)).licence:
             log.info(f"The weights of {spec.name} have their own licence: {spec.licence}.")
-        return cohort, FeatureSpace.load(
-            spec, tiling_for(cohort, spec.tiling, settings, filters), runtime
-        )
+        return cohort, FeatureSpace.load(spec, tiling_for(cohort, spec.tiling, settings), runtime)
     cohort = examine(cohort, OTHER_TOOLS_TILING, runtime.workers, warnings, runtime.memory)
     if not (space := FeatureSpace.commonest(file.header for file in cohort.features.values())):
         raise PgcidlError(f"No feature file can be used. {cohort.slides[0].error}")
     return cohort, space.confirmed(encoder, settings, runtime)
 
 
-def tiling_for(
-    cohort: Cohort, default: Tiling, settings: TileSettings, filters: int = NEWEST_FILTERS
-) -> Tiling:
+def tiling_for(cohort: Cohort, default: Tiling, settings: TileSettings) -> Tiling:
     """The wanted tiling. Tile images have the size that is given or their scale implies, if any."""
-    tiling = replace(choose_tiling(default, settings), filters=filters)
+    # A stored encoder's default may name older filters.
+    tiling = replace(choose_tiling(default, settings), filters=NEWEST_FILTERS)
     if settings.tile_um or not cohort.slides[0].is_tile_folder:
         return tiling
     for slide in cohort.slides:

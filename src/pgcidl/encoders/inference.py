@@ -26,7 +26,7 @@ def for_inference(network: nn.Module, dtype: torch.dtype) -> nn.Module:
                 setattr(parent, name, _PackedLinear(layer, dtype))
             elif type(layer) is SwinTransformerBlock and _has_whole_windows(layer):
                 setattr(parent, name, _SwinBlock(layer, dtype))
-            elif type(layer) is PatchEmbed:
+            elif type(layer) is PatchEmbed or name == "patch_embed":
                 setattr(parent, name, _InFloat32(layer))
         _fuse_gelu(parent)
     return network

@@ -17,7 +17,7 @@ from pgcidl.encoders.timm_models import timm_spec
 if TYPE_CHECKING:
     from pgcidl.encoders.encoder import Encoder
 
-DEFAULT_ENCODER = swin.SWIN_TINY_MID.name
+DEFAULT_ENCODER = convnext.CONVNEXT_TINY_MID.name
 PRESETS = {spec.name: spec for spec in presets.ALL}
 
 

@@ -39,17 +39,30 @@ class HeldOut:
 
 
 @dataclass(frozen=True)
+class OperatingPoint:
+    """What the user asks of the answers: a `sensitivity`, or else a share of `false_alarms`.
+
+    If it `moves_answer`, the threshold decides the prediction. Otherwise it gives a second call.
+    """
+
+    sensitivity: float | None = None
+    false_alarms: float | None = None
+    moves_answer: bool = False
+
+
+@dataclass(frozen=True)
 class Calibration:
     """Temperature scaling, conformal sets and a threshold for a classifier's logits.
 
-    `positive` is the class that `sensitivity` refers to. A model that met all classes equally often
-    comes with their true `frequencies`. Add `shift` to its logits before passing them in.
+    The threshold is on the *margin*: the highest other logit, less that of the `negative` class. A
+    model that met all classes equally often comes with their true `frequencies`. Add `shift` to its
+    logits before passing them in.
     """
 
     slides: Sequence[LabelledLogits]
     error_rate: float
-    sensitivity: float | None = None
-    positive: int = 1
+    point: OperatingPoint = OperatingPoint()
+    negative: int = 0
     frequencies: Sequence[float] | None = None
 
     gain = 1.0
@@ -92,17 +105,38 @@ class Calibration:
             return None
         return np.flatnonzero(logits.max() - logits <= self._allowed_gap).tolist()
 
-    def is_positive(self, logits: Values) -> bool | None:
-        """The call at the threshold for the wanted sensitivity, or None without a threshold."""
-        if self._allowed_deficit is None:
+    def decide(self, logits: Values) -> int:
+        """The predicted class: the likeliest, unless the operating point moves it."""
+        call = self.call(logits) if self.point.moves_answer else None
+        return int(logits.argmax()) if call is None else call
+
+    def call(self, logits: Values) -> int | None:
+        """The class by the operating point's threshold, or None without one."""
+        if self.least_margin is None:
             return None
-        return self._deficit(logits.tolist()) <= self._allowed_deficit
+        if self._margin(logits) < self.least_margin:
+            return self.negative
+        return next(int(index) for index in np.argsort(-logits) if index != self.negative)
+
+    @cached_property
+    def least_margin(self) -> float | None:
+        """The margin from which a slide is called positive, if one is asked for and can be set."""
+        if self.point.sensitivity is not None:
+            deficits = [-margin for margin in self._margins(of_negatives=False)]
+            deficit = conformal_bound(deficits, 1 - self.point.sensitivity)
+            return None if deficit is None else -deficit
+        margins = self._margins(of_negatives=True)
+        if self.point.false_alarms is None or not margins:
+            return None
+        bound = conformal_bound(margins, self.point.false_alarms)
+        return math.nextafter(max(margins) if bound is None else bound, math.inf)
 
     @property
     def threshold(self) -> float | None:
-        """The threshold, as a calibrated probability of the positive class."""
-        deficit = self._allowed_deficit
-        return None if deficit is None else float(self.probabilities(np.array([deficit, 0]))[1])
+        """The threshold for the sensitivity, as a calibrated probability of the positive class."""
+        if self.point.sensitivity is None or self.least_margin is None:
+            return None
+        return float(self.probabilities(np.array([0, self.least_margin]))[1])
 
     def shortfalls(self) -> list[str]:
         """Warnings about what the calibration slides are too few to give."""
@@ -112,11 +146,20 @@ class Calibration:
         if self._allowed_gap is None:
             what = "say which predictions are uncertain"
             messages.append(too_few_slides(what, self.error_rate, len(self.slides)))
-        if self.sensitivity is not None and self._allowed_deficit is None:
+        sensitivity = self.point.sensitivity
+        false_alarms = self.point.false_alarms
+        positives = len(self._margins(of_negatives=False))
+        negatives = len(self.slides) - positives
+        if sensitivity is not None and self.least_margin is None:
             messages.append(
-                f"A threshold for a sensitivity of {self.sensitivity:g} needs "
-                f"{_needed(1 - self.sensitivity)} positive calibration slides, and there are "
-                f"{sum(slide.label == self.positive for slide in self.slides)}. None is given."
+                f"A threshold for a sensitivity of {sensitivity:g} needs "
+                f"{_needed(1 - sensitivity)} positive calibration slides, and there are "
+                f"{positives}. None is given."
+            )
+        if sensitivity is None and false_alarms and negatives < _needed(false_alarms):
+            messages.append(
+                f"Holding false alarms to {false_alarms:g} needs {_needed(false_alarms)} normal "
+                f"calibration slides, and there are {negatives}. Expect more of them."
             )
         return messages
 
@@ -135,15 +178,12 @@ class Calibration:
         gaps = [max(slide.logits) - slide.logits[slide.label] for slide in self._shifted]
         return conformal_bound(gaps, self.error_rate)
 
-    @cached_property
-    def _allowed_deficit(self) -> float | None:
-        if self.sensitivity is None:
-            return None
-        deficits = [self._deficit(s.logits) for s in self._shifted if s.label == self.positive]
-        return conformal_bound(deficits, 1 - self.sensitivity)
+    def _margins(self, of_negatives: bool) -> list[float]:
+        slides = (s for s in self._shifted if (s.label == self.negative) == of_negatives)
+        return [self._margin(np.array(slide.logits)) for slide in slides]
 
-    def _deficit(self, logits: list[float]) -> float:
-        return logits[1 - self.positive] - logits[self.positive]
+    def _margin(self, logits: Values) -> float:
+        return float(np.delete(logits, self.negative).max() - logits[self.negative])
 
 
 def conformal_bound(values: list[float], error_rate: float) -> float | None:

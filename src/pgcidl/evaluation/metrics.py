@@ -153,6 +153,11 @@ GRADE_METRICS: dict[str, Metric] = {
     "quadratic_kappa": quadratic_kappa,
     "mean_absolute_error": mean_absolute_error,
 }
+# These score the predicted class, which an operating point may have moved from the likeliest.
+OF_PREDICTIONS = {
+    *("accuracy", "weighted_f1", "balanced_accuracy", "sensitivity", "specificity"),
+    *GRADE_METRICS,
+}
 CLASS_METRICS: dict[str, Callable[[int], Metric]] = {
     "auc": class_auc,
     "average_precision": class_precision,

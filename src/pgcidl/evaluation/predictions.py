@@ -47,6 +47,11 @@ class Answer(ABC):
         """Readers see the slides by rising confidence, and a number or risk from the highest."""
         return -self.values[0]
 
+    @property
+    def is_unsure(self) -> bool:
+        """Whether its map should look uncertain."""
+        return False
+
     def is_wrong(self, label: str) -> bool:
         return False
 

@@ -45,10 +45,16 @@ class CellExtractor(Extractor):
             slides, dataclasses.replace(runtime, worker=Worker(runtime.workers)), advance
         )
 
+    def split(self, outputs: Features) -> tuple[Features, Features]:
+        """The tiles' vectors (N, D) and their planes (N, R + 1, n, n)."""
+        vectors, planes = np.hsplit(outputs, [self.identity.width])
+        side = self.encoder.tile_px // CELL_PX
+        return vectors, planes.reshape(len(outputs), -1, side, side)
+
     def _store(self, slide: TileSet, tiles: Tiles, features: Features) -> Path:
-        vectors, planes = np.hsplit(features, [self.identity.width])
-        path, side = super()._store(slide, tiles, vectors), self.encoder.tile_px // CELL_PX
+        vectors, planes = self.split(features)
+        path = super()._store(slide, tiles, vectors)
         if slide.path in self._wanted:
             with atomic_path(self._wanted[slide.path]) as partial, partial.open("wb") as file:
-                np.save(file, planes.reshape(len(tiles), -1, side, side))
+                np.save(file, planes)
         return path

@@ -26,12 +26,14 @@ Labels = NDArray[np.uint8]
 class FineMap:
     """Each cell's factor and heatmap score (H, W), and its contributions (outputs, H, W).
 
-    A map that is read back has no `contributions`, which nothing here needs again.
+    `weights` (3,) are the factors' shares of the decision, where the cells give their own. A map
+    that is read back has neither those nor `contributions`, which nothing here needs again.
     """
 
     factors: Labels
     scores: Plane
     contributions: Plane | None = None
+    weights: NDArray[np.float64] | None = None
 
     def write(self, folder: Path, colours: tuple[str, str, str]) -> None:
         picture = Image.fromarray(self.factors)

@@ -29,7 +29,7 @@ class SlideAnswer:
     Attributes
     ----------
     prediction
-        The likeliest class, or the same as `value`.
+        The predicted class, or the same as `value`.
     probabilities
         Each class's calibrated probability. None for survival and numbers.
     value

@@ -17,6 +17,7 @@ from pgcidl.features.space import FeatureSpace, StoredEncoder
 from pgcidl.inference.covariates import predict_with_covariates
 from pgcidl.inference.fine import by_folds, encode_with_cells, mean_planes, plane_files
 from pgcidl.inference.predictor import Predictor
+from pgcidl.models.abilities import Linear, Spatial
 from pgcidl.reporting.slide_files import pixels_of, write_slide
 from pgcidl.runs.folder import Run
 from pgcidl.runs.layout import SLIDE_FILE, slide_folder
@@ -89,8 +90,10 @@ def predict_cohort(
     _warn_of_doubts({slide.slide_id: files[slide.slide_id] for slide in done}, predictor, warnings)
     folds_of = {slide.slide_id: tuple(files[slide.slide_id]) for slide in done}
     predict_with_covariates(run, predictor, cohort.only(folds_of).bags(level), folds_of)
-    head = predictor.classifiers[0].head
-    run.map_caveat, run.false_alarms = head.map_caveat, head.false_alarms
+    point = predictor.model.card.operating_point
+    run.map_caveat = predictor.classifiers[0].head.traits.map_caveat
+    run.map_follows_answer = point.moves_answer and run.target.has_normal_label
+    run.false_alarms = point.false_alarms if run.target.has_normal_label else None
     run.feature_precision = precision_of(f for s in done for f in files[s.slide_id].values())
     origins = {
         slide.slide_id: SlideOrigin.of(pixels_of(slide, runtime.cache, maps), files[slide.slide_id])
@@ -139,7 +142,7 @@ def _predict_bag(
 
 def _is_fine(run: Run, predictor: Predictor) -> bool:
     """In a comparison, a model that cannot give a fine map keeps the map of tiles."""
-    return bool(run.settings.get("fine")) and predictor.classifiers[0].head.has_cell_rows
+    return bool(run.settings.get("fine")) and isinstance(predictor.classifiers[0].head, Linear)
 
 
 def _warn_of_doubts(files: Mapping[str, Files], predictor: Predictor, warnings: Warnings) -> None:
@@ -147,7 +150,8 @@ def _warn_of_doubts(files: Mapping[str, Files], predictor: Predictor, warnings: 
     for slide_id, by_fold in files.items():
         if any(file.header.encoder_saw_slide for file in by_fold.values()):
             seen.append(slide_id)
-        smooths = any(predictor.classifiers[fold].head.uses_cells for fold in by_fold)
+        heads = (predictor.classifiers[fold].head for fold in by_fold)
+        smooths = any(isinstance(head, Spatial) and head.uses_positions() for head in heads)
         if smooths and not all(file.header.geometry for file in by_fold.values()):
             unplaced.append(slide_id)
     if seen:

@@ -22,9 +22,11 @@ from pgcidl.fine.measurements import Measurements
 from pgcidl.fine.raster import Plane
 from pgcidl.fine.tile_raster import raster_of
 from pgcidl.models import registry
+from pgcidl.models.abilities import Linear
 from pgcidl.models.classifier import Classifier
 from pgcidl.models.ensemble import mean_cell_rows
 from pgcidl.runs.layout import SLIDE_FILE, slide_folder
+from pgcidl.runs.model import ModelCard
 
 MAX_CELLS = 60_000_000  # twice those of a whole glass slide
 _PLANES = ".cells-{}.npy"  # kept in a slide's folder until its map is made
@@ -33,7 +35,7 @@ _MEASURED_PX = 4000
 
 def check_fine(cohort: Cohort, encoder: str, model: str | None, is_number: bool) -> None:
     """Refuse inputs, an encoder and a model that cannot give a fine map."""
-    if cohort.are_features or any(slide.is_tile_folder for slide in cohort.slides):
+    if not _are_whole_slides(cohort):
         raise PgcidlError(
             "--fine needs the slides themselves: feature files and tile folders have lost the "
             "places within a tile. Give the slides, or leave out --fine."
@@ -44,12 +46,24 @@ def check_fine(cohort: Cohort, encoder: str, model: str | None, is_number: bool)
             f"--fine needs an encoder whose vector is a mean of its tokens, and {encoder} "
             f"is not one. Use {', '.join(with_cells)}, or leave out --fine."
         )
-    if model and not registry.model_class(model, is_number).has_cell_rows:
-        able = [name for name, kind in registry.MODELS.items() if kind.has_cell_rows]
+    if model and not issubclass(registry.model_class(model, is_number), Linear):
+        able = [name for name, kind in registry.MODELS.items() if issubclass(kind, Linear)]
         raise PgcidlError(
             f"--fine needs a model whose evidence is linear, and {model} is not one. Use "
             f"{', '.join(able)}, or leave out --fine."
         )
+
+
+def maps_finely(card: ModelCard, cohort: Cohort) -> bool:
+    """Whether a model was trained with fine maps, and can draw them for these inputs."""
+    preset = PRESETS.get(card.encoder.name.removesuffix(TUNED))
+    is_linear = issubclass(registry.model_class(card.model, card.target.is_number), Linear)
+    has_cells = preset is not None and preset.has_cells
+    return card.tiling.fine and is_linear and has_cells and _are_whole_slides(cohort)
+
+
+def _are_whole_slides(cohort: Cohort) -> bool:
+    return not cohort.are_features and not any(slide.is_tile_folder for slide in cohort.slides)
 
 
 def _within_cell_limit(cohort: Cohort) -> Cohort:

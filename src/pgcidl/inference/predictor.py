@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -13,12 +14,15 @@ from pgcidl.evaluation.profile import moments, sampled_rows
 from pgcidl.features.bags import BagArrays
 from pgcidl.features.file import FeatureHeader
 from pgcidl.features.loading import on_device
+from pgcidl.fine.cells import Cells
+from pgcidl.fine.map import FineMap
 from pgcidl.fine.measurements import Measurements
 from pgcidl.fine.raster import CellRaster, Plane
-from pgcidl.fine.splitting import PAINTED_SCORE, Cells, fine_map
+from pgcidl.fine.slopes import PAINTED_SCORE, map_by_slopes
+from pgcidl.fine.splitting import fine_map
 from pgcidl.inference.fine import measure_tiles
 from pgcidl.inference.tile_table import choose_examples, tile_table
-from pgcidl.models.ensemble import Ensemble, FactorMap, Masks, mean_cell_rows
+from pgcidl.models.ensemble import Ensemble, Explanation, FactorMap, Masks, mean_cell_rows
 from pgcidl.models.faithfulness import removal_curves
 from pgcidl.runs.model import ModelFolder
 from pgcidl.runs.slide import Factor, SlideResult
@@ -38,6 +42,25 @@ class LoadedBag:
     def answer(self, logits: Values) -> Answer:
         return self.target.answer(logits, self.calibration)
 
+    def explain(self) -> Explanation:
+        """The explanation of the shifted logits, with the map of the answer that they give."""
+        calibration = self.calibration
+        found = self.ensemble.explain(
+            lambda logits: self.target.decide(_shifted(logits, calibration), calibration)
+        )
+        return found.shifted(calibration.shift, calibration.gain)
+
+    def fine_map(self, cells: Cells, tiles: Explanation, rows: slice, shown: int) -> FineMap:
+        """The fine map of the slide that has these `rows` of the bag's tiles."""
+        if tiles.reading:
+            return fine_map(cells, tiles, tiles.reading, shown)
+        lesions = self.ensemble.classifiers[0].head.task.lesion_classes
+        return map_by_slopes(cells, tiles, self._gains[:, rows], shown, lesions)
+
+    @cached_property
+    def _gains(self) -> Values:
+        return self.calibration.gain * self.ensemble.gains()
+
     def logits_from(self, kept: Masks) -> Values:
         """The shifted logits if the bag had only the tiles of each mask: (M, N) -> (M, C)."""
         return _shifted(self.ensemble.logits_of_parts(kept), self.calibration)
@@ -56,6 +79,7 @@ class Predictor:
             model.classifier(fold_index).requires_grad_(False) for fold_index in folds
         ]
         self._profiles = [model.profile(fold_index) for fold_index in folds]
+        self._score_limit = model.score_limit()
         self._calibrations: dict[tuple[int, ...], Calibrator] = {}
 
     def calibration(self, folds: tuple[int, ...]) -> Calibrator:
@@ -88,17 +112,33 @@ class Predictor:
         With each slide's `planes` of cells, the results have fine maps.
         """
         bag = self.load([arrays for _, arrays in slides.values()], device)
-        whole = bag.ensemble.explain().shifted(bag.calibration.shift, bag.calibration.gain)
-        target, shown, curves = bag.target, bag.target.heatmap_output(whole.logits), None
-        if for_maps or self.classifiers[0].head.scores_tiles_alone:
+        whole = bag.explain()
+        target = bag.target
+        shown = target.heatmap_output(whole.logits, bag.calibration)
+        curves = None
+        if for_maps or self.classifiers[0].head.traits.scores_tiles_alone:
             curves = removal_curves(whole.scores[:, shown], lambda k: bag.values_from(k)[:, shown])
         folds = tuple(next(iter(slides.values()))[1])
         apart = self._answers_apart(bag, folds) if by_fold and len(folds) > 1 else None
-        gains = bag.calibration.gain * bag.ensemble.gains() if planes else None
-        results, start = [], 0
+        unit = self.classifiers[0].head.traits.even_score(len(whole.scores))
+        results = []
+        start = 0
         for slide_id, (header, arrays) in slides.items():
-            own = whole.of_tiles(rows := slice(start, start := start + header.tiles))
-            geometry, coords = header.geometry, next(iter(arrays.values())).coords
+            rows = slice(start, start + header.tiles)
+            start = rows.stop
+            own = whole.of_tiles(rows)
+            geometry = header.geometry
+            coords = next(iter(arrays.values())).coords
+            score_name = own.score_name.format(label=target.output_name(target.outputs[shown]))
+            cells = fine = fine_score_name = None
+            if planes and geometry and coords is not None:
+                cells = _cells(bag, geometry, coords, planes[slide_id])
+                fine = bag.fine_map(cells, own, rows, shown)
+                fine_score_name = PAINTED_SCORE if cells.rows.paints else score_name
+                measured = Measurements.of_map(fine.factors, cells.cell_um)
+            else:
+                by_tile = own.factor_map.factors if own.factor_map else None
+                measured = measure_tiles(geometry, coords, by_tile, header.tiles)
             result = SlideResult(
                 slide_id=slide_id,
                 source=header.source,
@@ -119,33 +159,22 @@ class Predictor:
                 answer=bag.answer(own.logits),
                 bias=None if own.bias is None else target.by_output(own.bias),
                 score_class=target.outputs[shown],
-                score_name=own.score_name.format(label=target.output_name(target.outputs[shown])),
+                score_name=score_name,
                 scores_are_signed=own.scores_are_signed,
+                score_limit=self._score_limit and self._score_limit * unit,
+                score_threshold=target.score_threshold(shown, bag.calibration),
                 faithfulness=curves.area if curves else None,
                 removal_curves=curves,
-                factors=_factors(own.factor_map, header, bag) if own.factor_map else None,
+                factors=_factors(own.factor_map, fine, measured, bag) if own.factor_map else None,
                 examples=choose_examples(own, shown, target),
                 vector=own.vector.tolist(),
                 by_fold=apart,
+                measurements=measured,
                 left_out=header.left_out,
+                fine=fine,
+                fine_px=cells.raster.cell_px if cells else None,
+                fine_score_name=fine_score_name,
             )
-            if planes and gains is not None and geometry and coords is not None:
-                cells = _cells(bag, geometry, coords, planes[slide_id])
-                normal = self.classifiers[0].head.task.normal_class
-                fine = fine_map(cells, own, gains[:, rows], shown, normal)
-                measured = Measurements.of_map(fine.factors, cells.cell_um)
-                result = replace(
-                    result,
-                    fine=fine,
-                    fine_px=cells.raster.cell_px,
-                    measurements=measured,
-                    fine_score_name=PAINTED_SCORE if cells.rows.paints else result.score_name,
-                )
-            else:
-                factors = own.factor_map.factors if own.factor_map else None
-                result = replace(
-                    result, measurements=measure_tiles(geometry, coords, factors, header.tiles)
-                )
             if for_maps:
                 table = tile_table(own, shown, target, geometry, coords)
                 result = replace(result, table=table)
@@ -181,16 +210,21 @@ def _shifted(logits: Values, calibration: Calibrator) -> Values:
     return calibration.gain * logits + calibration.shift
 
 
-def _factors(found: FactorMap, header: FeatureHeader, bag: LoadedBag) -> dict[str, Factor]:
-    factors, tile_area = {}, header.geometry.tile_area_mm2 if header.geometry else None
+def _factors(
+    found: FactorMap, fine: FineMap | None, measured: Measurements, bag: LoadedBag
+) -> dict[str, Factor]:
+    """Each factor's record. Its area and weight are those of the map that is shown."""
+    weights = found.weights if fine is None or fine.weights is None else fine.weights
+    factors = {}
     for index, name in enumerate(bag.target.factors):
-        own, without = found.factors == index, found.logits_without[index]
+        own = found.factors == index
+        without = found.logits_without[index]
         tiles = int(own.sum())
         factors[name] = Factor(
             tiles=tiles,
-            area_mm2=tile_area and tiles * tile_area,
+            area_mm2=measured.amounts[index] if measured.is_scaled else None,
             effect=float(found.effects[index]),
-            weight=float(found.weights[index]),
+            weight=float(weights[index]),
             without=None if without is None else bag.answer(without),
             agreement=float(found.agreement[own].mean()) if tiles else None,
         )

@@ -36,7 +36,7 @@ def recorded_settings(settings: PredictSettings, card: ModelCard) -> dict[str, A
     """The settings as `run.json` has them, with those that the model decides."""
     stored = ("end_to_end", "level", "error_rate", "sensitivity")
     return settings.recorded(
-        model=registry.full_name(card.model),
+        model=card.model,
         encoder=card.encoder.name,
         **{name: getattr(card, name) for name in stored},
         **{name: getattr(card.tiling, name) for name in ("tile_um", "tile_px", "stain")},
@@ -70,7 +70,7 @@ def slides_to_predict(settings: PredictSettings, card: ModelCard, warnings: Warn
 
 def within_limit(cohort: Cohort, card: ModelCard) -> Cohort:
     """Fail the slides of each bag that has more tiles than the model takes."""
-    limit = registry.MODELS[card.model].max_tiles
+    limit = registry.model_class(card.model, card.target.is_number).traits.max_tiles
     faults: dict[Path, SlideError | None] = {}
     for bag in cohort.bags(card.level):
         faults |= dict.fromkeys((slide.path for slide in bag), too_large(bag, card.model, limit))

@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Outline:
-    """What is known of a training bag's tissue, from outlines if `is_drawn`, or as it is normal.
+    """What outlines say of a training bag's tissue.
 
     `tiles` (N, 3) is each tile's share of each factor, where the rest is unlabelled. `vectors`
     (M, D) are stored features of some tiles or cells, with their `shares` (M, 3).
@@ -26,7 +26,6 @@ class Outline:
     tiles: Tensor
     vectors: Tensor
     shares: Tensor
-    is_drawn: bool
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from pgcidl.models.abilities import CellRows, Linear
 from pgcidl.models.bag import Bag
-from pgcidl.models.contract import CellRows, SlideModel, SlideOutput
+from pgcidl.models.contract import SlideModel, SlideOutput
 
 # A feature that is all but constant in training must not be blown up at prediction.
 _MIN_SHARE_OF_MEAN_STD = 0.01
@@ -60,9 +61,10 @@ class Classifier(nn.Module):
     @torch.no_grad()
     def cell_rows(self) -> CellRows:
         """The head's rows, for features that are not standardised."""
-        own = self.head.cell_rows()
-        rows = own.rows / self.std
-        return CellRows(rows.cpu(), (own.offsets - rows @ self.mean).cpu(), own.paints)
+        assert isinstance(self.head, Linear)
+        found = self.head.cell_rows()
+        rows = found.rows / self.std
+        return CellRows(rows.cpu(), (found.offsets - rows @ self.mean).cpu(), found.paints)
 
     def logits(self, bags: Sequence[Bag]) -> Tensor:
         return self.head.logits([self.standardised(bag) for bag in bags])

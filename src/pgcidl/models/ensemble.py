@@ -3,7 +3,7 @@
 Logits are averaged, not probabilities, so the averaged bias and contributions still add up to them.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -13,10 +13,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
+from pgcidl.models.abilities import CellRows, FollowsAnswer, Joint, Separable
 from pgcidl.models.bag import Bag
 from pgcidl.models.classifier import Classifier
-from pgcidl.models.contract import CellRows, SlideOutput
+from pgcidl.models.contract import Grouping, SlideOutput
 from pgcidl.models.factors import FACTORS
+from pgcidl.models.pgcidl.reading import ScoredOutput, SlideScores
 
 Values = NDArray[np.float64]
 Masks = NDArray[np.bool_]
@@ -28,20 +30,41 @@ _NEGLIGIBLE = 1e-5  # beside the largest value: it is rounding
 class FactorMap:
     """An ensemble's division of a slide into tumour, microenvironment and background.
 
-    It has each tile's factor (N,) and the share of models that agree on it; each factor's mean
-    effect and weight (3,); and the logits without each factor's tiles, None if it has them all.
+    It has each tile's factor (N,), the share of models that agree on it, and its part of the
+    factor's weight; each factor's mean effect and weight (3,); and the logits without each factor's
+    tiles, None if it has them all.
     """
 
     factors: NDArray[np.int64]
     agreement: Values
+    parts: Values
     effects: Values
     weights: Values
     logits_without: list[Values | None]
 
+    def of_tiles(self, rows: slice) -> "FactorMap":
+        """One slide's part of a patient's map, with the weights and effects of its own tiles."""
+        factors = self.factors[rows]
+        if len(factors) == len(self.factors):
+            return self
+        whole = np.bincount(self.factors, self.parts, len(FACTORS))
+        sums = np.bincount(factors, self.parts[rows], len(FACTORS))
+        return replace(
+            self,
+            factors=factors,
+            agreement=self.agreement[rows],
+            parts=self.parts[rows],
+            effects=self.effects * np.divide(sums, whole, np.zeros_like(sums), where=whole != 0),
+            weights=np.abs(sums) / (np.abs(sums).sum() or 1),
+        )
+
 
 @dataclass(frozen=True)
 class Explanation:
-    """An ensemble's `SlideOutput`, in NumPy. `vector` concatenates the models' slide vectors."""
+    """An ensemble's `SlideOutput`, in NumPy. `vector` concatenates the models' slide vectors.
+
+    The default model adds what it read them from, as `reading`.
+    """
 
     logits: Values
     vector: Values
@@ -51,6 +74,7 @@ class Explanation:
     bias: Values | None
     contributions: Values | None
     factor_map: FactorMap | None
+    reading: SlideScores | None
 
     def shifted(self, shift: Values | float, gain: float = 1.0) -> "Explanation":
         """A copy whose logits are taken times `gain`, with `shift` then added to their bias."""
@@ -73,11 +97,7 @@ class Explanation:
 
     def of_tiles(self, rows: slice) -> "Explanation":
         """One slide's part of a patient's explanation. Other tiles' contributions join the bias."""
-        factor_map = self.factor_map and replace(
-            self.factor_map,
-            factors=self.factor_map.factors[rows],
-            agreement=self.factor_map.agreement[rows],
-        )
+        factor_map = self.factor_map and self.factor_map.of_tiles(rows)
         part = replace(self, scores=self.scores[rows], factor_map=factor_map)
         if self.bias is None or self.contributions is None:
             return part
@@ -93,19 +113,28 @@ class Ensemble:
     bags: Sequence[Bag]
 
     @torch.no_grad()
-    def explain(self) -> Explanation:
-        outputs, head = self._deciding, self.classifiers[0].head
+    def explain(self, decide: Callable[[Values], int] | None = None) -> Explanation:
+        """`decide` picks the answer that a map follows. Without it, that is the highest logit."""
+        head = self.classifiers[0].head
+        outputs = self._deciding
+        members = self._members
+        logits = _mean(output.logits for output in outputs)
+        if isinstance(head, FollowsAnswer):
+            answer = decide(logits) if decide else int(logits.argmax())
+            outputs = [head.mapped(output, answer) for output in outputs]
+            members = [head.mapped(m, answer) for m in members] if len(members) > 1 else outputs
         biases = [output.bias for output in outputs if output.bias is not None]
         parts = [output.contributions for output in outputs if output.contributions is not None]
         return Explanation(
-            logits=_mean(output.logits for output in outputs),
+            logits=logits,
             vector=torch.cat([output.vector for output in self._members]).double().cpu().numpy(),
             scores=_mean(output.scores for output in outputs),
-            score_name=head.score_name,
-            scores_are_signed=head.scores_are_signed,
+            score_name=head.traits.score_name,
+            scores_are_signed=head.traits.scores_are_signed,
             bias=_mean(biases) if biases else None,
             contributions=_mean(parts) if parts else None,
-            factor_map=self._factor_map(),
+            factor_map=self._factor_map(outputs, members),
+            reading=outputs[0].slide if isinstance(outputs[0], ScoredOutput) else None,
         )
 
     def logits_by_member(self) -> list[Values]:
@@ -119,7 +148,7 @@ class Ensemble:
         logits: list[Values] = []
         at_once = max(1, _MASKED_VALUES_AT_ONCE // (first.tiles * head.task.classes))
         for masks in torch.from_numpy(kept).to(first.stored.device).split(at_once):
-            found = head.logits_of_parts(self._members, first.cells, masks)
+            found = self._without_running(masks)
             logits.extend(
                 map(self._run_on, masks) if found is None else found.double().cpu().numpy()
             )
@@ -142,6 +171,13 @@ class Ensemble:
         )
         return slopes * (np.abs(slopes) > _NEGLIGIBLE * np.abs(slopes).max((1, 2), keepdims=True))
 
+    def _without_running(self, kept: Tensor) -> Tensor | None:
+        head = self.classifiers[0].head
+        if isinstance(head, Separable):
+            return head.logits_of_parts(self._members, kept)
+        parts = [output.pooling.logits(kept) for output in self._members if output.pooling]
+        return torch.stack(parts).double().mean(0) if parts else None
+
     def _run_on(self, rows: Tensor) -> Values:
         # Frozen models share one bag, which is then copied only once.
         parts = {
@@ -162,21 +198,24 @@ class Ensemble:
 
     def _joined(self, members: list[SlideOutput]) -> list[SlideOutput]:
         """The outputs to average: the models' own joint one, if they can make it."""
-        joint = self.classifiers[0].head.combine(members) if len(members) > 1 else None
-        return [joint] if joint else members
+        head = self.classifiers[0].head
+        return [head.combine(members)] if isinstance(head, Joint) and len(members) > 1 else members
 
-    def _factor_map(self) -> FactorMap | None:
-        groupings = [output.grouping for output in self._deciding if output.grouping]
+    def _factor_map(
+        self, outputs: list[SlideOutput], members: list[SlideOutput]
+    ) -> FactorMap | None:
+        groupings = [output.grouping for output in outputs if output.grouping]
         if not groupings:
             return None
         # A tie goes to the later factor, so that a split vote never paints tumour.
-        factors = len(FACTORS) - 1 - _votes(self._deciding)[:, ::-1].argmax(1)
+        factors = len(FACTORS) - 1 - _votes(outputs)[:, ::-1].argmax(1)
         others = factors != np.arange(len(FACTORS))[:, None]
         has_others = others.any(1)
         without = iter(self.logits_of_parts(others[has_others]))
         return FactorMap(
             factors=factors,
-            agreement=_votes(self._members)[np.arange(len(factors)), factors],
+            agreement=_votes(members)[np.arange(len(factors)), factors],
+            parts=_mean(map(_parts, groupings)),
             effects=_mean(grouping.effects for grouping in groupings),
             weights=_mean(grouping.weights for grouping in groupings),
             logits_without=[next(without) if has else None for has in has_others],
@@ -184,9 +223,19 @@ class Ensemble:
 
 
 def mean_cell_rows(classifiers: Sequence[Classifier]) -> CellRows:
-    own = [model.cell_rows() for model in classifiers]
-    rows, offsets = (torch.stack([getattr(o, n) for o in own]).mean(0) for n in ("rows", "offsets"))
-    return CellRows(rows, offsets, 2 * sum(o.paints for o in own) > len(own))
+    by_fold = [model.cell_rows() for model in classifiers]
+    return CellRows(
+        rows=torch.stack([fold.rows for fold in by_fold]).mean(0),
+        offsets=torch.stack([fold.offsets for fold in by_fold]).mean(0),
+        paints=2 * sum(fold.paints for fold in by_fold) > len(by_fold),
+    )
+
+
+def _parts(grouping: Grouping) -> Tensor:
+    if grouping.parts is not None:
+        return grouping.parts
+    sizes = grouping.factors.bincount(minlength=len(FACTORS))
+    return (grouping.weights / sizes)[grouping.factors]
 
 
 def _votes(outputs: list[SlideOutput]) -> Values:

@@ -23,9 +23,12 @@ def parse_options(defaults: Any, given: Mapping[str, object], model: str) -> Any
         try:
             values[name] = _like(known[name], value)
         except (ValueError, TypeError) as error:
+            default = known[name]
+            like = (
+                "a number, or auto" if default is None else f"a value like its default, {default}"
+            )
             raise PgcidlError(
-                f"The model option {name} cannot be {value!r}. Give a value like its default, "
-                f"{known[name]}."
+                f"The model option {name} cannot be {value!r}. Give {like}."
             ) from error
     for field in dataclasses.fields(defaults):
         if (rule := field.metadata) and field.name in values:
@@ -51,12 +54,19 @@ def non_negative(default: Number) -> Number:
     return checked(default, lambda value: 0 <= value < math.inf, "0 or more")
 
 
+def chosen(holds: Callable[[float], bool], wanted: str) -> float | None:
+    """A number that the model chooses for itself, unless it is given. "auto" stands for None."""
+    return checked(None, lambda value: value is None or holds(value), f"{wanted}, or auto")
+
+
 def one_of(*choices: str, default: str) -> str:
     return checked(default, choices.__contains__, f"{', '.join(choices[:-1])} or {choices[-1]}")
 
 
 def _like(default: object, value: Any) -> object:
     """Convert `value` to the type of `default`."""
+    if default is None:
+        return None if value in (None, "auto") else float(str(value))
     if isinstance(default, tuple):
         parts = value.split(",") if isinstance(value, str) else value
         return tuple(_like(default[0], part) for part in parts)

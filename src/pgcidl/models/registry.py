@@ -21,15 +21,15 @@ from pgcidl.models.baselines.s4mil import S4Mil
 from pgcidl.models.baselines.transmil import Transmil
 from pgcidl.models.contract import SlideModel, Task
 from pgcidl.models.options import parse_options
+from pgcidl.models.pgcidl.number import PgcidlNumber
 from pgcidl.models.pgcidl.paper import PaperPgcidl
-from pgcidl.models.pgcidl.v1 import PgcidlV1
-from pgcidl.models.pgcidl.v2 import PgcidlV2
-from pgcidl.models.pgcidl.v2_number import PgcidlV2Number
+from pgcidl.models.pgcidl.v3 import PgcidlV3
+from pgcidl.models.retired.v1 import PgcidlV1
+from pgcidl.models.retired.v2 import PgcidlV2
 
 MODELS: dict[str, type[SlideModel]] = {
-    "pgcidl-v1": PgcidlV1,
+    "pgcidl-v3": PgcidlV3,
     "pgcidl-paper": PaperPgcidl,
-    "pgcidl-v2": PgcidlV2,
     "abmil": Abmil,
     "abmil-gated": GatedAbmil,
     "clam-sb": ClamSingleBranch,
@@ -49,10 +49,12 @@ MODELS: dict[str, type[SlideModel]] = {
     "mean": MeanPooling,
     "max": MaxPooling,
 }
+# These predict, if they were stored, but cannot be trained.
+RETIRED: dict[str, type[SlideModel]] = {"pgcidl-v1": PgcidlV1, "pgcidl-v2": PgcidlV2}
 # What a name stands for where the target is a number or a risk.
-_FOR_NUMBERS: dict[str, type[SlideModel]] = {"pgcidl-v2": PgcidlV2Number}
+_FOR_NUMBERS: dict[str, type[SlideModel]] = {"pgcidl-v2": PgcidlNumber, "pgcidl-v3": PgcidlNumber}
 # An alias may come to stand for a newer model, so runs record the full name.
-ALIASES = {"pgcidl": "pgcidl-v2"}
+ALIASES = {"pgcidl": "pgcidl-v3"}
 
 
 def list_models() -> list[str]:
@@ -67,7 +69,7 @@ def list_models() -> list[str]:
     --------
     >>> import pgcidl
     >>> pgcidl.list_models()[:3]
-    ['pgcidl', 'pgcidl-v1', 'pgcidl-paper']
+    ['pgcidl', 'pgcidl-v3', 'pgcidl-paper']
     """
     return [*ALIASES, *MODELS]
 
@@ -109,7 +111,7 @@ def create_model(
     """
     if in_features < 1 or classes < 2:
         raise PgcidlError("A model needs at least one feature and two classes.")
-    return build_model(name, Task(in_features, classes), options or {})
+    return build_model(full_name(name), Task(in_features, classes), options or {})
 
 
 def build_model(name: str, task: Task, options: Mapping[str, object]) -> SlideModel:
@@ -127,17 +129,26 @@ def model_class(name: str, is_number: bool = False) -> type[SlideModel]:
             f"{name} learns only classes, not survival or a number. Choose from: "
             f"{', '.join(filter(learns_numbers, list_models()))}."
         )
-    return (MODELS | _FOR_NUMBERS if is_number else MODELS)[full_name(name)]
+    return _class_of(name, is_number)
 
 
 def learns_numbers(name: str) -> bool:
-    return not (MODELS | _FOR_NUMBERS)[full_name(name)].needs_classes
+    return not _class_of(name, is_number=True).traits.needs_classes
 
 
 def full_name(name: str) -> str:
-    """Resolve an alias to its model's name. An unknown name is an error."""
+    """Resolve an alias to the name of a model that can be trained. Any other name is an error."""
+    if name in RETIRED:
+        raise PgcidlError(
+            f"{name} can no longer be trained, though its stored models still predict. Use pgcidl."
+        )
     if name not in list_models():
         raise PgcidlError(
             f"There is no model named {name!r}. Choose from: {', '.join(list_models())}."
         )
     return ALIASES.get(name, name)
+
+
+def _class_of(name: str, is_number: bool) -> type[SlideModel]:
+    classes = MODELS | RETIRED | (_FOR_NUMBERS if is_number else {})
+    return classes[name if name in classes else full_name(name)]

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from pgcidl._atomic import write_text
 from pgcidl._names import counted, listed
-from pgcidl._units import FIRST_FILTERS
+from pgcidl._units import NEWEST_FILTERS
 from pgcidl.encoders.registry import PRESETS
 from pgcidl.evaluation.intervals import RESAMPLES
 from pgcidl.formats import Record
@@ -97,7 +97,7 @@ def _tiles(run: Run, metrics: Record) -> Iterator[str]:
         yield "For the maps, each tile's linear evidence was split among its tokens, and smoothed."
     if stain := settings.get("stain"):
         yield f"Colours were normalised by {stain.title()}'s method, fitted once to each slide."
-    if settings.get("filters", FIRST_FILTERS) > FIRST_FILTERS:
+    if settings.get("filters") == NEWEST_FILTERS:
         marks = {"keep_ink": "pen marks", "keep_blur": "blur", "keep_folds": "tissue folds"}
         if left_out := [what for name, what in marks.items() if not settings.get(name)]:
             yield f"Tiles with {listed(left_out, 'or')} were left out."
@@ -135,15 +135,18 @@ def _training(run: Run, metrics: Record) -> Iterator[str]:
             f"Outlines of {run.outlined_slides} {level}s joined the labels, in the folds that "
             "trained on them."
         )
+    if run.cross_validates:
+        yield "Its penalty, threshold and map were set by inner folds of the training slides."
     if run.ignored_sites:
-        yield "Its metric damped the differences between training sites within each class."
+        yield "It could give less weight to features that differed between the training hospitals."
     if run.false_alarms and run.target.has_normal_label:
+        called = "be called lesions" if run.map_follows_answer else "show tumour"
         yield (
-            "The maps' level was set on out-of-fold training slides, so that at most about "
-            f"{100 * run.false_alarms:g}% of normal slides would show tumour."
+            "A threshold was set on held-out training slides, so that at most about "
+            f"{100 * run.false_alarms:g}% of normal slides would {called}."
         )
     if settings.get("class_weighting"):
-        yield "Classes were drawn equally often; calibration restored their true frequencies."
+        yield "All classes counted equally; calibration restored their true frequencies."
     if run.has_given_splits and len(folds) > 1:
         yield f"It was trained and tested on each of {len(folds)} given splits."
     elif metrics["folds"]:
@@ -153,7 +156,10 @@ def _training(run: Run, metrics: Record) -> Iterator[str]:
         yield f"{len(folds)} folds' models together predicted {len(folds[0].test)} test slides."
     else:
         train, val, test = (len(getattr(folds[0], side)) for side in ("train", "val", "test"))
-        yield f"{train} slides served for training, {val} for validation and {test} for testing."
+        if run.is_calibrated_within:
+            yield f"{train + val} slides trained the model and {test} tested it."
+        else:
+            yield f"{train} slides trained the model, {val} validated it and {test} tested it."
     if not run.divided_patients:  # the run's note says that
         yield (
             "No patient was on two sides of a split."
@@ -171,7 +177,9 @@ def _citation(model: str) -> str:
 def _epochs(run: Run) -> Iterator[str]:
     last_kept = [[e for e in epochs if e.kept][-1] for epochs in run.history.values()]
     numbers = ", ".join(dict.fromkeys(str(epoch.epoch) for epoch in last_kept))
-    if max(map(len, run.history.values())) > 1 or not run.target.is_number:
+    if run.settings["epochs"] and (
+        max(map(len, run.history.values())) > 1 or not run.target.is_number
+    ):
         yield f"The weights were those of epoch {numbers}{' (by fold)' * (',' in numbers)}."
     frozen = sum(not epoch.end_to_end for epoch in last_kept)
     if run.settings["end_to_end"] and frozen:
@@ -179,9 +187,11 @@ def _epochs(run: Run) -> Iterator[str]:
         yield f"Training the encoder did not lower the validation loss{where}, and was undone."
     if run.target.family == "regression":
         yield "Prediction intervals were split-conformal, from the errors on validation slides."
+    elif run.is_calibrated_within:
+        yield "Probabilities were calibrated on the inner folds' held-out slides."
     elif all(fold.val for fold in run.splits) and not run.target.is_number:
         yield "Probabilities were calibrated by a temperature on validation slides."
-    if frozen and any(fold.val_is_borrowed for fold in run.splits):
+    if frozen and not run.is_calibrated_within and any(fold.val_is_borrowed for fold in run.splits):
         yield "On fixed features, the model was then fitted again with the validation slides."
 
 

@@ -24,6 +24,7 @@ from pgcidl.runs.slide import SlideResult
 from pgcidl.targets.base import Target
 
 _TALLEST = 1.35  # a panel, in widths
+_ROOM = 1.25  # a scale reaches at least this far beyond the threshold
 _STEPS = 256  # of the colour bar
 
 
@@ -58,9 +59,13 @@ def overview_png(
     if slide.factors:
         together = f" of {slide.models} models together" * (slide.models > 1)
         title = f"{'Fine map' if slide.fine else 'Map'}{together}"
-        panels[title] = contoured(thumbnail, labels, style.factor_colours(target))
+        is_unsure = slide.answer.is_unsure
+        title += ", hatched: the answer is unsure" if is_unsure else ""
+        panels[title] = contoured(thumbnail, labels, style.factor_colours(target), is_unsure)
     panels["Heatmap"] = _tinted(grey, coloured(scores, colours, limits), labels > 0)
     legends = draw_left_out(thumbnail, geometry, slide.left_out)
+    if slide.fine:
+        legends[f"Glass or left out: {np.mean(labels == 0):.0%} of the image, not mapped"] = "white"
     has_outline = outline is not None and not outline.is_empty
     for panel in panels.values() if has_outline else ():
         _draw_outline(panel, outline, geometry)
@@ -71,11 +76,11 @@ def overview_png(
     if legends := legends | ({style.OUTLINE_LEGEND: style.OUTLINE_COLOUR} if has_outline else {}):
         row.draw_legend(0, legends, first_line=max(0, 3 - len(legends)))
     if slide.factors:
-        names = _factor_legends(slide, target)
-        row.draw_legend(1, dict(zip(names, style.factor_colours(target), strict=True)))
+        row.draw_legend(1, _factor_legends(slide, target))
     ramp = coloured(np.linspace(*limits, _STEPS), colours, limits)
     bar = _tinted(Image.new("RGB", (_STEPS, 1), "silver"), ramp[None], np.ones((1, _STEPS), bool))
-    row.draw_colour_bar(len(panels) - 1, bar, limits, slide.fine_score_name or slide.score_name)
+    name = slide.fine_score_name or slide.score_name
+    row.draw_colour_bar(len(panels) - 1, bar, limits, name, slide.score_threshold)
     return row.png()
 
 
@@ -103,21 +108,35 @@ def _rasters(slide: SlideResult, size: tuple[int, int]) -> tuple[Labels, NDArray
     return np.append(by_tile, 0).astype(np.uint8)[numbers], slide.scores.astype(np.float32)[numbers]
 
 
-def _factor_legends(slide: SlideResult, target: Target) -> list[str]:
+def _factor_legends(slide: SlideResult, target: Target) -> dict[str, str]:
+    """The text and colour of each factor that is on the map."""
     factors = list((slide.factors or {}).values())
     amounts = slide.measurements.amounts if slide.measurements else [f.tiles for f in factors]
-    return [
-        f"{name}: {amount / (sum(amounts) or 1):.0%} of the tissue, {factor.weight:.0%} of the "
-        "decision"
-        for name, amount, factor in zip(style.factor_legends(target), amounts, factors, strict=True)
-    ]
+    entries = zip(
+        style.factor_legends(target), style.factor_colours(target), amounts, factors, strict=True
+    )
+    return {
+        f"{name}: {_percent(amount / sum(amounts))} of the tissue, "
+        f"{_percent(factor.weight)} of the decision": colour
+        for name, colour, amount, factor in entries
+        if amount
+    } or {"No tissue": "white"}
+
+
+def _percent(share: float) -> str:
+    return "<1%" if 0 < share < 0.005 else f"{share:.0%}"
 
 
 def heatmap_scale(slide: SlideResult) -> tuple[str, tuple[float, float]]:
-    """The name of the colour map, and the scores at its two ends."""
-    # Clipping the extremes keeps one odd tile from washing out the rest.
-    scores = slide.fine.scores[slide.fine.factors > 0] if slide.fine else slide.scores
-    top = float(np.percentile(np.abs(scores if len(scores) else 0), 99)) or 1.0
+    """The name of the colour map, and the scores at its two ends.
+
+    They are the model's, unless it was stored without any.
+    """
+    top = slide.score_limit
+    if top is None:
+        scores = slide.fine.scores[slide.fine.factors > 0] if slide.fine else slide.scores
+        top = float(np.percentile(np.abs(scores if len(scores) else 0), 99)) or 1.0
+    top = max(top, _ROOM * abs(slide.score_threshold or 0))
     return ("PuOr_r", (-top, top)) if slide.scores_are_signed else ("viridis", (0.0, top))
 
 

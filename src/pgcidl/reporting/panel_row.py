@@ -60,7 +60,12 @@ class PanelRow:
             self._write(text, left + width + _SWATCH_GAP, top + height // 2, "lm")
 
     def draw_colour_bar(
-        self, column: int, ramp: Image.Image, limits: tuple[float, float], name: str
+        self,
+        column: int,
+        ramp: Image.Image,
+        limits: tuple[float, float],
+        name: str,
+        threshold: float | None,
     ) -> None:
         """Draw the colours that run from one limit to the other, with ticks and a name."""
         (width, height), (low, high) = _BAR, limits
@@ -72,6 +77,11 @@ class PanelRow:
                 x = left + round(width * (tick - low) / (high - low))
                 self._draw.line((x, bottom, x, bottom + 5), "black")
                 self._write(f"{tick + 0:g}".replace("-", "−"), x, bottom + 7, "ma")
+        if threshold is not None:
+            x = left + round(width * (threshold - low) / (high - low))
+            self._draw.polygon([(x - 6, top - 10), (x + 6, top - 10), (x, top)], "black")
+            self._draw.line((x, top, x, bottom), "black", 2)
+            name += "; ▼ is the answer's threshold"
         self._write(name, _middle(column), bottom + 7 + _LINE, "ma")
 
     def png(self) -> bytes:

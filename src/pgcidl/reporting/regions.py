@@ -32,13 +32,14 @@ def write_features(path: Path, features: list[Feature]) -> None:
 
 def factor_features(slide: SlideResult, target: Target, origin: tuple[int, int]) -> list[Feature]:
     classes = _classes(target)
-    features, amounts = [], slide.measurements
+    features = []
+    doubt = " (unsure)" if slide.answer.is_unsure else ""
     for index, factor in enumerate((slide.factors or {}).values()):
         if (region := _region(slide, index, origin)).is_empty:
             continue
         measurements = {
-            "Tiles": factor.tiles,
-            "Area mm^2": amounts.amounts[index] if slide.fine and amounts else factor.area_mm2,
+            "Tiles": None if slide.fine else factor.tiles,
+            "Area mm^2": factor.area_mm2,
             "Effect": factor.effect,
             "Weight": factor.weight,
         }
@@ -51,7 +52,7 @@ def factor_features(slide: SlideResult, target: Target, origin: tuple[int, int])
             _feature(
                 region.__geo_interface__,
                 objectType="annotation",
-                name=f"pgcidl: {classes[index]['name']}",
+                name=f"pgcidl: {classes[index]['name']}{doubt}",
                 isLocked=True,
                 classification=classes[index],
                 measurements={key: v for key, v in measurements.items() if v is not None},

@@ -17,7 +17,7 @@ from pgcidl.reporting import charts, number_charts
 from pgcidl.reporting.methods import flow_lines, methods_paragraph, write_methods
 from pgcidl.reporting.page import rendered
 from pgcidl.reporting.slide_entries import gallery, slide_entries
-from pgcidl.reporting.style import factor_colours, factor_legends
+from pgcidl.reporting.style import area_text, factor_colours, factor_legends
 from pgcidl.reporting.triage import errors_by
 from pgcidl.reporting.verdict import gravest_first, headline, slide_trust
 from pgcidl.runs.folder import Run
@@ -52,6 +52,7 @@ def write_report(
         warnings=gravest_first([*run.warnings, *metrics["warnings"]]),
         meaning=run.target.meaning,
         slide_trust=slide_trust,
+        area_text=area_text,
         errors={column: errors_by(column, predictions) for column in ("patient_id", "site")},
         slides=[row for row in predictions if row.status == OK],
         failed=[row for row in predictions if row.status != OK],

@@ -23,6 +23,7 @@ from pgcidl.runs.folder import Run
 from pgcidl.runs.layout import EXAMPLES_FILE, THUMBNAIL_FILE, slide_folder
 from pgcidl.runs.slide import SlideResult
 from pgcidl.settings import MapChoice
+from pgcidl.slides.pyramid import Pixels
 from pgcidl.slides.reader import THUMBNAIL_PX, SlideReader
 from pgcidl.slides.stream import Tiles
 from pgcidl.slides.tile_folder import TileFolder
@@ -57,11 +58,25 @@ def _write_pictures(
 ) -> None:
     with suppress(SlideError):  # a slide that is only drawn must not fail the prediction
         if tiles := _tiles_to_show(pixels_of(slide, runtime.cache, "all"), file, result):
-            strip = runtime.worker.read(tiles[np.array([e.tile for e in result.examples])])
+            examples = tiles[np.array([example.tile for example in result.examples])]
+            strip = _without_padding(runtime.worker.read(examples), examples, result)
             write_bytes(folder / EXAMPLES_FILE, _jpeg(Image.fromarray(np.hstack(list(strip)))))
     if result.geometry:
         write_bytes(folder / THUMBNAIL_FILE, _thumbnail(slide, file, result))
         write_overview(folder, result, target, target.spelling(slide.row.label))
+
+
+def _without_padding(pixels: Pixels, tiles: Tiles, result: SlideResult) -> Pixels:
+    """Whiten what lies beyond the slide's edge. The encoder saw mirrored tissue there."""
+    if not (tiles.placed and result.geometry):
+        return pixels
+    extent = np.array([result.geometry.width_px, result.geometry.height_px])
+    ends = np.rint((extent - tiles.coords) * tiles.tile_px / tiles.side_px).astype(int)
+    pixels = pixels.copy()
+    for tile, (right, bottom) in zip(pixels, ends.tolist(), strict=True):
+        tile[bottom:] = 255
+        tile[:, right:] = 255
+    return pixels
 
 
 def pixels_of(slide: SlideInput, cache: Cache, maps: MapChoice) -> Path | None:

@@ -39,6 +39,11 @@ def factor_colours(target: Target) -> tuple[str, str, str]:
     return (*FACTOR_COLOURS[:2], _NEUTRAL_COLOUR) if target.is_number else FACTOR_COLOURS
 
 
+def area_text(area_mm2: float) -> str:
+    digits = 3 if area_mm2 < 1 else 1
+    return f"{area_mm2:.{digits}f} mm²"
+
+
 @contextmanager
 def figure_style() -> Iterator[None]:
     settings: dict[Any, Any] = {

@@ -9,7 +9,6 @@ from typing import Any
 from pgcidl import formats
 from pgcidl._csv import read_csv
 from pgcidl._errors import PgcidlError
-from pgcidl._units import FIRST_FILTERS
 from pgcidl.dataset.folds import Fold, is_cross_validated
 from pgcidl.evaluation.predictions import Prediction
 from pgcidl.runs.fingerprints import Fingerprints
@@ -55,7 +54,7 @@ class Run:
     finished: bool = False
     note: str = ""
     map_caveat: str = ""
-    false_alarms: float | None = None  # the share of normal slides that may show any tumour
+    false_alarms: float | None = None  # the share of normal slides that may be called lesions
     ignored_sites: int = 0  # how many sites the model learnt not to tell apart
     warnings: list[str] = field(default_factory=list)
     versions: dict[str, str] = field(default_factory=_versions)
@@ -72,7 +71,8 @@ class Run:
     optimiser: str = ""  # in words
     weights: str | list[str] = ""  # their digests
     others_sha256: str = ""  # of the slides that did not fail, if any did
-    filters: int = FIRST_FILTERS  # the version of the tile filters
+    cross_validates: bool = False  # the model does, on frozen features
+    map_follows_answer: bool = False
 
     @classmethod
     def read(cls, folder: Path) -> "Run | None":
@@ -102,6 +102,11 @@ class Run:
         names = self.settings.keys() & {"level", "include_seen"}
         own = {name: self.settings[name] for name in names}
         return Scoring(self.target, **own, cross_validated=is_cross_validated(self.splits))
+
+    @property
+    def is_calibrated_within(self) -> bool:
+        """Whether inner folds stood in for validation slides."""
+        return self.cross_validates and all(f.val_is_borrowed or not f.val for f in self.splits)
 
     def predictions(self) -> list[Prediction]:
         return read_predictions(self.folder, self.target)

@@ -14,7 +14,7 @@ _LEAST_FOUND, _LEAST_AGREEMENT = 0.5, 0.7
 
 
 def check_maps(tumours: Sequence[tuple[str, Factor]], run: Run) -> tuple[dict[str, Any], list[str]]:
-    """Count the held-out slides that show tumour, and doubt a model that states its rate.
+    """Count the held-out slides that show tumour, and doubt maps that cannot be relied on.
 
     `tumours` has each slide's label and its tumour factor.
     """
@@ -33,6 +33,7 @@ def check_maps(tumours: Sequence[tuple[str, Factor]], run: Run) -> tuple[dict[st
         # A patient's label need not hold for each slide, so there a lesion may rightly be absent.
         lesion = shown["lesion"] if run.settings["level"] == "slide" else []
         doubts += _doubts_of_levels(shown["normal"], lesion, run.false_alarms)
+    if run.false_alarms or run.map_follows_answer:
         doubts += _doubts_of_folds([tumour for _, tumour in tumours])
     return {"slides_with_tumour": counts if any(shown.values()) else None}, doubts
 

@@ -16,14 +16,15 @@ from pgcidl._errors import PgcidlError
 from pgcidl._units import Tiling
 from pgcidl.encoders.encoder import Encoder
 from pgcidl.encoders.spec import EncoderIdentity
-from pgcidl.evaluation.calibration import HeldOut, LabelledLogits
+from pgcidl.evaluation.calibration import HeldOut, LabelledLogits, OperatingPoint
 from pgcidl.evaluation.profile import Profile
 from pgcidl.features.encoder_file import write_encoder
 from pgcidl.features.space import FeatureSpace, StoredEncoder
 from pgcidl.formats import MODEL
+from pgcidl.models.abilities import FollowsAnswer
 from pgcidl.models.classifier import Classifier
 from pgcidl.models.covariates import CovariateModel
-from pgcidl.models.registry import build_model
+from pgcidl.models.registry import build_model, model_class
 from pgcidl.runs.fingerprints import Fingerprints
 from pgcidl.runs.layout import MODEL_FOLDER, refuse_several_targets
 from pgcidl.settings import Level
@@ -56,6 +57,13 @@ class ModelCard:
     columns: dict[str, Any] = field(default_factory=dict)
     divided_patients: int = 0  # by its splits, which flatters its run's scores
 
+    @property
+    def operating_point(self) -> OperatingPoint:
+        if not issubclass(model_class(self.model, self.target.is_number), FollowsAnswer):
+            return OperatingPoint(self.sensitivity)
+        false_alarms = None if self.sensitivity else self.options.get("false_alarms")
+        return OperatingPoint(self.sensitivity, false_alarms, moves_answer=True)
+
     def untrained_classifier(self) -> Classifier:
         task = self.target.task(self.encoder.width)
         return Classifier(build_model(self.model, task, self.options))
@@ -66,13 +74,15 @@ class HeldOutLogits:
     """One fold's logits on slides that it had not trained on, for calibration.
 
     `validation` calibrates the fold alone, and all folds' `out_of_fold` calibrate them together.
-    The others are as in `HeldOut`.
+    `score_limit` ends its heatmaps' colour scale, unless it was stored in format 1. The others are
+    as in `HeldOut`.
     """
 
     validation: list[LabelledLogits]
     out_of_fold: list[LabelledLogits]
-    frequencies: list[float] | None = None
-    training: list[LabelledLogits] = field(default_factory=list)
+    frequencies: list[float] | None
+    training: list[LabelledLogits]
+    score_limit: float | None
 
 
 @dataclass(frozen=True)
@@ -182,7 +192,13 @@ class ModelFolder:
         shares = [fold.frequencies for fold in folds if fold.frequencies]
         card, frequencies = self.card, np.mean(shares, axis=0).tolist() if shares else None
         held_out = HeldOut(slides, frequencies, [bag for fold in folds for bag in fold.training])
-        return card.target.calibrate(held_out, card.error_rate, card.sensitivity)
+        return card.target.calibrate(held_out, card.error_rate, card.operating_point)
+
+    def score_limit(self) -> float | None:
+        """Where the colour scale of all the folds' heatmaps ends."""
+        files = (self._file("calibration", index) for index in range(self.card.members))
+        limits = [MODEL.read(file, HeldOutLogits).score_limit for file in files]
+        return float(f"{np.mean(np.array(limits)):.2g}") if all(limits) else None
 
     def _file(self, part: str, fold_index: int | None) -> Path:
         stem = part if fold_index is None else f"{part}-{fold_index}"

@@ -1,7 +1,7 @@
 """Starting a run in a folder, or going on with the one that the same command left there."""
 
 import itertools
-import json
+import shlex
 from collections.abc import Collection
 from dataclasses import asdict
 from pathlib import Path
@@ -13,19 +13,20 @@ from pgcidl import formats
 from pgcidl._atomic import PARTIAL_FILES
 from pgcidl._console import log, progress
 from pgcidl._errors import PgcidlError
-from pgcidl._units import NEWEST_FILTERS
+from pgcidl._options import as_path, as_paths
 from pgcidl.compute.cache import Cache
 from pgcidl.compute.runtime import Runtime
 from pgcidl.dataset.check import encode
 from pgcidl.dataset.cohort import Cohort
+from pgcidl.encoders.registry import PRESETS
 from pgcidl.features.extractor import Extractor
-from pgcidl.models import registry
+from pgcidl.models.registry import RETIRED
 from pgcidl.runs.folder import Run
 from pgcidl.runs.layout import (
     BEFORE_RETRY,
     RUN_FILE,
 )
-from pgcidl.settings import COMMANDS
+from pgcidl.settings import TrainSettings
 from pgcidl.targets.base import Target
 
 _LOCK_FILE = ".lock"
@@ -69,12 +70,7 @@ def start_or_resume(
         if is_same or digest == earlier.inputs_sha256:
             _reopen(earlier, digest, encode(cohort.only(failed), extractor, runtime))
     if (run := _run_with_results(out)) is None:
-        filters = min(
-            (s.tileset.tiling.filters for s in cohort.slides if s.tileset), default=NEWEST_FILTERS
-        )
-        run = Run(
-            out, command, settings, target, digest, str(runtime), weights=weights, filters=filters
-        )
+        run = Run(out, command, settings, target, digest, str(runtime), weights=weights)
         run.save()
     elif run.inputs_sha256 != digest:
         raise PgcidlError(f"{out} holds a run on other slides, labels or weights. {_REMEDY}")
@@ -112,10 +108,7 @@ def _reopen(run: Run, digest: str, failed: Cohort) -> None:
 
 
 def check_out_folder(out: Path, command: str, settings: dict[str, Any]) -> None:
-    """Refuse a folder that holds the user's files, or the results of other settings.
-
-    An option that did not exist when the earlier run was made counts as having had its default.
-    """
+    """Refuse a folder that holds the user's files, or the results of other settings."""
     if out.exists() and not out.is_dir():
         raise PgcidlError(f"{out} is a file. Give --out a new or empty folder.")
     if not (out / RUN_FILE).is_file() and any(out.glob("[!.]*")):
@@ -124,13 +117,11 @@ def check_out_folder(out: Path, command: str, settings: dict[str, Any]) -> None:
         return
     if earlier.command != command:
         raise PgcidlError(f"{out} holds the output of `pgcidl {earlier.command}`. {_REMEDY}")
-    declared = COMMANDS[command].declarations()
-    defaults = {name: declared[name].default for name in settings.keys() & declared.keys()}
-    before = json.loads(json.dumps(defaults | earlier.settings))
+    before = earlier.settings
     changes = [
         f"{name} was {before.get(name)}, now {value}"
         for name, value in settings.items()
-        # What `predict` takes from its model is not declared, and the model's digest covers it.
+        # Earlier runs lack some of what `predict` takes from its model, whose digest covers it.
         if before.get(name, value) != value
     ]
     if changes:
@@ -139,20 +130,23 @@ def check_out_folder(out: Path, command: str, settings: dict[str, Any]) -> None:
         )
 
 
-def model_in(out: Path, name: str) -> str:
-    """The full name of the model to train in `out`.
-
-    An alias such as `pgcidl` stands for its newest version, unless `out` holds a run of another.
-    """
-    earlier = _run_with_results(out) if name in registry.ALIASES else None
-    own = str(earlier.settings.get("model")) if earlier else ""
-    return registry.full_name(own if own.startswith(f"{name}-v") else name)
-
-
-def filters_in(out: Path) -> int:
-    """The version of the tile filters for `out`: that of any run there, or else the newest."""
-    folders = [out, *(path.parent for path in out.glob(f"*/*/{RUN_FILE}"))]
-    return next((run.filters for run in map(_run_with_results, folders) if run), NEWEST_FILTERS)
+def refuse_retired_run(settings: TrainSettings) -> None:
+    """Refuse to train into the run of a retired model, and give the command that trains it anew."""
+    out = as_path(settings.out)
+    earlier = _run_with_results(out) if out.is_dir() else None
+    if not earlier or earlier.command != "train" or earlier.settings["model"] not in RETIRED:
+        return
+    words = ["pgcidl", "train", *map(str, as_paths(settings.inputs))]
+    if isinstance(settings.labels, str | Path):
+        words += ["--labels", str(settings.labels)]
+    if earlier.settings["encoder"] in PRESETS:
+        words += ["--encoder", earlier.settings["encoder"]]
+    words += ["--model", "pgcidl", "--out", f"{out}-new"]
+    raise PgcidlError(
+        f"{out} holds {'a finished' if earlier.finished else 'an unfinished'} run of "
+        f"{earlier.settings['model']}, which can no longer be trained. It is left as it is. To "
+        f"train anew from the cached features, add your other options to: {shlex.join(words)}"
+    )
 
 
 def _inputs_digest(cohort: Cohort, cache: Cache, weights: str | list[str]) -> str:

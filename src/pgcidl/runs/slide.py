@@ -82,6 +82,8 @@ class SlideResult:
     score_class: str
     score_name: str
     scores_are_signed: bool
+    score_limit: float | None
+    score_threshold: float | None
     faithfulness: float | None
     removal_curves: RemovalCurves | None
     factors: dict[str, Factor] | None

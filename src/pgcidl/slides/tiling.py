@@ -1,15 +1,13 @@
 """Tiling a slide: lay a grid of one physical tile size over it, and run the filters on it."""
 
-import importlib
-import pkgutil
 from pathlib import Path
 
 import numpy as np
 
 from pgcidl._errors import SlideError
-from pgcidl._units import MAX_TILES, Geometry, SlidePx, Tiling
-from pgcidl.slides import filters
-from pgcidl.slides.filters.tissue import is_dark_field
+from pgcidl._units import FIRST_FILTERS, MAX_TILES, NEWEST_FILTERS, Geometry, SlidePx, Tiling
+from pgcidl.slides.filters import blur, damage, first_ink, folds, glass, pen, tissue
+from pgcidl.slides.filters import mask as user_mask
 from pgcidl.slides.left_out import LeftOut, notices_of
 from pgcidl.slides.overview import Overview
 from pgcidl.slides.profiles import profile_notices
@@ -19,21 +17,34 @@ from pgcidl.slides.tile_folder import TileFolder
 from pgcidl.slides.tileset import TileSet
 
 _MIN_SIDE_PX = 4
+# In their order. Ink goes before the tissue detector, which would take it for stain. Damage is
+# last, because its limit is a share of the tiles that the others keep.
+_FILTERS = {
+    NEWEST_FILTERS: (
+        glass.apply,
+        pen.apply,
+        tissue.apply,
+        user_mask.apply,
+        folds.apply,
+        blur.apply,
+        damage.apply,
+    ),
+    # Only for the stored models that were trained with them.
+    FIRST_FILTERS: (first_ink.apply, tissue.apply_with_smears, user_mask.apply, damage.apply),
+}
 
 
 def tile_slide(
     reader: SlideReader, mpp: float, tiling: Tiling, mask: Path | None = None
 ) -> TileSet:
-    """Choose a slide's tiles by running every filter in `filters/`. `mask` is the user's file."""
+    """Choose a slide's tiles by running the filters. `mask` is the user's file."""
     # The scale is part of the digest, so it must be a plain float and not an int or NumPy's.
     name, geometry = reader.path.name, _geometry(reader, float(mpp), tiling)
     overview = Overview(reader, geometry, tiling, mask)
-    if is_dark_field(overview.image):
+    if tissue.is_dark_field(overview.image):
         raise not_brightfield(name, "is mostly black")
-    files = pkgutil.iter_modules(filters.__path__, f"{filters.__name__}.")
-    modules = [importlib.import_module(file.name) for file in files]
-    for module in sorted(modules, key=lambda module: (module.ORDER, module.__name__)):
-        module.apply(overview)
+    for apply in _FILTERS[tiling.filters]:
+        apply(overview)
     if not overview.kept.any():
         cause = "has no whole tile in its mask" if mask else "shows no stained tissue"
         if "blur" in overview.layers and overview.layers["blur"].any():

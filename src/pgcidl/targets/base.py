@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from pgcidl._console import Warnings
 from pgcidl._errors import PgcidlError
-from pgcidl.evaluation.calibration import HeldOut, LabelledLogits
+from pgcidl.evaluation.calibration import HeldOut, LabelledLogits, OperatingPoint
 from pgcidl.evaluation.intervals import Estimate, estimate
 from pgcidl.evaluation.metrics import Metric, Values
 from pgcidl.evaluation.predictions import Answer, Prediction, patient_numbers
@@ -178,9 +178,7 @@ class Target(ABC):
             )
 
     @abstractmethod
-    def calibrate(
-        self, held_out: HeldOut, error_rate: float, sensitivity: float | None
-    ) -> Calibrator:
+    def calibrate(self, held_out: HeldOut, error_rate: float, point: OperatingPoint) -> Calibrator:
         """Fit the calibration on slides that the model did not train on."""
 
     @abstractmethod
@@ -195,7 +193,15 @@ class Target(ABC):
     def plain_values(self, logits: Values, calibration: Any) -> Values:
         """The values to score from the logits of another model of the same labels."""
 
-    def heatmap_output(self, logits: Values) -> int:
+    def decide(self, logits: Values, calibration: Any) -> int:
+        """The index of the output that the answer names, from shifted logits."""
+        return 0
+
+    def score_threshold(self, output: int, calibration: Any) -> float | None:
+        """The unshifted logit from which an output is the answer, where that is one number."""
+        return None
+
+    def heatmap_output(self, logits: Values, calibration: Any) -> int:
         """The index of the output that a slide's heatmap shows."""
         return 0
 
@@ -239,6 +245,10 @@ class Target(ABC):
         """The truths (N,) and the calibrated values (N, outputs) of scored rows."""
         values = np.array([row.values for row in rows]).reshape(len(rows), len(self.outputs))
         return np.array([self.truth(row.label) for row in rows]), values
+
+    def arrays_for(self, metric: str, rows: Sequence[Prediction]) -> tuple[NDArray[Any], Values]:
+        """The `arrays` as the metric of this name takes them."""
+        return self.arrays(rows)
 
     def estimate(
         self, metrics: Mapping[str, Metric], rows: Sequence[Prediction]

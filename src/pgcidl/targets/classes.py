@@ -6,7 +6,7 @@ import json
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
@@ -16,10 +16,17 @@ from pgcidl._console import Warnings
 from pgcidl._errors import PgcidlError
 from pgcidl._names import MISSING_MARKS, is_missing, some_of, spelling_key
 from pgcidl._options import as_names
-from pgcidl.evaluation.calibration import Calibration, HeldOut, LabelledLogits
-from pgcidl.evaluation.intervals import Estimate, estimate_ratio, exact_if_perfect
-from pgcidl.evaluation.metrics import CLASS_METRICS, METRICS, Indices, Metric, Values
-from pgcidl.evaluation.predictions import Answer, Prediction
+from pgcidl.evaluation.calibration import Calibration, HeldOut, LabelledLogits, OperatingPoint
+from pgcidl.evaluation.intervals import Estimate, estimate, estimate_ratio, exact_if_perfect
+from pgcidl.evaluation.metrics import (
+    CLASS_METRICS,
+    METRICS,
+    OF_PREDICTIONS,
+    Indices,
+    Metric,
+    Values,
+)
+from pgcidl.evaluation.predictions import Answer, Prediction, patient_numbers
 from pgcidl.settings import TargetSettings
 from pgcidl.targets.base import Target, Validation
 
@@ -27,12 +34,13 @@ if TYPE_CHECKING:
     from pgcidl.models.contract import Task
 
 MAX_CLASSES, _FEW_NUMBERS = 100, 12
+_SURE = 0.75  # the probability below which an answer's map is hatched
 _NORMAL_NAMES = ("normal", "negative", "benign")
 
 
 @dataclass(frozen=True, kw_only=True)
 class ClassAnswer(Answer):
-    """The likeliest class and each class's probability, with the conformal set of classes.
+    """The predicted class and each class's probability, with the conformal set of classes.
 
     `threshold_call` is the class by the `threshold` for a wanted sensitivity. A value that the
     calibration slides were too few to give is None.
@@ -56,7 +64,11 @@ class ClassAnswer(Answer):
 
     @property
     def confidence(self) -> float:
-        return max(self.values)
+        return self.probabilities[self.prediction]
+
+    @property
+    def is_unsure(self) -> bool:
+        return bool(self.uncertain) or self.confidence < _SURE
 
     def is_wrong(self, label: str) -> bool:
         return self.prediction != label and label in self.probabilities
@@ -156,19 +168,32 @@ class Classes(Target):
         if len(self.classes) != 2:
             super().check_sensitivity(sensitivity)
 
-    def calibrate(
-        self, held_out: HeldOut, error_rate: float, sensitivity: float | None
-    ) -> Calibration:
-        positive = 0 if self.classes[1] == self.normal_class else 1
-        return Calibration(held_out.slides, error_rate, sensitivity, positive, held_out.frequencies)
+    def calibrate(self, held_out: HeldOut, error_rate: float, point: OperatingPoint) -> Calibration:
+        normal = self.truth(self.normal_class) if self.normal_class else None
+        if normal is None:
+            point = replace(point, false_alarms=None)
+        return Calibration(held_out.slides, error_rate, point, normal or 0, held_out.frequencies)
+
+    def decide(self, logits: Values, calibration: Calibration) -> int:
+        return calibration.decide(logits)
+
+    def score_threshold(self, output: int, calibration: Calibration) -> float | None:
+        if not (self.has_normal_label and calibration.point.moves_answer):
+            return None
+        shifts = np.broadcast_to(calibration.shift, len(self.classes))
+        return (calibration.least_margin or 0) - float(
+            shifts[output] - shifts[calibration.negative]
+        )
 
     def answer(self, logits: Values, calibration: Calibration) -> ClassAnswer:
-        is_positive, positive = calibration.is_positive(logits), calibration.positive
-        call = self.classes[positive if is_positive else 1 - positive]
+        predicted = calibration.decide(logits)
+        could_be = calibration.class_set(logits)
+        call = calibration.call(logits) if calibration.point.sensitivity else None
         return self._answer(
+            self.classes[predicted],
             calibration.probabilities(logits),
-            [self.classes[index] for index in calibration.class_set(logits) or ()],
-            threshold_call=None if is_positive is None else call,
+            [self.classes[index] for index in sorted({*could_be, predicted})] if could_be else (),
+            threshold_call=None if call is None else self.classes[call],
             logits=self.by_output(logits),
             temperature=calibration.temperature,
             threshold=calibration.threshold,
@@ -180,18 +205,21 @@ class Classes(Target):
     def plain_values(self, logits: Values, calibration: Calibration) -> Values:
         return softmax(logits, axis=-1)
 
-    def _answer(self, probabilities: Values, could_be: Sequence[str], **more: Any) -> ClassAnswer:
+    def _answer(
+        self, prediction: str, probabilities: Values, could_be: Sequence[str], **more: Any
+    ) -> ClassAnswer:
         return ClassAnswer(
-            prediction=self.classes[int(probabilities.argmax())],
+            prediction=prediction,
             probabilities=self.by_output(probabilities),
             conformal_set=tuple(could_be) or None,
             uncertain=len(could_be) > 1 if could_be else None,
             **more,
         )
 
-    def heatmap_output(self, logits: Values) -> int:
-        """The likeliest class other than the normal one, so that hot means suspect."""
-        return next(int(n) for n in np.argsort(-logits) if self.classes[n] != self.normal_class)
+    def heatmap_output(self, logits: Values, calibration: Calibration) -> int:
+        """The predicted class or, if that is normal, the likeliest other: hot means suspect."""
+        ranked = [calibration.decide(logits), *np.argsort(-logits).tolist()]
+        return next(index for index in ranked if self.classes[index] != self.normal_class)
 
     def cells(self, answer: ClassAnswer | None, *, of_patient: bool = False) -> dict[str, object]:
         cells = {"prediction": answer and answer.prediction, **self._number_cells(answer)}
@@ -209,16 +237,22 @@ class Classes(Target):
         probabilities = np.array([float(row[f"prob_{name}"]) for name in self.classes])
         if not math.isclose(probabilities.sum(), 1, abs_tol=1e-4):
             raise ValueError(f"the probabilities of {row['slide_id']} do not sum to 1")
-        could_be, call = json.loads(row.get("conformal_set") or "[]"), row.get("threshold_call")
-        return self._answer(probabilities, could_be, threshold_call=call or None)
+        if row["prediction"] not in self.classes:
+            raise ValueError(f"the prediction of {row['slide_id']} is not a class")
+        could_be = json.loads(row.get("conformal_set") or "[]")
+        call = row.get("threshold_call") or None
+        return self._answer(row["prediction"], probabilities, could_be, threshold_call=call)
 
     def joined(self, answers: Sequence[ClassAnswer]) -> ClassAnswer:
-        """The mean of the probabilities, with the set and the call if the slides agree on them."""
+        """The mean of the probabilities, with all else on which the slides agree."""
         values = [answer.values for answer in answers]
         sets = {answer.conformal_set for answer in answers if answer.conformal_set}
         calls = {answer.threshold_call for answer in answers if answer.threshold_call}
+        predictions = {answer.prediction for answer in answers}
+        mean = np.mean(values if len(set(values)) > 1 else values[:1], axis=0)
         return self._answer(
-            np.mean(values if len(set(values)) > 1 else values[:1], axis=0),
+            predictions.pop() if len(predictions) == 1 else self.classes[int(mean.argmax())],
+            mean,
             sets.pop() if len(sets) == 1 else (),
             threshold_call=calls.pop() if len(calls) == 1 else None,
         )
@@ -233,22 +267,29 @@ class Classes(Target):
         shares = has_class.mean(0)
         return (has_class - shares) / (shares * (1 - shares)).clip(1e-12)
 
+    def arrays_for(self, metric: str, rows: Sequence[Prediction]) -> tuple[Indices, Values]:
+        truth, probabilities = self.arrays(rows)
+        if metric not in OF_PREDICTIONS:
+            return truth, probabilities
+        return truth, np.eye(len(self.classes))[[self.classes.index(r.prediction) for r in rows]]
+
     def estimate(
         self, metrics: Mapping[str, Metric], rows: Sequence[Prediction]
     ) -> dict[str, Estimate]:
         """A perfect accuracy rests on all patients, and other scores on the rarest class's."""
         patients = Counter(label for label, _ in {(row.label, row.patient) for row in rows})
         rarest, everyone = min(patients.values(), default=0), len({row.patient for row in rows})
-        return {
-            name: exact_if_perfect(own, everyone if name == "accuracy" else rarest)
-            if name in METRICS and name not in ("brier", "calibration_error")
-            else own
-            for name, own in super().estimate(metrics, rows).items()
-        }
+        found: dict[str, Estimate] = {}
+        for of_predictions, example in ((True, "accuracy"), (False, "auc")):
+            alike = {n: m for n, m in metrics.items() if (n in OF_PREDICTIONS) == of_predictions}
+            found |= estimate(alike, *self.arrays_for(example, rows), patient_numbers(rows))
+        for name in found.keys() & METRICS.keys() - {"brier", "calibration_error"}:
+            found[name] = exact_if_perfect(found[name], everyone if name == "accuracy" else rarest)
+        return {name: found[name] for name in metrics}
 
     def _by_class(self, key: str, rows: Sequence[Prediction]) -> dict[str, Estimate]:
         by_class = {name: CLASS_METRICS[key](index) for index, name in enumerate(self.classes)}
-        found = super().estimate(by_class, rows)
+        found = estimate(by_class, *self.arrays_for(key, rows), patient_numbers(rows))
         for name in self.classes:
             own, others = (len({r.patient for r in rows if (r.label == name) == k}) for k in (1, 0))
             patients = {"sensitivity": own, "specificity": others}.get(key, min(own, others))

@@ -13,7 +13,13 @@ import numpy as np
 from pgcidl._console import Warnings
 from pgcidl._errors import PgcidlError
 from pgcidl._names import number_text
-from pgcidl.evaluation.calibration import HeldOut, LabelledLogits, conformal_bound, too_few_slides
+from pgcidl.evaluation.calibration import (
+    HeldOut,
+    LabelledLogits,
+    OperatingPoint,
+    conformal_bound,
+    too_few_slides,
+)
 from pgcidl.evaluation.intervals import estimate_ratio
 from pgcidl.evaluation.metrics import Metric, Values
 from pgcidl.evaluation.number_metrics import NUMBER_METRICS
@@ -148,9 +154,7 @@ class Regression(Numeric):
     ) -> list[LabelledLogits]:
         return [LabelledLogits([], truth) for truth in sorted(truths)]
 
-    def calibrate(
-        self, held_out: HeldOut, error_rate: float, sensitivity: float | None
-    ) -> LabelScale:
+    def calibrate(self, held_out: HeldOut, error_rate: float, point: OperatingPoint) -> LabelScale:
         return LabelScale(held_out, error_rate)
 
     def answer(self, logits: Values, calibration: LabelScale) -> NumberAnswer:

@@ -17,7 +17,7 @@ from pgcidl._console import Warnings
 from pgcidl._errors import PgcidlError
 from pgcidl._names import CENSORED_MARK, counted
 from pgcidl.evaluation import survival
-from pgcidl.evaluation.calibration import HeldOut, LabelledLogits
+from pgcidl.evaluation.calibration import HeldOut, LabelledLogits, OperatingPoint
 from pgcidl.evaluation.chance import p_value
 from pgcidl.evaluation.metrics import Metric, Values
 from pgcidl.evaluation.number_metrics import c_index
@@ -180,9 +180,7 @@ class Survival(Numeric):
     ) -> list[LabelledLogits]:
         return sorted(map(LabelledLogits, logits(), truths), key=lambda patient: patient.label)
 
-    def calibrate(
-        self, held_out: HeldOut, error_rate: float, sensitivity: float | None
-    ) -> RiskScale:
+    def calibrate(self, held_out: HeldOut, error_rate: float, point: OperatingPoint) -> RiskScale:
         return RiskScale(held_out.training, self.horizon)
 
     def answer(self, logits: Values, calibration: RiskScale) -> RiskAnswer:

@@ -16,7 +16,6 @@ from pgcidl._tensor_file import read_tensor_record, write_tensors
 from pgcidl.evaluation.calibration import LabelledLogits
 from pgcidl.formats import CHECKPOINT
 from pgcidl.runs.history import Epoch
-from pgcidl.training.rehearsal import Pool
 
 MIN_INTERVAL_S = 30.0
 _MAX_SHARE_OF_TIME = 0.02
@@ -36,7 +35,6 @@ class Position:
     norms: list[float] = field(default_factory=list)
     history: list[Epoch] = field(default_factory=list)
     validation: list[LabelledLogits] = field(default_factory=list)
-    pool: Pool | None = None
     seconds: float = 0.0
 
 

@@ -65,7 +65,8 @@ def _costs(training: TrainRun, runtime: Runtime) -> dict[str, int]:
     classifier = training.card(runtime.cache).untrained_classifier().to(runtime.device)
     step, forward, kept = _try_head(training, classifier, sum(bags) // len(bags))
 
-    fitted = sum(tiles[s] for f in folds for s in (f.train + f.val) * (1 + f.val_is_borrowed))
+    refits = not training.cross_validates and folds[0].val_is_borrowed
+    fitted = sum(tiles[s] for f in folds for s in f.train + f.val) * (2 if refits else 1)
     tested = [slide_id for fold in folds for slide_id in fold.test]
     tested_tiles = sum(tiles[slide_id] for slide_id in tested)
     drawn = sum(_has_map(cohort.by_id[name]) for name in set(tested)) * (settings.maps == "all")
@@ -73,14 +74,15 @@ def _costs(training: TrainRun, runtime: Runtime) -> dict[str, int]:
     in_memory = min(all_bytes, round(runtime.memory.budget_bytes))
     read = (1 - in_memory / all_bytes) * tile_bytes / _READ_BYTES_A_SECOND
     processes = max(1, runtime.processes_for(len(folds), max(bags)))
-    fitting = fitted * (recipe.epochs * (step + read) + _OTHER_READS * read)
-    runs_again = settings.maps != "none" and not classifier.head.scores_tiles_alone
+    epochs = recipe.epochs if recipe else 1
+    fitting = fitted * (epochs * (step + read) + _OTHER_READS * read)
+    runs_again = settings.maps != "none" and not classifier.head.traits.scores_tiles_alone
     predicting = tested_tiles * forward * (3 * (1 - REMOVED).sum() if runs_again else 1)
     predicting += len(tested) * _RECORD_SECONDS + drawn * _PICTURE_SECONDS
     seconds = (fitting + predicting) / min(processes, runtime.workers) + _REPORT_SECONDS
 
     weights = 4 * sum(tensor.numel() for tensor in classifier.state_dict().values())
-    largest = max(bags) * max(recipe.slides_per_step, 2)
+    largest = max(bags) * max(recipe.slides_per_step if recipe else 1, 2)
     memory = processes * (largest * (kept + _COPIES * tile_bytes) + _COPIES * weights)
     memory += max(0, in_memory - runtime.memory.used_bytes)
     run = (
@@ -116,10 +118,11 @@ def _try_head(training: TrainRun, classifier: Classifier, tiles: int) -> tuple[f
     bag = as_bag(features, [np.stack(np.divmod(np.arange(tiles), 32), 1)])
     truths = [*dict.fromkeys(training.splits.for_loss(training.splits.folds[0]).truths.values())]
     count = max(4, len(target.outputs))
-    if training.recipe.joins_small_bags:
+    recipe = training.recipe and dataclasses.replace(training.recipe, epochs=2)
+    if recipe is None or recipe.joins_small_bags:
         count = max(count, min(len(training.splits.folds[0].train), _TRIAL_COHORT // tiles))
     labels = {str(n): truths[n % len(truths)] for n in range(count)}
-    recipe, rng = dataclasses.replace(training.recipe, epochs=2), np.random.default_rng(0)
+    rng = np.random.default_rng(0)
     epoch = HeadTrainer(classifier, lambda _: bag, target, recipe, labels, {}, rng).fit()[-1]
     started = time.perf_counter()
     kept = graph_bytes(lambda: classifier(bag).logits.tolist())

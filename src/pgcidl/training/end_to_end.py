@@ -16,7 +16,8 @@ from pgcidl.compute.sampling import draws_for, sample_rows
 from pgcidl.compute.two_pass import PLAIN, View
 from pgcidl.compute.worker import Worker
 from pgcidl.encoders.encoder import Encoder
-from pgcidl.features.loading import BagLoader, as_bag
+from pgcidl.features.loading import as_bag
+from pgcidl.models.abilities import Remeasures
 from pgcidl.models.bag import Bag
 from pgcidl.models.classifier import BagSummary, Classifier
 from pgcidl.models.contract import Progress
@@ -26,7 +27,6 @@ from pgcidl.targets.base import Target, Truth
 from pgcidl.training import steps
 from pgcidl.training.checkpoint import Checkpoint, Position, State
 from pgcidl.training.recipes import EndToEndRecipe
-from pgcidl.training.rehearsal import Rehearsal, draw_pool
 
 _SAMPLED_SLIDES = 16
 
@@ -69,22 +69,13 @@ class EndToEndTrainer:
             log.info(f"Resuming after {at.epoch} epochs and {at.step} steps.")
         return found
 
-    def start_from(self, validated: Classifier, frozen: steps.FoldResult, load: BagLoader) -> None:
+    def start_from(self, validated: Classifier, frozen: steps.FoldResult) -> None:
         """Warm-start from `validated`, which never saw `val`. `frozen` is the model to beat."""
         state = self._state
         self.classifier.load_state_dict(frozen.classifier.state_dict())
         state.best_weights = steps.copy_of_weights(state.network)
         self.classifier.load_state_dict(validated.state_dict())
         state.position.history, state.position.validation = list(frozen.history), frozen.validation
-        count, rng = self.recipe.epochs * len(self._plan()), np.random.default_rng(self.seed)
-        state.position.pool = draw_pool(
-            validated, load, self.train, count, self.encoder.tile_px, rng
-        )
-
-    @cached_property
-    def _rehearsal(self) -> Rehearsal | None:
-        pool, slides = self._state.position.pool, [self.slides[name] for name in self.train]
-        return Rehearsal(pool, slides, list(self.train.values()), self.worker) if pool else None
 
     def fit(self) -> steps.FoldResult:
         """Train, and leave the classifier and encoder at the epoch of lowest validation loss."""
@@ -145,9 +136,7 @@ class EndToEndTrainer:
             loss.backward()
         for name, view, bag in zip(slide_ids, views, bags, strict=True):
             self._second_pass(name, view, bag, rng)
-        if self._rehearsal:
-            self._rehearsal.add_gradients(self.classifier, self.encoder, views[0], rng)
-        groups = [*self.classifier.head.clip_groups(), self.encoder.trainable()]
+        groups = [*steps.clip_groups(self.classifier.head), self.encoder.trainable()]
         if not all(p.grad.isfinite().all() for g in groups for p in g if p.grad is not None):
             raise steps.NotFiniteError("gradient", slide_ids)
         steps.clip_gradients(groups, recipe.max_gradient_norm)
@@ -172,11 +161,14 @@ class EndToEndTrainer:
     def _end_epoch(self, advance: Advance) -> None:
         state, at = self._state, self._state.position
         head, load = self.classifier.head, partial(self._plain_bag, advance)
-        if head.measures_held_out and {*self.val.values()} == {*self.train.values()}:
-            head.end_epoch(steps.labelled_bags(self.classifier, load, self.val))
-        else:
-            uncounted = partial(self._plain_bag, quietly)
-            head.end_epoch(steps.labelled_bags(self.classifier, uncounted, self._sample))
+        if isinstance(head, Remeasures):
+            # Slides that trained the encoder score further apart than new ones will.
+            has_every_class = {*self.val.values()} == {*self.train.values()}
+            if has_every_class:
+                head.remeasure(steps.labelled_bags(self.classifier, load, self.val))
+            else:
+                uncounted = partial(self._plain_bag, quietly)
+                head.remeasure(steps.labelled_bags(self.classifier, uncounted, self._sample))
         validation = steps.labelled_logits(self.classifier, load, self.val)
         loss, accuracy, _ = steps.validate(self.target, validation)
         lowest = steps.validate(self.target, at.validation).loss
@@ -199,7 +191,7 @@ class EndToEndTrainer:
     def _sample(self) -> dict[str, Truth]:
         """A few training slides of each class, for a head that measures normal tissue again."""
         by_class = defaultdict(list)
-        for name in () if self.target.is_number else self.train:
+        for name in self.train:
             by_class[self.train[name]].append(name)
         each = max(2, _SAMPLED_SLIDES // max(1, len(by_class)))
         return {name: label for label, names in by_class.items() for name in names[:each]}

@@ -47,6 +47,9 @@ class EndToEndFoldRunner(FoldRunner):
     def work(self, fold: Fold, runtime: Runtime) -> int:
         return int(bool(runtime.cluster))  # on this machine, each fold shows its own progress
 
+    def _fits_once(self, fold: Fold) -> bool:
+        return False  # the validation slides choose the encoder's epoch
+
     def processes(self, runtime: Runtime) -> int:
         return 0  # the encoder uses all threads
 
@@ -110,12 +113,11 @@ class EndToEndFoldRunner(FoldRunner):
             runtime.worker,
             checkpoint=Checkpoint(folder),
             seed=int(rng.integers(2**62)),
-            balanced=self.training.recipe.balanced,
+            balanced=self.training.settings.class_weighting,
         )
         if not trainer.resume() and self.recipe.starts_warm:
             with progress("Warming the head", super().work(fold, runtime)) as advance:
-                load = self.loader(self.training.cohort.features, runtime)
-                trainer.start_from(*self.fit_head(fold_index, runtime, advance), load)
+                trainer.start_from(*self.fit_head(fold_index, runtime, advance))
         try:
             return trainer.fit()
         except NotFiniteError as error:

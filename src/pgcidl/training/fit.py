@@ -37,6 +37,7 @@ def fit(
     run.ignored_sites, run.columns = training.ignored_sites, training.columns
     run.has_given_splits, run.divided_patients = bool(settings.splits), training.splits.divided
     run.label_column = ", ".join(as_list(settings.time_column or settings.label_column))
+    run.cross_validates = training.cross_validates and not settings.end_to_end
     run.optimiser = _optimiser_text(training)
     model = ModelFolder(run.folder / MODEL_FOLDER, training.card(runtime.cache))
     if settings.end_to_end and extractor:
@@ -49,12 +50,14 @@ def fit(
             model.save_encoder(None, extractor.encoder)
         space = replace(training.space, extractor=None)  # a cluster need not be sent the encoder
         outlines = read_outlines(training, runtime) if settings.outlines else {}
-        run.outlined_slides = sum(own.is_drawn for own in outlines.values())
+        run.outlined_slides = len(outlines)
         FoldRunner(replace(training, space=space), model, outlines).fit_all(run, runtime)
     return model, cohort
 
 
 def _optimiser_text(training: TrainRun) -> str:
     recipe = training.recipe
+    if recipe is None:
+        return "L-BFGS"
     kind = type(recipe.optimiser([{"params": [torch.zeros(1)], "lr": recipe.learning_rate}]))
     return f"{kind.__name__}, at a learning rate that started from {recipe.learning_rate:g}"

@@ -1,11 +1,13 @@
 """Training and storing each fold's model, and resuming after the folds that are already done."""
 
+import math
 import shutil
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 
 import numpy as np
+import torch
 
 from pgcidl._console import Advance, log, progress
 from pgcidl.compute.hardware import reuse_freed_memory
@@ -17,7 +19,7 @@ from pgcidl.evaluation.metrics import Values
 from pgcidl.evaluation.profile import fit_profile, moments, sampled_rows
 from pgcidl.features.bags import BagFile
 from pgcidl.features.loading import BagLoader, bag_loader, on_device
-from pgcidl.models.bag import Outline
+from pgcidl.models.bag import Bag, Outline
 from pgcidl.models.classifier import BagSummary, Classifier
 from pgcidl.models.covariates import Cells, CovariateModel
 from pgcidl.runs.folder import Run
@@ -27,6 +29,8 @@ from pgcidl.runs.model import HeldOutLogits, ModelFolder
 from pgcidl.training.head import HeadTrainer
 from pgcidl.training.run import TrainRun
 from pgcidl.training.steps import FoldResult, labelled_logits, seeded
+
+_SLIDES_FOR_SCALE = 12
 
 
 @dataclass(frozen=True)
@@ -70,7 +74,7 @@ class FoldRunner:
         """Train and store one fold, and return its history. It may run on another machine."""
         reuse_freed_memory()
         self.read_bags(runtime)
-        _, result = self.fit_head(fold_index, runtime, advance)
+        result = self._fit_frozen(fold_index, runtime, advance)
         load = self.loader(self.training.cohort.features, runtime)
         return self.store(fold_index, result, lambda _: load, self._moments.__getitem__)
 
@@ -94,28 +98,68 @@ class FoldRunner:
 
     def work(self, fold: Fold, runtime: Runtime) -> int:
         """How far `fit` advances the progress bar."""
-        bags = map(self.training.splits.truths_of, (fold.train, _refit_slides(fold)))
-        return self.training.recipe.epochs * sum(map(len, bags))
+        recipe = self.training.recipe
+        passes = [fold.train, _refit_slides(fold)]
+        if self._fits_once(fold):
+            passes = [fold.train + fold.val]
+        bags = sum(len(self.training.splits.truths_of(slides)) for slides in passes)
+        return bags * (recipe.epochs if recipe else 1)
 
     def fit_head(
         self, fold_index: int, runtime: Runtime, advance: Advance
     ) -> tuple[Classifier, FoldResult]:
         """Return the classifier that was validated, and the result with the final one."""
-        fold, recipe = self.training.splits.folds[fold_index], self.training.recipe
-        splits, rng = self.training.splits.for_loss(fold), self.rng(fold_index)
-        load, device = self.loader(self.training.cohort.features, runtime), runtime.device
-        with seeded(rng, device):
-            validated = final = self.model.card.untrained_classifier().to(device)
-            train, val = splits.truths_of(fold.train), splits.truths_of(fold.val)
-            trainer = HeadTrainer(
-                validated, load, splits.target, recipe, train, val, rng, advance, self._summaries
-            )
+        fold = self.training.splits.folds[fold_index]
+        rng = self.rng(fold_index)
+        with seeded(rng, runtime.device):
+            trainer = self._trainer(fold, fold.train, fold.val, rng, runtime, advance)
             history = trainer.fit()
-            validation = labelled_logits(validated, load, val)
-            if everything := splits.truths_of(_refit_slides(fold)):
-                final = self.model.card.untrained_classifier().to(device)
-                trainer.refit(final, everything, history)
-        return validated, FoldResult(final, history, validation)
+            final = trainer.classifier
+            validation = labelled_logits(final, trainer.load, trainer.val)
+            if fold.val_is_borrowed:
+                final = self.model.card.untrained_classifier().to(runtime.device)
+                everything = self.training.splits.for_loss(fold).truths_of(_refit_slides(fold))
+                trainer.refit(final, everything)
+        return trainer.classifier, FoldResult(final, history, validation)
+
+    def _fits_once(self, fold: Fold) -> bool:
+        """A model that cross-validates itself need not borrow training slides to validate on."""
+        is_given = bool(fold.val) and not fold.val_is_borrowed
+        return self.training.cross_validates and not is_given
+
+    def _fit_frozen(self, fold_index: int, runtime: Runtime, advance: Advance) -> FoldResult:
+        fold = self.training.splits.folds[fold_index]
+        if not self._fits_once(fold):
+            return self.fit_head(fold_index, runtime, advance)[1]
+        rng = self.rng(fold_index)
+        with seeded(rng, runtime.device):
+            trainer = self._trainer(fold, fold.train + fold.val, (), rng, runtime, advance)
+            history = trainer.fit()
+        validation = [trainer.inner[bag] for bag in self.training.splits.truths_of(fold.val)]
+        return FoldResult(trainer.classifier, history, validation, [*trainer.inner.values()])
+
+    def _trainer(
+        self,
+        fold: Fold,
+        train: Sequence[str],
+        val: Sequence[str],
+        rng: np.random.Generator,
+        runtime: Runtime,
+        advance: Advance,
+    ) -> HeadTrainer:
+        splits = self.training.splits.for_loss(fold)
+        return HeadTrainer(
+            self.model.card.untrained_classifier().to(runtime.device),
+            self.loader(self.training.cohort.features, runtime),
+            splits.target,
+            self.training.recipe,
+            splits.truths_of(train),
+            splits.truths_of(val),
+            rng,
+            advance,
+            self._summaries,
+            balanced=self.training.settings.class_weighting,
+        )
 
     def rng(self, fold_index: int) -> np.random.Generator:
         return np.random.default_rng([self.training.settings.seed, fold_index])
@@ -153,11 +197,15 @@ class FoldRunner:
             return labelled_logits(result.classifier, load(slides), for_loss.truths_of(slides))
 
         truths = [*splits.truths_of(learnt).values()]
+        held_out = result.inner or result.validation
+        some = fold.val or fold.train
+        some = some[:: math.ceil(len(some) / _SLIDES_FOR_SCALE)]
         logits = HeldOutLogits(
-            result.validation,
-            logits_of(self.out_of_fold(fold)) or result.validation,
-            target.frequencies(truths) if self.training.recipe.balanced else None,
+            held_out,
+            logits_of(self.out_of_fold(fold)) or held_out,
+            target.frequencies(truths) if self.training.settings.class_weighting else None,
             target.remembered(truths, lambda: [bag.logits for bag in logits_of(learnt)]),
+            _score_limit(result.classifier, self._bags_of(some, load)),
         )
         if columns := self.model.card.columns.get("covariates"):
             fitted = self._covariates(columns, fold, for_loss, result.validation)
@@ -165,6 +213,13 @@ class FoldRunner:
         profile = fit_profile(*([*map(moments_of, side)] for side in (fold.train, fold.val)))
         self.model.save_fold(fold_index, result.classifier, logits, profile)
         return result.history
+
+    def _bags_of(
+        self, slides: Sequence[str], load: Callable[[Sequence[str]], BagLoader]
+    ) -> Iterable[Bag]:
+        splits = self.training.splits
+        names = splits.truths_of(slides)
+        return map(load([slide for name in names for slide in splits.slides_of[name]]), names)
 
     def _covariates(
         self,
@@ -183,6 +238,16 @@ class FoldRunner:
         model = CovariateModel.fit(cells(learnt), [*learnt.values()], task)
         logits = np.array([bag.logits for bag in validation])
         return model.with_slides(cells(val), logits, [*val.values()], task) if val else model
+
+
+@torch.no_grad()
+def _score_limit(classifier: Classifier, bags: Iterable[Bag]) -> float:
+    """The end of the model's colour scale, which few tiles of any of these slides pass."""
+    tops = []
+    for bag in bags:
+        top = np.percentile(classifier.eval()(bag).scores.abs().cpu().numpy(), 99)
+        tops.append(float(top) / classifier.head.traits.even_score(bag.tiles))
+    return max(tops) or 1.0
 
 
 def _refit_slides(fold: Fold) -> Sequence[str]:

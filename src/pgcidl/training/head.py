@@ -5,16 +5,16 @@ import math
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import partial
 
 import numpy as np
 import torch
 
 from pgcidl._console import Advance
 from pgcidl.compute.hardware import denormals_as_zero
+from pgcidl.evaluation.calibration import LabelledLogits
 from pgcidl.features.loading import BagLoader
 from pgcidl.models.classifier import BagSummary, Classifier
-from pgcidl.models.contract import Progress, Recipe
+from pgcidl.models.contract import LabelledBags, Progress, Recipe
 from pgcidl.runs.history import Epoch
 from pgcidl.targets.base import Target, Truth
 from pgcidl.training import steps
@@ -27,48 +27,74 @@ _JOINED_TILES = 320  # beyond this, a step's arithmetic outweighs its fixed cost
 class HeadTrainer:
     """Trains a classifier. `train` and `val` map bags to labels, and `advance` counts bags.
 
-    `summaries` is filled with those of the training bags, so trainers can share it.
+    It is what the model's `fit` is given. `summaries` is filled with those of the training bags, so
+    trainers can share it.
     """
 
     classifier: Classifier
     load: BagLoader
     target: Target
-    recipe: Recipe
+    recipe: Recipe | None
     train: Mapping[str, Truth]
     val: Mapping[str, Truth]
     rng: np.random.Generator
     advance: Advance = lambda slides: None
     summaries: dict[str, BagSummary] = field(default_factory=dict)
+    balanced: bool = False
+
+    def __post_init__(self) -> None:
+        self.history: list[Epoch] = []
+        self.inner: dict[str, LabelledLogits] = {}  # if the model cross-validates itself
 
     def fit(self) -> list[Epoch]:
-        """Train all stages, and leave the classifier at the epoch that the recipe chooses."""
+        """Fit the classifier. One that solves for its weights has a history of one entry."""
         for name in self.train.keys() - self.summaries.keys():
             self.summaries[name] = BagSummary.of(self.load(name))
         self.classifier.fit_standardisation(self.summaries[name] for name in self.train)
-        self.classifier.head.prepare(steps.labelled_bags(self.classifier, self.load, self.train))
-        history = self._fit_stage(1)
-        while self.classifier.head.begin_next_stage(
-            steps.labelled_bags(self.classifier, self.load, self.train),
-            steps.labelled_bags(self.classifier, self.load, self.val),
-        ):
-            self.advance(-self.recipe.epochs * len(self.train))  # it was not in the estimate
-            history += self._fit_stage(history[-1].stage + 1)
-        training = partial(steps.labelled_bags, self.classifier, self.load, self.train)
-        self.classifier.head.finish(training, self.recipe.balanced)
-        return history
+        started = time.perf_counter()
+        inner = self.classifier.head.fit(self)
+        if inner is not None:
+            labelled = map(LabelledLogits, inner.tolist(), self.train.values())
+            self.inner = dict(zip(self.train, labelled, strict=True))
+        if not self.history:
+            self.history.append(self._as_one_epoch(time.perf_counter() - started))
+            self.advance(len(self.train))
+        self.classifier.eval()
+        return self.history
 
-    def refit(
-        self, untrained: Classifier, slides: Mapping[str, Truth], history: list[Epoch]
-    ) -> None:
-        """Fit `untrained` on `slides`, for as many epochs as validation chose in `history`."""
-        untrained.head.inherit(self.classifier.head)
-        epochs = max(epoch.epoch for epoch in history if epoch.kept)
-        recipe = dataclasses.replace(self.recipe, epochs=epochs)
+    def refit(self, untrained: Classifier, slides: Mapping[str, Truth]) -> None:
+        """Fit `untrained` on `slides`, for as many epochs as validation chose."""
+        recipe = self.recipe
+        if recipe:
+            epochs = max(epoch.epoch for epoch in self.history if epoch.kept)
+            self.advance((recipe.epochs - epochs) * len(slides))
+            recipe = dataclasses.replace(recipe, epochs=epochs)
         dataclasses.replace(self, classifier=untrained, recipe=recipe, train=slides, val={}).fit()
-        self.advance((self.recipe.epochs - epochs) * len(slides))
 
-    def _fit_stage(self, stage: int) -> list[Epoch]:
-        recipe, rate = self.recipe, self.recipe.learning_rate
+    def bags(self) -> LabelledBags:
+        return steps.labelled_bags(self.classifier, self.load, self.train)
+
+    def descend(self) -> None:
+        assert self.recipe
+        stage = 1
+        if self.history:
+            stage += self.history[-1].stage
+            self.advance(-self.recipe.epochs * len(self.train))  # it was not in the estimate
+        self.history += self._fit_stage(self.recipe, stage)
+
+    def _as_one_epoch(self, seconds: float) -> Epoch:
+        training, validation = (
+            steps.validate(self.target, steps.labelled_logits(self.classifier, self.load, side))
+            for side in (self.train, self.val)
+        )
+        assert training.loss is not None
+        norm = float(np.mean([self.summaries[name].norm for name in self.train]))
+        return Epoch(
+            1, 1, training.loss, validation.loss, validation.accuracy, norm, True, seconds=seconds
+        )
+
+    def _fit_stage(self, recipe: Recipe, stage: int) -> list[Epoch]:
+        rate = recipe.learning_rate
         optimiser = recipe.optimiser(
             [{"params": list(self.classifier.parameters()), "lr": rate, "peak_lr": rate}]
         )
@@ -77,7 +103,7 @@ class HeadTrainer:
         best, best_merit, best_weights = 0, (-math.inf, -math.inf), {}
         for epoch in range(recipe.epochs):
             started = time.perf_counter()
-            train_loss, norm = self._train_epoch(optimiser, epoch)
+            train_loss, norm = self._train_epoch(recipe, optimiser, epoch)
             seconds = time.perf_counter() - started
             validation = steps.labelled_logits(self.classifier, self.load, self.val)
             loss, accuracy, score = steps.validate(self.target, validation, recipe.criterion)
@@ -97,10 +123,12 @@ class HeadTrainer:
         return history
 
     @denormals_as_zero()
-    def _train_epoch(self, optimiser: torch.optim.Optimizer, epoch: int) -> tuple[float, float]:
-        head, recipe = self.classifier.train().head, self.recipe
-        size = recipe.slides_per_step * self._joining()
-        plan = steps.epoch_plan(head, self.train, size, self.rng, recipe.balanced)
+    def _train_epoch(
+        self, recipe: Recipe, optimiser: torch.optim.Optimizer, epoch: int
+    ) -> tuple[float, float]:
+        head = self.classifier.train().head
+        size = recipe.slides_per_step * (self._joining() if recipe.joins_small_bags else 1)
+        plan = steps.epoch_plan(head, self.train, size, self.rng, self.balanced)
         losses: list[float] = []
         norms: list[float] = []
         for number, chosen in enumerate(plan):
@@ -112,15 +140,12 @@ class HeadTrainer:
             loss.backward()
             losses.append(float(loss.detach()))
             norms += (self.summaries[name].norm for name in chosen)
-            steps.clip_gradients(head.clip_groups(), recipe.max_gradient_norm)
+            steps.clip_gradients(steps.clip_groups(head), recipe.max_gradient_norm)
             optimiser.step()
             self.advance(len(self.train) / len(plan))
-        head.end_epoch()
         return float(np.mean(losses)), float(np.mean(norms))
 
     def _joining(self) -> int:
         """How many of the recipe's steps become one. A step on a small bag is mostly overhead."""
-        if not self.recipe.joins_small_bags:
-            return 1
         slides, tiles = len(self.train), sum(self.summaries[name].tiles for name in self.train)
         return max(1, min(slides // _USUAL_SLIDES, _JOINED_TILES * slides // tiles))

@@ -1,5 +1,6 @@
 """From the training slides' outlines to what a model learns from: marked tiles, and samples."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -21,15 +22,15 @@ from pgcidl.features.file import FeatureHeader
 from pgcidl.models.bag import Outline
 from pgcidl.models.factors import FACTORS
 from pgcidl.outlines.corrections import is_corrections
-from pgcidl.outlines.marks import DrawnMarks, Marks, Meanings, parse_meanings, read_marks
+from pgcidl.outlines.marks import Marks, Meanings, parse_meanings, read_marks
 from pgcidl.slides.stream import Tiles, tile_batches
 from pgcidl.slides.tileset import TileSet
 from pgcidl.training.run import TrainRun
 
 _POINTS = 12  # along a tile's side, at which its marks are looked up
 _TILES_AT_ONCE = 4000
-# The tiles and the cells that are sampled from a slide with outlines, and from a normal one.
-_DRAWN, _NORMAL = (96, 600), (2, 40)
+_SAMPLED_TILES, _SAMPLES = 96, 600  # of a slide
+_MOST_SAMPLES = 40_000  # of a cohort
 _CONTEXT_CELLS = 5  # a sample is the mean of a square of cells, so that it is as smooth as the map
 
 
@@ -72,15 +73,16 @@ def check_outlines(training: TrainRun, warnings: Warnings) -> None:
 
 
 def read_outlines(training: TrainRun, runtime: Runtime) -> dict[str, Outline]:
-    """What is known of each training bag's tissue. A normal slide is other tissue throughout."""
-    meanings, target = _meanings(training), training.splits.target
+    """What outlines say of each training bag that has any."""
     extractor = training.space.extractor
-    slides, by_slide = _learnt(training), {}
     encoder = extractor.encoder if extractor and training.settings.fine else None
+    slides = [slide for slide in _learnt(training) if slide.outline]
+    count = min(_SAMPLES, math.ceil(_MOST_SAMPLES / len(slides)))
+    by_slide = {}
     with progress("Reading outlines", len(slides)) as advance:
         for slide in slides:
-            if slide.outline or target.means_no_lesion(slide.row.label):
-                by_slide[slide.slide_id] = _outline(slide, meanings, encoder, runtime)
+            marks = _marks(slide, _meanings(training))
+            by_slide[slide.slide_id] = _outline(slide, marks, count, encoder, runtime)
             advance(1)
     files = training.cohort.features
     return {
@@ -142,24 +144,23 @@ def _tile_shares(
 
 
 def _outline(
-    slide: SlideInput, meanings: Meanings, encoder: Encoder | None, runtime: Runtime
+    slide: SlideInput, marks: Marks, count: int, encoder: Encoder | None, runtime: Runtime
 ) -> Outline:
+    """The slide's marked tiles, with about `count` samples: of cells if there is an `encoder`."""
     assert slide.features
-    arrays, rng = slide.features.read(runtime.memory), np.random.default_rng(0)
-    marks = _marks(slide, meanings) if slide.outline else DrawnMarks([], rest=2)
-    if slide.outline:
-        shares = _tile_shares(marks, slide, arrays.coords)
-    else:
-        shares = np.tile(np.array([0, 0, 1], np.float32), (len(arrays.features), 1))
-    most_tiles, most = _DRAWN if slide.outline else _NORMAL
-    rows = _spread_over_factors(shares, most_tiles if encoder else most, rng)
-    vectors, own = torch.from_numpy(arrays.features[rows]).float(), torch.from_numpy(shares[rows])
+    arrays = slide.features.read(runtime.memory)
+    rng = np.random.default_rng(0)
+    tile_shares = _tile_shares(marks, slide, arrays.coords)
+    rows = _spread_over_factors(tile_shares, min(count, _SAMPLED_TILES) if encoder else count, rng)
+    vectors = torch.from_numpy(arrays.features[rows]).float()
+    shares = torch.from_numpy(tile_shares[rows])
     if encoder and slide.tileset and arrays.coords is not None and len(rows):
         tiles = replace(slide.tileset.tiles, coords=arrays.coords[rows])
-        vectors, own = _cell_samples(tiles, marks, slide, encoder, runtime)
-        chosen = _spread_over_factors(own.numpy(), most, rng)
-        vectors, own = vectors[chosen], own[chosen]
-    return Outline(torch.from_numpy(shares), vectors, own, is_drawn=bool(slide.outline))
+        vectors, shares = _cell_samples(tiles, marks, slide, encoder, runtime)
+        chosen = _spread_over_factors(shares.numpy(), count, rng)
+        vectors = vectors[chosen]
+        shares = shares[chosen]
+    return Outline(torch.from_numpy(tile_shares), vectors, shares)
 
 
 def _cell_samples(
@@ -196,5 +197,4 @@ def _joined(
         torch.cat([outlines[name].tiles if name in outlines else unknown[name] for name in names]),
         torch.cat([own.vectors for own in known]),
         torch.cat([own.shares for own in known]),
-        is_drawn=any(own.is_drawn for own in known),
     )

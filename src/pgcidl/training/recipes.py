@@ -5,11 +5,10 @@ from dataclasses import asdict, dataclass, replace
 
 import torch
 
+from pgcidl._console import log
 from pgcidl._errors import PgcidlError
-from pgcidl._options import as_path
 from pgcidl.models import registry
 from pgcidl.models.contract import OptimiserFactory, Progress, SlideModel
-from pgcidl.runs.resume import model_in
 from pgcidl.settings import EndToEndSettings, FitSettings, TrainSettings
 from pgcidl.targets.registry import kind_of
 from pgcidl.targets.survival import NO_ERRORS_IN_SURVIVAL
@@ -42,12 +41,13 @@ class EndToEndRecipe:
 
 def with_defaults(settings: TrainSettings) -> TrainSettings:
     """Fill in the model's full name, its options, the epochs and the recipe, and check them."""
-    model, kind = model_in(as_path(settings.out), settings.model), kind_of(settings)
+    model = registry.full_name(settings.model)
+    kind = kind_of(settings)
     if settings.maps == "errors" and settings.time_column:
         raise PgcidlError(NO_ERRORS_IN_SURVIVAL)
     if settings.outlines and (settings.end_to_end or kind.is_number):
         raise PgcidlError("--outlines needs classes as labels, and no --end-to-end.")
-    if settings.outlines and not registry.MODELS[model].learns_outlines:
+    if settings.outlines and not registry.MODELS[model].traits.learns_outlines:
         raise PgcidlError(f"{model} cannot learn from --outlines. Use --model pgcidl.")
     options = asdict(registry.model_options(model, settings.model_options or {}, kind.is_number))
     settings = replace(settings, model=model, model_options=options)
@@ -56,7 +56,12 @@ def with_defaults(settings: TrainSettings) -> TrainSettings:
         names = settings.values(FitSettings).keys() - {"end_to_end"}
         return replace(settings, **{name: getattr(recipe, name) for name in names})
     refuse_encoder_options(settings)
-    return replace(settings, epochs=settings.epochs or model_class(settings).recipe().epochs)
+    usual = model_class(settings).recipe
+    if usual is None:
+        if settings.epochs or settings.slides_per_step:
+            log.info(f"{model} solves for its weights, so it needs no epochs or steps.")
+        return replace(settings, epochs=None, slides_per_step=None)
+    return replace(settings, epochs=settings.epochs or usual.epochs)
 
 
 def model_class(settings: TrainSettings) -> type[SlideModel]:
@@ -73,11 +78,11 @@ def refuse_encoder_options(settings: EndToEndSettings) -> None:
 def end_to_end_recipe(settings: TrainSettings, fastest: str = "float32") -> EndToEndRecipe:
     """The model's recipe with the given options. `fastest` is the devices' best precision."""
     kind = model_class(settings)
-    if (settings.recipe or kind.end_to_end_recipe) == "warm":
+    if (settings.recipe or kind.traits.end_to_end_recipe) == "warm":
         recipe = EndToEndRecipe(
             "warm",
             epochs=4,
-            head_lr=kind.recipe().learning_rate / 20,
+            head_lr=kind.recipe.learning_rate / 20 if kind.recipe else 1e-4,
             encoder_lr=5e-5,
             augment=True,
             optimiser=torch.optim.Adam,
@@ -86,7 +91,7 @@ def end_to_end_recipe(settings: TrainSettings, fastest: str = "float32") -> EndT
             alternates_classes=not kind_of(settings).is_number,
             max_gradient_norm=5.0,
         )
-    elif kind.needs_warm_start:
+    elif kind.traits.needs_warm_start:
         raise PgcidlError("This model first learns with the encoder as it is. Use --recipe warm.")
     else:
         recipe = EndToEndRecipe(

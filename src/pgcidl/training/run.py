@@ -13,7 +13,6 @@ from pgcidl.dataset.splits import Splits, checked_split
 from pgcidl.dataset.tables.wanted import columns_of
 from pgcidl.features.bags import precision_of
 from pgcidl.features.space import FeatureSpace
-from pgcidl.models import registry
 from pgcidl.models.contract import Recipe
 from pgcidl.runs.fingerprints import Fingerprints
 from pgcidl.runs.model import ModelCard
@@ -32,24 +31,28 @@ class TrainRun:
     is_one_of_several: bool = False
 
     @property
-    def recipe(self) -> Recipe:
-        """The recipe on frozen features. End to end, that is the warm start."""
-        settings, recipe = self.settings, model_class(self.settings).recipe()
-        if not settings.end_to_end:
-            recipe = replace(recipe, epochs=settings.epochs or recipe.epochs)
-            if size := settings.slides_per_step:
-                recipe = replace(recipe, slides_per_step=size, joins_small_bags=False)
-        return replace(recipe, balanced=settings.class_weighting)
+    def recipe(self) -> Recipe | None:
+        """The recipe on frozen features, if the model has one. End to end, it is the warm start."""
+        settings = self.settings
+        recipe = model_class(settings).recipe
+        if recipe is None or settings.end_to_end:
+            return recipe
+        if settings.slides_per_step:
+            size = settings.slides_per_step
+            recipe = replace(recipe, slides_per_step=size, joins_small_bags=False)
+        return replace(recipe, epochs=settings.epochs or recipe.epochs)
+
+    @property
+    def cross_validates(self) -> bool:
+        return model_class(self.settings).traits.cross_validates
 
     @property
     def ignored_sites(self) -> int:
-        """The number of sites outside the test split, if the model ignores how they differ."""
-        splits, name, kind = self.splits, self.settings.model, model_class(self.settings)
+        """The number of sites outside the test split, if the model may damp how they differ."""
+        splits = self.splits
         sites = {splits.origins[splits.bag_of[slide]].site for slide in splits.truths} - {""}
-        options = registry.model_options(
-            name, self.settings.model_options or {}, splits.target.is_number
-        )
-        return len(sites) if len(sites) > 1 and kind.ignores_sites(options) else 0
+        may_damp = (self.settings.model_options or {}).get("site_penalty", 0) != 0
+        return len(sites) if len(sites) > 1 and may_damp else 0
 
     @property
     def columns(self) -> dict[str, Any]:
@@ -90,16 +93,21 @@ def plan_run(
 ) -> TrainRun:
     """Split a checked cohort, and stop on any fault that has been found."""
     for bag in cohort.bags(settings.level):
-        if fault := too_large(bag, settings.model, registry.MODELS[settings.model].max_tiles):
+        if fault := too_large(bag, settings.model, model_class(settings).traits.max_tiles):
             warnings.fault(fault.message)
     splits = checked_split(cohort, settings, cache, warnings)
     splits.target.check_sensitivity(settings.sensitivity)
     training = TrainRun(settings, space, cohort, splits)
-    if sites := training.ignored_sites:
+    if training.ignored_sites:
         log.info(
-            f"The metric will ignore how the {sites} sites differ within a class. "
-            "--model-option site_penalty=0 turns that off."
+            "Training will give less weight to features that differ between the "
+            f"{training.ignored_sites} hospitals, as far as that helps in ones that it leaves out."
         )
+    if (settings.model_options or {}).get("false_alarms"):
+        if not splits.target.has_normal_label:
+            warnings.add("false_alarms has no effect, because no class is normal.")
+        elif settings.sensitivity:
+            warnings.add("false_alarms has no effect, because --sensitivity sets the threshold.")
     return training
 
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from pgcidl._errors import PgcidlError
 from pgcidl.evaluation.calibration import LabelledLogits
 from pgcidl.features.loading import BagLoader
+from pgcidl.models.abilities import ClipsApart, PlansSteps, shuffled_steps
 from pgcidl.models.bag import Bag, batches
 from pgcidl.models.classifier import Classifier
 from pgcidl.models.contract import LabelledBags, Progress, SlideModel
@@ -20,11 +21,15 @@ from pgcidl.targets.base import Target, Truth, Validation
 
 @dataclass(frozen=True)
 class FoldResult:
-    """A fold's model, and its logits on validation slides from before it learnt from them."""
+    """A fold's model, and its logits on validation slides from before it learnt from them.
+
+    A model that cross-validates itself has such logits for all its slides, as `inner`.
+    """
 
     classifier: Classifier
     history: list[Epoch]
     validation: list[LabelledLogits]
+    inner: list[LabelledLogits] | None = None
 
 
 class NotFiniteError(PgcidlError):
@@ -49,7 +54,11 @@ def epoch_plan(
         classes = [[n for n in names if labels[n] == label] for label in sorted({*labels.values()})]
         each = -(-len(names) // len(classes))
         names = [own[n] for own in classes for n in np.resize(rng.permutation(len(own)), each)]
-    return [[names[n] for n in step] for step in head.steps([labels[n] for n in names], size, rng)]
+    if isinstance(head, PlansSteps):
+        plan = head.steps([labels[name] for name in names], size, rng)
+    else:
+        plan = shuffled_steps(len(names), size, rng)
+    return [[names[n] for n in step] for step in plan]
 
 
 def checked_loss(
@@ -72,6 +81,10 @@ def checked_loss(
 def set_rates(optimiser: torch.optim.Optimizer, factor: float) -> None:
     for group in optimiser.param_groups:
         group["lr"] = group["peak_lr"] * factor
+
+
+def clip_groups(head: SlideModel) -> list[list[nn.Parameter]]:
+    return head.clip_groups() if isinstance(head, ClipsApart) else [list(head.parameters())]
 
 
 def clip_gradients(groups: Iterable[list[nn.Parameter]], limit: float | None) -> None:

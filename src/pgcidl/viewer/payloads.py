@@ -1,6 +1,7 @@
 """What the page is told of a folder, and of one model's map of one slide."""
 
 import dataclasses
+import functools
 import io
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from PIL import Image
 
 from pgcidl._errors import PgcidlError
 from pgcidl.evaluation.predictions import OK
-from pgcidl.fine.map import FACTORS_FILE
+from pgcidl.fine.map import FACTORS_FILE, NOT_ANALYSED, FineMap
 from pgcidl.reporting.left_out import COLOURS, legend_of
 from pgcidl.reporting.overview import coloured, heatmap_scale
 from pgcidl.reporting.style import factor_colours, factor_legends
@@ -68,12 +69,15 @@ def reasons(run: ViewedRun, slide_id: str) -> dict[str, Any]:
     return {
         "probabilities": dict(zip(run.record.target.outputs, slide.answer.values, strict=True)),
         "couldBe": row.could_be,
+        "isUnsure": slide.answer.is_unsure,
         "bag": len(slide.bag),
         "scoreClass": slide.score_class,
         "scoreName": slide.score_name,
         "isEvidence": slide.scores_are_evidence,
         "poles": poles if slide.scores_are_evidence else ("less", "more"),
         "signed": slide.scores_are_signed,
+        "top": heatmap_scale(mapped)[1][1] if mapped else None,
+        "threshold": slide.score_threshold,
         "factors": slide.factors and {k: dataclasses.asdict(v) for k, v in slide.factors.items()},
         "examples": [
             {"title": title, "tiles": [e.tile for e in slide.examples if e.role == role]}
@@ -106,7 +110,7 @@ def _unused(slide: SlideResult) -> list[dict[str, Any]]:
 def _fine(slide: SlideResult) -> dict[str, Any] | None:
     if not slide.fine:
         return None
-    return {"cell": slide.fine_px, "top": heatmap_scale(slide)[1][1], "name": slide.fine_score_name}
+    return {"cell": slide.fine_px, "name": slide.fine_score_name}
 
 
 def fine_picture(run: ViewedRun, slide_id: str, layer: str) -> bytes:
@@ -121,3 +125,16 @@ def fine_picture(run: ViewedRun, slide_id: str, layer: str) -> bytes:
     )
     picture.save(png := io.BytesIO(), "PNG", compress_level=1)
     return png.getvalue()
+
+
+def fine_cell(run: ViewedRun, slide_id: str, column: int, row: int) -> dict[str, Any]:
+    """One cell of a fine map: its factor's index and its score, or None if it is not mapped."""
+    fine = _fine_map(slide_folder(run.folder, slide_id))
+    if row >= fine.factors.shape[0] or column >= fine.factors.shape[1]:
+        raise LookupError
+    if fine.factors[row, column] == NOT_ANALYSED:
+        return {"factor": None, "score": None}
+    return {"factor": int(fine.factors[row, column]) - 1, "score": float(fine.scores[row, column])}
+
+
+_fine_map = functools.lru_cache(2)(FineMap.read)  # the pointer asks for cell after cell

@@ -56,6 +56,7 @@ class Routes:
             slide + "/squares/{x:int}/{y:int}/{side:int}": self._square,
             model: lambda slide, model: payloads.reasons(self._runs[model], self._ids[slide]),
             model + "/fine/{layer}": self._fine,
+            model + "/cells/{column:int}/{row:int}": self._cell,
         }
         posts = {
             model + "/what-if": self._without,
@@ -87,11 +88,14 @@ class Routes:
 
     def _without(self, slide: int, model: int, body: bytes) -> dict[str, Any]:
         run, rows = self._runs[model], _ROWS.validate_json(body, strict=True)
-        return {"probabilities": self._what_if.probabilities(run, self._ids[slide], rows)}
+        return self._what_if.answer(run, self._ids[slide], rows)
 
     def _fine(self, slide: int, model: int, layer: str) -> Response:
         content = payloads.fine_picture(self._runs[model], self._ids[slide], layer)
         return Response(content, media_type="image/png")
+
+    def _cell(self, slide: int, model: int, column: int, row: int) -> dict[str, Any]:
+        return payloads.fine_cell(self._runs[model], self._ids[slide], column, row)
 
     def _correct(self, slide: int, model: int, body: bytes) -> dict[str, Any]:
         """Apply a change to a reader's strokes, save them, and answer with them and a preview."""

@@ -35,7 +35,7 @@ class WhatIf:
         self._finder, self._model, self._lock = finder, model, threading.Lock()
         self._loaded = functools.lru_cache(_LOADED_SLIDES)(self._load)
 
-    def probabilities(self, run: ViewedRun, slide_id: str, without: list[int]) -> dict[str, float]:
+    def answer(self, run: ViewedRun, slide_id: str, without: list[int]) -> dict[str, object]:
         """The answer without these rows of the slide's `tiles.csv`, counted from 0."""
         with self._lock:
             bag, rows = self._loaded(run, slide_id)
@@ -43,7 +43,9 @@ class WhatIf:
             kept[0, [rows[row] for row in without]] = False
             if not kept.any():
                 raise PgcidlError("No tile is left, so there is no prediction.")
-            return dict(zip(bag.target.outputs, bag.values_from(kept)[0].tolist(), strict=True))
+            answer = bag.answer(bag.logits_from(kept)[0])
+            values = dict(zip(bag.target.outputs, answer.values, strict=True))
+            return {"probabilities": values, "prediction": answer.text}
 
     def features(self, run: ViewedRun, slide_id: str) -> NDArray[np.float32]:
         """The slide's features, as the first of its folds sees them."""

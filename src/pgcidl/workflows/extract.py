@@ -7,7 +7,6 @@ from pgcidl._console import Warnings
 from pgcidl._errors import PgcidlError, SlideError
 from pgcidl._names import FEATURE_SUFFIX, safe_name
 from pgcidl._options import as_path, as_paths, command
-from pgcidl._units import NEWEST_FILTERS
 from pgcidl.compute.runtime import Runtime, running_on
 from pgcidl.compute.torchrun import on_first_rank
 from pgcidl.dataset.check import check, choose_space, encode
@@ -43,9 +42,7 @@ def extract(settings: ExtractSettings) -> Result:
     if not (cohort := shard_of(cohort, settings.shard)).slides:
         return Result(out=out)
     with running_on(settings, as_paths(settings.inputs)) as runtime:
-        cohort, space = choose_space(
-            cohort, settings.encoder, settings, runtime, warnings, _filters_in(out)
-        )
+        cohort, space = choose_space(cohort, settings.encoder, settings, runtime, warnings)
         cohort = check(cohort, space, runtime, warnings)
         pending = [
             s.slide_id for s in cohort.usable if not _is_done(s, out, space, runtime, warnings)
@@ -61,14 +58,6 @@ def extract(settings: ExtractSettings) -> Result:
     if not cohort.usable:
         raise PgcidlError(f"No slide could be extracted. {cohort.slides[0].error}")
     return Result(out=out, failed=cohort.failures)
-
-
-def _filters_in(out: Path) -> int:
-    """The version of the tile filters that the folder's files have, so that they stay alike."""
-    for path in out.glob(f"*{FEATURE_SUFFIX}"):
-        with suppress(SlideError):
-            return read_header(path).tiling.filters
-    return NEWEST_FILTERS
 
 
 def _path(out: Path, slide_id: str) -> Path:

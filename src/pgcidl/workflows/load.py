@@ -26,14 +26,18 @@ from pgcidl.dataset.discover import discover
 from pgcidl.dataset.examine import examine
 from pgcidl.features import arrays
 from pgcidl.features.bags import BagArrays
+from pgcidl.features.cells import CellExtractor
 from pgcidl.features.extractor import Extractor
 from pgcidl.features.file import FeatureHeader, read_thumbnail
 from pgcidl.features.foreign import Foreign
 from pgcidl.features.placing import place_tiles
 from pgcidl.features.space import FeatureSpace
+from pgcidl.fine.raster import Plane
 from pgcidl.inference.answer import SlideAnswer
+from pgcidl.inference.fine import maps_finely
 from pgcidl.inference.predictor import ByFold, Predictor
 from pgcidl.inference.request import within_limit
+from pgcidl.models.ensemble import mean_cell_rows
 from pgcidl.reporting.verdict import tested_sentence
 from pgcidl.runs.model import ModelFolder
 from pgcidl.settings import ComputeSettings, EncoderChoice, PathLike, Paths, SlideSettings
@@ -158,22 +162,33 @@ class Model:
         if slide.error:
             raise slide.error
         thumbnail = _thumbnail(slide) if is_drawn else None
+        planes = None
         if slide.tileset:
-            header, by_fold = self._encoded(slide.tileset, runtime)
+            is_fine = is_drawn and maps_finely(self._card, Cohort((slide,)))
+            header, by_fold, planes = self._encoded(slide.tileset, is_fine, runtime)
         else:
             assert slide.features
             header, by_fold = slide.features.header, self._for_all_folds([slide.features.read()])
-        return self._answer(slide.slide_id, header, by_fold, thumbnail, runtime)
+        return self._answer(slide.slide_id, header, by_fold, thumbnail, runtime, planes)
 
-    def _encoded(self, slide: TileSet, runtime: Runtime) -> tuple[FeatureHeader, ByFold]:
-        bags = []
-        for extractor in self._extractors:
+    def _encoded(
+        self, slide: TileSet, is_fine: bool, runtime: Runtime
+    ) -> tuple[FeatureHeader, ByFold, Plane | None]:
+        bags, planes = [], []
+        for fold, extractor in enumerate(self._extractors):
+            if is_fine:
+                classifiers = self._predictor.classifiers
+                served = [classifiers[fold]] if self._encoder.trained else classifiers
+                extractor = CellExtractor(extractor, mean_cell_rows(served).rows, {})
             (outcome,) = extractor.encode([slide.tiles], runtime)
             tiles, features = extractor.without_damage(slide, outcome, runtime)
+            if isinstance(extractor, CellExtractor):
+                features, cells = extractor.split(features)
+                planes.append(cells)
             features = arrays.features_in(slide.path, features)
             bags.append(BagArrays(features, tiles.coords if tiles.placed else None, tiles.cells))
         header = replace(self._header(len(tiles)), geometry=slide.geometry, left_out=slide.left_out)
-        return header, self._for_all_folds(bags)
+        return header, self._for_all_folds(bags), np.mean(planes, axis=0) if planes else None
 
     def _of_array(
         self, given: ArrayLike, coords: ArrayLike | None, mpp: float | None, runtime: Runtime
@@ -207,8 +222,10 @@ class Model:
         bags: ByFold,
         thumbnail: Image.Image | None,
         runtime: Runtime,
+        planes: Plane | None = None,
     ) -> SlideAnswer:
-        (result,) = self._predictor.predict({name: (header, bags)}, runtime.device)
+        by_slide = None if planes is None else {name: planes}
+        (result,) = self._predictor.predict({name: (header, bags)}, runtime.device, planes=by_slide)
         return SlideAnswer(result, self._card.target, thumbnail)
 
 

@@ -11,7 +11,7 @@ from pgcidl.compute.torchrun import on_first_rank
 from pgcidl.dataset.check import check
 from pgcidl.inference import request
 from pgcidl.inference.cohort import predict_cohort
-from pgcidl.inference.fine import check_fine
+from pgcidl.inference.fine import check_fine, maps_finely
 from pgcidl.inference.predictor import Predictor
 from pgcidl.reporting.finish import finish
 from pgcidl.runs.layout import target_folder
@@ -57,9 +57,12 @@ def predict(settings: PredictSettings) -> Result:
 def _predict(settings: PredictSettings) -> Result:
     out, model, warnings = as_path(settings.out), request.open_model(settings), Warnings()
     card, encoder = model.card, model.encoder.given(settings.encoder)
-    check_out_folder(out, "predict", recorded := request.recorded_settings(settings, card))
-    if not (cohort := request.slides_to_predict(settings, card, warnings)).slides:
+    cohort = request.slides_to_predict(settings, card, warnings)
+    if not cohort.slides:
         return Result(out=out)
+    settings = replace(settings, fine=settings.fine or maps_finely(card, cohort))
+    recorded = request.recorded_settings(settings, card)
+    check_out_folder(out, "predict", recorded)
     if settings.fine:
         check_fine(cohort, card.encoder.name, card.model, card.target.is_number)
     # A model that learnt from float32 features gets them, unless another precision is asked for.

@@ -18,7 +18,7 @@ from pgcidl.inference.fine import check_fine
 from pgcidl.inference.predictor import Predictor
 from pgcidl.reporting.finish import finish
 from pgcidl.runs.result import Result
-from pgcidl.runs.resume import check_out_folder, filters_in, start_or_resume
+from pgcidl.runs.resume import check_out_folder, refuse_retired_run, start_or_resume
 from pgcidl.settings import TrainSettings
 from pgcidl.targets.registry import kind_of
 from pgcidl.training.dry_run import dry_run
@@ -47,11 +47,13 @@ def train(settings: TrainSettings) -> Result:
 
     Examples
     --------
-    >>> result = pgcidl.train("slides", "labels.csv", "run", epochs=5, maps="errors")
+    >>> result = pgcidl.train("slides", "labels.csv", "run", maps="errors")
     >>> sorted(result.metrics["auc"]), result.report.name, result.failed
     (['ci', 'value'], 'report.html', {})
     """
-    settings, warnings = with_defaults(settings), Warnings()
+    refuse_retired_run(settings)
+    settings = with_defaults(settings)
+    warnings = Warnings()
     with running_on(settings, as_paths(settings.inputs)) as runtime:
         settings = at_level(settings, cohort := discover_study(settings, warnings))
         cohort = with_outlines(cohort, settings)
@@ -115,9 +117,7 @@ def _with_space(
             settings.model,
             kind_of(settings).is_number,
         )
-    return choose_space(
-        cohort, settings.encoder, settings, runtime, warnings, filters_in(as_path(settings.out))
-    )
+    return choose_space(cohort, settings.encoder, settings, runtime, warnings)
 
 
 def _planned(

@@ -1,7 +1,7 @@
 """Attention-based multiple instance learning."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from torch import Tensor, nn
@@ -31,8 +31,8 @@ class Abmil(Baseline):
         attention: int = at_least_one(128)
 
     gated: ClassVar[bool] = False
-    scores_tiles_alone = True
-    default_recipe = Recipe(20, adam(1e-4), 5e-4, joins_small_bags=True)
+    traits = replace(Baseline.traits, scores_tiles_alone=True)
+    recipe = Recipe(20, adam(1e-4), 5e-4, joins_small_bags=True)
 
     def __init__(self, task: Task, options: Options) -> None:
         super().__init__(task, options)

@@ -33,7 +33,7 @@ class _Acmil(Baseline):
         masked: float = checked(0.6, lambda share: 0 <= share < 1, "from 0 to below 1")
 
     options: Options
-    default_recipe = Recipe(
+    recipe = Recipe(
         epochs=50,
         optimiser=partial(torch.optim.AdamW, weight_decay=1e-5, fused=True),
         learning_rate=1e-4,

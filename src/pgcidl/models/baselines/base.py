@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from pgcidl.models.bag import Bag
-from pgcidl.models.contract import Progress, SlideModel, SlideOutput
+from pgcidl.models.contract import Progress, SlideModel, SlideOutput, Traits
 
 
 class Baseline(SlideModel):
@@ -18,8 +18,8 @@ class Baseline(SlideModel):
     If it `depends_on_order`, it gets the tiles row by row, whichever tool stored them.
     """
 
-    score_name = "Attention"
-    scores_are_signed = False
+    traits = Traits(score_name="Attention", scores_are_signed=False)
+    depends_on_order = False
 
     @abstractmethod
     def read(self, features: Tensor) -> SlideOutput:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import numpy as np
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from pgcidl.models.abilities import shuffled_steps
 from pgcidl.models.bag import Bag, joined, padded
 from pgcidl.models.baselines.attention import Gate
 from pgcidl.models.baselines.base import Baseline
@@ -44,13 +45,14 @@ class ClamSingleBranch(Baseline):
         instance_loss: str = one_of("svm", "cross-entropy", default="svm")
 
     options: Options
-    score_name = "Attention logit"
-    scores_are_signed = True
-    scores_tiles_alone = True
-    branch_per_class: ClassVar[bool] = False
-    default_recipe = Recipe(
-        200, adam(1e-5), 2e-4, patience=20, min_epochs=50, joins_small_bags=True
+    traits = replace(
+        Baseline.traits,
+        score_name="Attention logit",
+        scores_are_signed=True,
+        scores_tiles_alone=True,
     )
+    branch_per_class: ClassVar[bool] = False
+    recipe = Recipe(200, adam(1e-5), 2e-4, patience=20, min_epochs=50, joins_small_bags=True)
 
     def __init__(self, task: Task, options: Options) -> None:
         super().__init__(task, options)
@@ -113,10 +115,10 @@ class ClamSingleBranch(Baseline):
     def steps(self, labels: Sequence[int], size: int, rng: np.random.Generator) -> list[list[int]]:
         """Sample slides with replacement, in inverse proportion to the size of their class."""
         if self.task.is_number:
-            return super().steps(labels, size, rng)
+            return shuffled_steps(len(labels), size, rng)
         chances = 1 / np.bincount(labels)[list(labels)]
         drawn = rng.choice(len(labels), len(labels), p=chances / chances.sum())
-        return [drawn[step].tolist() for step in super().steps(labels, size, rng)]
+        return [drawn[step].tolist() for step in shuffled_steps(len(labels), size, rng)]
 
 
 class ClamMultiBranch(ClamSingleBranch):
@@ -126,7 +128,7 @@ class ClamMultiBranch(ClamSingleBranch):
     """
 
     branch_per_class = True
-    needs_classes = True
+    traits = replace(ClamSingleBranch.traits, needs_classes=True)
 
 
 def _smooth_svm(lead_of_wrong_label: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """Diverse global representations."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -59,8 +59,8 @@ class Dgr(Baseline):
 
     depends_on_order = True
     centres: Tensor  # negative, then positive
-    needs_classes = True
-    default_recipe = Recipe(200, _SGD, 5e-4, schedule=_schedule)
+    traits = replace(Baseline.traits, needs_classes=True)
+    recipe = Recipe(200, _SGD, 5e-4, schedule=_schedule)
 
     def __init__(self, task: Task, options: Options) -> None:
         super().__init__(task, options)

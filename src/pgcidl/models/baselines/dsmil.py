@@ -1,7 +1,7 @@
 """Dual-stream multiple instance learning."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor, nn
 
@@ -62,8 +62,8 @@ class Dsmil(DualStream):
         prediction: str = one_of("bag", "both", default="bag")
 
     options: Options
-    needs_classes = True
-    default_recipe = Recipe(50, _ADAM, 1e-4, schedule=cosine_by_epoch(0.05), patience=10)
+    traits = replace(DualStream.traits, needs_classes=True)
+    recipe = Recipe(50, _ADAM, 1e-4, schedule=cosine_by_epoch(0.05), patience=10)
 
     def __init__(self, task: Task, options: Options) -> None:
         super().__init__(task, options)

@@ -1,7 +1,7 @@
 """Double-tier feature distillation."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
@@ -55,9 +55,8 @@ class Dtfd(Baseline):
 
     options: Options
     depends_on_order = True
-    score_name = "Log-odds of {label}"
-    scores_are_signed = True
-    default_recipe = Recipe(
+    traits = replace(Baseline.traits, score_name="Log-odds of {label}", scores_are_signed=True)
+    recipe = Recipe(
         epochs=200,
         optimiser=adam(1e-4),
         learning_rate=1e-4,

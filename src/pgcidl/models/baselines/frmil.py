@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -15,7 +15,7 @@ from pgcidl.models.baselines.attention import HEADS, pooled_values, query_produc
 from pgcidl.models.baselines.base import Baseline
 from pgcidl.models.baselines.folding import GridConv, squared
 from pgcidl.models.baselines.optimising import adam, drop_halfway
-from pgcidl.models.contract import LabelledBags, Progress, Recipe, SlideOutput, Task
+from pgcidl.models.contract import Progress, Recipe, SlideOutput, Task, Training
 from pgcidl.models.options import non_negative, one_of
 
 
@@ -49,11 +49,10 @@ class Frmil(Baseline):
 
     options: Options
     depends_on_order = True
-    score_name = "Suspicion"
+    traits = replace(Baseline.traits, score_name="Suspicion", needs_classes=True)
     class_sizes: Tensor
     largest_bag: Tensor
-    needs_classes = True
-    default_recipe = Recipe(200, adam(5e-4), 1e-3, schedule=drop_halfway(0.05))
+    recipe = Recipe(200, adam(5e-4), 1e-3, schedule=drop_halfway(0.05))
 
     def __init__(self, task: Task, options: Options) -> None:
         super().__init__(task, options)
@@ -85,8 +84,9 @@ class Frmil(Baseline):
             magnitude=shifted.mean(0).norm(),
         )
 
-    def prepare(self, training: LabelledBags) -> None:
-        self.largest_bag.fill_(max(len(bag.features) for bag, _ in training))
+    def fit(self, training: Training) -> None:
+        self.largest_bag.fill_(max(bag.tiles for bag, _ in training.bags()))
+        training.descend()
 
     def steps(self, labels: Sequence[int], size: int, rng: np.random.Generator) -> list[list[int]]:
         members = [np.flatnonzero(np.equal(labels, c)) for c in range(self.task.classes)]

@@ -1,7 +1,7 @@
 """Interventional bag multiple instance learning, on DSMIL."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +10,7 @@ from torch.nn import functional
 from pgcidl.models.baselines.base import log_mean_sigmoid
 from pgcidl.models.baselines.dsmil import QUERY_WIDTH, DualStream, StreamsOutput
 from pgcidl.models.baselines.optimising import adam, cosine_by_epoch
-from pgcidl.models.contract import LabelledBags, Recipe, Task
+from pgcidl.models.contract import LabelledBags, Recipe, Task, Training
 from pgcidl.models.options import at_least_one
 
 _ITERATIONS = 20
@@ -34,11 +34,10 @@ class Ibmil(DualStream):
     class Options:
         clusters: int = at_least_one(8)
 
-    needs_warm_start = True
+    traits = replace(DualStream.traits, needs_warm_start=True, needs_classes=True)
     dictionary: Tensor
     contexts: Tensor  # how many rows of the dictionary count: none in stage 1
-    needs_classes = True
-    default_recipe = Recipe(50, adam(1e-4, betas=(0.5, 0.9)), 1e-4, schedule=cosine_by_epoch(0.05))
+    recipe = Recipe(50, adam(1e-4, betas=(0.5, 0.9)), 1e-4, schedule=cosine_by_epoch(0.05))
 
     def __init__(self, task: Task, options: Options) -> None:
         super().__init__(task, options)
@@ -60,16 +59,20 @@ class Ibmil(DualStream):
         streams = self.classifier(vector), highest
         return StreamsOutput(log_mean_sigmoid(*streams), vector, attention, streams=streams)
 
+    def fit(self, training: Training) -> None:
+        self._drop_contexts()
+        training.descend()
+        self._restart_with_contexts(training.bags())
+        training.descend()
+
     @torch.no_grad()
-    def prepare(self, training: LabelledBags) -> None:
+    def _drop_contexts(self) -> None:
         self.contexts.zero_()
         for parameter in self.classifier.parameters():
             parameter.mul_(math.sqrt(2))  # as a layer with half of the inputs would start
 
     @torch.no_grad()
-    def begin_next_stage(self, training: LabelledBags, validation: LabelledBags) -> bool:
-        if self.contexts:
-            return False
+    def _restart_with_contexts(self, training: LabelledBags) -> None:
         vectors = torch.cat([self.pool(bag.features)[0] for bag, _ in training])
         centres = _cluster_means(vectors, len(self.dictionary))
         self.dictionary.zero_()[: len(centres)] = centres
@@ -77,7 +80,6 @@ class Ibmil(DualStream):
         for layer in self.modules():
             if isinstance(layer, nn.Linear):
                 layer.reset_parameters()
-        return True
 
 
 def _cluster_means(vectors: Tensor, clusters: int) -> Tensor:

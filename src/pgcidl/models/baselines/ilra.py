@@ -85,7 +85,7 @@ class Ilra(Baseline):
     class Options:
         rank: int = at_least_one(1)
 
-    default_recipe = Recipe(100, adam(0.0), 1e-4, schedule=cosine_by_epoch())
+    recipe = Recipe(100, adam(0.0), 1e-4, schedule=cosine_by_epoch())
 
     def __init__(self, task: Task, options: Options) -> None:
         super().__init__(task, options)

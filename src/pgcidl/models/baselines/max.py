@@ -1,5 +1,7 @@
 """Max pooling."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -15,11 +17,8 @@ class MaxPooling(Baseline):
     tie share them.
     """
 
-    score_name = "Evidence for {label}"
-    scores_are_signed = True
-    default_recipe = Recipe(
-        50, torch.optim.AdamW, 1e-3, schedule=lambda progress: 1 - progress.done
-    )
+    traits = replace(Baseline.traits, score_name="Evidence for {label}", scores_are_signed=True)
+    recipe = Recipe(50, torch.optim.AdamW, 1e-3, schedule=lambda progress: 1 - progress.done)
 
     def __init__(self, task: Task, options: NoOptions) -> None:
         super().__init__(task, options)

@@ -3,23 +3,23 @@
 import torch
 from torch import Tensor, nn
 
+from pgcidl.models.abilities import CellRows
 from pgcidl.models.contract import (
-    CellRows,
     NoOptions,
     Pooling,
     Recipe,
     SlideModel,
     SlideOutput,
     Task,
+    Traits,
 )
 
 
 class MeanPooling(SlideModel):
     """Mean pooling, logits = Lin(mean of all z): PG-CIDL without its three steps."""
 
-    scores_tiles_alone = True
-    has_cell_rows = True
-    default_recipe = Recipe(epochs=20, optimiser=torch.optim.AdamW, learning_rate=1e-3)
+    traits = Traits(scores_tiles_alone=True)
+    recipe = Recipe(epochs=20, optimiser=torch.optim.AdamW, learning_rate=1e-3)
 
     def __init__(self, task: Task, options: NoOptions) -> None:
         super().__init__(task, options)

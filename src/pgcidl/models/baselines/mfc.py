@@ -145,7 +145,7 @@ class Mfc(Baseline):
         hilbert: str = one_of("real", "imaginary", default="real")
 
     depends_on_order = True
-    default_recipe = Recipe(100, _ADAM, 2e-4, schedule=_schedule, criterion=("auc",), patience=30)
+    recipe = Recipe(100, _ADAM, 2e-4, schedule=_schedule, criterion=("auc",), patience=30)
 
     def __init__(self, task: Task, options: Options) -> None:
         super().__init__(task, options)

@@ -1,7 +1,7 @@
 """The re-embedded regional transformer."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
@@ -78,10 +78,8 @@ class Rrt(Baseline):
 
     options: Options
     depends_on_order = True
-    max_tiles = 150_000  # its time grows with the square
-    default_recipe = Recipe(
-        200, adam(1e-5), 2e-4, schedule=cosine_by_epoch(), patience=30, min_epochs=130
-    )
+    traits = replace(Baseline.traits, max_tiles=150_000)  # its time grows with the square
+    recipe = Recipe(200, adam(1e-5), 2e-4, schedule=cosine_by_epoch(), patience=30, min_epochs=130)
 
     def __init__(self, task: Task, options: Options) -> None:
         super().__init__(task, options)

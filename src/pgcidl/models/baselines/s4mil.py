@@ -1,7 +1,7 @@
 """A structured state-space model over the sequence of tiles."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
@@ -75,11 +75,8 @@ class S4Mil(Baseline):
 
     options: Options
     depends_on_order = True
-    score_name = "Evidence for {label}"
-    scores_are_signed = True
-    default_recipe = Recipe(
-        200, lambda groups: with_lookahead(adam(1e-5)(groups)), 2e-4, patience=10
-    )
+    traits = replace(Baseline.traits, score_name="Evidence for {label}", scores_are_signed=True)
+    recipe = Recipe(200, lambda groups: with_lookahead(adam(1e-5)(groups)), 2e-4, patience=10)
 
     def __init__(self, task: Task, options: Options) -> None:
         super().__init__(task, options)

@@ -57,7 +57,7 @@ class Transmil(Baseline):
     """
 
     depends_on_order = True
-    default_recipe = Recipe(200, _optimiser, 2e-4, slides_per_step=2, patience=10)
+    recipe = Recipe(200, _optimiser, 2e-4, slides_per_step=2, patience=10)
 
     def __init__(self, task: Task, options: NoOptions) -> None:
         super().__init__(task, options)

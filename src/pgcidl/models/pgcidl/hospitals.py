@@ -1,6 +1,6 @@
 """How hospitals differ among the training slides, so that the metric can ignore it."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
 
 import torch
@@ -35,16 +35,3 @@ def site_covariance(means: Tensor, labels: Sequence[int], sites: Sequence[str]) 
         spare_slides += len(rest) - len(sizes)
     variances, axes = torch.linalg.eigh(between - within * by_chance / max(1, spare_slides))
     return (axes * variances.clamp(min=0) / total) @ axes.T
-
-
-def site_weights(labels: Sequence[int], sites: Sequence[str]) -> dict[tuple[int, str], float]:
-    """The weight of a slide of each class and site: the site's size to the power −½.
-
-    One large hospital must not define a class. Each class keeps its total weight.
-    """
-    sizes, totals = Counter(zip(labels, sites, strict=True)), Counter[int]()
-    roots = defaultdict[int, float](float)
-    for (label, _), size in sizes.items():
-        totals[label] += size
-        roots[label] += size**0.5
-    return {key: size**-0.5 * totals[key[0]] / roots[key[0]] for key, size in sizes.items()}

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from pgcidl.models.bag import Bag
-from pgcidl.models.contract import Grouping, Progress, Recipe, SlideModel, SlideOutput, Task
+from pgcidl.models.contract import Grouping, Progress, Recipe, SlideModel, SlideOutput, Task, Traits
 from pgcidl.models.options import at_least_one, checked, non_negative, one_of, require
 from pgcidl.models.pgcidl import effects, grouping
 from pgcidl.models.pgcidl.effects import DIVERGENCES
@@ -56,14 +56,16 @@ class PaperPgcidl(SlideModel):
             require(is_consistent, "weighting", "fixed for fixed_weights to be used")
 
     options: Options
-    end_to_end_recipe = "paper"
-    needs_classes = True
-    map_caveat = (
-        "Red here is the group of tiles whose removal changes the prediction most. Every "
-        "slide has such a group, a normal slide too, and a large group is favoured whatever it "
-        "holds. The map shows how this model decided; it is not an outline of the lesion."
+    traits = Traits(
+        map_caveat=(
+            "Red here is the group of tiles whose removal changes the prediction most. Every "
+            "slide has such a group, a normal slide too, and a large group is favoured whatever it "
+            "holds. The map shows how this model decided; it is not an outline of the lesion."
+        ),
+        needs_classes=True,
+        end_to_end_recipe="paper",
     )
-    default_recipe = Recipe(
+    recipe = Recipe(
         epochs=10,
         optimiser=torch.optim.AdamW,
         learning_rate=2e-3,

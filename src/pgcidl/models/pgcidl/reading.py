@@ -1,4 +1,9 @@
-"""How `pgcidl-v2` reads a slide: from its tiles' scores to groups, findings and an output."""
+"""How PG-CIDL reads a slide: from its tiles' evidence to the logits, contributions and groups.
+
+A model has up to three kinds of row. One gives a tile's log-odds of tumour, where normal slides or
+outlines can teach that. With K > 1 classes of lesion, K more tell those apart. The last M are the
+microenvironment of each *mark*, which is what the map shows: tumour, or else what marks a class.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,142 +15,191 @@ from torch import Tensor
 from torch.nn import functional
 
 from pgcidl.models.contract import Grouping, SlideOutput, Task
-from pgcidl.models.pgcidl.anchored_weighting import WeightedGroups, weigh_groups
-from pgcidl.models.pgcidl.decision import (
-    Decision,
-    Findings,
-    grade_count,
-    tile_shares,
-)
-from pgcidl.models.pgcidl.regions import factors_of
+from pgcidl.models.factors import FACTORS
+from pgcidl.models.pgcidl.regions import factors_of, grown, tumour_edge
 from pgcidl.models.pgcidl.smoothing import GAIN, Smoother
 
 
-class Rules(NamedTuple):
-    """What a model fits after its rows, for its K marks. An ensemble uses the mean of each.
+class Layout(NamedTuple):
+    """Which of a model's rows serve what. The first two parts may be the same rows."""
 
-    A score times `spread` (K,) is in log-odds. A slide of N tiles has the seed `level` (K,) plus
-    `rise` (K,) times log N. `decision` has the values of a `Decision`. With outlines,
-    `tissue` has the three factors' biases, and then 1 if their rows group the tiles.
+    marks: slice
+    lesions: slice
+    microenvironment: slice
+
+    @classmethod
+    def of(cls, task: Task) -> "Layout":
+        lesions = len(task.lesion_classes)
+        marks = 1 if task.shows_tumour else lesions
+        first = 1 if task.shows_tumour and lesions > 1 else 0
+        end = first + lesions
+        return cls(slice(0, marks), slice(first, end), slice(end, end + marks))
+
+
+class Settings(NamedTuple):
+    """The few numbers that a model fits after its rows. An ensemble uses the mean of each.
+
+    `sharpness` is β for each row of a mark or lesion. `normal` (M,) is the usual score of tissue
+    without the mark. `is_taught` is 1 if outlines showed the microenvironment, which then need not
+    touch a tumour.
     """
 
-    spread: Tensor
-    level: Tensor
-    rise: Tensor
-    decision: Tensor
-    tissue: Tensor
-
-    @property
-    def paints(self) -> bool:
-        return bool((self.tissue[3:] > 0.5).any())
+    sharpness: Tensor
+    normal: Tensor
+    edge_height: Tensor
+    is_taught: Tensor
 
 
-class Member(NamedTuple):
-    """One fold's view of a slide: its `unsmoothed` columns (N, R), still without the `offsets`."""
+class FoldScores(NamedTuple):
+    """One fold's `unsmoothed` evidence on each row (N, R), still without the `offsets`."""
 
     unsmoothed: Tensor
     offsets: Tensor
-    rules: Rules
-    grid: Smoother | None
+    smooths: bool
+    settings: Settings
 
 
 @dataclass(frozen=True)
-class Reading:
-    """A batch of slides, of which each has the tiles that are `present` (B, N).
+class SlideScores:
+    """A slide's tiles as the mean of some `folds` scores them. `grid` is None without positions."""
 
-    The `columns` (B, N, R) are a tile's score for each mark, its margin for the
-    microenvironment, with outlines its evidence for each factor, and that for each grade. A slide's
-    grid is None if it is not smoothed.
-    """
-
-    columns: Tensor
-    present: Tensor
-    grids: Sequence[Smoother | None]
-    rules: Rules
+    folds: Sequence[FoldScores]
+    grid: Smoother | None
     task: Task
+
+    @cached_property
+    def layout(self) -> Layout:
+        return Layout.of(self.task)
+
+    @cached_property
+    def settings(self) -> Settings:
+        by_setting = zip(*(fold.settings for fold in self.folds), strict=True)
+        return Settings(*(torch.stack(values).mean(0).double() for values in by_setting))
+
+    @cached_property
+    def logits(self) -> Tensor:
+        """Each lesion's logit: (K,)."""
+        return lesion_logits(self._pooled, self.layout)
+
+    @property
+    def shifts(self) -> Tensor:
+        """What turns the lesions' evidence into their scores (K,). Without grades, it is 0."""
+        return self.logits - self._pooled[self.layout.lesions]
 
     @property
     def scores(self) -> Tensor:
-        return self.columns[..., : len(self.rules.spread)]
-
-    @cached_property
-    def factors(self) -> Tensor:
-        margins = self.columns[..., (marks := len(self.rules.spread))]
-        if self.rules.paints:
-            return (self.columns[..., marks + 1 : marks + 4] + self.rules.tissue[:3]).argmax(-1)
-        return factors_of(self._masked_scores, self._levels, margins, self.grids)
-
-    @cached_property
-    def shares(self) -> Tensor:
-        return tile_shares(self._groups, self.factors, self.present)
-
-    def findings(self) -> Findings:
-        presence = self._masked_scores.amax(1) - self._levels
-        grades = (self.shares[..., None] * self._grades).sum(1)
-        return Findings((presence * self.rules.spread).double(), self._groups.logits, grades)
-
-    def logits(self) -> Tensor:
-        return self._decision.logits(self.findings()).to(self.columns.dtype)
-
-    def output(self) -> SlideOutput:
-        """The output for a batch of one whole slide, still without its vector."""
-        (scores,), (factors,), (shares,) = self.scores, self.factors, self.shares
-        groups, slide, dtype = self._groups, self.findings(), self.columns.dtype
-        is_peak = scores == scores.amax(0)
-        tiles = Findings(
-            presence=slide.presence * is_peak / is_peak.sum(0),
-            composition=shares[:, None] * (scores * self.rules.spread - groups.costs.T[factors]),
-            grades=shares[:, None] * self._grades[0],
-        )
-        return SlideOutput(
-            logits=self._decision.logits(slide)[0].to(dtype),
-            vector=scores.new_empty(0),
-            scores=heatmaps(scores, self.task),
-            bias=self._decision.bias.to(dtype),
-            contributions=self._decision.contributions(tiles, shares).to(dtype),
-            grouping=Grouping(factors, functional.softplus(groups.log_odds[0]), groups.weights[0]),
-        )
+        """Each tile's score for each lesion (N, K). The logits are their soft maximum."""
+        return self._evidence[:, self.layout.lesions] + self.shifts
 
     @property
-    def _decision(self) -> Decision:
-        return Decision(self.rules.decision.double(), self.task)
+    def marks(self) -> Tensor:
+        """Each tile's score for each mark: (N, M)."""
+        return self._evidence[:, self.layout.marks]
+
+    def heatmaps(self) -> Tensor:
+        """Each class's scores (N, C). The normal class has the tumour's, with the other sign."""
+        return self.task.by_class(self.scores, normal=-self.marks[:, :1])
+
+    def odds_shares(self) -> Tensor:
+        """Each tile's share of each lesion's odds: (N, K), with a sum of 1 for each."""
+        return (self.settings.sharpness[self.layout.lesions] * self.scores).softmax(0)
+
+    def contributions(self) -> Tensor:
+        """Each tile's part of each logit (N, K). It rises with the tile's score, and has its sign.
+
+        The mean of exp(β · score) − 1 over the tiles is exp(β · logit) − 1, so the logit is shared
+        out in proportion to those terms.
+        """
+        floors = self.floors()
+        return floors + self.odds_shares() * (self.logits - len(self.marks) * floors)
+
+    def floors(self) -> Tensor:
+        """The contributions (K,) of a tile that has no odds at all."""
+        sharpness = self.settings.sharpness[self.layout.lesions]
+        ratios = self.logits / (sharpness * self.logits).expm1()
+        return -torch.where(self.logits == 0, 1 / sharpness, ratios) / len(self.marks)
+
+    def logits_of_parts(self, kept: Tensor) -> Tensor:
+        """The logits if the slide had only the tiles of each mask: (P, N) -> (P, C)."""
+        sharpness = self.settings.sharpness
+        exponents = sharpness * self._averaged(kept)[..., : len(sharpness)]
+        totals = exponents.masked_fill(~kept[..., None], -torch.inf).logsumexp(1)
+        pooled = (totals - kept.sum(1, keepdim=True).double().log()) / sharpness
+        return self.task.by_class(lesion_logits(pooled, self.layout))
+
+    def mark_of(self, answer: int) -> int:
+        return 0 if self.task.shows_tumour else answer
+
+    def edge(self, mark: int) -> Tensor:
+        peak = self.marks[:, mark].max()
+        return tumour_edge(peak, self.settings.normal[mark], self.settings.edge_height)
+
+    def tumour(self, mark: int) -> Tensor:
+        """The regions that reach the slide's own score, as far as they stay above the edge."""
+        scores = self.marks[:, mark]
+        seeds = scores >= torch.minimum(self._pooled[mark], scores.max())  # against rounding
+        return grown(seeds, scores >= self.edge(mark), self.grid)
+
+    @torch.no_grad()
+    def grouping(self, answer: int) -> Grouping:
+        """The groups of a slide that is given this class. A normal one has no tumour."""
+        mark = self.mark_of(answer)
+        tumour = self.tumour(mark) & (answer != self.task.normal_class)
+        goes_with = self._evidence[:, self.layout.microenvironment][:, mark] > 0
+        if not self.is_taught:
+            goes_with = grown(tumour, tumour | goes_with, self.grid)
+        factors = factors_of(tumour, goes_with)
+        sharpness = self.settings.sharpness[mark]
+        shares = (sharpness * self.marks[:, mark]).softmax(0)
+        weights = shares @ functional.one_hot(factors, len(FACTORS)).double()
+        # This would be the slide's score, if the other groups' tiles had no odds at all.
+        alone = self._pooled[mark] + weights.log() / sharpness
+        return Grouping(factors, functional.softplus(alone), weights, shares)
 
     @property
-    def _grades(self) -> Tensor:
-        return self.columns[..., self.columns.shape[2] - grade_count(self.task) :]
+    def is_taught(self) -> bool:
+        return bool(self.settings.is_taught > 0.5)
 
     @cached_property
-    def _masked_scores(self) -> Tensor:
-        return self.scores.masked_fill(~self.present[..., None], -torch.inf)
+    def _pooled(self) -> Tensor:
+        """The soft maximum of each row, log(mean of exp(β · evidence)) / β."""
+        sharpness = self.settings.sharpness
+        exponents = sharpness * self._evidence[:, : len(sharpness)]
+        return (exponents.logsumexp(0) - exponents.new_tensor(len(exponents)).log()) / sharpness
 
     @cached_property
-    def _levels(self) -> Tensor:
-        return self.rules.level + self.rules.rise * self.present.sum(1, keepdim=True).log()
+    def _evidence(self) -> Tensor:
+        return self._averaged(None)
 
-    @cached_property
-    def _groups(self) -> WeightedGroups:
-        spread = self.rules.spread
-        return weigh_groups(self.scores * spread, self.factors, self.present, 0 * spread)
-
-
-def heatmaps(marks: Tensor, task: Task) -> Tensor:
-    """Each class's score (..., C) from the marks' (..., K). Every grade shows the one lesion."""
-    if (normal := task.normal_class) is None:
-        return marks
-    return marks * (1 - 2 * (torch.arange(task.classes, device=marks.device) == normal))
+    def _averaged(self, kept: Tensor | None) -> Tensor:
+        total = torch.stack([fold.unsmoothed + fold.offsets for fold in self.folds]).sum(0)
+        to_smooth = [fold.unsmoothed for fold in self.folds if fold.smooths]
+        if self.grid and to_smooth:  # smoothing is linear, so the folds can share one
+            plain = torch.stack(to_smooth).sum(0)
+            spread = self.grid(plain) if kept is None else self.grid.within(plain, kept)
+            total = total - plain + spread / GAIN
+        return total.double() / len(self.folds)
 
 
-def read_together(members: Sequence[Member], task: Task, kept: Tensor | None = None) -> Reading:
-    """Read one slide, or its tiles in each mask (M, N), by the mean of these folds."""
-    grid = next((member.grid for member in members if member.grid), None)
-    total = torch.stack([member.unsmoothed for member in members]).sum(0)
-    present = total.new_ones(1, len(total), dtype=torch.bool) if kept is None else kept
-    columns, width = total.repeat(len(present), 1, 1), len(members[0].offsets)
-    if grid:  # smoothing is linear, so the folds that smooth can share one
-        plain = torch.stack([m.unsmoothed[:, :width] for m in members if m.grid]).sum(0)
-        found = grid(plain) if kept is None else grid.within(plain, kept)
-        columns[..., :width] += found / GAIN - plain
-    columns[..., :width] += torch.stack([member.offsets for member in members]).sum(0)
-    by_rule = zip(*(member.rules for member in members), strict=True)
-    rules = Rules(*(torch.stack(values).mean(0) for values in by_rule))
-    return Reading(columns / len(members), present, [grid] * len(present), rules, task)
+@dataclass(frozen=True, kw_only=True)
+class ScoredOutput(SlideOutput):
+    """An output with the scores that it was read from."""
+
+    slide: SlideScores
+
+
+def lesion_logits(pooled: Tensor, layout: Layout) -> Tensor:
+    """The lesions' logits (..., K), from the soft maximum of each row of a mark or lesion.
+
+    Grades share out the odds of tumour, so that evidence for one cannot change those odds.
+    """
+    if layout.marks == layout.lesions:
+        return pooled
+    return pooled[..., layout.marks] + pooled[..., layout.lesions].log_softmax(-1)
+
+
+def has_marks(labels: Tensor, task: Task) -> Tensor:
+    """Which marks each slide has: (B,) -> (B, M)."""
+    if not task.shows_tumour:
+        return functional.one_hot(labels, task.classes).bool()
+    return torch.isin(labels, labels.new_tensor(task.lesion_classes))[:, None]

@@ -1,9 +1,7 @@
-"""Step 1 of `pgcidl-v2`: dividing slides into regions of tumour, microenvironment and the rest.
+"""Dividing a slide into regions of tumour, microenvironment and background.
 
-It needs no gradients, so it uses NumPy.
+It needs no gradients, so the regions are found with NumPy.
 """
-
-from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -14,64 +12,55 @@ from pgcidl.models.pgcidl.smoothing import Smoother
 
 TUMOUR, MICROENVIRONMENT, BACKGROUND = range(3)
 # A blurred step has its edge at half its height, and a lesion's mean is about 3/4 of its peak.
-GROWTH = 0.375
-_NOISE = 2.33  # a hundredth of normal tissue scores above this
-Mask = NDArray[np.bool_]
+EDGE_HEIGHT = 0.375
 Indices = NDArray[np.int64]
 
 
-def factors_of(
-    scores: Tensor, levels: Tensor, margins: Tensor, grids: Sequence[Smoother | None]
-) -> Tensor:
-    """Each tile's factor (B, N), from `scores` (B, N, K) in which an absent tile has −∞.
+def tumour_edge(peak: Tensor, normal: Tensor, height: Tensor | float) -> Tensor:
+    """The score that lies the share `height` of the way from `normal` tissue's up to the `peak`."""
+    return torch.minimum(peak, normal + height * (peak - normal))
 
-    Tumour starts at the seeds, which reach the slide's `levels` (B, K), and grows over touching
-    tiles down to `GROWTH` of the slide's peak, but not into noise. The microenvironment grows on
-    over tiles with positive `margins` (B, N). Without a grid, all tiles touch, and there is none.
+
+def grown(seeds: Tensor, allowed: Tensor, grid: Smoother | None) -> Tensor:
+    """The `allowed` tiles that a path of such tiles joins to an allowed seed: (N,) -> (N,).
+
+    Without a grid, all tiles touch.
     """
-    top = scores.amax(-1)
-    edges = (GROWTH * top.amax(-1)).maximum(levels.amin(-1).clamp(max=_NOISE))
-    high = (top >= edges[:, None]).cpu().numpy()
-    seeds = high & (scores >= levels[:, None]).any(-1).cpu().numpy()
-    goes_with = ((margins > 0) & (top > -torch.inf)).cpu().numpy()
-    factors = np.where(high & seeds.any(1, keepdims=True), TUMOUR, BACKGROUND)
-    for row in np.flatnonzero(seeds.any(1)).tolist():
-        if grid := grids[row]:
-            touching = grid.neighbours(touching=True).cpu().numpy()
-            tumour = _grown(seeds[row], high[row], touching)
-            around = _grown(tumour, tumour | goes_with[row], touching)
-            factors[row] = np.select([tumour, around], [TUMOUR, MICROENVIRONMENT], BACKGROUND)
-    return torch.from_numpy(factors).to(scores.device)
+    seeds = seeds & allowed
+    if grid is None or not seeds.any():
+        return allowed & seeds.any()
+    is_allowed = allowed.cpu().numpy()
+    tiles = np.flatnonzero(is_allowed)
+    touching = grid.neighbours(touching=True).cpu().numpy()[tiles]
+    starts, sides = np.nonzero(is_allowed[touching])
+    ends = (is_allowed.cumsum() - 1)[touching[starts, sides]]
+    region = _regions(len(tiles), starts, ends)
+    is_joined = np.zeros_like(is_allowed)
+    is_joined[tiles] = np.isin(region, region[seeds.cpu().numpy()[tiles]])
+    return torch.from_numpy(is_joined).to(allowed.device)
 
 
-def near_and_far(tumour: Tensor, grid: Smoother) -> tuple[Tensor, Tensor]:
-    """The tiles two away from the tumour, and those over six away: (N,) -> (N,), (N,).
-
-    Tiles that touch it are in neither, because its edge is not known to a tile.
-    """
-    close = grid.neighbours(touching=False)
-    within_two = tumour[close].any(1)
-    touches = tumour | tumour[grid.neighbours(touching=True)].any(1)
-    return within_two & ~touches, ~within_two[close].any(1)[close].any(1)
+def beside(tumour: Tensor, grid: Smoother | None) -> Tensor:
+    """The other tiles within two of the tumour: (N,) -> (N,). Without a grid, all are."""
+    is_near = tumour[grid.neighbours(touching=False)].any(1) if grid else tumour.any()
+    return is_near & ~tumour
 
 
-def _grown(seeds: Mask, allowed: Mask, touching: Indices) -> Mask:
-    """The `allowed` tiles that a path of such tiles joins to a seed. Seeds must be allowed."""
-    tiles = np.flatnonzero(allowed)
-    starts, sides = np.nonzero(allowed[touching[tiles]])
-    ends = (allowed.cumsum() - 1)[touching[tiles[starts], sides]]
-    region, grown = _regions(len(tiles), starts, ends), np.zeros_like(seeds)
-    grown[tiles] = np.isin(region, region[seeds[tiles]])
-    return grown
+def factors_of(tumour: Tensor, microenvironment: Tensor) -> Tensor:
+    """Each tile's index into `FACTORS`. A tile that is in both masks is tumour."""
+    return torch.where(tumour, TUMOUR, torch.where(microenvironment, MICROENVIRONMENT, BACKGROUND))
 
 
 def _regions(count: int, starts: Indices, ends: Indices) -> Indices:
     """Number a graph's connected parts, each by its lowest node."""
     region = np.arange(count)
-    while (apart := region[starts] != region[ends]).any():
-        starts, ends = starts[apart], ends[apart]
+    while True:
+        is_apart = region[starts] != region[ends]
+        if not is_apart.any():
+            return region
+        starts = starts[is_apart]
+        ends = ends[is_apart]
         low, high = np.sort([region[starts], region[ends]], 0)
         np.minimum.at(region, high, low)
-        while (region != (further := region[region])).any():
-            region = further
-    return region
+        while (region != region[region]).any():
+            region = region[region]

@@ -1,17 +1,15 @@
 """Smoothing tiles' evidence over their neighbours, and testing whether a cohort gains from it."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from pgcidl.models.bag import Bag
-
 SIGMA_TILES = 0.9
 _SHUFFLES = 8
-_MIN_STANDARD_ERRORS = 3.5  # training with smoothing gives up to about 2.5 by itself
+_MIN_STANDARD_ERRORS = 3.5
 _REACH = 2
 _OFFSETS = [
     (across, down)
@@ -19,7 +17,6 @@ _OFFSETS = [
     for down in range(-_REACH, _REACH + 1)
     if across**2 + down**2 <= _REACH**2 + 1
 ]
-KERNEL_TILES = len(_OFFSETS)
 _KERNEL = [math.exp(-(across**2 + down**2) / (2 * SIGMA_TILES**2)) for across, down in _OFFSETS]
 GAIN = sum(_KERNEL) / math.hypot(*_KERNEL)  # on a patch wider than the kernel
 
@@ -62,6 +59,10 @@ class Smoother:
         own = torch.arange(len(self._kernels), device=self._kernels.device)[:, None]
         return torch.where(self._kernels[:, taps] > 0, self._neighbours[:, taps], own)
 
+    def kernels_of(self, tiles: Tensor) -> tuple[Tensor, Tensor]:
+        """The neighbours that these tiles (T,) are smoothed from, and their weights: (T, 21)."""
+        return self._neighbours[tiles], self._kernels[tiles] / self._lengths[tiles]
+
     def within(self, values: Tensor, kept: Tensor) -> Tensor:
         """Smooth (N, C) as if the slide had only the tiles of each mask (M, N): (M, N, C)."""
 
@@ -83,20 +84,13 @@ class Smoother:
         return (self._kernels[..., None] * values[self._neighbours]).sum(1)
 
 
-def stacked_cells(bags: Sequence[Bag]) -> Tensor:
-    """The cells of all bags on one grid, where no tile has a neighbour in another bag: (ΣN, 2).
+def grid_of(cells: Tensor | None, dtype: torch.dtype) -> Smoother | None:
+    return None if cells is None else Smoother(cells, dtype)
 
-    The tiles of a bag without positions have no neighbours at all.
-    """
-    device, apart = bags[0].stored.device, torch.tensor([[_REACH + 1, 0]])
-    grids = [
-        (torch.arange(bag.tiles)[:, None] * apart).to(device) if bag.cells is None else bag.cells
-        for bag in bags
-    ]
-    cells, sizes = torch.cat(grids).long(), torch.tensor([bag.tiles for bag in bags])
-    top, bottom = cells[:, 1].aminmax()
-    cells[:, 1] += torch.repeat_interleave(sizes).to(device) * (bottom - top + _REACH + 1)
-    return cells
+
+def smoothed(values: Tensor, grid: Smoother | None) -> Tensor:
+    """Smooth each column (N, K), at the scale that leaves a wide patch as it is."""
+    return grid(values) / GAIN if grid else values
 
 
 def gain_from_layout(evidence: Tensor, cells: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from pgcidl.models.bag import Bag
 
-_KNEE = 2.0  # directions with less variance than this keep their length; a feature has 1
+KNEE = 2.0  # directions with less variance than this keep their length; a feature has 1
 _SAMPLED_TILES = 500
 
 
@@ -25,11 +25,11 @@ def second_moment(bags: Iterable[Tensor]) -> Tensor:
     return products / count
 
 
-def partial_whitening(moment: Tensor, damped: Tensor | float = 0.0) -> Tensor:
-    """The matrix (I + Σ / knee + `damped`)^-½, (D, D), from the tiles' second `moment` Σ.
+def partial_whitening(moment: Tensor) -> Tensor:
+    """The matrix (I + Σ / knee)^-½, (D, D), from the tiles' second `moment` Σ.
 
     Lesions vary less than stain and tissue type, so they stand out more. Full whitening would
     enlarge the faint directions, which a few slides cannot pin down.
     """
-    variances, axes = torch.linalg.eigh(moment + _KNEE * damped)
-    return (axes * (1 + variances / _KNEE).rsqrt()) @ axes.T
+    variances, axes = torch.linalg.eigh(moment)
+    return (axes * (1 + variances / KNEE).rsqrt()) @ axes.T

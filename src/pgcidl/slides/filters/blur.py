@@ -13,7 +13,6 @@ from pgcidl._errors import SlideError
 from pgcidl.slides.overview import Overview
 from pgcidl.slides.pyramid import Mask
 
-ORDER = 50
 _MPP, _FEWEST_PX, _BLOCK_PX = 4, 12, 512
 _BLURRED, _DOUBTFUL = 0.155, 0.3  # a smooth curve has 1/16, and sharp tissue 0.2 to 0.7
 _NOISE, _FLAT = 1.2, 9  # in squared grey levels
@@ -21,7 +20,7 @@ _NOISE, _FLAT = 1.2, 9  # in squared grey levels
 
 def apply(overview: Overview) -> None:
     tiling, slide = overview.tiling, overview.geometry
-    if tiling.keep_blur or tiling.has_first_filters or overview.mask:
+    if tiling.keep_blur or overview.mask:
         return
     assert slide.mpp
     side, cell = slide.side_px, round(slide.side_px * slide.mpp / _MPP)

@@ -3,8 +3,6 @@
 from pgcidl.slides.overview import Overview
 from pgcidl.slides.reader import check_damage, damaged
 
-ORDER = 90  # last, because the limit is a share of the tiles that the others keep
-
 
 def apply(overview: Overview) -> None:
     tiles = overview.share(overview.unreadable) > 0

@@ -8,14 +8,13 @@ from pgcidl.slides.overview import Overview
 from pgcidl.slides.pyramid import Mask, Pixels
 from pgcidl.slides.shapes import long_parts
 
-ORDER = 10  # before the tissue detector, which would take ink for stain
 _SHORTEST_MARK_UM = 110  # below this it may be pigment, or one odd patch of tissue
 _REMEDY = "If the stain itself is blue or green, use --keep-ink."
 
 
 def apply(overview: Overview) -> None:
     """Leave out each tile that touches a mark, and paint all ink as glass for later filters."""
-    if overview.tiling.keep_ink or overview.mask or not overview.tiling.has_first_filters:
+    if overview.tiling.keep_ink or overview.mask:
         return
     coloured = _ink_coloured(overview.image)
     marks = ndimage.maximum_filter(long_parts(coloured, _SHORTEST_MARK_UM / overview.mpp), 3)

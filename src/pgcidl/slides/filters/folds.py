@@ -8,7 +8,6 @@ from pgcidl.slides.filters.tissue import glass_colour
 from pgcidl.slides.overview import Overview
 from pgcidl.slides.shapes import strokes, within
 
-ORDER = 40
 _DENSER, _STAINED = 1.55, 0.1  # times the tissue around, and the least optical density of tissue
 _RIDGE = 1.4
 _SAME_HUE = 0.99  # the cosine of two densities. A band of nuclei is bluer than its stroma
@@ -17,7 +16,7 @@ _SLENDERNESS, _COVERED = 5, 0.25  # of a fold, and the share of a tile that it m
 
 
 def apply(overview: Overview) -> None:
-    if overview.tiling.keep_folds or overview.tiling.has_first_filters or overview.mask:
+    if overview.tiling.keep_folds or overview.mask:
         return
     mpp, cell, grain = overview.mpp, overview.cell, round(_GRAIN_UM / overview.mpp) | 1
     levels = np.log(glass_colour(overview.image).mean() / np.arange(1, 257)).clip(0).astype("f4")

@@ -8,7 +8,6 @@ from pgcidl.slides.overview import Overview
 from pgcidl.slides.pyramid import Mask, Pixels
 from pgcidl.slides.shapes import opened
 
-ORDER = 0
 _BLACK, _WHITE, _DIMMEST, _PALE = 12, 254, 130, 200
 _WIDEST_PEN_UM = 2500
 _FLAT, _LEAST_GLASS = 6, 0.1  # the range among neighbouring pixels, and a share of the image
@@ -17,8 +16,6 @@ _MOST_CAST, _MOST_PINK, _LEAST_CAST = 100, 45, 10
 
 
 def apply(overview: Overview) -> None:
-    if overview.tiling.has_first_filters:
-        return
     image = overview.image
     if (cast := _cast(image)) is not None:
         for channel, gain in zip(np.moveaxis(image, 2, 0), USUAL_GLASS / cast, strict=True):

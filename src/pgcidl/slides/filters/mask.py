@@ -16,7 +16,6 @@ from pgcidl.outlines.masks import open_mask
 from pgcidl.slides.overview import Overview
 from pgcidl.slides.pyramid import Mask
 
-ORDER = 30  # after the tissue detector, whose layer shows an inverted mask
 _NOTICE = "Slides whose mask covers mostly glass", "In a mask, tissue must be white on black."
 
 

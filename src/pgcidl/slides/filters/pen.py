@@ -8,7 +8,6 @@ from pgcidl.slides.overview import Overview
 from pgcidl.slides.pyramid import Mask, Pixels
 from pgcidl.slides.shapes import long_parts, strokes, within
 
-ORDER = 10  # before the tissue detector, which would take ink for stain
 _SHORTEST_MARK_UM = 110  # below this it may be pigment, or one odd patch of tissue
 _FRINGE_UM = 150  # how far from sure ink a doubtful colour is ink too
 _DEEP, _CROSSING_UM = 55, 1000
@@ -19,7 +18,7 @@ _NOTICE = "Slides whose pen marks are left out", "If that is the stain itself, u
 def apply(overview: Overview) -> None:
     """Leave out each tile that touches a mark, and paint all ink as glass for later filters."""
     tiling, image, mpp = overview.tiling, overview.image, overview.mpp
-    if tiling.keep_ink or tiling.has_first_filters or overview.mask:
+    if tiling.keep_ink or overview.mask:
         return
     sure, doubtful, no_stain = _cool_or_dark(image, look_for_dark=not overview.has_black_ground)
     marks = long_parts(sure, _SHORTEST_MARK_UM / mpp)

@@ -14,7 +14,6 @@ from pgcidl.slides.overview import Overview
 from pgcidl.slides.pyramid import Mask, Pixels
 from pgcidl.slides.shapes import long_parts, opened
 
-ORDER = 20
 _MIN_TINT, _MIN_DARKENING = 9, 7  # from the glass, of 255
 _BLACK, _PALE, _UNSCANNED = 30, 205, 254
 _GLASS_PERCENTILE, _DIMMEST_GLASS, _GLASS_TINT = 90, 150, 24
@@ -27,8 +26,14 @@ _WALL_UM, _FAT_CELL_UM, _WIDEST_PEN_UM = 36, 150, 1500
 def apply(overview: Overview) -> None:
     """Keep the tiles with tissue. With a user's mask, the layer is only recorded."""
     pixels = _tissue_pixels(overview.image, overview.mpp)
-    if not overview.tiling.has_first_filters:
-        pixels = _without_smears(pixels, overview.image, overview.mpp)
+    _keep(overview, _without_smears(pixels, overview.image, overview.mpp))
+
+
+def apply_with_smears(overview: Overview) -> None:
+    _keep(overview, _tissue_pixels(overview.image, overview.mpp))
+
+
+def _keep(overview: Overview, pixels: Mask) -> None:
     tiles = overview.share(pixels) >= overview.least_share
     overview.layers["tissue"] = tiles
     if "ink" in overview.layers and overview.layers["ink"].any():

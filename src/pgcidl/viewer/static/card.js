@@ -6,11 +6,10 @@ import { ask, element, fromTemplate, signed, swatch } from "./support.js";
 const SLOW_MS = 3000;
 const percent = (share) => `${(100 * share).toFixed(1)}%`;
 const number = (value) => (Math.abs(value) < 1000 ? value.toPrecision(3) : value.toFixed(0));
-const likeliest = (chances) => Object.keys(chances).reduce((a, b) => (chances[b] > chances[a] ? b : a));
 const tableRow = (tag, ...cells) => element("tr", {}, ...cells.map((cell) => element(tag, {}, cell)));
 
 export class Card extends EventTarget {
-  #run; #path; #map; #pane;
+  #run; #path; #map; #pane; #prediction;
   #regions = [];
   #asked = 0;
 
@@ -26,6 +25,7 @@ export class Card extends EventTarget {
       return;
     }
     const { prediction, flags } = answers[slide];
+    this.#prediction = prediction;
     const notes = flags.map((flag) => (flag === "uncertain" ? `uncertain: ${map.couldBe.join(" or ")}` : flag));
     if (map.bag > 1) notes.push(`from its patient's ${map.bag} slides together`);
     this.#part("verdict").append("Predicted ", element("b", {}, prediction), " ", element("small", { className: "flag" }, notes.join("; ")));
@@ -59,12 +59,12 @@ export class Card extends EventTarget {
     clearTimeout(slow);
     if (asked !== this.#asked) return;
     if (answer.problem) return status.replaceChildren(answer.problem);
-    const [now, before] = [answer.probabilities, this.#map.probabilities].map(likeliest);
+    const [output] = this.#run.classes;
     const count = `${rows.length.toLocaleString("en")} of ${this.#map.tiles.x.length.toLocaleString("en")} tiles`;
     const { numberName } = this.#run;
     const [words, result] = numberName
-      ? [`the ${numberName} changes by`, signed(answer.probabilities[now] - this.#map.probabilities[now])]
-      : [`it ${now === before ? "still " : ""}predicts`, now];
+      ? [`the ${numberName} changes by`, signed(answer.probabilities[output] - this.#map.probabilities[output])]
+      : [`it ${answer.prediction === this.#prediction ? "still " : ""}predicts`, answer.prediction];
     status.replaceChildren(`Without ${count}, ${words} `, element("b", {}, result), ".");
     this.#showChances(answer.probabilities);
   }
@@ -88,10 +88,10 @@ export class Card extends EventTarget {
       const { tiles, area_mm2: area, weight } = this.#map.factors[key];
       const box = element("input", { type: "checkbox", value: index, checked: true, disabled: !tiles || !this.#map.tiles });
       box.onchange = () => this.dispatchEvent(new Event("change"));
-      const size = area === null ? `${tiles} tiles` : `${area.toFixed(area < 10 ? 2 : 0)} mm²`;
+      const size = area === null ? `${tiles} tiles` : `${area.toFixed(area < 1 ? 3 : 1)} mm²`;
       return tableRow("td", element("label", {}, box, swatch(colour), name), size, `${Math.round(100 * weight)}%`);
     });
-    const heading = tableRow("th", "Untick to leave out", "Area", "Share of the decision");
+    const heading = tableRow("th", "Untick to leave out", "Area", this.#map.bag > 1 ? "Share of this slide's part" : "Share of the decision");
     this.#part("factors").append(heading, ...rows);
   }
 

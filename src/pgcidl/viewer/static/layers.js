@@ -27,24 +27,29 @@ function differsByClass({ tiles }, classes) {
 export function layerOf(map, key, factors, preview) {
   const fine = (name) => ({ picture: element("img", { src: `api/${map.path}/fine/${name}` }), cell: map.fine.cell });
   if ([FACTORS, FINE].includes(key) && map.tiles.factor) {
-    const legend = factors.map(({ name, colour }) => element("div", {}, swatch(colour), name));
+    const isDrawn = ({ key }) => preview || map.factors[key].tiles || map.factors[key].area_mm2;
+    const legend = factors.filter(isDrawn).map(({ name, colour }) => element("div", {}, swatch(colour), name));
     const contours = factors.map(({ colour }) => colour);
-    if (key === FINE && map.fine && !preview) return { ...fine("factors"), contours, legend };
+    const isHatched = map.isUnsure && !preview;
+    if (isHatched) legend.push(element("div", {}, "Hatched: the answer is unsure"));
+    if (key === FINE && map.fine && !preview) return { ...fine("factors"), contours, isHatched, legend };
     if (preview) legend.unshift(element("b", {}, "Preview of your corrections"));
-    return { groups: grouped(preview ?? map.tiles.factor, contours), contours, legend };
+    return { groups: grouped(preview ?? map.tiles.factor, contours), contours, isHatched, legend };
   }
   const isFine = map.fine && [FINE, FINE_HEATMAP].includes(key);
   const name = key.startsWith("score_") ? key.slice("score_".length) : map.scoreClass;
   const values = map.tiles[`score_${name}`];
-  // Clipping the extremes keeps one odd tile from washing out the rest.
-  const top = isFine ? map.fine.top : Float64Array.from(values, Math.abs).sort()[Math.floor(0.99 * values.length)] || 1;
+  const { top, threshold } = map;
   const [low, stops] = map.signed ? [-top, DIVERGING] : [0, RISING];
   const steps = values.map((v) => Math.round(Math.min(1, Math.max(0, (v - low) / (top - low))) * (STEPS - 1)));
   const ends = map.signed ? [`${signed(low)} ${map.poles[0]}`, `${map.poles[1]} ${signed(top)}`] : ["0", signed(top)];
+  const isMarked = threshold !== null && name === map.scoreClass;
+  const mark = isMarked ? [element("i", { style: `left:${(100 * (threshold - low)) / (top - low)}%` })] : [];
   const legend = [
     isFine ? map.fine.name : map.isEvidence && name !== map.scoreClass ? `Evidence for ${name}` : map.scoreName,
-    element("div", { className: "ramp", style: `background:linear-gradient(to right,${stops})` }),
+    element("div", { className: "ramp", style: `background:linear-gradient(to right,${stops})` }, ...mark),
     element("div", { className: "ends" }, ...ends.map((text) => element("span", {}, text))),
+    ...(isMarked ? ["The line is the answer's threshold"] : []),
   ];
   return { ...(isFine ? fine("score") : { groups: grouped(steps, ramp(stops)) }), legend, values };
 }

@@ -24,7 +24,7 @@ export function drawMap(canvas, screenView, tiles, layer, { opacity, leftOut, ba
     context.imageSmoothingEnabled = !layer.contours;
     context.drawImage(layer.picture, -view.x * view.scale, -view.y * view.scale, naturalWidth * cell, naturalHeight * cell);
   } else if (!layer.picture) drawTiles(context, view, tiles, layer.groups);
-  if (layer.contours) toContours(context, layer.contours, opacity);
+  if (layer.contours) toContours(context, layer, opacity);
   Object.assign(context, { globalAlpha: 1, globalCompositeOperation: "destination-out" });
   if (bare !== undefined) drawTiles(context, view, tiles, [["#000", [bare]]]);
   Object.assign(context, { globalAlpha: 0.6, globalCompositeOperation: "source-over" });
@@ -35,14 +35,15 @@ export function drawMap(canvas, screenView, tiles, layer, { opacity, leftOut, ba
 /**
  * Turn areas of the three factors' `colours` into contours and a tint, so that the tissue stays readable.
  * The second factor's contour is dashed, for readers who cannot tell the colours apart.
+ * An unsure answer's tint is hatched.
  */
-function toContours(context, colours, opacity) {
+function toContours(context, { contours: colours, isHatched }, opacity) {
   const { width, height } = context.canvas;
   const picture = context.getImageData(0, 0, width, height);
   const [bytes, areas] = [picture.data, new Uint32Array(picture.data.buffer).slice()];
   const reds = colours.map((colour) => parseInt(colour.slice(1, 3), 16));
   const [across, dash] = [Math.round(2 * devicePixelRatio), 5 * devicePixelRatio];
-  const tints = [2, 2, 5].map((power) => 255 * opacity ** power);
+  const tints = [2, 2, 3].map((power) => 255 * opacity ** power);
   for (let y = 0, at = 0; y < height; y++) {
     for (let x = 0; x < width; x++, at++) {
       const own = areas[at];
@@ -51,8 +52,9 @@ function toContours(context, colours, opacity) {
       const [left, right] = [x < across ? own : areas[at - across], x + across >= width ? own : areas[at + across]];
       const [above, below] = [areas[at - across * width] ?? own, areas[at + across * width] ?? own];
       const isEdge = factor === 2 ? !(left && right && above && below) : left !== own || right !== own || above !== own || below !== own;
-      if (!isEdge) bytes[4 * at + 3] = tints[factor] ?? 0;
-      else if (factor === 1 && Math.floor((x + y) / dash) % 2) bytes.fill(255, 4 * at, 4 * at + 3);
+      const isGap = Math.floor((x + y) / dash) % 2;
+      if (!isEdge) bytes[4 * at + 3] = isHatched && isGap ? 0 : (tints[factor] ?? 0);
+      else if (factor === 1 && isGap) bytes.fill(255, 4 * at, 4 * at + 3);
     }
   }
   context.putImageData(picture, 0, 0);

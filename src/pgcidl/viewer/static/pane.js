@@ -1,7 +1,7 @@
 // One zoomable picture of the slide, with one model's map on it.
 import { layerOf } from "./layers.js";
 import { LEFT_OUT, drawMap, drawRings, rectangle, regionOf } from "./overlay.js";
-import { element, fromTemplate, signed, swatch } from "./support.js";
+import { ask, element, fromTemplate, signed, swatch } from "./support.js";
 
 const TILES_ACROSS = 5; // after flying to one
 
@@ -12,6 +12,7 @@ export class Pane extends EventTarget {
   #strokes = [];
   #outlined = true;
   #opacity = 0;
+  #hovers = 0;
 
   /** Events: "grab" when the reader takes hold of it, "move", "resize", "lost" if a picture fails, and "region" with the drawn ring. */
   constructor(parent, factors) {
@@ -45,7 +46,10 @@ export class Pane extends EventTarget {
       this.root.addEventListener(type, () => this.dispatchEvent(new Event("grab")), { capture: true, passive: true });
     }
     this.root.addEventListener("pointermove", (event) => this.#hover(event));
-    this.root.addEventListener("pointerleave", () => (this.#part("hover").hidden = true));
+    this.root.addEventListener("pointerleave", () => {
+      this.#hovers++; // so that a cell's late answer shows nothing
+      this.#part("hover").hidden = true;
+    });
     const [[closer, further, whole], { viewport }] = [this.#part("zoom").children, this.#viewer];
     closer.onclick = () => viewport.zoomBy(2).applyConstraints();
     further.onclick = () => viewport.zoomBy(0.5).applyConstraints();
@@ -178,23 +182,41 @@ export class Pane extends EventTarget {
     bar.style.width = `${(microns / mpp) * scale}px`;
   }
 
-  #hover(event) {
-    const [box, tiles, [x, y]] = [this.#part("hover"), this.#map?.tiles, this.#slidePoint(event)];
-    const isUnder = (left, row) => x >= left && x < left + tiles.side && y >= tiles.y[row] && y < tiles.y[row] + tiles.side;
-    const row = event.buttons || !this.#layer ? -1 : tiles.x.findLastIndex(isUnder);
-    box.hidden = row < 0;
+  async #hover(event) {
+    const box = this.#part("hover");
+    const asked = ++this.#hovers;
+    const point = this.#slidePoint(event);
+    const found = event.buttons || !this.#layer ? undefined : this.#layer.picture ? await this.#cellAt(point) : this.#tileAt(point);
+    if (asked !== this.#hovers) return;
+    box.hidden = !found;
     if (box.hidden) return;
-    const factor = this.#factors[tiles.factor?.[row]];
-    const lines = [`Heatmap: ${signed((this.#layer.values ?? tiles.score)[row])}`];
-    for (const name of Object.keys(this.#map.probabilities)) {
-      const column = tiles[`contribution_${name}`];
-      if (column?.some(Boolean)) lines.push(`Contribution to ${name}: ${signed(column[row])}`);
-    }
+    const { factor, lines } = found;
     const heading = factor ? [element("b", {}, swatch(factor.colour), factor.name)] : [];
     box.replaceChildren(...heading, ...lines.map((line) => element("div", {}, line)));
     const { left, top, width, height } = this.root.getBoundingClientRect();
     box.style.left = `${Math.min(event.clientX - left + 14, width - box.offsetWidth)}px`;
     box.style.top = `${Math.min(event.clientY - top + 14, height - box.offsetHeight)}px`;
+  }
+
+  #tileAt([x, y]) {
+    const { tiles, probabilities } = this.#map;
+    const isUnder = (left, row) => x >= left && x < left + tiles.side && y >= tiles.y[row] && y < tiles.y[row] + tiles.side;
+    const row = tiles.x.findLastIndex(isUnder);
+    if (row < 0) return undefined;
+    const lines = [`Heatmap: ${signed((this.#layer.values ?? tiles.score)[row])}`];
+    for (const name of Object.keys(probabilities)) {
+      const column = tiles[`contribution_${name}`];
+      if (column?.some(Boolean)) lines.push(`Contribution to ${name}: ${signed(column[row])}`);
+    }
+    return { factor: this.#factors[tiles.factor?.[row]], lines };
+  }
+
+  async #cellAt(point) {
+    const { path, fine, tiles } = this.#map;
+    const [column, row] = point.map((px) => Math.floor(px / fine.cell));
+    const { factor, score } = column < 0 || row < 0 ? {} : await ask(`${path}/cells/${column}/${row}`);
+    if (typeof score !== "number") return undefined;
+    return { factor: tiles.factor && this.#factors[factor], lines: [`Heatmap: ${signed(score)}`] };
   }
 
   #listenForStrokes(canvas) {

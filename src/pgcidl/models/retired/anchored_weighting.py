@@ -1,4 +1,4 @@
-"""Steps 2 and 3 of `pgcidl-v1`: each group's effect and weight, and the logits from them."""
+"""The retired models: each group's effect and weight, and the logits from them."""
 
 from dataclasses import dataclass
 

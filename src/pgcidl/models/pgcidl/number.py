@@ -1,4 +1,4 @@
-"""`pgcidl-v2` for a risk or a number."""
+"""PG-CIDL for a risk or a number."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -8,18 +8,18 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from pgcidl.models.abilities import CellRows
 from pgcidl.models.bag import Bag
 from pgcidl.models.contract import (
-    CellRows,
     Grouping,
-    LabelledBags,
     NoOptions,
     Pooling,
     Progress,
-    Recipe,
     SlideModel,
     SlideOutput,
     Task,
+    Training,
+    Traits,
 )
 from pgcidl.models.pgcidl.ridge import fit_ridge
 from pgcidl.models.pgcidl.whitening import partial_whitening, sampled_tiles, second_moment
@@ -37,21 +37,21 @@ class NumberOutput(SlideOutput):
     spread: Tensor
 
 
-class PgcidlV2Number(SlideModel):
+class PgcidlNumber(SlideModel):
     """PG-CIDL for one number: the mean of the tiles' linear evidence, under the same metric.
 
     No class is normal here, so the groups are the tiles that raise the number, those that lower it,
     and the neutral ones, each against the average training tile.
     """
 
-    score_name = "Raises (+) or lowers (−) the {label}; average tissue scores 0"
-    map_caveat = (
-        "Red tissue raises the answer and blue tissue lowers it, against the average training "
-        "tile. The model learnt this from slide labels alone: it marks whatever goes with them."
+    traits = Traits(
+        score_name="Raises (+) or lowers (−) the {label}; average tissue scores 0",
+        map_caveat=(
+            "Red tissue raises the answer and blue tissue lowers it, against the average training "
+            "tile. The model learnt this from slide labels alone: it marks whatever goes with them."
+        ),
+        scores_tiles_alone=True,
     )
-    scores_tiles_alone = has_cell_rows = True
-    # `prepare` solves for the weights, so the one epoch only records their losses.
-    default_recipe = Recipe(1, torch.optim.SGD, 2e-3, slides_per_step=32, schedule=lambda _: 0.0)
     whitening: Tensor
     spread: Tensor
     penalty: Tensor
@@ -90,18 +90,19 @@ class PgcidlV2Number(SlideModel):
         return super().loss(bags, labels, progress) + self.penalty * self.weight.square().sum() / 2
 
     @torch.no_grad()
-    def prepare(self, training: LabelledBags) -> None:
-        """Fit the metric, and then the weights to the bags' means."""
+    def fit(self, training: Training) -> None:
+        """Fit the whitening matrix, and then the weights to the bags' means."""
         means, labels, patients = [], [], []
 
         def samples() -> Iterable[Tensor]:
-            for number, (bag, label) in enumerate(training):
+            for number, (bag, label) in enumerate(training.bags()):
                 yield sampled_tiles(bag)
                 means.append(bag.mean)
                 labels.append(label)
                 patients.append(bag.origin.patient if bag.origin else number)
 
-        whitening = partial_whitening(moment := second_moment(samples()))
+        moment = second_moment(samples())
+        whitening = partial_whitening(moment)
         fold_of = {patient: n % _INNER_FOLDS for n, patient in enumerate(dict.fromkeys(patients))}
         folds = torch.tensor([fold_of[patient] for patient in patients], device=moment.device)
         inputs = torch.stack(means).double() @ whitening
@@ -125,7 +126,7 @@ def _output(evidence: Tensor, spread: Tensor, bias: Tensor, vector: Tensor) -> N
         scores=scores[:, None],
         bias=bias,
         contributions=parts,
-        grouping=Grouping(factors, effects, functional.normalize(effects.abs(), 1, 0)),
+        grouping=Grouping(factors, effects, functional.normalize(effects.abs(), 1, 0), parts[:, 0]),
         pooling=Pooling(torch.zeros_like(parts), evidence[:, None], bias),
         evidence=evidence,
         spread=spread,

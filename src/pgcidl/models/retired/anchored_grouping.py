@@ -13,15 +13,7 @@ from torch import Tensor
 TUMOUR_FLOOR = 3.0  # about 1 normal tile in 700 scores higher
 RAISED = 1.28  # 1 in 10
 FALSE_SHARE = 0.35
-_TAIL_QUANTILE, _TAIL_DEVIATIONS = 0.99, 2.326
 Scores = NDArray[np.float64]
-
-
-def normal_range(evidence: Tensor) -> tuple[Tensor, Tensor]:
-    """The centre and spread of normal tiles (N,), fitted to the upper tail, where the cuts fall."""
-    centre = evidence.median()
-    tail = evidence.kthvalue(max(1, round(_TAIL_QUANTILE * len(evidence)))).values
-    return centre, (tail - centre) / _TAIL_DEVIATIONS
 
 
 def factors_of(scores: Tensor, *, smoothed: ArrayLike) -> Tensor:

@@ -1,0 +1,86 @@
+"""What only some models can do. A model has an ability by defining its methods."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, runtime_checkable
+
+import numpy as np
+from torch import Tensor, nn
+
+from pgcidl.models.contract import LabelledBags, SlideOutput
+
+
+@dataclass(frozen=True)
+class CellRows:
+    """The `rows` (R, D) and `offsets` (R,) of a model's linear evidence, for a fine map.
+
+    If a retired model `paints`, its last three rows are the logits of the factors.
+    """
+
+    rows: Tensor
+    offsets: Tensor
+    paints: bool = False
+
+
+@runtime_checkable
+class Linear(Protocol):
+    """Its evidence is linear in the features, so it gives fine maps."""
+
+    def cell_rows(self) -> CellRows: ...
+
+
+@runtime_checkable
+class Joint(Protocol):
+    """Its folds average their evidence and group once, so the joint map is the joint decision."""
+
+    def combine(self, outputs: Sequence[Any]) -> SlideOutput: ...
+
+
+@runtime_checkable
+class Spatial(Protocol):
+    """Its tiles may share evidence with their neighbours."""
+
+    def uses_positions(self) -> bool:
+        """Whether the trained model's logits depend on where the tiles lie."""
+
+
+@runtime_checkable
+class FollowsAnswer(Protocol):
+    """Its map is drawn for the answer, which an operating point may move."""
+
+    def mapped(self, output: Any, answer: int) -> SlideOutput:
+        """The output with the groups of a slide that is given this class."""
+
+
+@runtime_checkable
+class Separable(Protocol):
+    """It can answer for a part of a slide from its folds' `outputs` for the whole."""
+
+    def logits_of_parts(self, outputs: Sequence[Any], kept: Tensor) -> Tensor | None:
+        """The logits (M, C) from the tiles of each mask (M, N). None means to run again."""
+
+
+@runtime_checkable
+class Remeasures(Protocol):
+    """It keeps statistics of the features, which go stale as an encoder trains."""
+
+    def remeasure(self, bags: LabelledBags) -> None: ...
+
+
+@runtime_checkable
+class PlansSteps(Protocol):
+    def steps(self, labels: Sequence[int], size: int, rng: np.random.Generator) -> list[list[int]]:
+        """Plan one epoch: for each optimiser step, the indices of its slides."""
+
+
+@runtime_checkable
+class ClipsApart(Protocol):
+    def clip_groups(self) -> list[list[nn.Parameter]]:
+        """Sets of parameters whose gradient norms are clipped separately."""
+
+
+def shuffled_steps(slides: int, size: int, rng: np.random.Generator) -> list[list[int]]:
+    """The usual plan of an epoch: each slide once, and at most `size` in a step."""
+    count = math.ceil(slides / size)
+    return [step.tolist() for step in np.array_split(rng.permutation(slides), count)]

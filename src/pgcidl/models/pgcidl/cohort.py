@@ -1,0 +1,102 @@
+"""What PG-CIDL knows of its training slides, and how it divides them into inner folds."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from pgcidl.models.contract import LabelledBags
+from pgcidl.models.origin import Origin
+from pgcidl.models.pgcidl.hospitals import site_covariance
+from pgcidl.models.pgcidl.whitening import sampled_tiles, second_moment
+
+INNER_FOLDS = 5
+
+
+@dataclass(frozen=True)
+class Cohort:
+    """B training slides: their `labels` (B,), `origins`, and mean features `means` (B, D).
+
+    The tiles' second moment has the eigenvalues `variances` (D,), along the columns of `axes`.
+    """
+
+    labels: Tensor
+    origins: Sequence[Origin]
+    means: Tensor
+    variances: Tensor
+    axes: Tensor
+    most_tiles: int
+    has_positions: bool
+
+    @classmethod
+    def of(cls, training: LabelledBags) -> Self:
+        labels, origins, means, sizes, are_placed = [], [], [], [], []
+
+        def samples() -> Iterator[Tensor]:
+            for number, (bag, label) in enumerate(training):
+                labels.append(label)
+                origins.append(bag.origin or Origin(str(number)))
+                means.append(bag.mean.cpu())
+                sizes.append(bag.tiles)
+                are_placed.append(bag.cells is not None or bag.tiles == 1)
+                yield sampled_tiles(bag)
+
+        variances, axes = torch.linalg.eigh(second_moment(samples()).cpu())
+        return cls(
+            labels=torch.tensor(labels),
+            origins=origins,
+            means=torch.stack(means),
+            variances=variances.clamp(min=0).float(),
+            axes=axes.float(),
+            most_tiles=max(sizes),
+            has_positions=all(are_placed),
+        )
+
+    @property
+    def sites(self) -> list[str]:
+        return [origin.site for origin in self.origins]
+
+    def folds_by_patient(self) -> Tensor:
+        return self._dealt([origin.patient for origin in self.origins])
+
+    def folds_by_site(self) -> Tensor:
+        """Whole sites, if each class has enough. Only they show what holds in a new hospital."""
+        site_of = {origin.patient: origin.site or origin.patient for origin in self.origins}
+        known = {pair for pair in zip(self.labels.tolist(), self.sites, strict=True) if pair[1]}
+        counts = Counter(label for label, _ in known)
+        if min(counts[label] for label in self.labels.tolist()) < INNER_FOLDS:
+            return self.folds_by_patient()
+        return self._dealt([site_of[origin.patient] for origin in self.origins])
+
+    def weights(self, labels: Tensor, learns: Tensor, evens_sites: bool) -> Tensor:
+        """Each slide's weight in each copy that `learns` (B, copies) from it, with a sum of 1.
+
+        All classes of `labels` (B,) weigh the same, and a slide with the label -1 weighs nothing.
+        """
+        weights = (learns & (labels >= 0)[:, None]).float()
+        if evens_sites:  # one large hospital must not define a class
+            pairs = list(zip(labels.tolist(), self.sites, strict=True))
+            sizes = Counter(pairs)
+            weights = weights * torch.tensor([sizes[pair] for pair in pairs])[:, None].rsqrt()
+        same_class = (labels[:, None] == labels.unique()).float()
+        weights = weights / (same_class @ (same_class.T @ weights)).clamp(min=1e-12)
+        return weights / weights.sum(0).clamp(min=1e-12)
+
+    def site_covariance(self, learns: Tensor) -> Tensor:
+        """How sites differ (D, D) among the slides that a copy `learns` (B,) from."""
+        sites = [
+            site if is_learnt else "" for site, is_learnt in zip(self.sites, learns, strict=True)
+        ]
+        return site_covariance(self.means, self.labels.tolist(), sites).float()
+
+    def _dealt(self, groups: Sequence[str]) -> Tensor:
+        """Each slide's fold. Groups are dealt in turn, class by class and from the largest."""
+        labels = defaultdict(list)
+        for group, label in zip(groups, self.labels.tolist(), strict=True):
+            labels[group].append(label)
+        order = sorted(labels, key=lambda group: (min(labels[group]), -len(labels[group]), group))
+        fold_of = {group: place % INNER_FOLDS for place, group in enumerate(order)}
+        return torch.tensor([fold_of[group] for group in groups])

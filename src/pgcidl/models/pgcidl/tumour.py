@@ -1,0 +1,56 @@
+"""Learning tumour from single tiles: those that outlines mark, and those of the model's own map.
+
+A slide's label trains only its few highest tiles. Its map names many more, which is steadier.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from pgcidl.models.pgcidl.evidence import Evidence, learners
+from pgcidl.models.pgcidl.regions import TUMOUR, tumour_edge
+from pgcidl.models.pgcidl.samples import Sample
+
+_SURE_HEIGHT = 0.5  # of the way from normal tissue to a slide's peak
+
+
+def own_labels(tiles: Sample, evidence: Evidence, has_tumour: Tensor) -> Tensor:
+    """Which tiles each copy is sure are tumour (S, copies), on the slides that have it (B,)."""
+    scores = evidence.of(tiles)[:, 0, :, 0]
+    normal = tiles.reweighted(~has_tumour[tiles.slides]).weights @ scores
+    peaks = torch.segment_reduce(scores, "max", lengths=tiles.slides.bincount())
+    is_high = scores >= tumour_edge(peaks, normal, _SURE_HEIGHT)[tiles.slides]
+    return (is_high & has_tumour[tiles.slides, None]).float()
+
+
+def tile_loss(
+    tiles: Sample, labels: Tensor | None, outlines: Sample | None, folds: Tensor
+) -> Callable[[Evidence], Tensor]:
+    """The cross-entropy of the tiles' `labels` (S, copies) and of the `outlines`, if they exist."""
+    learns = learners(folds)
+    marked = torch.zeros(len(folds))  # the share of each slide that outlines cover
+    parts = []
+    if outlines and outlines.factors is not None:
+        marked = marked.index_add(0, outlines.slides, outlines.weights)
+        # A few outlined slides count for more than their share, however little of them is marked.
+        emphasis = (len(folds) / marked.count_nonzero()).sqrt() / marked[outlines.slides]
+        parts.append((outlines, outlines.factors[:, TUMOUR, None], emphasis))
+    if labels is not None:
+        parts.append((tiles, labels, (1 - marked[tiles.slides]).clamp(min=0)))
+    tumour, other = [], []
+    for sample, truth, emphasis in parts:
+        weights = (emphasis * sample.weights)[:, None] * learns[sample.slides]
+        tumour.append(weights * truth)
+        other.append(weights * (1 - truth))
+    # Tumour weighs as much as all other tissue, or a small lesion would weigh nothing.
+    tumour_weights = functional.normalize(torch.cat(tumour), p=1, dim=0) / 2
+    other_weights = functional.normalize(torch.cat(other), p=1, dim=0) / 2
+
+    def loss(evidence: Evidence) -> Tensor:
+        log_odds = torch.cat([evidence.of(sample)[:, 0, :, 0] for sample, _, _ in parts])
+        missed = tumour_weights * functional.softplus(-log_odds)
+        return (missed + other_weights * functional.softplus(log_odds)).sum()
+
+    return loss

@@ -1,0 +1,171 @@
+"""`pgcidl-v3`: PG-CIDL in which one set of scores gives the answer and the map."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from pgcidl.models.abilities import CellRows
+from pgcidl.models.bag import Bag, project
+from pgcidl.models.contract import LabelledBags, SlideModel, Task, Training, Traits
+from pgcidl.models.pgcidl.fitting import Fitting, PgcidlOptions
+from pgcidl.models.pgcidl.reading import (
+    FoldScores,
+    Layout,
+    ScoredOutput,
+    Settings,
+    SlideScores,
+    has_marks,
+)
+from pgcidl.models.pgcidl.regions import EDGE_HEIGHT
+from pgcidl.models.pgcidl.smoothing import grid_of
+
+_TUMOUR_CAVEAT = (
+    "Red is the tissue that makes the answer a lesion, so a slide that is called normal has none. "
+    "Blue is tissue that joins it and looks like what surrounded it in training. The model learnt "
+    "both from slide labels alone: it marks whatever goes with the label."
+)
+_MARKER_CAVEAT = (
+    "Red is the tissue that argues most for the predicted class, and need not be tumour. Blue is "
+    "tissue that joins it and looks like what surrounded it in training. The model learnt both "
+    "from slide labels alone: it marks whatever goes with the label."
+)
+_OUTLINED_CAVEAT = (
+    "The model learnt its map from the slides' labels and from the outlines that it was given. "
+    "Tissue of a kind that those did not cover may get the wrong colour."
+)
+
+
+class PgcidlV3(SlideModel):
+    """PG-CIDL with a linear score for each tile, whose soft maximum is the slide's logit.
+
+    With scores s = Wz + b for the K classes of lesion, logit = log(mean of exp(β s)) / β, and 0 for
+    the normal class. That mean is a sum over the three groups, and a group's weight is its part.
+    docs/method.md gives the reasons, and the differences from the paper.
+    """
+
+    Options = PgcidlOptions
+    options: PgcidlOptions
+    traits = Traits(
+        score_name="Log-odds of {label}",
+        map_caveat=_TUMOUR_CAVEAT,
+        scores_tiles_alone=True,
+        needs_classes=True,
+        learns_outlines=True,
+        cross_validates=True,
+    )
+    microenvironment: Tensor
+    microenvironment_offsets: Tensor
+    smooths: Tensor
+    sharpness: Tensor
+    normal: Tensor
+    edge_height: Tensor
+    is_taught: Tensor
+
+    def __init__(self, task: Task, options: PgcidlOptions) -> None:
+        super().__init__(task, options)
+        if task.is_outlined:
+            self.traits = replace(self.traits, map_caveat=_OUTLINED_CAVEAT)
+        elif task.normal_class is None:
+            self.traits = replace(self.traits, map_caveat=_MARKER_CAVEAT)
+        layout = Layout.of(task)
+        scored = layout.lesions.stop
+        self.weight = nn.Parameter(torch.randn(scored, task.in_features) * 1e-3)
+        self.bias = nn.Parameter(torch.zeros(scored))
+        marks = layout.marks.stop
+        self.register_buffer("microenvironment", torch.zeros(marks, task.in_features))
+        self.register_buffer("microenvironment_offsets", -torch.ones(marks))
+        self.register_buffer("smooths", torch.tensor(options.smoothing == "on"))
+        self.register_buffer("sharpness", torch.ones(scored))
+        self.register_buffer("normal", torch.zeros(marks))
+        self.register_buffer("edge_height", torch.tensor(EDGE_HEIGHT))
+        self.register_buffer("is_taught", torch.tensor(0.0))
+
+    @torch.no_grad()
+    def fit(self, training: Training) -> Tensor:
+        fitted = Fitting(training, self.task, self.options).fit()
+        scored = len(self.weight)
+        self.weight.copy_(fitted.rows[:scored])
+        self.bias.copy_(fitted.offsets[:scored])
+        self.microenvironment.copy_(fitted.rows[scored:])
+        self.microenvironment_offsets.copy_(fitted.offsets[scored:])
+        self.smooths.fill_(fitted.smooths)
+        for buffer, value in zip(self._settings, fitted.settings, strict=True):
+            buffer.copy_(value)
+        return fitted.out_of_fold
+
+    def forward(self, features: Tensor, cells: Tensor | None = None) -> ScoredOutput:
+        self.check_bag(features)
+        features = features.to(torch.promote_types(features.dtype, torch.float32))
+        slide = self._scored(Bag(features), cells)
+        with torch.autocast(features.device.type, enabled=False):
+            vector = slide.odds_shares().mean(1).to(features.dtype) @ features
+        return self._output(slide, vector)
+
+    def logits(self, bags: Sequence[Bag]) -> Tensor:
+        slides = (self._scored(bag, bag.cells if self.smooths else None) for bag in bags)
+        logits = torch.stack([slide.logits for slide in slides])
+        return self.task.by_class(logits).to(self.weight.dtype)
+
+    def combine(self, outputs: Sequence[ScoredOutput]) -> ScoredOutput:
+        return self._output(_together(outputs), outputs[0].vector)
+
+    def mapped(self, output: ScoredOutput, answer: int) -> ScoredOutput:
+        return replace(output, grouping=output.slide.grouping(answer))
+
+    def uses_positions(self) -> bool:
+        return bool(self.smooths)
+
+    def logits_of_parts(self, outputs: Sequence[ScoredOutput], kept: Tensor) -> Tensor | None:
+        slide = _together(outputs)
+        is_smoothed = any(fold.smooths for fold in slide.folds)
+        if is_smoothed and slide.grid and slide.grid.has_shared_cells:
+            return None
+        return slide.logits_of_parts(kept)
+
+    def cell_rows(self) -> CellRows:
+        """The rows in the order of their `Layout`."""
+        return CellRows(
+            torch.cat([self.weight, self.microenvironment]),
+            torch.cat([self.bias, self.microenvironment_offsets]),
+        )
+
+    @torch.no_grad()
+    def remeasure(self, bags: LabelledBags) -> None:
+        """Find the usual score of tissue without each mark again."""
+        means, labels = [], []
+        for bag, label in bags:
+            means.append(self._scored(bag, None).marks.mean(0))
+            labels.append(label)
+        lacks = ~has_marks(torch.tensor(labels, device=self.normal.device), self.task)
+        usual = (torch.stack(means) * lacks).sum(0) / lacks.sum(0)
+        self.normal.copy_(usual.where(lacks.any(0), self.normal))
+
+    @property
+    def _settings(self) -> Settings:
+        return Settings(self.sharpness, self.normal, self.edge_height, self.is_taught)
+
+    def _scored(self, bag: Bag, cells: Tensor | None) -> SlideScores:
+        rows = self.cell_rows()
+        with torch.autocast(bag.stored.device.type, enabled=False):
+            values = project([bag], rows.rows)
+        fold = FoldScores(values, rows.offsets, bool(self.smooths), self._settings)
+        return SlideScores([fold], grid_of(cells, values.dtype), self.task)
+
+    def _output(self, slide: SlideScores, vector: Tensor) -> ScoredOutput:
+        logits = self.task.by_class(slide.logits).to(vector.dtype)
+        return ScoredOutput(
+            logits=logits,
+            vector=vector,
+            scores=slide.heatmaps().to(vector.dtype),
+            bias=torch.zeros_like(logits),
+            contributions=self.task.by_class(slide.contributions()).to(vector.dtype),
+            grouping=slide.grouping(int(logits.argmax())),
+            slide=slide,
+        )
+
+
+def _together(outputs: Sequence[ScoredOutput]) -> SlideScores:
+    folds = [fold for output in outputs for fold in output.slide.folds]
+    return replace(outputs[0].slide, folds=folds)
