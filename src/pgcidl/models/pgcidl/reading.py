@@ -5,6 +5,7 @@ outlines can teach that. With K > 1 classes of lesion, K more tell those apart. 
 microenvironment of each *mark*, which is what the map shows: tumour, or else what marks a class.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -135,9 +136,13 @@ class SlideScores:
         return tumour_edge(peak, self.settings.normal[mark], self.settings.edge_height)
 
     def tumour(self, mark: int) -> Tensor:
-        """The regions that reach the slide's own score, as far as they stay above the edge."""
+        """The regions above the edge that have a seed.
+
+        A seed scores as high as the whole slide, or so high that it alone would give a logit of 0.
+        """
         scores = self.marks[:, mark]
-        seeds = scores >= torch.minimum(self._pooled[mark], scores.max())  # against rounding
+        enough = math.log(len(scores)) / self.settings.sharpness[mark]
+        seeds = scores >= torch.stack([self._pooled[mark], enough, scores.max()]).min()
         return grown(seeds, scores >= self.edge(mark), self.grid)
 
     @torch.no_grad()
