@@ -43,4 +43,5 @@ def slide_with_scale_and_one_area(slide: Content) -> Content:
     if slide["factors"] and measured and measured["is_scaled"]:
         for factor, area in zip(slide["factors"].values(), measured["amounts"], strict=True):
             factor["area_mm2"] = area
-    return slide | {"score_limit": None, "score_threshold": None}
+    is_fine = slide.get("fine_px") is not None
+    return slide | {"score_limit": None, "score_threshold": None, "has_partial_tiles": is_fine}

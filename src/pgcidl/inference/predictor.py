@@ -147,6 +147,7 @@ class Predictor:
                 mpp=geometry.mpp if geometry else None,
                 tile_size=geometry.side_px if geometry else None,
                 in_microns=bool(geometry and geometry.in_microns),
+                has_partial_tiles=bool(geometry and geometry.has_partial_tiles),
                 bounds_origin=header.bounds_origin,
                 tile_um=header.tiling.tile_um,
                 tile_px=header.tiling.tile_px or None,

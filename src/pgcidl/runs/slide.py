@@ -68,6 +68,7 @@ class SlideResult:
     mpp: float | None
     tile_size: SlidePx | None
     in_microns: bool
+    has_partial_tiles: bool
     bounds_origin: tuple[int, int]
     tile_um: float | None
     tile_px: int | None
@@ -111,7 +112,14 @@ class SlideResult:
     def geometry(self) -> Geometry | None:
         if not (self.width and self.height and self.tile_size):
             return None
-        return Geometry(self.width, self.height, self.mpp, self.tile_size, self.in_microns)
+        return Geometry(
+            self.width,
+            self.height,
+            self.mpp,
+            self.tile_size,
+            self.in_microns,
+            self.has_partial_tiles,
+        )
 
     @property
     def map_geometry(self) -> Geometry:
