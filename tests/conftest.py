@@ -9,7 +9,7 @@ from outcomes import outcome_cohort
 from support import GPU, LESION, scene, short_default_training, tiny_spec, write_slide, write_table
 
 import pgcidl
-from pgcidl.encoders import registry, swin
+from pgcidl.encoders import registry
 from pgcidl.encoders.encoder import Encoder
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -31,7 +31,6 @@ def _tiny_encoder_and_own_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(registry.PRESETS, "tiny", tiny_spec())
         patch.setitem(registry.PRESETS, "tiny-tokens", token_spec())
-        patch.setattr("pgcidl.inference.fine.OF_TOKENS", [*swin.OF_TOKENS, "tiny-tokens"])
         # So that tests mean the same on every processor. Those of bfloat16 ask for it.
         patch.setattr("pgcidl.compute.runtime.fastest_precision", lambda device: "float32")
         patch.setenv("PGCIDL_CACHE", str(tmp_path_factory.mktemp("cache")))

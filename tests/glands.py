@@ -33,8 +33,9 @@ def token_spec():
             torch.default_generator.manual_seed(0)
             return _network(tile_px)
 
-    plain = tiny_spec()
-    return type(plain)("tiny-tokens", plain.tiling, plain.mean, plain.std, _network, pretrained)
+    return dataclasses.replace(
+        tiny_spec(), name="tiny-tokens", build=_network, pretrained=pretrained, has_cells=True
+    )
 
 
 def stored_token_spec(weights):
