@@ -30,7 +30,7 @@ from pgcidl.models.pgcidl.tumour import own_labels, tile_loss
 
 # The sizes of penalty that are tried, each with its whitening. The first is the plainest model.
 _PENALTIES = (0.5, 0.0), (0.1, 0.0), (0.05, 0.5), (0.02, 0.0), (0.0125, 0.5)
-_PLAINEST_ODDS = 100  # a few hundred labels are too noisy to leave it for a small lead
+_PLAINEST_ODDS = 100  # its map is the steadiest, which the slides' labels cannot show
 _LEAST_PENALTY = 1e-6  # without any, separable slides have no best rows
 _SITE_PENALTY = 3.0
 _ROUNDS = 2  # of fitting, and sampling each large slide's deciding tiles again
@@ -81,7 +81,7 @@ class Fitting:
         smooths = self._should_smooth()
         tiles = self._sample(smooths, None)
         parts: list[Scores] = []
-        tumour_row = torch.zeros(task.in_features)
+        tumour_row = None
         if task.shows_tumour:
             evidence, tiles = self._tumour(tiles, smooths)
             tumour_row = evidence.rows[0, WHOLE, 0]
@@ -162,8 +162,10 @@ class Fitting:
         trials, tiles = self._fitted(question, penalties, by_site, tiles, smooths, within)
         losses = question.decide(tiles, trials.held_out(tiles), balanced=True).loss
         sizes, whitenings, sites = losses.new_tensor(penalties).T
-        is_plainest = (sizes == sizes.max()) & (whitenings == 0)
-        credit = (math.log(_PLAINEST_ODDS) * is_plainest - losses).softmax(0)
+        if within is None:  # these rows draw the map
+            is_plainest = (sizes == sizes.max()) & (whitenings == 0)
+            losses = losses - math.log(_PLAINEST_ODDS) * is_plainest
+        credit = (-losses).softmax(0)
         means = (credit @ sizes.log()).exp(), credit @ whitenings, credit @ sites
         penalty = Penalty(*map(float, means))
         evidence, tiles = self._fitted(question, [penalty], self._folds, tiles, smooths, within)
