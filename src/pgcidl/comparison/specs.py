@@ -1,6 +1,5 @@
 """What `--models` names: models, their variants, and groups of them."""
 
-import glob
 import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -71,9 +70,7 @@ def parse_specs(settings: CompareSettings) -> list[ModelSpec]:
             values["epochs"] = _count(options.pop("epochs"), name)
         if not tuned:
             values |= dict.fromkeys(settings.values(EndToEndSettings))
-        # An earlier run of this entry, on any encoder, says which version an alias stands for.
-        own = _folder(settings, name)
-        values["out"] = min(own.parent.glob(f"{glob.escape(own.name)}@*"), default=own)
+        values["out"] = _folder(settings, name)
         filled = with_defaults(TrainSettings(**values, model=model, model_options=options))
         specs.append(ModelSpec(name, name, encoder, filled))
     if not specs:
@@ -119,7 +116,7 @@ def _expanded(texts: Iterator[str], is_number: bool) -> Iterator[tuple[list[str]
     for text in texts:
         model, _, encoder = text.partition("@")
         name, *parts = (part.strip() for part in model.split(":"))
-        if name not in GROUPS and name not in registry.list_models():
+        if name not in (*GROUPS, *registry.list_models(), *registry.RETIRED):
             raise PgcidlError(
                 f"There is no model named {name!r}. Choose from: "
                 f"{', '.join(registry.list_models())}; or the groups {', '.join(GROUPS)}."

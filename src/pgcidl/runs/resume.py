@@ -1,7 +1,6 @@
 """Starting a run in a folder, or going on with the one that the same command left there."""
 
 import itertools
-import shlex
 from collections.abc import Collection
 from dataclasses import asdict
 from pathlib import Path
@@ -13,20 +12,16 @@ from pgcidl import formats
 from pgcidl._atomic import PARTIAL_FILES
 from pgcidl._console import log, progress
 from pgcidl._errors import PgcidlError
-from pgcidl._options import as_path, as_paths
 from pgcidl.compute.cache import Cache
 from pgcidl.compute.runtime import Runtime
 from pgcidl.dataset.check import encode
 from pgcidl.dataset.cohort import Cohort
-from pgcidl.encoders.registry import PRESETS
 from pgcidl.features.extractor import Extractor
-from pgcidl.models.registry import RETIRED
 from pgcidl.runs.folder import Run
 from pgcidl.runs.layout import (
     BEFORE_RETRY,
     RUN_FILE,
 )
-from pgcidl.settings import TrainSettings
 from pgcidl.targets.base import Target
 
 _LOCK_FILE = ".lock"
@@ -69,7 +64,7 @@ def start_or_resume(
         is_same = others == earlier.others_sha256 and weights == earlier.weights
         if is_same or digest == earlier.inputs_sha256:
             _reopen(earlier, digest, encode(cohort.only(failed), extractor, runtime))
-    if (run := _run_with_results(out)) is None:
+    if (run := run_with_results(out)) is None:
         run = Run(out, command, settings, target, digest, str(runtime), weights=weights)
         run.save()
     elif run.inputs_sha256 != digest:
@@ -113,7 +108,7 @@ def check_out_folder(out: Path, command: str, settings: dict[str, Any]) -> None:
         raise PgcidlError(f"{out} is a file. Give --out a new or empty folder.")
     if not (out / RUN_FILE).is_file() and any(out.glob("[!.]*")):
         raise PgcidlError(f"{out} already holds other files. Give --out a new or empty folder.")
-    if (earlier := _run_with_results(out)) is None:
+    if (earlier := run_with_results(out)) is None:
         return
     if earlier.command != command:
         raise PgcidlError(f"{out} holds the output of `pgcidl {earlier.command}`. {_REMEDY}")
@@ -122,31 +117,13 @@ def check_out_folder(out: Path, command: str, settings: dict[str, Any]) -> None:
         f"{name} was {before.get(name)}, now {value}"
         for name, value in settings.items()
         # Earlier runs lack some of what `predict` takes from its model, whose digest covers it.
-        if before.get(name, value) != value
+        # The filters only choose tiles, and the inputs' digest covers those.
+        if before.get(name, value) != value and name != "filters"
     ]
     if changes:
         raise PgcidlError(
             f"{out} holds a run with other settings ({'; '.join(changes)}). {_REMEDY}"
         )
-
-
-def refuse_retired_run(settings: TrainSettings) -> None:
-    """Refuse to train into the run of a retired model, and give the command that trains it anew."""
-    out = as_path(settings.out)
-    earlier = _run_with_results(out) if out.is_dir() else None
-    if not earlier or earlier.command != "train" or earlier.settings["model"] not in RETIRED:
-        return
-    words = ["pgcidl", "train", *map(str, as_paths(settings.inputs))]
-    if isinstance(settings.labels, str | Path):
-        words += ["--labels", str(settings.labels)]
-    if earlier.settings["encoder"] in PRESETS:
-        words += ["--encoder", earlier.settings["encoder"]]
-    words += ["--model", "pgcidl", "--out", f"{out}-new"]
-    raise PgcidlError(
-        f"{out} holds {'a finished' if earlier.finished else 'an unfinished'} run of "
-        f"{earlier.settings['model']}, which can no longer be trained. It is left as it is. To "
-        f"train anew from the cached features, add your other options to: {shlex.join(words)}"
-    )
 
 
 def _inputs_digest(cohort: Cohort, cache: Cache, weights: str | list[str]) -> str:
@@ -163,7 +140,7 @@ def _inputs_digest(cohort: Cohort, cache: Cache, weights: str | list[str]) -> st
     return formats.inputs_digest(weights, keys)
 
 
-def _run_with_results(out: Path) -> Run | None:
+def run_with_results(out: Path) -> Run | None:
     """Models and maps are in subfolders, so a run without any has nothing to lose."""
     run = Run.read(out)
     return run if run and any(path.is_dir() for path in out.glob("[!.]*")) else None

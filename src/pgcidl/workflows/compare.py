@@ -18,6 +18,7 @@ from pgcidl.runs.folder import Run
 from pgcidl.runs.layout import REPORT_FILE
 from pgcidl.runs.result import Result
 from pgcidl.runs.resume import check_out_folder, start_or_resume
+from pgcidl.runs.retired import refuse_retired_entry
 from pgcidl.settings import CompareSettings
 from pgcidl.training.run import plan_run, recorded_settings
 from pgcidl.workflows.results import with_tables
@@ -62,6 +63,7 @@ def compare(settings: CompareSettings) -> Result:
         for space in spaces.values() if settings.fine else ():
             check_fine(cohort, space.identity.name, None, False)
         for spec in (specs := on_encoders(specs, spaces, settings)):
+            refuse_retired_entry(spec.settings)
             recorded = recorded_settings(spec.settings, spaces[spec.encoder])
             check_out_folder(spec.out, "train", recorded)
         cohort, *_ = (cohorts := runs.check_all(cohorts, spaces, runtime, warnings)).values()

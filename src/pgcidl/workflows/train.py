@@ -18,7 +18,8 @@ from pgcidl.inference.fine import check_fine
 from pgcidl.inference.predictor import Predictor
 from pgcidl.reporting.finish import finish
 from pgcidl.runs.result import Result
-from pgcidl.runs.resume import check_out_folder, refuse_retired_run, start_or_resume
+from pgcidl.runs.resume import check_out_folder, start_or_resume
+from pgcidl.runs.retired import refuse_retired_run
 from pgcidl.settings import TrainSettings
 from pgcidl.targets.registry import kind_of
 from pgcidl.training.dry_run import dry_run
