@@ -20,7 +20,8 @@ _FIRST_SETTINGS: dict[str, Content] = {
 
 
 def run_with_every_setting(run: Content) -> Content:
-    return run | {"settings": _FIRST_SETTINGS[run["command"]] | run["settings"]}
+    settings = _FIRST_SETTINGS[run["command"]] | run["settings"]
+    return run | {"settings": settings, "has_fine_maps": settings.get("fine", False)}
 
 
 def with_whole_tiling(content: Content) -> Content:

@@ -41,7 +41,9 @@ def _factors(
     cells: Cells, marks: Plane, by_tile: NDArray[np.int64], reading: SlideScores, mark: int
 ) -> Labels:
     """Trace the tiles' regions: on from their middle, as far as the cells stay above the edge."""
-    in_tumour = cells.raster.interpolated(by_tile == TUMOUR) > 0.5
+    nearness = cells.raster.interpolated(by_tile == TUMOUR)
+    # A partial tile in a corner may have no cell that is nearer to its middle than to others'.
+    in_tumour = (nearness > 0.5) | (nearness > 0) & (nearness == nearness.max())
     # A tumour that the answer rests on must show, even if its cells are all pale or low.
     seeds = in_tumour & cells.is_solid
     edge = min(float(reading.edge(mark)), marks[seeds].max(initial=-np.inf))

@@ -15,7 +15,13 @@ from pgcidl.features.bags import BagFile, precision_of
 from pgcidl.features.extractor import Extractor
 from pgcidl.features.space import FeatureSpace, StoredEncoder
 from pgcidl.inference.covariates import predict_with_covariates
-from pgcidl.inference.fine import by_folds, encode_with_cells, mean_planes, plane_files
+from pgcidl.inference.fine import (
+    are_whole_slides,
+    by_folds,
+    encode_with_cells,
+    mean_planes,
+    plane_files,
+)
 from pgcidl.inference.predictor import Predictor
 from pgcidl.models.abilities import Linear, Spatial
 from pgcidl.reporting.slide_files import pixels_of, write_slide
@@ -43,14 +49,15 @@ def predict_cohort(
     unless the encoder was trained.
     """
     files: dict[str, Files] = {}
+    run.has_fine_maps = _is_fine(run, predictor, cohort)
 
     def encoded(slides: Cohort, extractor: Extractor | None, folds: Sequence[int]) -> Cohort:
-        if not (extractor and _is_fine(run, predictor)):
+        if not (extractor and run.has_fine_maps):
             return encode(slides, extractor, runtime)
         classifiers = {fold: predictor.classifiers[fold] for fold in folds}
         return encode_with_cells(run.folder, slides, extractor, classifiers, runtime)
 
-    is_pending = _is_fine(run, predictor) or len(cohort.features) < len(cohort.usable)
+    is_pending = run.has_fine_maps or len(cohort.features) < len(cohort.usable)
     for folds, names in (
         by_folds(slides_by_fold).items() if is_pending and not encoder.trained else ()
     ):
@@ -90,10 +97,13 @@ def predict_cohort(
     _warn_of_doubts({slide.slide_id: files[slide.slide_id] for slide in done}, predictor, warnings)
     folds_of = {slide.slide_id: tuple(files[slide.slide_id]) for slide in done}
     predict_with_covariates(run, predictor, cohort.only(folds_of).bags(level), folds_of)
-    point = predictor.model.card.operating_point
+    card = predictor.model.card
+    point = card.operating_point
+    # A stored pgcidl-v2 holds its map, and not its answer, to the option of that name.
+    false_alarms = point.false_alarms if point.moves_answer else card.options.get("false_alarms")
     run.map_caveat = predictor.classifiers[0].head.traits.map_caveat
     run.map_follows_answer = point.moves_answer and run.target.has_normal_label
-    run.false_alarms = point.false_alarms if run.target.has_normal_label else None
+    run.false_alarms = false_alarms if run.target.has_normal_label else None
     run.feature_precision = precision_of(f for s in done for f in files[s.slide_id].values())
     origins = {
         slide.slide_id: SlideOrigin.of(pixels_of(slide, runtime.cache, maps), files[slide.slide_id])
@@ -117,7 +127,7 @@ def _predict_bag(
         header = slide.own_header(file := next(iter(files.values())))
         features[slide.slide_id] = header, {fold: arrays[own] for fold, own in files.items()}
         readable.append((slide, file))
-    stored = {name: plane_files(run.folder, name) for name in features if _is_fine(run, predictor)}
+    stored = {name: plane_files(run.folder, name) for name in features if run.has_fine_maps}
     planes = {name: mean_planes(paths) for name, paths in stored.items()}
     wanted = {"for_maps": run.settings["maps"] != "none", "by_fold": run.has_given_splits}
     try:
@@ -140,9 +150,10 @@ def _predict_bag(
     return failed
 
 
-def _is_fine(run: Run, predictor: Predictor) -> bool:
-    """In a comparison, a model that cannot give a fine map keeps the map of tiles."""
-    return bool(run.settings.get("fine")) and isinstance(predictor.classifiers[0].head, Linear)
+def _is_fine(run: Run, predictor: Predictor, cohort: Cohort) -> bool:
+    """A comparison's other models keep the map of tiles, as do features from `extract --fine`."""
+    is_linear = isinstance(predictor.classifiers[0].head, Linear)
+    return bool(run.settings.get("fine")) and is_linear and are_whole_slides(cohort)
 
 
 def _warn_of_doubts(files: Mapping[str, Files], predictor: Predictor, warnings: Warnings) -> None:

@@ -35,7 +35,7 @@ _MEASURED_PX = 4000
 
 def check_fine(cohort: Cohort, encoder: str, model: str | None, is_number: bool) -> None:
     """Refuse inputs, an encoder and a model that cannot give a fine map."""
-    if not _are_whole_slides(cohort):
+    if not are_whole_slides(cohort):
         raise PgcidlError(
             "--fine needs the slides themselves: feature files and tile folders have lost the "
             "places within a tile. Give the slides, or leave out --fine."
@@ -59,10 +59,10 @@ def maps_finely(card: ModelCard, cohort: Cohort) -> bool:
     preset = PRESETS.get(card.encoder.name.removesuffix(TUNED))
     is_linear = issubclass(registry.model_class(card.model, card.target.is_number), Linear)
     has_cells = preset is not None and preset.has_cells
-    return card.tiling.fine and is_linear and has_cells and _are_whole_slides(cohort)
+    return card.tiling.fine and is_linear and has_cells and are_whole_slides(cohort)
 
 
-def _are_whole_slides(cohort: Cohort) -> bool:
+def are_whole_slides(cohort: Cohort) -> bool:
     return not cohort.are_features and not any(slide.is_tile_folder for slide in cohort.slides)
 
 

@@ -156,9 +156,7 @@ def score_maps(
             write_overview(folder, slide, run.target, rows[slide_id].label, outline)
             write_outline(folder, outline)
             advance(1)
-    pixels = (
-        _score_pixels(run, rows, annotations, drawn, outlines) if run.settings.get("fine") else {}
-    )
+    pixels = _score_pixels(run, rows, annotations, drawn, outlines) if run.has_fine_maps else {}
     return summarise_maps(overlaps) | pixels | {_DIGEST: annotations.digest(predictions)}
 
 

@@ -93,7 +93,7 @@ def _tiles(run: Run, metrics: Record) -> Iterator[str]:
         return
     size = f"{settings['tile_um']:g} µm" if settings["tile_um"] else "unstated size"
     yield f"The usable slides gave {count} tiles of {size}, resized to {settings['tile_px']} px."
-    if settings.get("fine"):
+    if run.has_fine_maps:
         yield "For the maps, each tile's linear evidence was split among its tokens, and smoothed."
     if stain := settings.get("stain"):
         yield f"Colours were normalised by {stain.title()}'s method, fitted once to each slide."

@@ -65,8 +65,14 @@ def _region(slide: SlideResult, factor: int, origin: tuple[int, int]) -> BaseGeo
     if slide.fine and slide.fine_px:
         area = traced(slide.fine.factors == factor + 1, (slide.fine_px, slide.fine_px))
         return shapely.transform(area, lambda points: (points - origin).round(2))
-    corners = slide.coords[slide.tile_factors == factor] - origin
-    return _merged(corners, slide.map_geometry.side_px) if len(corners) else shapely.Polygon()
+    corners = slide.coords[slide.tile_factors == factor]
+    if not len(corners):
+        return shapely.Polygon()
+    geometry = slide.map_geometry
+    area = _merged(corners, geometry.side_px)
+    if geometry.has_partial_tiles:
+        area = area.intersection(shapely.box(0, 0, geometry.width_px, geometry.height_px))
+    return shapely.transform(area, lambda points: points - origin)
 
 
 def tile_features(slide: SlideResult, target: Target, origin: tuple[int, int]) -> list[Feature]:

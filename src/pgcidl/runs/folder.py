@@ -73,6 +73,7 @@ class Run:
     others_sha256: str = ""  # of the slides that did not fail, if any did
     cross_validates: bool = False  # the model does, on frozen features
     map_follows_answer: bool = False
+    has_fine_maps: bool = False
 
     @classmethod
     def read(cls, folder: Path) -> "Run | None":
