@@ -9,12 +9,13 @@ import pytest
 import shapely
 import tifffile
 from browsing import chromium, opened, settle, viewing
-from glands import lesion_of
+from glands import HEIGHT, WIDTH, lesion_of
 from PIL import Image
 from playwright.sync_api import expect
 from support import GLASS, LESION, contents_of, heeding_bounds, json_of, rows_of, write_table
 
 import pgcidl
+from pgcidl.fine.map import FineMap
 
 expect.set_options(timeout=30_000)
 SEEN = """() => [...document.querySelectorAll(".tissue")].map((element) => {
@@ -22,6 +23,13 @@ SEEN = """() => [...document.querySelectorAll(".tissue")].map((element) => {
     const { x, y, width } = viewport.viewportToImageRectangle(viewport.getBounds(true));
     return [x, y, width];
 })"""
+# The share of the pixels in the middle of the map that have any colour.
+TINTED = """() => {
+    const canvas = document.querySelector("canvas.map");
+    const [x, y] = [canvas.width / 2 - 50, canvas.height / 2 - 50];
+    const { data } = canvas.getContext("2d").getImageData(x, y, 100, 100);
+    return data.filter((alpha, at) => at % 4 === 3 && alpha).length / 100 ** 2;
+}"""
 
 
 @pytest.fixture(scope="module")
@@ -287,3 +295,44 @@ def test_a_reader_paints_sees_a_preview_undoes_and_trains_on_the_strokes(
     assert [row["slide_id"] for row in rows_of(again.out / "predictions.csv")] == [
         f"g{number}" for number in (18, 19, 20, 21)
     ]
+
+
+def test_the_card_the_tooltip_and_the_legend_describe_the_fine_map(browser, fine_run):
+    fine = FineMap.read(fine_run / "slides/g17")
+    row = next(row for row in rows_of(fine_run / "measurements.csv") if row["slide_id"] == "g17")
+    x, y, _ = lesion_of(17)
+    column, line = int(x // 8), int(y // 8)
+    with viewing(fine_run) as link, opened(browser, f"{link}#slide=g17") as page:
+        settle(page)
+        expect(page.locator(".factors")).to_contain_text(f"{float(row['tumour_mm2']):.3f} mm²")
+        expect(page.locator(".legend")).to_contain_text("Tumour")
+        page.mouse.move(*on_screen(page, 8 * column + 4, 8 * line + 4))
+        score = float(f"{fine.scores[line, column]:.3g}")
+        expect(page.locator(".hover")).to_have_text(f"TumourHeatmap: {score:+g}")
+
+        # Beside the slide there is no cell to ask for, and the page must log no error.
+        page.get_by_role("button", name="Zoom out").click()
+        settle(page)
+        page.mouse.move(*on_screen(page, WIDTH + 12, HEIGHT / 2))
+        expect(page.locator(".hover")).to_be_hidden()
+
+        page.locator("#layer").select_option("fine-heatmap")
+        expect(page.locator(".legend")).to_contain_text("The line is the answer's threshold")
+        scale = page.locator(".legend .ends").inner_text()
+        page.goto(f"{link}#slide=g16&layer=fine-heatmap")
+        page.reload()
+        settle(page)
+        assert page.locator(".legend .ends").inner_text() == scale
+        page.locator("#layer").select_option("fine")
+        expect(page.locator(".legend")).to_have_text("Other tissue")
+
+
+def test_an_unsure_answers_map_is_hatched(browser, train_fine, tmp_path):
+    run = train_fine(tmp_path, model_options={"false_alarms": 0.9}).out
+    alarm, *_ = (
+        row for row in rows_of(run / "predictions.csv") if row["prediction"] != row["label"]
+    )
+    with viewing(run) as link, opened(browser, f"{link}#slide={alarm['slide_id']}") as page:
+        settle(page)
+        expect(page.locator(".legend")).to_contain_text("Hatched: the answer is unsure")
+        assert 0.4 < page.evaluate(TINTED) < 0.7

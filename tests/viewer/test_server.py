@@ -18,6 +18,7 @@ from support import LESION, json_of, probabilities_of, rows_of, scene, write_sli
 
 import pgcidl
 from pgcidl.features.file import read_bag
+from pgcidl.fine.map import TUMOUR, FineMap
 
 
 def picture(link, path):
@@ -35,7 +36,8 @@ def tumour_rows(out, slide_id):
 
 def stored_without_tumour(out, slide_id):
     without = json_of(out / "slides" / slide_id / "slide.json")["factors"]["tumour"]["without"]
-    return {"probabilities": pytest.approx(without["probabilities"], rel=1e-3)}
+    probabilities = pytest.approx(without["probabilities"], rel=1e-3)
+    return {"probabilities": probabilities, "prediction": without["prediction"]}
 
 
 def test_the_command_listens_on_loopback_alone_and_ends_cleanly(trained):
@@ -136,9 +138,22 @@ def test_moved_slides_and_a_lost_cache_and_model_are_found_or_named(trained, tmp
         assert what_if(link, "s17", rows) == stored_without_tumour(out, "s17")
 
 
-def test_another_model_gives_no_answer(trained, cross_validated):
-    with viewing(trained, model=cross_validated) as link:
+def test_a_model_with_other_logits_gives_no_answer(trained, train, tmp_path):
+    other = train(tmp_path, model_options={"penalty": 10}).out
+    with viewing(trained, model=other) as link:
         assert "no longer give the stored prediction" in what_if(link, "s17", [0])["problem"]
+
+
+def test_a_fine_maps_cells_are_served_and_no_others(fine_run, trained):
+    fine = FineMap.read(fine_run / "slides/g17")
+    row, column = np.argwhere(fine.factors == TUMOUR)[0]
+    with viewing(fine_run) as link:
+        cells = f"{slide_path(link, 'g17')}/models/0/cells"
+        wanted = {"factor": 0, "score": fine.scores[row, column]}
+        assert ask(link, f"{cells}/{column}/{row}") == wanted
+        assert request(link, f"api/{cells}/0/{len(fine.factors)}").status == 404
+    with viewing(trained) as link:
+        assert request(link, "api/slides/0/models/0/cells/0/0").status == 404
 
 
 def test_reviews_from_two_viewers_are_all_kept_and_export_as_text(trained, tmp_path):

@@ -1,7 +1,6 @@
 """What the page is told of a folder, and of one model's map of one slide."""
 
 import dataclasses
-import functools
 import io
 from pathlib import Path
 from typing import Any
@@ -127,14 +126,10 @@ def fine_picture(run: ViewedRun, slide_id: str, layer: str) -> bytes:
     return png.getvalue()
 
 
-def fine_cell(run: ViewedRun, slide_id: str, column: int, row: int) -> dict[str, Any]:
+def fine_cell(fine: FineMap | None, column: int, row: int) -> dict[str, Any]:
     """One cell of a fine map: its factor's index and its score, or None if it is not mapped."""
-    fine = _fine_map(slide_folder(run.folder, slide_id))
-    if row >= fine.factors.shape[0] or column >= fine.factors.shape[1]:
+    if fine is None or row >= fine.factors.shape[0] or column >= fine.factors.shape[1]:
         raise LookupError
     if fine.factors[row, column] == NOT_ANALYSED:
         return {"factor": None, "score": None}
     return {"factor": int(fine.factors[row, column]) - 1, "score": float(fine.scores[row, column])}
-
-
-_fine_map = functools.lru_cache(2)(FineMap.read)  # the pointer asks for cell after cell

@@ -1,6 +1,7 @@
 """The server's routes. They take slides and models by number, never by path."""
 
 import dataclasses
+import functools
 import json
 import mimetypes
 import threading
@@ -18,6 +19,7 @@ from starlette.staticfiles import StaticFiles
 
 from pgcidl._atomic import write_text
 from pgcidl._errors import PgcidlError
+from pgcidl.fine.map import FineMap
 from pgcidl.reporting.slide_files import EXAMPLE_PX
 from pgcidl.viewer import corrections, payloads, reviews
 from pgcidl.viewer.catalogue import ViewedRun
@@ -27,6 +29,7 @@ from pgcidl.viewer.what_if import WhatIf
 _ROWS, _OPINION = TypeAdapter(list[NonNegativeInt]), TypeAdapter(reviews.Change)
 _CHANGE = TypeAdapter(corrections.Change)
 _MAX_SQUARE_PX = 2**15
+_OPEN_FINE_MAPS = 2
 
 # Windows takes these from its registry, where other programs may have made them plain text.
 mimetypes.add_type("text/javascript", ".js")
@@ -40,6 +43,8 @@ class Routes:
         self._folder, self._runs, self._images, self._what_if = folder, runs, images, what_if
         self._ids = list(dict.fromkeys(slide_id for run in runs for slide_id in run.rows))
         self._saving = threading.Lock()
+        # The pointer asks for cell after cell.
+        self._fine_map = functools.lru_cache(_OPEN_FINE_MAPS)(self._read_fine_map)
 
     def app(self, prefix: str) -> Starlette:
         slide = "/api/slides/{slide:int}"
@@ -95,7 +100,10 @@ class Routes:
         return Response(content, media_type="image/png")
 
     def _cell(self, slide: int, model: int, column: int, row: int) -> dict[str, Any]:
-        return payloads.fine_cell(self._runs[model], self._ids[slide], column, row)
+        return payloads.fine_cell(self._fine_map(slide, model), column, row)
+
+    def _read_fine_map(self, slide: int, model: int) -> FineMap | None:
+        return self._runs[model].record.slide_with_map(self._ids[slide]).fine
 
     def _correct(self, slide: int, model: int, body: bytes) -> dict[str, Any]:
         """Apply a change to a reader's strokes, save them, and answer with them and a preview."""

@@ -214,7 +214,8 @@ export class Pane extends EventTarget {
   async #cellAt(point) {
     const { path, fine, tiles } = this.#map;
     const [column, row] = point.map((px) => Math.floor(px / fine.cell));
-    const { factor, score } = column < 0 || row < 0 ? {} : await ask(`${path}/cells/${column}/${row}`);
+    const isOnSlide = Math.min(...point) >= 0 && point[0] < this.#image.width && point[1] < this.#image.height;
+    const { factor, score } = !isOnSlide ? {} : await ask(`${path}/cells/${column}/${row}`);
     if (typeof score !== "number") return undefined;
     return { factor: tiles.factor && this.#factors[factor], lines: [`Heatmap: ${signed(score)}`] };
   }
