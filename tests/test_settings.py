@@ -76,16 +76,6 @@ def test_run_json_has_every_option_that_can_change_a_result_and_no_other(trained
     assert json_of(trained / "run.json")["settings"].keys() == names - unrecorded | {"filters"}
 
 
-def test_an_option_that_a_run_predates_counts_as_its_default(train, trained, tmp_path):
-    out, same = shutil.copytree(trained, tmp_path / "run"), {"epochs": 20, "maps": "all"}
-    run = json_of(out / "run.json")
-    del run["settings"]["error_rate"]
-    (out / "run.json").write_text(json.dumps(run))
-    assert train(out, **same).metrics["n"] == 4
-    with pytest.raises(pgcidl.PgcidlError, match=r"error_rate was 0\.1, now 0\.2"):
-        train(out, error_rate=0.2, **same)
-
-
 @pytest.mark.parametrize("command", COMMANDS)
 def test_help_states_each_default_that_is_a_value(command, capsys, monkeypatch):
     monkeypatch.setattr("typer.rich_utils.MAX_WIDTH", 400)

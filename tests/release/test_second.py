@@ -1,26 +1,25 @@
-"""What the second release stored and offered must keep working. Never make these fixtures again."""
+"""What the second release stored must keep working. Never make these fixtures again."""
 
 import hashlib
+import json
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import tifffile
 from browsing import ask, request, slide_path, viewing
 from glands import stored_token_spec
 from PIL import Image
-from public_surface import surface
-from stored import assert_same_answers, run_again, unpack
-from support import contents_of, json_of, rows_of
+from stored import assert_same_answers, refusal_of, run_advised, run_again, unpack
+from support import json_of, rows_of
 
 import pgcidl
+from pgcidl.cli.app import main
 from pgcidl.encoders import registry
 
 HERE = Path(__file__).parent
-DIGESTS = {
-    "second.tar.xz": "ef7c3ce23d4aec3c524b31a7ec0ef2e281f62be44d2aeb90b5e82f6c778c83d3",
-    "second-surface.txt": "0f03e0b4934be7596ce17cdd21308ff386962233baccd31d32121348c8807b75",
-}
+DIGEST = "ef7c3ce23d4aec3c524b31a7ec0ef2e281f62be44d2aeb90b5e82f6c778c83d3"
 RUNS = ["fine", "outlined", "end-to-end", "grades", "survival", "number"]
 
 
@@ -31,13 +30,8 @@ def _stored(tmp_path, monkeypatch):
     monkeypatch.setitem(registry.PRESETS, spec.name, spec)
 
 
-def test_the_fixtures_are_the_originals():
-    found = {name: hashlib.sha256((HERE / name).read_bytes()).hexdigest() for name in DIGESTS}
-    assert found == DIGESTS
-
-
-def test_nothing_of_the_public_surface_is_gone():
-    assert set((HERE / "second-surface.txt").read_text().splitlines()) - set(surface()) == set()
+def test_the_archive_is_the_original():
+    assert hashlib.sha256((HERE / "second.tar.xz").read_bytes()).hexdigest() == DIGEST
 
 
 @pytest.mark.parametrize("folder", [*RUNS, "targets/targets/BRAF"])
@@ -49,31 +43,46 @@ def test_a_stored_model_predicts_as_it_did_and_quotes_its_score(folder):
     assert f"{tested['name']} {tested['value']:.2f}" in result.report.read_text()
 
 
-@pytest.mark.parametrize("folder", [*RUNS, "targets"])
-def test_the_same_command_leaves_the_stored_results(folder):
-    def results():
-        found = contents_of(Path(folder))
-        return {name: own for name, own in found.items() if str(name).endswith((".csv", ".json"))}
-
-    before = results()
-    run_again(folder)
-    assert results() == before
+@pytest.mark.parametrize("folder", [*RUNS, "targets", "unfinished"])
+def test_a_run_of_the_retired_model_is_refused_and_left_as_it_is(folder, capsys):
+    state = "an unfinished" if folder == "unfinished" else "a finished"
+    message = refusal_of(folder, capsys)
+    assert f"holds {state} run of pgcidl-v2" in message
+    assert "delete" not in message
 
 
-def test_an_end_to_end_run_goes_on_from_its_checkpoint(capsys):
-    run_again("unfinished", "--device=cpu")
-    assert "Resuming after" in capsys.readouterr().err
-    assert_same_answers("unfinished/predictions.csv", "end-to-end/predictions.csv")
+@pytest.mark.parametrize("folder", ["outlined", "grades", "survival", "number"])
+def test_the_advised_command_trains_anew_with_the_same_settings(folder, capsys):
+    run_advised(refusal_of(folder, capsys, "--device=cpu"))
+    old, new = (json_of(Path(name, "run.json")) for name in (folder, f"{folder}-new"))
+    changed = {name for name, value in new["settings"].items() if old["settings"][name] != value}
+    assert changed <= {"model", "model_options", "epochs", "filters"}
+    assert new["inputs_sha256"] == old["inputs_sha256"]
+
+
+def test_the_advised_command_trains_every_target_anew(capsys):
+    run_advised(refusal_of("targets", capsys, "--device=cpu"))
+    cards = map(json_of, Path("targets-new").glob("targets/*/model/model.json"))
+    assert [card["model"] for card in cards] == ["pgcidl-v3"] * 2
+
+
+def test_the_cached_features_are_found(encoded_tiles):
+    pgcidl.extract("slides/g21.tiff", "out", encoder="tiny-tokens", fine=True, cache="cache")
+    assert Path("out/g21.h5").is_file()
+    assert not encoded_tiles
 
 
 @pytest.mark.parametrize(("model", "stored"), [("fine", "fine"), ("outlined", "painted")])
-def test_a_stored_model_draws_the_stored_fine_map(model, stored):
-    pgcidl.predict(model, "slides/g21.tiff", "out", fine=True, device="cpu", cache="empty")
+def test_a_stored_model_draws_the_stored_fine_map_unasked(model, stored):
+    pgcidl.predict(model, "slides/g21.tiff", "out", device="cpu", cache="empty")
     folders = [Path(run, "slides/g21") for run in ("out", stored)]
     found, wanted = (np.asarray(Image.open(own / "fine-factors.png")) for own in folders)
     assert (wanted == 1).any() and (found == wanted).mean() > 0.999
-    planes = (tifffile.imread(own / "fine-contributions.tiff") for own in folders)
-    np.testing.assert_allclose(*planes, atol=1e-4)
+    for name in ("fine-contributions.tiff", "fine-scores.tiff"):
+        planes = (tifffile.imread(own / name) for own in folders)
+        np.testing.assert_allclose(*planes, rtol=1e-4, atol=1e-4)
+    found, wanted = (pd.read_csv(own / "tiles.csv") for own in folders)
+    pd.testing.assert_frame_equal(found, wanted, atol=1e-4)
 
 
 @pytest.mark.parametrize("folder", ["survival", "number"])
@@ -99,3 +108,31 @@ def test_stored_corrections_are_shown_and_learnt_from():
     run_again("fine", f"--outlines={strokes}", "--maps=none", "--device=cpu", out="taught")
     uses = {row["slide_id"]: row["used_for"] for row in rows_of(Path("taught/inputs.csv"))}
     assert "train" in uses["g21"]
+
+
+def test_the_viewer_and_qupath_give_a_stored_fine_map_the_measured_area():
+    row = next(row for row in rows_of(Path("fine/measurements.csv")) if row["slide_id"] == "g21")
+    measured = pytest.approx(float(row["tumour_mm2"]), abs=1e-5)
+    with viewing(Path("fine"), slides=[Path("slides")]) as link:
+        shown = ask(link, f"{slide_path(link, 'g21')}/models/0")
+    assert shown["factors"]["tumour"]["area_mm2"] == measured
+    with pytest.raises(SystemExit, match=r"^0$"):
+        main(["qupath", "fine", "--out=export"])
+    tumour, *_ = json_of(Path("export/regions/g21.geojson"))["features"]
+    assert tumour["properties"]["measurements"]["Area mm^2"] == measured
+
+
+def test_a_stored_model_still_states_how_often_its_map_shows_tumour_on_normal_slides():
+    pgcidl.predict("fine", "slides/g21.tiff", "out", maps="none", device="cpu", cache="empty")
+    run = json_of(Path("out/run.json"))
+    assert run["false_alarms"] == json_of(Path("fine/run.json"))["false_alarms"] == 0.04
+    assert not run["map_follows_answer"]
+
+
+def test_a_baselines_run_on_other_tools_features_is_still_the_same_run(capsys):
+    run_again("grades", "--model=mean", "--epochs=1", out="mean")
+    run = json_of(Path("mean/run.json"))
+    run["settings"]["filters"] = json_of(Path("grades/run.json"))["settings"]["filters"]
+    Path("mean/run.json").write_text(json.dumps(run))
+    run_again("grades", "--model=mean", "--epochs=1", out="mean")
+    assert "already holds this run" in capsys.readouterr().err

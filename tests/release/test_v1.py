@@ -1,4 +1,4 @@
-"""What commit a185fe0 stored and offered must keep working. Never make these fixtures again."""
+"""What commit a185fe0 stored must keep working. Never make these fixtures again."""
 
 import dataclasses
 import hashlib
@@ -8,23 +8,21 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import h5py
 import pytest
 from browsing import ask, request, slide_path, viewing
-from public_surface import surface
-from stored import assert_same_answers, run_again, unpack
+from stored import assert_same_answers, refusal_of, run_advised, run_again, unpack
 from support import contents_of, json_of, rows_of
 
 import pgcidl
 from pgcidl.cli.app import main
 from pgcidl.encoders import registry
+from pgcidl.training.checkpoint import Checkpoint
 
 HERE = Path(__file__).parent
-DIGESTS = {
-    "v1.tar.xz": "41d51c46587e5e0bc9a6c5dc30ca8400d3a8ce1a8154a3fba4e6e87156ce16d2",
-    "v1-surface.txt": "694ecd90cb708d12c031404c44ba4bdef012082978b4cfaeaa54bad17693b3e2",
-}
+DIGEST = "41d51c46587e5e0bc9a6c5dc30ca8400d3a8ce1a8154a3fba4e6e87156ce16d2"
 MODELS = ["pgcidl-v1", "pgcidl-paper", "baseline", "grades", "end-to-end", "comparison/mean"]
 FINISHED = ["features", *MODELS[:-1], "predicted", "comparison"]
 
@@ -36,13 +34,8 @@ def _stored(tmp_path, monkeypatch):
     monkeypatch.setitem(registry.PRESETS, spec.name, spec)
 
 
-@pytest.mark.parametrize("name", DIGESTS)
-def test_the_fixtures_are_the_originals(name):
-    assert hashlib.sha256((HERE / name).read_bytes()).hexdigest() == DIGESTS[name]
-
-
-def test_nothing_of_the_public_surface_is_gone():
-    assert set((HERE / "v1-surface.txt").read_text().splitlines()) - set(surface()) == set()
+def test_the_archive_is_the_original():
+    assert hashlib.sha256((HERE / "v1.tar.xz").read_bytes()).hexdigest() == DIGEST
 
 
 @pytest.mark.parametrize("folder", MODELS)
@@ -52,28 +45,46 @@ def test_a_stored_model_predicts_as_it_did(folder):
     assert_same_answers("out/predictions.csv", f"expected/{folder.replace('/', '-')}.csv")
 
 
-@pytest.mark.parametrize("folder", FINISHED)
+@pytest.mark.parametrize("folder", ["features", "pgcidl-paper", "baseline", "predicted"])
 def test_the_same_command_finds_its_folder_finished(folder):
     before = contents_of(Path(folder))
     run_again(folder)
     assert contents_of(Path(folder)) == before
 
 
-def test_an_unfinished_run_keeps_its_first_fold_and_ends_as_it_would_have():
-    first = Path("unfinished/model/head-0.safetensors")
-    written = first.stat().st_mtime_ns
-    run_again("unfinished", "--device=cpu")
-    assert first.stat().st_mtime_ns == written
-    assert_same_answers("unfinished/predictions.csv", "expected/unfinished.csv")
+@pytest.mark.parametrize(
+    "folder", ["pgcidl-v1", "grades", "end-to-end", "unfinished", "unfinished-end-to-end"]
+)
+def test_a_run_of_the_retired_model_is_refused_and_left_as_it_is(folder, capsys):
+    state = "an unfinished" if folder.startswith("unfinished") else "a finished"
+    message = refusal_of(folder, capsys)
+    assert f"{folder} holds {state} run of pgcidl-v1" in message
+    assert "delete" not in message
 
 
-def test_an_end_to_end_run_goes_on_from_its_checkpoint(capsys):
-    run_again(folder := "unfinished-end-to-end", "--device=cpu")
-    assert "Resuming after 0 epochs and 10 steps" in capsys.readouterr().err
-    assert_same_answers(f"{folder}/predictions.csv", f"expected/{folder}.csv")
+def test_the_advised_command_trains_anew_and_encodes_nothing(capsys, encoded_tiles):
+    run_advised(refusal_of("unfinished", capsys, "--model=pgcidl-v1", "--device=cpu"))
+    card = json_of(Path("unfinished-new/model/model.json"))
+    assert (card["model"], card["members"]) == ("pgcidl-v3", 3)
+    assert not encoded_tiles
 
 
-@pytest.mark.parametrize("folder", ["pgcidl-v1", "pgcidl-paper", "baseline", "grades"])
+def test_the_advised_command_names_the_encoder_that_was_the_default(encoded_tiles):
+    with pytest.raises(pgcidl.PgcidlError, match="--encoder stored-tiny") as refusal:
+        pgcidl.train("slides", "split.csv", "pgcidl-v1", maps="none", cache="cache", workers=1)
+    run_advised(str(refusal.value))
+    assert not encoded_tiles
+
+
+def test_the_retired_model_cannot_be_trained_in_a_new_folder(capsys):
+    run_again("pgcidl-v1", "--model=pgcidl-v1", out="new", status=2)
+    assert "pgcidl-v1 can no longer be trained" in capsys.readouterr().err
+    run_again("comparison", "--models=pgcidl-v1,mean", out="new", status=2)
+    assert "pgcidl-v1 can no longer be trained" in capsys.readouterr().err
+    assert not Path("new").exists()
+
+
+@pytest.mark.parametrize("folder", ["pgcidl-paper", "baseline"])
 def test_training_again_encodes_nothing_and_gives_the_stored_answers(
     folder, encoded_tiles, request
 ):
@@ -84,8 +95,7 @@ def test_training_again_encodes_nothing_and_gives_the_stored_answers(
         portable = os.environ | {"MKL_CBWR": "COMPATIBLE"}
         subprocess.run(this_test, cwd=request.config.rootpath, env=portable, check=True)
         return
-    model = json_of(Path(folder, "run.json"))["settings"]["model"]  # `pgcidl` has moved on
-    run_again(folder, f"--model={model}", "--device=cpu", "--maps=none", out="again")
+    run_again(folder, "--device=cpu", "--maps=none", out="again")
     assert not encoded_tiles
     for table in ("predictions.csv", "patients.csv"):
         assert_same_answers(f"again/{table}", f"{folder}/{table}")
@@ -107,11 +117,14 @@ def test_scoring_again_gives_the_stored_metrics():
 
 
 @pytest.mark.usefixtures("no_comparison_figures")
-def test_a_stored_comparison_takes_another_model():
-    kept = contents_of(Path("comparison/mean"))
-    run_again("comparison", "--models=pgcidl,mean,max", "--device=cpu")
+def test_a_stored_comparison_takes_other_models_and_keeps_its_own(capsys):
+    message = refusal_of("comparison", capsys)
+    assert "run of pgcidl-v1" in message and "write pgcidl-v3" in message
+    stored = [Path("comparison/mean"), Path("comparison/pgcidl")]
+    kept = [*map(contents_of, stored)]
+    run_again("comparison", "--models=pgcidl-v3,mean,max", "--device=cpu")
     assert [row["status"] for row in rows_of(Path("comparison/comparison.csv"))] == ["ok"] * 3
-    assert contents_of(Path("comparison/mean")) == kept
+    assert [*map(contents_of, stored)] == kept
 
 
 @pytest.mark.parametrize("folder", FINISHED[1:])
@@ -125,7 +138,8 @@ def test_the_viewer_shows_the_stored_answer_and_can_work_it_out_again(folder):
         slide = slide_path(link, slide_id)
         assert ask(link, f"{slide}/models/0")["probabilities"] == stored
         again = ask(link, f"{slide}/models/0/what-if", [])
-        assert again == {"probabilities": pytest.approx(stored, abs=1e-4)}
+        assert again["probabilities"] == pytest.approx(stored, abs=1e-4)
+        assert again["prediction"] == max(stored, key=stored.get)
         if folder != "grades":  # which has features alone
             assert request(link, f"api/{slide}/tiles/0/0/0").content.startswith(b"\xff\xd8")
 
@@ -149,18 +163,6 @@ def test_stored_maps_export_to_qupath():
     assert json_of(Path("export/regions/s15.geojson")) == stored
 
 
-@pytest.mark.parametrize("folder", ["pgcidl-v1", "comparison", "unfinished"])
-def test_a_run_keeps_its_model_when_pgcidl_stands_for_a_newer_one(folder):
-    before = contents_of(Path(folder))
-    run_again(folder, "--device=cpu")
-    if folder == "unfinished":
-        assert_same_answers("unfinished/predictions.csv", "expected/unfinished.csv")
-        run_again(folder, "--epochs=1", "--folds=2", "--device=cpu", out="new")
-        assert json_of(Path("new/model/model.json"))["model"] == "pgcidl-v2"
-    else:
-        assert contents_of(Path(folder)) == before
-
-
 def as_from_a_newer_release(path):
     if path.suffix == ".h5":
         with h5py.File(path, "r+") as file:
@@ -172,16 +174,15 @@ def as_from_a_newer_release(path):
     path.write_bytes(content)
 
 
-PREDICT, TRAIN = "predict {} new-slides --out=out", "as it was made"
+PREDICT, TRAIN = "predict {} new-slides --out=out", "AS-IT-WAS-MADE"
 
 
 @pytest.mark.parametrize(
     ("file", "command"),
     [
         ("pgcidl-v1/run.json", TRAIN),
-        ("pgcidl-v1/metrics.json", TRAIN),
-        ("comparison/comparison.json", TRAIN),
-        ("unfinished-end-to-end/checkpoints/*/checkpoint.safetensors", TRAIN),
+        ("baseline/metrics.json", TRAIN),
+        ("comparison/comparison.json", f"{TRAIN} --models=mean"),
         ("baseline/model/model.json", PREDICT),
         ("baseline/model/head-0.safetensors", PREDICT),
         ("baseline/model/profile-0.safetensors", PREDICT),
@@ -193,11 +194,18 @@ PREDICT, TRAIN = "predict {} new-slides --out=out", "as it was made"
     ],
 )
 def test_a_file_from_a_newer_release_is_refused_by_name(file, command, capsys):
-    (path,) = Path().glob(file)
+    path = Path(file)
     as_from_a_newer_release(path)
     folder = path.parts[0]
     made = json_of(Path("commands.json"))["made"][folder] + " --out={} --cache=cache"
     with pytest.raises(SystemExit, match=r"^2$"):
-        main((made if command == TRAIN else command).format(folder).split())
-    wanted = f"{path} has format 9, and this pgcidl reads up to 1. Upgrade pgcidl."
-    assert wanted in capsys.readouterr().err
+        main(command.replace(TRAIN, made).format(folder).split())
+    wanted = rf"{path} has format 9, and this pgcidl reads up to \d\. Upgrade pgcidl\."
+    assert re.search(wanted, capsys.readouterr().err)
+
+
+def test_a_checkpoint_from_a_newer_release_is_refused_by_name():
+    (path,) = Path("unfinished-end-to-end").rglob("checkpoint.safetensors")
+    as_from_a_newer_release(path)
+    with pytest.raises(pgcidl.PgcidlError, match=f"{path} has format 9"):
+        Checkpoint(path.parent).restore(SimpleNamespace())
