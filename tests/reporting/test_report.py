@@ -22,7 +22,6 @@ def test_the_report_is_one_file_with_every_part(trained):
     for part in (
         "ROC curves",
         "Labels against predictions",
-        "Learning curves",
         "not for diagnosis",
     ):
         assert part in page
@@ -38,6 +37,11 @@ def test_the_report_is_one_file_with_every_part(trained):
     )
 
 
+def test_only_a_model_with_epochs_has_learning_curves(trained, train, tmp_path):
+    assert "Learning curves" not in (trained / "report.html").read_text()
+    assert "Learning curves" in train(tmp_path, model="mean").report.read_text()
+
+
 def test_the_drawn_factor_map_is_the_tile_table(trained):
     with Image.open(trained / "slides" / "s17" / "overview.png") as picture:
         width = picture.width // 3
@@ -45,13 +49,15 @@ def test_the_drawn_factor_map_is_the_tile_table(trained):
     plain, drawn = (pixels[:, 22 + n * 528 :][:, : width - 30] for n in (0, 1))
     rows, columns = np.nonzero(np.ptp(plain, axis=2) > 0.15)
     top, left, height, length = rows.min(), columns.min(), np.ptp(rows), np.ptp(columns)
-    tints = [np.array(to_rgb(colour)) for colour in FACTOR_COLOURS[:2]]
+    colours = np.array([*map(to_rgb, FACTOR_COLOURS)])
+    tints = np.array([[0.5], [0.45], [0.3]])
     for tile in rows_of(trained / "slides" / "s17" / "tiles.csv"):
         down, across = (int(tile["y"]) - 16) / 192, (int(tile["x"]) - 16) / 256
         at = top + int(down * height), left + int(across * length)
-        looks = [*(0.78 * plain[at] + 0.22 * tint for tint in tints), plain[at]]
-        nearest = np.linalg.norm(looks - drawn[at], axis=1).argmin()
-        assert ("tumour", "microenvironment", "background")[nearest] == tile["factor"]
+        grey = plain[at] @ [0.299, 0.587, 0.114]
+        looks = (1 - tints) * grey + tints * colours
+        wanted = looks[("tumour", "microenvironment", "background").index(tile["factor"])]
+        assert drawn[at] == pytest.approx(wanted, abs=0.02)
 
 
 def test_users_text_stays_text(train, cohort, tmp_path):

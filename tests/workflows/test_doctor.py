@@ -19,7 +19,7 @@ def test_a_sound_installation_without_weights_or_packed_layers(capsys, monkeypat
     text = doctor(capsys, 0)
     for topic in ("Readers", "Devices", "Precision", "Weights", "Cache", "Extras"):
         assert topic in text
-    assert "hf download microsoft/swin-tiny" in text
+    assert "hf download timm/convnext_tiny.fb_in22k" in text
     assert re.search(r"Packed oneDNN layers: not in use; .+\n +The plain", text)
     assert re.search(r"[1-9][\d,]* tiles a second", text)
 

@@ -51,7 +51,7 @@ def test_a_fine_map_sums_to_the_logits_covers_the_edges_and_follows_a_round_lesi
 
 @pytest.mark.parametrize(
     "options",
-    [{"model": "pgcidl-v1"}, {"regression": True, "label_column": "size"}, {"level": "patient"}],
+    [{"model": "mean"}, {"regression": True, "label_column": "size"}, {"level": "patient"}],
     ids=str,
 )
 def test_other_models_and_targets_sum_too(train_fine, glands, tmp_path, options):
@@ -63,16 +63,14 @@ def test_other_models_and_targets_sum_too(train_fine, glands, tmp_path, options)
     assert_exact(train_fine(tmp_path / "run", labels=labels, epochs=4, **options).out)
 
 
-def test_predict_gives_the_same_map_and_takes_an_image_smaller_than_a_tile(
+def test_predict_gives_the_same_map_unasked_and_takes_an_image_smaller_than_a_tile(
     fine_run, glands, tmp_path
 ):
     x, y, _ = map(round, lesion_of(17))
     small = write_slide(
         tmp_path / "small.tiff", picture_of(17)[y : y + 20, x : x + 27].copy(), factors=(1,)
     )
-    out = pgcidl.predict(
-        fine_run, [glands.slides / "g17.tiff", small], tmp_path / "out", fine=True
-    ).out
+    out = pgcidl.predict(fine_run, [glands.slides / "g17.tiff", small], tmp_path / "out").out
     assert_exact(out)
     assert (factors_of(out, "g17") == factors_of(fine_run, "g17")).all()
     assert np.asarray(Image.open(out / "slides/small/fine-factors.png")).shape == (3, 4)

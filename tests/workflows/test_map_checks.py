@@ -15,8 +15,9 @@ from pgcidl.workflows.qupath import qupath
 
 @pytest.fixture(scope="module")
 def run(train, cohort, tmp_path_factory):
-    out = tmp_path_factory.mktemp("v2")
-    return train(out, labels=cohort.unsplit, folds=2, epochs=20, maps="all").out
+    out = tmp_path_factory.mktemp("alarms")
+    options = {"false_alarms": 0.04}
+    return train(out, labels=cohort.unsplit, folds=2, maps="all", model_options=options).out
 
 
 def test_the_report_counts_the_slides_that_have_tumour_tiles(run, cohort):
@@ -28,14 +29,14 @@ def test_the_report_counts_the_slides_that_have_tumour_tiles(run, cohort):
     ]
     metrics, page = json_of(run / "metrics.json"), (run / "report.html").read_text()
     alarms = sum(red[::2])
-    assert all(red[1::2]) and alarms <= 2  # each fold's level comes from five normal slides
+    assert all(red[1::2]) and alarms <= 2  # each fold's threshold comes from five normal slides
     assert metrics["slides_with_tumour"] == {
         "normal": {"n": 10, "count": alarms, "value": alarms / 10},
         "lesion": {"n": 10, "count": 10, "value": 1},
     }
     assert f"{alarms} of 10" in page and "about 4% of normal slides" in page
     methods = (run / "methods.txt").read_text()
-    assert "about 4% of normal slides" in methods and "sites" not in methods
+    assert "about 4% of normal slides" in methods and "hospitals" not in methods
     assert not [warning for warning in metrics["warnings"] if "map" in warning]
 
 
@@ -66,8 +67,8 @@ def test_without_a_normal_class_nothing_is_called_tumour_but_the_stored_factor(
     labels = write_table(tmp_path / "labels.csv", rows)
     with caplog.at_level("INFO"):
         out = train(tmp_path / "run", labels=labels, epochs=20, maps="all").out
-    assert "ignore how the 3 sites differ" in caplog.text
-    assert "between training sites" in (out / "methods.txt").read_text()
+    assert "features that differ between the 3 hospitals" in caplog.text
+    assert "between the training hospitals" in (out / "methods.txt").read_text()
     qupath(folder=out, out=tmp_path / "export", tiles=True)
     for path in (out / "slides/s17/factors.geojson", tmp_path / "export/tiles/s17.geojson"):
         assert "Class marker" in path.read_text() and "Tumo" not in path.read_text()

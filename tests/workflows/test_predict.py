@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import shutil
 
@@ -139,7 +140,8 @@ def test_predictions_never_replace_the_run(trained, cohort):
 def test_a_bag_beyond_the_models_limit_is_refused_before_any_encoding(
     trained, train, cohort, tmp_path, encoded_tiles, monkeypatch
 ):
-    monkeypatch.setattr(MODELS[full_name("pgcidl")], "max_tiles", 47)
+    model = MODELS[full_name("pgcidl")]
+    monkeypatch.setattr(model, "traits", dataclasses.replace(model.traits, max_tiles=47))
     with pytest.raises(PgcidlError, match=r"s16\.tiff has 48 tiles, and \S+ takes 47"):
         predict(trained, cohort.test_slides, tmp_path / "out", cache=tmp_path / "cache")
     with pytest.raises(PgcidlError, match=r"s00\.tiff has 48 tiles, and \S+ takes 47"):

@@ -151,7 +151,7 @@ def test_an_interrupted_run_goes_on_from_its_finished_folds(
 
     def interrupted_once(self):
         calls.append(self)
-        if len(calls) == 3:  # each fold is fitted, then refitted
+        if len(calls) == 2:
             raise KeyboardInterrupt
         return fit(self)
 
@@ -159,7 +159,7 @@ def test_an_interrupted_run_goes_on_from_its_finished_folds(
     with pytest.raises(KeyboardInterrupt):
         train(tmp_path, labels=cohort.unsplit, folds=3)
     train(tmp_path, labels=cohort.unsplit, folds=3)
-    assert len(calls) == 7
+    assert len(calls) == 4
     assert probabilities_of(tmp_path) == probabilities_of(cross_validated)
 
 
