@@ -28,7 +28,7 @@ def test_missing_weights_fail_with_their_cause_before_tiling(
         pgcidl.train(cohort.slides, cohort.labels, tmp_path)
 
 
-@pytest.mark.parametrize("name", ["swin-tiny-mid", "resnet18"])
+@pytest.mark.parametrize("name", ["convnext-tiny-mid", "swin-tiny-mid", "resnet18"])
 def test_a_downloaded_folder_needs_no_network(tmp_path, monkeypatch, name):
     spec = choose_encoder(name)
     shutil.copy(weights_file(spec.repository, None), tmp_path / "model.safetensors")

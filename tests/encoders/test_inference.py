@@ -6,7 +6,7 @@ from timm.models.swin_transformer import SwinTransformerBlock
 from pgcidl.compute.precision import MIN_COSINE, fidelity
 from pgcidl.encoders.encoder import load_pretrained
 from pgcidl.encoders.inference import for_inference, missing_instructions
-from pgcidl.encoders.registry import find_encoder
+from pgcidl.encoders.registry import DEFAULT_ENCODER, find_encoder
 
 SWIN = {"embed_dim": 32, "depths": (2, 2), "num_heads": (1, 2)}
 VIT = {"img_size": 64, "depth": 2, "embed_dim": 48, "num_heads": 3}
@@ -49,6 +49,7 @@ def test_the_fast_copy_of_a_swin_has_no_plain_layer_left():
     assert not any(type(block) is SwinTransformerBlock for s in fast.layers for block in s.blocks)
 
 
-def test_the_default_encoder_passes_its_trial_in_bfloat16():
-    encoder = load_pretrained(find_encoder("swin-tiny-mid"), 96)
+@pytest.mark.parametrize("name", [DEFAULT_ENCODER, "swin-tiny-mid"])
+def test_the_usual_encoders_pass_their_trial_in_bfloat16(name):
+    encoder = load_pretrained(find_encoder(name), 96)
     assert MIN_COSINE <= fidelity(encoder, encoder.device, "bfloat16") < 1

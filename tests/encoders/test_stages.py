@@ -8,6 +8,7 @@ from pgcidl.encoders.registry import find_encoder
 @pytest.mark.parametrize(
     ("name", "stages", "last"),
     [
+        ("convnext-tiny-mid", 3, ("layers.2.",)),
         ("swin-tiny-mid", 3, ("layers.2.",)),
         ("swin-tiny", 4, ("layers.3.", "norm.")),
         ("timm:resnet18.a1_in1k", 4, ("layer4.",)),

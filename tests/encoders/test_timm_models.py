@@ -28,7 +28,7 @@ def test_a_bare_name_is_recorded_with_its_tag():
 
 @pytest.mark.parametrize("name", ["nothing", "timm:", "timm:nothing", "timm:resnet18.nothing"])
 def test_an_unknown_name_says_what_to_use(name):
-    with pytest.raises(PgcidlError, match=r"Choose from: swin-tiny|timm\.list_pretrained"):
+    with pytest.raises(PgcidlError, match=r"Choose from: .*swin-tiny|timm\.list_pretrained"):
         find_encoder(name)
 
 

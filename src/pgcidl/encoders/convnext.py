@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pgcidl._errors import PgcidlError
-from pgcidl._units import CELL_PX, Microns, TilePx, Tiling
+from pgcidl._units import Microns, TilePx, Tiling
 from pgcidl.encoders.hub import read_weights
 from pgcidl.encoders.spec import IMAGENET, EncoderSpec
 
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 _REPOSITORY = "timm/convnext_tiny.fb_in22k"
 _STAGES = 3
+_STRIDE_PX = 16  # of the third stage
 
 
 def is_tiny(config: dict[str, Any]) -> bool:
@@ -28,10 +29,10 @@ def _build(tile_px: TilePx) -> nn.Module:
 
     from pgcidl.encoders.stages import ConvolutionalStageMeans
 
-    if tile_px % CELL_PX:
+    if tile_px % _STRIDE_PX:
         raise PgcidlError(
             f"ConvNeXt would cut the edges off tiles of {tile_px} px. Set --tile-px to a "
-            f"multiple of {CELL_PX}."
+            f"multiple of {_STRIDE_PX}."
         )
     network: Any = timm.create_model("convnext_tiny", num_classes=0)
     return ConvolutionalStageMeans(network.stem, network.stages[:_STAGES])
