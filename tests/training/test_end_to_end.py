@@ -3,6 +3,7 @@ import logging
 import re
 import statistics
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -11,11 +12,14 @@ from support import contents_of, json_of, probabilities_of, tiny_spec
 import pgcidl
 from pgcidl import PgcidlError
 from pgcidl.compute.worker import Worker
+from pgcidl.features.extractor import Extractor
 from pgcidl.models.registry import MODELS
+from pgcidl.runs.model import ModelFolder
 from pgcidl.training import steps
+from pgcidl.training.end_to_end import EndToEndTrainer
 
 PRETRAINED = tiny_spec().pretrained(32, None).state_dict()
-THOROUGHLY_TESTED = "pgcidl-v1", "pgcidl-paper", "abmil", "mean"
+THOROUGHLY_TESTED = "pgcidl-v3", "pgcidl-paper", "abmil", "mean"
 
 
 def encoder_of(out):
@@ -41,8 +45,8 @@ def noted(monkeypatch):
 @pytest.mark.parametrize("model", [name for name in MODELS if name not in THOROUGHLY_TESTED])
 def test_every_models_steps_reach_the_encoder(train, cohort, tmp_path, monkeypatch, model):
     """As few slides as there can be, and none to predict, because some of these heads are large."""
-    recipe = dataclasses.replace(MODELS[model].recipe(), epochs=1)
-    monkeypatch.setattr(MODELS[model], "recipe", classmethod(lambda _: recipe))
+    recipe = dataclasses.replace(MODELS[model].recipe, epochs=1)
+    monkeypatch.setattr(MODELS[model], "recipe", recipe)
     slides = sorted(cohort.slides.iterdir())[:2]
     monkeypatch.setattr("pgcidl.training.fit.announce_time", lambda *arguments: None)
     out = train(tmp_path, slides, end_to_end=True, model=model, epochs=1).out
@@ -76,7 +80,8 @@ def test_the_maps_level_follows_normal_slides_that_did_not_train_the_encoder(
     model, (split,) = pgcidl.load(out, device="cpu"), json_of(out / "run.json")["splits"]
     normal = [name for name in split["val"] if int(name[1:]) % 2 == 0]
     means = [model(cohort.slides / f"{name}.tiff").tiles["score"].mean() for name in normal]
-    assert statistics.median(means) == pytest.approx(0, abs=1e-3)
+    head = ModelFolder.open(out / "model").classifier(0).head
+    assert head.normal.item() == pytest.approx(statistics.mean(means), abs=1e-5)
 
 
 def test_if_no_epoch_beats_the_frozen_start_the_result_is_the_frozen_run(
@@ -156,7 +161,7 @@ def test_values_that_are_not_finite_name_the_slide_and_spare_the_checkpoint(
 
 
 def test_a_run_stopped_in_validation_does_not_encode_those_slides_again(
-    train, tmp_path, monkeypatch, encoded_tiles
+    train, tmp_path, monkeypatch, noted
 ):
     settings = {"end_to_end": True, "epochs": 1, "encoder_lr": 1e-3}
     wanted = train(tmp_path / "a", **settings).out
@@ -168,11 +173,25 @@ def test_a_run_stopped_in_validation_does_not_encode_those_slides_again(
         patch.setattr("pgcidl.training.end_to_end._announce", interrupt)
         with pytest.raises(KeyboardInterrupt):
             train(tmp_path / "b", **settings)
-    monkeypatch.setattr("pgcidl.training.fit.announce_time", lambda *arguments: None)
-    encoded_tiles.clear()
+    encoded = noted(EndToEndTrainer, "_encode")
     found = train(tmp_path / "b", **settings).out
     assert contents_of(found / "model") == contents_of(wanted / "model")
-    assert not encoded_tiles
+    assert not encoded
+
+
+def test_the_colour_scale_is_the_validation_slides_and_does_not_encode_them_again(
+    train, cohort, tmp_path, noted
+):
+    stored = noted(Extractor, "_store")
+    options = {"end_to_end": True, "recipe": "paper", "epochs": 1, "cache": tmp_path / "cache"}
+    out = train(tmp_path / "run", **options).out
+    (split,) = json_of(out / "run.json")["splits"]
+    names = [call[1].path.stem for call in stored]
+    assert [names.count(name) for name in split["val"]] == [1] * len(split["val"])  # when frozen
+    model = pgcidl.load(out, device="cpu")
+    scores = [model(cohort.slides / f"{name}.tiff").tiles["score"] for name in split["val"]]
+    wanted = max(np.percentile(np.abs(own), 99) for own in scores)
+    assert ModelFolder.open(out / "model").score_limit() == pytest.approx(wanted, rel=0.05)
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from pgcidl.models.bag import Bag
 from pgcidl.models.baselines.mean import MeanPooling
 from pgcidl.models.classifier import Classifier
 from pgcidl.models.contract import NoOptions, Recipe, Task
-from pgcidl.models.registry import MODELS
+from pgcidl.models.registry import MODELS, build_model
 from pgcidl.runs.model import HeldOutLogits, ModelCard, ModelFolder
 from pgcidl.targets.classes import Classes
 from pgcidl.training import steps
@@ -43,30 +43,62 @@ def planted_bags():
 def trainer(head=None, val=VAL, recipe=None, **settings):
     settings = {"epochs": 4, "optimiser": torch.optim.SGD, "learning_rate": 0.1} | settings
     classifier = Classifier(head or MeanPooling(TASK, NoOptions()))
-    recipe = recipe or Recipe(**settings)
+    if classifier.head.recipe:
+        recipe = recipe or Recipe(**settings)
     return HeadTrainer(
         classifier, planted_bags(), TARGET, recipe, TRAIN, val, np.random.default_rng(0)
     )
 
 
+def quick_recipe(name, head):
+    """The baselines' own rates are meant for a hundred times as many steps."""
+    recipe = head.recipe
+    if recipe is None:
+        return None
+    epochs = 2 if sum(p.numel() for p in head.parameters()) > 500_000 else min(recipe.epochs, 10)
+    rate = max(recipe.learning_rate, 5e-4 if epochs == 2 and name != "transmil" else 2e-3)
+    return dataclasses.replace(recipe, epochs=epochs, learning_rate=rate)
+
+
 @pytest.mark.parametrize("name", MODELS)
 def test_every_model_learns_a_planted_signal_and_survives_storage(name, tmp_path):
     card = ModelCard(name, {}, TARGET, ENCODER, TILING, False, 1, 0.1, None)
-    recipe = MODELS[name].recipe()
     head = card.untrained_classifier().head
-    # The baselines' own rates are meant for a hundred times as many steps.
-    epochs = 2 if sum(p.numel() for p in head.parameters()) > 500_000 else min(recipe.epochs, 10)
-    rate = max(recipe.learning_rate, 5e-4 if epochs == 2 and name != "transmil" else 2e-3)
-    fitted = trainer(head, recipe=dataclasses.replace(recipe, epochs=epochs, learning_rate=rate))
+    fitted = trainer(head, recipe=quick_recipe(name, head))
     history = fitted.fit()
     assert [epoch.val_accuracy for epoch in history if epoch.kept][-1] == 1
 
     folder = ModelFolder(tmp_path, card)
-    folder.save_fold(0, fitted.classifier, HeldOutLogits([], []), None)
+    folder.save_fold(0, fitted.classifier, HeldOutLogits([], [], None, [], None), None)
     folder.save_card()
     bag = fitted.load("v1")
     found, wanted = ModelFolder.open(tmp_path).classifier(0)(bag), fitted.classifier(bag)
     assert torch.equal(found.logits, wanted.logits) and torch.equal(found.scores, wanted.scores)
+
+
+def test_a_model_that_solves_for_its_weights_takes_no_step_and_has_one_epoch(trained_on):
+    fitted = trainer(build_model("pgcidl", TASK, {}))
+    (epoch,) = fitted.fit()
+    logits = fitted.classifier.logits([fitted.load(name) for name in VAL])
+    loss = functional.cross_entropy(logits, torch.tensor(list(VAL.values())))
+    assert epoch.kept
+    assert epoch.val_loss == pytest.approx(loss.item(), abs=1e-6)
+    assert not trained_on
+
+
+def test_a_model_that_cross_validates_gives_logits_for_each_training_slide_only():
+    fitted = trainer(build_model("pgcidl", TASK, {}))
+    fitted.fit()
+    assert {name: slide.label for name, slide in fitted.inner.items()} == TRAIN
+    assert {name: np.argmax(slide.logits) for name, slide in fitted.inner.items()} == TRAIN
+
+
+def test_balanced_training_draws_the_classes_equally_often(trained_on):
+    fitted = trainer(epochs=1)
+    fitted.train = {name: int(number < 2) for number, name in enumerate(TRAIN)}
+    fitted.balanced = True
+    fitted.fit()
+    assert np.mean([fitted.train[name] for (name,) in trained_on]) == 0.5
 
 
 def test_patience_stops_training_but_not_before_the_least_epochs():
@@ -133,7 +165,7 @@ def test_a_loss_that_is_not_finite_names_its_slide():
         fitted.fit()
 
 
-def test_a_model_may_take_pairs_see_the_epoch_and_ask_for_a_second_stage(trained_on):
+def test_a_model_may_take_pairs_see_the_epoch_and_train_in_two_stages(trained_on):
     seen = {"epochs": set(), "bags": []}
 
     class Demanding(MeanPooling):
@@ -144,14 +176,15 @@ def test_a_model_may_take_pairs_see_the_epoch_and_ask_for_a_second_stage(trained
             seen["epochs"].add(progress.epoch)
             return super().loss(bags, labels, progress)
 
-        def begin_next_stage(self, training, validation):
-            seen["bags"].append((len(list(training)), len(list(validation))))
-            return len(seen["bags"]) == 1
+        def fit(self, training):
+            for _ in range(2):
+                training.descend()
+                seen["bags"].append(len(list(training.bags())))
 
     fitted = trainer(Demanding(TASK, NoOptions()), epochs=2)
     assert [(e.stage, e.epoch) for e in fitted.fit()] == [(1, 1), (1, 2), (2, 1), (2, 2)]
     assert trained_on == [["t0", "t1"]] * 4
-    assert seen == {"epochs": {0, 1}, "bags": [(16, 6)] * 2}
+    assert seen == {"epochs": {0, 1}, "bags": [16, 16]}
 
 
 def test_each_clip_group_is_clipped_on_its_own():

@@ -25,7 +25,8 @@ _MAX_SHARE_OF_TIME = 0.02
 class Position:
     """Where training stands. The next `epoch` and `step`, with `seed`, fix all random numbers.
 
-    `losses`, `norms` and `seconds` are this epoch's. `validation` is from the best weights so far.
+    `losses`, `norms` and `seconds` are this epoch's. `validation`, `inner` and `score_limit` are
+    those of the best weights so far, as in `FoldResult`.
     """
 
     seed: int
@@ -35,6 +36,8 @@ class Position:
     norms: list[float] = field(default_factory=list)
     history: list[Epoch] = field(default_factory=list)
     validation: list[LabelledLogits] = field(default_factory=list)
+    inner: list[LabelledLogits] | None = None
+    score_limit: float | None = None
     seconds: float = 0.0
 
 

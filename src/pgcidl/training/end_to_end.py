@@ -75,7 +75,9 @@ class EndToEndTrainer:
         self.classifier.load_state_dict(frozen.classifier.state_dict())
         state.best_weights = steps.copy_of_weights(state.network)
         self.classifier.load_state_dict(validated.state_dict())
-        state.position.history, state.position.validation = list(frozen.history), frozen.validation
+        state.position.history = list(frozen.history)
+        state.position.validation = frozen.validation
+        state.position.inner = frozen.inner
 
     def fit(self) -> steps.FoldResult:
         """Train, and leave the classifier and encoder at the epoch of lowest validation loss."""
@@ -88,7 +90,9 @@ class EndToEndTrainer:
         state.network.load_state_dict(state.best_weights)
         self.worker.weights_changed()
         state.network.eval().zero_grad()
-        return steps.FoldResult(self.classifier, at.history, at.validation)
+        return steps.FoldResult(
+            self.classifier, at.history, at.validation, at.inner, at.score_limit
+        )
 
     def _plan(self) -> list[list[str]]:
         head, size = self.classifier.head, self.recipe.slides_per_step
@@ -174,6 +178,8 @@ class EndToEndTrainer:
         lowest = steps.validate(self.target, at.validation).loss
         if is_best := loss is None or lowest is None or loss < lowest:
             state.best_weights, at.validation = steps.copy_of_weights(state.network), validation
+            at.inner = None  # they were the frozen model's
+            at.score_limit = self._score_limit()
             at.history = [
                 dataclasses.replace(e, kept=False) if e.end_to_end else e for e in at.history
             ]
@@ -186,6 +192,13 @@ class EndToEndTrainer:
         at.epoch, at.step, at.losses, at.norms, at.seconds = at.epoch + 1, 0, [], [], 0.0
         self.checkpoint.save(state)
         self.checkpoint.drop_features()
+
+    def _score_limit(self) -> float | None:
+        """Measure the colour scale while the validation slides' features are at hand."""
+        if not self.val:
+            return None
+        bags = (self._plain_bag(quietly, name) for name in steps.for_score_limit(list(self.val)))
+        return steps.score_limit(self.classifier, bags)
 
     @cached_property
     def _sample(self) -> dict[str, Truth]:

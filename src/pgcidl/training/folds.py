@@ -1,13 +1,11 @@
 """Training and storing each fold's model, and resuming after the folds that are already done."""
 
-import math
 import shutil
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 
 import numpy as np
-import torch
 
 from pgcidl._console import Advance, log, progress
 from pgcidl.compute.hardware import reuse_freed_memory
@@ -28,9 +26,7 @@ from pgcidl.runs.layout import SLIDES_FOLDER
 from pgcidl.runs.model import HeldOutLogits, ModelFolder
 from pgcidl.training.head import HeadTrainer
 from pgcidl.training.run import TrainRun
-from pgcidl.training.steps import FoldResult, labelled_logits, seeded
-
-_SLIDES_FOR_SCALE = 12
+from pgcidl.training.steps import FoldResult, for_score_limit, labelled_logits, score_limit, seeded
 
 
 @dataclass(frozen=True)
@@ -116,6 +112,9 @@ class FoldRunner:
             history = trainer.fit()
             final = trainer.classifier
             validation = labelled_logits(final, trainer.load, trainer.val)
+            if fold.val_is_borrowed and self.training.cross_validates:
+                whole = self._fit_once(fold_index, runtime, advance)
+                return trainer.classifier, replace(whole, history=history, validation=validation)
             if fold.val_is_borrowed:
                 final = self.model.card.untrained_classifier().to(runtime.device)
                 everything = self.training.splits.for_loss(fold).truths_of(_refit_slides(fold))
@@ -128,9 +127,13 @@ class FoldRunner:
         return self.training.cross_validates and not is_given
 
     def _fit_frozen(self, fold_index: int, runtime: Runtime, advance: Advance) -> FoldResult:
+        if self._fits_once(self.training.splits.folds[fold_index]):
+            return self._fit_once(fold_index, runtime, advance)
+        return self.fit_head(fold_index, runtime, advance)[1]
+
+    def _fit_once(self, fold_index: int, runtime: Runtime, advance: Advance) -> FoldResult:
+        """Fit to the training and validation slides together, and validate by inner folds."""
         fold = self.training.splits.folds[fold_index]
-        if not self._fits_once(fold):
-            return self.fit_head(fold_index, runtime, advance)[1]
         rng = self.rng(fold_index)
         with seeded(rng, runtime.device):
             trainer = self._trainer(fold, fold.train + fold.val, (), rng, runtime, advance)
@@ -198,14 +201,13 @@ class FoldRunner:
 
         truths = [*splits.truths_of(learnt).values()]
         held_out = result.inner or result.validation
-        some = fold.val or fold.train
-        some = some[:: math.ceil(len(some) / _SLIDES_FOR_SCALE)]
+        some = for_score_limit(fold.val or fold.train)
         logits = HeldOutLogits(
             held_out,
             logits_of(self.out_of_fold(fold)) or held_out,
             target.frequencies(truths) if self.training.settings.class_weighting else None,
             target.remembered(truths, lambda: [bag.logits for bag in logits_of(learnt)]),
-            _score_limit(result.classifier, self._bags_of(some, load)),
+            result.score_limit or score_limit(result.classifier, self._bags_of(some, load)),
         )
         if columns := self.model.card.columns.get("covariates"):
             fitted = self._covariates(columns, fold, for_loss, result.validation)
@@ -238,16 +240,6 @@ class FoldRunner:
         model = CovariateModel.fit(cells(learnt), [*learnt.values()], task)
         logits = np.array([bag.logits for bag in validation])
         return model.with_slides(cells(val), logits, [*val.values()], task) if val else model
-
-
-@torch.no_grad()
-def _score_limit(classifier: Classifier, bags: Iterable[Bag]) -> float:
-    """The end of the model's colour scale, which few tiles of any of these slides pass."""
-    tops = []
-    for bag in bags:
-        top = np.percentile(classifier.eval()(bag).scores.abs().cpu().numpy(), 99)
-        tops.append(float(top) / classifier.head.traits.even_score(bag.tiles))
-    return max(tops) or 1.0
 
 
 def _refit_slides(fold: Fold) -> Sequence[str]:

@@ -1,5 +1,6 @@
 """What training on frozen features and training end to end have in common."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -18,18 +19,22 @@ from pgcidl.models.contract import LabelledBags, Progress, SlideModel
 from pgcidl.runs.history import Epoch
 from pgcidl.targets.base import Target, Truth, Validation
 
+_SLIDES_FOR_SCALE = 12
+
 
 @dataclass(frozen=True)
 class FoldResult:
     """A fold's model, and its logits on validation slides from before it learnt from them.
 
     A model that cross-validates itself has such logits for all its slides, as `inner`.
+    `score_limit` is given if training has measured it, which spares encoding slides again.
     """
 
     classifier: Classifier
     history: list[Epoch]
     validation: list[LabelledLogits]
     inner: list[LabelledLogits] | None = None
+    score_limit: float | None = None
 
 
 class NotFiniteError(PgcidlError):
@@ -81,6 +86,21 @@ def checked_loss(
 def set_rates(optimiser: torch.optim.Optimizer, factor: float) -> None:
     for group in optimiser.param_groups:
         group["lr"] = group["peak_lr"] * factor
+
+
+def for_score_limit(names: Sequence[str]) -> Sequence[str]:
+    """A few of the slides, evenly spaced."""
+    return names[:: math.ceil(len(names) / _SLIDES_FOR_SCALE)]
+
+
+@torch.no_grad()
+def score_limit(classifier: Classifier, bags: Iterable[Bag]) -> float:
+    """The end of the model's colour scale, which few tiles of any of these slides pass."""
+    tops = []
+    for bag in bags:
+        top = np.percentile(classifier.eval()(bag).scores.abs().cpu().numpy(), 99)
+        tops.append(float(top) / classifier.head.traits.even_score(bag.tiles))
+    return max(tops) or 1.0
 
 
 def clip_groups(head: SlideModel) -> list[list[nn.Parameter]]:
