@@ -8,6 +8,8 @@ from pgcidl.models.classifier import BagSummary, Classifier
 from pgcidl.models.ensemble import Ensemble
 from pgcidl.models.registry import MODELS
 
+SCORE_TILES_ALONE = [name for name, model in MODELS.items() if model.traits.scores_tiles_alone]
+
 
 def members(count):
     return [Classifier(create_model("pgcidl-paper", 8, 2)).eval() for _ in range(count)]
@@ -71,19 +73,17 @@ def test_a_bags_summary_has_its_sums_and_mean_norm():
 
 @pytest.mark.parametrize("layout", ["grid", "shared cells", "none"])
 @pytest.mark.parametrize("folds", [1, 3])
-@pytest.mark.parametrize("name", [n for n, model in MODELS.items() if model.scores_tiles_alone])
+@pytest.mark.parametrize("name", SCORE_TILES_ALONE)
 @torch.no_grad()
 def test_removing_tiles_without_a_second_run_gives_what_one_would(name, folds, layout, monkeypatch):
     monkeypatch.setattr("pgcidl.models.ensemble._MASKED_VALUES_AT_ONCE", 1000)
     models = [Classifier(create_model(name, 8, 3)).eval() for _ in range(folds)]
-    if name == "pgcidl-v1":
+    if name == "pgcidl-v3":
         for number, model in enumerate(models):
             model.head.smooths.fill_(number != 1)
-            (
-                model.head.centre.normal_(),
-                model.head.spread.uniform_(0.5, 1),
-                model.head.bias.normal_(),
-            )
+            model.head.weight.normal_(std=0.5)
+            model.head.bias.normal_()
+            model.head.sharpness.uniform_(0.5, 2)
     cells = torch.cartesian_prod(torch.arange(10), torch.arange(10))[torch.randperm(100)[:80]]
     cells = {"grid": cells, "shared cells": cells // 2, "none": None}[layout]
     features, kept = 4 * torch.randn(80, 8), (torch.rand(12, 80) < torch.rand(12, 1)).numpy()

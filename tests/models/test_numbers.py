@@ -10,8 +10,9 @@ from pgcidl.models.contract import Progress, Task
 from pgcidl.models.covariates import CovariateModel
 from pgcidl.models.number_losses import hazard_losses, squared_errors
 from pgcidl.models.pgcidl import ridge
+from pgcidl.training.steps import epoch_plan
 
-FOR_CLASSES = {"pgcidl-v1", "pgcidl-paper", "clam-mb", "dsmil", "ibmil-ds", "frmil", "dgr-mil"}
+FOR_CLASSES = {"pgcidl-paper", "clam-mb", "dsmil", "ibmil-ds", "frmil", "dgr-mil"}
 
 
 @pytest.mark.parametrize("name", registry.MODELS)
@@ -23,10 +24,8 @@ def test_each_model_learns_a_risk_with_a_heatmap_or_refuses_by_name(name):
         return
     model, bags = registry.build_model(name, task, {}).eval(), [Bag(torch.randn(9, 8))] * 2
     labels = torch.tensor([[0.001, 1.0], [0.002, 1.0]])  # early events, so the risk must rise
-    assert sorted(np.concatenate(model.steps(labels.tolist(), 1, np.random.default_rng(0)))) == [
-        0,
-        1,
-    ]
+    plan = epoch_plan(model, dict(enumerate(labels.tolist())), 1, np.random.default_rng(0), False)
+    assert sorted(np.concatenate(plan)) == [0, 1]
     before = model(bags[0].features)
     logits, bias = before.logits, before.bias is not None and before.bias.clone()
     model.loss(bags, labels, Progress(0, 1, 0)).backward()

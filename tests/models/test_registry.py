@@ -11,14 +11,13 @@ from hypothesis import strategies as st
 from pgcidl import PgcidlError, create_model, list_models
 from pgcidl.models.bag import Bag
 from pgcidl.models.contract import Progress, Task
-from pgcidl.models.registry import ALIASES, MODELS, build_model, model_options
+from pgcidl.models.registry import ALIASES, MODELS, RETIRED, build_model, model_options
 
 WIDTH = 16
 # For 768 values a tile and two classes, then three. The baselines' are of the authors' own layers.
 PARAMETERS = {
-    "pgcidl-v1": (2 * 770, 3 * 770),
+    "pgcidl-v3": (2 * 769, 3 * 769),
     "pgcidl-paper": (64 * 768 + 2 * 769, 64 * 768 + 3 * 769),
-    "pgcidl-v2": (6 * 2 * 769, 6 * 3 * 769),
     "abmil": (449_759, 450_260),
     "abmil-gated": (513_887, 514_388),
     "clam-sb": (659_719, 661_258),
@@ -47,7 +46,7 @@ ADDITIVE = [
     "max",
 ]
 # These have no plain cross-entropy: they use sigmoids, or weigh the classes.
-OWN_LOSS = {"pgcidl-v2", "dsmil", "ibmil-ds", "dgr-mil", "frmil"}
+OWN_LOSS = {"dsmil", "ibmil-ds", "dgr-mil", "frmil"}
 every_model = pytest.mark.parametrize("name", MODELS)
 any_bag = given(seed=st.integers(0, 10**6), tiles=st.integers(1, 120))
 
@@ -105,7 +104,7 @@ def test_the_tasks_loss_gets_a_batch_of_the_slides_own_logits(name):
     loss = model.loss(bags, labels, Progress(0, 1, 0))
     model.task = Task(WIDTH, 3)
     rise = float(loss - model.loss(bags, labels, Progress(0, 1, 0)))
-    weights = {"pgcidl-v1": 0.5, "clam-sb": 0.7, "clam-mb": 0.7} | dict.fromkeys(OWN_LOSS, 0)
+    weights = {"clam-sb": 0.7, "clam-mb": 0.7} | dict.fromkeys(OWN_LOSS, 0)
     twice = {"dtfd-mil", "acmil-mha", "acmil-ga"}  # also on their groups' or branches' logits
     assert rise == pytest.approx(2 if name in twice else weights.get(name, 1), abs=1e-5)
     if name not in OWN_LOSS:
@@ -195,8 +194,8 @@ def test_a_bag_of_the_wrong_shape_or_past_the_limit_is_refused(name):
     for shape in [(0, WIDTH), (4, WIDTH + 1), (1, 4, WIDTH)]:
         with pytest.raises(ValueError, match=r"must have shape \(N, 16\)"):
             model(torch.zeros(shape))
-    with pytest.raises(PgcidlError, match=f"this model takes {model.max_tiles:,}"):
-        model(torch.zeros(1, WIDTH).expand(model.max_tiles + 1, -1))
+    with pytest.raises(PgcidlError, match=f"this model takes {model.traits.max_tiles:,}"):
+        model(torch.zeros(1, WIDTH).expand(model.traits.max_tiles + 1, -1))
 
 
 @pytest.mark.parametrize(
@@ -209,6 +208,8 @@ def test_a_bag_of_the_wrong_shape_or_past_the_limit_is_refused(name):
         ("acmil-ga", "masked", 1, "from 0 to below 1"),
         ("frmil", "margin", "inf", "0 or more"),
         ("clam-mb", "subtyping", "yes", "auto, on or off"),
+        ("pgcidl", "penalty", -1, "0 or more, or auto"),
+        ("pgcidl", "false_alarms", 1, "between 0 and 1"),
     ],
 )
 def test_an_option_out_of_range_is_refused(name, option, value, wanted):
@@ -233,3 +234,15 @@ def test_an_alias_builds_its_model_and_an_unknown_name_lists_the_choices():
     assert type(create_model("pgcidl", WIDTH, 2)) is MODELS[ALIASES["pgcidl"]]
     with pytest.raises(PgcidlError, match=", ".join(list_models())):
         create_model("clam", WIDTH, 2)
+
+
+@pytest.mark.parametrize("name", RETIRED)
+def test_a_retired_model_is_not_listed_and_names_its_successor(name):
+    assert name not in list_models()
+    with pytest.raises(PgcidlError, match=f"{name} can no longer be trained.*Use pgcidl"):
+        create_model(name, WIDTH, 2)
+
+
+def test_auto_leaves_an_option_to_be_chosen():
+    assert model_options("pgcidl", {"penalty": "auto"}).penalty is None
+    assert model_options("pgcidl", {"penalty": "0.1"}).penalty == 0.1

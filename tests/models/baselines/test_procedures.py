@@ -1,6 +1,7 @@
 """The baselines' auxiliary losses, and their ways of training."""
 
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -61,11 +62,16 @@ def test_dtfds_second_tier_does_not_train_the_first(distil):
 def test_ibmils_dictionary_is_a_fixed_point_of_k_means_and_it_then_starts_afresh():
     model = create_model("ibmil-ds", 8, 2, options={"clusters": 3}).eval()
     slides = [(Bag(torch.randn(9, 8) + 5 * torch.eye(8)[n % 3]), n % 2) for n in range(12)]
-    model.prepare(slides)
-    vectors = torch.cat([model.pool(bag.features)[0] for bag, _ in slides]).detach()
-    before = model.query.weight.clone()
-    assert [model.begin_next_stage(slides, []) for _ in range(2)] == [True, False]
-    assert not torch.equal(model.query.weight, before)
+    stages = []
+
+    def descend():
+        pooled = torch.cat([model.pool(bag.features)[0] for bag, _ in slides]).detach()
+        stages.append((int(model.contexts), pooled, model.query.weight.clone()))
+
+    model.fit(SimpleNamespace(bags=lambda: slides, descend=descend))
+    contexts, (vectors, _), (before, after) = zip(*stages, strict=True)
+    assert contexts == (0, 3)
+    assert not torch.equal(after, before)
     start = functional.normalize(model.dictionary).numpy()
     members = KMeans(3, init=start, n_init=1).fit_predict(functional.normalize(vectors))
     wanted = torch.stack([vectors[members == k].mean(0) for k in range(3)])
@@ -98,9 +104,9 @@ def test_dgr_adds_its_terms_and_reaches_its_full_rate_in_the_tenth_epoch():
     volume = torch.linalg.svdvals(functional.normalize(vectors)).prod()
     wanted = 0.1 * ((1 - positive + negative).relu().mean() - 2 * volume.log())
     torch.testing.assert_close(tenth - ninth, wanted)
-    rates = [model.recipe().schedule(Progress(epoch, 200, 0)) for epoch in (0, 3, 9, 199)]
+    rates = [model.recipe.schedule(Progress(epoch, 200, 0)) for epoch in (0, 3, 9, 199)]
     assert rates == pytest.approx([0, 1 / 3, 1, 0.02], abs=1e-3)
-    assert model.recipe().schedule(Progress(0, 1, 0)) == 1
+    assert model.recipe.schedule(Progress(0, 1, 0)) == 1
     before = model.centres.clone()
     loss_of(model.train(), [bag], [1])
     assert (model.centres != before).any(1).tolist() == [False, True]
@@ -124,7 +130,7 @@ def test_the_normal_class_is_the_negative_one_wherever_it_stands():
     ],
 )
 def test_the_learning_rate_at_the_start_early_halfway_and_at_the_end(name, factors):
-    schedule = MODELS[name].recipe().schedule
+    schedule = MODELS[name].recipe.schedule
     found = [schedule(Progress(epoch, 100, epoch / 100)) for epoch in (0, 5, 50, 100)]
     assert found == pytest.approx(factors, abs=2e-4)
 
