@@ -45,7 +45,9 @@ def test_batches_and_removed_tiles_agree(name):
     np.testing.assert_allclose(*found, atol=1e-3)
 
 
-@pytest.mark.parametrize("name", ["swin-tiny", "swin-tiny-mid", "timm:resnet18.a1_in1k"])
+@pytest.mark.parametrize(
+    "name", ["convnext-tiny-mid", "swin-tiny", "swin-tiny-mid", "timm:resnet18.a1_in1k"]
+)
 def test_encoders_agree_so_that_one_cache_serves_both(name):
     spec = find_encoder(name)
     encoder = Encoder(spec, spec.build(96), 96)
@@ -71,8 +73,9 @@ def test_a_model_trained_on_the_gpu_predicts_alike_without_it(
 
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16", "float16"])
-def test_all_gpus_extract_what_the_processor_does(cohort, precision):
-    spec = find_encoder("swin-tiny-mid")
+@pytest.mark.parametrize("name", ["convnext-tiny-mid", "swin-tiny-mid"])
+def test_all_gpus_extract_what_the_processor_does(cohort, name, precision):
+    spec = find_encoder(name)
     encoder = Encoder(spec, spec.build(96), 96)
     with SlideReader(cohort.slides / "s01.tiff") as reader:
         tiles = tile_slide(reader, 1.0, Tiling(32, 96)).tiles

@@ -12,7 +12,7 @@ def choices(models):
 
 def test_groups_stand_for_the_papers_rows():
     every = [choice.model for choice in choices("all")]
-    assert every[0] == "pgcidl-v2" and sorted(every) == sorted(MODELS)
+    assert every[0] == "pgcidl-v3" and sorted(every) == sorted(MODELS)
     assert len(choices("baselines")) == 16
     assert [choice.end_to_end for choice in choices("end-to-end-baselines")] == [True] * 7
     effects = [choice.model_options["effect"] for choice in choices("ablation-effects")]

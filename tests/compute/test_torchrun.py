@@ -41,14 +41,14 @@ def run(slides, labels, out, *flags, launcher=(), **environment):
 def test_after_a_kill_and_a_sigterm_the_run_ends_with_the_same_weights(train, cohort, tmp_path):
     out = tmp_path / "stopped"
     arguments = "train", cohort.slides, "--labels", cohort.labels, "--out", out, *FLAGS
-    arguments += ("--model=pgcidl-v1",)  # which gains from the encoder's training on this cohort
+    arguments += ("--model=pgcidl-v3",)  # which gains from the encoder's training on this cohort
     assert Command(*arguments, in_step=(signal.SIGKILL, 8)).wait()[0] == -signal.SIGKILL
     status, said = Command(*arguments, in_step=(signal.SIGTERM, 11)).wait()
     assert status == 128 + signal.SIGTERM
     assert "Resuming after 0 epochs and 6 steps" in said
     assert "Run the same command again" in said
-    train(out, model="pgcidl-v1", **SETTINGS)
-    wanted = train(tmp_path / "undisturbed", model="pgcidl-v1", **SETTINGS).out
+    train(out, model="pgcidl-v3", **SETTINGS)
+    wanted = train(tmp_path / "undisturbed", model="pgcidl-v3", **SETTINGS).out
     assert b"tiny+tuned" in (wanted / "model" / "encoder-0.safetensors").read_bytes()
     assert contents_of(out / "model") == contents_of(wanted / "model")
     assert probabilities_of(out) == probabilities_of(wanted)

@@ -17,7 +17,7 @@ from pgcidl.slides.stream import tile_batches
 from pgcidl.slides.tiling import tile_slide
 
 IMAGE = scene(0, LESION) - np.random.default_rng(0).integers(0, 4, (256, 320, 1), np.uint8)
-TILING = Tiling(float(SIDE), SIDE, filters=2)
+TILING = Tiling(float(SIDE), SIDE)
 TISSUE = [[x * SIDE, y * SIDE] for y in range(1, 7) for x in range(1, 9)]
 
 # A canvas is drawn at 4 µm/px, so a tile of 96 µm is 24 pixels.
@@ -58,7 +58,7 @@ def tiled_canvas(folder, image, **options):
     """Tile a canvas, after adding a scanner's noise."""
     noisy = np.asarray(image) + np.random.default_rng(0).normal(0, 2, (*image.size[::-1], 3))
     path = write_slide(folder / "a.tiff", noisy.clip(0, 255).astype(np.uint8), MPP)
-    return tiled(path, MPP, Tiling(96, 96, **{"filters": 2} | options))
+    return tiled(path, MPP, Tiling(96, 96, **options))
 
 
 def inspected(path, **options):

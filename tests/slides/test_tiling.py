@@ -1,5 +1,3 @@
-import sys
-
 import numpy as np
 import pytest
 from slides.helpers import (
@@ -25,10 +23,9 @@ from support import (
 
 import pgcidl
 from pgcidl._errors import SlideError
-from pgcidl._units import Tiling
-from pgcidl.slides import filters
+from pgcidl._units import NEWEST_FILTERS, Tiling
 from pgcidl.slides.reader import SlideReader
-from pgcidl.slides.tiling import tile_slide
+from pgcidl.slides.tiling import _FILTERS, tile_slide
 
 
 @pytest.mark.parametrize(("zoom", "factors"), [(2, (1, 2, 8)), (2, (1, 4)), (4, (1, 4)), (3, (1,))])
@@ -81,23 +78,17 @@ def test_real_slides(name, status):
     assert (slide["status"], slide["tiles"] > 0) == (status, status == "ok")
 
 
-LEFT_EDGE = """
-ORDER = 50
-
-def apply(overview):
+def leave_out_left_edge(overview):
     tiles = overview.kept.copy()
     tiles[:, 3:] = False
     overview.leave_out("left edge", tiles)
     overview.notices.append(("Slides with a left edge", "Turn them."))
-"""
 
 
-def test_a_new_file_among_the_filters_adds_a_layer_and_a_notice(tmp_path, monkeypatch, request):
+def test_one_more_filter_in_the_list_adds_a_layer_and_a_notice(tmp_path, monkeypatch):
     path = write_slide(tmp_path / "a.tiff", scene())
     before = tiled(path)
-    (tmp_path / "a_left_edge.py").write_text(LEFT_EDGE)  # first by name, but not by its ORDER
-    monkeypatch.setattr(filters, "__path__", [str(tmp_path), *filters.__path__])
-    request.addfinalizer(lambda: sys.modules.pop(f"{filters.__name__}.a_left_edge", None))
+    monkeypatch.setitem(_FILTERS, NEWEST_FILTERS, (*_FILTERS[NEWEST_FILTERS], leave_out_left_edge))
     after = tiled(path)
     assert after.layers.keys() - before.layers.keys() == {"left edge"}
     assert marked(after.layers["left edge"]) == cells(1, 1, 3, 7)

@@ -4,7 +4,7 @@ from support import answer_of
 
 from pgcidl import PgcidlError
 from pgcidl._console import Warnings
-from pgcidl.evaluation.calibration import HeldOut, LabelledLogits
+from pgcidl.evaluation.calibration import Calibration, HeldOut, LabelledLogits, OperatingPoint
 from pgcidl.settings import TargetSettings
 from pgcidl.targets.classes import Classes
 
@@ -56,18 +56,40 @@ def test_the_normal_class_is_taken_only_where_it_is_clear(classes, given, wanted
 
 def test_a_normal_slides_heatmap_shows_the_likeliest_lesion():
     logits = np.array([1.0, 5.0, 2.0])
-    assert Classes(("a", "normal", "b"), "normal").heatmap_output(logits) == 2
-    assert Classes(("a", "normal", "b")).heatmap_output(logits) == 1
+    calibration = Calibration([], 0.1)
+    assert Classes(("a", "normal", "b"), "normal").heatmap_output(logits, calibration) == 2
+    assert Classes(("a", "normal", "b")).heatmap_output(logits, calibration) == 1
 
 
+@pytest.mark.parametrize("moves_answer", [False, True])
 @pytest.mark.parametrize("classes", [("cancer", "normal"), ("normal", "tumour")])
-def test_the_sensitivity_is_that_of_the_lesion_wherever_it_stands(classes):
-    target, lesion = Classes(classes, "normal"), 1 - classes.index("normal")
+def test_the_sensitivity_is_that_of_the_lesion_wherever_it_stands(classes, moves_answer):
+    target = Classes(classes, "normal")
+    lesion = 1 - classes.index("normal")
     weak_lesions = [LabelledLogits((-np.eye(2)[lesion]).tolist(), lesion)] * 9
-    answer = target.answer(
-        -np.eye(2)[lesion] / 2, target.calibrate(HeldOut(weak_lesions), 0.1, 0.9)
-    )
-    assert (answer.prediction, answer.threshold_call) == ("normal", classes[lesion])
+    point = OperatingPoint(sensitivity=0.9, moves_answer=moves_answer)
+    calibration = target.calibrate(HeldOut(weak_lesions), 0.1, point)
+    answer = target.answer(-np.eye(2)[lesion] / 2, calibration)
+    assert answer.threshold_call == classes[lesion]
+    assert answer.prediction == (classes[lesion] if moves_answer else "normal")
+
+
+def test_an_answer_that_the_operating_point_moved_is_unsure_and_in_its_own_set():
+    target = Classes(("normal", "tumour"), "normal")
+    slides = [LabelledLogits([0, -3], 0), LabelledLogits([0, 3], 1)] * 10
+    point = OperatingPoint(false_alarms=0.1, moves_answer=True)
+    answer = target.answer(np.array([0, -1.0]), target.calibrate(HeldOut(slides), 0.1, point))
+    assert answer.prediction == "tumour"
+    assert answer.confidence < 0.5
+    assert answer.is_unsure
+    assert answer.conformal_set == ("normal", "tumour")
+
+
+def test_without_a_normal_class_no_answer_is_a_false_alarm():
+    slides = [LabelledLogits([0, -3], 0)] * 20
+    point = OperatingPoint(false_alarms=0.1, moves_answer=True)
+    calibration = Classes(("a", "b")).calibrate(HeldOut(slides), 0.1, point)
+    assert calibration.decide(np.array([0, -1.0])) == 0
 
 
 def test_a_patient_has_a_set_of_classes_only_if_the_slides_agree_on_it():

@@ -1,11 +1,7 @@
 import pytest
-import torch
 from support import answer_of
 
 from pgcidl._console import Warnings
-from pgcidl.models.bag import Bag
-from pgcidl.models.contract import Progress
-from pgcidl.models.registry import build_model
 from pgcidl.settings import TargetSettings
 from pgcidl.targets.classes import Classes
 from pgcidl.targets.grades import Grades
@@ -34,10 +30,7 @@ def test_the_expected_grade_uses_the_labels_numbers_only_if_they_rise(low, high,
     assert cells["expected_grade"] == wanted
 
 
-def test_only_grades_make_the_default_models_loss_ordinal():
-    def loss(kind):
-        torch.manual_seed(0)
-        model = build_model("pgcidl", kind(("0", "1", "2"), "0").task(4), {})
-        return model.loss([Bag(torch.randn(9, 4))], torch.tensor([2]), Progress(0, 1, 0)).item()
-
-    assert loss(Grades) > loss(Classes)
+def test_only_grades_give_the_model_an_order():
+    classes = "0", "1", "2"
+    assert Grades(classes, "0").task(4).ordinal
+    assert not Classes(classes, "0").task(4).ordinal

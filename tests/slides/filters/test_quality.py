@@ -18,7 +18,7 @@ RED = (205, 35, 60)
 
 
 def tiling(**options):
-    return Tiling(96, 96, **{"filters": 2} | options)
+    return Tiling(96, 96, **options)
 
 
 @pytest.fixture(scope="module")
@@ -132,6 +132,7 @@ def test_what_is_left_out_reaches_the_results_also_through_feature_files(trained
 def test_a_stored_model_keeps_the_filters_that_it_was_trained_with(trained, tmp_path):
     old = shutil.copytree(trained / "model", tmp_path / "model")
     card = json_of(old / "model.json")
+    card["format"] = 1
     del card["tiling"]["filters"]
     (old / "model.json").write_text(json.dumps(card))
     slide = write_slide(tmp_path / "dark.tiff", scene(17, (100, 90, 180)))

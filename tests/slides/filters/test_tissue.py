@@ -107,7 +107,7 @@ def test_the_pale_fragments_of_a_real_slide_are_found_and_little_else():
 @pytest.mark.parametrize("side", [96, 192, 384])
 def test_neither_shade_of_a_real_slides_glass_is_tissue(side):
     path = shared_file("slides/tcga-cr-7395-01a-01-ts1.svs")
-    found = cells_of(tiled(path, 96 / side, Tiling(96, 96)))
+    found = cells_of(tiled(path, 96 / side, Tiling(96, 96, keep_blur=True)))
     columns, rows = 4443 // side, 3567 // side
     with SlideReader(path) as reader:
         pixels, _ = reader.read_reduced((columns * side, rows * side), (columns * 24, rows * 24))
