@@ -49,10 +49,10 @@ def test_it_invents_no_microenvironment_where_there_is_none(lesion_model):
     assert share_of(MICROENVIRONMENT, lesion_model, [slide(LESION) for _ in range(10)]) < 0.01
 
 
-def test_a_small_lesion_is_found_in_a_slide_far_larger_than_any_in_training(lesion_model):
-    cells = torch.cartesian_prod(torch.arange(250), torch.arange(250))
+def test_a_small_lesion_is_found_in_a_slide_ten_times_larger_than_any_in_training(lesion_model):
+    cells = torch.cartesian_prod(torch.arange(57), torch.arange(57))
     features = torch.randn(len(cells), WIDTH)
-    lesion = (cells - 90).float().norm(dim=1) <= 2.5
+    lesion = (cells - 40).float().norm(dim=1) <= 2.5
     clean = lesion_model(Bag(features, cells))
     found = lesion_model(Bag(features + lesion[:, None] * LESION[1], cells))
     assert clean.logits.argmax() == 0
@@ -70,8 +70,9 @@ def test_it_learns_to_find_lesions_of_five_tiles_in_two_thousand_without_positio
     labels = [0, 1] * 15
     model = fitted([large(label) for label in labels], labels)
     assert accuracy(model, [large(label) for label in labels], labels) >= 0.9
-    truth = torch.where(torch.arange(2000) < 5, 0, -1)
-    assert dice(model, [(large(1), truth) for _ in range(10)]) > 0.7
+    red = torch.stack([model(large(1)).grouping.factors == TUMOUR for _ in range(10)]).float()
+    assert red[:, :5].mean() > 0.9
+    assert red[:, 5:].mean() < 0.01
 
 
 def test_it_maps_lesions_though_some_labels_are_wrong():

@@ -26,7 +26,7 @@ from pgcidl.models.pgcidl.questions import Question
 from pgcidl.models.pgcidl.reading import Layout, Settings, has_marks, lesion_logits
 from pgcidl.models.pgcidl.samples import Sample, sample_outlines, sample_tiles, tiles_per_slide
 from pgcidl.models.pgcidl.smoothing import gain_from_layout, lesions_lie_together
-from pgcidl.models.pgcidl.tumour import own_labels, tile_loss
+from pgcidl.models.pgcidl.tumour import TumourLearner
 
 # The sizes of penalty that are tried, each with its whitening. The first is the plainest model.
 _PENALTIES = (0.5, 0.0), (0.1, 0.0), (0.05, 0.5), (0.02, 0.0), (0.0125, 0.5)
@@ -135,17 +135,15 @@ class Fitting:
 
     def _tumour(self, tiles: Sample, smooths: bool) -> tuple[Evidence, Sample]:
         """Find the tumour from the slides' labels, and then learn it again tile by tile."""
-        penalty = self._penalties()[0]
-        evidence = untrained(1, 1, self.task.in_features, self._folds)
-        labels = None
-        if self.task.normal_class is not None:
+        if self.task.normal_class is None:
+            start = untrained(1, 1, self.task.in_features, self._folds)
+            learner = TumourLearner(self._cohort, tiles, self._penalties()[0], self._outlines)
+            evidence = learner.from_outlines(start)
+        else:
             question = Question.of_tumour(self.task, self._cohort.labels)
-            evidence, tiles, penalty = self._answer(question, tiles, smooths)
-            labels = own_labels(tiles, evidence, question.labels == 1)
-        if labels is None and self._outlines is None:
-            return evidence, tiles
-        loss = tile_loss(tiles, labels, self._outlines, self._folds)
-        evidence = fit_evidence(loss, evidence, [penalty], self._cohort)
+            start, tiles, penalty = self._answer(question, tiles, smooths)
+            learner = TumourLearner(self._cohort, tiles, penalty, self._outlines)
+            evidence = learner.from_own_map(start, question.labels == 1)
         return evidence, self._renewed(tiles, smooths, evidence)
 
     def _tumour_scores(self, evidence: Evidence, tiles: Sample) -> Scores:

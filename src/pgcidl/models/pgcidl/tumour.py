@@ -4,16 +4,50 @@ A slide's label trains only its few highest tiles. Its map names many more, whic
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from pgcidl.models.pgcidl.evidence import Evidence, learners
+from pgcidl.models.pgcidl.cohort import Cohort
+from pgcidl.models.pgcidl.evidence import Evidence, Penalty, fit_evidence, learners
 from pgcidl.models.pgcidl.regions import TUMOUR, tumour_edge
 from pgcidl.models.pgcidl.samples import Sample
 
 _SURE_HEIGHT = 0.5  # of the way from normal tissue to a slide's peak
+_FAR_FROM_TUMOUR = 0.25  # a map errs beside the tumour, so marks on other slides count for less
+
+
+@dataclass(frozen=True)
+class TumourLearner:
+    """Fits the row of tumour to the `outlines`, and to labels for the `tiles` that they leave."""
+
+    cohort: Cohort
+    tiles: Sample
+    penalty: Penalty
+    outlines: Sample | None
+
+    def from_outlines(self, start: Evidence) -> Evidence:
+        return self._fitted(start, None) if self.outlines else start
+
+    def from_own_map(self, start: Evidence, has_tumour: Tensor) -> Evidence:
+        """`start` has learnt the slides' labels, which say who `has_tumour` (B,)."""
+        labels = own_labels(self.tiles, start, has_tumour)
+        learnt = self._fitted(start, labels)
+        if self.outlines is None:
+            return learnt
+        # The old map would outvote a few outlines. So they get half the say in a new one.
+        normal = replace(self.tiles, weights=self.tiles.weights * ~has_tumour[self.tiles.slides])
+        taught = replace(self, tiles=normal)._fitted(start, torch.zeros_like(labels))
+        both = Evidence(
+            (learnt.rows + taught.rows) / 2, (learnt.biases + taught.biases) / 2, start.folds
+        )
+        return self._fitted(both, own_labels(self.tiles, both, has_tumour))
+
+    def _fitted(self, start: Evidence, labels: Tensor | None) -> Evidence:
+        loss = tile_loss(self.tiles, labels, self.outlines, start.folds)
+        return fit_evidence(loss, start, [self.penalty], self.cohort)
 
 
 def own_labels(tiles: Sample, evidence: Evidence, has_tumour: Tensor) -> Tensor:
@@ -36,7 +70,10 @@ def tile_loss(
         marked = marked.index_add(0, outlines.slides, outlines.weights)
         # A few outlined slides count for more than their share, however little of them is marked.
         emphasis = (len(folds) / marked.count_nonzero()).sqrt() / marked[outlines.slides]
-        parts.append((outlines, outlines.factors[:, TUMOUR, None], emphasis))
+        is_tumour = outlines.factors[:, TUMOUR]
+        has_tumour = torch.zeros(len(folds)).index_add(0, outlines.slides, is_tumour) > 0
+        emphasis = emphasis * torch.where(has_tumour, 1, _FAR_FROM_TUMOUR)[outlines.slides]
+        parts.append((outlines, is_tumour[:, None], emphasis))
     if labels is not None:
         parts.append((tiles, labels, (1 - marked[tiles.slides]).clamp(min=0)))
     tumour, other = [], []
