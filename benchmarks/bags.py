@@ -38,7 +38,7 @@ def measure(cohort: Path, model: str, out: Path, workers: int | None) -> dict[st
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cohorts", nargs="+", type=Path, metavar="COHORT")
-    parser.add_argument("--models", nargs="+", default=["pgcidl-v1", "pgcidl-v2"])
+    parser.add_argument("--models", nargs="+", default=["pgcidl"])
     parser.add_argument("--work", type=Path, required=True)
     parser.add_argument("--workers", type=int)
     args = parser.parse_args()

@@ -35,7 +35,7 @@ def main() -> None:
     parser.add_argument("cohort", type=Path)
     parser.add_argument("--work", type=Path, required=True)
     parser.add_argument("--model", default="pgcidl")
-    parser.add_argument("--encoder", default="swin-tiny-mid")
+    parser.add_argument("--encoder", default="convnext-tiny-mid")
     parser.add_argument("--seed", default="0")
     parser.add_argument("--processes", type=int, default=1)
     shared = [parser.add_argument(flag) for flag in ("--workers", "--tile-um", "--tile-px")]

@@ -23,7 +23,7 @@ def main() -> None:
         out = work / args.cohort.name / MID
         pgcidl.extract(args.cohort / "slides", out, precision=precision)
         files.append(sorted(out.glob("*.h5")))
-        scores = measure(work, args.cohort, "`pgcidl`", 0)
+        scores = measure(work, args.cohort, "pgcidl", 0)
         print(f"{precision}: AUC {scores['auc']:.4f}, Dice {scores['dice']:.4f}", flush=True)
     full, lower = (np.concatenate([read_bag(path)[0] for path in paths]) for paths in files)
     cosines = (full * lower).sum(1) / np.linalg.norm(full, axis=1) / np.linalg.norm(lower, axis=1)

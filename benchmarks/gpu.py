@@ -26,7 +26,7 @@ from pgcidl.models.classifier import Classifier  # noqa: E402
 from pgcidl.models.contract import Progress  # noqa: E402
 from pgcidl.models.registry import create_model  # noqa: E402
 
-ENCODERS = "swin-tiny-mid", "swin-tiny-short", "resnet50"
+ENCODERS = "convnext-tiny-mid", "swin-tiny-mid", "resnet50"
 HEADS = "pgcidl", "pgcidl-paper", "abmil", "clam-sb", "transmil"
 LIMIT_S, WIDTH = 570, 768
 

@@ -28,7 +28,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tiles", type=int, nargs="+", default=[20_000, 200_000])
     parser.add_argument("--width", type=int, default=768)
-    models = ["pgcidl", "pgcidl-v1", "pgcidl-paper", "abmil"]
+    models = ["pgcidl", "pgcidl-paper", "abmil"]
     parser.add_argument("--models", nargs="+", default=models)
     args = parser.parse_args()
     torch.manual_seed(0)

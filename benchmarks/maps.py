@@ -20,10 +20,11 @@ from scipy.stats import rankdata
 import pgcidl
 from pgcidl.evaluation import maps
 
-MID, FINAL = "swin-tiny-mid", "swin-tiny"
+MID = "convnext-tiny-mid"
+FINAL = "swin-tiny"
 VARIANTS = {
     "pgcidl": {},
-    "pgcidl-v1": {"model": "pgcidl-v1"},
+    "pgcidl@swin-tiny-mid": {"encoder": "swin-tiny-mid"},
     "abmil": {"model": "abmil"},
     "pgcidl-paper@swin-tiny": {"model": "pgcidl-paper", "encoder": FINAL},
     "abmil@swin-tiny": {"model": "abmil", "encoder": FINAL},
@@ -65,7 +66,7 @@ def dice_at_best_threshold(overlaps) -> float:
 
 def extract(work: Path, cohort: Path, tile_um: float | None, encoder: str) -> None:
     out = work / cohort.name / encoder
-    pgcidl.extract(cohort / "slides", out, encoder=encoder, tile_um=tile_um, precision="float32")
+    pgcidl.extract(cohort / "slides", out, encoder=encoder, tile_um=tile_um)
 
 
 def measure(work: Path, cohort: Path, variant: str, seed: int) -> dict[str, float | None]:

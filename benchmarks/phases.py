@@ -1,7 +1,6 @@
 """Run `pgcidl ARGUMENTS`, and note in LOG what it spends its time on: `phases.py LOG ARGUMENTS`.
 
-A timer looks at the main thread's stack a hundred times a second, also in forked workers. The
-patterns fit the files and functions of the first release as well as today's.
+A timer looks at the main thread's stack a hundred times a second, also in forked workers.
 """
 
 import os
@@ -17,14 +16,14 @@ WAITING = "waiting for workers"
 PATTERNS = {
     "start-up": r"importlib\._bootstrap|:load_pretrained$",
     "table": r":(read_sheet|make_table)$",
-    "report": r"/(finish|_finishing|_scoring)\.py|:write_report$",
-    "pictures": r"/reporting/overview\.py|/worker\.py:read$|:(_write_pictures|_tiles_to_show"
+    "report": r"/(finish)\.py|:write_report$",
+    "pictures": r"/reporting/overview\.py|:(_write_pictures|_tiles_to_show"
     r"|write_example_strip|_thumbnail|write_thumbnail)$",
     "encoding": r"/extractor\.py:files$|/pipeline\.py",
-    "reading": r"/features/bags\.py|/(discover|examine|_gathering|_survey)\.py|:content_hash$",
+    "reading": r"/features/bags\.py|/(discover|examine)\.py|:content_hash$",
     WAITING: r"/forks\.py:in_forks$",
-    "fitting": r"/pgcidl/training/|/(_fitting|_tuning)\.py",
-    "predicting": r"/pgcidl/inference/|/(_judge|_prediction|_slide_output)\.py",
+    "fitting": r"/pgcidl/training/",
+    "predicting": r"/pgcidl/inference/",
 }
 PHASES = [*(name for name in PATTERNS if name != WAITING), "other"]
 

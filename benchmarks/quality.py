@@ -14,7 +14,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFilter
 
 from pgcidl._errors import SlideError
-from pgcidl._units import NEWEST_FILTERS, Tiling
+from pgcidl._units import Tiling
 from pgcidl.slides.reader import SlideReader
 from pgcidl.slides.tiling import tile_slide
 
@@ -25,7 +25,7 @@ def layers(image: Path | Image.Image, mpp: float, **options) -> dict[str, np.nda
         if not isinstance(path := image, Path):
             image.save(path := Path(folder, "a.jpg"), quality=80)
         with SlideReader(path) as reader:
-            tiles = tile_slide(reader, mpp, Tiling(96, 96, filters=NEWEST_FILTERS, **options))
+            tiles = tile_slide(reader, mpp, Tiling(96, 96, **options))
     side = tiles.side_px
     return {name: own.repeat(side, 0).repeat(side, 1) for name, own in tiles.layers.items()}
 
@@ -96,13 +96,9 @@ def simulated(slide: Path) -> None:
 
 def timed(slide: Path) -> None:
     with SlideReader(slide) as reader:
-        for filters in (1, NEWEST_FILTERS):
-            started = time.process_time()
-            tiles = len(tile_slide(reader, reader.stated_mpp[0], Tiling(96, 96, filters=filters)))
-            print(
-                f"Filters {filters}: {(time.process_time() - started) / tiles * 1000:.3f} ms for "
-                f"each of {tiles} tiles"
-            )
+        started = time.process_time()
+        tiles = len(tile_slide(reader, reader.stated_mpp[0], Tiling(96, 96)))
+    print(f"{(time.process_time() - started) / tiles * 1000:.3f} ms for each of {tiles} tiles")
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""Cross-validated scores on real feature files: the default model, its ablations and its rivals.
+"""Cross-validated scores on real feature files: the default model and its rivals.
 
 A COHORT has `features/`, and a `labels.csv` with subtype, patient_id, site and fold. Each model has
 its full schedule, so all rows take days on two cores. The same command goes on where it stopped.
@@ -6,27 +6,15 @@ its full schedule, so all rows take days on two cores. The same command goes on 
 
 import argparse
 import logging
-from contextlib import ExitStack
 from pathlib import Path
-from unittest.mock import patch
 
 import pandas as pd
-import torch
 
 import pgcidl
 from pgcidl.comparison.specs import GROUPS
-from pgcidl.models.pgcidl.reading import Reading
 
-V2 = "pgcidl.models.pgcidl.v2."
-FINDINGS = "pgcidl.models.pgcidl.reading.Reading.findings"
 NO_SITES = {"model_options": {"site_penalty": 0}}
 BY_SITE = {"split_by": "site"}
-
-
-def without(term: str):
-    """`Reading.findings`, with one term of the decision set to 0."""
-    findings = Reading.findings
-    return lambda self: (found := findings(self))._replace(**{term: 0 * getattr(found, term)})
 
 
 def entry(text: str) -> dict:
@@ -34,38 +22,28 @@ def entry(text: str) -> dict:
     return {"model": model, "model_options": dict(option.split("=") for option in options)}
 
 
-# Each row's settings, and the private names that it replaces.
 ROWS = {
     **{
-        text: (entry(text), {})
+        text: entry(text)
         for group in ("all", "ablation-steps", "ablation-effects")
         for text in GROUPS[group]
     },
-    "no-sites": (NO_SITES, {}),
-    "no-whitening": (NO_SITES, {V2 + "partial_whitening": lambda m, _: torch.eye(len(m))}),
-    "no-penalty": ({"model_options": {"site_penalty": 0, "penalty": 0}}, {}),
-    "no-presence": (NO_SITES, {FINDINGS: without("presence")}),
-    "no-composition": (NO_SITES, {FINDINGS: without("composition")}),
-    "not-out-of-fold": (NO_SITES, {V2 + "PgcidlV2._copy_of": lambda *_: -1}),
-    "by-site": (BY_SITE, {}),
-    "by-site-no-sites": (BY_SITE | NO_SITES, {}),
-    "by-site-pgcidl-v1": (BY_SITE | {"model": "pgcidl-v1"}, {}),
-    "by-site-abmil": (BY_SITE | {"model": "abmil"}, {}),
+    "no-sites": NO_SITES,
+    "by-site": BY_SITE,
+    "by-site-no-sites": BY_SITE | NO_SITES,
+    "by-site-abmil": BY_SITE | {"model": "abmil"},
 }
 
 
 def measure(cohort: Path, row: str, work: Path, workers: int | None) -> str:
-    settings, replaced = ROWS[row]
+    settings = ROWS[row]
     table = pd.read_csv(cohort / "labels.csv", dtype=str).rename(columns={"subtype": "label"})
     columns = ["slide_id", "label", "patient_id", "site", *["fold"] * ("split_by" not in settings)]
     out = work / cohort.name / row.replace(":", "+")
     out.parent.mkdir(parents=True, exist_ok=True)
     table[columns].to_csv(labels := out.with_name(f"{out.name}.csv"), index=False)
-    with ExitStack() as stack:
-        for name, value in replaced.items():
-            stack.enter_context(patch(name, value))
-        options = {"maps": "none", "workers": workers, **settings}
-        metrics = pgcidl.train(cohort / "features", labels, out, **options).metrics
+    options = {"maps": "none", "workers": workers, **settings}
+    metrics = pgcidl.train(cohort / "features", labels, out, **options).metrics
     metrics["coverage"] = metrics["conformal"]["coverage"]
     names = "auc", "accuracy", "weighted_f1", "calibration_error", "coverage"
     low, high = metrics["auc"]["ci"]

@@ -43,9 +43,7 @@ def main() -> None:
         patch(f"pgcidl.reporting.{module}.write_overview").start()
     for stain in (None, "macenko", "reinhard"):
         run, moved = args.work / f"{stain}-same", args.work / f"{stain}-other"
-        pgcidl.train(
-            cohort / "slides", labels, run, model="pgcidl-v1", stain=stain, workers=args.workers
-        )
+        pgcidl.train(cohort / "slides", labels, run, stain=stain, workers=args.workers)
         pgcidl.predict(run, other, moved, workers=args.workers)
         for out in (run, moved):
             found = pgcidl.evaluate(out, labels, annotations=cohort / "annotations").metrics

@@ -1,4 +1,4 @@
-"""Whole commands of the first release and of today's code, timed in turn and divided into phases.
+"""Whole commands of the last release and of today's code, timed in turn and divided into phases.
 
 It needs this git checkout, and for some rows a cohort:
 
@@ -32,7 +32,8 @@ from sklearn.model_selection import PredefinedSplit, cross_val_predict
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-RELEASE, TODAY, SHORT = "a185fe0", "today", "swin-tiny-short"
+RELEASE = "fed5886"
+TODAY = "today"
 HERE = Path(__file__).resolve().parent
 
 
@@ -172,19 +173,19 @@ def wide_table(bench: Bench) -> None:
     bench.both("table", "inspect", folder, "--labels", table, phase="table")
 
 
-def mosaic_model(bench: Bench, version: str, *flags: str) -> Timing:
+def mosaic_model(bench: Bench, version: str) -> Timing:
     """A model of the mosaics, with its maps scored."""
     cohort = bench.args.mosaics
     table = "--labels", cohort / "labels.csv"
     if not (out := bench.work / f"mosaics-{version}").joinpath("evaluated.json").exists():
-        bench.run(version, "mosaics", "train", cohort / "slides", *table, *flags, cache="cache")
+        bench.run(version, "mosaics", "train", cohort / "slides", *table, cache="cache")
         bench.run(version, "", "evaluate", out, *table, "--annotations", cohort / "annotations")
     return Timing(out, 0, {}, 0)
 
 
 def pixels(bench: Bench) -> None:
-    """`predict` on a large slide: the release's default encoder against today's shorter one"""
-    models = mosaic_model(bench, RELEASE), mosaic_model(bench, TODAY, "--encoder", SHORT)
+    """`predict` on a large slide, each with its default encoder"""
+    models = mosaic_model(bench, RELEASE), mosaic_model(bench, TODAY)
     pairs = zip(bench.sources, models, strict=True)
     report(*(bench.run(v, "slide", "predict", model.out, bench.args.slide) for v, model in pairs))
     for name in ("auc", "dice"):

@@ -1,6 +1,6 @@
 """One end-to-end step on one slide, against a plain float32 forward and backward pass in chunks.
 
-The steps are whole: reading, augmentation, the head, rehearsal and the optimiser. The plain pass
+The steps are whole: reading, augmentation, the head and the optimiser. The plain pass
 only reads and runs the encoder. The three take turns, so that a slow spell hits all alike.
 """
 
@@ -27,7 +27,6 @@ from pgcidl.targets.classes import Classes
 from pgcidl.training.checkpoint import Checkpoint
 from pgcidl.training.end_to_end import EndToEndTrainer
 from pgcidl.training.recipes import end_to_end_recipe
-from pgcidl.training.rehearsal import Pool
 
 
 def jobs_for(encoder, tiles, runtime, folder, precision):
@@ -52,7 +51,6 @@ def jobs_for(encoder, tiles, runtime, folder, precision):
             {name: [tiles] for name in labels},
             *(labels, {}, runtime.worker, Checkpoint(folder), 0),
         )
-        trainer._state.position.pool = Pool(*([(n, row) for row in range(32)] for n in (0, 1)))
         return lambda: trainer._step(["slide"], Progress(0, 1, 0), lambda tiles: None)
 
     return {"plain": plain, "sampled": step("sampled"), "exact": step("exact")}, recipe.precision
