@@ -34,7 +34,7 @@ def token_spec():
             return _network(tile_px)
 
     return dataclasses.replace(
-        tiny_spec(), name="tiny-tokens", build=_network, pretrained=pretrained, has_cells=True
+        tiny_spec(), name="tiny-tokens", build=_network, pretrained=pretrained
     )
 
 

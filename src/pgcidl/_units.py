@@ -10,7 +10,6 @@ StainMethod = Literal["macenko", "reinhard"]
 
 # From beyond a 100× oil objective to below a 1× one. A stated scale outside is not a scanner's.
 MIN_MPP, MAX_MPP = 0.05, 16.0
-CELL_PX = 8  # the side of a fine map's cell, as the encoder sees it
 FIRST_FILTERS, NEWEST_FILTERS = 1, 2
 MAX_TILES = 4_000_000  # of one slide's grid, folder or feature file
 

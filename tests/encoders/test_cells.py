@@ -4,17 +4,16 @@ import numpy as np
 import pytest
 import torch
 
-from pgcidl._units import CELL_PX
 from pgcidl.encoders.cells import CellEvidence, cell_vectors
 from pgcidl.encoders.encoder import Encoder
 from pgcidl.encoders.registry import PRESETS
 
-TILE_PX = 96
+TILE_PX, CELL_PX = 96, 8
 SIDE = TILE_PX // CELL_PX
 TILES = np.random.default_rng(0).integers(0, 256, (2, TILE_PX, TILE_PX, 3), np.uint8)
 
 
-@pytest.fixture(scope="module", params=[name for name, spec in PRESETS.items() if spec.has_cells])
+@pytest.fixture(scope="module", params=["convnext-tiny-mid", "swin-tiny-short"])
 def encoder(request):
     spec = PRESETS[request.param]
     return Encoder(spec, spec.build(TILE_PX), TILE_PX).eval()

@@ -110,7 +110,7 @@ def test_without_a_scale_there_are_shares_but_no_areas(fit, outcomes, tmp_path):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"encoder": "tiny"}, "mean of its tokens"),
+        ({"encoder": "tiny"}, "pools a grid of tokens"),
         ({"model": "transmil"}, "transmil is not one"),
         ({"model": "abmil", "fine": False, "outlines": True}, "--outlines"),
         ({"outlines": True}, "has the values 1, 2, 3|has the values 3"),

@@ -1,11 +1,15 @@
 """The image encoder of CONCH (Lu et al., Nature Medicine 2024), before its projection."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
 import timm
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
+
+from pgcidl.encoders.tokens import Tokens, as_grid
 
 _WIDTH, _HEADS = 512, 8
 _OURS = "visual.trunk.", "visual.attn_pool_contrast.", "visual.ln_contrast."
@@ -25,6 +29,12 @@ class _Pooling(nn.Module):
     def forward(self, tokens: Tensor) -> Tensor:
         query, keys = self.ln_q(self.query).expand(len(tokens), 1, -1), self.ln_k(tokens)
         return self.attn(query, keys, keys, need_weights=False)[0][:, 0]
+
+    def of_each(self, tokens: Tensor) -> Tensor:
+        """What each token would give alone, when all the attention is on it."""
+        bias = self.attn.in_proj_bias.chunk(3)[2]
+        values = functional.linear(self.ln_k(tokens), self.attn.v_proj_weight, bias)
+        return self.attn.out_proj(values)
 
 
 class ConchNetwork(nn.Module):
@@ -46,3 +56,9 @@ class ConchNetwork(nn.Module):
 
     def forward(self, pixels: Tensor) -> Tensor:
         return self.ln_contrast(self.attn_pool_contrast(self.trunk.forward_features(pixels)))
+
+    def with_tokens(self, pixels: Tensor) -> Tokens:
+        sequence = self.trunk.forward_features(pixels)
+        vectors = self.ln_contrast(self.attn_pool_contrast(sequence))
+        grid = as_grid(sequence, math.isqrt(sequence.shape[1]))
+        return Tokens(vectors, self.ln_contrast(self.attn_pool_contrast.of_each(grid)))

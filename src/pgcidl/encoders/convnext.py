@@ -57,5 +57,4 @@ CONVNEXT_TINY_MID = EncoderSpec(
     pretrained=_pretrained,
     repository=_REPOSITORY,
     licence="Apache-2.0",
-    has_cells=True,
 )

@@ -48,7 +48,6 @@ class EncoderSpec:
     trained_on: frozenset[str] = frozenset()
     repository: str = ""
     licence: str = ""
-    has_cells: bool = False  # its vector is a mean of tokens, so it can give fine maps
 
     @property
     def is_module(self) -> bool:

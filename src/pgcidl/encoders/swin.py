@@ -149,7 +149,6 @@ def _three_stages(name: str, third_blocks: int) -> EncoderSpec:
     return dataclasses.replace(
         SWIN_TINY,
         name=name,
-        has_cells=True,
         build=lambda tile_px: cut(_build(tile_px)),
         pretrained=lambda tile_px, folder: cut(_pretrained(tile_px, folder)),
     )

@@ -1,5 +1,6 @@
 """timm's architectures with a repository's own settings and weights."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,6 +10,7 @@ from timm.layers import SwiGLUPacked
 from torch import Tensor, nn
 
 from pgcidl._errors import PgcidlError
+from pgcidl.encoders.tokens import Tokens, as_grid, timm_tokens
 
 
 class TimmNetwork(nn.Module):
@@ -44,9 +46,35 @@ class TimmNetwork(nn.Module):
             )
 
     def forward(self, pixels: Tensor) -> Tensor:
-        if margin := round(pixels.shape[-1] * (1 - self.description.get("crop", 1)) / 2):
-            pixels = pixels[:, :, margin:-margin, margin:-margin]
-        if not self.description.get("with_mean"):
-            return self.timm_model(pixels)
-        tokens = self.timm_model.forward_features(pixels)
-        return torch.cat([tokens[:, 0], tokens[:, self.timm_model.num_prefix_tokens :].mean(1)], 1)
+        if self.description.get("with_mean"):
+            return self._class_and_mean(self.timm_model.forward_features(self._cropped(pixels)))
+        return self.timm_model(self._cropped(pixels))
+
+    def with_tokens(self, pixels: Tensor) -> Tokens:
+        seen = self._cropped(pixels)
+        if self.description.get("with_mean"):
+            sequence = self.timm_model.forward_features(seen)
+            side = math.isqrt(sequence.shape[1] - self.timm_model.num_prefix_tokens)
+            vectors = self._class_and_mean(sequence)
+            grid = as_grid(sequence, side).repeat(1, 1, 1, 2)
+        else:
+            vectors, grid = timm_tokens(self.timm_model, seen)
+        unseen = round(grid.shape[1] * (pixels.shape[-1] / seen.shape[-1] - 1) / 2)
+        return Tokens(vectors, _with_rim(grid, unseen))
+
+    def _cropped(self, pixels: Tensor) -> Tensor:
+        margin = round(pixels.shape[-1] * (1 - self.description.get("crop", 1)) / 2)
+        return pixels[:, :, margin:-margin, margin:-margin] if margin else pixels
+
+    def _class_and_mean(self, sequence: Tensor) -> Tensor:
+        patches = sequence[:, self.timm_model.num_prefix_tokens :]
+        return torch.cat([sequence[:, 0], patches.mean(1)], 1)
+
+
+def _with_rim(grid: Tensor, width: int) -> Tensor:
+    """Repeat the outer tokens of a grid (B, h, w, D) over the rim that a crop has cut off."""
+    for axis in (1, 2) if width else ():
+        first = grid.narrow(axis, 0, 1)
+        last = grid.narrow(axis, -1, 1)
+        grid = torch.cat([first] * width + [grid] + [last] * width, axis)
+    return grid

@@ -1,6 +1,7 @@
 """Encoders built from the image models of the `transformers` library."""
 
 import inspect
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from pgcidl._errors import PgcidlError
+from pgcidl.encoders.tokens import Tokens, as_grid
 
 
 class TransformersNetwork(nn.Module):
@@ -29,7 +31,23 @@ class TransformersNetwork(nn.Module):
         self._any_size = _if_taken(self.model.forward, interpolate_pos_encoding=True)
 
     def forward(self, pixels: Tensor) -> Tensor:
+        return self._vectors(self.model(pixel_values=pixels, **self._any_size))
+
+    def with_tokens(self, pixels: Tensor) -> Tokens:
+        if self.model.config.model_type == "vit_mae":
+            raise ValueError("a masked autoencoder shuffles its tokens")
         output = self.model(pixel_values=pixels, **self._any_size)
+        states = output.last_hidden_state
+        if states.ndim == 4:
+            grid = states.permute(0, 2, 3, 1)
+        else:
+            registers = getattr(self.model.config, "num_register_tokens", 0)
+            grid = as_grid(states, math.isqrt(states.shape[1] - registers))
+        if "image_embeds" in output:
+            grid = self.model.visual_projection(self.model.vision_model.post_layernorm(grid))
+        return Tokens(self._vectors(output), grid)
+
+    def _vectors(self, output: Any) -> Tensor:
         if "image_embeds" in output:
             return output.image_embeds
         states = output.last_hidden_state

@@ -10,7 +10,6 @@ from torch import Tensor
 from pgcidl._atomic import atomic_path
 from pgcidl._console import Advance, quietly
 from pgcidl._errors import SlideError
-from pgcidl._units import CELL_PX
 from pgcidl.compute.pipeline import Features
 from pgcidl.compute.runtime import Runtime
 from pgcidl.compute.worker import Worker
@@ -31,6 +30,7 @@ class CellExtractor(Extractor):
         vars(self).update(vars(plain), _pipeline=None)
         encoder, self._wanted = plain.encoder, wanted
         network = CellEvidence(encoder, rows).cpu()
+        self.side = network.side
         self.encoder = Encoder(encoder.spec, network, encoder.tile_px).to(encoder.device)
 
     def cached(self, slide: TileSet) -> Path | None:
@@ -48,8 +48,7 @@ class CellExtractor(Extractor):
     def split(self, outputs: Features) -> tuple[Features, Features]:
         """The tiles' vectors (N, D) and their planes (N, R + 1, n, n)."""
         vectors, planes = np.hsplit(outputs, [self.identity.width])
-        side = self.encoder.tile_px // CELL_PX
-        return vectors, planes.reshape(len(outputs), -1, side, side)
+        return vectors, planes.reshape(len(outputs), -1, self.side, self.side)
 
     def _store(self, slide: TileSet, tiles: Tiles, features: Features) -> Path:
         vectors, planes = self.split(features)

@@ -9,14 +9,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pgcidl._errors import PgcidlError, SlideError
-from pgcidl._units import CELL_PX, Geometry
+from pgcidl._units import Geometry
 from pgcidl.compute.runtime import Runtime
 from pgcidl.dataset.check import encode
 from pgcidl.dataset.cohort import Cohort, SlideInput
-from pgcidl.encoders.registry import PRESETS
-from pgcidl.encoders.spec import TUNED
+from pgcidl.encoders.cells import cells_a_side
+from pgcidl.encoders.encoder import Encoder, load_pretrained
 from pgcidl.features.cells import CellExtractor
 from pgcidl.features.extractor import Extractor
+from pgcidl.features.space import FeatureSpace, StoredEncoder
 from pgcidl.fine.map import OTHER
 from pgcidl.fine.measurements import Measurements
 from pgcidl.fine.raster import Plane
@@ -31,20 +32,15 @@ from pgcidl.runs.model import ModelCard
 MAX_CELLS = 60_000_000  # twice those of a whole glass slide
 _PLANES = ".cells-{}.npy"  # kept in a slide's folder until its map is made
 _MEASURED_PX = 4000
+_MEASURED_PARTS = 8  # the most along a tile's side
 
 
-def check_fine(cohort: Cohort, encoder: str, model: str | None, is_number: bool) -> None:
-    """Refuse inputs, an encoder and a model that cannot give a fine map."""
+def check_fine(cohort: Cohort, model: str | None, is_number: bool) -> None:
+    """Refuse inputs and a model that cannot give a fine map."""
     if not are_whole_slides(cohort):
         raise PgcidlError(
             "--fine needs the slides themselves: feature files and tile folders have lost the "
             "places within a tile. Give the slides, or leave out --fine."
-        )
-    with_cells = [name for name, spec in PRESETS.items() if spec.has_cells]
-    if encoder.removesuffix(TUNED) not in with_cells:
-        raise PgcidlError(
-            f"--fine needs an encoder whose vector is a mean of its tokens, and {encoder} "
-            f"is not one. Use {', '.join(with_cells)}, or leave out --fine."
         )
     if model and not issubclass(registry.model_class(model, is_number), Linear):
         able = [name for name, kind in registry.MODELS.items() if issubclass(kind, Linear)]
@@ -54,22 +50,47 @@ def check_fine(cohort: Cohort, encoder: str, model: str | None, is_number: bool)
         )
 
 
+def check_cells(encoder: Encoder) -> None:
+    """Refuse an encoder that cannot give a fine map."""
+    if cells_a_side(encoder):
+        return
+    remedy = "Choose a preset or larger tiles"
+    if encoder.spec.is_module:
+        remedy = "Give it `forward_features` and `forward_head` as in timm, or AdaptiveAvgPool2d(1)"
+    raise PgcidlError(
+        f"--fine needs an encoder that pools a grid of tokens, and none was found in "
+        f"{encoder.spec.name} on tiles of {encoder.tile_px} px. {remedy}, or leave out --fine."
+    )
+
+
+def predicts_finely(
+    is_asked: bool, card: ModelCard, cohort: Cohort, stored: StoredEncoder, space: FeatureSpace
+) -> bool:
+    """Whether `predict` draws fine maps. If they are asked for and cannot be drawn, it refuses."""
+    if not (is_asked or maps_finely(card, cohort)):
+        return False
+    if space.extractor:
+        encoder = space.extractor.encoder
+    else:  # each fold has trained its own, and all have one architecture
+        encoder = load_pretrained(stored.spec(0), space.tiling.tile_px)
+    if is_asked:
+        check_cells(encoder)
+    return cells_a_side(encoder) is not None
+
+
 def maps_finely(card: ModelCard, cohort: Cohort) -> bool:
-    """Whether a model was trained with fine maps, and can draw them for these inputs."""
-    preset = PRESETS.get(card.encoder.name.removesuffix(TUNED))
+    """Whether a model has fine tiles, and can split them for these inputs if its encoder can."""
     is_linear = issubclass(registry.model_class(card.model, card.target.is_number), Linear)
-    has_cells = preset is not None and preset.has_cells
-    return card.tiling.fine and is_linear and has_cells and are_whole_slides(cohort)
+    return card.tiling.fine and is_linear and are_whole_slides(cohort)
 
 
 def are_whole_slides(cohort: Cohort) -> bool:
     return not cohort.are_features and not any(slide.is_tile_folder for slide in cohort.slides)
 
 
-def _within_cell_limit(cohort: Cohort) -> Cohort:
+def _within_cell_limit(cohort: Cohort, side: int) -> Cohort:
     def fault(slide: SlideInput) -> SlideError | None:
         assert slide.tileset and slide.tileset.geometry
-        side = slide.tileset.tiling.tile_px // CELL_PX
         if (cells := math.prod(slide.tileset.geometry.grid_shape) * side**2) <= MAX_CELLS:
             return None
         cause = f"{slide.path.name} spans {cells:,} cells, and --fine takes {MAX_CELLS:,}."
@@ -93,7 +114,8 @@ def encode_with_cells(
     }
     wanted = {s.path: folders[s.path] / name for s in cohort.usable if s.row.patient in patients}
     rows = mean_cell_rows([*classifiers.values()]).rows
-    return encode(_within_cell_limit(cohort), CellExtractor(extractor, rows, wanted), runtime)
+    with_cells = CellExtractor(extractor, rows, wanted)
+    return encode(_within_cell_limit(cohort, with_cells.side), with_cells, runtime)
 
 
 def by_folds(slides_by_fold: Sequence[Collection[str]]) -> dict[tuple[int, ...], list[str]]:
@@ -134,7 +156,7 @@ def measure_tiles(
         and (coords + side <= (geometry.width_px, geometry.height_px)).all()
     )
     # Other tools' tiles may overlap, and the last ones may overhang the slide's edge.
-    parts = 1 if is_whole else max(1, min(side, CELL_PX, _MEASURED_PX * side // longest))
+    parts = 1 if is_whole else max(1, min(side, _MEASURED_PARTS, _MEASURED_PX * side // longest))
     width, height = (
         max(1, round(n * parts / side)) for n in (geometry.width_px, geometry.height_px)
     )

@@ -13,7 +13,7 @@ from torch.nn import functional
 from pgcidl._console import Warnings, log, progress
 from pgcidl._errors import PgcidlError
 from pgcidl._options import as_names
-from pgcidl._units import CELL_PX, Geometry
+from pgcidl._units import Geometry
 from pgcidl.compute.runtime import Runtime
 from pgcidl.dataset.cohort import SlideInput
 from pgcidl.encoders.cells import cell_vectors
@@ -163,6 +163,7 @@ def _outline(
     return Outline(torch.from_numpy(tile_shares), vectors, shares)
 
 
+@torch.no_grad()
 def _cell_samples(
     tiles: Tiles, marks: Marks, slide: SlideInput, encoder: Encoder, runtime: Runtime
 ) -> tuple[Tensor, Tensor]:
@@ -173,7 +174,7 @@ def _cell_samples(
             cells, _CONTEXT_CELLS, 1, _CONTEXT_CELLS // 2, count_include_pad=False
         )
         parts.append(smooth.cpu())
-    factors = _cell_factors(marks, slide, tiles.coords, encoder.tile_px // CELL_PX)
+    factors = _cell_factors(marks, slide, tiles.coords, parts[0].shape[-1])
     vectors, shares = (t.movedim(1, 3).flatten(0, 2) for t in (torch.cat(parts), factors))
     return vectors, shares
 

@@ -12,7 +12,7 @@ from pgcidl.compute.runtime import Runtime, running_on
 from pgcidl.compute.torchrun import on_first_rank
 from pgcidl.dataset.select import at_level, discover_study, training_cohort
 from pgcidl.dataset.splits import checked_split
-from pgcidl.inference.fine import check_fine
+from pgcidl.inference.fine import check_cells, check_fine
 from pgcidl.reporting.annotations import Annotations
 from pgcidl.runs.folder import Run
 from pgcidl.runs.layout import REPORT_FILE
@@ -61,7 +61,9 @@ def compare(settings: CompareSettings) -> Result:
         cohort = training_cohort(cohort, settings, warnings)
         cohorts, spaces = runs.choose_spaces(cohort, settings, runtime, warnings)
         for space in spaces.values() if settings.fine else ():
-            check_fine(cohort, space.identity.name, None, False)
+            check_fine(cohort, None, False)
+            assert space.extractor
+            check_cells(space.extractor.encoder)
         for spec in (specs := on_encoders(specs, spaces, settings)):
             refuse_retired_entry(spec.settings)
             recorded = recorded_settings(spec.settings, spaces[spec.encoder])

@@ -24,6 +24,7 @@ from pgcidl.dataset.check import check_space
 from pgcidl.dataset.cohort import Cohort, SlideInput
 from pgcidl.dataset.discover import discover
 from pgcidl.dataset.examine import examine
+from pgcidl.encoders.cells import cells_a_side
 from pgcidl.features import arrays
 from pgcidl.features.bags import BagArrays
 from pgcidl.features.cells import CellExtractor
@@ -176,7 +177,7 @@ class Model:
     ) -> tuple[FeatureHeader, ByFold, Plane | None]:
         bags, planes = [], []
         for fold, extractor in enumerate(self._extractors):
-            if is_fine:
+            if is_fine and cells_a_side(extractor.encoder):
                 classifiers = self._predictor.classifiers
                 served = [classifiers[fold]] if self._encoder.trained else classifiers
                 extractor = CellExtractor(extractor, mean_cell_rows(served).rows, {})

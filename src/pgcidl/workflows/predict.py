@@ -11,7 +11,7 @@ from pgcidl.compute.torchrun import on_first_rank
 from pgcidl.dataset.check import check
 from pgcidl.inference import request
 from pgcidl.inference.cohort import predict_cohort
-from pgcidl.inference.fine import check_fine, maps_finely
+from pgcidl.inference.fine import check_fine, predicts_finely
 from pgcidl.inference.predictor import Predictor
 from pgcidl.reporting.finish import finish
 from pgcidl.runs.layout import target_folder
@@ -60,17 +60,17 @@ def _predict(settings: PredictSettings) -> Result:
     cohort = request.slides_to_predict(settings, card, warnings)
     if not cohort.slides:
         return Result(out=out)
-    settings = replace(settings, fine=settings.fine or maps_finely(card, cohort))
-    recorded = request.recorded_settings(settings, card)
-    check_out_folder(out, "predict", recorded)
     if settings.fine:
-        check_fine(cohort, card.encoder.name, card.model, card.target.is_number)
+        check_fine(cohort, card.model, card.target.is_number)
     # A model that learnt from float32 features gets them, unless another precision is asked for.
     precision = settings.precision or ("float32" if card.precision == "float32" else None)
     shared = [*as_paths(settings.inputs), as_path(settings.run)]
     with running_on(replace(settings, precision=precision), shared) as runtime:
         weights = [runtime.cache.content_hash(path) for path in model.files()]
         predictor, space = Predictor(model), encoder.space_for(cohort.are_features, runtime)
+        is_fine = predicts_finely(settings.fine, card, cohort, encoder, space)
+        recorded = request.recorded_settings(replace(settings, fine=is_fine), card)
+        check_out_folder(out, "predict", recorded)
         cohort = request.within_limit(check(cohort, space, runtime, warnings), card)
         warnings.stop_on_faults()
         run = start_or_resume(out, "predict", recorded, card.target, cohort, weights, runtime)

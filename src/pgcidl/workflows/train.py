@@ -12,9 +12,9 @@ from pgcidl.compute.torchrun import on_first_rank
 from pgcidl.dataset.check import check, choose_space, encode
 from pgcidl.dataset.cohort import Cohort
 from pgcidl.dataset.select import at_level, discover_study, training_cohort, with_outlines
-from pgcidl.features.space import FeatureSpace, choose_encoder
+from pgcidl.features.space import FeatureSpace
 from pgcidl.inference.cohort import predict_cohort
-from pgcidl.inference.fine import check_fine
+from pgcidl.inference.fine import check_cells, check_fine
 from pgcidl.inference.predictor import Predictor
 from pgcidl.reporting.finish import finish
 from pgcidl.runs.result import Result
@@ -112,13 +112,11 @@ def _with_space(
     cohort: Cohort, settings: TrainSettings, runtime: Runtime, warnings: Warnings
 ) -> tuple[Cohort, FeatureSpace]:
     if settings.fine:
-        check_fine(
-            cohort,
-            choose_encoder(settings.encoder).name,
-            settings.model,
-            kind_of(settings).is_number,
-        )
-    return choose_space(cohort, settings.encoder, settings, runtime, warnings)
+        check_fine(cohort, settings.model, kind_of(settings).is_number)
+    cohort, space = choose_space(cohort, settings.encoder, settings, runtime, warnings)
+    if settings.fine and space.extractor:
+        check_cells(space.extractor.encoder)
+    return cohort, space
 
 
 def _planned(
