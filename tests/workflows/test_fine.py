@@ -4,9 +4,11 @@ import numpy as np
 import pytest
 import shapely
 import tifffile
+import transformers
 from glands import HEIGHT, VALUES, WIDTH, lesion_of, mask_of, picture_of
 from PIL import Image
 from support import contents_of, json_of, probabilities_of, rows_of, write_slide, write_table
+from torch import nn
 
 import pgcidl
 from pgcidl import PgcidlError
@@ -126,6 +128,43 @@ def test_refusals_come_before_any_tile_is_encoded(
     with pytest.raises(PgcidlError, match=cause):
         train_fine(tmp_path / "run", cache=tmp_path / "cache", **options)
     assert not encoded_tiles
+
+
+@pytest.mark.parametrize("end_to_end", [False, True])
+def test_a_vision_transformer_has_fine_maps_in_train_predict_and_python(
+    train_fine, glands, tmp_path, end_to_end
+):
+    sizes = {"hidden_size": 16, "intermediate_size": 8, "num_attention_heads": 2}
+    config = transformers.ViTConfig(image_size=32, patch_size=16, num_hidden_layers=1, **sizes)
+    transformers.ViTModel(config).save_pretrained(tmp_path / "vit")
+    (tmp_path / "vit/preprocessor_config.json").write_text('{"size": 32, "do_normalize": false}')
+    taught = {} if end_to_end else {"outlines": glands.masks, "mask_values": VALUES}
+    options = {"encoder": tmp_path / "vit", "end_to_end": end_to_end, "epochs": 1}
+    run = train_fine(tmp_path / "run", **options, **taught).out
+    assert_exact(run)
+    assert json_of(run / "slides/g17/slide.json")["fine_px"] == 16
+    assert dice(factors_of(run, "g17") == 1, mask_of(17) == 1) > (0.65 if taught else 0.4)
+    out = pgcidl.predict(run, [glands.slides / "g17.tiff"], tmp_path / "out").out
+    assert (factors_of(out, "g17") == factors_of(run, "g17")).all()
+    assert pgcidl.load(run)(glands.slides / "g17.tiff")._result.fine_px == 16
+
+
+def test_a_users_module_has_fine_maps(train_fine, tmp_path):
+    module = nn.Sequential(nn.Conv2d(3, 8, 8, 8), nn.Tanh(), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    assert_exact(train_fine(tmp_path / "run", encoder=module, tile_um=32, tile_px=32).out)
+
+
+def test_an_encoder_without_cells_predicts_on_fine_tiles_and_refuses_fine_maps(
+    train, glands, tmp_path
+):
+    pgcidl.extract(glands.slides, tmp_path / "features", encoder="tiny", fine=True, workers=1)
+    run = train(tmp_path / "run", tmp_path / "features", glands.labels).out
+    slide = glands.slides / "g17.tiff"
+    out = pgcidl.predict(run, [slide], tmp_path / "out").out
+    assert not json_of(out / "slides/g17/slide.json").get("fine_px")
+    assert not pgcidl.load(run)(slide)._result.fine_px
+    with pytest.raises(PgcidlError, match="none was found in tiny"):
+        pgcidl.predict(run, [slide], tmp_path / "asked", fine=True)
 
 
 def test_feature_files_are_refused(fit, tmp_path):

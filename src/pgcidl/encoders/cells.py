@@ -1,7 +1,7 @@
 """A tile's vector, cell by cell. It is the mean of its cells', so linear evidence splits exactly.
 
 A cell's vector is the tile's, plus its token's difference from the tile's mean token. Where the
-tile's vector is that mean, a cell's is simply its token.
+tile's vector is that mean, a cell's is simply its token. Large tokens count at half contrast.
 """
 
 import math
@@ -17,6 +17,9 @@ from pgcidl.encoders.stages import StageMeans
 from pgcidl.encoders.tokens import TokenReader, token_readers
 
 _SMALLEST_CELL_PX, _LARGEST_CELL_PX = 8, 16  # as the encoder sees them
+# Large tokens are few and come from deep layers, so smoothing leaves much of their noise. At full
+# contrast, ResNet-18's cells map tumour worse than its tiles when there are no outlines.
+_LARGE_TOKENS_CONTRAST = 0.5
 # A network whose last layers cannot take a lone token says so by any of these.
 _TRIAL_ERRORS = RuntimeError, AssertionError, AttributeError, IndexError, TypeError, ValueError
 
@@ -26,6 +29,7 @@ class _Layout(NamedTuple):
 
     side: int
     read: TokenReader | None
+    contrast: float = 1.0
 
 
 _LAYOUTS: WeakKeyDictionary[Encoder, _Layout | None] = WeakKeyDictionary()
@@ -51,7 +55,8 @@ def cell_vectors(encoder: Encoder, pixels: Tensor) -> Tensor:
             stages = encoder.network.tokens(normalised)
             return torch.cat([_on_cells(own.to(pixels.dtype), layout.side) for own in stages], 1)
         vectors, grid = layout.read(encoder.network, normalised)
-    return _around(vectors.to(pixels.dtype), _on_cells(grid.to(pixels.dtype), layout.side))
+    cells = _on_cells(grid.to(pixels.dtype), layout.side)
+    return _around(vectors.to(pixels.dtype), layout.contrast * cells)
 
 
 class CellEvidence(nn.Module):
@@ -69,7 +74,7 @@ class CellEvidence(nn.Module):
         layout = _layout(encoder)
         assert layout
         self.network = encoder.network
-        self.side, self._read = layout
+        self.side, self._read, self._contrast = layout
         for name, tensor in {"rows": rows, "mean": encoder.mean, "std": encoder.std}.items():
             self.register_buffer(name, tensor.to(encoder.mean))
 
@@ -93,7 +98,7 @@ class CellEvidence(nn.Module):
         vectors, grid = (part.to(pixels.dtype) for part in self._read(self.network, pixels))
         with torch.autocast(pixels.device.type, enabled=False):
             planes = _on_cells(grid @ self.rows.T, self.side)
-            return vectors, _around(vectors @ self.rows.T, planes)
+            return vectors, _around(vectors @ self.rows.T, self._contrast * planes)
 
 
 def _layout(encoder: Encoder) -> _Layout | None:
@@ -108,20 +113,21 @@ def _layout(encoder: Encoder) -> _Layout | None:
 @torch.no_grad()
 def _tried(encoder: Encoder, read: TokenReader) -> _Layout | None:
     """The layout, if this reader gives a square of tokens and the network's own vector."""
-    shape = 1, 3, encoder.tile_px, encoder.tile_px
-    tile = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(encoder.mean)
+    shape = 2, 3, encoder.tile_px, encoder.tile_px  # broadcasting could hide a fault with one tile
+    tiles = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(encoder.mean)
     with exact_convolutions(), torch.autocast(encoder.device.type, enabled=False):
-        wanted = encoder.network(tile)
+        wanted = encoder.network(tiles)
         try:
-            vectors, grid = read(encoder.network, tile)
+            vectors, grid = read(encoder.network, tiles)
         except _TRIAL_ERRORS:
             return None
     tokens = grid.shape[1]
-    if tokens < 2 or grid.shape != (1, tokens, tokens, encoder.width):
+    if tokens < 2 or grid.shape != (len(tiles), tokens, tokens, encoder.width):
         return None
     if vectors.shape != wanted.shape or not torch.allclose(vectors, wanted, 1e-3, 1e-4):
         return None
-    return _Layout(_side(tokens, encoder.tile_px), read)
+    side = _side(tokens, encoder.tile_px)
+    return _Layout(side, read, _LARGE_TOKENS_CONTRAST if side > tokens else 1.0)
 
 
 def _side(tokens: int, tile_px: int) -> int:
