@@ -35,6 +35,8 @@ def choose_space(
     if not cohort.are_features:
         if (spec := choose_encoder(encoder)).licence:
             log.info(f"The weights of {spec.name} have their own licence: {spec.licence}.")
+        if spec.scale_note and not (settings.tile_um or cohort.slides[0].is_tile_folder):
+            log.warning(spec.scale_note)
         return cohort, FeatureSpace.load(spec, tiling_for(cohort, spec.tiling, settings), runtime)
     cohort = examine(cohort, OTHER_TOOLS_TILING, runtime.workers, warnings, runtime.memory)
     if not (space := FeatureSpace.commonest(file.header for file in cohort.features.values())):

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pgcidl._errors import PgcidlError
-from pgcidl.encoders.hub import read_settings, read_weights
-from pgcidl.encoders.spec import EncoderSpec, Rgb, tiling_at_10x
+from pgcidl.encoders.hub import read_card, read_settings, read_weights
+from pgcidl.encoders.scale import guessed_tiling
+from pgcidl.encoders.spec import EncoderSpec, Rgb
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -53,13 +54,15 @@ def repository_spec(name: str, repository: str, home: Path | None) -> EncoderSpe
     description = read_description(repository, home)
     try:
         side, mean, std = _input(description, repository, home)
-        tiling, colours = tiling_at_10x(side), (as_rgb(mean), as_rgb(std))
+        colours = as_rgb(mean), as_rgb(std)
     except (KeyError, TypeError, ValueError) as error:
         raise PgcidlError(
             f"{home or repository} does not state its input size and pixel normalisation, in "
             "timm's config.json or a preprocessor_config.json. Load the model in Python, and give "
             "it as `encoder`."
         ) from error
+    text = f"{repository} {home.resolve().name if home else ''} {read_card(repository, home)}"
+    tiling, note = guessed_tiling(name, side, colours[0], text)
     return EncoderSpec(
         name,
         tiling,
@@ -68,6 +71,7 @@ def repository_spec(name: str, repository: str, home: Path | None) -> EncoderSpe
         pretrained=lambda _, folder: network_from(
             description, read_weights(repository, folder or home)
         ),
+        scale_note=note,
     )
 
 

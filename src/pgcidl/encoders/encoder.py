@@ -1,6 +1,7 @@
 """The `Encoder` class, and loading one with its pretrained weights."""
 
 import hashlib
+import textwrap
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -21,6 +22,7 @@ from pgcidl.encoders.stages import stages_of
 _BATCH_PIXELS = {"cpu": 32 * 96**2, "mps": 128 * 96**2, "cuda": 256 * 96**2}
 # The libraries report weights or sizes that do not fit by all of these.
 _LOAD_ERRORS = RuntimeError, AssertionError, KeyError, TypeError, ValueError, SafetensorError
+_CAUSE_CHARACTERS = 200  # of each line of a library's message
 
 
 def exact_convolutions() -> AbstractContextManager[Any]:
@@ -129,12 +131,30 @@ def _bytes(tensor: Tensor) -> bytes:
 
 def load_pretrained(spec: EncoderSpec, tile_px: TilePx, folder: Path | None = None) -> Encoder:
     """Build the encoder with its pretrained weights, from `folder` or else from the hub."""
+    usual = spec.tiling.tile_px
     try:
-        return Encoder(spec, spec.pretrained(tile_px, folder), tile_px)
+        network = spec.pretrained(tile_px, folder)
     except _LOAD_ERRORS as error:
-        source = f"the weights in {folder}" if folder else "its weights"
+        size = "" if tile_px == usual else f" Or try --tile-px {usual}."
         raise PgcidlError(
-            f"{spec.name} cannot run on tiles of {tile_px} px with {source} "
-            f"({next(iter(str(error).splitlines()), '')}). Check the weights file, or try "
-            f"--tile-px {spec.tiling.tile_px}."
+            f"The weights could not be loaded as {spec.name}: {_cause(error)}. Check the weights "
+            f"file and its config.json. For a preset's weights give --encoder NAME=FOLDER.{size}"
         ) from error
+    try:
+        return Encoder(spec, network, tile_px)
+    except _LOAD_ERRORS as error:
+        remedy = "Try another --tile-px" if tile_px == usual else f"Try --tile-px {usual}"
+        raise PgcidlError(
+            f"{spec.name} cannot run on tiles of {tile_px} px: {_cause(error)}. {remedy}."
+        ) from error
+
+
+def _cause(error: Exception) -> str:
+    """The start of a library's message. PyTorch names the weights at fault after its first line."""
+    if isinstance(error, KeyError):
+        return f"{error} is missing"
+    lines = [line for line in str(error).splitlines() if line.strip()] or [type(error).__name__]
+    if lines[0].startswith("Error(s) in loading"):
+        lines = lines[1:]
+    shortened = (textwrap.shorten(line, _CAUSE_CHARACTERS, placeholder=" …") for line in lines[:3])
+    return " ".join(shortened).rstrip(".")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import pickle
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,8 +17,10 @@ if TYPE_CHECKING:
 WEIGHTS_FILES = ("model.safetensors", "pytorch_model.bin")
 
 
-def weights_file(repository: str, folder: Path | None) -> Path:
-    for name in WEIGHTS_FILES:
+def weights_file(
+    repository: str, folder: Path | None, names: Sequence[str] = WEIGHTS_FILES
+) -> Path:
+    for name in names:
         try:
             path = _file(repository, folder, name)
         except PgcidlError:  # offline, the cache cannot tell that there is no such file
@@ -26,15 +29,17 @@ def weights_file(repository: str, folder: Path | None) -> Path:
         if path:
             return path
     source = f" Name a folder with that file from {repository}." if folder and repository else ""
-    raise PgcidlError(f"{folder or repository} has no {' or '.join(WEIGHTS_FILES)}.{source}")
+    raise PgcidlError(f"{folder or repository} has no {' or '.join(names)}.{source}")
 
 
-def read_weights(repository: str, folder: Path | None) -> dict[str, Tensor]:
+def read_weights(
+    repository: str, folder: Path | None, names: Sequence[str] = WEIGHTS_FILES
+) -> dict[str, Tensor]:
     """Load a repository's state dict. Only tensors are accepted, so loading never runs code."""
     import torch
     from safetensors.torch import load_file
 
-    path = weights_file(repository, folder)
+    path = weights_file(repository, folder, names)
     if path.name == WEIGHTS_FILES[0]:
         return load_file(path)
     try:
@@ -53,6 +58,14 @@ def read_settings(repository: str, folder: Path | None, name: str) -> dict[str, 
         return dict(json.loads(path.read_bytes())) if path else {}
     except (ValueError, TypeError) as error:
         raise PgcidlError(f"{path} is damaged. Download the model again.") from error
+
+
+def read_card(repository: str, folder: Path | None) -> str:
+    """A repository's README.md, or "" if it has none or that cannot be fetched."""
+    with suppress(PgcidlError, OSError):
+        if path := _file(repository, folder, "README.md"):
+            return path.read_text("utf-8", "replace")
+    return ""
 
 
 def _file(repository: str, folder: Path | None, name: str) -> Path | None:

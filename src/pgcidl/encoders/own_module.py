@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from pgcidl._errors import PgcidlError
 from pgcidl._launch import ranks
-from pgcidl.encoders.spec import MODULE, EncoderSpec, tiling_at_10x
+from pgcidl.encoders.scale import guessed_tiling
+from pgcidl.encoders.spec import MODULE, EncoderSpec
 
 if TYPE_CHECKING:
     from torch import nn
@@ -27,6 +28,8 @@ def module_spec(module: nn.Module) -> EncoderSpec:
     def copied(*_: object) -> nn.Module:
         return copy.deepcopy(module).cpu().float()
 
-    tiling = tiling_at_10x(stated["input_size"][-1])
-    mean, std = tuple(stated["mean"]), tuple(stated["std"])
-    return EncoderSpec(MODULE + type(module).__name__, tiling, mean, std, copied, copied)
+    name = MODULE + type(module).__name__
+    mean = tuple(stated["mean"])
+    text = f"{name} {stated.get('hf_hub_id')}"
+    tiling, note = guessed_tiling(name, stated["input_size"][-1], mean, text)
+    return EncoderSpec(name, tiling, mean, tuple(stated["std"]), copied, copied, scale_note=note)

@@ -48,6 +48,7 @@ class EncoderSpec:
     trained_on: frozenset[str] = frozenset()
     repository: str = ""
     licence: str = ""
+    scale_note: str = ""  # for the user, if the tiling's scale is a guess
 
     @property
     def is_module(self) -> bool:

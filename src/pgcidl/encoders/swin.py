@@ -24,6 +24,10 @@ _REPOSITORY_22K = "timm/swin_tiny_patch4_window7_224.ms_in22k"
 _STRIDE_PX = 32
 _TRAINED_WINDOW = 7
 
+# timm merges patches at the start of a stage, and other layouts at the end of the one before.
+_LATER_MERGING = tuple(
+    (f"layers.{stage}.downsample", f"layers.{stage + 1}.downsample") for stage in (2, 1, 0)
+)
 # Applied in order, to turn a `transformers` key into timm's.
 _RENAMES = (
     ("swin.embeddings.patch_embeddings.projection", "patch_embed.proj"),
@@ -37,8 +41,7 @@ _RENAMES = (
     ("attention.output.dense", "attn.proj"),
     ("intermediate.dense", "mlp.fc1"),
     ("output.dense", "mlp.fc2"),
-    # timm merges patches at the start of a stage, `transformers` at the end of the one before.
-    *((f"layers.{stage}.downsample", f"layers.{stage + 1}.downsample") for stage in (2, 1, 0)),
+    *_LATER_MERGING,
 )
 _NOT_COPIED = ("classifier.", "relative_position_index", ".key.", ".value.")
 
@@ -57,6 +60,21 @@ def convert_weights(source: dict[str, Tensor], window: int) -> dict[str, Tensor]
         elif key.endswith("relative_position_bias_table"):
             tensor = _crop_bias_table(tensor, window)
         for old, new in _RENAMES:
+            key = key.replace(old, new)
+        converted[key] = tensor
+    return converted
+
+
+def adapt_timm_weights(source: dict[str, Tensor], tile_px: TilePx) -> dict[str, Tensor]:
+    """Convert a checkpoint of today's timm or an older one, without its classifier."""
+    renames = _LATER_MERGING if "layers.0.downsample.reduction.weight" in source else ()
+    converted = {}
+    for key, tensor in source.items():
+        if key.startswith("head.") or key.endswith(("relative_position_index", "attn_mask")):
+            continue
+        if key.endswith("relative_position_bias_table"):
+            tensor = _crop_bias_table(tensor, _window(tile_px))
+        for old, new in renames:
             key = key.replace(old, new)
         converted[key] = tensor
     return converted
@@ -97,14 +115,8 @@ def _pretrained(tile_px: TilePx, folder: Path | None) -> nn.Module:
 
 
 def _pretrained_22k(tile_px: TilePx, folder: Path | None) -> nn.Module:
-    from timm.models.swin_transformer import checkpoint_filter_fn
-
     weights, network = read_weights(_REPOSITORY_22K, folder), _build(tile_px, "skip")
-    for key in weights:
-        if key.endswith("relative_position_bias_table"):
-            weights[key] = _crop_bias_table(weights[key], _window(tile_px))
-    current = checkpoint_filter_fn(weights, network)  # timm's files may have its older names
-    network.load_state_dict({k: tensor for k, tensor in current.items() if k[:5] != "head."})
+    network.load_state_dict(adapt_timm_weights(weights, tile_px))
     return network
 
 

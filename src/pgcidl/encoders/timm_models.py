@@ -8,7 +8,8 @@ from pgcidl._errors import PgcidlError
 from pgcidl._units import TilePx
 from pgcidl.encoders.described import as_rgb
 from pgcidl.encoders.hub import read_weights
-from pgcidl.encoders.spec import EncoderSpec, tiling_at_10x
+from pgcidl.encoders.scale import guessed_tiling
+from pgcidl.encoders.spec import EncoderSpec
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -44,11 +45,15 @@ def timm_spec(name: str) -> EncoderSpec:
         network.reset_classifier(0)
         return network
 
+    spec_name = f"timm:{full_name}"
+    mean = as_rgb(config.mean)
+    tiling, note = guessed_tiling(spec_name, config.input_size[-1], mean, repository)
     return EncoderSpec(
-        name=f"timm:{full_name}",
-        tiling=tiling_at_10x(config.input_size[-1]),
-        mean=as_rgb(config.mean),
+        name=spec_name,
+        tiling=tiling,
+        mean=mean,
         std=as_rgb(config.std),
         build=create,
         pretrained=lambda tile_px, folder: create(tile_px, read_weights(repository, folder)),
+        scale_note=note,
     )

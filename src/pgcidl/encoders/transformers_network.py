@@ -16,7 +16,8 @@ class TransformersNetwork(nn.Module):
     """A `transformers` image model as a tile encoder: (B, 3, P, P) -> (B, D).
 
     The vector is CLIP's projected output, or else the class token, or else the mean over all
-    positions. Only the library's own classes are built, so no repository's code is run.
+    positions. A preset's `with_mean` joins the mean of the patch tokens to the class token.
+    Only the library's own classes are built, so no repository's code is run.
     """
 
     renames_weights = True  # from one version of the library to the next
@@ -45,6 +46,8 @@ class TransformersNetwork(nn.Module):
             grid = as_grid(states, math.isqrt(states.shape[1] - registers))
         if "image_embeds" in output:
             grid = self.model.visual_projection(self.model.vision_model.post_layernorm(grid))
+        if self.description.get("with_mean"):
+            grid = grid.repeat(1, 1, 1, 2)
         return Tokens(self._vectors(output), grid)
 
     def _vectors(self, output: Any) -> Tensor:
@@ -53,6 +56,8 @@ class TransformersNetwork(nn.Module):
         states = output.last_hidden_state
         if states.ndim == 4:
             return states.mean((2, 3))
+        if self.description.get("with_mean"):
+            return torch.cat([states[:, 0], states[:, 1:].mean(1)], 1)
         return states[:, 0] if self._has_class_token else states.mean(1)
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *_: Any, **__: Any) -> Any:
@@ -84,10 +89,17 @@ def _model(description: dict[str, Any], weights: Mapping[str, Tensor] | None) ->
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     model, report = kind.from_pretrained(
-        None, config=config, state_dict=dict(weights), output_loading_info=True, **without_pooler
+        None,
+        config=config,
+        state_dict=dict(weights),
+        output_loading_info=True,
+        ignore_mismatched_sizes=True,  # its own error would point to the report that is hidden
+        **without_pooler,
     )
+    if mismatched := report["mismatched_keys"]:
+        raise ValueError(f"the weights' shapes do not fit the config, as in {min(mismatched)}")
     if missing := [name for name in report["missing_keys"] if "num_batches" not in name]:
-        raise KeyError(f"no weights for {min(missing)}")
+        raise ValueError(f"no weights for {min(missing)}")
     return model.to(torch.float32)
 
 
@@ -105,7 +117,8 @@ def _architecture(transformers: Any, description: dict[str, Any]) -> tuple[Any, 
             return kind, config
     raise PgcidlError(
         f"A model of the type {name!r} is no image encoder that transformers has built in, and "
-        "pgcidl runs no repository's code. Load it yourself in Python, and give it as `encoder`."
+        "pgcidl runs no repository's code. For a preset's weights give --encoder NAME=FOLDER, or "
+        "load the model in Python and give it as `encoder`."
     )
 
 

@@ -14,9 +14,14 @@ from typing import TYPE_CHECKING
 from pgcidl._errors import PgcidlError
 from pgcidl._options import as_path
 from pgcidl._units import Tiling
-from pgcidl.encoders.hub import WEIGHTS_FILES
 from pgcidl.encoders.own_module import module_spec
-from pgcidl.encoders.registry import DEFAULT_ENCODER, PRESETS, find_encoder, local_encoder
+from pgcidl.encoders.registry import (
+    DEFAULT_ENCODER,
+    PRESETS,
+    find_encoder,
+    holds_weights,
+    local_encoder,
+)
 from pgcidl.encoders.spec import TUNED, EncoderIdentity, EncoderSpec, is_users_own
 from pgcidl.features.encoder_file import find_encoder_file, read_encoder_spec
 from pgcidl.features.file import FeatureHeader
@@ -63,7 +68,8 @@ class FeatureSpace:
         self, choice: EncoderChoice | None, settings: TileSettings, runtime: Runtime
     ) -> FeatureSpace:
         """Refuse options that contradict the feature files. A user's own encoder is loaded."""
-        space, spec = self, None if choice in (None, "") else choose_encoder(choice)
+        space = self
+        spec = None if choice in (None, "") else choose_encoder(choice, self.identity.name)
         matches = spec is None or spec.name == self.identity.name
         if spec and matches and is_users_own(spec.name):
             matches = (space := self.load(spec, self.tiling, runtime)) == self
@@ -75,16 +81,19 @@ class FeatureSpace:
         return space
 
 
-def choose_encoder(choice: EncoderChoice | None) -> EncoderSpec:
-    """Find what `--encoder` names: a preset, a repository, a folder, a module or a run."""
+def choose_encoder(choice: EncoderChoice | None, stored: str = "") -> EncoderSpec:
+    """Find what `--encoder` names: a preset, a repository, a folder, a module or a run.
+
+    `stored` is the name in a model or feature file that the encoder must match.
+    """
     if isinstance(choice, Module):
         return module_spec(choice)  # type: ignore[arg-type]
     text = str(choice or DEFAULT_ENCODER)
     if text in PRESETS or not (path := as_path(text)).exists():
         name, _, folder = text.partition("=")  # uni=weights/ is that encoder, from a local copy
-        return find_encoder(name, as_path(folder) if folder else None)
-    if any((path / file).is_file() for file in WEIGHTS_FILES):
-        return local_encoder(path)
+        return find_encoder(name, as_path(folder) if folder else None, stored)
+    if holds_weights(path):
+        return local_encoder(path, stored)
     return read_encoder_spec(find_encoder_file(path))
 
 
@@ -133,9 +142,9 @@ class StoredEncoder:
         if self.trained:
             return read_encoder_spec(self.trained[fold_index], self.own_module)
         if not is_users_own(identity.name):
-            return find_encoder(identity.name, self.place)
+            return find_encoder(identity.name, self.place, stored=identity.name)
         if self.place:
-            return choose_encoder(self.place)
+            return choose_encoder(self.place, identity.name)
         if self.copy.exists():
             return read_encoder_spec(self.copy, self.own_module)
         if self.own_module:
