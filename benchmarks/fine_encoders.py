@@ -59,7 +59,8 @@ def measure(fields: Path, work: Path, encoder: str, with_masks: bool) -> str:
     if not with_masks:
         return line
     # That model learnt from cells, which may not suit its tiles. This one has only the same tiles.
-    pgcidl.extract(fields / "images", work / "features", encoder=encoder, fine=True)
+    options = {"labels": fields / "labels.csv", "encoder": encoder, "fine": True}
+    pgcidl.extract(fields / "images", work / "features", **options)
     trained(work / "features", table, work / "tiles", **taught)
     return f"{line}, a model of tiles alone {tile_dice(work / 'tiles', masks):.3f}"
 
