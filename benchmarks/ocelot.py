@@ -104,7 +104,7 @@ def main() -> None:
     for encoder in args.encoders:
         for row in args.rows:
             scores = measure(args.regions, row, encoder, args.work)
-            text = ", ".join(f"{name} {value:.3g}" for name, value in scores.items())
+            text = ", ".join(f"{name} {value:.4g}" for name, value in scores.items())
             print(f"{row}, {encoder or 'default encoder'}: {text}", flush=True)
 
 

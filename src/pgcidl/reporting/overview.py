@@ -64,8 +64,9 @@ def overview_png(
         panels[title] = contoured(thumbnail, labels, style.factor_colours(target), is_unsure)
     panels["Heatmap"] = _tinted(grey, coloured(scores, colours, limits), labels > 0)
     legends = draw_left_out(thumbnail, geometry, slide.left_out)
-    if slide.fine:
-        legends[f"Glass or left out: {np.mean(labels == 0):.0%} of the image, not mapped"] = "white"
+    unmapped = round(100 * np.mean(labels == 0))
+    if slide.fine and unmapped:
+        legends[f"Glass or left out: {unmapped}% of the image, not mapped"] = "white"
     has_outline = outline is not None and not outline.is_empty
     for panel in panels.values() if has_outline else ():
         _draw_outline(panel, outline, geometry)
