@@ -24,13 +24,13 @@ ROWS = [
     ("pgcidl-paper:end-to-end", "swin-tiny-22k", "true"),
     ("dsmil", "swin-tiny-22k", "false"),
     ("dsmil", "plip", "false"),
-    ("pgcidl", "swin-tiny-mid", "false"),
+    ("pgcidl", "convnext-tiny-mid", "false"),
 ]
 
 
 @pytest.fixture(autouse=True)
 def _small(monkeypatch, tmp_path, no_comparison_figures):
-    for seed, name in enumerate(("swin-tiny-22k", "plip", "swin-tiny-mid")):
+    for seed, name in enumerate(("swin-tiny-22k", "plip", "convnext-tiny-mid")):
         monkeypatch.setitem(PRESETS, name, dataclasses.replace(tiny_spec(seed), name=name))
     monkeypatch.setitem(GROUPS, "baselines", ["dsmil"])
     shutil.copytree(ROOT / "recipes", tmp_path / "recipes")

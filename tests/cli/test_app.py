@@ -113,16 +113,15 @@ def test_a_users_mistake_gets_a_message_and_status_2(command, extra, toml, messa
 
 
 def test_the_demo_says_that_its_slides_are_synthetic(command, monkeypatch):
-    monkeypatch.setitem(registry.PRESETS, "swin-tiny-short", tiny_spec())
+    monkeypatch.setitem(registry.PRESETS, registry.DEFAULT_ENCODER, tiny_spec())
     monkeypatch.setattr(demo, "_TRAINING_SLIDES", 6)
-    monkeypatch.setattr(demo, "train", partial(pgcidl.train, epochs=2, maps="errors"))
+    monkeypatch.setattr(demo, "train", partial(pgcidl.train, maps="errors"))
     status, out, _ = command("demo --out demo")
     assert status == 0
     assert "synthetic drawings" in Path(out.splitlines()[-1]).read_text()
     assert len(probabilities_of(Path("demo/predicted"))) == 2
     assert command("demo --out slides")[0] == 2
-    monkeypatch.setattr(demo, "_SETTINGS", {"encoder": "resnet18", "error_rate": 0.1})
-    assert command("demo --out demo")[0] == 0  # as for a folder of a release with other settings
+    assert command("demo --out demo")[0] == 0
 
 
 def test_help_does_not_wait_for_heavy_libraries():

@@ -73,6 +73,7 @@ def test_a_reader_zooms_switches_layers_hovers_asks_what_if_and_comments(
         length = on_screen(page, microns, 0)[0] - on_screen(page, 0, 0)[0]
         assert bar.bounding_box()["width"] == pytest.approx(length, abs=1)
 
+        expect(page.locator(".tissue")).to_have_css("filter", "grayscale(1)")
         page.locator("#opacity").fill("1")
         assert colour_at(page, 112, 112).tolist() == [0xB2, 0x18, 0x2B]
         assert colour_at(page, 112, 64)[2] < 30  # the yellow outline

@@ -11,9 +11,7 @@ from pgcidl._csv import write_csv
 from pgcidl._errors import PgcidlError
 from pgcidl._launch import worker_count
 from pgcidl._options import as_path, command
-from pgcidl.encoders.swin import SWIN_TINY_SHORT
 from pgcidl.reporting.finish import NOTE
-from pgcidl.runs.folder import Run
 from pgcidl.runs.result import Result
 from pgcidl.settings import DemoSettings
 from pgcidl.slides import synthetic
@@ -21,8 +19,6 @@ from pgcidl.workflows.predict import predict
 from pgcidl.workflows.train import train
 
 _TRAINING_SLIDES, _NEW_SLIDES = 20, 2
-# The few validation slides of a fold cannot support the usual error rate.
-_SETTINGS: dict[str, Any] = {"encoder": SWIN_TINY_SHORT.name, "error_rate": 0.25}
 _NAMES = "synthetic-slides", "synthetic-labels.csv", "synthetic-new-slides", "run", "predicted"
 _NOTE = "These slides are synthetic drawings. The scores say nothing about real tissue."
 
@@ -36,11 +32,9 @@ def demo(settings: DemoSettings) -> Result:
         raise PgcidlError(f"{out} already holds other files. Give --out a new or empty folder.")
     slides, labels, new_slides, run, predicted = (out / name for name in _NAMES)
     _draw_cohort(slides, labels, new_slides, worker_count(settings.workers))
-    earlier = Run.read(run)  # a folder that is run again keeps its settings
-    own = {name: earlier.settings[name] for name in _SETTINGS} if earlier else _SETTINGS
     before = NOTE.set(_NOTE)
     try:
-        result = train(slides, labels, run, **own, **shared)
+        result = train(slides, labels, run, **shared)
         predict(run, new_slides, predicted, **shared)
     finally:
         NOTE.reset(before)

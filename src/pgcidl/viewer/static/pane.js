@@ -160,6 +160,8 @@ export class Pane extends EventTarget {
     const [view, layer] = [this.#view, this.#layer];
     const look = { opacity: this.#opacity, leftOut: this.#leftOut, bare: this.#chosen?.row, unused: this.#map?.unused ?? [] };
     drawMap(this.#part("map"), view, this.#map?.tiles, this.#opacity && layer, look);
+    // Red cannot be told from eosin, so the tissue loses its colour as the map comes up.
+    this.#part("tissue").style.filter = layer ? `grayscale(${2 * this.#opacity})` : "";
     const outline = (this.#outlined && this.#map?.outline) || [];
     const marks = this.#image ? [...this.#regions, this.#chosen?.ring, this.#stroke && regionOf(this.#stroke)] : [];
     const painted = this.#factors.map(({ key, colour }) => [colour, this.#strokes.filter(({ factor }) => factor === key).map(({ ring }) => ring)]);
