@@ -1,67 +1,80 @@
-"""Test scores of one model, frozen and end to end, on a cohort laid out as for `maps.py`.
+"""Each model frozen and end to end, with the same command otherwise. The same command resumes.
 
-Options that it does not know go to the end-to-end `pgcidl train`. The same command resumes.
+`ocelot` is laid out as for `ocelot.py`, and has tiles of 192 µm. Its scores are the folds' means.
+`ebhi` is laid out as for `fields.py`, and `mosaics` as for `maps.py`.
 """
 
 import argparse
-import json
-import subprocess
-import sys
+import logging
+import time
 from pathlib import Path
 from unittest.mock import patch
 
-from maps import dice_at_best_threshold
+import pandas as pd
+from fields import GRADES
+from ocelot import MASK_VALUES, map_scores
+from sklearn.metrics import roc_auc_score
 
 import pgcidl
-from pgcidl.evaluation import maps
+
+MAP_SCORES = "dice", "pixel auc", "disagree"
 
 
-def scores(out: Path, cohort: Path) -> str:
-    with (
-        patch(
-            "pgcidl.reporting.annotations.summarise_maps", wraps=maps.summarise_maps
-        ) as summarise,
-        patch("pgcidl.reporting.annotations.write_overview"),
-    ):
-        found = pgcidl.evaluate(out, cohort / "labels.csv", annotations=cohort / "annotations")
-    values = {n: found.metrics[n]["value"] for n in ("auc", "dice", "tumour_on_normal", "tile_auc")}
-    if values["dice"] is None:
-        values["dice"] = dice_at_best_threshold(summarise.call_args.args[0])
-    return ", ".join(f"{name} {value:.3f}" for name, value in values.items() if value is not None)
+def ocelot(regions: Path, out: Path, row: str, **options) -> pd.DataFrame:
+    options |= {"tile_um": 192}
+    if row in ("labels", "masks"):
+        options |= {"fine": True}
+    else:
+        options |= {"model": row, "maps": "all" if row == "pgcidl-paper" else "none"}
+    if row == "pgcidl-paper" and options["end_to_end"]:
+        options |= {"recipe": "warm"}  # its own takes a hundred epochs
+    if row == "masks":
+        options |= {"outlines": regions / "masks", "mask_values": MASK_VALUES}
+    run = pgcidl.train(regions / "images", regions / "labels.csv", out, **options)
+    predictions = run.predictions[run.predictions.status == "ok"].reset_index()
+    folds = {}
+    for fold, own in predictions.groupby("fold"):
+        folds[fold] = {"auc": roc_auc_score(own.label == "cancer", own.prob_cancer)}
+        if options.get("maps") != "none":
+            found = map_scores(out, regions, own.reset_index())
+            folds[fold] |= {name: found[name] for name in MAP_SCORES}
+    return pd.DataFrame(folds).T
+
+
+def ebhi(fields: Path, out: Path, row: str, **options) -> pd.DataFrame:
+    options |= {"classes": GRADES, "ordinal": True, "maps": "none"}
+    folds = pgcidl.train(fields / "images", fields / "labels.csv", out, **options).metrics["folds"]
+    names = "auc", "quadratic_kappa"
+    return pd.DataFrame({n: {fold: own[n]["value"] for fold, own in folds.items()} for n in names})
+
+
+def mosaics(cohort: Path, out: Path, row: str, **options) -> pd.DataFrame:
+    labels = cohort / "labels.csv"
+    pgcidl.train(cohort / "slides", labels, out, **options)
+    with patch("pgcidl.reporting.annotations.write_overview"):
+        metrics = pgcidl.evaluate(out, labels, annotations=cohort / "annotations").metrics
+    return pd.DataFrame([{n: metrics[n]["value"] for n in ("auc", "dice", "tumour_on_normal")}])
 
 
 def main() -> None:
+    kinds = {measure.__name__: measure for measure in (ocelot, ebhi, mosaics)}
+    rows = "labels", "masks", "pgcidl", "pgcidl-paper", "abmil", "mean"
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("kind", choices=kinds)
     parser.add_argument("cohort", type=Path)
+    parser.add_argument("--rows", nargs="+", choices=rows, default=rows[:1], help="for ocelot")
     parser.add_argument("--work", type=Path, required=True)
-    parser.add_argument("--model", default="pgcidl")
-    parser.add_argument("--encoder", default="convnext-tiny-mid")
-    parser.add_argument("--seed", default="0")
-    parser.add_argument("--processes", type=int, default=1)
-    shared = [parser.add_argument(flag) for flag in ("--workers", "--tile-um", "--tile-px")]
-    args, tuning = parser.parse_known_args()
-    train = [
-        *("-m", "pgcidl", "train", args.cohort / "slides", "--labels", args.cohort / "labels.csv"),
-        *("--model", args.model, "--encoder", args.encoder, "--seed", args.seed),
-        *(f"{a.option_strings[0]}={value}" for a in shared if (value := getattr(args, a.dest))),
-    ]
-    torchrun = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={args.processes}"]
-    for name, launcher, flags in (
-        ("frozen", [], []),
-        (
-            "".join(["end-to-end", *tuning]),
-            torchrun if args.processes > 1 else [],
-            ["--end-to-end", *tuning],
-        ),
-    ):
-        out = args.work / name
-        command = [sys.executable, *launcher, *train, "--out", out, *flags]
-        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-        history = json.loads((out / "run.json").read_text())["history"]["0"]
-        kept = [epoch["epoch"] for epoch in history if epoch["kept"] and epoch["end_to_end"]]
-        print(
-            f"{name}: {scores(out, args.cohort)}; encoder epoch {max(kept, default=0)}", flush=True
-        )
+    args = parser.parse_args()
+    logging.getLogger("pgcidl").setLevel(logging.ERROR)
+    patch("pgcidl.reporting.slide_files._write_pictures").start()  # only the numbers are wanted
+    for row in args.rows:
+        for mode in ("frozen", "end-to-end"):
+            out = args.work / f"{args.kind}-{row}-{mode}"
+            started = time.perf_counter()
+            scores = kinds[args.kind](args.cohort, out, row, end_to_end=mode != "frozen")
+            print(f"{row}, {mode}, {time.perf_counter() - started:.0f} s")
+            scores.loc["mean"] = scores.mean()
+            print(scores.T.round(3).to_string(), flush=True)
 
 
 if __name__ == "__main__":

@@ -20,6 +20,7 @@ import pgcidl
 
 CANCER, NOT_CANCER = 1, 2
 TUMOUR, MICROENVIRONMENT = 1, 2
+FACTORS = "tumour", "microenvironment", "background"
 MASK_VALUES = "1=tumour,2=background"
 AUC_STRIDE_PX = 4
 
@@ -29,11 +30,25 @@ def at_pixels(cells: np.ndarray, cell_px: float, shape: tuple[int, int]) -> np.n
     return cells[np.ix_(rows, columns)]
 
 
+def drawn(folder: Path, shape: tuple[int, int]) -> tuple[np.ndarray, np.ndarray]:
+    """Each pixel's factor and score, from the fine map or else from the tiles."""
+    cell_px = json.loads((folder / "slide.json").read_text())["fine_px"]
+    if cell_px:
+        factors = np.asarray(Image.open(folder / "fine-factors.png"))
+        scores = tifffile.imread(folder / "fine-scores.tiff")
+        return at_pixels(factors, cell_px, shape), at_pixels(scores, cell_px, shape)
+    factors = np.zeros(shape, np.uint8)
+    scores = np.zeros(shape, np.float32)
+    for tile in pd.read_csv(folder / "tiles.csv").itertuples():
+        square = slice(tile.y, tile.y + tile.size), slice(tile.x, tile.x + tile.size)
+        factors[square] = FACTORS.index(tile.factor) + 1
+        scores[square] = tile.score
+    return factors, scores
+
+
 def region_counts(folder: Path, mask: np.ndarray) -> dict:
     """One region's areas among its known pixels, and a grid of its scores."""
-    cell_px = json.loads((folder / "slide.json").read_text())["fine_px"]
-    factors = at_pixels(np.asarray(Image.open(folder / "fine-factors.png")), cell_px, mask.shape)
-    scores = at_pixels(tifffile.imread(folder / "fine-scores.tiff"), cell_px, mask.shape)
+    factors, scores = drawn(folder, mask.shape)
     scores[factors == 0] = scores.min()
     known = mask > 0
     sampled = np.zeros_like(known)

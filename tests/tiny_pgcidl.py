@@ -16,7 +16,7 @@ from pgcidl.cli.app import main
 from pgcidl.compute import runtime
 from pgcidl.encoders.registry import PRESETS
 from pgcidl.training.checkpoint import Checkpoint
-from pgcidl.training.end_to_end import EndToEndTrainer
+from pgcidl.training.encoder_trainer import EncoderTrainer
 
 
 class Command:
@@ -47,14 +47,14 @@ def _forked(arguments, environment, log, in_step, writing):
     os.environ.update(environment)
     if in_step:
         steps, checks = itertools.count(1), itertools.count(1)
-        second_pass = EndToEndTrainer._second_pass
+        update = EncoderTrainer._update
 
         def stopping(*arguments):
             if next(steps) == in_step[1]:
                 signal.raise_signal(in_step[0])
-            second_pass(*arguments)
+            update(*arguments)
 
-        EndToEndTrainer._second_pass = stopping
+        EncoderTrainer._update = stopping
         Checkpoint.is_due = lambda self: next(checks) % 3 == 0
     if writing:
         files, replace = itertools.count(1), Path.replace

@@ -204,9 +204,12 @@ class EndToEndSettings(Settings):
         Literal["warm", "paper"] | None,
         Option("NAME", "How to train it: warm or paper. Default: warm; for pgcidl-paper, paper."),
     ] = None
+    steps: Annotated[
+        Count | None, Option("N", "Steps of the warm recipe, whatever the cohort. Default: 300.")
+    ] = None
     second_pass: Annotated[
         Literal["sampled", "exact"] | None,
-        Option("KIND", "Which tiles give gradients: sampled (default) or exact, which is all."),
+        Option("KIND", "The paper recipe's gradient: sampled (default) or exact, from all tiles."),
     ] = None
     encoder_stages: Annotated[
         Count | None, Option("N", "Train only the encoder's last N stages. Default: all.")
@@ -240,7 +243,7 @@ class FitSettings(EndToEndSettings):
         Count | None, Option("N", "Passes over the training slides. Default: the model's.")
     ] = None
     slides_per_step: Annotated[
-        Count | None, Option("N", "Slides in a step. Default: the model's; end to end, 1.")
+        Count | None, Option("N", "Slides in a step. Default: the model's or the recipe's.")
     ] = None
 
 

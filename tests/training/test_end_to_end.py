@@ -16,7 +16,7 @@ from pgcidl.features.extractor import Extractor
 from pgcidl.models.registry import MODELS
 from pgcidl.runs.model import ModelFolder
 from pgcidl.training import steps
-from pgcidl.training.end_to_end import EndToEndTrainer
+from pgcidl.training.encoder_trainer import EncoderTrainer
 
 PRETRAINED = tiny_spec().pretrained(32, None).state_dict()
 THOROUGHLY_TESTED = "pgcidl-v3", "pgcidl-paper", "abmil", "mean"
@@ -173,7 +173,7 @@ def test_a_run_stopped_in_validation_does_not_encode_those_slides_again(
         patch.setattr("pgcidl.training.end_to_end._announce", interrupt)
         with pytest.raises(KeyboardInterrupt):
             train(tmp_path / "b", **settings)
-    encoded = noted(EndToEndTrainer, "_encode")
+    encoded = noted(EncoderTrainer, "_encode")
     found = train(tmp_path / "b", **settings).out
     assert contents_of(found / "model") == contents_of(wanted / "model")
     assert not encoded

@@ -20,7 +20,7 @@ from torch import Tensor, distributed
 from pgcidl._console import Advance
 from pgcidl._errors import PgcidlError, SlideError
 from pgcidl.compute.two_pass import PLAIN, View
-from pgcidl.compute.worker import Worker
+from pgcidl.compute.worker import AnyTiles, Worker
 from pgcidl.encoders.encoder import Encoder
 from pgcidl.encoders.registry import untrained_encoder
 from pgcidl.slides.stream import Tiles
@@ -70,19 +70,21 @@ class DistributedWorker(Worker):
         self._sent: Encoder | None = None
 
     def encode(
-        self, encoder: Encoder, tiles: Tiles, view: View = PLAIN, advance: Advance | None = None
+        self, encoder: Encoder, tiles: AnyTiles, view: View = PLAIN, advance: Advance | None = None
     ) -> Tensor:
         shares = self._exchange(encoder, tiles, view, None, advance)
         return torch.from_numpy(np.concatenate(shares)).to(encoder.device)
 
-    def backpropagate(self, encoder: Encoder, tiles: Tiles, view: View, gradients: Tensor) -> None:
+    def backpropagate(
+        self, encoder: Encoder, tiles: AnyTiles, view: View, gradients: Tensor
+    ) -> None:
         self._exchange(encoder, tiles, view, gradients.detach().cpu().numpy(), None)
 
     def weights_changed(self) -> None:
         self._sent = None
 
     def _exchange(
-        self, encoder: Encoder, tiles: Tiles, view: View, gradients: Any, advance: Advance | None
+        self, encoder: Encoder, tiles: AnyTiles, view: View, gradients: Any, advance: Advance | None
     ) -> list[Any]:
         """Run one pass on all ranks. A damaged slide is raised only once they are all in step."""
         _group().mid_exchange = True
@@ -93,7 +95,7 @@ class DistributedWorker(Worker):
             _broadcast_weights(encoder)
             self._sent = encoder
         edges = (-(-len(tiles) * n // self.processes) for n in range(self.processes + 1))
-        absolute = replace(tiles, path=tiles.path.absolute())
+        absolute = replace(tiles, path=tiles.path.absolute()) if isinstance(tiles, Tiles) else tiles
         messages = [
             ("tiles", absolute[rows], view, None if gradients is None else gradients[rows])
             for rows in starmap(slice, pairwise(edges))
@@ -139,7 +141,7 @@ def release(outcome: object) -> None:
 def _run_share(
     worker: Worker,
     encoder: Encoder,
-    tiles: Tiles,
+    tiles: AnyTiles,
     view: View,
     gradients: Any,
     advance: Advance | None = None,

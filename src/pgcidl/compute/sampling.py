@@ -17,14 +17,25 @@ def sample_rows(
 ) -> tuple[NDArray[np.int64], Tensor]:
     """Sample at most `draws` rows of ∂L/∂z (N, D), and return their indices and scaled values.
 
-    Each is divided by its probability, so the sum is unbiased. Evenly spaced points on the running
-    total of the probabilities take no tile twice, and spread the draws over the slide. With as many
-    draws as tiles this is exact.
+    Each is divided by its probability, so the sum is unbiased. With as many draws as tiles this is
+    exact.
     """
-    chances = _chances(gradients.norm(dim=1).cpu().double().numpy(), draws)
+    rows, chances = draw_rows(gradients.norm(dim=1), draws, rng)
+    return rows, gradients[rows] / chances[:, None]
+
+
+def draw_rows(
+    sizes: Tensor, draws: int, rng: np.random.Generator
+) -> tuple[NDArray[np.int64], Tensor]:
+    """Draw at most `draws` rows in proportion to `sizes` (N,). Return them and their probabilities.
+
+    Evenly spaced points on the running total of the probabilities take no tile twice, and spread
+    the draws over the slide.
+    """
+    chances = _chances(sizes.cpu().double().numpy(), draws)
     points_passed = np.floor(np.cumsum(chances) + rng.random())
     rows = np.flatnonzero(np.diff(points_passed, prepend=0))
-    return rows, gradients[rows] / gradients.new_tensor(chances[rows, None])
+    return rows, sizes.new_tensor(chances[rows])
 
 
 def _chances(sizes: NDArray[np.float64], draws: int) -> NDArray[np.float64]:

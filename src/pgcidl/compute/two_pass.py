@@ -13,7 +13,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from pgcidl.compute.augmentation import augmented, layer_noise
+from pgcidl.compute.augmentation import jittered, layer_noise, random_turns, turned, turned_back
+from pgcidl.encoders.cells import cell_vectors, cells_a_side
 from pgcidl.encoders.encoder import Encoder
 
 Batches = Iterable[NDArray[np.uint8]]
@@ -24,12 +25,14 @@ class View:
     """The augmentation, dropout and precision with which one training step encodes one slide.
 
     A tile's random draws depend only on `seed` and its coordinates, so both passes see it alike.
+    With `cells`, a tile gives its cells' vectors (n, n, D), as they lie on the slide.
     """
 
     seed: int = 0
     augment: bool = False
     noisy_layers: bool = False
     bfloat16: bool = False
+    cells: bool = False
 
 
 PLAIN = View()
@@ -38,27 +41,33 @@ PLAIN = View()
 def vectors(
     encoder: Encoder, tiles: NDArray[np.uint8], coords: NDArray[np.int64], view: View
 ) -> Tensor:
-    """Encode one batch as `view` says: tiles (B, P, P, 3) and coords (B, 2) -> (B, D)."""
+    """Encode one batch as `view` says: tiles (B, P, P, 3) and coords (B, 2) -> (B, ..., D)."""
     if view == PLAIN:
         return encoder(tiles)
     generators = [np.random.default_rng([view.seed, x, y]) for x, y in coords.tolist()]
     pixels = encoder.pixels(tiles)
+    turns = torch.zeros(len(tiles), 3, dtype=torch.bool)
     if view.augment:
-        pixels = augmented(pixels, generators)
+        turns = random_turns(generators)
+        pixels = jittered(turned(pixels, turns), generators)
     with (
         layer_noise(encoder, generators) if view.noisy_layers else nullcontext(),
         torch.autocast(encoder.device.type, torch.bfloat16, enabled=view.bfloat16),
     ):
+        if view.cells:
+            return turned_back(cell_vectors(encoder, pixels), turns).movedim(1, 3)
         return encoder.embed(pixels).to(pixels.dtype)
 
 
 @torch.no_grad()
 def first_pass(encoder: Encoder, batches: Batches, coords: NDArray[np.int64], view: View) -> Tensor:
-    """Encode all tiles without a graph, giving (N, D).
+    """Encode all tiles without a graph, giving (N, ..., D).
 
     The result is allocated once: many small results between large activations would pin the heap.
     """
-    features, start = encoder.mean.new_empty(len(coords), encoder.width), 0
+    grid = [cells_a_side(encoder) or 1] * 2 if view.cells else []
+    features = encoder.mean.new_empty(len(coords), *grid, encoder.width)
+    start = 0
     for tiles in batches:
         rows = slice(start, start := start + len(tiles))
         features[rows] = vectors(encoder, tiles, coords[rows], view)

@@ -8,6 +8,7 @@ from typing import Any, Protocol, runtime_checkable
 import numpy as np
 from torch import Tensor, nn
 
+from pgcidl.models.bag import Bag
 from pgcidl.models.contract import LabelledBags, SlideOutput
 
 
@@ -65,7 +66,21 @@ class Separable(Protocol):
 class Remeasures(Protocol):
     """It keeps statistics of the features, which go stale as an encoder trains."""
 
-    def remeasure(self, bags: LabelledBags) -> None: ...
+    def remeasure(self, bags: LabelledBags, balanced: bool) -> None: ...
+
+
+@runtime_checkable
+class MapsTissue(Protocol):
+    """Its map can train an encoder, through a few tiles' standardised `cells` (B, n, n, D)."""
+
+    def map_targets(self, bag: Bag, label: int, rows: Tensor, cells: Tensor) -> Tensor:
+        """What its map says of these `rows` of the bag, given the bag's label."""
+
+    def map_loss(self, cells: Tensor, targets: Tensor) -> Tensor:
+        """How far its map is from another model's `map_targets`."""
+
+    def outline_loss(self, cells: Tensor, shares: Tensor) -> Tensor:
+        """How far its map is from each factor's marked `shares` (B, n, n, 3)."""
 
 
 @runtime_checkable

@@ -55,6 +55,10 @@ class Classifier(nn.Module):
         self.mean.copy_(mean)
         self.std.copy_(std.clamp(min=float(std.mean()) * _MIN_SHARE_OF_MEAN_STD or 1.0))
 
+    def scaled(self, vectors: Tensor) -> Tensor:
+        """Any vectors (..., D), standardised."""
+        return (vectors - self.mean) / self.std
+
     def standardised(self, bag: Bag) -> Bag:
         return Bag(bag.features, bag.cells, (self.mean, self.std), bag.origin, bag.outline)
 

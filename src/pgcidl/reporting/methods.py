@@ -177,7 +177,16 @@ def _citation(model: str) -> str:
 def _epochs(run: Run) -> Iterator[str]:
     last_kept = [[e for e in epochs if e.kept][-1] for epochs in run.history.values()]
     numbers = ", ".join(dict.fromkeys(str(epoch.epoch) for epoch in last_kept))
-    if run.settings["epochs"] and (
+    is_warm = run.settings["end_to_end"] and run.settings["second_pass"] is None
+    if is_warm:
+        steps = run.settings["steps"]
+        length = f"{steps} steps" if steps else f"{run.settings['epochs']} epochs"
+        yield (
+            f"Starting from the model on fixed features, the encoder was trained for {length}, on "
+            f"a few tiles of {run.settings['slides_per_step']} slides at a time, and was held to "
+            "that model by a second loss."
+        )
+    elif run.settings["epochs"] and (
         max(map(len, run.history.values())) > 1 or not run.target.is_number
     ):
         yield f"The weights were those of epoch {numbers}{' (by fold)' * (',' in numbers)}."
@@ -190,7 +199,8 @@ def _epochs(run: Run) -> Iterator[str]:
     elif run.is_calibrated_within:
         yield "Probabilities were calibrated on the inner folds' held-out slides."
     elif all(fold.val for fold in run.splits) and not run.target.is_number:
-        yield "Probabilities were calibrated by a temperature on validation slides."
+        slides = "held-out training slides" if is_warm and frozen else "validation slides"
+        yield f"Probabilities were calibrated by a temperature on {slides}."
     if frozen and not run.is_calibrated_within and any(fold.val_is_borrowed for fold in run.splits):
         yield "On fixed features, the model was then fitted again with the validation slides."
 

@@ -59,7 +59,7 @@ def _write_pictures(
     with suppress(SlideError):  # a slide that is only drawn must not fail the prediction
         if tiles := _tiles_to_show(pixels_of(slide, runtime.cache, "all"), file, result):
             examples = tiles[np.array([example.tile for example in result.examples])]
-            strip = _without_padding(runtime.worker.read(examples), examples, result)
+            strip = _without_padding(runtime.worker.read([examples]).pixels, examples, result)
             write_bytes(folder / EXAMPLES_FILE, _jpeg(Image.fromarray(np.hstack(list(strip)))))
     if result.geometry:
         write_bytes(folder / THUMBNAIL_FILE, _thumbnail(slide, file, result))

@@ -40,13 +40,23 @@ class Position:
     score_limit: float | None = None
     seconds: float = 0.0
 
+    def begin_next_epoch(self) -> None:
+        self.epoch += 1
+        self.step = 0
+        self.losses = []
+        self.norms = []
+        self.seconds = 0.0
+
 
 @dataclass
 class State:
+    """All that a fit goes on from. `renewed` is that of `KeptFeatures`."""
+
     position: Position
     network: nn.Module
     optimiser: torch.optim.Optimizer
     best_weights: dict[str, Tensor] = field(default_factory=dict)
+    renewed: dict[str, Tensor] = field(default_factory=dict)
 
 
 class Checkpoint:
@@ -61,6 +71,7 @@ class Checkpoint:
         parts = {
             "now": state.network.state_dict(),
             "best": state.best_weights,
+            "renewed": state.renewed,
             **state.optimiser.state_dict()["state"],
         }
         tensors = {f"{part}/{name}": t for part in parts for name, t in parts[part].items()}
@@ -85,6 +96,7 @@ class Checkpoint:
             parts[part][name] = tensor.clone()  # or it would keep the replaced file mapped
         state.network.load_state_dict(parts.pop("now"))
         state.best_weights = parts.pop("best", {})
+        state.renewed = parts.pop("renewed", {})
         moments = {int(index): tensors for index, tensors in parts.items()}
         state.optimiser.load_state_dict(state.optimiser.state_dict() | {"state": moments})
         return True

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from pgcidl import formats
 from pgcidl._console import Advance, Warnings, progress
@@ -19,14 +20,18 @@ from pgcidl.evaluation.profile import moments, sampled_rows
 from pgcidl.features.extractor import Extractor
 from pgcidl.features.file import read_coords
 from pgcidl.features.loading import BagLoader
+from pgcidl.models.classifier import Classifier
 from pgcidl.runs.folder import Run
 from pgcidl.runs.history import Epoch
 from pgcidl.slides.stream import Tiles
 from pgcidl.training.checkpoint import Checkpoint
-from pgcidl.training.end_to_end import EndToEndTrainer
+from pgcidl.training.encoder_trainer import EncoderTrainer
+from pgcidl.training.fine_tuning import FineTuner
 from pgcidl.training.folds import FoldRunner
+from pgcidl.training.outlines import MarkedTiles
 from pgcidl.training.recipes import EndToEndRecipe
 from pgcidl.training.steps import FoldResult, NotFiniteError, seeded
+from pgcidl.training.whole_slides import WholeSlideTrainer
 
 _CHECKPOINTS = "checkpoints"
 _INFLATION = 2
@@ -34,10 +39,14 @@ _INFLATION = 2
 
 @dataclass(frozen=True, kw_only=True)
 class EndToEndFoldRunner(FoldRunner):
-    """Trains a copy of the `pretrained` encoder with each fold's head."""
+    """Trains a copy of the `pretrained` encoder with each fold's head.
+
+    `marked` has the outlined slides' tiles.
+    """
 
     pretrained: Encoder
     recipe: EndToEndRecipe
+    marked: Mapping[str, MarkedTiles]
 
     def fit_all(self, run: Run, runtime: Runtime) -> None:
         run.precision = self.recipe.precision
@@ -48,7 +57,7 @@ class EndToEndFoldRunner(FoldRunner):
         return int(bool(runtime.cluster))  # on this machine, each fold shows its own progress
 
     def _fits_once(self, fold: Fold) -> bool:
-        return False  # the validation slides choose the encoder's epoch
+        return False  # the trained encoder needs slides that it has not learnt
 
     def processes(self, runtime: Runtime) -> int:
         return 0  # the encoder uses all threads
@@ -61,7 +70,14 @@ class EndToEndFoldRunner(FoldRunner):
         key = formats.checkpoint_key(fold_index, fold.train, fold.val)
         folder = self.model.path.parent / _CHECKPOINTS / key
         encoder = copy.deepcopy(self.pretrained).to(runtime.device)
-        result = self._train(fold_index, encoder, runtime, folder)
+        try:
+            result = self._encoder_trainer(fold_index, encoder, runtime, folder).fit()
+        except NotFiniteError as error:
+            raise PgcidlError(
+                f"{error.cause} The last good checkpoint is kept in {folder}. Start again with "
+                "another --out, and a lower --encoder-lr, --precision float32 or without that "
+                "slide."
+            ) from error
         if has_learnt := _encoder_learnt(result.history):
             seen = cohort.only(fold.train + fold.val).slides
             encoder.spec = encoder.spec.tuned_on(slide.fingerprint(runtime.cache) for slide in seen)
@@ -93,39 +109,42 @@ class EndToEndFoldRunner(FoldRunner):
                 tiles[slide_id] = replace(tiles[slide_id], coords=read_coords(file.path))
         return tiles
 
-    def _train(
+    def _encoder_trainer(
         self, fold_index: int, encoder: Encoder, runtime: Runtime, folder: Path
-    ) -> FoldResult:
-        fold, device = self.training.splits.folds[fold_index], runtime.device
-        splits, rng = self.training.splits.for_loss(fold), self.rng(fold_index)
-        with seeded(rng, device):
-            classifier = self.model.card.untrained_classifier().to(device)
-        train, val = splits.truths_of(fold.train), splits.truths_of(fold.val)
-        bags = {name: [self._tiles[s] for s in splits.slides_of[name]] for name in train | val}
-        trainer = EndToEndTrainer(
-            classifier,
-            encoder,
-            splits.target,
-            self.recipe,
-            bags,
-            train,
-            val,
-            runtime.worker,
-            checkpoint=Checkpoint(folder),
-            seed=int(rng.integers(2**62)),
-            balanced=self.training.settings.class_weighting,
+    ) -> EncoderTrainer:
+        fold = self.training.splits.folds[fold_index]
+        splits = self.training.splits.for_loss(fold)
+        rng = self.rng(fold_index)
+        with seeded(rng, runtime.device):
+            classifier = self.model.card.untrained_classifier().to(runtime.device)
+        names = splits.truths_of(fold.train + fold.val)
+        shared: dict[str, Any] = {
+            "classifier": classifier,
+            "encoder": encoder,
+            "target": splits.target,
+            "recipe": self.recipe,
+            "slides": {name: [self._tiles[s] for s in splits.slides_of[name]] for name in names},
+            "train": splits.truths_of(fold.train),
+            "val": splits.truths_of(fold.val),
+            "worker": runtime.worker,
+            "checkpoint": Checkpoint(folder),
+            "seed": int(rng.integers(2**62)),
+            "balanced": self.training.settings.class_weighting,
+        }
+        if not self.recipe.starts_warm:
+            return WholeSlideTrainer(**shared)
+
+        def warm_start() -> tuple[Classifier, FoldResult]:
+            with progress("Warming the head", FoldRunner.work(self, fold, runtime)) as advance:
+                return self.fit_head(fold_index, runtime, advance)
+
+        return FineTuner(
+            **shared,
+            pretrained=copy.deepcopy(encoder),
+            frozen=self.loader(self.training.cohort.features, runtime),
+            warm_start=warm_start,
+            marked=[self.marked[name] for name in fold.train if name in self.marked],
         )
-        if not trainer.resume() and self.recipe.starts_warm:
-            with progress("Warming the head", super().work(fold, runtime)) as advance:
-                trainer.start_from(*self.fit_head(fold_index, runtime, advance))
-        try:
-            return trainer.fit()
-        except NotFiniteError as error:
-            raise PgcidlError(
-                f"{error.cause} The last good checkpoint is kept in {folder}. Start again with "
-                "another --out, and a lower --encoder-lr, --precision float32 or without that "
-                "slide."
-            ) from error
 
 
 def warn_of_outcome(history: Mapping[str, list[Epoch]], warnings: Warnings) -> None:
@@ -133,8 +152,8 @@ def warn_of_outcome(history: Mapping[str, list[Epoch]], warnings: Warnings) -> N
         where = f"In round {name}" if len(history) > 1 else "In training,"
         if not _encoder_learnt(epochs):
             warnings.add(
-                f"{where} the encoder learnt nothing that helped on the validation slides, so it "
-                "was kept as it came."
+                f"{where} the trained encoder did clearly worse on the validation slides, so the "
+                "encoder was kept as it came."
             )
         # A trained encoder can lower PG-CIDL's loss merely by making its vectors longer.
         growth = max(epoch.feature_norm for epoch in epochs) / (epochs[0].feature_norm or 1)

@@ -12,10 +12,10 @@ from pgcidl._errors import SlideError
 from pgcidl.compute.runtime import Runtime
 from pgcidl.compute.sampling import draws_for
 from pgcidl.compute.worker import Worker
+from pgcidl.dataset.folds import Fold
 from pgcidl.encoders.encoder import Encoder
 from pgcidl.slides.stream import Tiles
-from pgcidl.training.end_to_end import view_for
-from pgcidl.training.recipes import end_to_end_recipe
+from pgcidl.training.recipes import TILES_OF_A_SLIDE, end_to_end_recipe
 from pgcidl.training.run import TrainRun, needed_first
 
 
@@ -25,8 +25,10 @@ def announce_time(training: TrainRun, runtime: Runtime) -> float:
     extractor, folds = training.space.extractor, training.splits.folds
     assert extractor, "training end to end has pixels, and so an encoder"
     slides = {slide.slide_id: slide.tileset for slide in cohort.usable if slide.tileset}
-    encoder, worker, view = copy.deepcopy(extractor.encoder), runtime.worker, view_for(recipe, 0)
-    encoder.train_last(recipe.encoder_stages)
+    encoder = copy.deepcopy(extractor.encoder)
+    recipe.unfreeze(encoder)
+    worker = runtime.worker
+    view = recipe.view(0)
 
     def backward(some: Tiles) -> None:
         worker.backpropagate(encoder, some, view, encoder.mean.new_ones(len(some), encoder.width))
@@ -42,17 +44,27 @@ def announce_time(training: TrainRun, runtime: Runtime) -> float:
     def sizes(slide_ids: Sequence[str]) -> list[int]:
         return [len(slides[slide_id]) for slide_id in slide_ids]
 
-    epochs = []
-    for train, val in ((sizes(fold.train), sizes(fold.val)) for fold in folds):
+    def seconds_for(fold: Fold) -> float:
+        train = sizes(fold.train)
+        validation = plain * sum(sizes(fold.val))
+        if recipe.starts_warm:
+            tiles = recipe.steps_for(len(train)) * recipe.slides_per_step * TILES_OF_A_SLIDE
+            marked = tiles if training.settings.outlines else 0
+            # The frozen encoder reads each drawn tile too.
+            return (2 * tiles + marked) * first_pass + (tiles + marked) * second_pass + validation
         again = map(draws_for, train) if recipe.second_pass == "sampled" else train
-        epochs.append(first_pass * sum(train) + second_pass * sum(again) + plain * sum(val))
+        epoch = first_pass * sum(train) + second_pass * sum(again) + validation
+        return (recipe.epochs or 1) * epoch
+
     once = [slides[slide.slide_id] for slide in needed_first(cohort, end_to_end=True).usable]
     tiles = sum(len(slide) for slide in once if not extractor.cached(slide))
     tiles += sum(sum(sizes(fold.test)) for fold in folds)
-    total = recipe.epochs * sum(epochs) + plain * tiles
+    total = sum(map(seconds_for, folds)) + plain * tiles
+    length = f"{recipe.steps} steps" if recipe.steps else f"{recipe.epochs} epochs"
+    each = f" for each of {len(folds)} folds" if len(folds) > 1 else ""
     log.info(
-        f"End to end with the {recipe.recipe} recipe, in {recipe.precision}. Estimated time: "
-        f"{duration(total)} in all, and {duration(epochs[0])} for each epoch."
+        f"End to end with the {recipe.recipe} recipe, in {recipe.precision}: {length}{each}. "
+        f"Estimated time: {duration(total)}."
     )
     return total
 

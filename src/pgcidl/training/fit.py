@@ -17,7 +17,7 @@ from pgcidl.runs.model import ModelFolder
 from pgcidl.training.end_to_end_folds import EndToEndFoldRunner, warn_of_outcome
 from pgcidl.training.estimate import announce_time
 from pgcidl.training.folds import FoldRunner
-from pgcidl.training.outlines import read_outlines
+from pgcidl.training.outlines import read_marked_tiles, read_outlines
 from pgcidl.training.recipes import end_to_end_recipe
 from pgcidl.training.run import TrainRun, needed_first
 
@@ -40,17 +40,23 @@ def fit(
     run.cross_validates = training.cross_validates and not settings.end_to_end
     run.optimiser = _optimiser_text(training)
     model = ModelFolder(run.folder / MODEL_FOLDER, training.card(runtime.cache))
+    outlines = read_outlines(training, runtime) if settings.outlines else {}
+    run.outlined_slides = len(outlines)
     if settings.end_to_end and extractor:
-        recipe = end_to_end_recipe(settings, runtime.fastest)
-        runner = EndToEndFoldRunner(training, model, pretrained=extractor.encoder, recipe=recipe)
+        runner = EndToEndFoldRunner(
+            training,
+            model,
+            outlines,
+            pretrained=extractor.encoder,
+            recipe=end_to_end_recipe(settings, runtime.fastest),
+            marked=read_marked_tiles(training, extractor.encoder) if outlines else {},
+        )
         runner.fit_all(run, runtime)
         warn_of_outcome(run.history, warnings)
     else:
         if extractor and is_users_own(extractor.identity.name):
             model.save_encoder(None, extractor.encoder)
         space = replace(training.space, extractor=None)  # a cluster need not be sent the encoder
-        outlines = read_outlines(training, runtime) if settings.outlines else {}
-        run.outlined_slides = len(outlines)
         FoldRunner(replace(training, space=space), model, outlines).fit_all(run, runtime)
     return model, cohort
 

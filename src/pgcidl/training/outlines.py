@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -16,7 +16,7 @@ from pgcidl._options import as_names
 from pgcidl._units import Geometry
 from pgcidl.compute.runtime import Runtime
 from pgcidl.dataset.cohort import SlideInput
-from pgcidl.encoders.cells import cell_vectors
+from pgcidl.encoders.cells import cell_vectors, cells_a_side
 from pgcidl.encoders.encoder import Encoder
 from pgcidl.features.file import FeatureHeader
 from pgcidl.models.bag import Outline
@@ -32,6 +32,16 @@ _TILES_AT_ONCE = 4000
 _SAMPLED_TILES, _SAMPLES = 96, 600  # of a slide
 _MOST_SAMPLES = 40_000  # of a cohort
 _CONTEXT_CELLS = 5  # a sample is the mean of a square of cells, so that it is as smooth as the map
+_MARKED_TILES = 256  # of a slide, that train an encoder
+_STEPS_BETWEEN_VISITS = 8
+
+
+@dataclass(frozen=True)
+class MarkedTiles:
+    """Tiles of one slide, with each factor's marked `shares` of their cells (M, n, n, 3)."""
+
+    tiles: Tiles
+    shares: Tensor
 
 
 def check_outlines(training: TrainRun, warnings: Warnings) -> None:
@@ -90,6 +100,45 @@ def read_outlines(training: TrainRun, runtime: Runtime) -> dict[str, Outline]:
         for bag, names in training.splits.slides_of.items()
         if not by_slide.keys().isdisjoint(names)
     }
+
+
+def read_marked_tiles(training: TrainRun, encoder: Encoder) -> dict[str, MarkedTiles]:
+    """Some marked tiles of each outlined training slide, for training the encoder."""
+    side = cells_a_side(encoder)
+    found = {}
+    for slide in _learnt(training):
+        if not (slide.outline and slide.tileset and slide.features):
+            continue
+        marks = _marks(slide, _meanings(training))
+        coords = slide.features.read().coords  # without the damaged tiles
+        assert coords is not None
+        tile_shares = _tile_shares(marks, slide, coords)
+        rows = _spread_over_factors(tile_shares, _MARKED_TILES, np.random.default_rng(0))
+        shares = torch.from_numpy(tile_shares[rows])[:, None, None]
+        if side:
+            shares = _cell_factors(marks, slide, coords[rows], side).movedim(1, 3).bool()
+        if len(rows):
+            tiles = replace(slide.tileset.tiles, coords=coords[rows])
+            found[slide.slide_id] = MarkedTiles(tiles, shares)
+    return found
+
+
+def draw_marked(
+    slides: Sequence[MarkedTiles], most: int, rng: np.random.Generator
+) -> list[MarkedTiles]:
+    """One step's marked tiles. A few strokes give fewer, so they are not learnt by heart."""
+    sizes = np.array([len(slide.tiles) for slide in slides], np.int64)
+    count = min(most, math.ceil(sizes.sum() / _STEPS_BETWEEN_VISITS))
+    if not count:
+        return []
+    # A slide with more marks counts for more, but not in proportion.
+    chances = np.sqrt(sizes) / np.sqrt(sizes).sum()
+    drawn = []
+    for slide, times in zip(slides, rng.multinomial(count, chances), strict=True):
+        if times:
+            rows = rng.integers(len(slide.tiles), size=times)
+            drawn.append(MarkedTiles(slide.tiles[rows], slide.shares[rows]))
+    return drawn
 
 
 def _learnt(training: TrainRun) -> list[SlideInput]:

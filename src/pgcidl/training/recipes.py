@@ -1,42 +1,74 @@
 """The two recipes for training any model end to end, and the defaults of a run's settings."""
 
+import math
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 
 import torch
+from torch import nn
 
 from pgcidl._console import log
 from pgcidl._errors import PgcidlError
+from pgcidl.compute.two_pass import View
+from pgcidl.encoders.encoder import Encoder
 from pgcidl.models import registry
 from pgcidl.models.contract import OptimiserFactory, Progress, SlideModel
 from pgcidl.settings import EndToEndSettings, FitSettings, TrainSettings
 from pgcidl.targets.registry import kind_of
 from pgcidl.targets.survival import NO_ERRORS_IN_SURVIVAL
 
+TILES_OF_A_SLIDE = 4  # in a step of the warm recipe
+_STEPS = 300
+_ENCODER_RATE = 2e-4
+_SMALL_ENCODER = 12_500_000  # parameters, up to which that rate holds
+
 
 @dataclass(frozen=True)
 class EndToEndRecipe:
     """How to train end to end. It includes the options, with their defaults filled in.
 
-    `schedule` gives the factor on both learning rates. A recipe that `starts_warm` first fits the
-    head on frozen features.
+    `schedule` gives the factor on both learning rates. Without an `encoder_lr`, that follows the
+    encoder's size.
     """
 
     recipe: str
-    epochs: int
     head_lr: float
-    encoder_lr: float
+    encoder_lr: float | None
     augment: bool
+    slides_per_step: int
     optimiser: OptimiserFactory
     schedule: Callable[[Progress], float]
-    slides_per_step: int = 1
+    epochs: int | None = None
+    steps: int | None = None
     encoder_stages: int | None = None
-    second_pass: str = "sampled"
+    second_pass: str | None = None
     precision: str = "float32"
-    starts_warm: bool = False
-    alternates_classes: bool = False
-    noisy_layers: bool = False
     max_gradient_norm: float | None = None
+
+    @property
+    def starts_warm(self) -> bool:
+        return self.recipe == "warm"
+
+    def steps_for(self, slides: int) -> int:
+        return self.steps or math.ceil((self.epochs or 1) * slides / self.slides_per_step)
+
+    def view(self, seed: int) -> View:
+        return View(seed, self.augment, not self.starts_warm, self.precision == "bfloat16")
+
+    def unfreeze(self, encoder: Encoder) -> list[nn.Parameter]:
+        """Choose the encoder's parameters that train, and return them."""
+        encoder.train_last(self.encoder_stages)
+        for layer in encoder.modules() if self.starts_warm else ():
+            # The gradient of these few weights would take a third of a ConvNeXt's step.
+            if isinstance(layer, nn.Conv2d) and layer.groups == layer.in_channels > 1:
+                layer.requires_grad_(False)
+        return encoder.trainable()
+
+    def rate_for(self, encoder: Encoder) -> float:
+        """The encoder's learning rate. At the same rate, Adam changes a wider network more."""
+        size = sum(parameter.numel() for parameter in encoder.parameters())
+        return self.encoder_lr or _ENCODER_RATE * min(1, math.sqrt(_SMALL_ENCODER / size))
 
 
 def with_defaults(settings: TrainSettings) -> TrainSettings:
@@ -45,14 +77,18 @@ def with_defaults(settings: TrainSettings) -> TrainSettings:
     kind = kind_of(settings)
     if settings.maps == "errors" and settings.time_column:
         raise PgcidlError(NO_ERRORS_IN_SURVIVAL)
-    if settings.outlines and (settings.end_to_end or kind.is_number):
-        raise PgcidlError("--outlines needs classes as labels, and no --end-to-end.")
+    if settings.outlines and kind.is_number:
+        raise PgcidlError("--outlines needs classes as labels.")
+    if settings.outlines and settings.recipe == "paper":
+        raise PgcidlError("The paper's recipe cannot learn from --outlines. Use --recipe warm.")
     if settings.outlines and not registry.MODELS[model].traits.learns_outlines:
         raise PgcidlError(f"{model} cannot learn from --outlines. Use --model pgcidl.")
     options = asdict(registry.model_options(model, settings.model_options or {}, kind.is_number))
     settings = replace(settings, model=model, model_options=options)
     if settings.end_to_end:
         recipe = end_to_end_recipe(settings)
+        if recipe.starts_warm and settings.second_pass:
+            log.info("--second-pass is for --recipe paper. The warm recipe encodes few tiles.")
         names = settings.values(FitSettings).keys() - {"end_to_end"}
         return replace(settings, **{name: getattr(recipe, name) for name in names})
     refuse_encoder_options(settings)
@@ -78,21 +114,25 @@ def refuse_encoder_options(settings: EndToEndSettings) -> None:
 def end_to_end_recipe(settings: TrainSettings, fastest: str = "float32") -> EndToEndRecipe:
     """The model's recipe with the given options. `fastest` is the devices' best precision."""
     kind = model_class(settings)
+    if settings.steps and settings.epochs:
+        raise PgcidlError("--steps and --epochs both say how long to train. Give one of them.")
     if (settings.recipe or kind.traits.end_to_end_recipe) == "warm":
         recipe = EndToEndRecipe(
             "warm",
-            epochs=4,
-            head_lr=kind.recipe.learning_rate / 20 if kind.recipe else 1e-4,
-            encoder_lr=5e-5,
+            steps=None if settings.epochs else _STEPS,
+            head_lr=kind.recipe.learning_rate / 20 if kind.recipe else 2e-5,
+            encoder_lr=None,
             augment=True,
-            optimiser=torch.optim.Adam,
+            slides_per_step=8,
+            optimiser=partial(torch.optim.Adam, betas=(0.9, 0.99), fused=True),
             schedule=_warm_up_then_decay,
-            starts_warm=True,
-            alternates_classes=not kind_of(settings).is_number,
-            max_gradient_norm=5.0,
+            max_gradient_norm=1.0,
         )
+        settings = replace(settings, second_pass=None)
     elif kind.traits.needs_warm_start:
         raise PgcidlError("This model first learns with the encoder as it is. Use --recipe warm.")
+    elif settings.steps:
+        raise PgcidlError("The paper's recipe counts --epochs, not --steps. Use --recipe warm.")
     else:
         recipe = EndToEndRecipe(
             "paper",
@@ -102,7 +142,8 @@ def end_to_end_recipe(settings: TrainSettings, fastest: str = "float32") -> EndT
             augment=False,
             optimiser=torch.optim.RMSprop,
             schedule=_step_decay,
-            noisy_layers=True,
+            slides_per_step=1,
+            second_pass="sampled",
         )
     precision = fastest if settings.precision in (None, "auto") else settings.precision
     given = settings.values(FitSettings)

@@ -83,6 +83,13 @@ def checked_loss(
     return loss
 
 
+def check_finite(what: str, slide_ids: Sequence[str], values: Sequence[Tensor]) -> None:
+    pairs = zip(slide_ids, values, strict=True)
+    broken = [name for name, tensor in pairs if not tensor.detach().sum().isfinite()]
+    if broken:
+        raise NotFiniteError(what, broken)
+
+
 def set_rates(optimiser: torch.optim.Optimizer, factor: float) -> None:
     for group in optimiser.param_groups:
         group["lr"] = group["peak_lr"] * factor

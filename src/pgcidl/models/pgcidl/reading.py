@@ -80,12 +80,12 @@ class SlideScores:
     @cached_property
     def logits(self) -> Tensor:
         """Each lesion's logit: (K,)."""
-        return lesion_logits(self._pooled, self.layout)
+        return lesion_logits(self.pooled, self.layout)
 
     @property
     def shifts(self) -> Tensor:
         """What turns the lesions' evidence into their scores (K,). Without grades, it is 0."""
-        return self.logits - self._pooled[self.layout.lesions]
+        return self.logits - self.pooled[self.layout.lesions]
 
     @property
     def scores(self) -> Tensor:
@@ -142,7 +142,7 @@ class SlideScores:
         """
         scores = self.marks[:, mark]
         enough = math.log(len(scores)) / self.settings.sharpness[mark]
-        seeds = scores >= torch.stack([self._pooled[mark], enough, scores.max()]).min()
+        seeds = scores >= torch.stack([self.pooled[mark], enough, scores.max()]).min()
         return grown(seeds, scores >= self.edge(mark), self.grid)
 
     @torch.no_grad()
@@ -158,7 +158,7 @@ class SlideScores:
         shares = (sharpness * self.marks[:, mark]).softmax(0)
         weights = shares @ functional.one_hot(factors, len(FACTORS)).double()
         # This would be the slide's score, if the other groups' tiles had no odds at all.
-        alone = self._pooled[mark] + weights.log() / sharpness
+        alone = self.pooled[mark] + weights.log() / sharpness
         return Grouping(factors, functional.softplus(alone), weights, shares)
 
     @property
@@ -166,7 +166,7 @@ class SlideScores:
         return bool(self.settings.is_taught > 0.5)
 
     @cached_property
-    def _pooled(self) -> Tensor:
+    def pooled(self) -> Tensor:
         """The soft maximum of each row, log(mean of exp(β · evidence)) / β."""
         sharpness = self.settings.sharpness
         exponents = sharpness * self._evidence[:, : len(sharpness)]

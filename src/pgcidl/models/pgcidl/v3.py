@@ -5,10 +5,12 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from pgcidl.models.abilities import CellRows
 from pgcidl.models.bag import Bag, project
 from pgcidl.models.contract import LabelledBags, SlideModel, Task, Training, Traits
+from pgcidl.models.pgcidl import tuning
 from pgcidl.models.pgcidl.fitting import Fitting, PgcidlOptions
 from pgcidl.models.pgcidl.reading import (
     FoldScores,
@@ -104,8 +106,7 @@ class PgcidlV3(SlideModel):
         return self._output(slide, vector)
 
     def logits(self, bags: Sequence[Bag]) -> Tensor:
-        slides = (self._scored(bag, bag.cells if self.smooths else None) for bag in bags)
-        logits = torch.stack([slide.logits for slide in slides])
+        logits = torch.stack([self._read(bag).logits for bag in bags])
         return self.task.by_class(logits).to(self.weight.dtype)
 
     def combine(self, outputs: Sequence[ScoredOutput]) -> ScoredOutput:
@@ -132,15 +133,42 @@ class PgcidlV3(SlideModel):
         )
 
     @torch.no_grad()
-    def remeasure(self, bags: LabelledBags) -> None:
-        """Find the usual score of tissue without each mark again."""
-        means, labels = [], []
+    def map_targets(self, bag: Bag, label: int, rows: Tensor, cells: Tensor) -> Tensor:
+        return tuning.held_map(self._read(bag), label, rows, self._map_odds(cells))
+
+    def map_loss(self, cells: Tensor, targets: Tensor) -> Tensor:
+        return tuning.loss_to_map(self._map_odds(cells), targets)
+
+    def outline_loss(self, cells: Tensor, shares: Tensor) -> Tensor:
+        return tuning.loss_to_outlines(self._map_odds(cells), shares, bool(self.is_taught))
+
+    @torch.no_grad()
+    def remeasure(self, bags: LabelledBags, balanced: bool) -> None:
+        """Find the threshold again, and the usual score of tissue without each mark."""
+        pooled, means, found = [], [], []
         for bag, label in bags:
-            means.append(self._scored(bag, None).marks.mean(0))
-            labels.append(label)
-        lacks = ~has_marks(torch.tensor(labels, device=self.normal.device), self.task)
+            slide = self._read(bag)
+            pooled.append(slide.pooled)
+            means.append(slide.marks.mean(0))
+            found.append(label)
+        labels = torch.tensor(found, device=self.normal.device)
+        lacks = ~has_marks(labels, self.task)
         usual = (torch.stack(means) * lacks).sum(0) / lacks.sum(0)
-        self.normal.copy_(usual.where(lacks.any(0), self.normal))
+        usual = usual.where(lacks.any(0), self.normal)
+        gain, biases = tuning.corrected_decision(torch.stack(pooled), labels, self.task, balanced)
+        self.weight.mul_(gain)
+        self.bias.copy_(gain * self.bias + biases)
+        self.sharpness.div_(gain)
+        self.normal.copy_(gain * usual + biases[: len(usual)])
+
+    def _map_odds(self, cells: Tensor) -> Tensor:
+        marks = Layout.of(self.task).marks
+        around = functional.linear(cells, self.microenvironment, self.microenvironment_offsets)
+        scores = functional.linear(cells, self.weight[marks], self.bias[marks])
+        return torch.cat([scores, tuning.MICROENVIRONMENT_GAIN * around], -1)
+
+    def _read(self, bag: Bag) -> SlideScores:
+        return self._scored(bag, bag.cells if self.smooths else None)
 
     @property
     def _settings(self) -> Settings:

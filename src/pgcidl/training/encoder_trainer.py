@@ -1,0 +1,143 @@
+"""What both ways of training an encoder share. They see training and validation slides only."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from pgcidl._console import Advance, quietly
+from pgcidl.compute.two_pass import PLAIN, View
+from pgcidl.compute.worker import Worker
+from pgcidl.encoders.encoder import Encoder
+from pgcidl.evaluation.calibration import LabelledLogits
+from pgcidl.features.loading import as_bag
+from pgcidl.models.abilities import Remeasures
+from pgcidl.models.bag import Bag
+from pgcidl.models.classifier import Classifier
+from pgcidl.models.contract import Progress
+from pgcidl.slides.stream import Tiles
+from pgcidl.targets.base import Target, Truth
+from pgcidl.training import steps
+from pgcidl.training.checkpoint import Checkpoint, Position, State
+from pgcidl.training.recipes import EndToEndRecipe
+
+_SLIDES_OF_A_CLASS = 8
+
+
+@dataclass(kw_only=True)
+class EncoderTrainer(ABC):
+    """Trains end to end. `train` and `val` map bags to labels, and `slides` to their tiles."""
+
+    classifier: Classifier
+    encoder: Encoder
+    target: Target
+    recipe: EndToEndRecipe
+    slides: Mapping[str, Sequence[Tiles]]
+    train: Mapping[str, Truth]
+    val: Mapping[str, Truth]
+    worker: Worker
+    checkpoint: Checkpoint
+    seed: int
+    balanced: bool = False
+
+    def __post_init__(self) -> None:
+        rates = (
+            (list(self.classifier.parameters()), self.recipe.head_lr),
+            (self.recipe.unfreeze(self.encoder), self.recipe.rate_for(self.encoder)),
+        )
+        groups = [{"params": group, "lr": rate, "peak_lr": rate} for group, rate in rates]
+        self._state = State(
+            Position(self.seed),
+            nn.ModuleDict({"head": self.classifier, "encoder": self.encoder}),
+            self.recipe.optimiser(groups),
+        )
+
+    def fit(self) -> steps.FoldResult:
+        """Train, from the checkpoint if there is one, and leave the weights that are kept."""
+        self._train()
+        state = self._state
+        state.network.load_state_dict(state.best_weights)
+        self.worker.weights_changed()
+        state.network.eval().zero_grad()
+        at = state.position
+        return steps.FoldResult(
+            self.classifier, at.history, at.validation, at.inner, at.score_limit
+        )
+
+    @abstractmethod
+    def _train(self) -> None: ...
+
+    def _rng(self, *key: int) -> np.random.Generator:
+        seed = self._state.position.seed
+        return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=key))
+
+    def _update(self, slide_ids: Sequence[str], so_far: Progress) -> None:
+        """Take the optimiser's step, unless these slides gave a gradient that is not finite."""
+        optimiser = self._state.optimiser
+        groups = [*steps.clip_groups(self.classifier.head), self.encoder.trainable()]
+        sums = [p.grad.sum() for group in groups for p in group if p.grad is not None]
+        if not all(total.isfinite() for total in sums):
+            raise steps.NotFiniteError("gradient", slide_ids)
+        steps.clip_gradients(groups, self.recipe.max_gradient_norm)
+        steps.set_rates(optimiser, self.recipe.schedule(so_far))
+        optimiser.step()
+        optimiser.zero_grad()
+        self.worker.weights_changed()
+
+    def _validate(self, advance: Advance) -> list[LabelledLogits]:
+        """The validation slides' logits, once the head has measured itself again."""
+        head = self.classifier.head
+        load = partial(self._plain_bag, advance)
+        if isinstance(head, Remeasures):
+            # Slides that trained the encoder score further apart than new ones will.
+            if {*self.val.values()} == {*self.train.values()}:
+                bags = steps.labelled_bags(self.classifier, load, self.val)
+            else:
+                uncounted = partial(self._plain_bag, quietly)
+                bags = steps.labelled_bags(self.classifier, uncounted, self._some_of_each_class())
+            head.remeasure(bags, self.balanced)
+        return steps.labelled_logits(self.classifier, load, self.val)
+
+    def _keep(self, validation: list[LabelledLogits]) -> None:
+        """Make the present weights the ones that training ends with."""
+        at = self._state.position
+        self._state.best_weights = steps.copy_of_weights(self._state.network)
+        at.validation = validation
+        at.inner = None  # they were the frozen model's
+        if self.val:  # their features are at hand now
+            names = steps.for_score_limit(list(self.val))
+            bags = (self._plain_bag(quietly, name) for name in names)
+            at.score_limit = steps.score_limit(self.classifier, bags)
+
+    def _some_of_each_class(self) -> dict[str, Truth]:
+        seen = Counter[Truth]()
+        chosen = {}
+        for name, label in self.train.items():
+            seen[label] += 1
+            if seen[label] <= _SLIDES_OF_A_CLASS:
+                chosen[name] = label
+        return chosen
+
+    def _plain_bag(self, advance: Advance, name: str) -> Bag:
+        """Encode a bag without augmentation, as prediction will."""
+        index = [*self.val, *self.train].index(name)
+        encode = partial(self._encode, name, PLAIN, advance)
+        features = self.checkpoint.features(self._state.position, index, encode)
+        if not features.isfinite().all():
+            raise steps.NotFiniteError("loss", [name])
+        return self._bag(name, features.to(self.encoder.device))
+
+    def _encode(self, name: str, view: View, advance: Advance) -> Tensor:
+        slides = self.slides[name]
+        return torch.cat([self.worker.encode(self.encoder, t, view, advance) for t in slides])
+
+    def _bag(self, name: str, features: Tensor) -> Bag:
+        return as_bag(features, [tiles.cells for tiles in self.slides[name]])
+
+    def _size(self, name: str) -> int:
+        return sum(map(len, self.slides[name]))
