@@ -1,93 +1,64 @@
-"""One end-to-end step on one slide, against a plain float32 forward and backward pass in chunks.
+"""Time and memory of an end-to-end step on a large slide, in the last release and today.
 
-The steps are whole: reading, augmentation, the head and the optimiser. The plain pass
-only reads and runs the encoder. The three take turns, so that a slow spell hits all alike.
+SLIDE joins a few small slides of a COHORT that is laid out as for `maps.py`. The release takes one
+epoch, of which SLIDE's step is its share of the tiles. Each of today's steps includes SLIDE. Both
+use the release's default encoder, whose frozen features are made first.
 """
 
 import argparse
-import copy
-import dataclasses
-import tempfile
-import time
+import json
+import os
+import subprocess
+import sys
 from pathlib import Path
 
-import torch
+import pandas as pd
+from memory import peak_bytes
 
-from pgcidl.compute.runtime import running_on
-from pgcidl.encoders.encoder import load_pretrained
-from pgcidl.encoders.registry import DEFAULT_ENCODER, find_encoder
-from pgcidl.models.classifier import Classifier
-from pgcidl.models.contract import Progress
-from pgcidl.models.registry import build_model, full_name
-from pgcidl.settings import ComputeSettings, TrainSettings
-from pgcidl.slides.reader import SlideReader
-from pgcidl.slides.stream import tile_batches
-from pgcidl.slides.tiling import tile_slide
-from pgcidl.targets.classes import Classes
-from pgcidl.training.checkpoint import Checkpoint
-from pgcidl.training.end_to_end import EndToEndTrainer
-from pgcidl.training.recipes import end_to_end_recipe
+RELEASE = "fed5886"
+ROOT = Path(__file__).resolve().parents[1]
+STEPS = 10
 
 
-def jobs_for(encoder, tiles, runtime, folder, precision):
-    target = Classes(("normal", "tumour"), "normal")
-    classifier = Classifier(build_model("pgcidl", target.task(encoder.width), {})).to(
-        runtime.device
-    )
-    settings = TrainSettings("", "", "", model=full_name("pgcidl"), precision=precision)
-    recipe = end_to_end_recipe(settings, runtime.fastest)
+def write_table(path: Path, cohort: Path, slide: Path, label: str) -> None:
+    table = pd.read_csv(cohort / "labels.csv")[["slide_id", "label"]].head(8)
+    table["path"] = [cohort.absolute() / "slides" / f"{name}.tiff" for name in table.slide_id]
+    table["split"] = ["train"] * 4 + ["val"] * 2 + ["test"] * 2
+    table.loc[len(table)] = "large", label, slide.absolute(), "train"
+    table.to_csv(path, index=False)
 
-    def plain():
-        for batch in tile_batches(tiles, encoder.batch_size, runtime.workers):
-            encoder(batch).sum().backward()
 
-    def step(second_pass):
-        labels = {"slide": 1, "normal": 0}
-        trainer = EndToEndTrainer(
-            copy.deepcopy(classifier),
-            copy.deepcopy(encoder),
-            target,
-            dataclasses.replace(recipe, second_pass=second_pass),
-            {name: [tiles] for name in labels},
-            *(labels, {}, runtime.worker, Checkpoint(folder), 0),
-        )
-        return lambda: trainer._step(["slide"], Progress(0, 1, 0), lambda tiles: None)
-
-    return {"plain": plain, "sampled": step("sampled"), "exact": step("exact")}, recipe.precision
+def trained(source: Path, table: Path, out: Path, *flags: str) -> tuple[float, int]:
+    """The seconds of all steps, and the peak memory."""
+    slides = pd.read_csv(table).path
+    command = sys.executable, "-m", "pgcidl", "train", *slides, "--labels", table, "--out", out
+    shared = "--encoder=swin-tiny-mid", "--maps=none", "--end-to-end"
+    peak = peak_bytes([*command, *shared, *flags], env=os.environ | {"PYTHONPATH": str(source)})
+    return json.loads((out / "run.json").read_text())["history"]["0"][-1]["seconds"], peak
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cohort", type=Path)
     parser.add_argument("slide", type=Path)
-    parser.add_argument("--tiles", type=int, default=2000)
-    parser.add_argument("--encoder", default=DEFAULT_ENCODER)
-    parser.add_argument("--device", default="auto")
-    parser.add_argument("--precision", default="auto")
-    parser.add_argument("--rounds", type=int, default=1)
+    parser.add_argument("--label", default="tumor", help="SLIDE's")
+    parser.add_argument("--work", type=Path, required=True, help="a new folder")
     args = parser.parse_args()
-    spec = find_encoder(args.encoder)
-    with SlideReader(args.slide) as reader:
-        tiles = tile_slide(reader, reader.stated_mpp[0], spec.tiling).tiles[: args.tiles]
-    with (
-        running_on(ComputeSettings(device=args.device)) as runtime,
-        tempfile.TemporaryDirectory() as folder,
-    ):
-        encoder = load_pretrained(spec, spec.tiling.tile_px).to(runtime.device)
-        for warm_up in jobs_for(encoder, tiles[:32], runtime, Path(folder), args.precision)[
-            0
-        ].values():
-            warm_up()
-        jobs, precision = jobs_for(encoder, tiles, runtime, Path(folder), args.precision)
-        seconds = dict.fromkeys(jobs, 0.0)
-        for name, job in list(jobs.items()) * args.rounds:
-            started = time.perf_counter()
-            job()
-            if runtime.device.type == "cuda":
-                torch.cuda.synchronize()
-            seconds[name] += (time.perf_counter() - started) / args.rounds
-    print(f"{len(tiles)} tiles, {spec.name} on {runtime.device}, steps in {precision}")
-    for name, taken in seconds.items():
-        print(f"{name:<8} {taken:6.1f} s, {seconds['plain'] / taken:.2f} times as fast as plain")
+    work = args.work.absolute()
+    work.mkdir(parents=True)
+    code = subprocess.check_output(["git", "archive", RELEASE, "src"], cwd=ROOT)
+    subprocess.run(["tar", "x", "-C", work], input=code, check=True)
+    table = work / "labels.csv"
+    write_table(table, args.cohort, args.slide, args.label)
+
+    epoch, peak = trained(work / "src", table, work / RELEASE, "--epochs=1")
+    tiles = pd.read_csv(work / RELEASE / "inputs.csv").set_index("slide_id").tiles
+    training = pd.read_csv(table).query("split == 'train'").slide_id
+    before = epoch * tiles["large"] / tiles[training].sum()
+    print(f"{RELEASE}: {before:.1f} s for {tiles['large']:,} tiles, in {peak / 1e9:.2f} GB")
+    seconds, peak = trained(ROOT / "src", table, work / "today", f"--steps={STEPS}")
+    step = seconds / STEPS
+    print(f"today: {step:.2f} s, in {peak / 1e9:.2f} GB; {before / step:.0f} times as fast")
 
 
 if __name__ == "__main__":

@@ -12,24 +12,26 @@ def generators(count):
     return [np.random.default_rng(seed) for seed in range(count)]
 
 
-def test_tiles_take_all_eight_symmetries_of_the_square(monkeypatch):
-    monkeypatch.setattr(augmentation, "GAIN", 0)
-    monkeypatch.setattr(augmentation, "SHIFT", 0)
+def test_tiles_take_all_eight_symmetries_of_the_square_and_can_be_turned_back():
     tile = np.random.default_rng(0).uniform(0.1, 1, (3, 4, 4))
     wanted = [np.rot90(side, turns, (1, 2)) for side in (tile, tile[:, ::-1]) for turns in range(4)]
-    found = augmentation.augmented(torch.tensor(tile).expand(60, -1, -1, -1), generators(60))
+    tiles = torch.tensor(tile).expand(60, -1, -1, -1)
+    turns = augmentation.random_turns(generators(60))
+    found = augmentation.turned(tiles, turns)
     matches = np.array([[np.allclose(one, other) for other in wanted] for one in found.numpy()])
     assert matches.any(0).all()
     assert matches.any(1).all()
+    assert torch.equal(augmentation.turned_back(found, turns), tiles)
 
 
-def test_jitter_changes_the_amount_of_a_stain_and_not_its_hue(monkeypatch):
+def test_a_stains_gain_changes_its_amount_and_not_its_hue(monkeypatch):
     monkeypatch.setattr(augmentation, "SHIFT", 0)
+    monkeypatch.setattr(augmentation, "HUE", 0)
     haematoxylin = torch.tensor([0.65, 0.70, 0.29], dtype=torch.float64)
-    tiles = (-haematoxylin).exp().view(3, 1, 1).expand(200, 3, 2, 2)
-    amounts = -augmentation.augmented(tiles, generators(200))[..., 0, 0].log() / haematoxylin
+    tiles = (-haematoxylin).exp().view(3, 1, 1).expand(400, 3, 3, 3)
+    amounts = -augmentation.jittered(tiles, generators(400))[..., 0, 0].log() / haematoxylin
     torch.testing.assert_close(amounts, amounts[:, :1].expand(-1, 3))
-    assert [amounts.min(), amounts.max()] == pytest.approx([0.9, 1.1], abs=0.01)
+    assert [amounts.min(), amounts.max()] == pytest.approx(np.exp([-0.4, 0.4]), abs=0.02)
 
 
 @pytest.mark.parametrize(("layer", "whole"), [(DropPath(0.25), True), (nn.Dropout(0.25), False)])

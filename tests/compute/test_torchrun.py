@@ -1,6 +1,7 @@
 """Real processes: killed and started again, and several under torchrun."""
 
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -38,17 +39,21 @@ def run(slides, labels, out, *flags, launcher=(), **environment):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="it has no such signals")
-def test_after_a_kill_and_a_sigterm_the_run_ends_with_the_same_weights(train, cohort, tmp_path):
+@pytest.mark.parametrize("recipe", ["warm", "paper"])
+def test_after_a_kill_and_a_sigterm_the_run_ends_with_the_same_weights(
+    train, cohort, tmp_path, recipe
+):
     out = tmp_path / "stopped"
     arguments = "train", cohort.slides, "--labels", cohort.labels, "--out", out, *FLAGS
-    arguments += ("--model=pgcidl-v3",)  # which gains from the encoder's training on this cohort
+    arguments += "--model=pgcidl-v3", f"--recipe={recipe}", "--slides-per-step=1"
+    same = {"model": "pgcidl-v3", "recipe": recipe, "slides_per_step": 1}
     assert Command(*arguments, in_step=(signal.SIGKILL, 8)).wait()[0] == -signal.SIGKILL
     status, said = Command(*arguments, in_step=(signal.SIGTERM, 11)).wait()
     assert status == 128 + signal.SIGTERM
-    assert "Resuming after 0 epochs and 6 steps" in said
+    assert re.search("Resuming after (0 epochs and )?6 steps", said)
     assert "Run the same command again" in said
-    train(out, model="pgcidl-v3", **SETTINGS)
-    wanted = train(tmp_path / "undisturbed", model="pgcidl-v3", **SETTINGS).out
+    train(out, **same, **SETTINGS)
+    wanted = train(tmp_path / "undisturbed", **same, **SETTINGS).out
     assert b"tiny+tuned" in (wanted / "model" / "encoder-0.safetensors").read_bytes()
     assert contents_of(out / "model") == contents_of(wanted / "model")
     assert probabilities_of(out) == probabilities_of(wanted)
@@ -56,10 +61,13 @@ def test_after_a_kill_and_a_sigterm_the_run_ends_with_the_same_weights(train, co
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it names Linux's loopback interface")
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=[TWO_GPUS, pytest.mark.gpu])])
-def test_two_processes_give_the_update_that_one_gives(train, cohort, tmp_path, device):
+@pytest.mark.parametrize(("recipe", "model"), [("paper", "abmil"), ("warm", "pgcidl")])
+def test_two_processes_give_the_update_that_one_gives(
+    train, cohort, tmp_path, device, recipe, model
+):
     slides = shutil.copytree(cohort.slides, tmp_path / "slides")
     damage_first_level(slides / "s19.tiff")
-    flags = "--recipe", "paper", "--augment", "--model", "abmil", "--stain=reinhard"
+    flags = "--recipe", recipe, "--augment", "--model", model, "--stain=reinhard"
     flags += "--device", device
     two = run(
         slides,
@@ -74,7 +82,7 @@ def test_two_processes_give_the_update_that_one_gives(train, cohort, tmp_path, d
     assert two.stdout.count("report.html") == 1
     assert rows_of(tmp_path / "two" / "predictions.csv")[-1]["status"] == "corrupt"
 
-    same = {"recipe": "paper", "augment": True, "model": "abmil", "stain": "reinhard"}
+    same = {"recipe": recipe, "augment": True, "model": model, "stain": "reinhard"}
     train(tmp_path / "one", slides, **same, **SETTINGS)
     start = tiny_spec().pretrained(32, None).state_dict()["0.weight"]
     found, wanted = (

@@ -84,9 +84,7 @@ def test_the_maps_level_follows_normal_slides_that_did_not_train_the_encoder(
     assert head.normal.item() == pytest.approx(statistics.mean(means), abs=1e-5)
 
 
-def test_if_no_epoch_beats_the_frozen_start_the_result_is_the_frozen_run(
-    train, tmp_path, monkeypatch
-):
+def test_if_training_does_clear_harm_the_result_is_the_frozen_run(train, tmp_path, monkeypatch):
     step = torch.optim.Adam.step
 
     def uphill(self):
@@ -120,8 +118,8 @@ def test_two_slides_a_step_and_none_of_them_from_validation(train, tmp_path, not
 def test_the_time_is_estimated_before_any_long_work(train, tmp_path, caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("pgcidl"), "handlers", [caplog.handler])
     with caplog.at_level(logging.INFO, "pgcidl"):
-        train(tmp_path, end_to_end=True, epochs=1)
-    assert re.search(r"Estimated time: \d+ seconds.*Features in.*Epoch 1 of 1", caplog.text, re.S)
+        train(tmp_path, end_to_end=True, epochs=None, steps=3)
+    assert re.search(r"3 steps. Estimated time: \d+ .*Features in.*After 3", caplog.text, re.S)
 
 
 def test_folds_each_train_their_own_encoder(train, cohort, tmp_path):
@@ -170,7 +168,7 @@ def test_a_run_stopped_in_validation_does_not_encode_those_slides_again(
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr("pgcidl.training.end_to_end._announce", interrupt)
+        patch.setattr("pgcidl.training.checkpoint.Position.begin_next_epoch", interrupt)
         with pytest.raises(KeyboardInterrupt):
             train(tmp_path / "b", **settings)
     encoded = noted(EncoderTrainer, "_encode")
@@ -198,6 +196,9 @@ def test_the_colour_scale_is_the_validation_slides_and_does_not_encode_them_agai
     ("settings", "message"),
     [
         ({"encoder_lr": 1e-4}, "--encoder-lr is for training the encoder"),
+        ({"epochs": None, "steps": 5}, "--steps is for training the encoder"),
+        ({"end_to_end": True, "steps": 5}, "--steps and --epochs both"),
+        ({"end_to_end": True, "epochs": None, "steps": 5, "recipe": "paper"}, "counts --epochs"),
         ({"end_to_end": True, "encoder_stages": 2}, "tiny has 1"),
         ({"end_to_end": True, "second_pass": "half"}, "--second-pass cannot be 'half'"),
     ],

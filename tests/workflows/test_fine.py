@@ -138,12 +138,12 @@ def test_a_vision_transformer_has_fine_maps_in_train_predict_and_python(
     config = transformers.ViTConfig(image_size=32, patch_size=16, num_hidden_layers=1, **sizes)
     transformers.ViTModel(config).save_pretrained(tmp_path / "vit")
     (tmp_path / "vit/preprocessor_config.json").write_text('{"size": 32, "do_normalize": false}')
-    taught = {} if end_to_end else {"outlines": glands.masks, "mask_values": VALUES}
+    taught = {"outlines": glands.masks, "mask_values": VALUES}
     options = {"encoder": tmp_path / "vit", "end_to_end": end_to_end, "epochs": 1}
     run = train_fine(tmp_path / "run", **options, **taught).out
     assert_exact(run)
     assert json_of(run / "slides/g17/slide.json")["fine_px"] == 16
-    assert dice(factors_of(run, "g17") == 1, mask_of(17) == 1) > (0.65 if taught else 0.4)
+    assert dice(factors_of(run, "g17") == 1, mask_of(17) == 1) > 0.65
     out = pgcidl.predict(run, [glands.slides / "g17.tiff"], tmp_path / "out").out
     assert (factors_of(out, "g17") == factors_of(run, "g17")).all()
     assert pgcidl.load(run)(glands.slides / "g17.tiff")._result.fine_px == 16

@@ -76,7 +76,7 @@ def split(cohort: Cohort, settings: SplitSettings, warnings: Warnings) -> Splits
     return Splits(
         target,
         tuple(
-            _learning_from(corrected, fold)
+            _learning_from(corrected | _scarce_outlines(cohort, fold), fold)
             for fold in _checked_folds(rows, target, settings, warnings)
         ),
         truths={slide_id: target.truth(label) for slide_id, label in labels.items()},
@@ -97,9 +97,23 @@ def _corrected(cohort: Cohort, warnings: Warnings) -> set[str]:
     return {row.slide_id for row in slides}
 
 
-def _learning_from(corrected: set[str], fold: Fold) -> Fold:
-    val, test = (tuple(n for n in side if n not in corrected) for side in (fold.val, fold.test))
-    train = tuple(sorted({*fold.train, *corrected}))
+def _scarce_outlines(cohort: Cohort, fold: Fold) -> set[str]:
+    """The outlined patients' slides among borrowed validation slides, if others can stand in.
+
+    Validation slides never train an encoder, and a few outlines are too dear to spend on them.
+    """
+    val = cohort.only(fold.val if fold.val_is_borrowed else ()).slides
+    patients = {slide.row.patient for slide in val if slide.outline}
+    others = [slide for slide in val if slide.row.patient not in patients]
+    has_all_labels = {slide.row.label for slide in others} == {slide.row.label for slide in val}
+    if not has_all_labels or 2 * len(others) < len(val):
+        return set()
+    return {slide.slide_id for slide in val if slide.row.patient in patients}
+
+
+def _learning_from(slides: set[str], fold: Fold) -> Fold:
+    val, test = (tuple(n for n in side if n not in slides) for side in (fold.val, fold.test))
+    train = tuple(sorted({*fold.train, *slides}))
     return Fold(fold.name, train, val, test, fold.val_is_borrowed and bool(val))
 
 

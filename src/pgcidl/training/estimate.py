@@ -61,6 +61,7 @@ def announce_time(training: TrainRun, runtime: Runtime) -> float:
     tiles += sum(sum(sizes(fold.test)) for fold in folds)
     total = sum(map(seconds_for, folds)) + plain * tiles
     length = f"{recipe.steps} steps" if recipe.steps else f"{recipe.epochs} epochs"
+    length = length.removesuffix("s") if length.startswith("1 ") else length
     each = f" for each of {len(folds)} folds" if len(folds) > 1 else ""
     log.info(
         f"End to end with the {recipe.recipe} recipe, in {recipe.precision}: {length}{each}. "

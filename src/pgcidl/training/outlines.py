@@ -117,9 +117,10 @@ def read_marked_tiles(training: TrainRun, encoder: Encoder) -> dict[str, MarkedT
         shares = torch.from_numpy(tile_shares[rows])[:, None, None]
         if side:
             shares = _cell_factors(marks, slide, coords[rows], side).movedim(1, 3).bool()
-        if len(rows):
-            tiles = replace(slide.tileset.tiles, coords=coords[rows])
-            found[slide.slide_id] = MarkedTiles(tiles, shares)
+        is_marked = shares.flatten(1).any(1)
+        if is_marked.any():
+            tiles = replace(slide.tileset.tiles, coords=coords[rows[is_marked.numpy()]])
+            found[slide.slide_id] = MarkedTiles(tiles, shares[is_marked])
     return found
 
 
