@@ -82,6 +82,9 @@ class MapsTissue(Protocol):
     def outline_loss(self, cells: Tensor, shares: Tensor) -> Tensor:
         """How far its map is from each factor's marked `shares` (B, n, n, 3)."""
 
+    def take_learnt_edge(self) -> None:
+        """Draw the tumour's edge at log-odds of 0 from now on, where those losses have put it."""
+
 
 @runtime_checkable
 class PlansSteps(Protocol):

@@ -252,6 +252,8 @@ class FineTuner(EncoderTrainer):
     def _finish(self, advance: Advance) -> None:
         at = self._state.position
         validation = self._validate(advance)
+        if isinstance(self.classifier.head, MapsTissue):
+            self.classifier.head.take_learnt_edge()
         loss, accuracy, _ = steps.validate(self.target, validation)
         frozen_loss = steps.validate(self.target, at.validation).loss
         is_kept = not is_clearly_worse(self.target, validation, at.validation)

@@ -161,6 +161,10 @@ class PgcidlV3(SlideModel):
         self.sharpness.div_(gain)
         self.normal.copy_(gain * usual + biases[: len(usual)])
 
+    def take_learnt_edge(self) -> None:
+        self.normal.zero_()
+        self.edge_height.zero_()
+
     def _map_odds(self, cells: Tensor) -> Tensor:
         marks = Layout.of(self.task).marks
         around = functional.linear(cells, self.microenvironment, self.microenvironment_offsets)
