@@ -34,7 +34,7 @@ VALUES = {
     **dict.fromkeys(("regression", "worst_slide", "allow_patient_overlap", "fine"), True),
     **{"horizon": 12.5, "covariates": "a,b", "mask_values": "1=tumour"},
     **dict.fromkeys(("splits", "outlines"), "/some/where"),
-    **{"encoder_stages": 2, "error_rate": 0.25, "memory_gb": 0.5},
+    **{"encoder_stages": 2, "steps": 7, "error_rate": 0.25, "memory_gb": 0.5},
 }
 REQUIRED = {
     "inspect": "in",

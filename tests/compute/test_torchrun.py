@@ -61,7 +61,7 @@ def test_after_a_kill_and_a_sigterm_the_run_ends_with_the_same_weights(
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it names Linux's loopback interface")
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=[TWO_GPUS, pytest.mark.gpu])])
-@pytest.mark.parametrize(("recipe", "model"), [("paper", "abmil"), ("warm", "pgcidl")])
+@pytest.mark.parametrize(("recipe", "model"), [("paper", "abmil"), ("warm", "abmil")])
 def test_two_processes_give_the_update_that_one_gives(
     train, cohort, tmp_path, device, recipe, model
 ):

@@ -54,7 +54,8 @@ def test_a_first_comparison_gains_the_later_options_that_its_models_share(first)
 @pytest.mark.parametrize("name", ["fine", "number", "end-to-end", "painted"])
 def test_a_second_run_keeps_its_settings_and_says_whether_its_maps_are_fine(second, name):
     run = Run.read(second / name)
-    assert run.settings == json_of(second / name / "run.json")["settings"]
+    added = {} if run.command == "predict" else {"steps": None}
+    assert run.settings == json_of(second / name / "run.json")["settings"] | added
     assert run.has_fine_maps == (name in ("fine", "painted"))
 
 

@@ -55,7 +55,9 @@ def test_a_run_of_the_retired_model_is_refused_and_left_as_it_is(folder, capsys)
 def test_the_advised_command_trains_anew_with_the_same_settings(folder, capsys):
     run_advised(refusal_of(folder, capsys, "--device=cpu"))
     old, new = (json_of(Path(name, "run.json")) for name in (folder, f"{folder}-new"))
-    changed = {name for name, value in new["settings"].items() if old["settings"][name] != value}
+    changed = {
+        name for name, value in new["settings"].items() if old["settings"].get(name) != value
+    }
     assert changed <= {"model", "model_options", "epochs", "filters"}
     assert new["inputs_sha256"] == old["inputs_sha256"]
 

@@ -144,7 +144,7 @@ def test_end_to_end_and_the_export_for_qupath(train, tmp_path, target):
     table = write_table(tmp_path / "labels.csv", rows)
     run = train(tmp_path / "run", tmp_path / "slides", table, **target, end_to_end=True, maps="all")
     assert run.metrics["c_index" if target is SURVIVAL else "pearson_r"]["value"] > 0.8
-    assert [e["end_to_end"] for e in json_of(run.out / "run.json")["history"]["0"]] == [0, 1, 1]
+    assert [e["end_to_end"] for e in json_of(run.out / "run.json")["history"]["0"]] == [0, 1]
     assert_maps_are_exact(run.out, "risk" if target is SURVIVAL else "prediction")
     exported = qupath(folder=run.out, out=tmp_path / "qupath").out / "regions"
     regions = [region for path in exported.iterdir() for region in json_of(path)["features"]]

@@ -230,8 +230,7 @@ def test_an_ensembles_map_follows_the_answer_that_it_is_given(folds, answer):
 def test_normal_tissue_is_measured_again_on_normal_slides_only():
     head = plain_head()
     bags = [Bag(torch.randn(tiles, WIDTH) + shift) for tiles, shift in [(30, 1), (5, 2), (9, 50)]]
-    head.remeasure(zip(bags, [0, 0, 1], strict=True))
-    wanted = np.mean([bag.features[:, 0].mean() for bag in bags[:2]])
-    assert head.normal.item() == pytest.approx(wanted, abs=1e-5)
-    head.remeasure([(bags[2], 1)])
-    assert head.normal.item() == pytest.approx(wanted, abs=1e-5)
+    for given in (zip(bags, [0, 0, 1], strict=True), [(bags[2], 1)]):
+        head.remeasure(given, balanced=False)
+        wanted = np.mean([head(bag.features).scores[:, 1].mean().item() for bag in bags[:2]])
+        assert head.normal.item() == pytest.approx(wanted, abs=1e-5)
