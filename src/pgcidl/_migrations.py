@@ -21,7 +21,7 @@ _FIRST_SETTINGS: dict[str, Content] = {
 
 def run_with_every_setting(run: Content) -> Content:
     settings = _FIRST_SETTINGS[run["command"]] | run["settings"]
-    if run["command"] != "predict":
+    if run["command"] == "train":
         settings["steps"] = None
     return run | {"settings": settings, "has_fine_maps": settings.get("fine", False)}
 
