@@ -8,7 +8,7 @@ Content = dict[str, Any]
 _FIRST_TILING = {"fine": False, "keep_blur": False, "keep_folds": False, "icc": False}
 _FIRST_TRAINING = {
     **dict.fromkeys(("regression", "worst_slide"), False),
-    **dict.fromkeys(("horizon", "mask_values", "slides_per_step", "augment"), None),
+    **dict.fromkeys(("horizon", "mask_values", "slides_per_step", "augment", "steps"), None),
     **dict.fromkeys(("recipe", "second_pass", "encoder_stages", "encoder_lr", "head_lr"), None),
     **_FIRST_TILING,
 }
@@ -21,8 +21,6 @@ _FIRST_SETTINGS: dict[str, Content] = {
 
 def run_with_every_setting(run: Content) -> Content:
     settings = _FIRST_SETTINGS[run["command"]] | run["settings"]
-    if run["command"] == "train":
-        settings["steps"] = None
     return run | {"settings": settings, "has_fine_maps": settings.get("fine", False)}
 
 

@@ -67,7 +67,3 @@ class Geometry:
         if self.has_partial_tiles:
             return -(-self.height_px // self.side_px), -(-self.width_px // self.side_px)
         return self.height_px // self.side_px, self.width_px // self.side_px
-
-    @property
-    def tile_area_mm2(self) -> float | None:
-        return self.mpp and (self.side_px * self.mpp / 1000) ** 2

@@ -24,7 +24,7 @@ def contoured(
     def paint(where: NDArray[np.bool_], colour: str, opacity: float = 1) -> None:
         picture.paste(colour, mask=Image.fromarray(where * np.uint8(255 * opacity)))
 
-    is_dash = stripes(labels.shape)
+    is_dash = np.add.outer(*map(np.arange, labels.shape)) // _DASH_PX % 2 == 0
     for factor, tint in _TINTS.items():
         inside = labels == factor
         colour = colours[factor - 1]
@@ -39,10 +39,6 @@ def contoured(
             paint(edge, "white")
             paint(edge & is_dash, colour)
     return picture
-
-
-def stripes(shape: tuple[int, ...]) -> NDArray[np.bool_]:
-    return np.add.outer(*map(np.arange, shape)) // _DASH_PX % 2 == 0
 
 
 def _shrunk(mask: NDArray[np.bool_]) -> NDArray[np.bool_]:

@@ -9,6 +9,7 @@ import torch
 
 from pgcidl._console import duration, log
 from pgcidl._errors import SlideError
+from pgcidl._names import counted
 from pgcidl.compute.runtime import Runtime
 from pgcidl.compute.sampling import draws_for
 from pgcidl.compute.worker import Worker
@@ -60,8 +61,7 @@ def announce_time(training: TrainRun, runtime: Runtime) -> float:
     tiles = sum(len(slide) for slide in once if not extractor.cached(slide))
     tiles += sum(sum(sizes(fold.test)) for fold in folds)
     total = sum(map(seconds_for, folds)) + plain * tiles
-    length = f"{recipe.steps} steps" if recipe.steps else f"{recipe.epochs} epochs"
-    length = length.removesuffix("s") if length.startswith("1 ") else length
+    length = counted(recipe.steps, "step") if recipe.steps else counted(recipe.epochs or 1, "epoch")
     each = f" for each of {len(folds)} folds" if len(folds) > 1 else ""
     log.info(
         f"End to end with the {recipe.recipe} recipe, in {recipe.precision}: {length}{each}. "

@@ -18,7 +18,7 @@ from pgcidl.compute.runtime import Runtime
 from pgcidl.dataset.cohort import SlideInput
 from pgcidl.encoders.cells import cell_vectors, cells_a_side
 from pgcidl.encoders.encoder import Encoder
-from pgcidl.features.file import FeatureHeader
+from pgcidl.features.file import FeatureHeader, read_coords
 from pgcidl.models.bag import Outline
 from pgcidl.models.factors import FACTORS
 from pgcidl.outlines.corrections import is_corrections
@@ -110,8 +110,7 @@ def read_marked_tiles(training: TrainRun, encoder: Encoder) -> dict[str, MarkedT
         if not (slide.outline and slide.tileset and slide.features):
             continue
         marks = _marks(slide, _meanings(training))
-        coords = slide.features.read().coords  # without the damaged tiles
-        assert coords is not None
+        coords = read_coords(slide.features.path)  # without the damaged tiles
         tile_shares = _tile_shares(marks, slide, coords)
         rows = _spread_over_factors(tile_shares, _MARKED_TILES, np.random.default_rng(0))
         shares = torch.from_numpy(tile_shares[rows])[:, None, None]
