@@ -21,7 +21,8 @@ _FIRST_SETTINGS: dict[str, Content] = {
 
 def run_with_every_setting(run: Content) -> Content:
     settings = _FIRST_SETTINGS[run["command"]] | run["settings"]
-    return run | {"settings": settings, "has_fine_maps": settings.get("fine", False)}
+    facts = {"has_fine_maps": settings.get("fine", False), "hashes_feature_files": True}
+    return run | {"settings": settings} | facts
 
 
 def with_whole_tiling(content: Content) -> Content:

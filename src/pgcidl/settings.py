@@ -254,8 +254,9 @@ class ComputeSettings(Settings):
     workers: Workers = None
     cache: CacheFolder = None
     memory_gb: Annotated[
-        Amount, _unrecorded("N", "GB of features to keep in memory. The rest are read when needed.")
-    ] = 2
+        Amount | None,
+        _unrecorded("N", "GB of memory for features. Default: half of what is free."),
+    ] = None
     precision: Annotated[
         Literal["auto", "float32", "bfloat16"] | None,
         Option("NAME", "The encoder's precision: auto (default), float32 or bfloat16."),

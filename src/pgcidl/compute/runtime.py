@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -19,8 +20,10 @@ from pgcidl.compute.cluster import Cluster, joined, own_gpu
 from pgcidl.compute.devices import check_device_name, devices_named
 from pgcidl.compute.distributed import DistributedWorker
 from pgcidl.compute.forks import can_fork, in_forks
-from pgcidl.compute.memory import Memory
+from pgcidl.compute.memory import Memory, default_budget
+from pgcidl.compute.passes import Read, in_step
 from pgcidl.compute.precision import FULL, fastest_precision
+from pgcidl.compute.scratch import Scratch
 from pgcidl.compute.worker import Worker
 from pgcidl.settings import ComputeSettings
 
@@ -29,6 +32,7 @@ R = TypeVar("R")
 
 _SMALL_BAG = 5000  # tiles, up to which more threads gain little
 _TILES_AT_ONCE = 100_000  # in all processes together, which bounds their memory
+_JOBS_IN_STEP = 128  # each has a thread
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,7 @@ class Runtime:
     memory: Memory
     may_fork: bool
     cluster: Cluster | None = None
+    cluster_memory_gb: float | None = None  # None lets each worker follow its own machine
 
     @property
     def device(self) -> torch.device:
@@ -117,12 +122,23 @@ class Runtime:
             yield from self._here(partial(_outcome, job, self), items, advance, processes)
             return
         device, cores, cache = self.cluster.device, self.cluster.cores, self.cache.root
-        memory_gb = self.memory.budget_bytes / 1e9
+        memory_gb = self.cluster_memory_gb
         settings = ComputeSettings(device=device, workers=cores, cache=cache, memory_gb=memory_gb)
         shared = {"precision": self.precision, "fastest": self.fastest, "may_fork": False}
         for number, result in self.cluster.map(partial(_on_worker, settings, shared, job), items):
             advance(size(items[number]))
             yield number, result
+
+    def in_step(
+        self, jobs: Sequence[Callable[[Read[T]], R]], load: Callable[[Any], T], job_bytes: int
+    ) -> Generator[tuple[int, Future[R]], None, None]:
+        """Run jobs here that share their passes over some data, as many at once as memory holds."""
+        at_once = min(self.memory.room_for(job_bytes), _JOBS_IN_STEP)
+        with _threads(1):
+            for first in range(0, len(jobs), at_once):
+                with closing(in_step(jobs[first : first + at_once], load, self.workers)) as ended:
+                    for number, outcome in ended:
+                        yield first + number, outcome
 
     def _here(
         self, job: Callable[[T, Advance], R], items: Sequence[T], advance: Advance, processes: int
@@ -176,7 +192,9 @@ def running_on(settings: ComputeSettings, shared: Sequence[Path] = ()) -> Iterat
     worker, fastest, cluster = Worker(count), _agreed(map(fastest_precision, devices)), None
     if ranks().world_size > 1 and is_first_rank:
         worker, fastest = DistributedWorker(count), fastest if fastest == "bfloat16" else FULL
-    precision, memory = settings.precision or "auto", Memory(settings.memory_gb * 1e9)
+    precision = settings.precision or "auto"
+    given_gb = settings.memory_gb
+    memory = Memory(default_budget() if given_gb is None else given_gb * 1e9, Scratch(cache.folder))
     may_fork = ranks().world_size == 1 and can_fork()
     with _threads(count), torch.random.fork_rng(devices=[]), ExitStack() as held:
         if devices[0].type == "cuda":  # or PyTorch would also start GPU 0
@@ -187,7 +205,9 @@ def running_on(settings: ComputeSettings, shared: Sequence[Path] = ()) -> Iterat
             cluster = held.enter_context(joined(ray, settings.device, settings.workers))
             cluster.check_shared([*shared, in_cache])
             fastest = _agreed(cluster.on_every_node(partial(_fastest, cluster.device)))
-        yield Runtime(devices, cache, worker, held, precision, fastest, memory, may_fork, cluster)
+        yield Runtime(
+            devices, cache, worker, held, precision, fastest, memory, may_fork, cluster, given_gb
+        )
 
 
 @contextmanager

@@ -158,6 +158,9 @@ class Cohort:
             bags[slide.row.patient if level == "patient" else slide.slide_id].append(slide)
         return [sorted(bag, key=lambda slide: slide.slide_id) for bag in bags.values()]
 
+    def bag_sizes(self, level: Level) -> list[int]:
+        return [sum(slide.facts.tiles for slide in bag) for bag in self.bags(level)]
+
     def largest_bag(self, level: Level) -> int:
         """The most tiles that a model sees together."""
-        return max((sum(slide.facts.tiles for slide in bag) for bag in self.bags(level)), default=1)
+        return max(self.bag_sizes(level), default=1)

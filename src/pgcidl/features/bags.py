@@ -1,9 +1,11 @@
 """One slide's features, whichever tool stored them."""
 
 import hashlib
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,16 +13,18 @@ from numpy.typing import NDArray
 from pgcidl._errors import SlideError
 from pgcidl._units import OTHER_TOOLS_TILING
 from pgcidl.compute.memory import Memory
+from pgcidl.compute.scratch import Copy
 from pgcidl.encoders.spec import EncoderIdentity
+from pgcidl.evaluation.profile import moments, sampled_rows
 from pgcidl.features.arrays import reporting_damage
 from pgcidl.features.file import FeatureHeader, is_own, read_bag, read_header
 from pgcidl.features.foreign import Foreign, read_foreign
 from pgcidl.features.mapping import Block, state_of
 from pgcidl.features.placing import Placed, place_tiles
+from pgcidl.models.summary import BagSummary
 
 _OWN = "features"
 _BLOCK_BYTES = 500
-_FOR_WHOLE_BAGS = 0.9  # of the memory. The rest is for the positions of bags that are mapped.
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,13 @@ class BagArrays:
     @classmethod
     def of(cls, bag: Foreign, placed: Placed | None) -> "BagArrays":
         return cls(bag.features, *([placed.coords, placed.cells] if placed else []))
+
+
+class Statistics(NamedTuple):
+    """What training needs of a slide besides its passes: for standardising, and for the profile."""
+
+    summary: BagSummary
+    moments: NDArray[np.float64]
 
 
 @dataclass(frozen=True)
@@ -67,7 +78,7 @@ class BagFile:
         if is_own(path):
             found = cls.own(path)
             if memory:
-                found.keep(memory)
+                found.statistics(memory)
             return found
         state, bag = _state(path), read_foreign(path)
         placed, (tiles, width) = place_tiles(bag, mpp), bag.features.shape
@@ -85,34 +96,43 @@ class BagFile:
         fingerprint = hashlib.sha256(np.ascontiguousarray(bag.features).data).hexdigest()
         found = cls(path, header, fingerprint, bag.tool, mpp, is_moved, state)
         if memory:
-            found._offer(memory, BagArrays.of(bag, placed))
+            found._keep(memory, BagArrays.of(bag, placed))
         return found
 
     @property
     def is_own(self) -> bool:
         return self.tool == _OWN
 
-    def keep(self, memory: Memory) -> BagArrays:
-        """Read the arrays, and leave them in `memory` if they fit."""
-        self._offer(memory, arrays := self.read(memory))
-        return arrays
+    def statistics(self, memory: Memory) -> Statistics:
+        """The statistics. If the file must be read for them, its arrays are offered to `memory`."""
+        known: Statistics | None = memory.get((Statistics, self.path, self.mpp))
+        return known or self._keep(memory, self.read(memory))
 
-    def _offer(self, memory: Memory, arrays: BagArrays) -> None:
-        """Keep the whole bag or, failing that, its positions and where its features lie."""
-        key, positions = (self.path, self.mpp), (arrays.coords, arrays.cells)
-        if memory.get(key):
-            return
-        size = sum(own.nbytes for own in positions if own is not None)
-        whole = size + arrays.features.nbytes
-        is_kept = memory.offer(key, (arrays.features, *positions), whole, _FOR_WHOLE_BAGS)
-        if not is_kept and (block := Block.find(self.path)):
-            memory.offer(key, (block, *positions), size + _BLOCK_BYTES)
+    def _keep(self, memory: Memory, arrays: BagArrays) -> Statistics:
+        """Keep the statistics, and the whole bag or else its positions and where to map it from."""
+        features = arrays.features
+        found = Statistics(BagSummary.of(features), moments(features[sampled_rows(len(features))]))
+        key = self.path, self.mpp
+        memory.offer((Statistics, *key), found, 2 * found.moments.nbytes, math.inf)
+        positions = arrays.coords, arrays.cells
+        size = sum(array.nbytes for array in positions if array is not None)
+        whole = size + features.nbytes
+        if not memory.offer(key, (features, *positions), whole, memory.bytes_for_bags):
+            size += _BLOCK_BYTES
+            has_room = memory.used_bytes + size <= memory.budget_bytes
+            if has_room and (plain := self._plain(features, memory)):
+                memory.offer(key, (plain, *positions), size, memory.budget_bytes)
+        return found
+
+    def _plain(self, features: NDArray[Any], memory: Memory) -> Block | Copy | None:
+        """The features as plain rows in a file. Chunked and compressed ones are decoded once."""
+        return Block.find(self.path) or (memory.scratch.copy(features) if memory.scratch else None)
 
     def read(self, memory: Memory | None = None) -> BagArrays:
         """The arrays, from `memory` or else from the file. They must not be changed."""
         if kept := memory and memory.get((self.path, self.mpp)):
             features, *positions = kept
-            features = features.mapped() if isinstance(features, Block) else features
+            features = features if isinstance(features, np.ndarray) else features.mapped()
             if features is not None:
                 return BagArrays(features, *positions)
         self._check_unchanged()

@@ -1,6 +1,7 @@
 """Loading bags as tensors on demand, so that a cohort need not fit in memory."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from pgcidl.features.bags import BagArrays, BagFile
 from pgcidl.models.bag import Bag
 
 BagLoader = Callable[[str], Bag]
+BagReader = Callable[[Sequence[str]], Iterator[Bag]]  # one pass over some bags
 _ROWS_BETWEEN_SLIDES = 16  # so that no tile has a neighbour on another slide
 
 
@@ -21,6 +23,10 @@ def bag_loader(
 ) -> BagLoader:
     memory, device = runtime.memory, runtime.device
     return lambda name: on_device([files[slide].read(memory) for slide in slides_of[name]], device)
+
+
+def one_by_one(load: BagLoader) -> BagReader:
+    return partial(map, load)
 
 
 def on_device(slides: Sequence[BagArrays], device: torch.device) -> Bag:

@@ -1,7 +1,5 @@
 """Mapping a checked file's features into memory, which costs far less than reading them again."""
 
-import math
-import mmap
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,11 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pgcidl._names import is_tensor_file
+from pgcidl.compute.scratch import map_array
 from pgcidl.features import arrays
 from pgcidl.features.foreign import FEATURE_KEYS
-
-# A mapping holds its file open, and one step may take hundreds of small bags.
-_WORTH_MAPPING_BYTES = 2**20
 
 
 @dataclass(frozen=True)
@@ -43,13 +39,9 @@ class Block:
     def mapped(self) -> NDArray[Any] | None:
         """The features, for as long as the array lives. None if the file has changed."""
         with arrays.reporting_damage(self.path), self.path.open("rb") as file:
-            if state_of(stat := os.fstat(file.fileno())) != self.state:
+            if state_of(os.fstat(file.fileno())) != self.state:
                 return None
-            if stat.st_size < _WORTH_MAPPING_BYTES:
-                values = np.fromfile(file, self.dtype, math.prod(self.shape), offset=self.offset)
-                return values.reshape(self.shape)
-            content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)  # PyTorch wants to write
-            return np.ndarray(self.shape, self.dtype, content, self.offset)
+            return map_array(file, self.offset, self.dtype, self.shape)
 
 
 def state_of(stat: os.stat_result) -> tuple[int, ...]:

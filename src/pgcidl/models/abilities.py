@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from pgcidl.models.bag import Bag
-from pgcidl.models.contract import LabelledBags, SlideOutput
+from pgcidl.models.contract import LabelledBags, SlideOutput, Task
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,15 @@ class Linear(Protocol):
     """Its evidence is linear in the features, so it gives fine maps."""
 
     def cell_rows(self) -> CellRows: ...
+
+
+@runtime_checkable
+class Solves(Protocol):
+    """Its `fit` only makes a few whole passes over the bags, so that many fits can share each."""
+
+    @staticmethod
+    def fitting_bytes(task: Task, bags: Sequence[int]) -> int:
+        """About how much memory a fit holds, given each training bag's number of tiles."""
 
 
 @runtime_checkable

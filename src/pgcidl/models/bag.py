@@ -27,6 +27,11 @@ class Outline:
     vectors: Tensor
     shares: Tensor
 
+    def scaled_as(self, bag: "Bag") -> "Outline":
+        """The outline with its vectors standardised like the bag's features."""
+        vectors = Bag(self.vectors.to(bag.stored), scaling=bag.scaling).features
+        return Outline(self.tiles, vectors.cpu(), self.shares)
+
 
 @dataclass(frozen=True)
 class Bag:

@@ -1,7 +1,6 @@
 """The classifier that is trained and stored."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
@@ -9,28 +8,10 @@ from torch import Tensor, nn
 from pgcidl.models.abilities import CellRows, Linear
 from pgcidl.models.bag import Bag
 from pgcidl.models.contract import SlideModel, SlideOutput
+from pgcidl.models.summary import BagSummary
 
 # A feature that is all but constant in training must not be blown up at prediction.
 _MIN_SHARE_OF_MEAN_STD = 0.01
-_TILES_AT_ONCE = 1024  # in float64
-
-
-@dataclass(frozen=True)
-class BagSummary:
-    """A bag's count of tiles, each feature's sum and sum of squares (2, D), and its mean norm."""
-
-    tiles: int
-    sums: Tensor
-    norm: float
-
-    @classmethod
-    def of(cls, bag: Bag) -> "BagSummary":
-        sums, norms = bag.stored.new_zeros((2, bag.stored.shape[1]), dtype=torch.float64), 0.0
-        for part in map(Tensor.double, bag.features.detach().split(_TILES_AT_ONCE)):
-            squares = part.square()
-            sums += torch.stack([part.sum(0), squares.sum(0)])
-            norms += float(squares.sum(1).sqrt().sum())
-        return cls(bag.tiles, sums.cpu(), norms / bag.tiles)
 
 
 class Classifier(nn.Module):
@@ -47,11 +28,9 @@ class Classifier(nn.Module):
 
     def fit_standardisation(self, training: Iterable[BagSummary]) -> None:
         """Take each feature's mean and standard deviation over all tiles of the training bags."""
-        bags = list(training)
-        total, squares = torch.stack([bag.sums for bag in bags]).sum(0)
-        tiles = sum(bag.tiles for bag in bags)
-        mean = total / tiles
-        std = (squares / tiles - mean.square()).clamp(min=0).sqrt()
+        whole = BagSummary.joined(list(training))
+        mean, squares = torch.from_numpy(whole.sums / whole.tiles)
+        std = (squares - mean.square()).clamp(min=0).sqrt()
         self.mean.copy_(mean)
         self.std.copy_(std.clamp(min=float(std.mean()) * _MIN_SHARE_OF_MEAN_STD or 1.0))
 
@@ -74,5 +53,4 @@ class Classifier(nn.Module):
         return self.head.logits([self.standardised(bag) for bag in bags])
 
     def forward(self, bag: Bag) -> SlideOutput:
-        bag = self.standardised(bag)
-        return self.head(bag.features, bag.cells)
+        return self.head.output(self.standardised(bag))

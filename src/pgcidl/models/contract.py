@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar, Literal, Protocol, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -182,6 +183,13 @@ class Training(Protocol):
     @property
     def balanced(self) -> bool: ...
 
+    @property
+    def size(self) -> int:
+        """The number of training bags."""
+
+    @property
+    def rng(self) -> np.random.Generator: ...
+
     def bags(self) -> LabelledBags:
         """One pass over the standardised training bags, always in the same order."""
 
@@ -215,6 +223,10 @@ class SlideModel(nn.Module, ABC):
         """
         training.descend()
         return None
+
+    def output(self, bag: Bag) -> SlideOutput:
+        """`forward` for a bag. A linear model can do without the standardised copy."""
+        return self(bag.features, bag.cells)
 
     def logits(self, bags: Sequence[Bag]) -> Tensor:
         """Several slides' logits, (B, C)."""

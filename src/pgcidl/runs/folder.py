@@ -74,6 +74,7 @@ class Run:
     cross_validates: bool = False  # the model does, on frozen features
     map_follows_answer: bool = False
     has_fine_maps: bool = False
+    hashes_feature_files: bool = False  # its digests were made so
 
     @classmethod
     def read(cls, folder: Path) -> "Run | None":

@@ -43,8 +43,9 @@ def start_or_resume(
     `weights` has the digests of the encoder or the model files that the command reads. Slides that
     failed in a finished run are tried again, in training with the `extractor`.
     """
-    digest = _inputs_digest(cohort, runtime.cache, weights)
     earlier = Run.read(out)
+    by_bytes = bool(run_with_results(out) and earlier and earlier.hashes_feature_files)
+    digest = _inputs_digest(cohort, runtime.cache, weights, by_bytes)
     failed = earlier.failures() if earlier and earlier.finished else {}
     if not earlier or not earlier.finished or failed:
         out.mkdir(parents=True, exist_ok=True)
@@ -60,11 +61,13 @@ def start_or_resume(
         for leftover in out.rglob(PARTIAL_FILES):
             leftover.unlink()
     if earlier and failed:
-        others = _inputs_digest(_without(cohort, failed), runtime.cache, "")
+        others = _inputs_digest(_without(cohort, failed), runtime.cache, "", by_bytes)
         is_same = others == earlier.others_sha256 and weights == earlier.weights
         if is_same or digest == earlier.inputs_sha256:
             _reopen(earlier, digest, encode(cohort.only(failed), extractor, runtime))
     if (run := run_with_results(out)) is None:
+        if by_bytes:  # the earlier results were moved aside
+            digest = _inputs_digest(cohort, runtime.cache, weights, by_bytes=False)
         run = Run(out, command, settings, target, digest, str(runtime), weights=weights)
         run.save()
     elif run.inputs_sha256 != digest:
@@ -77,7 +80,8 @@ def start_or_resume(
 def close(run: Run, cohort: Cohort, cache: Cache) -> None:
     """Mark a run as finished. It remembers enough to take in a failed slide that is mended."""
     if cohort.failures:
-        run.others_sha256 = _inputs_digest(_without(cohort, cohort.failures), cache, "")
+        others = _without(cohort, cohort.failures)
+        run.others_sha256 = _inputs_digest(others, cache, "", run.hashes_feature_files)
     run.finished = True
     run.save()
 
@@ -126,12 +130,18 @@ def check_out_folder(out: Path, command: str, settings: dict[str, Any]) -> None:
         )
 
 
-def _inputs_digest(cohort: Cohort, cache: Cache, weights: str | list[str]) -> str:
-    """A digest that is the same for the same slides, tiles, rows and weights, wherever they lie."""
+def _inputs_digest(cohort: Cohort, cache: Cache, weights: str | list[str], by_bytes: bool) -> str:
+    """A digest that is the same for the same slides, tiles, rows and weights, wherever they lie.
+
+    A feature file is known by its fingerprint and header, or else `by_bytes`, which reads it again.
+    """
     keys = []
     with progress("Fingerprinting slides", len(cohort.slides)) as advance:
         for slide in cohort.slides:
-            content = slide.status if slide.error else cache.content_hash(slide.path)
+            if slide.error:
+                content = slide.status
+            else:
+                content = cache.content_hash(slide.path) if by_bytes else slide.fingerprint(cache)
             content += cache.content_hash(slide.outline) if slide.outline else ""
             tiles = slide.tileset.sha256 if slide.tileset else ""
             header = asdict(slide.features.header) if slide.features and not tiles else None

@@ -15,7 +15,7 @@ from pgcidl.compute.two_pass import PLAIN, View
 from pgcidl.compute.worker import Worker
 from pgcidl.encoders.encoder import Encoder
 from pgcidl.evaluation.calibration import LabelledLogits
-from pgcidl.features.loading import as_bag
+from pgcidl.features.loading import as_bag, one_by_one
 from pgcidl.models.abilities import Remeasures
 from pgcidl.models.bag import Bag
 from pgcidl.models.classifier import Classifier
@@ -92,16 +92,16 @@ class EncoderTrainer(ABC):
     def _validate(self, advance: Advance) -> list[LabelledLogits]:
         """The validation slides' logits, once the head has measured itself again."""
         head = self.classifier.head
-        load = partial(self._plain_bag, advance)
+        read = one_by_one(partial(self._plain_bag, advance))
         if isinstance(head, Remeasures):
             # Slides that trained the encoder score further apart than new ones will.
             if {*self.val.values()} == {*self.train.values()}:
-                bags = steps.labelled_bags(self.classifier, load, self.val)
+                bags = steps.labelled_bags(self.classifier, read, self.val)
             else:
-                uncounted = partial(self._plain_bag, quietly)
+                uncounted = one_by_one(partial(self._plain_bag, quietly))
                 bags = steps.labelled_bags(self.classifier, uncounted, self._some_of_each_class())
             head.remeasure(bags, self.balanced)
-        return steps.labelled_logits(self.classifier, load, self.val)
+        return steps.labelled_logits(self.classifier, read, self.val)
 
     def _keep(self, validation: list[LabelledLogits]) -> None:
         """Make the present weights the ones that training ends with."""
@@ -112,7 +112,7 @@ class EncoderTrainer(ABC):
         if self.val:  # their features are at hand now
             names = steps.for_score_limit(list(self.val))
             bags = (self._plain_bag(quietly, name) for name in names)
-            at.score_limit = steps.score_limit(self.classifier, bags)
+            at.score_limit = steps.score_limit(steps.top_score(self.classifier, b) for b in bags)
 
     def _some_of_each_class(self) -> dict[str, Truth]:
         seen = Counter[Truth]()

@@ -19,9 +19,8 @@ from pgcidl.evaluation.metrics import Values
 from pgcidl.evaluation.profile import moments, sampled_rows
 from pgcidl.features.extractor import Extractor
 from pgcidl.features.file import read_coords
-from pgcidl.features.loading import BagLoader
+from pgcidl.features.loading import BagReader, one_by_one
 from pgcidl.models.classifier import Classifier
-from pgcidl.runs.folder import Run
 from pgcidl.runs.history import Epoch
 from pgcidl.slides.stream import Tiles
 from pgcidl.training.checkpoint import Checkpoint
@@ -33,7 +32,7 @@ from pgcidl.training.recipes import EndToEndRecipe
 from pgcidl.training.steps import FoldResult, NotFiniteError, seeded
 from pgcidl.training.whole_slides import WholeSlideTrainer
 
-_CHECKPOINTS = "checkpoints"
+CHECKPOINTS = "checkpoints"
 _INFLATION = 2
 
 
@@ -48,11 +47,6 @@ class EndToEndFoldRunner(FoldRunner):
     recipe: EndToEndRecipe
     marked: Mapping[str, MarkedTiles]
 
-    def fit_all(self, run: Run, runtime: Runtime) -> None:
-        run.precision = self.recipe.precision
-        super().fit_all(run, runtime)
-        shutil.rmtree(run.folder / _CHECKPOINTS, ignore_errors=True)
-
     def work(self, fold: Fold, runtime: Runtime) -> int:
         return int(bool(runtime.cluster))  # on this machine, each fold shows its own progress
 
@@ -65,10 +59,12 @@ class EndToEndFoldRunner(FoldRunner):
     def read_bags(self, runtime: Runtime) -> None:
         """Keep no frozen features in memory, because the encoder needs the room."""
 
-    def fit(self, runtime: Runtime, fold_index: int, advance: Advance) -> list[Epoch]:
+    def fit(
+        self, runtime: Runtime, fold_index: int, advance: Advance, shared: BagReader | None = None
+    ) -> list[Epoch]:
         cohort, fold = self.training.cohort, self.training.splits.folds[fold_index]
         key = formats.checkpoint_key(fold_index, fold.train, fold.val)
-        folder = self.model.path.parent / _CHECKPOINTS / key
+        folder = self.model.path.parent / CHECKPOINTS / key
         encoder = copy.deepcopy(self.pretrained).to(runtime.device)
         try:
             result = self._encoder_trainer(fold_index, encoder, runtime, folder).fit()
@@ -83,10 +79,10 @@ class EndToEndFoldRunner(FoldRunner):
             encoder.spec = encoder.spec.tuned_on(slide.fingerprint(runtime.cache) for slide in seen)
         self.model.save_encoder(fold_index, encoder)
 
-        def load(slide_ids: Sequence[str]) -> BagLoader:
+        def reader(slide_ids: Sequence[str]) -> BagReader:
             if (slides := cohort.only(slide_ids)).slides:
                 slides = encode(slides, Extractor(encoder, runtime), runtime)
-            return self.loader(slides.features, runtime)
+            return one_by_one(self.loader(slides.features, runtime))
 
         def moments_of(slide_id: str) -> Values:
             if not has_learnt and slide_id in cohort.features:  # so its features still hold
@@ -95,7 +91,7 @@ class EndToEndFoldRunner(FoldRunner):
             sample = (tiles := self._tiles[slide_id])[sampled_rows(len(tiles))]
             return moments(runtime.worker.encode(encoder, sample).cpu().numpy())
 
-        self.store(fold_index, result, load, moments_of)
+        self.store(fold_index, result, reader, moments_of)
         shutil.rmtree(folder)
         return result.history
 

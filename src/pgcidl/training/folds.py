@@ -1,32 +1,33 @@
-"""Training and storing each fold's model, and resuming after the folds that are already done."""
+"""Training and storing the model of each fold of one run."""
 
 import shutil
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from pgcidl._console import Advance, log, progress
 from pgcidl.compute.hardware import reuse_freed_memory
-from pgcidl.compute.runtime import Runtime, succeeded
+from pgcidl.compute.runtime import Runtime
 from pgcidl.dataset.folds import Fold
 from pgcidl.dataset.splits import Splits
 from pgcidl.evaluation.calibration import LabelledLogits
 from pgcidl.evaluation.metrics import Values
-from pgcidl.evaluation.profile import fit_profile, moments, sampled_rows
+from pgcidl.evaluation.profile import fit_profile
 from pgcidl.features.bags import BagFile
-from pgcidl.features.loading import BagLoader, bag_loader, on_device
+from pgcidl.features.loading import BagLoader, BagReader, bag_loader, one_by_one
 from pgcidl.models.bag import Bag, Outline
-from pgcidl.models.classifier import BagSummary, Classifier
+from pgcidl.models.classifier import Classifier
 from pgcidl.models.covariates import Cells, CovariateModel
+from pgcidl.models.summary import BagSummary
 from pgcidl.runs.folder import Run
 from pgcidl.runs.history import Epoch
 from pgcidl.runs.layout import SLIDES_FOLDER
 from pgcidl.runs.model import HeldOutLogits, ModelFolder
+from pgcidl.training import steps
 from pgcidl.training.head import HeadTrainer
 from pgcidl.training.run import TrainRun
-from pgcidl.training.steps import FoldResult, for_score_limit, labelled_logits, score_limit, seeded
+from pgcidl.training.steps import FoldResult, labelled_logits, seeded
 
 
 @dataclass(frozen=True)
@@ -36,43 +37,46 @@ class FoldRunner:
     training: TrainRun
     model: ModelFolder
     outlines: Mapping[str, Outline] = field(default_factory=dict)  # by bag
-    # What the folds have in common, by slide and by bag.
-    _moments: dict[str, Values] = field(default_factory=dict)
-    _summaries: dict[str, BagSummary] = field(default_factory=dict)
+    _summaries: dict[str, BagSummary] = field(default_factory=dict)  # which the folds share
 
-    def fit_all(self, run: Run, runtime: Runtime) -> None:
-        """Train the folds that have no model yet, and save `run` after each."""
+    def pending(self, run: Run) -> list[int]:
+        """The folds that have no model yet."""
         folds = self.training.splits.folds
         if run.splits != folds:  # a slide failed in one attempt and not in the other
             shutil.rmtree(run.folder / SLIDES_FOLDER, ignore_errors=True)
-            run.splits, run.history = folds, {}
+            run.splits = folds
+            run.history = {}
         pending = [
             fold_index
             for fold_index, fold in enumerate(folds)
             if fold.name not in run.history or not self.model.has_fold(fold_index)
         ]
-        if trained := len(folds) - len(pending):
+        if 0 < len(pending) < len(folds):
+            trained = len(folds) - len(pending)
             log.info(f"Resuming: {trained} of {len(folds)} models are already trained.")
-        work = {fold_index: self.work(folds[fold_index], runtime) for fold_index in pending}
-        if pending and not runtime.cluster:
-            self.read_bags(runtime)  # before any fork, so that all share them
-        processes = self.processes(runtime)
-        with progress("Training", sum(work.values())) as advance:
-            done = runtime.as_finished(self.fit, pending, advance, work.__getitem__, processes)
-            with closing(done):
-                for number, history in done:
-                    known = run.history | {folds[pending[number]].name: succeeded(history)}
-                    run.history = {f.name: known[f.name] for f in folds if f.name in known}
-                    run.save()
-        self.model.save_card()
+        return pending
 
-    def fit(self, runtime: Runtime, fold_index: int, advance: Advance) -> list[Epoch]:
-        """Train and store one fold, and return its history. It may run on another machine."""
+    def fit(
+        self, runtime: Runtime, fold_index: int, advance: Advance, shared: BagReader | None = None
+    ) -> list[Epoch]:
+        """Train and store one fold, and return its history. It may run on another machine.
+
+        With `shared`, it makes its passes over the bags in step with other folds.
+        """
         reuse_freed_memory()
         self.read_bags(runtime)
-        result = self._fit_frozen(fold_index, runtime, advance)
-        load = self.loader(self.training.cohort.features, runtime)
-        return self.store(fold_index, result, lambda _: load, self._moments.__getitem__)
+        if self._fits_once(self.training.splits.folds[fold_index]):
+            result = self._fit_once(fold_index, runtime, advance, shared)
+        else:
+            _, result = self.fit_head(fold_index, runtime, advance, shared)
+        files = self.training.cohort.features
+        read = shared or one_by_one(self.loader(files, runtime))
+        return self.store(
+            fold_index,
+            result,
+            lambda _: read,
+            lambda s: files[s].statistics(runtime.memory).moments,
+        )
 
     def processes(self, runtime: Runtime) -> int:
         """How many folds train side by side."""
@@ -80,16 +84,17 @@ class FoldRunner:
         return runtime.processes_for(len(self.training.splits.folds), largest)
 
     def read_bags(self, runtime: Runtime) -> None:
-        """Read each bag that trains any fold: keep it if it fits, and take its statistics."""
-        splits, files = self.training.splits, self.training.cohort.features
+        """Gather the statistics of each bag that trains any fold. Feature files have theirs."""
+        splits = self.training.splits
+        files = self.training.cohort.features
         slides = [slide_id for fold in splits.folds for slide_id in fold.train + fold.val]
         names = [name for name in splits.truths_of(slides) if name not in self._summaries]
         with progress("Reading features", len(names)) as advance:
             for name in names:
-                arrays = {own: files[own].keep(runtime.memory) for own in splits.slides_of[name]}
-                for slide_id, own in arrays.items():
-                    self._moments[slide_id] = moments(own.features[sampled_rows(len(own.features))])
-                self._summaries[name] = BagSummary.of(on_device([*arrays.values()], runtime.device))
+                found = (
+                    files[slide].statistics(runtime.memory) for slide in splits.slides_of[name]
+                )
+                self._summaries[name] = BagSummary.joined([slide.summary for slide in found])
                 advance(1)
 
     def work(self, fold: Fold, runtime: Runtime) -> int:
@@ -102,18 +107,18 @@ class FoldRunner:
         return bags * (recipe.epochs if recipe else 1)
 
     def fit_head(
-        self, fold_index: int, runtime: Runtime, advance: Advance
+        self, fold_index: int, runtime: Runtime, advance: Advance, shared: BagReader | None = None
     ) -> tuple[Classifier, FoldResult]:
         """Return the classifier that was validated, and the result with the final one."""
         fold = self.training.splits.folds[fold_index]
         rng = self.rng(fold_index)
         with seeded(rng, runtime.device):
-            trainer = self._trainer(fold, fold.train, fold.val, rng, runtime, advance)
+            trainer = self._trainer(fold, fold.train, fold.val, rng, runtime, advance, shared)
             history = trainer.fit()
             final = trainer.classifier
-            validation = labelled_logits(final, trainer.load, trainer.val)
+            validation = labelled_logits(final, trainer.read, trainer.val)
             if fold.val_is_borrowed and self.training.cross_validates:
-                whole = self._fit_once(fold_index, runtime, advance)
+                whole = self._fit_once(fold_index, runtime, advance, shared)
                 return trainer.classifier, replace(whole, history=history, validation=validation)
             if fold.val_is_borrowed:
                 final = self.model.card.untrained_classifier().to(runtime.device)
@@ -126,17 +131,14 @@ class FoldRunner:
         is_given = bool(fold.val) and not fold.val_is_borrowed
         return self.training.cross_validates and not is_given
 
-    def _fit_frozen(self, fold_index: int, runtime: Runtime, advance: Advance) -> FoldResult:
-        if self._fits_once(self.training.splits.folds[fold_index]):
-            return self._fit_once(fold_index, runtime, advance)
-        return self.fit_head(fold_index, runtime, advance)[1]
-
-    def _fit_once(self, fold_index: int, runtime: Runtime, advance: Advance) -> FoldResult:
+    def _fit_once(
+        self, fold_index: int, runtime: Runtime, advance: Advance, shared: BagReader | None
+    ) -> FoldResult:
         """Fit to the training and validation slides together, and validate by inner folds."""
         fold = self.training.splits.folds[fold_index]
         rng = self.rng(fold_index)
         with seeded(rng, runtime.device):
-            trainer = self._trainer(fold, fold.train + fold.val, (), rng, runtime, advance)
+            trainer = self._trainer(fold, fold.train + fold.val, (), rng, runtime, advance, shared)
             history = trainer.fit()
         validation = [trainer.inner[bag] for bag in self.training.splits.truths_of(fold.val)]
         return FoldResult(trainer.classifier, history, validation, [*trainer.inner.values()])
@@ -149,6 +151,7 @@ class FoldRunner:
         rng: np.random.Generator,
         runtime: Runtime,
         advance: Advance,
+        shared: BagReader | None,
     ) -> HeadTrainer:
         splits = self.training.splits.for_loss(fold)
         return HeadTrainer(
@@ -162,17 +165,20 @@ class FoldRunner:
             advance,
             self._summaries,
             balanced=self.training.settings.class_weighting,
+            shared=shared,
         )
 
     def rng(self, fold_index: int) -> np.random.Generator:
         return np.random.default_rng([self.training.settings.seed, fold_index])
 
     def loader(self, files: Mapping[str, BagFile], runtime: Runtime) -> BagLoader:
-        splits = self.training.splits
-        load = bag_loader(files, splits.slides_of, runtime)
-        return lambda name: replace(
-            load(name), origin=splits.origins[name], outline=self.outlines.get(name)
-        )
+        load = bag_loader(files, self.training.splits.slides_of, runtime)
+        return lambda name: self.described(name, load(name))
+
+    def described(self, name: str, bag: Bag) -> Bag:
+        """The bag with what this run knows of it."""
+        origin = self.training.splits.origins[name]
+        return replace(bag, origin=origin, outline=self.outlines.get(name))
 
     def out_of_fold(self, fold: Fold) -> list[str]:
         """The held-out slides of a cross-validation, which calibrate all folds together.
@@ -188,26 +194,27 @@ class FoldRunner:
         self,
         fold_index: int,
         result: FoldResult,
-        load: Callable[[Sequence[str]], BagLoader],
+        reader: Callable[[Sequence[str]], BagReader],
         moments_of: Callable[[str], Values],
     ) -> list[Epoch]:
-        """Save a fold. `load` and `moments_of` give slides as this fold's encoder sees them."""
+        """Save a fold. `reader` and `moments_of` give slides as this fold's encoder sees them."""
         splits, target = self.training.splits, self.training.splits.target
         fold = splits.folds[fold_index]
         for_loss, learnt = splits.for_loss(fold), fold.train + fold.val
 
-        def logits_of(slides: Sequence[str]) -> list[LabelledLogits]:
-            return labelled_logits(result.classifier, load(slides), for_loss.truths_of(slides))
+        def logits_of_learnt() -> list[list[float]]:
+            found = labelled_logits(result.classifier, reader(learnt), for_loss.truths_of(learnt))
+            return [bag.logits for bag in found]
 
         truths = [*splits.truths_of(learnt).values()]
         held_out = result.inner or result.validation
-        some = for_score_limit(fold.val or fold.train)
+        tested, limit = self._tested_and_score_limit(fold, result, reader)
         logits = HeldOutLogits(
             held_out,
-            logits_of(self.out_of_fold(fold)) or held_out,
+            tested or held_out,
             target.frequencies(truths) if self.training.settings.class_weighting else None,
-            target.remembered(truths, lambda: [bag.logits for bag in logits_of(learnt)]),
-            result.score_limit or score_limit(result.classifier, self._bags_of(some, load)),
+            target.remembered(truths, logits_of_learnt),
+            limit,
         )
         if columns := self.model.card.columns.get("covariates"):
             fitted = self._covariates(columns, fold, for_loss, result.validation)
@@ -216,12 +223,26 @@ class FoldRunner:
         self.model.save_fold(fold_index, result.classifier, logits, profile)
         return result.history
 
-    def _bags_of(
-        self, slides: Sequence[str], load: Callable[[Sequence[str]], BagLoader]
-    ) -> Iterable[Bag]:
-        splits = self.training.splits
-        names = splits.truths_of(slides)
-        return map(load([slide for name in names for slide in splits.slides_of[name]]), names)
+    def _tested_and_score_limit(
+        self, fold: Fold, result: FoldResult, reader: Callable[[Sequence[str]], BagReader]
+    ) -> tuple[list[LabelledLogits], float]:
+        """The held-out slides' logits, and the colour scale's end by other slides, in one pass."""
+        splits = self.training.splits.for_loss(fold)
+        tested = splits.truths_of(self.out_of_fold(fold))
+        for_scale = () if result.score_limit else steps.for_score_limit(fold.val or fold.train)
+        names = sorted(tested | splits.truths_of(for_scale))
+        read = reader([slide for name in names for slide in splits.slides_of[name]])
+        tops = []
+
+        def tested_bags(_: Sequence[str]) -> Iterator[Bag]:
+            for name, bag in zip(names, read(names), strict=True):
+                if name in tested:
+                    yield bag
+                else:
+                    tops.append(steps.top_score(result.classifier, bag))
+
+        logits = labelled_logits(result.classifier, tested_bags, tested)
+        return logits, result.score_limit or steps.score_limit(tops)
 
     def _covariates(
         self,

@@ -12,9 +12,10 @@ import torch
 from pgcidl._console import Advance
 from pgcidl.compute.hardware import denormals_as_zero
 from pgcidl.evaluation.calibration import LabelledLogits
-from pgcidl.features.loading import BagLoader
-from pgcidl.models.classifier import BagSummary, Classifier
+from pgcidl.features.loading import BagLoader, BagReader, one_by_one
+from pgcidl.models.classifier import Classifier
 from pgcidl.models.contract import LabelledBags, Progress, Recipe
+from pgcidl.models.summary import BagSummary
 from pgcidl.runs.history import Epoch
 from pgcidl.targets.base import Target, Truth
 from pgcidl.training import steps
@@ -28,7 +29,7 @@ class HeadTrainer:
     """Trains a classifier. `train` and `val` map bags to labels, and `advance` counts bags.
 
     It is what the model's `fit` is given. `summaries` is filled with those of the training bags, so
-    trainers can share it.
+    trainers can share it. Whole passes go through `shared`, if other trainers make them too.
     """
 
     classifier: Classifier
@@ -41,15 +42,19 @@ class HeadTrainer:
     advance: Advance = lambda slides: None
     summaries: dict[str, BagSummary] = field(default_factory=dict)
     balanced: bool = False
+    shared: BagReader | None = None
 
     def __post_init__(self) -> None:
+        self.read = self.shared or one_by_one(self.load)
+        if self.recipe is None:
+            self.train = dict(sorted(self.train.items()))  # the order of shared passes
         self.history: list[Epoch] = []
         self.inner: dict[str, LabelledLogits] = {}  # if the model cross-validates itself
 
     def fit(self) -> list[Epoch]:
         """Fit the classifier. One that solves for its weights has a history of one entry."""
         for name in self.train.keys() - self.summaries.keys():
-            self.summaries[name] = BagSummary.of(self.load(name))
+            self.summaries[name] = BagSummary.of(self.load(name).stored.cpu().numpy())
         self.classifier.fit_standardisation(self.summaries[name] for name in self.train)
         started = time.perf_counter()
         inner = self.classifier.head.fit(self)
@@ -71,8 +76,12 @@ class HeadTrainer:
             recipe = dataclasses.replace(recipe, epochs=epochs)
         dataclasses.replace(self, classifier=untrained, recipe=recipe, train=slides, val={}).fit()
 
+    @property
+    def size(self) -> int:
+        return len(self.train)
+
     def bags(self) -> LabelledBags:
-        return steps.labelled_bags(self.classifier, self.load, self.train)
+        return steps.labelled_bags(self.classifier, self.read, self.train)
 
     def descend(self) -> None:
         assert self.recipe
@@ -83,15 +92,11 @@ class HeadTrainer:
         self.history += self._fit_stage(self.recipe, stage)
 
     def _as_one_epoch(self, seconds: float) -> Epoch:
-        training, validation = (
-            steps.validate(self.target, steps.labelled_logits(self.classifier, self.load, side))
-            for side in (self.train, self.val)
-        )
-        assert training.loss is not None
+        """The record of a fit without epochs. Its training loss is not worth another pass."""
+        logits = steps.labelled_logits(self.classifier, self.read, self.val)
+        loss, accuracy, _ = steps.validate(self.target, logits)
         norm = float(np.mean([self.summaries[name].norm for name in self.train]))
-        return Epoch(
-            1, 1, training.loss, validation.loss, validation.accuracy, norm, True, seconds=seconds
-        )
+        return Epoch(1, 1, None, loss, accuracy, norm, True, seconds=seconds)
 
     def _fit_stage(self, recipe: Recipe, stage: int) -> list[Epoch]:
         rate = recipe.learning_rate
@@ -105,7 +110,7 @@ class HeadTrainer:
             started = time.perf_counter()
             train_loss, norm = self._train_epoch(recipe, optimiser, epoch)
             seconds = time.perf_counter() - started
-            validation = steps.labelled_logits(self.classifier, self.load, self.val)
+            validation = steps.labelled_logits(self.classifier, self.read, self.val)
             loss, accuracy, score = steps.validate(self.target, validation, recipe.criterion)
             history.append(
                 Epoch(stage, epoch + 1, train_loss, loss, accuracy, norm, seconds=seconds)

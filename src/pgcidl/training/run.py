@@ -1,18 +1,22 @@
 """One training run: a model with its settings, feature space, slides and splits."""
 
 from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from pgcidl._console import Warnings, log
 from pgcidl._launch import worker_count
 from pgcidl._options import as_names
 from pgcidl.compute.cache import Cache
+from pgcidl.compute.runtime import Runtime
+from pgcidl.compute.scratch import WORTH_MAPPING_BYTES
 from pgcidl.dataset.check import too_large
 from pgcidl.dataset.cohort import Cohort
 from pgcidl.dataset.splits import Splits, checked_split
 from pgcidl.dataset.tables.wanted import columns_of
 from pgcidl.features.bags import precision_of
 from pgcidl.features.space import FeatureSpace
+from pgcidl.models.abilities import Solves
 from pgcidl.models.contract import Recipe
 from pgcidl.runs.fingerprints import Fingerprints
 from pgcidl.runs.model import ModelCard
@@ -45,6 +49,28 @@ class TrainRun:
     @property
     def cross_validates(self) -> bool:
         return model_class(self.settings).traits.cross_validates
+
+    @cached_property
+    def fitting_bytes(self) -> int:
+        """The memory that the largest fold's fit holds, or 0 if the model cannot share passes."""
+        kind = model_class(self.settings)
+        if self.settings.end_to_end or not issubclass(kind, Solves):
+            return 0
+        largest = max((fold.train + fold.val for fold in self.splits.folds), key=len)
+        bags = self.cohort.only(largest).bag_sizes(self.settings.level)
+        return kind.fitting_bytes(self.splits.target.task(self.space.identity.width), bags)
+
+    def goes_in_step(self, runtime: Runtime) -> bool:
+        """Whether folds share their passes. Small bags in memory are Python's work, and need forks.
+
+        Either way a fold has one thread, so the choice cannot change its result.
+        """
+        if runtime.cluster or not self.fitting_bytes:
+            return False
+        bags = self.cohort.bag_sizes(self.settings.level)
+        size = 4 * self.space.identity.width * sum(bags)
+        is_small = size <= min(len(bags) * WORTH_MAPPING_BYTES, runtime.memory.bytes_for_bags)
+        return not (is_small and runtime.processes_for(len(self.splits.folds), max(bags)))
 
     @property
     def ignored_sites(self) -> int:

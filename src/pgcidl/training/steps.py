@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from pgcidl._errors import PgcidlError
 from pgcidl.evaluation.calibration import LabelledLogits
-from pgcidl.features.loading import BagLoader
+from pgcidl.features.loading import BagReader
 from pgcidl.models.abilities import ClipsApart, PlansSteps, shuffled_steps
 from pgcidl.models.bag import Bag, batches
 from pgcidl.models.classifier import Classifier
@@ -101,12 +101,14 @@ def for_score_limit(names: Sequence[str]) -> Sequence[str]:
 
 
 @torch.no_grad()
-def score_limit(classifier: Classifier, bags: Iterable[Bag]) -> float:
-    """The end of the model's colour scale, which few tiles of any of these slides pass."""
-    tops = []
-    for bag in bags:
-        top = np.percentile(classifier.eval()(bag).scores.abs().cpu().numpy(), 99)
-        tops.append(float(top) / classifier.head.traits.even_score(bag.tiles))
+def top_score(classifier: Classifier, bag: Bag) -> float:
+    """The size of score that few of a slide's tiles pass, in the unit of the colour scale."""
+    top = np.percentile(classifier.eval()(bag).scores.abs().cpu().numpy(), 99)
+    return float(top) / classifier.head.traits.even_score(bag.tiles)
+
+
+def score_limit(tops: Iterable[float]) -> float:
+    """The end of the model's colour scale, from some slides' `top_score`."""
     return max(tops) or 1.0
 
 
@@ -121,22 +123,23 @@ def clip_gradients(groups: Iterable[list[nn.Parameter]], limit: float | None) ->
 
 
 def labelled_bags(
-    classifier: Classifier, load: BagLoader, labels: Mapping[str, Truth]
+    classifier: Classifier, read: BagReader, labels: Mapping[str, Truth]
 ) -> LabelledBags:
-    for slide_id, label in labels.items():
-        yield classifier.standardised(load(slide_id)), label
+    return zip(map(classifier.standardised, read(list(labels))), labels.values(), strict=True)
 
 
 @torch.no_grad()
 def labelled_logits(
-    classifier: Classifier, load: BagLoader, labels: Mapping[str, Truth]
+    classifier: Classifier, read: BagReader, labels: Mapping[str, Truth]
 ) -> list[LabelledLogits]:
     classifier.eval()
-    grouped = batches(map(load, labels), lambda bag: bag.tiles)
-    logits = [row for bags in grouped for row in classifier.logits(bags).tolist()]
-    if broken := [n for n, row in zip(labels, logits, strict=True) if not np.isfinite(row).all()]:
+    names = sorted(labels)  # the order of shared passes
+    grouped = batches(read(names), lambda bag: bag.tiles)
+    rows = [row for bags in grouped for row in classifier.logits(bags).tolist()]
+    logits = dict(zip(names, rows, strict=True))
+    if broken := [name for name in labels if not np.isfinite(logits[name]).all()]:
         raise NotFiniteError("loss", broken[:1])
-    return list(map(LabelledLogits, logits, labels.values()))
+    return [LabelledLogits(logits[name], label) for name, label in labels.items()]
 
 
 def validate(

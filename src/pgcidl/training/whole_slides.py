@@ -10,7 +10,6 @@ from pgcidl._console import Advance, log, progress
 from pgcidl.compute.sampling import draws_for, sample_rows
 from pgcidl.compute.two_pass import View
 from pgcidl.models.bag import Bag
-from pgcidl.models.classifier import BagSummary
 from pgcidl.models.contract import Progress
 from pgcidl.runs.history import Epoch
 from pgcidl.slides.stream import among
@@ -77,7 +76,7 @@ class WholeSlideTrainer(EncoderTrainer):
             self._second_pass(name, view, bag, rng)
         self._update(slide_ids, so_far)
         at.losses.append(float(loss.detach()))
-        at.norms += (BagSummary.of(bag).norm for bag in bags)
+        at.norms += (float(bag.stored.detach().norm(dim=1).mean()) for bag in bags)
 
     def _second_pass(self, name: str, view: View, bag: Bag, rng: np.random.Generator) -> None:
         gradients = bag.features.grad

@@ -1,8 +1,11 @@
 """`pgcidl train`."""
 
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import replace
 
-from pgcidl._console import Warnings, log
+from pgcidl._console import Warnings, log, silence
+from pgcidl._errors import PgcidlError
 from pgcidl._options import as_list, as_path, as_paths, command
 from pgcidl.comparison.runs import train_all
 from pgcidl.comparison.target_summary import write_summary
@@ -17,16 +20,18 @@ from pgcidl.inference.cohort import predict_cohort
 from pgcidl.inference.fine import check_cells, check_fine
 from pgcidl.inference.predictor import Predictor
 from pgcidl.reporting.finish import finish
+from pgcidl.runs.folder import Run
 from pgcidl.runs.result import Result
 from pgcidl.runs.resume import check_out_folder, start_or_resume
 from pgcidl.runs.retired import refuse_retired_run
 from pgcidl.settings import TrainSettings
 from pgcidl.targets.registry import kind_of
 from pgcidl.training.dry_run import dry_run
-from pgcidl.training.fit import fit
+from pgcidl.training.fit import fit, prepare
 from pgcidl.training.outlines import check_outlines
 from pgcidl.training.recipes import with_defaults
 from pgcidl.training.run import TrainRun, needed_first, plan_run, recorded_settings
+from pgcidl.training.schedule import fit_in_step, pending_jobs
 from pgcidl.workflows.results import with_tables
 
 
@@ -87,13 +92,15 @@ def _train_targets(
         cohort = cohort.updated(encode(needed, space.extractor, runtime).slides)
     specs = on_shared_folds(specs, cohort, settings)
 
+    def plan(column: str, runtime: Runtime) -> tuple[TrainRun, Warnings]:
+        spec = specs[column]
+        noted = Warnings([*warnings, *spec.warnings])
+        training = _planned(spec.settings, space, spec.cohort, runtime, noted)
+        return replace(training, is_one_of_several=True), noted
+
     def train_target(column: str, runtime: Runtime) -> Result:
-        spec, own = specs[column], Warnings([*warnings, *specs[column].warnings])
-        training = _planned(spec.settings, space, spec.cohort, runtime, own)
-        training = replace(training, is_one_of_several=True)
-        return (
-            dry_run(training, runtime) if settings.dry_run else fit_and_test(training, runtime, own)
-        )
+        training, noted = plan(column, runtime)
+        return fit_and_test(training, runtime, noted)
 
     for column, spec in specs.items():
         log.info(f"{column} has {len(spec.cohort.slides)} of the {len(cohort.slides)} slides.")
@@ -101,11 +108,35 @@ def _train_targets(
         log.info(
             "The plan is for the first target. Each other one takes as long, but for encoding."
         )
-        return train_target(next(iter(specs)), runtime)
+        training, _ = plan(next(iter(specs)), runtime)
+        return dry_run(training, runtime)
+    _fit_together(specs, plan, runtime)
     is_small = len(specs) >= runtime.workers and not settings.end_to_end
     processes = runtime.processes_for(len(specs), cohort.largest_bag(settings.level)) * is_small
     failed |= train_all("target", list(specs), train_target, runtime, processes)
     return write_summary(out, as_list(settings.label_column), failed, cohort.failures, warnings)
+
+
+def _fit_together(
+    columns: Iterable[str],
+    plan: Callable[[str, Runtime], tuple[TrainRun, Warnings]],
+    runtime: Runtime,
+) -> None:
+    """Train all targets' folds in the same passes, where that pays. Each run then finds them done.
+
+    A target that fails here fails again in its own run, which reports it.
+    """
+    jobs = []
+    with runtime.in_one_job(is_forked=False) as locking:
+        for column in columns:
+            with silence(), suppress(PgcidlError):
+                training, warnings = plan(column, locking)
+                if not training.goes_in_step(runtime):
+                    break
+                run = _opened(training, locking)
+                if not run.finished:
+                    jobs += pending_jobs(prepare(training, run, locking, warnings), run, locking)
+        fit_in_step(jobs, runtime)
 
 
 def _with_space(
@@ -134,12 +165,8 @@ def _planned(
 
 def fit_and_test(training: TrainRun, runtime: Runtime, warnings: Warnings) -> Result:
     """Fit each fold, and predict its test slides with the model as it was stored."""
-    settings, space, target = training.settings, training.space, training.splits.target
-    out, recorded = as_path(settings.out), recorded_settings(settings, space)
-    weights = space.identity.weights_sha256
-    run = start_or_resume(
-        out, "train", recorded, target, training.cohort, weights, runtime, space.extractor
-    )
+    space = training.space
+    run = _opened(training, runtime)
     if run.finished:
         return run.result(run.failures())
     model, cohort = fit(training, run, runtime, warnings)
@@ -148,3 +175,17 @@ def fit_and_test(training: TrainRun, runtime: Runtime, warnings: Warnings) -> Re
     predictor, frozen = Predictor(model), space.extractor
     cohort = predict_cohort(run, predictor, encoder, frozen, cohort, held_out, runtime, warnings)
     return finish(run, cohort, runtime.cache)
+
+
+def _opened(training: TrainRun, runtime: Runtime) -> Run:
+    space = training.space
+    return start_or_resume(
+        as_path(training.settings.out),
+        "train",
+        recorded_settings(training.settings, space),
+        training.splits.target,
+        training.cohort,
+        space.identity.weights_sha256,
+        runtime,
+        space.extractor,
+    )

@@ -2,18 +2,21 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
 
 import torch
 from torch import Tensor
 
+from pgcidl.models.bag import Bag
 from pgcidl.models.contract import LabelledBags
 from pgcidl.models.origin import Origin
-from pgcidl.models.pgcidl.hospitals import site_covariance
-from pgcidl.models.pgcidl.whitening import sampled_tiles, second_moment
+from pgcidl.models.pgcidl.hospitals import site_directions
+from pgcidl.models.pgcidl.samples import Sample, Sampler, sample_outlines
+from pgcidl.models.pgcidl.whitening import second_moment
 
 INNER_FOLDS = 5
+_TILES_FOR_MOMENT = 2**15
 
 
 @dataclass(frozen=True)
@@ -30,30 +33,39 @@ class Cohort:
     axes: Tensor
     most_tiles: int
     has_positions: bool
+    outlines: Sample | None
+    _by_site: dict[tuple[str, ...], Tensor] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, training: LabelledBags) -> Self:
-        labels, origins, means, sizes, are_placed = [], [], [], [], []
+    def surveyed(cls, training: LabelledBags, sampler: Sampler) -> tuple[Self, Sample]:
+        """The cohort and an even sample of its tiles, from one pass. The sample gives the rest."""
+        labels, origins, sizes, are_placed = [], [], [], []
+        outlined = {}
 
-        def samples() -> Iterator[Tensor]:
+        def bags() -> Iterator[Bag]:
             for number, (bag, label) in enumerate(training):
                 labels.append(label)
                 origins.append(bag.origin or Origin(str(number)))
-                means.append(bag.mean.cpu())
                 sizes.append(bag.tiles)
                 are_placed.append(bag.cells is not None or bag.tiles == 1)
-                yield sampled_tiles(bag)
+                if bag.outline:
+                    outlined[number] = bag.outline.scaled_as(bag)
+                yield bag
 
-        variances, axes = torch.linalg.eigh(second_moment(samples()).cpu())
-        return cls(
+        tiles = sampler.draw(bags())
+        step = 1 + len(tiles.vectors) // _TILES_FOR_MOMENT
+        variances, axes = torch.linalg.eigh(second_moment([tiles.vectors[::step]]).float())
+        cohort = cls(
             labels=torch.tensor(labels),
             origins=origins,
-            means=torch.stack(means),
-            variances=variances.clamp(min=0).float(),
-            axes=axes.float(),
+            means=tiles.by_slide(tiles.vectors),
+            variances=variances.clamp(min=0),
+            axes=axes,
             most_tiles=max(sizes),
             has_positions=all(are_placed),
+            outlines=sample_outlines(outlined),
         )
+        return cohort, tiles
 
     @property
     def sites(self) -> list[str]:
@@ -85,12 +97,13 @@ class Cohort:
         weights = weights / (same_class @ (same_class.T @ weights)).clamp(min=1e-12)
         return weights / weights.sum(0).clamp(min=1e-12)
 
-    def site_covariance(self, learns: Tensor) -> Tensor:
-        """How sites differ (D, D) among the slides that a copy `learns` (B,) from."""
-        sites = [
-            site if is_learnt else "" for site, is_learnt in zip(self.sites, learns, strict=True)
-        ]
-        return site_covariance(self.means, self.labels.tolist(), sites).float()
+    def site_directions(self, learns: Tensor) -> Tensor:
+        """How sites differ (R, D) among the slides that a copy `learns` (B,) from."""
+        pairs = zip(self.sites, learns.tolist(), strict=True)
+        sites = tuple(site if is_learnt else "" for site, is_learnt in pairs)
+        if sites not in self._by_site:
+            self._by_site[sites] = site_directions(self.means, self.labels.tolist(), sites).float()
+        return self._by_site[sites]
 
     def _dealt(self, groups: Sequence[str]) -> Tensor:
         """Each slide's fold. Groups are dealt in turn, class by class and from the largest."""

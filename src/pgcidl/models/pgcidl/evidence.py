@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from pgcidl.models.minimising import minimised
 from pgcidl.models.pgcidl.cohort import INNER_FOLDS, Cohort
@@ -14,6 +15,8 @@ from pgcidl.models.pgcidl.samples import Sample
 WHOLE = INNER_FOLDS  # the copy that learns from all slides
 _USUAL_CURVATURE = 0.1  # of the loss, for each unit of a direction's variance
 _STEPS = 25
+_TOLERANCE = 1e-4
+_ROUGH_TOLERANCE = 1e-3
 
 
 class Penalty(NamedTuple):
@@ -40,22 +43,31 @@ class Evidence:
 
     def of(self, sample: Sample) -> Tensor:
         """Each vector's evidence by every copy: (S, P, copies, K)."""
-        products = sample.vectors @ self.rows.flatten(0, 2).T
-        return products.unflatten(1, self.biases.shape) + self.biases
+        return self._products(sample) + self.biases
+
+    def pooled(self, sample: Sample) -> Tensor:
+        """Each slide's soft maximum of that: (B, P, copies, K)."""
+        return sample.pooled(self._products(sample)) + self.biases
 
     def held_out(self, sample: Sample) -> Tensor:
         """Each vector's evidence by the copy that never learnt from its slide: (S, P, K)."""
         copies = self.folds[sample.slides]
         return self.of(sample)[torch.arange(len(copies)), :, copies]
 
+    @property
+    def learners(self) -> Tensor:
+        """Whether each copy learns from each slide: (B, copies)."""
+        return self.folds[:, None] != torch.arange(self.rows.shape[1])
 
-def learners(folds: Tensor) -> Tensor:
-    """Whether each copy learns from each slide: (B,) -> (B, copies)."""
-    return folds[:, None] != torch.arange(WHOLE + 1)
+    def _products(self, sample: Sample) -> Tensor:
+        products = sample.vectors @ self.rows.flatten(0, 2).T
+        return products.unflatten(1, self.biases.shape)
 
 
-def untrained(penalties: int, rows: int, width: int, folds: Tensor) -> Evidence:
-    shape = penalties, WHOLE + 1, rows
+def untrained(
+    penalties: int, rows: int, width: int, folds: Tensor, copies: int = WHOLE + 1
+) -> Evidence:
+    shape = penalties, copies, rows
     return Evidence(torch.zeros(*shape, width), torch.zeros(shape), folds)
 
 
@@ -64,13 +76,17 @@ def fit_evidence(
     start: Evidence,
     penalties: Sequence[Penalty],
     cohort: Cohort,
+    is_rough: bool = False,
 ) -> Evidence:
-    """Minimise the `loss`, which is a sum over penalties and copies, and each row's penalty."""
+    """Minimise the `loss` of each penalty and copy (P, copies), plus its rows' penalty.
+
+    A fit that only guides a later one `is_rough`, and stops sooner.
+    """
     sizes, whitenings, sites = torch.tensor(penalties).T[..., None, None, None]
     costs = sizes * (1 + whitenings * cohort.variances)
     by_site = None
     if sites.any():
-        by_site = torch.stack([cohort.site_covariance(own) for own in learners(start.folds).T])
+        by_site = pad_sequence([*map(cohort.site_directions, start.learners.T)], batch_first=True)
     # In these units every direction has about the same curvature, so a few steps are enough.
     units = (_USUAL_CURVATURE * cohort.variances + 2 * costs).clamp(min=1e-4).rsqrt()
     bias_unit = _USUAL_CURVATURE**-0.5
@@ -81,11 +97,12 @@ def fit_evidence(
 
     def cost(values: Tensor) -> Tensor:
         evidence = unpacked(values)
-        total = loss(evidence) + (costs * (values[..., 1:] * units).square()).sum()
+        total = loss(evidence) + (costs * (values[..., 1:] * units).square()).sum((2, 3))
         if by_site is not None:
-            damped = torch.einsum("pckd,cde->pcke", evidence.rows, by_site)
-            total = total + (sizes * sites * evidence.rows * damped).sum()
+            along_sites = torch.einsum("pckd,csd->pcks", evidence.rows, by_site)
+            total = total + (sizes * sites * along_sites.square()).sum((2, 3))
         return total
 
     packed = torch.cat([start.biases[..., None] / bias_unit, start.rows @ cohort.axes / units], -1)
-    return unpacked(minimised(cost, packed, _STEPS))
+    tolerance = _ROUGH_TOLERANCE if is_rough else _TOLERANCE
+    return unpacked(minimised(cost, packed, _STEPS, tolerance))

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -12,19 +11,12 @@ from torch import Tensor
 from pgcidl.models.bag import Bag, project
 from pgcidl.models.contract import Task, Training
 from pgcidl.models.options import chosen, non_negative, one_of
-from pgcidl.models.pgcidl.cohort import Cohort
-from pgcidl.models.pgcidl.evidence import (
-    WHOLE,
-    Evidence,
-    Penalty,
-    fit_evidence,
-    learners,
-    untrained,
-)
+from pgcidl.models.pgcidl.cohort import INNER_FOLDS, Cohort
+from pgcidl.models.pgcidl.evidence import WHOLE, Evidence, Penalty, fit_evidence, untrained
 from pgcidl.models.pgcidl.mapping import Mapping
 from pgcidl.models.pgcidl.questions import Question
 from pgcidl.models.pgcidl.reading import Layout, Settings, has_marks, lesion_logits
-from pgcidl.models.pgcidl.samples import Sample, sample_outlines, sample_tiles, tiles_per_slide
+from pgcidl.models.pgcidl.samples import Sampler, tiles_per_slide
 from pgcidl.models.pgcidl.smoothing import gain_from_layout, lesions_lie_together
 from pgcidl.models.pgcidl.tumour import TumourLearner
 
@@ -33,7 +25,7 @@ _PENALTIES = (0.5, 0.0), (0.1, 0.0), (0.05, 0.5), (0.02, 0.0), (0.0125, 0.5)
 _PLAINEST_ODDS = 100  # its map is the steadiest, which the slides' labels cannot show
 _LEAST_PENALTY = 1e-6  # without any, separable slides have no best rows
 _SITE_PENALTY = 3.0
-_ROUNDS = 2  # of fitting, and sampling each large slide's deciding tiles again
+_PILOT = Penalty(*_PENALTIES[len(_PENALTIES) // 2], site=0.0)
 
 
 @dataclass(frozen=True)
@@ -68,28 +60,45 @@ class Scores(NamedTuple):
     pooled: Tensor
 
 
-@dataclass(frozen=True)
-class Fitting:
-    training: Training
-    task: Task
-    options: PgcidlOptions
+def sampled_tiles(task: Task, slides: int) -> int:
+    """How many tiles stand in for each of so many training slides."""
+    columns = 2 * len(_PENALTIES) * INNER_FOLDS * len(task.lesion_classes)
+    # The gradient keeps several copies of each tile's evidence.
+    return tiles_per_slide(slides, task.in_features + 3 * columns)
 
-    @torch.no_grad()
+
+class Fitting:
+    """One fit. It learns from a sample of each large slide, which a few passes improve.
+
+    A pilot model shows which tiles decide a slide, and the next sample holds those.
+    """
+
+    def __init__(self, training: Training, task: Task, options: PgcidlOptions) -> None:
+        self.training = training
+        self.task = task
+        self.options = options
+        count = sampled_tiles(task, training.size)
+        self._sampler = Sampler(training.size, count, task.in_features, training.rng)
+        self._cohort, self._tiles = Cohort.surveyed(training.bags(), self._sampler)
+        self._folds = self._cohort.folds_by_patient()
+        self._is_sampled = self._cohort.most_tiles > count
+        self._smooths = False
+
     def fit(self) -> Fitted:
         task = self.task
-        labels = self._cohort.labels
-        smooths = self._should_smooth()
-        tiles = self._sample(smooths, None)
+        self._choose_smoothing_and_tiles()
         parts: list[Scores] = []
         tumour_row = None
         if task.shows_tumour:
-            evidence, tiles = self._tumour(tiles, smooths)
+            evidence = self._tumour()
             tumour_row = evidence.rows[0, WHOLE, 0]
-            parts.append(self._tumour_scores(evidence, tiles))
+            parts.append(self._tumour_scores(evidence))
         if len(task.lesion_classes) > 1:
-            question = Question.of_class(task, labels, self.options.order_weight)
-            evidence, tiles, _ = self._answer(question, tiles, smooths, tumour_row)
-            parts.append(self._scores(question, evidence, tiles))
+            question = Question.of_class(task, self._cohort.labels, self.options.order_weight)
+            if tumour_row is not None and self._is_sampled:
+                self._resample(self._fitted(question, [_PILOT], self._start(question), tumour_row))
+            evidence, _ = self._answer(question, tumour_row)
+            parts.append(self._scores(question, evidence))
 
         scores = Evidence(
             torch.cat([part.evidence.rows for part in parts], 2),
@@ -97,68 +106,74 @@ class Fitting:
             self._folds,
         )
         mapping = Mapping(
-            self.training.bags, self._cohort, task, scores, smooths, tiles, self._outlines
+            self.training.bags, self._cohort, task, scores, self._smooths, self._tiles
         )
         settings, rows, offsets = mapping.fit(torch.cat([part.sharpness for part in parts]))
         pooled = torch.cat([part.pooled for part in parts], 1)
         return Fitted(
             rows=torch.cat([scores.rows[0, WHOLE], rows]),
             offsets=torch.cat([scores.biases[0, WHOLE], offsets]),
-            smooths=smooths,
+            smooths=self._smooths,
             settings=settings,
             out_of_fold=task.by_class(lesion_logits(pooled, Layout.of(task))),
         )
 
-    def _should_smooth(self) -> bool:
-        """Smooth if that brings out lesions clearly more than it does other tissue.
+    def _choose_smoothing_and_tiles(self) -> None:
+        """Fit the pilot, and let it decide on smoothing and draw the sample that is learnt from.
 
-        All training slides must be scored alike, so one without positions rules it out.
+        All training slides must be scored alike, so one without positions rules smoothing out.
         """
         cohort = self._cohort
         task = replace(self.task, is_outlined=False)  # only slides without a mark can tell
-        if not cohort.has_positions or self.options.smoothing != "auto":
-            return cohort.has_positions and self.options.smoothing == "on"
+        smoothing = self.options.smoothing if cohort.has_positions else "off"
         question = Question.of_class(task, cohort.labels, 0)
         if task.shows_tumour:
             question = Question.of_tumour(task, cohort.labels)
-        middle = Penalty(*_PENALTIES[len(_PENALTIES) // 2], site=0.0)
-        evidence, _ = self._fitted(
-            question, [middle], self._folds, self._sample(False, None), False
-        )
+        pilot = self._start(question)
+        if self._is_sampled:
+            pilot = self._fitted(question, [_PILOT], pilot)
+            self._resample(pilot)
+        if self._is_sampled or smoothing == "auto":
+            pilot = self._fitted(question, [_PILOT], pilot)
+        self._smooths = smoothing == "on"
+        if smoothing == "auto":
+            self._smooths = self._gains_from_smoothing(pilot, has_marks(cohort.labels, task))
+        if self._is_sampled or self._smooths:
+            self._resample(pilot)
+
+    def _gains_from_smoothing(self, pilot: Evidence, marks: Tensor) -> bool:
+        """Whether smoothing brings out lesions clearly more than it does other tissue."""
         gains: list[tuple[float, bool]] = []
-        marks = has_marks(cohort.labels, task).tolist()
-        for bag, copy, has in zip(self._bags(), self._folds, marks, strict=True):
+        for bag, copy, has in zip(self._bags(), self._folds, marks.tolist(), strict=True):
             if bag.cells is not None:
-                values = project([bag], evidence.rows[0, copy].to(bag.stored))
+                values = project([bag], pilot.rows[0, copy].to(bag.stored))
                 gains += zip(gain_from_layout(values, bag.cells).tolist(), has, strict=True)
         return lesions_lie_together(gains)
 
-    def _tumour(self, tiles: Sample, smooths: bool) -> tuple[Evidence, Sample]:
+    def _tumour(self) -> Evidence:
         """Find the tumour from the slides' labels, and then learn it again tile by tile."""
         if self.task.normal_class is None:
             start = untrained(1, 1, self.task.in_features, self._folds)
-            learner = TumourLearner(self._cohort, tiles, self._penalties()[0], self._outlines)
-            evidence = learner.from_outlines(start)
-        else:
-            question = Question.of_tumour(self.task, self._cohort.labels)
-            start, tiles, penalty = self._answer(question, tiles, smooths)
-            learner = TumourLearner(self._cohort, tiles, penalty, self._outlines)
-            evidence = learner.from_own_map(start, question.labels == 1)
-        return evidence, self._renewed(tiles, smooths, evidence)
+            learner = TumourLearner(self._cohort, self._tiles, self._penalties()[0])
+            return learner.from_outlines(start)
+        question = Question.of_tumour(self.task, self._cohort.labels)
+        start, penalty = self._answer(question)
+        learner = TumourLearner(self._cohort, self._tiles, penalty)
+        return learner.from_own_map(start, question.labels == 1)
 
-    def _tumour_scores(self, evidence: Evidence, tiles: Sample) -> Scores:
+    def _tumour_scores(self, evidence: Evidence) -> Scores:
         if self.task.normal_class is not None:
-            return self._scores(Question.of_tumour(self.task, self._cohort.labels), evidence, tiles)
-        return Scores(evidence, torch.ones(1), tiles.pooled(evidence.held_out(tiles))[:, 0])
+            return self._scores(Question.of_tumour(self.task, self._cohort.labels), evidence)
+        pooled = self._tiles.pooled(evidence.held_out(self._tiles))
+        return Scores(evidence, torch.ones(1), pooled[:, 0])
 
-    def _answer(
-        self, question: Question, tiles: Sample, smooths: bool, within: Tensor | None = None
-    ) -> tuple[Evidence, Sample, Penalty]:
+    def _answer(self, question: Question, within: Tensor | None = None) -> tuple[Evidence, Penalty]:
         """Fit the rows at the mean of the penalties, each weighed by its out-of-fold likelihood."""
         penalties = self._penalties()
         by_site = self._cohort.folds_by_site()
-        trials, tiles = self._fitted(question, penalties, by_site, tiles, smooths, within)
-        losses = question.decide(tiles, trials.held_out(tiles), balanced=True).loss
+        start = untrained(len(penalties), question.rows, self.task.in_features, by_site, WHOLE)
+        trials = self._fitted(question, penalties, start, within)
+        losses = question.decide(self._tiles, trials.held_out(self._tiles), balanced=True).loss
         sizes, whitenings, sites = losses.new_tensor(penalties).T
         if within is None:  # these rows draw the map
             is_plainest = (sizes == sizes.max()) & (whitenings == 0)
@@ -166,40 +181,38 @@ class Fitting:
         credit = (-losses).softmax(0)
         means = (credit @ sizes.log()).exp(), credit @ whitenings, credit @ sites
         penalty = Penalty(*map(float, means))
-        evidence, tiles = self._fitted(question, [penalty], self._folds, tiles, smooths, within)
-        return evidence, tiles, penalty
+        evidence = self._fitted(question, [penalty], self._start(question), within, is_rough=False)
+        return evidence, penalty
+
+    def _start(self, question: Question) -> Evidence:
+        return untrained(1, question.rows, self.task.in_features, self._folds)
 
     def _fitted(
         self,
         question: Question,
         penalties: Sequence[Penalty],
-        folds: Tensor,
-        tiles: Sample,
-        smooths: bool,
+        start: Evidence,
         within: Tensor | None = None,
-    ) -> tuple[Evidence, Sample]:
-        """The rows that answer a question, and a sample of the tiles that decide it.
+        is_rough: bool = True,
+    ) -> Evidence:
+        """The rows that answer a question.
 
         The row `within` is added to each, free of the penalty, so that classes are read in tumour.
         """
         evens_sites = self.options.site_penalty != 0
-        weights = self._cohort.weights(question.labels, learners(folds), evens_sites)
+        weights = self._cohort.weights(question.labels, start.learners, evens_sites)
 
         def whole(evidence: Evidence) -> Evidence:
             return evidence if within is None else replace(evidence, rows=evidence.rows + within)
 
         def loss(evidence: Evidence) -> Tensor:
-            pooled = tiles.pooled(whole(evidence).of(tiles))
-            return (question.losses(pooled) * weights[:, None]).sum()
+            return (question.losses(whole(evidence).pooled(self._tiles)) * weights[:, None]).sum(0)
 
-        evidence = untrained(len(penalties), question.rows, self.task.in_features, folds)
-        for _ in range(_ROUNDS if self._is_sampled else 1):
-            evidence = fit_evidence(loss, evidence, penalties, self._cohort)
-            tiles = self._renewed(tiles, smooths, whole(evidence))
-        return whole(evidence), tiles
+        return whole(fit_evidence(loss, start, penalties, self._cohort, is_rough))
 
-    def _scores(self, question: Question, evidence: Evidence, tiles: Sample) -> Scores:
-        decision = question.decide(tiles, evidence.held_out(tiles), self.training.balanced)
+    def _scores(self, question: Question, evidence: Evidence) -> Scores:
+        held_out = evidence.held_out(self._tiles)
+        decision = question.decide(self._tiles, held_out, self.training.balanced)
         gain = float(decision.gain)
         biases = gain * evidence.biases + decision.biases.float()
         scaled = Evidence(gain * evidence.rows, biases, evidence.folds)
@@ -219,33 +232,9 @@ class Fitting:
             sites = [0.0]
         return [Penalty(size, whitening, site) for size, whitening in shapes for site in sites]
 
-    def _renewed(self, tiles: Sample, smooths: bool, evidence: Evidence) -> Sample:
-        return self._sample(smooths, evidence.rows.flatten(0, 2)) if self._is_sampled else tiles
-
-    def _sample(self, smooths: bool, rows: Tensor | None) -> Sample:
-        return sample_tiles(self._bags(), self._count, smooths, rows)
-
-    @cached_property
-    def _count(self) -> int:
-        columns = len(self._penalties()) * (WHOLE + 1) * len(self.task.lesion_classes)
-        # The gradient keeps several copies of each tile's evidence.
-        return tiles_per_slide(len(self._cohort.labels), self.task.in_features + 4 * columns)
-
-    @property
-    def _is_sampled(self) -> bool:
-        return self._cohort.most_tiles > self._count
-
-    @cached_property
-    def _cohort(self) -> Cohort:
-        return Cohort.of(self.training.bags())
-
-    @cached_property
-    def _folds(self) -> Tensor:
-        return self._cohort.folds_by_patient()
-
-    @cached_property
-    def _outlines(self) -> Sample | None:
-        return sample_outlines(self._bags()) if self.task.is_outlined else None
+    def _resample(self, pilot: Evidence) -> None:
+        del self._tiles  # to make room
+        self._tiles = self._sampler.draw(self._bags(), pilot.rows.flatten(0, 2), self._smooths)
 
     def _bags(self) -> Iterator[Bag]:
         return (bag for bag, _ in self.training.bags())

@@ -46,7 +46,6 @@ class Mapping:
     scores: Evidence
     smooths: bool
     tiles: Sample
-    outlines: Sample | None
 
     def fit(self, sharpness: Tensor) -> tuple[Settings, Tensor, Tensor]:
         """The settings, and the microenvironment's rows (M, D) and offsets (M,)."""
@@ -58,7 +57,7 @@ class Mapping:
         taught = self._marked_as(MICROENVIRONMENT)
         is_taught = torch.tensor(float(taught is not None))
         settings = Settings(sharpness, torch.stack(normal), torch.tensor(EDGE_HEIGHT), is_taught)
-        if self.outlines:
+        if self.cohort.outlines:
             settings = settings._replace(edge_height=self._best_height(settings))
         means: list[Tensor | None]
         if taught:
@@ -81,10 +80,11 @@ class Mapping:
         return self._marked_as(MICROENVIRONMENT, BACKGROUND) or self.tiles.reweighted(torch.ones(1))
 
     def _marked_as(self, *factors: int) -> Sample | None:
-        if self.outlines is None or self.outlines.factors is None:
+        outlines = self.cohort.outlines
+        if outlines is None or outlines.factors is None:
             return None
-        shares = self.outlines.factors[:, factors].sum(1)
-        return self.outlines.reweighted(shares) if shares.any() else None
+        shares = outlines.factors[:, factors].sum(1)
+        return outlines.reweighted(shares) if shares.any() else None
 
     def _best_height(self, settings: Settings) -> Tensor:
         """The height of the tumour's edge that gives the highest Dice against the outlines."""
@@ -108,7 +108,8 @@ class Mapping:
             mark = slide.mark_of(label)
             is_near = beside(slide.tumour(mark), slide.grid)
             if is_near.any():
-                found[mark].append(replace(bag, stored=bag.stored[is_near]).mean.cpu())
+                mean = (is_near / is_near.sum()).to(bag.stored) @ bag.stored
+                found[mark].append(replace(bag, stored=mean).features.cpu())
         return (torch.stack(means).mean(0) if means else None for means in found)
 
     def _slides_with_marks(self, settings: Settings) -> Iterator[tuple[Bag, int, SlideScores]]:

@@ -64,6 +64,10 @@ class PgcidlNumber(SlideModel):
         self.register_buffer("spread", torch.tensor(1.0))
         self.register_buffer("penalty", torch.tensor(0.0))
 
+    @staticmethod
+    def fitting_bytes(task: Task, bags: Sequence[int]) -> int:
+        return 8 * task.in_features * 3 * (len(bags) + task.in_features)
+
     def forward(self, features: Tensor, cells: Tensor | None = None) -> NumberOutput:
         self.check_bag(features)
         features = features.to(torch.promote_types(features.dtype, torch.float32))

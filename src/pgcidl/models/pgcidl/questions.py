@@ -86,7 +86,7 @@ class Question:
 
         def cost(values: Tensor) -> Tensor:
             prior = values.square() @ precisions / 2
-            return (decided(values).loss + prior).sum() / len(truth)
+            return (decided(values).loss + prior) / len(truth)
 
         return decided(minimised(cost, evidence.new_zeros(evidence.shape[1], len(precisions))))
 

@@ -40,8 +40,8 @@ def fit_ridge(
         return losses(values[..., :1] + (values[..., 1:] * units) @ rotated.T, labels)
 
     def cost(values: Tensor) -> Tensor:
-        lengths = (values[..., 1:] * units).square().sum((1, 2))
-        return (all_losses(values) * shares).sum() + penalties @ lengths / 2
+        lengths = (values[..., 1:] * units).square().sum(2)
+        return (all_losses(values) * shares).sum(2) + penalties[:, None] * lengths / 2
 
     found = minimised(cost, inputs.new_zeros(len(penalties), len(copies), 1 + len(sizes)))
     credit = (-(all_losses(found) * (1 - learns)).sum((1, 2))).softmax(0)

@@ -1,17 +1,21 @@
 """The training slides in memory: a weighted sample of each one's tiles, and of its outlines."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import Self
+from functools import cached_property
+from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from pgcidl.models.bag import Bag, project
+from pgcidl.models.bag import Bag, Outline, project
 from pgcidl.models.pgcidl.smoothing import GAIN, Smoother, grid_of, smoothed
 
-_MOST_TILES, _FEWEST_TILES = 192, 16  # of a slide
+_MOST_TILES = 128  # of a slide
+_FEWEST_TILES = 16
 _MOST_VALUES = 2**27
 
 
@@ -29,11 +33,19 @@ class Sample:
 
     def pooled(self, values: Tensor) -> Tensor:
         """Each slide's log of the weighted mean of exp(values): (S, ...) -> (B, ...)."""
-        limit = math.log(torch.finfo(values.dtype).max) / 2
-        weights = self.weights.view(-1, *[1] * (values.ndim - 1))
-        odds = values.clamp(-limit, limit).exp() * weights
-        totals = odds.new_zeros(int(self.slides[-1]) + 1, *values.shape[1:])
-        return totals.index_add(0, self.slides, odds).log()
+        return _Pooled.apply(values.flatten(1), self).unflatten(1, values.shape[1:])
+
+    def by_slide(self, values: Tensor) -> Tensor:
+        """Each slide's weighted sum: (S, C) -> (B, C)."""
+        rows = torch.arange(len(values))
+        weights = self.weights.to(values.dtype)
+        return functional.embedding_bag(
+            rows, values, self._starts, mode="sum", per_sample_weights=weights
+        )
+
+    @cached_property
+    def _starts(self) -> Tensor:
+        return torch.searchsorted(self.slides, torch.arange(int(self.slides[-1]) + 1))
 
     def reweighted(self, weights: Tensor) -> Self:
         """The same vectors, with their weights multiplied by these and made to sum to 1."""
@@ -41,61 +53,97 @@ class Sample:
         return replace(self, weights=product / product.sum().clamp(min=1e-12))
 
 
+class _Pooled(torch.autograd.Function):
+    """`Sample.pooled`. Autograd's own gradient would take longer than the product before it."""
+
+    @staticmethod
+    def forward(context: Any, values: Tensor, sample: Sample) -> Tensor:
+        limit = math.log(torch.finfo(values.dtype).max) / 2
+        odds = values.clamp(-limit, limit).exp_()
+        totals = sample.by_slide(odds)
+        context.save_for_backward(odds, totals)
+        context.sample = sample
+        return totals.log()
+
+    @staticmethod
+    def backward(context: Any, slopes: Tensor) -> tuple[Tensor, None]:
+        odds, totals = context.saved_tensors
+        by_tile = (slopes / totals).index_select(0, context.sample.slides)
+        return by_tile.mul_(odds).mul_(context.sample.weights[:, None].to(odds.dtype)), None
+
+
 def tiles_per_slide(slides: int, values_per_tile: int) -> int:
     """How many tiles stand in for a slide, so that the sample and its scores fit in memory."""
     return max(_FEWEST_TILES, min(_MOST_TILES, _MOST_VALUES // (slides * values_per_tile)))
 
 
-def sample_tiles(bags: Iterable[Bag], count: int, smooths: bool, rows: Tensor | None) -> Sample:
-    """At most `count` tiles of each bag, whose weights sum to 1. With `smooths`, they are smoothed.
+@dataclass(frozen=True)
+class Sampler:
+    """Draws at most `count` tiles, of `width` features, from each of so many `slides`.
 
-    It is priority sampling (Duffield, Lund and Thorup 2007). Half of a tile's priority is its
-    share of the odds by any of the `rows` (R, D), so the tiles that decide a slide are kept.
+    It is priority sampling (Duffield, Lund and Thorup 2007).
     """
-    vectors, weights = [], []
-    for bag in bags:
-        grid = grid_of(bag.cells, bag.stored.dtype) if smooths else None
-        chosen, shares = _drawn(bag, count, grid, rows)
-        if grid:
-            neighbours, kernels = grid.kernels_of(chosen)
-            around = replace(bag, stored=bag.stored[neighbours]).features
-            vectors.append((kernels[:, None] @ around)[:, 0].cpu() / GAIN)
-        else:
-            vectors.append(replace(bag, stored=bag.stored[chosen]).features.cpu())
-        weights.append(shares.cpu())
-    slides = torch.repeat_interleave(torch.tensor([len(shares) for shares in weights]))
-    return Sample(torch.cat(vectors), slides, torch.cat(weights))
+
+    slides: int
+    count: int
+    width: int
+    rng: np.random.Generator
+
+    def draw(
+        self, bags: Iterable[Bag], rows: Tensor | None = None, smooths: bool = False
+    ) -> Sample:
+        """A sample in which each slide's weights sum to 1. With `smooths`, its tiles are smoothed.
+
+        Half of a tile's priority is its share of the odds by any of the `rows` (R, D), so the tiles
+        that decide a slide are kept.
+        """
+        vectors = torch.empty(self.slides * self.count, self.width)  # pages left empty cost nothing
+        weights = []
+        end = 0
+        for bag in bags:
+            grid = grid_of(bag.cells, bag.stored.dtype) if smooths else None
+            chosen, shares = self._chosen(bag, grid, rows)
+            vectors[end : end + len(chosen)] = _vectors(bag, chosen, grid)
+            end += len(chosen)
+            weights.append(shares.cpu())
+        slides = torch.repeat_interleave(torch.tensor([len(shares) for shares in weights]))
+        return Sample(vectors[:end], slides, torch.cat(weights))
+
+    def _chosen(
+        self, bag: Bag, grid: Smoother | None, rows: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """The chosen tiles' numbers, and the share of the slide that each stands for."""
+        even = bag.stored.new_full((bag.tiles,), 1 / bag.tiles)
+        if bag.tiles <= self.count:
+            return torch.arange(bag.tiles, device=even.device), even
+        importance = even
+        if rows is not None:
+            scores = smoothed(project([bag], rows.to(even)), grid)
+            importance = even + scores.T.softmax(1).mean(0)
+        luck = torch.from_numpy(1 - self.rng.random(bag.tiles)).to(even)
+        priorities, ranked = (importance / luck).topk(self.count + 1)
+        chosen = ranked[:-1]
+        stands_for = (priorities[-1] / importance[chosen]).clamp(min=1)
+        return chosen, stands_for / stands_for.sum()
 
 
-def _drawn(
-    bag: Bag, count: int, grid: Smoother | None, rows: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    """The chosen tiles' numbers, and the share of the slide that each stands for."""
-    even = bag.stored.new_full((bag.tiles,), 1 / bag.tiles)
-    if bag.tiles <= count:
-        return torch.arange(bag.tiles, device=even.device), even
-    importance = even
-    if rows is not None:
-        importance = even + smoothed(project([bag], rows.to(even)), grid).softmax(0).mean(1)
-    luck = 1 - torch.rand(bag.tiles).to(even)
-    priorities, ranked = (importance / luck).topk(count + 1)
-    chosen = ranked[:-1]
-    stands_for = (priorities[-1] / importance[chosen]).clamp(min=1)
-    return chosen, stands_for / stands_for.sum()
+def _vectors(bag: Bag, chosen: Tensor, grid: Smoother | None) -> Tensor:
+    if grid is None:
+        return replace(bag, stored=bag.stored[chosen]).features
+    means, gains = grid.means_around(bag.stored, chosen)
+    return replace(bag, stored=means).features * (gains / GAIN)
 
 
-def sample_outlines(bags: Iterable[Bag]) -> Sample | None:
-    """The marked tissue. A slide's weights sum to the share of it that is marked."""
+def sample_outlines(outlines: Mapping[int, Outline]) -> Sample | None:
+    """The marked tissue, by slide number. A slide's weights sum to its share that is marked."""
     vectors, slides, weights, factors = [], [], [], []
-    for number, bag in enumerate(bags):
-        if bag.outline and bag.outline.shares.any():
-            shares = bag.outline.shares
-            marked = shares.sum(1)
-            stored = bag.outline.vectors.to(bag.stored)
-            vectors.append(replace(bag, stored=stored).features.cpu())
-            slides.append(torch.full((len(stored),), number))
-            weights.append(marked / marked.sum() * bag.outline.tiles.sum(1).mean())
-            factors.append(shares / marked[:, None])
+    for number, outline in outlines.items():
+        if outline.shares.any():
+            marked = outline.shares.sum(1)
+            vectors.append(outline.vectors)
+            slides.append(torch.full((len(marked),), number))
+            weights.append(marked / marked.sum() * outline.tiles.sum(1).mean())
+            factors.append(outline.shares / marked[:, None])
     if not vectors:
         return None
     return Sample(*(torch.cat(parts) for parts in (vectors, slides, weights, factors)))

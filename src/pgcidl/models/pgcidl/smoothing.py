@@ -2,8 +2,11 @@
 
 import math
 from collections.abc import Iterable
+from functools import lru_cache
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
@@ -29,20 +32,14 @@ class Smoother:
     """
 
     def __init__(self, cells: Tensor, dtype: torch.dtype) -> None:
-        cells = cells.long() - cells.long().amin(0)
-        offsets = cells.new_tensor(_OFFSETS)
-        stride = cells[:, 0].max() + _REACH + 1
-        keys = cells[:, 1] * stride + cells[:, 0]
-        ordered, order = keys.sort()
-        wanted = keys[:, None] + offsets[:, 1] * stride + offsets[:, 0]
-        places = torch.searchsorted(ordered, wanted).clamp(max=len(keys) - 1)
-        gaussian = (-offsets.square().sum(1).to(dtype) / (2 * SIGMA_TILES**2)).exp()
-        self._neighbours, self._kernels = order[places], gaussian * (ordered[places] == wanted)
+        found = torch.from_numpy(_neighbours(cells.long().cpu().numpy())).to(cells.device)
+        self._neighbours = found.clamp(min=0)
+        self._kernels = (found >= 0) * torch.tensor(_KERNEL, dtype=dtype, device=cells.device)
         self._lengths = self._kernels.norm(dim=1, keepdim=True)
 
     def __call__(self, values: Tensor) -> Tensor:
         """Smooth each column: (N, C) -> (N, C)."""
-        return self._spread(values) / self._lengths
+        return _spread(values, self._neighbours, self._kernels) / self._lengths
 
     @property
     def has_shared_cells(self) -> bool:
@@ -59,33 +56,61 @@ class Smoother:
         own = torch.arange(len(self._kernels), device=self._kernels.device)[:, None]
         return torch.where(self._kernels[:, taps] > 0, self._neighbours[:, taps], own)
 
-    def kernels_of(self, tiles: Tensor) -> tuple[Tensor, Tensor]:
-        """The neighbours that these tiles (T,) are smoothed from, and their weights: (T, 21)."""
-        return self._neighbours[tiles], self._kernels[tiles] / self._lengths[tiles]
+    def means_around(self, values: Tensor, tiles: Tensor) -> tuple[Tensor, Tensor]:
+        """The weighted means (T, C) around some `tiles` (T,), and the gains (T, 1) of smoothing."""
+        kernels = self._kernels[tiles]
+        totals = kernels.sum(1, keepdim=True)
+        means = _spread(values, self._neighbours[tiles], kernels / totals)
+        return means, totals / self._lengths[tiles]
 
     def within(self, values: Tensor, kept: Tensor) -> Tensor:
         """Smooth (N, C) as if the slide had only the tiles of each mask (M, N): (M, N, C)."""
-
-        def spread(columns: Tensor, kernels: Tensor) -> Tensor:  # `_spread` would copy 21 times
-            return functional.embedding_bag(
-                self._neighbours, columns, per_sample_weights=kernels, mode="sum"
-            )
-
-        masks = kept.T.to(values.dtype).contiguous()
-        sums = spread((masks[..., None] * values[:, None]).flatten(1), self._kernels)
-        lengths = spread(masks, self._kernels.square()).sqrt_().clamp_(min=1)  # 0 if not kept
+        masks = kept.T.to(values.dtype)
+        masked = (masks[..., None] * values[:, None]).flatten(1)
+        sums = _spread(masked, self._neighbours, self._kernels)
+        lengths = _spread(masks, self._neighbours, self._kernels.square())
+        lengths.sqrt_().clamp_(min=1)  # it is 0 for a tile that is not kept
         return (sums.view(*masks.shape, -1) / lengths[..., None]).transpose(0, 1)
 
     def transposed(self, weights: Tensor) -> Tensor:
         """Turn weights on smoothed tiles (N,) into weights on plain tiles with the same sum."""
-        return self._spread(weights[:, None] / self._lengths)[:, 0]
+        return _spread(weights[:, None] / self._lengths, self._neighbours, self._kernels)[:, 0]
 
-    def _spread(self, values: Tensor) -> Tensor:
-        return (self._kernels[..., None] * values[self._neighbours]).sum(1)
+
+def _spread(values: Tensor, neighbours: Tensor, kernels: Tensor) -> Tensor:
+    return functional.embedding_bag(
+        neighbours, values.contiguous(), per_sample_weights=kernels.to(values.dtype), mode="sum"
+    )
+
+
+def _neighbours(cells: NDArray[np.int64]) -> NDArray[np.int64]:
+    """The tile at each of the offsets from each tile, or -1: (N, 2) -> (N, 21)."""
+    across, down = (cells - cells.min(0)).T
+    stride = down.max() + _REACH + 1
+    keys, tiles, places = np.unique(across * stride + down, return_index=True, return_inverse=True)
+    ended = np.append(keys, np.iinfo(np.int64).max)
+    found = np.empty((len(_OFFSETS), len(keys)), np.int64)
+    for tap, (right, below) in enumerate(_OFFSETS):
+        wanted = keys + (right * stride + below)
+        if (right, below - 1) not in _OFFSETS:  # further down a column, a step replaces the search
+            at = np.searchsorted(keys, wanted)
+        is_there = ended[at] == wanted
+        found[tap] = np.where(is_there, tiles.take(at, mode="clip"), -1)
+        at += is_there
+    return found.T[places]
 
 
 def grid_of(cells: Tensor | None, dtype: torch.dtype) -> Smoother | None:
-    return None if cells is None else Smoother(cells, dtype)
+    """The smoother of these cells. All the models that read a bag get the same one."""
+    if cells is None:
+        return None
+    return _remembered_grid(cells.long().cpu().numpy().tobytes(), dtype, cells.device)
+
+
+@lru_cache(4)
+@torch.inference_mode(False)
+def _remembered_grid(cells: bytes, dtype: torch.dtype, device: torch.device) -> Smoother:
+    return Smoother(torch.tensor(np.frombuffer(cells, np.int64), device=device).view(-1, 2), dtype)
 
 
 def smoothed(values: Tensor, grid: Smoother | None) -> Tensor:
@@ -96,10 +121,13 @@ def smoothed(values: Tensor, grid: Smoother | None) -> Tensor:
 def gain_from_layout(evidence: Tensor, cells: Tensor) -> Tensor:
     """How much more evidence smoothing finds than if the tiles were shuffled: (N, K) -> (K,)."""
     scaled = (evidence - evidence.mean(0)) / evidence.std(0, correction=0).clamp(min=1e-12)
-    smooth, generator = Smoother(cells, evidence.dtype), torch.Generator().manual_seed(0)
-    orders = (torch.randperm(len(cells), generator=generator) for _ in range(_SHUFFLES))
-    by_chance = torch.stack([smooth(scaled[order]).logsumexp(0) for order in orders]).mean(0)
-    return smooth(scaled).logsumexp(0) - by_chance
+    generator = torch.Generator().manual_seed(0)
+    orders = [torch.randperm(len(cells), generator=generator) for _ in range(_SHUFFLES)]
+    layouts = torch.cat([scaled, *(scaled[order] for order in orders)], 1)
+    grid = grid_of(cells, evidence.dtype)
+    assert grid
+    found = grid(layouts).T.contiguous().logsumexp(1).view(_SHUFFLES + 1, -1)
+    return found[0] - found[1:].mean(0)
 
 
 def lesions_lie_together(gains: Iterable[tuple[float, bool]]) -> bool:

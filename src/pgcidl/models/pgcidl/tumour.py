@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from pgcidl.models.pgcidl.cohort import Cohort
-from pgcidl.models.pgcidl.evidence import Evidence, Penalty, fit_evidence, learners
+from pgcidl.models.pgcidl.evidence import Evidence, Penalty, fit_evidence
 from pgcidl.models.pgcidl.regions import TUMOUR, tumour_edge
 from pgcidl.models.pgcidl.samples import Sample
 
@@ -21,21 +21,20 @@ _FAR_FROM_TUMOUR = 0.25  # a map errs beside the tumour, so marks on other slide
 
 @dataclass(frozen=True)
 class TumourLearner:
-    """Fits the row of tumour to the `outlines`, and to labels for the `tiles` that they leave."""
+    """Fits the row of tumour to the outlines, and to labels for the `tiles` that they leave."""
 
     cohort: Cohort
     tiles: Sample
     penalty: Penalty
-    outlines: Sample | None
 
     def from_outlines(self, start: Evidence) -> Evidence:
-        return self._fitted(start, None) if self.outlines else start
+        return self._fitted(start, None) if self.cohort.outlines else start
 
     def from_own_map(self, start: Evidence, has_tumour: Tensor) -> Evidence:
         """`start` has learnt the slides' labels, which say who `has_tumour` (B,)."""
         labels = own_labels(self.tiles, start, has_tumour)
         learnt = self._fitted(start, labels)
-        if self.outlines is None:
+        if self.cohort.outlines is None:
             return learnt
         # The old map would outvote a few outlines. So they get half the say in a new one.
         normal = replace(self.tiles, weights=self.tiles.weights * ~has_tumour[self.tiles.slides])
@@ -46,7 +45,7 @@ class TumourLearner:
         return self._fitted(both, own_labels(self.tiles, both, has_tumour))
 
     def _fitted(self, start: Evidence, labels: Tensor | None) -> Evidence:
-        loss = tile_loss(self.tiles, labels, self.outlines, start.folds)
+        loss = tile_loss(self.tiles, labels, self.cohort.outlines, start.learners)
         return fit_evidence(loss, start, [self.penalty], self.cohort)
 
 
@@ -60,18 +59,20 @@ def own_labels(tiles: Sample, evidence: Evidence, has_tumour: Tensor) -> Tensor:
 
 
 def tile_loss(
-    tiles: Sample, labels: Tensor | None, outlines: Sample | None, folds: Tensor
+    tiles: Sample, labels: Tensor | None, outlines: Sample | None, learns: Tensor
 ) -> Callable[[Evidence], Tensor]:
-    """The cross-entropy of the tiles' `labels` (S, copies) and of the `outlines`, if they exist."""
-    learns = learners(folds)
-    marked = torch.zeros(len(folds))  # the share of each slide that outlines cover
+    """The cross-entropy of the tiles' `labels` (S, copies) and of the `outlines`, if they exist.
+
+    Each copy has its own, over the slides that it `learns` (B, copies) from.
+    """
+    marked = torch.zeros(len(learns))  # the share of each slide that outlines cover
     parts = []
     if outlines and outlines.factors is not None:
         marked = marked.index_add(0, outlines.slides, outlines.weights)
         # A few outlined slides count for more than their share, however little of them is marked.
-        emphasis = (len(folds) / marked.count_nonzero()).sqrt() / marked[outlines.slides]
+        emphasis = (len(learns) / marked.count_nonzero()).sqrt() / marked[outlines.slides]
         is_tumour = outlines.factors[:, TUMOUR]
-        has_tumour = torch.zeros(len(folds)).index_add(0, outlines.slides, is_tumour) > 0
+        has_tumour = torch.zeros(len(learns)).index_add(0, outlines.slides, is_tumour) > 0
         emphasis = emphasis * torch.where(has_tumour, 1, _FAR_FROM_TUMOUR)[outlines.slides]
         parts.append((outlines, is_tumour[:, None], emphasis))
     if labels is not None:
@@ -88,6 +89,6 @@ def tile_loss(
     def loss(evidence: Evidence) -> Tensor:
         log_odds = torch.cat([evidence.of(sample)[:, 0, :, 0] for sample, _, _ in parts])
         missed = tumour_weights * functional.softplus(-log_odds)
-        return (missed + other_weights * functional.softplus(log_odds)).sum()
+        return (missed + other_weights * functional.softplus(log_odds)).sum(0, keepdim=True)
 
     return loss

@@ -11,7 +11,7 @@ from pgcidl.models.abilities import CellRows
 from pgcidl.models.bag import Bag, project
 from pgcidl.models.contract import LabelledBags, SlideModel, Task, Training, Traits
 from pgcidl.models.pgcidl import tuning
-from pgcidl.models.pgcidl.fitting import Fitting, PgcidlOptions
+from pgcidl.models.pgcidl.fitting import Fitting, PgcidlOptions, sampled_tiles
 from pgcidl.models.pgcidl.reading import (
     FoldScores,
     Layout,
@@ -97,13 +97,22 @@ class PgcidlV3(SlideModel):
             buffer.copy_(value)
         return fitted.out_of_fold
 
+    @staticmethod
+    def fitting_bytes(task: Task, bags: Sequence[int]) -> int:
+        most = sampled_tiles(task, len(bags))
+        vectors = sum(min(tiles, most) for tiles in bags)
+        return 4 * task.in_features * (vectors + 3 * task.in_features)
+
     def forward(self, features: Tensor, cells: Tensor | None = None) -> ScoredOutput:
-        self.check_bag(features)
-        features = features.to(torch.promote_types(features.dtype, torch.float32))
-        slide = self._scored(Bag(features), cells)
-        with torch.autocast(features.device.type, enabled=False):
-            vector = slide.odds_shares().mean(1).to(features.dtype) @ features
-        return self._output(slide, vector)
+        return self.output(Bag(features, cells))
+
+    def output(self, bag: Bag) -> ScoredOutput:
+        self.check_bag(bag.stored)
+        stored = bag.stored.to(torch.promote_types(bag.stored.dtype, torch.float32))
+        slide = self._scored(replace(bag, stored=stored), bag.cells)
+        with torch.autocast(stored.device.type, enabled=False):
+            vector = slide.odds_shares().mean(1).to(stored.dtype) @ stored
+        return self._output(slide, replace(bag, stored=vector).features)
 
     def logits(self, bags: Sequence[Bag]) -> Tensor:
         logits = torch.stack([self._read(bag).logits for bag in bags])
@@ -113,6 +122,8 @@ class PgcidlV3(SlideModel):
         return self._output(_together(outputs), outputs[0].vector)
 
     def mapped(self, output: ScoredOutput, answer: int) -> ScoredOutput:
+        if answer == int(output.logits.argmax()):
+            return output
         return replace(output, grouping=output.slide.grouping(answer))
 
     def uses_positions(self) -> bool:

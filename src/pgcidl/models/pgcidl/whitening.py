@@ -9,7 +9,7 @@ from torch import Tensor
 from pgcidl.models.bag import Bag
 
 KNEE = 2.0  # directions with less variance than this keep their length; a feature has 1
-_SAMPLED_TILES = 500
+_SAMPLED_TILES = 200
 
 
 def sampled_tiles(bag: Bag) -> Tensor:

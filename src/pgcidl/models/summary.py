@@ -1,0 +1,38 @@
+"""What standardising needs to know of a bag."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+_VALUES_AT_ONCE = 2**16  # in float64, they stay in the processor's cache
+
+
+@dataclass(frozen=True)
+class BagSummary:
+    """A bag's count of tiles, each feature's sum and sum of squares (2, D), and its mean norm."""
+
+    tiles: int
+    sums: NDArray[np.float64]
+    norm: float
+
+    @classmethod
+    def of(cls, features: NDArray[Any]) -> Self:
+        tiles, width = features.shape
+        sums = np.zeros((2, width))
+        norms = 0.0
+        step = 1 + _VALUES_AT_ONCE // width
+        for start in range(0, tiles, step):
+            part = features[start : start + step].astype(np.float64)
+            sums[0] += part.sum(0)
+            sums[1] += np.square(part, out=part).sum(0)
+            norms += float(np.sqrt(part.sum(1)).sum())
+        return cls(tiles, sums, norms / tiles)
+
+    @classmethod
+    def joined(cls, parts: Sequence[Self]) -> Self:
+        tiles = sum(part.tiles for part in parts)
+        norm = sum(part.norm * part.tiles for part in parts) / tiles
+        return cls(tiles, sum((part.sums for part in parts[1:]), parts[0].sums), norm)
