@@ -1,4 +1,5 @@
 from collections import Counter
+from types import SimpleNamespace
 
 import h5py
 import numpy as np
@@ -8,6 +9,7 @@ from support import probabilities_of, write_table
 import pgcidl
 from pgcidl._errors import SlideError
 from pgcidl.compute.memory import Memory
+from pgcidl.compute.scratch import Scratch
 from pgcidl.features import arrays
 from pgcidl.features.bags import BagFile
 
@@ -42,7 +44,7 @@ def reads(monkeypatch):
 def test_bags_within_the_budget_are_read_once_and_the_rest_give_the_same_result(
     train, cohort, bags, reads, tmp_path, monkeypatch, mapped_from_bytes
 ):
-    monkeypatch.setattr("pgcidl.features.mapping._WORTH_MAPPING_BYTES", mapped_from_bytes)
+    monkeypatch.setattr("pgcidl.compute.scratch.WORTH_MAPPING_BYTES", mapped_from_bytes)
 
     def run(name, **budget):
         reads.clear()
@@ -51,8 +53,28 @@ def test_bags_within_the_budget_are_read_once_and_the_rest_give_the_same_result(
 
     wanted, read_once = run("all")
     assert read_once == 20
-    assert run("some", memory_gb=8 * BAG_BYTES / 1e9) == (wanted, 7 + 10)  # whole, and mapped
+    assert run("some", memory_gb=10 * BAG_BYTES / 1e9) == (wanted, 20)  # kept, copied or mapped
     assert run("none", memory_gb=0) == (wanted, 0)
+
+
+@pytest.mark.parametrize("trouble", ["full disk", "quota", "no folder"])
+def test_a_compressed_bag_is_read_again_if_it_cannot_be_copied(
+    bags, reads, tmp_path, monkeypatch, trouble
+):
+    def over_quota(folder):
+        raise OSError("Disk quota exceeded")
+
+    memory = Memory(BAG_BYTES, Scratch(tmp_path / ("absent" if trouble == "no folder" else "")))
+    files = [BagFile.checked(bags / "s00.h5", None, memory)]
+    usage = over_quota if trouble == "quota" else lambda folder: SimpleNamespace(free=BAG_BYTES)
+    monkeypatch.setattr("shutil.disk_usage", usage)
+    files.append(BagFile.checked(bags / "s01.h5", None, memory))
+    for file in files:
+        with h5py.File(file.path) as stored:
+            wanted = stored["features"][()]
+        np.testing.assert_array_equal(file.read(memory).features, wanted)
+    assert reads == {"s00": 1 if trouble == "full disk" else 2, "s01": 2}
+    assert [path.name for path in tmp_path.iterdir()] == ["bags"]
 
 
 def test_a_file_that_was_replaced_is_not_mapped_by_its_old_layout(bags):

@@ -4,9 +4,10 @@ import torch
 
 from pgcidl import create_model
 from pgcidl.models.bag import Bag
-from pgcidl.models.classifier import BagSummary, Classifier
+from pgcidl.models.classifier import Classifier
 from pgcidl.models.ensemble import Ensemble
 from pgcidl.models.registry import MODELS
+from pgcidl.models.summary import BagSummary
 
 SCORE_TILES_ALONE = [name for name, model in MODELS.items() if model.traits.scores_tiles_alone]
 
@@ -58,15 +59,15 @@ def test_one_slides_part_of_a_shifted_explanation_still_adds_up():
 def test_standardisation_is_over_all_training_tiles_and_spares_constant_features():
     (model,), tiles = members(1), 5 + 3 * torch.randn(50, 8)
     tiles[:, 0] = 2
-    model.fit_standardisation(BagSummary.of(Bag(part)) for part in (tiles[:7], tiles[7:]))
+    model.fit_standardisation(BagSummary.of(part.numpy()) for part in (tiles[:7], tiles[7:]))
     result = model.standardised(Bag(tiles)).features
     torch.testing.assert_close(result.mean(0), torch.zeros(8))
     torch.testing.assert_close(result.std(0, correction=0), torch.tensor([0.0] + [1.0] * 7))
 
 
 def test_a_bags_summary_has_its_sums_and_mean_norm():
-    tiles = np.random.default_rng(0).normal(3, 2, (2500, 8)).astype(np.float32)
-    summary, exact = BagSummary.of(Bag(torch.tensor(tiles))), tiles.astype(float)
+    tiles = np.random.default_rng(0).normal(3, 2, (20_000, 8)).astype(np.float32)
+    summary, exact = BagSummary.of(tiles), tiles.astype(float)
     np.testing.assert_allclose(summary.sums, [exact.sum(0), (exact**2).sum(0)])
     assert summary.norm == pytest.approx(np.linalg.norm(exact, axis=1).mean())
 

@@ -59,7 +59,8 @@ def test_the_advised_command_trains_anew_with_the_same_settings(folder, capsys):
         name for name, value in new["settings"].items() if old["settings"].get(name) != value
     }
     assert changed <= {"model", "model_options", "epochs", "filters"}
-    assert new["inputs_sha256"] == old["inputs_sha256"]
+    assert new["trained_on"] == old["trained_on"]
+    assert rows_of(Path(f"{folder}-new", "inputs.csv")) == rows_of(Path(folder, "inputs.csv"))
 
 
 def test_the_advised_command_trains_every_target_anew(capsys):

@@ -112,7 +112,8 @@ def test_row_order_and_workers_change_nothing_but_the_seed_does(train, cohort, t
     wanted = probabilities_of(train(tmp_path / "a").out)
     table = write_table(tmp_path / "reversed.csv", cohort.rows[::-1])
     assert probabilities_of(train(tmp_path / "b", labels=table, workers=2).out) == wanted
-    assert probabilities_of(train(tmp_path / "c", seed=1).out) != wanted
+    by_seed = [train(tmp_path / str(seed), model="abmil", epochs=1, seed=seed) for seed in (0, 1)]
+    assert probabilities_of(by_seed[0].out) != probabilities_of(by_seed[1].out)
 
 
 def test_a_second_run_encodes_nothing(train, tmp_path, encoded_tiles):

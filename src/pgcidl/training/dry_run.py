@@ -28,7 +28,8 @@ _READ_BYTES_A_SECOND = 5e8
 _PICTURE_BYTES, _THUMBNAIL_BYTES, _ROW_BYTES = 1_100_000, 100_000, 90
 _TRIAL_TILES, _TRIAL_BAG = 64, 2000  # for each thread of the encoder, and for the head
 _TRIAL_COHORT = 40_000  # tiles in all, for a head whose steps grow with the cohort
-_OTHER_READS = 6  # of each bag: for standardising, statistics, validation and the like
+_OTHER_READS = 2  # of each bag in each fold, for validation and the like
+_SHARED_READS = 7  # of each bag, where the folds share their passes
 _COPIES = 4  # of a bag's features, and of the weights with their gradients and optimiser
 
 
@@ -71,20 +72,28 @@ def _costs(training: TrainRun, runtime: Runtime) -> dict[str, int]:
     tested_tiles = sum(tiles[slide_id] for slide_id in tested)
     drawn = sum(_has_map(cohort.by_id[name]) for name in set(tested)) * (settings.maps == "all")
     all_bytes = sum(bags) * tile_bytes
-    in_memory = min(all_bytes, round(runtime.memory.budget_bytes))
-    read = (1 - in_memory / all_bytes) * tile_bytes / _READ_BYTES_A_SECOND
+    in_memory = min(all_bytes, round(runtime.memory.bytes_for_bags))
+    is_cached = all_bytes < psutil.virtual_memory().available  # by the system
+    read = 0 if is_cached else (1 - in_memory / all_bytes) * tile_bytes / _READ_BYTES_A_SECOND
     processes = max(1, runtime.processes_for(len(folds), max(bags)))
-    epochs = recipe.epochs if recipe else 1
-    fitting = fitted * (epochs * (step + read) + _OTHER_READS * read)
+    reading = 0.0
+    if recipe:
+        fitting = fitted * (recipe.epochs * (step + read) + _OTHER_READS * read)
+    else:  # it learns from a sample of each bag, so a larger one costs little more than the trial's
+        fitting = fitted * step * min(1, _TRIAL_BAG * len(bags) / sum(bags))
+        reading = _SHARED_READS * sum(bags) * read
     runs_again = settings.maps != "none" and not classifier.head.traits.scores_tiles_alone
     predicting = tested_tiles * forward * (3 * (1 - REMOVED).sum() if runs_again else 1)
     predicting += len(tested) * _RECORD_SECONDS + drawn * _PICTURE_SECONDS
-    seconds = (fitting + predicting) / min(processes, runtime.workers) + _REPORT_SECONDS
+    seconds = (fitting + predicting) / min(processes, runtime.workers) + reading + _REPORT_SECONDS
 
     weights = 4 * sum(tensor.numel() for tensor in classifier.state_dict().values())
     largest = max(bags) * max(recipe.slides_per_step if recipe else 1, 2)
     memory = processes * (largest * (kept + _COPIES * tile_bytes) + _COPIES * weights)
     memory += max(0, in_memory - runtime.memory.used_bytes)
+    if training.fitting_bytes:
+        at_once = min(len(folds), runtime.memory.room_for(training.fitting_bytes))
+        memory += at_once * training.fitting_bytes
     run = (
         len(folds) * weights
         + drawn * _PICTURE_BYTES

@@ -1,7 +1,12 @@
 import numpy as np
 import torch
 
-from pgcidl.models.pgcidl.hospitals import site_covariance
+from pgcidl.models.pgcidl.hospitals import site_directions
+
+
+def site_covariance(*arguments):
+    directions = site_directions(*arguments)
+    return directions.T @ directions
 
 
 def test_sites_are_compared_within_a_class_and_unknown_ones_are_left_out():
@@ -10,7 +15,9 @@ def test_sites_are_compared_within_a_class_and_unknown_ones_are_left_out():
     # The centres 2 and 6 weigh √2 and 1. A slide varies by 2 about its site's centre.
     between = 16 * 2**0.5 / (2**0.5 + 1)
     by_chance = 2 * (2**-0.5 + 1 + 1)
-    np.testing.assert_allclose(found, [[(between - by_chance) / (2**0.5 + 2), 0], [0, 0]])
+    np.testing.assert_allclose(
+        found, [[(between - by_chance) / (2**0.5 + 2), 0], [0, 0]], atol=1e-12
+    )
 
 
 def test_what_chance_explains_is_not_taken_for_a_site():

@@ -9,16 +9,19 @@ from torch.nn import functional
 from pgcidl.models.bag import Bag
 from pgcidl.models.origin import Origin
 from pgcidl.models.pgcidl.cohort import INNER_FOLDS, Cohort
-from pgcidl.models.pgcidl.evidence import Penalty, fit_evidence, learners, untrained
-from pgcidl.models.pgcidl.samples import sample_tiles
+from pgcidl.models.pgcidl.evidence import Penalty, fit_evidence, untrained
+from pgcidl.models.pgcidl.samples import Sampler
+
+
+def surveyed(bags, labels):
+    sampler = Sampler(len(bags), 8, bags[0].stored.shape[1], np.random.default_rng(0))
+    return Cohort.surveyed(zip(bags, labels, strict=True), sampler)
 
 
 def cohort_of(slides):
     """Each slide is its patient, its site and its label."""
-    return Cohort.of(
-        (Bag(torch.randn(2, 3), origin=Origin(str(patient), str(site))), label)
-        for patient, site, label in slides
-    )
+    bags = [Bag(torch.randn(2, 3), origin=Origin(str(name), str(site))) for name, site, _ in slides]
+    return surveyed(bags, [label for _, _, label in slides])[0]
 
 
 def folds_of_each(groups, folds):
@@ -57,7 +60,7 @@ def test_sites_are_kept_whole_only_if_each_class_has_enough():
 def test_each_copy_weighs_the_classes_equally_and_its_own_fold_not_at_all(evens_sites):
     cohort = cohort_of([(n, n % 3, int(n < 10)) for n in range(40)])
     folds = cohort.folds_by_patient()
-    weights = cohort.weights(cohort.labels, learners(folds), evens_sites)
+    weights = cohort.weights(cohort.labels, untrained(1, 3, folds).learners, evens_sites)
     assert not weights[torch.arange(40), folds].any()
     for label in (0, 1):
         np.testing.assert_allclose(weights[cohort.labels == label].sum(0), 0.5, atol=1e-6)
@@ -73,17 +76,16 @@ def test_each_copy_is_scikit_learns_logistic_regression_on_the_slides_of_the_oth
     features = torch.randn(80, 5) @ torch.randn(5, 5)
     labels = (features[:, 0] + torch.randn(80) > 0).long()
     bags = [Bag(row[None]) for row in features]
-    cohort = Cohort.of(zip(bags, labels.tolist(), strict=True))
-    tiles = sample_tiles(bags, 1, False, None)
-    folds = cohort.folds_by_patient()
-    learns = learners(folds)
+    cohort, tiles = surveyed(bags, labels.tolist())
+    start = untrained(1, 5, cohort.folds_by_patient()).inner_copies(2)
+    learns = start.learners
 
     def loss(evidence):
         signed = evidence.of(tiles)[..., 0] * (2 * labels - 1)[:, None, None]
-        return (functional.softplus(-signed) * learns[:, None]).sum() / 80
+        return (functional.softplus(-signed) * learns[:, None]).sum(0) / 80
 
     penalties = [Penalty(0.5, 0, 0), Penalty(0.02, 0, 0)]
-    found = fit_evidence(loss, untrained(2, 1, 5, folds), penalties, cohort)
+    found = fit_evidence(loss, start, penalties, cohort)
     for number, penalty in enumerate(penalties):
         for copy, rows in enumerate(learns.T):
             wanted = LogisticRegression(C=1 / (2 * 80 * penalty.size), tol=1e-8)

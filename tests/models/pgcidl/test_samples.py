@@ -5,7 +5,11 @@ from models.pgcidl.planted import AXES, GRID, WIDTH, dense_kernel, random_slide
 from scipy.special import logsumexp
 
 from pgcidl.models.bag import Bag
-from pgcidl.models.pgcidl.samples import sample_tiles, tiles_per_slide
+from pgcidl.models.pgcidl.samples import Sampler, tiles_per_slide
+
+
+def sample_tiles(bags, count, smooths, rows):
+    return Sampler(len(bags), count, WIDTH, np.random.default_rng(0)).draw(bags, rows, smooths)
 
 
 def test_small_bags_are_kept_whole_so_that_their_soft_maximum_is_exact():
@@ -30,10 +34,24 @@ def test_a_large_bags_weighted_sums_are_close_to_those_of_all_its_tiles():
     np.testing.assert_allclose(sample.weights @ sample.vectors / draws, features.mean(0), atol=0.05)
 
 
-def test_the_few_tiles_that_decide_a_slide_are_always_kept():
+def test_the_soft_maximum_has_the_gradient_of_logsumexp():
+    sample = sample_tiles([Bag(torch.randn(tiles, WIDTH)) for tiles in (3, 200)], 20, False, AXES)
+    values = torch.randn(23, 2, 3, dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradcheck(sample.pooled, values)
+
+
+def test_the_second_moment_is_that_of_all_tiles_though_unusual_ones_are_favoured():
+    features = torch.randn(3000, WIDTH)
+    features[:30] *= 6
+    sample = sample_tiles([Bag(features)] * 100, 128, False, None)
+    np.testing.assert_allclose(sample.second_moment(), features.T @ features / 3000, atol=0.06)
+
+
+@pytest.mark.parametrize("rows", [AXES[:1], None])
+def test_the_few_tiles_that_decide_a_slide_are_always_kept(rows):
     features = torch.randn(5000, WIDTH)
     features[:4, 0] = 10
-    sample = sample_tiles([Bag(features)] * 20, 32, False, AXES[:1])
+    sample = sample_tiles([Bag(features)] * 20, 32, False, rows)
     assert sample.slides[sample.vectors[:, 0] == 10].bincount().tolist() == [4] * 20
 
 

@@ -150,7 +150,7 @@ def test_on_labels_that_only_name_the_patient_the_out_of_fold_logits_are_at_chan
         bags += [Bag(look + 0.3 * torch.randn(4, width), origin=origin) for _ in range(2)]
     labels = [0, 0, 1, 1] * 30
     fitting = trainer(bags, labels, Task(width, 2, 0))
-    out_of_fold = [np.diff(slide.logits)[0] for slide in fitting.inner.values()]
+    out_of_fold = [np.diff(fitting.inner[str(n)].logits)[0] for n in range(len(labels))]
     assert roc_auc_score(labels, margins(fitting.classifier, bags)) > 0.8
     assert roc_auc_score(labels, out_of_fold) == pytest.approx(0.5, abs=0.15)
 
@@ -159,7 +159,7 @@ def test_the_out_of_fold_logits_are_on_the_scale_of_new_slides():
     layers = [], [(2.5, 1.5 * AXES[0])]
     bags, labels = cohort(60, *layers)
     fitting = trainer(bags, labels)
-    out_of_fold = np.diff([slide.logits for slide in fitting.inner.values()])[:, 0]
+    out_of_fold = np.diff([fitting.inner[str(n)].logits for n in range(len(bags))])[:, 0]
     new = margins(fitting.classifier, cohort(100, *layers)[0]).numpy()
     gap = float(new[1::2].mean() - new[::2].mean())
     for label in (0, 1):

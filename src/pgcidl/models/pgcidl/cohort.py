@@ -13,10 +13,8 @@ from pgcidl.models.contract import LabelledBags
 from pgcidl.models.origin import Origin
 from pgcidl.models.pgcidl.hospitals import site_directions
 from pgcidl.models.pgcidl.samples import Sample, Sampler, sample_outlines
-from pgcidl.models.pgcidl.whitening import second_moment
 
 INNER_FOLDS = 5
-_TILES_FOR_MOMENT = 2**15
 
 
 @dataclass(frozen=True)
@@ -53,8 +51,7 @@ class Cohort:
                 yield bag
 
         tiles = sampler.draw(bags())
-        step = 1 + len(tiles.vectors) // _TILES_FOR_MOMENT
-        variances, axes = torch.linalg.eigh(second_moment([tiles.vectors[::step]]).float())
+        variances, axes = torch.linalg.eigh(tiles.second_moment())
         cohort = cls(
             labels=torch.tensor(labels),
             origins=origins,

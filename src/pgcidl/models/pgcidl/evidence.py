@@ -1,7 +1,7 @@
 """Fitting linear evidence to a loss, for several penalties and inner folds in one optimisation."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -54,6 +54,14 @@ class Evidence:
         copies = self.folds[sample.slides]
         return self.of(sample)[torch.arange(len(copies)), :, copies]
 
+    def plus(self, row: Tensor | None) -> "Evidence":
+        return self if row is None else replace(self, rows=self.rows + row)
+
+    def inner_copies(self, penalties: int) -> "Evidence":
+        """One penalty's copies but the whole one, repeated for so many."""
+        rows = self.rows[:, :WHOLE].repeat(penalties, 1, 1, 1)
+        return Evidence(rows, self.biases[:, :WHOLE].repeat(penalties, 1, 1), self.folds)
+
     @property
     def learners(self) -> Tensor:
         """Whether each copy learns from each slide: (B, copies)."""
@@ -64,10 +72,8 @@ class Evidence:
         return products.unflatten(1, self.biases.shape)
 
 
-def untrained(
-    penalties: int, rows: int, width: int, folds: Tensor, copies: int = WHOLE + 1
-) -> Evidence:
-    shape = penalties, copies, rows
+def untrained(rows: int, width: int, folds: Tensor) -> Evidence:
+    shape = 1, WHOLE + 1, rows
     return Evidence(torch.zeros(*shape, width), torch.zeros(shape), folds)
 
 

@@ -1,7 +1,7 @@
 """Fitting PG-CIDL to a cohort: smoothing, the rows of tumour and of the classes, then the map."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ from pgcidl.models.pgcidl.evidence import WHOLE, Evidence, Penalty, fit_evidence
 from pgcidl.models.pgcidl.mapping import Mapping
 from pgcidl.models.pgcidl.questions import Question
 from pgcidl.models.pgcidl.reading import Layout, Settings, has_marks, lesion_logits
-from pgcidl.models.pgcidl.samples import Sampler, tiles_per_slide
+from pgcidl.models.pgcidl.samples import Sample, Sampler, tiles_per_slide
 from pgcidl.models.pgcidl.smoothing import gain_from_layout, lesions_lie_together
 from pgcidl.models.pgcidl.tumour import TumourLearner
 
@@ -60,6 +60,13 @@ class Scores(NamedTuple):
     pooled: Tensor
 
 
+class Starts(NamedTuple):
+    """Where the fits begin, for inner folds of patients and for those of whole sites."""
+
+    by_patient: Evidence
+    by_site: Evidence
+
+
 def sampled_tiles(task: Task, slides: int) -> int:
     """How many tiles stand in for each of so many training slides."""
     columns = 2 * len(_PENALTIES) * INNER_FOLDS * len(task.lesion_classes)
@@ -86,18 +93,21 @@ class Fitting:
 
     def fit(self) -> Fitted:
         task = self.task
-        self._choose_smoothing_and_tiles()
+        starts = self._choose_smoothing_and_tiles()
         parts: list[Scores] = []
         tumour_row = None
         if task.shows_tumour:
-            evidence = self._tumour()
+            evidence = self._tumour(starts)
             tumour_row = evidence.rows[0, WHOLE, 0]
             parts.append(self._tumour_scores(evidence))
         if len(task.lesion_classes) > 1:
             question = Question.of_class(task, self._cohort.labels, self.options.order_weight)
-            if tumour_row is not None and self._is_sampled:
-                self._resample(self._fitted(question, [_PILOT], self._start(question), tumour_row))
-            evidence, _ = self._answer(question, tumour_row)
+            if tumour_row is not None:
+                starts = self._zeros(question)
+                if self._is_sampled:
+                    pilot = self._pilot(question, self._tiles, starts.by_patient, tumour_row)
+                    self._resample(pilot.plus(tumour_row))
+            evidence, _ = self._answer(question, starts, tumour_row)
             parts.append(self._scores(question, evidence))
 
         scores = Evidence(
@@ -118,10 +128,11 @@ class Fitting:
             out_of_fold=task.by_class(lesion_logits(pooled, Layout.of(task))),
         )
 
-    def _choose_smoothing_and_tiles(self) -> None:
+    def _choose_smoothing_and_tiles(self) -> Starts:
         """Fit the pilot, and let it decide on smoothing and draw the sample that is learnt from.
 
         All training slides must be scored alike, so one without positions rules smoothing out.
+        Later fits start from the pilot, as from 0 they may miss a thousandth of a slide.
         """
         cohort = self._cohort
         task = replace(self.task, is_outlined=False)  # only slides without a mark can tell
@@ -129,17 +140,21 @@ class Fitting:
         question = Question.of_class(task, cohort.labels, 0)
         if task.shows_tumour:
             question = Question.of_tumour(task, cohort.labels)
-        pilot = self._start(question)
+        starts = self._zeros(question)
         if self._is_sampled:
-            pilot = self._fitted(question, [_PILOT], pilot)
-            self._resample(pilot)
-        if self._is_sampled or smoothing == "auto":
-            pilot = self._fitted(question, [_PILOT], pilot)
+            # At their true weights, the few tiles of a small lesion would not be noticed.
+            starts = self._pilots(question, self._tiles.evened(), starts)
+            self._resample(starts.by_patient)
+            starts = self._pilots(question, self._tiles, starts)
+        pilot = starts.by_patient
+        if smoothing == "auto" and not self._is_sampled:
+            pilot = self._pilot(question, self._tiles, pilot)
         self._smooths = smoothing == "on"
         if smoothing == "auto":
             self._smooths = self._gains_from_smoothing(pilot, has_marks(cohort.labels, task))
         if self._is_sampled or self._smooths:
             self._resample(pilot)
+        return starts
 
     def _gains_from_smoothing(self, pilot: Evidence, marks: Tensor) -> bool:
         """Whether smoothing brings out lesions clearly more than it does other tissue."""
@@ -150,14 +165,14 @@ class Fitting:
                 gains += zip(gain_from_layout(values, bag.cells).tolist(), has, strict=True)
         return lesions_lie_together(gains)
 
-    def _tumour(self) -> Evidence:
+    def _tumour(self, starts: Starts) -> Evidence:
         """Find the tumour from the slides' labels, and then learn it again tile by tile."""
         if self.task.normal_class is None:
-            start = untrained(1, 1, self.task.in_features, self._folds)
+            start = untrained(1, self.task.in_features, self._folds)
             learner = TumourLearner(self._cohort, self._tiles, self._penalties()[0])
             return learner.from_outlines(start)
         question = Question.of_tumour(self.task, self._cohort.labels)
-        start, penalty = self._answer(question)
+        start, penalty = self._answer(question, starts)
         learner = TumourLearner(self._cohort, self._tiles, penalty)
         return learner.from_own_map(start, question.labels == 1)
 
@@ -167,12 +182,14 @@ class Fitting:
         pooled = self._tiles.pooled(evidence.held_out(self._tiles))
         return Scores(evidence, torch.ones(1), pooled[:, 0])
 
-    def _answer(self, question: Question, within: Tensor | None = None) -> tuple[Evidence, Penalty]:
+    def _answer(
+        self, question: Question, starts: Starts, within: Tensor | None = None
+    ) -> tuple[Evidence, Penalty]:
         """Fit the rows at the mean of the penalties, each weighed by its out-of-fold likelihood."""
         penalties = self._penalties()
-        by_site = self._cohort.folds_by_site()
-        start = untrained(len(penalties), question.rows, self.task.in_features, by_site, WHOLE)
-        trials = self._fitted(question, penalties, start, within)
+        trials = starts.by_site.inner_copies(len(penalties))
+        loss = self._loss(question, self._tiles, trials, within)
+        trials = fit_evidence(loss, trials, penalties, self._cohort, is_rough=True).plus(within)
         losses = question.decide(self._tiles, trials.held_out(self._tiles), balanced=True).loss
         sizes, whitenings, sites = losses.new_tensor(penalties).T
         if within is None:  # these rows draw the map
@@ -181,34 +198,39 @@ class Fitting:
         credit = (-losses).softmax(0)
         means = (credit @ sizes.log()).exp(), credit @ whitenings, credit @ sites
         penalty = Penalty(*map(float, means))
-        evidence = self._fitted(question, [penalty], self._start(question), within, is_rough=False)
-        return evidence, penalty
+        loss = self._loss(question, self._tiles, starts.by_patient, within)
+        return fit_evidence(loss, starts.by_patient, [penalty], self._cohort).plus(within), penalty
 
-    def _start(self, question: Question) -> Evidence:
-        return untrained(1, question.rows, self.task.in_features, self._folds)
+    def _zeros(self, question: Question) -> Starts:
+        both = self._folds, self._cohort.folds_by_site()
+        return Starts(*(untrained(question.rows, self.task.in_features, folds) for folds in both))
 
-    def _fitted(
-        self,
-        question: Question,
-        penalties: Sequence[Penalty],
-        start: Evidence,
-        within: Tensor | None = None,
-        is_rough: bool = True,
+    def _pilots(self, question: Question, tiles: Sample, starts: Starts) -> Starts:
+        by_patient = self._pilot(question, tiles, starts.by_patient)
+        if torch.equal(starts.by_site.folds, by_patient.folds):
+            return Starts(by_patient, by_patient)
+        return Starts(by_patient, self._pilot(question, tiles, starts.by_site))
+
+    def _pilot(
+        self, question: Question, tiles: Sample, start: Evidence, within: Tensor | None = None
     ) -> Evidence:
-        """The rows that answer a question.
+        loss = self._loss(question, tiles, start, within)
+        return fit_evidence(loss, start, [_PILOT], self._cohort, is_rough=True)
+
+    def _loss(
+        self, question: Question, tiles: Sample, start: Evidence, within: Tensor | None
+    ) -> Callable[[Evidence], Tensor]:
+        """Each copy's loss on the question.
 
         The row `within` is added to each, free of the penalty, so that classes are read in tumour.
         """
         evens_sites = self.options.site_penalty != 0
-        weights = self._cohort.weights(question.labels, start.learners, evens_sites)
-
-        def whole(evidence: Evidence) -> Evidence:
-            return evidence if within is None else replace(evidence, rows=evidence.rows + within)
+        weights = self._cohort.weights(question.labels, start.learners, evens_sites)[:, None]
 
         def loss(evidence: Evidence) -> Tensor:
-            return (question.losses(whole(evidence).pooled(self._tiles)) * weights[:, None]).sum(0)
+            return (question.losses(evidence.plus(within).pooled(tiles)) * weights).sum(0)
 
-        return whole(fit_evidence(loss, start, penalties, self._cohort, is_rough))
+        return loss
 
     def _scores(self, question: Question, evidence: Evidence) -> Scores:
         held_out = evidence.held_out(self._tiles)

@@ -17,6 +17,9 @@ from pgcidl.models.pgcidl.smoothing import GAIN, Smoother, grid_of, smoothed
 _MOST_TILES = 128  # of a slide
 _FEWEST_TILES = 16
 _MOST_VALUES = 2**27
+_SURE_SHARE = 0.25  # of the sample
+_TILES_FOR_CENTRE = 256
+_TILES_FOR_MOMENT = 2**15
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,17 @@ class Sample:
         return functional.embedding_bag(
             rows, values, self._starts, mode="sum", per_sample_weights=weights
         )
+
+    def second_moment(self) -> Tensor:
+        """Σ (D, D) of the tiles that the vectors stand for. A slide counts by its vectors."""
+        step = 1 + len(self.vectors) // _TILES_FOR_MOMENT
+        weights = (self.weights / self.evened().weights)[::step]
+        vectors = self.vectors[::step]
+        return (vectors.T * (weights / weights.sum())) @ vectors
+
+    def evened(self) -> Self:
+        """The same vectors, with equal weights within a slide."""
+        return replace(self, weights=1 / self.slides.bincount()[self.slides])
 
     @cached_property
     def _starts(self) -> Tensor:
@@ -94,8 +108,9 @@ class Sampler:
     ) -> Sample:
         """A sample in which each slide's weights sum to 1. With `smooths`, its tiles are smoothed.
 
-        Half of a tile's priority is its share of the odds by any of the `rows` (R, D), so the tiles
-        that decide a slide are kept.
+        The tiles with the most odds by the `rows` (R, D) are kept for sure, and half of another's
+        priority is its share of the odds. Without rows, the most unusual tiles are kept for sure,
+        so that a lesion of a few tiles can be found.
         """
         vectors = torch.empty(self.slides * self.count, self.width)  # pages left empty cost nothing
         weights = []
@@ -116,15 +131,25 @@ class Sampler:
         even = bag.stored.new_full((bag.tiles,), 1 / bag.tiles)
         if bag.tiles <= self.count:
             return torch.arange(bag.tiles, device=even.device), even
-        importance = even
-        if rows is not None:
+        if rows is None:
+            importance = even.clone()
+            ranking = _unusualness(bag.stored)
+        else:
             scores = smoothed(project([bag], rows.to(even)), grid)
-            importance = even + scores.T.softmax(1).mean(0)
+            ranking = scores.T.softmax(1).mean(0)
+            importance = even + ranking
+        importance[ranking.topk(int(_SURE_SHARE * self.count)).indices] = torch.inf
         luck = torch.from_numpy(1 - self.rng.random(bag.tiles)).to(even)
         priorities, ranked = (importance / luck).topk(self.count + 1)
         chosen = ranked[:-1]
         stands_for = (priorities[-1] / importance[chosen]).clamp(min=1)
         return chosen, stands_for / stands_for.sum()
+
+
+def _unusualness(features: Tensor) -> Tensor:
+    """Each tile's squared distance from the slide's centre, but for a constant: (N, D) -> (N,)."""
+    centre = features[:: 1 + len(features) // _TILES_FOR_CENTRE].mean(0)
+    return features.norm(dim=1).square() - 2 * (features @ centre)
 
 
 def _vectors(bag: Bag, chosen: Tensor, grid: Smoother | None) -> Tensor:
