@@ -1,15 +1,20 @@
 """95% intervals by a bootstrap over patients."""
 
+import functools
+import math
 from collections.abc import Mapping, Sequence
 from typing import TypedDict
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy.special import ndtr, ndtri, stdtrit
 
 from pgcidl.evaluation.metrics import Indices, Metric, Values
 
 RESAMPLES = 2000
-_AT_ONCE, _JACKKNIFE_PARTS = 250, 250
+_COUNTS_AT_ONCE = 100_000  # so that a batch of resamples stays in the CPU's cache
+_FEWEST_AT_ONCE = 50
+_JACKKNIFE_PARTS = 250
 
 
 class Estimate(TypedDict):
@@ -24,17 +29,15 @@ def estimate(
     if not len(truth):
         return {name: Estimate(value=None, ci=None) for name in metrics}
     total = int(patients.max()) + 1
-    # A fixed seed, so that scoring the same predictions again gives the same intervals.
-    rng = np.random.default_rng(0)
     resampled: dict[str, list[Values]] = {name: [] for name in metrics}
-    for _ in range(RESAMPLES // _AT_ONCE):
-        drawn = rng.multinomial(total, np.full(total, 1 / total), size=_AT_ONCE)
-        counts = drawn[:, patients].astype(np.float64)
+    batches = math.ceil(RESAMPLES / max(_FEWEST_AT_ONCE, _COUNTS_AT_ONCE // len(truth)))
+    for drawn in np.array_split(_resamples(total), batches, axis=1):
+        counts = drawn[patients].astype(np.float64).T
         for name, metric in metrics.items():
             resampled[name].append(metric(counts, truth, probabilities))
 
     parts = min(total, _JACKKNIFE_PARTS)
-    without_one = (patients % parts != np.arange(parts)[:, None]).astype(np.float64)
+    without_one = (patients[:, None] % parts != np.arange(parts)).astype(np.float64).T
     estimates = {}
     for name, metric in metrics.items():
         value = float(metric(np.ones((1, len(truth))), truth, probabilities)[0])
@@ -45,6 +48,22 @@ def estimate(
             left_out = metric(without_one, truth, probabilities)
             estimates[name] = Estimate(value=value, ci=_interval(value, draws, left_out, total))
     return estimates
+
+
+@functools.lru_cache(maxsize=64)
+def _resamples(patients: int) -> NDArray[np.uint8]:
+    """How often each patient is drawn in each resample: (patients, RESAMPLES).
+
+    The seed is fixed, so that scoring the same predictions again gives the same intervals.
+    Drawing takes longer than most metrics, so all that count as many patients share the draws.
+    """
+    rng = np.random.default_rng(0)
+    chances = np.full(patients, 1 / patients)
+    drawn = np.empty((patients, RESAMPLES), np.uint8)
+    for batch in np.array_split(drawn, RESAMPLES // _FEWEST_AT_ONCE, axis=1):
+        batch[:] = rng.multinomial(patients, chances, size=batch.shape[1]).T
+    drawn.flags.writeable = False
+    return drawn
 
 
 def estimate_gap(

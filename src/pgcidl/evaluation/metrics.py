@@ -2,6 +2,7 @@
 
 `counts` is (R, N): how often each of N slides occurs in each of R resamples. `truth` is (N,) class
 indices and `probabilities` is (N, C). Each metric returns (R,), with NaN where it is undefined.
+The ranking metrics are fastest if `counts.T` is contiguous, as they gather whole slides.
 """
 
 from collections.abc import Callable
@@ -19,24 +20,33 @@ BINS = 10
 
 def binary_auc(counts: Values, positive: NDArray[np.bool_], scores: Values) -> Values:
     """The AUC: the chance that a positive outranks a negative, with a tie counting half."""
-    positives, negatives = _by_score(counts, positive, scores)
-    outranked = negatives.cumsum(1) - negatives / 2
-    return ratio((positives * outranked).sum(1), positives.sum(1) * negatives.sum(1))
+    positives = _rising(scores, positive)
+    negatives = _rising(scores, ~positive)
+    first = _running_totals(counts, negatives)
+    below = first[np.searchsorted(scores[negatives], scores[positives], "left")]
+    below += first[np.searchsorted(scores[negatives], scores[positives], "right")]
+    weights = counts.T[positives]
+    return ratio(np.einsum("nr,nr->r", weights, below) / 2, weights.sum(0) * first[-1])
 
 
 def roc_curve(positive: NDArray[np.bool_], scores: Values) -> list[Values]:
     """The false and the true positive rate at each threshold, from (0, 0) to (1, 1)."""
-    positives, negatives = _by_score(np.ones((1, len(scores))), positive, -scores)
-    return [np.r_[0, side.cumsum() / side.sum()] for side in (negatives, positives)]
+    thresholds, step_of = np.unique(-scores, return_inverse=True)
+    steps = (np.bincount(step_of, side, len(thresholds)) for side in (~positive, positive))
+    return [np.r_[0, side.cumsum() / side.sum()] for side in steps]
 
 
-def _by_score(counts: Values, positive: NDArray[np.bool_], scores: Values) -> list[Values]:
-    """How many positives, and how many negatives, have each distinct score, from the lowest."""
-    order = np.argsort(scores)
-    starts = np.unique(scores[order], return_index=True)[1]
-    sides = (counts[:, order] * side[order] for side in (positive, ~positive))
-    # Summing runs is slow, and needless without ties.
-    return [s if len(starts) == len(order) else np.add.reduceat(s, starts, axis=1) for s in sides]
+def _rising(scores: Values, among: NDArray[np.bool_]) -> Indices:
+    """The indices of some slides, from the lowest score."""
+    indices = np.flatnonzero(among)
+    return indices[np.argsort(scores[indices])]
+
+
+def _running_totals(counts: Values, slides: Indices) -> Values:
+    """Row k has the count of the first k of these n slides in each resample: (n + 1, R)."""
+    totals = np.zeros((len(slides) + 1, len(counts)))
+    np.cumsum(counts.T[slides], axis=0, out=totals[1:])
+    return totals
 
 
 def class_auc(index: int) -> Metric:
@@ -53,7 +63,8 @@ def micro_auc(counts: Values, truth: Indices, probabilities: Values) -> Values:
     """The AUC over all pairs of a slide and a class. It is undefined if only one class occurs."""
     classes = probabilities.shape[1]
     is_class = truth[:, None] == np.arange(classes)
-    auc = binary_auc(counts.repeat(classes, axis=1), is_class.ravel(), probabilities.ravel())
+    by_pair = counts.T.repeat(classes, axis=0).T
+    auc = binary_auc(by_pair, is_class.ravel(), probabilities.ravel())
     return np.where((counts @ is_class > 0).sum(1) > 1, auc, np.nan)
 
 
@@ -74,9 +85,17 @@ def class_precision(index: int) -> Metric:
     """Average precision: the mean, over the class's slides, of the precision at their score."""
 
     def metric(counts: Values, truth: Indices, probabilities: Values) -> Values:
-        positives, negatives = _by_score(counts, truth == index, -probabilities[:, index])
-        precision = positives.cumsum(1) / (positives + negatives).cumsum(1).clip(1)
-        return ratio((positives * precision).sum(1), positives.sum(1) * negatives.any(1))
+        ranks = -probabilities[:, index]
+        positives = _rising(ranks, truth == index)
+        negatives = _rising(ranks, truth != index)
+        hits, false_alarms = (
+            _running_totals(counts, side)[np.searchsorted(ranks[side], ranks[positives], "right")]
+            for side in (positives, negatives)
+        )
+        precision = hits / (hits + false_alarms).clip(1)
+        weights = counts.T[positives]
+        has_negatives = counts @ (truth != index) > 0
+        return ratio(np.einsum("nr,nr->r", weights, precision), weights.sum(0) * has_negatives)
 
     return metric
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.stats import rankdata
+import pandas as pd
 
 from pgcidl.evaluation.intervals import estimate_gap
 from pgcidl.evaluation.metrics import Indices, Metric, Values, macro_auc
@@ -31,7 +31,8 @@ def paired_difference(
     if (value := found["value"]) is None:
         return None
     if metric is macro_auc:  # swapped scores must share a scale, and ranks keep each one's AUC
-        first, second = rankdata(first, axis=0), rankdata(second, axis=0)
+        first = pd.DataFrame(first).rank().to_numpy()
+        second = pd.DataFrame(second).rank().to_numpy()
     return Difference(value, found["ci"], _p_value(metric, truth, first, second, patients, value))
 
 
@@ -45,8 +46,8 @@ def _p_value(
     both, twice = np.concatenate([first, second]), np.concatenate([truth, truth])
     rng, as_large = np.random.default_rng(0), 0
     for _ in range(PERMUTATIONS // _AT_ONCE):
-        swapped = rng.integers(2, size=(_AT_ONCE, patients.max() + 1))[:, patients]
-        taken = np.hstack([swapped, 1 - swapped]).astype(np.float64)
+        swapped = rng.integers(2, size=(_AT_ONCE, patients.max() + 1)).T[patients]
+        taken = np.vstack([swapped, 1 - swapped], dtype=np.float64).T
         gaps = metric(taken, twice, both) - metric(1 - taken, twice, both)
         as_large += int((np.abs(gaps) >= abs(seen) - _TIE).sum())
     return (as_large + 1) / (PERMUTATIONS + 1)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from pgcidl.evaluation.metrics import Indices, Values
@@ -48,9 +49,24 @@ def fit_profile(training: Sequence[Values], validation: Sequence[Values]) -> Pro
     spread = np.sqrt((squares - centre**2).clip(0))
     spread = spread.clip(0.01 * spread.mean() + _TINY)
     offsets = (np.array([slide[0] for slide in training]) - centre) / spread
-    _, sizes, axes = np.linalg.svd(offsets, full_matrices=False)
-    count = min(_AXES, len(sizes) // _SLIDES_AN_AXIS)
-    main, rest = sizes[:count] ** 2, np.square(sizes[count:]).sum() / len(centre) + _TINY
-    profile = Profile(centre, spread, axes[:count] * np.sqrt(main / (main + rest))[:, None])
+    profile = Profile(centre, spread, _main_axes(offsets))
     limit = _MARGIN * np.percentile([profile.unlikeness(s) for s in validation], _PERCENTILE)
     return replace(profile, spread=spread * limit) if limit > 0 else None
+
+
+def _main_axes(offsets: Values) -> Values:
+    """The first principal axes (k, D) of centred rows (N, D), as long as `Profile` wants them.
+
+    The smaller Gram matrix gives them several times as fast as an SVD. PyTorch does the algebra,
+    because its threads follow the runtime, while NumPy's would compete with the other folds.
+    """
+    rows = torch.from_numpy(offsets)
+    is_wide = rows.shape[0] < rows.shape[1]
+    variances, vectors = torch.linalg.eigh(rows @ rows.T if is_wide else rows.T @ rows)
+    variances[variances < _TINY * variances[-1]] = 0  # which is only rounding
+    others = len(variances) - min(_AXES, len(variances) // _SLIDES_AN_AXIS)
+    main = variances[others:, None]
+    rest = variances[:others].sum() / rows.shape[1] + _TINY
+    leading = vectors[:, others:].T
+    axes = leading @ rows if is_wide else leading * main.sqrt()
+    return (axes / (main + rest).sqrt()).flip(0).contiguous().numpy()

@@ -14,7 +14,6 @@ from itertools import count, islice
 
 import numpy as np
 import torch
-from scipy import stats
 from torch import Tensor
 
 from pgcidl._console import Advance, log, progress
@@ -279,6 +278,8 @@ def is_clearly_worse(
 
     A few slides cannot show a usual gain, so only harm needs proof.
     """
+    from scipy import stats  # slow to import, and most runs never come here
+
     if len(tuned) < 2:
         return False
     losses = ([target.validate([slide], ()).loss for slide in side] for side in (tuned, frozen))
