@@ -12,15 +12,18 @@ PARTIAL_FILES = f".{'[0-9a-f]' * 32}.partial"  # the pattern of what a killed pr
 @contextmanager
 def atomic_path(path: Path) -> Iterator[Path]:
     """Yield a hidden path to write to; it becomes `path` if the block succeeds."""
-    path.parent.mkdir(parents=True, exist_ok=True)
+    if not path.parent.is_dir():
+        path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         yield partial
-        with partial.open("rb+") as written:
+        # Without this, a power cut could leave an empty file that a resumed run takes as done.
+        with partial.open("rb+", buffering=0) as written:
             os.fsync(written.fileno())
         partial.replace(path)
-    finally:
+    except BaseException:
         partial.unlink(missing_ok=True)
+        raise
 
 
 def write_bytes(path: Path, content: bytes | memoryview) -> None:

@@ -5,9 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
 from pgcidl._atomic import write_text
 from pgcidl._errors import PgcidlError
@@ -30,16 +28,10 @@ def write_csv(path: Path, columns: Sequence[str], rows: Iterable[Sequence[object
 
 def read_csv(path: Path) -> list[dict[str, str]]:
     """The rows of a file from `write_csv`, with each text as it was given."""
-    names, rows = read_cells(path)
-    return [dict(zip(names, map(_as_given, row), strict=True)) for row in rows]
-
-
-def read_cells(path: Path) -> tuple[list[str], NDArray[np.object_]]:
-    """A file's column names, and its cells as text. pandas' own float parser may lose a digit."""
     with as_written(path):
         # Given a header, pandas would accept a first row that has too many cells.
-        cells = pd.read_csv(path, dtype=str, na_filter=False, header=None).to_numpy()
-    return cells[0].tolist(), cells[1:]
+        names, *rows = pd.read_csv(path, dtype=str, na_filter=False, header=None).to_numpy()
+    return [dict(zip(names, map(_as_given, row), strict=True)) for row in rows]
 
 
 @contextmanager

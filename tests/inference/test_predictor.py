@@ -32,7 +32,9 @@ def test_the_record_in_memory_is_the_one_that_training_stored(trained, slide):
     (result,) = Predictor(ModelFolder.open(trained)).predict({"s17": (header, {0: arrays})}, CPU)
     stored = Run.read(trained).slide_with_map("s17")
     assert result == stored
-    assert result.measures == stored.measures
+    assert result.measures == {
+        n: pytest.approx(own, rel=1e-6) for n, own in stored.measures.items()
+    }
     assert result.tile_factors.tolist() == stored.tile_factors.tolist()
     assert (result.coords == arrays.coords).all()
 

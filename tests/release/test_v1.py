@@ -13,6 +13,7 @@ from types import SimpleNamespace
 import h5py
 import pytest
 from browsing import ask, request, slide_path, viewing
+from shapely.geometry import shape
 from stored import assert_same_answers, refusal_of, run_advised, run_again, unpack
 from support import contents_of, json_of, rows_of
 
@@ -160,7 +161,10 @@ def test_stored_maps_export_to_qupath():
     with pytest.raises(SystemExit, match=r"^0$"):
         main(["qupath", "pgcidl-v1", "--out=export"])
     stored = json_of(Path("pgcidl-v1/slides/s15/factors.geojson"))
-    assert json_of(Path("export/regions/s15.geojson")) == stored
+    exported = json_of(Path("export/regions/s15.geojson"))
+    for ours, theirs in zip(exported["features"], stored["features"], strict=True):
+        assert shape(ours.pop("geometry")).equals(shape(theirs.pop("geometry")))
+    assert exported == stored
 
 
 def as_from_a_newer_release(path):

@@ -3,7 +3,7 @@ from PIL import Image
 from support import STROMA
 
 from pgcidl.fine.map import NOT_ANALYSED, OTHER, TUMOUR
-from pgcidl.reporting.contours import contoured
+from pgcidl.reporting.contours import contoured, draw_outline
 from pgcidl.reporting.style import FACTOR_COLOURS
 
 INSIDE = np.s_[25:55, 25:55]
@@ -37,3 +37,12 @@ def test_an_unsure_answers_tint_is_hatched():
     assert np.ptp(drawn()[INSIDE], axis=2).all()
     is_tinted = np.ptp(drawn(is_hatched=True)[INSIDE], axis=2) > 0
     assert 0.4 < is_tinted.mean() < 0.6
+
+
+def test_an_outline_shows_on_the_slides_edge_and_when_smaller_than_a_pixel():
+    panel = Image.new("RGB", (40, 40), "white")
+    square = np.array([[0, 0], [1, 0], [1, 1], [0, 1], [0, 0]])
+    draw_outline([panel], [40.0 * square, 20.2 + 0.1 * square], "yellow")
+    is_yellow = (np.asarray(panel) == (255, 255, 0)).all(2)
+    assert is_yellow[[0, -1]].all() and is_yellow[:, [0, -1]].all()
+    assert is_yellow[3:-3, 3:-3].sum() == 4 and is_yellow[20, 20]

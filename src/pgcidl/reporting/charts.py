@@ -17,6 +17,7 @@ from pgcidl.reporting.style import figure_style
 from pgcidl.runs.history import Epoch
 
 _MOST_IN_A_LEGEND = 10
+_SQUARE_INCHES = 4.6, 4.4
 
 
 class NotebookFigure(Figure):
@@ -99,7 +100,10 @@ def learning_chart(history: Mapping[str, Sequence[Epoch]]) -> str:
 
 
 def square_axes(xlabel: str, ylabel: str, *, diagonal: bool) -> Axes:
-    axes = NotebookFigure(figsize=(4.6, 4.4), layout="constrained").add_subplot()
+    if diagonal:  # its ticks run from 0 to 1, so margins can be fixed, which halves the drawing
+        axes = NotebookFigure(figsize=_SQUARE_INCHES).add_axes((0.125, 0.105, 0.845, 0.885))
+    else:
+        axes = NotebookFigure(figsize=_SQUARE_INCHES, layout="constrained").add_subplot()
     axes.set(xlabel=xlabel, ylabel=ylabel, aspect="equal" if diagonal else "auto")
     if diagonal:
         axes.plot([0, 1], [0, 1], color="0.7", linestyle=":")

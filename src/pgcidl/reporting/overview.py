@@ -3,20 +3,20 @@
 It is drawn as arrays and with Pillow, because a Matplotlib figure takes ten times as long.
 """
 
+import functools
 from pathlib import Path
 
 import matplotlib
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from PIL import Image, ImageDraw
+from PIL import Image
 from shapely.geometry.base import BaseGeometry
 
 from pgcidl._atomic import write_bytes
-from pgcidl._units import Geometry
 from pgcidl.fine.map import OTHER, Labels
 from pgcidl.fine.tile_raster import picture_size, tile_raster
 from pgcidl.reporting import style
-from pgcidl.reporting.contours import contoured
+from pgcidl.reporting.contours import contoured, draw_outline
 from pgcidl.reporting.left_out import draw_left_out
 from pgcidl.reporting.panel_row import PANEL_PX, PanelRow
 from pgcidl.runs.layout import OVERVIEW_FILE, THUMBNAIL_FILE
@@ -51,8 +51,7 @@ def overview_png(
     shape = geometry.height_px / geometry.width_px
     longest = round(PANEL_PX * min(max(shape, 1), _TALLEST))
     size = picture_size(geometry, longest)
-    thumbnail = picture.convert("RGB").resize(size, Image.Resampling.HAMMING)
-    grey = thumbnail.convert("L").convert("RGB")
+    thumbnail = picture.resize(size, Image.Resampling.HAMMING).convert("RGB")
     labels, scores = _rasters(slide, size)
     colours, limits = heatmap_scale(slide)
     panels = {f"Slide, {slide.tiles:,} tiles": thumbnail}
@@ -62,14 +61,16 @@ def overview_png(
         is_unsure = slide.answer.is_unsure
         title += ", hatched: the answer is unsure" if is_unsure else ""
         panels[title] = contoured(thumbnail, labels, style.factor_colours(target), is_unsure)
-    panels["Heatmap"] = _tinted(grey, coloured(scores, colours, limits), labels > 0)
+    panels["Heatmap"] = _tinted(thumbnail, _steps(scores, limits), colours, labels > 0)
     legends = draw_left_out(thumbnail, geometry, slide.left_out)
     unmapped = round(100 * np.mean(labels == 0))
     if slide.fine and unmapped:
         legends[f"Glass or left out: {unmapped}% of the image, not mapped"] = "white"
     has_outline = outline is not None and not outline.is_empty
-    for panel in panels.values() if has_outline else ():
-        _draw_outline(panel, outline, geometry)
+    if has_outline:
+        scale = np.divide(size, (geometry.width_px, geometry.height_px))
+        rings = [ring * scale for ring in style.outline_rings(outline)]
+        draw_outline(list(panels.values()), rings, style.OUTLINE_COLOUR)
 
     row = PanelRow(panels)
     row.write_title(_title(slide, target.spoken(label)))
@@ -78,8 +79,8 @@ def overview_png(
         row.draw_legend(0, legends, first_line=max(0, 3 - len(legends)))
     if slide.factors:
         row.draw_legend(1, _factor_legends(slide, target))
-    ramp = coloured(np.linspace(*limits, _STEPS), colours, limits)
-    bar = _tinted(Image.new("RGB", (_STEPS, 1), "silver"), ramp[None], np.ones((1, _STEPS), bool))
+    ramp = np.arange(_STEPS, dtype=np.uint8)[None]
+    bar = _tinted(Image.new("RGB", (_STEPS, 1), "silver"), ramp, colours, np.ones_like(ramp, bool))
     name = slide.fine_score_name or slide.score_name
     row.draw_colour_bar(len(panels) - 1, bar, limits, name, slide.score_threshold)
     return row.png()
@@ -93,7 +94,7 @@ def _title(slide: SlideResult, label: str) -> str:
 
 def _rasters(slide: SlideResult, size: tuple[int, int]) -> tuple[Labels, NDArray[np.floating]]:
     """The map's factors, as in a fine map, and its scores, in a picture of the whole slide."""
-    geometry, factors = slide.map_geometry, slide.tile_factors
+    geometry = slide.map_geometry
     if slide.fine and slide.fine_px:
         box = (
             0,
@@ -105,8 +106,10 @@ def _rasters(slide: SlideResult, size: tuple[int, int]) -> tuple[Labels, NDArray
         scores = Image.fromarray(slide.fine.scores).resize(size, Image.Resampling.BILINEAR, box)
         return np.asarray(labels), np.asarray(scores)
     numbers = tile_raster(geometry, slide.coords, max(size))
+    factors = slide.tile_factors
     by_tile = np.full(slide.tiles, OTHER) if factors is None else factors + 1
-    return np.append(by_tile, 0).astype(np.uint8)[numbers], slide.scores.astype(np.float32)[numbers]
+    by_tile = np.append(by_tile, 0).astype(np.uint8)
+    return by_tile.take(numbers), slide.scores.astype(np.float32).take(numbers)
 
 
 def _factor_legends(slide: SlideResult, target: Target) -> dict[str, str]:
@@ -142,20 +145,28 @@ def heatmap_scale(slide: SlideResult) -> tuple[str, tuple[float, float]]:
 
 
 def coloured(values: ArrayLike, colours: str, limits: tuple[float, float]) -> NDArray[np.uint8]:
+    return _palette(colours).take(_steps(values, limits), axis=0)
+
+
+def _steps(values: ArrayLike, limits: tuple[float, float]) -> NDArray[np.uint8]:
+    """Each value's place in a palette that runs from one limit to the other."""
     low, high = limits
-    steps = ((np.asarray(values) - low) * ((_STEPS - 1) / (high - low))).clip(0, _STEPS - 1)
-    palette = matplotlib.colormaps[colours](np.linspace(0, 1, _STEPS), bytes=True)[:, :3]
-    return palette.take(steps.round().astype(np.uint8), axis=0)
+    steps = (np.asarray(values) - low) * ((_STEPS - 1) / (high - low))
+    return steps.clip(0, _STEPS - 1).round().astype(np.uint8)
 
 
-def _tinted(grey: Image.Image, rgb: NDArray[np.uint8], shown: NDArray[np.bool_]) -> Image.Image:
+@functools.cache
+def _palette(colours: str) -> NDArray[np.uint8]:
+    return matplotlib.colormaps[colours](np.linspace(0, 1, _STEPS), bytes=True)[:, :3]
+
+
+def _tinted(
+    slide: Image.Image, steps: NDArray[np.uint8], colours: str, shown: NDArray[np.bool_]
+) -> Image.Image:
+    """The slide in grey, under the colours of `steps` where they are `shown`."""
+    tint = Image.fromarray(steps)
+    tint.putpalette(_palette(colours).tobytes())
     opacity = Image.fromarray(shown * np.uint8(255 * style.MAP_OPACITY))
-    return Image.composite(Image.fromarray(rgb), grey, opacity)
-
-
-def _draw_outline(panel: Image.Image, outline: BaseGeometry, geometry: Geometry) -> None:
-    scale = np.divide(panel.size, (geometry.width_px, geometry.height_px))
-    lines = [(ring * scale).ravel().tolist() for ring in style.outline_rings(outline)]
-    for colour, width in (("black", 4), (style.OUTLINE_COLOUR, 2)):
-        for line in lines:
-            ImageDraw.Draw(panel).line(line, colour, width)
+    picture = slide.convert("L").convert("RGB")
+    picture.paste(tint.convert("RGB"), mask=opacity)
+    return picture

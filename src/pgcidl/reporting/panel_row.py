@@ -4,7 +4,6 @@ import functools
 from collections.abc import Mapping
 from pathlib import Path
 
-import imagecodecs
 import matplotlib
 import numpy as np
 from matplotlib import font_manager
@@ -13,6 +12,7 @@ from matplotlib.ticker import MaxNLocator
 from PIL import Image, ImageDraw, ImageFont
 
 from pgcidl._units import Geometry
+from pgcidl.reporting.png import png_bytes
 from pgcidl.reporting.style import scale_bar
 
 # The layout and the sizes of text, in pixels.
@@ -85,9 +85,7 @@ class PanelRow:
         self._write(name, _middle(column), bottom + 7 + _LINE, "ma")
 
     def png(self) -> bytes:
-        # Trying every filter on each row, as Pillow does, takes longer than all the drawing.
-        quick = {"filter": imagecodecs.PNG.FILTER.SUB, "strategy": imagecodecs.PNG.STRATEGY.RLE}
-        return bytes(imagecodecs.png_encode(np.asarray(self._image), level=1, **quick))
+        return png_bytes(np.asarray(self._image))
 
     def _write(
         self,
@@ -100,12 +98,25 @@ class PanelRow:
         face: str = _FACE,
     ) -> None:
         """Write one line at Pillow's `anchor`, in smaller letters if it is wider than `room`."""
-        text = " ".join(text.encode(errors="backslashreplace").decode().split())
-        if not text.isascii():
-            face, text = _legible(face, text)
-        if (width := _font(face, size).getlength(text)) > room:
-            size = max(_SMALLEST_TEXT, int(size * room / width))
-        self._draw.text((x, y), text, "black", _font(face, size), anchor)
+        letters, left, top = _lettering(text, anchor, size, room, face)
+        self._image.paste("black", (x + left, y + top), letters)
+
+
+@functools.lru_cache(maxsize=256)
+def _lettering(
+    text: str, anchor: str, size: int, room: int, face: str
+) -> tuple[Image.Image, int, int]:
+    """A line as a mask, and its corner's offset from the anchor. Most lines are on every slide."""
+    text = " ".join(text.encode(errors="backslashreplace").decode().split())
+    if not text.isascii():
+        face, text = _legible(face, text)
+    if (width := _font(face, size).getlength(text)) > room:
+        size = max(_SMALLEST_TEXT, int(size * room / width))
+    font = _font(face, size)
+    left, top, right, bottom = map(int, font.getbbox(text, anchor=anchor))
+    mask = Image.new("L", (right - left, bottom - top))
+    ImageDraw.Draw(mask).text((-left, -top), text, "white", font, anchor)
+    return mask, left, top
 
 
 def _middle(column: int) -> int:

@@ -109,4 +109,5 @@ def _merged(corners: NDArray[np.int64], side: int) -> BaseGeometry:
     x, y = corners[np.lexsort(corners.T)].T
     starts = np.flatnonzero(np.r_[True, (np.diff(y) != 0) | (np.diff(x) > side)])
     ends = np.r_[starts[1:], len(x)] - 1
-    return shapely.union_all(shapely.box(x[starts], y[starts], x[ends] + side, y[starts] + side))
+    runs = shapely.box(x[starts], y[starts], x[ends] + side, y[starts] + side)
+    return shapely.multipolygons(runs).buffer(0)  # one pass, where `union_all` joins pair by pair

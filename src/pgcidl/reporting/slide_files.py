@@ -107,7 +107,7 @@ def _thumbnail(slide: SlideInput, file: BagFile, result: SlideResult) -> bytes:
     if file.is_own:
         return read_thumbnail(file.path)
     if slide.backdrop is None:
-        return _jpeg(silhouette(result.map_geometry, result.coords, THUMBNAIL_PX))
+        return _jpeg(silhouette(result.map_geometry, result.coords, THUMBNAIL_PX).convert("L"))
     with SlideReader(slide.backdrop) as reader:
         return _jpeg(Image.fromarray(reader.thumbnail(THUMBNAIL_PX)))
 

@@ -1,6 +1,8 @@
 """One slide's result: the record that is stored as `slide.json` and `tiles.csv`."""
 
-from dataclasses import asdict, dataclass, field, replace
+import json
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +13,7 @@ from pydantic import ConfigDict, SkipValidation
 
 from pgcidl import formats
 from pgcidl._atomic import write_text
-from pgcidl._csv import as_written, read_cells
+from pgcidl._csv import as_written
 from pgcidl._errors import PgcidlError
 from pgcidl._units import Geometry, SlidePx
 from pgcidl.evaluation.predictions import Answer
@@ -19,11 +21,13 @@ from pgcidl.fine.map import FineMap
 from pgcidl.fine.measurements import Measurements
 from pgcidl.models.faithfulness import RemovalCurves
 from pgcidl.runs.layout import SLIDE_FILE, TILES_FILE
+from pgcidl.runs.tile_file import read_tiles, write_tiles
 from pgcidl.slides.left_out import LeftOut
 from pgcidl.slides.stain import StainMap
 from pgcidl.targets.base import Target
 
 HIGHEST, LOWEST = "highest", "lowest"
+_NO_TABLE = pd.DataFrame()  # shared, because making one takes as long as reading a record
 
 
 @dataclass(frozen=True)
@@ -96,7 +100,7 @@ class SlideResult:
     fine_px: float | None = None
     fine_score_name: str | None = None
     fine: SkipValidation[FineMap | None] = field(default=None, compare=False)
-    table: pd.DataFrame = field(default_factory=pd.DataFrame, compare=False)
+    table: pd.DataFrame = field(default_factory=lambda: _NO_TABLE, compare=False)
 
     @property
     def is_unlike(self) -> bool | None:
@@ -128,7 +132,7 @@ class SlideResult:
             raise self._no_map()
         return self.geometry
 
-    @property
+    @cached_property
     def coords(self) -> NDArray[np.int64]:
         return np.stack([self.table[axis].to_numpy(np.int64) for axis in "xy"], 1)
 
@@ -136,29 +140,38 @@ class SlideResult:
     def scores(self) -> NDArray[np.float64]:
         return self.table["score"].to_numpy(np.float64)
 
-    @property
+    @cached_property
     def tile_factors(self) -> NDArray[np.int64] | None:
         """Each tile's index among the `factors`, if the model groups its tiles."""
-        index = list(self.factors or ()).index
-        return np.array([*map(index, self.table["factor"])]) if self.factors else None
+        if not self.factors:
+            return None
+        index = list(self.factors).index
+        return np.fromiter(map(index, self.table["factor"].tolist()), np.int64)
 
     @property
     def measures(self) -> dict[str, list[float]]:
         """The columns of scores and contributions that this model fills."""
+        return {name: self.table[name].astype(float).tolist() for name in self._measure_names}
+
+    @property
+    def _measure_names(self) -> list[str]:
         kinds = ("score", "contribution") if self.bias else ("score",)
-        names = ["score", *(f"{kind}_{output}" for kind in kinds for output in self.answer.logits)]
-        return {name: self.table[name].astype(float).tolist() for name in names}
+        return ["score", *(f"{kind}_{output}" for kind in kinds for output in self.answer.logits)]
 
     def write(self, folder: Path) -> None:
         """Write `slide.json`, in which the answer's entries stand beside the others."""
-        content = asdict(replace(self, table=None, fine=None))  # type: ignore[arg-type]
+        content = _entries(self)
         del content["table"], content["fine"]
         if not self.by_fold:
             del content["by_fold"]
-        formats.SLIDE.write(folder / SLIDE_FILE, content.pop("answer") | content)
+        content = {"format": formats.SLIDE.version} | _entries(content.pop("answer")) | content
+        # An entry a line. Python's `indent` is ten times as slow, and gives each number a line.
+        encode = json.JSONEncoder(allow_nan=False, default=_entries).encode
+        lines = ",\n".join(f'  "{name}": {encode(value)}' for name, value in content.items())
+        write_text(folder / SLIDE_FILE, f"{{\n{lines}\n}}\n")
 
     def write_table(self, folder: Path) -> None:
-        write_text(folder / TILES_FILE, self.table.to_csv(index=False, lineterminator="\n"))
+        write_tiles(folder / TILES_FILE, self.table)
 
     @classmethod
     def read(cls, folder: Path, target: Target) -> "SlideResult":
@@ -177,16 +190,18 @@ class SlideResult:
         """The result with its tiles, read from the slide's folder."""
         if not (path := folder / TILES_FILE).is_file() or self.geometry is None:
             raise self._no_map()
-        names, cells = read_cells(path)
-        cells = np.where(cells == "", np.nan, cells)
+        fine = FineMap.read(folder) if self.fine_px else None
         with as_written(path):
-            table = pd.DataFrame(dict(zip(names, cells.T, strict=True)))
-            kinds = {name: int if name in ("x", "y", "size") else float for name in table}
-            result = replace(self, table=table.astype(kinds | {"factor": object}))
+            result = replace(self, table=read_tiles(path, self.tiles), fine=fine)
             _ = result.coords, result.tile_factors  # these raise if a column is missing or wrong
-            if len(table) != self.tiles or not np.isfinite([*result.measures.values()]).all():
-                raise ValueError("rows or cells are missing")
-        return replace(result, fine=FineMap.read(folder)) if self.fine_px else result
+            if not np.isfinite([result.table[name] for name in self._measure_names]).all():
+                raise ValueError("cells are missing")
+        return result
 
     def _no_map(self) -> PgcidlError:
         return PgcidlError(f"{self.slide_id} has no map. Predict again with --maps all.")
+
+
+def _entries(record: Any) -> dict[str, Any]:
+    """A dataclass's values by name. Unlike `asdict`, it copies nothing."""
+    return {own.name: getattr(record, own.name) for own in fields(record)}
