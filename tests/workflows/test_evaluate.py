@@ -75,6 +75,16 @@ def test_maps_are_scored_against_outlines_which_are_then_drawn(trained, cohort, 
             assert (np.asarray(picture)[..., :3] == (255, 230, 0)).all(2).any() == drawn
 
 
+def test_an_outline_that_is_no_longer_scored_leaves_the_picture(trained, cohort, tmp_path):
+    out = shutil.copytree(trained, tmp_path / "run")
+    folder = outline(tmp_path / "outlines", "s17")
+    pgcidl.evaluate(out, cohort.labels, annotations=outline(folder, "s19"))
+    pgcidl.evaluate(out, cohort.labels, annotations=outline(folder, "s17", name="Stroma"))
+    assert json_of(out / "slides/s17/outline.json")["rings"] == []
+    with Image.open(out / "slides/s17/overview.png") as picture:
+        assert not (np.asarray(picture) == (255, 230, 0)).all(2).any()
+
+
 def test_a_missing_outline_is_not_taken_for_no_lesion(trained, cohort, tmp_path):
     out, folder = shutil.copytree(trained, tmp_path / "run"), outline(tmp_path / "outlines", "s17")
     metrics = pgcidl.evaluate(out, cohort.labels, annotations=folder).metrics

@@ -9,6 +9,7 @@ import torch
 
 from pgcidl import formats
 from pgcidl.comparison.specs import ModelSpec
+from pgcidl.comparison.tables import REFERENCE, Row
 from pgcidl.evaluation.chance import LEVEL
 from pgcidl.evaluation.metrics import GRADE_METRICS
 from pgcidl.evaluation.paired import Difference, holm, paired_difference
@@ -17,12 +18,10 @@ from pgcidl.runs.folder import Run
 from pgcidl.runs.model import ModelFolder
 from pgcidl.targets.base import Target
 
-REFERENCE, WITHIN_NOISE = "reference", "within noise"
+WITHIN_NOISE = "within noise"
 _OF_CLASSES = "balanced_accuracy", "average_precision", "auc_micro", *GRADE_METRICS
 _OF_MAPS = "dice", "tile_auc", "tumour_on_normal", "faithfulness"
 _DIFFERENCE = ("difference", "difference_low", "difference_high", "p", "verdict")
-
-Row = dict[str, Any]
 
 
 @dataclass(frozen=True)

@@ -4,14 +4,17 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from pgcidl._atomic import write_text
 from pgcidl._csv import write_csv
-from pgcidl.comparison.rows import REFERENCE, Row
 from pgcidl.evaluation.chance import LEVEL
 from pgcidl.evaluation.predictions import OK
 from pgcidl.targets.base import Target
 
+Row = dict[str, Any]  # one model's line of `comparison.csv`
+
+REFERENCE = "reference"
 _NONE = "–"
 _MAP_SCORES = {
     "added": "Adds to the covariates",

@@ -53,16 +53,20 @@ def measure_pixels(
     """
     step = max(1.0, cell_px * (factors.size / _POINTS) ** 0.5)
     y, x = (np.arange(step / 2, cells * cell_px, step) for cells in factors.shape)
-    cells = np.ix_((y / cell_px).astype(int), (x / cell_px).astype(int))
-    truth, found = marks.at(x[None], y[:, None]), factors[cells]
+    rows = (y / cell_px).astype(int)
+    columns = (x / cell_px).astype(int)
+    truth = marks.on_grid(x, y)
+    found = factors.take(rows, axis=0).take(columns, axis=1)
     if rest_is_other:
         truth[(truth == UNMARKED) & (found > 0)] = len(FACTORS) - 1
-    is_marked = truth != UNMARKED
-    truth, found, ranked = truth[is_marked], found[is_marked], scores[cells][is_marked]
-    areas = np.bincount(4 * truth + found, minlength=12).reshape(3, 4) * step**2
-    sample = np.random.default_rng(0).permutation(len(truth))[:_SCORES]
-    ranked[found == 0] = -np.inf
-    return PixelOverlap(patient, areas, ranked[sample], truth[sample] == 0)
+    pairs = 4 * truth + found.view(np.int8)
+    areas = np.reshape([np.count_nonzero(pairs == pair) for pair in range(12)], (3, 4)) * step**2
+    marked = np.flatnonzero(truth != UNMARKED)
+    np.random.default_rng(0).shuffle(marked)
+    down, across = np.divmod(marked[:_SCORES], len(x))
+    ranked = scores[rows[down], columns[across]]
+    ranked[found[down, across] == 0] = -np.inf
+    return PixelOverlap(patient, areas, ranked, truth[down, across] == 0)
 
 
 def summarise_pixels(slides: Sequence[PixelOverlap], has_factors: bool) -> dict[str, Any]:

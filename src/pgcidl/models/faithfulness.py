@@ -1,11 +1,15 @@
 """A heatmap's faithfulness: how the prediction changes as tiles are removed in its order."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from pgcidl.models.ensemble import Masks, Values
+if TYPE_CHECKING:  # it imports PyTorch, which `evaluate` must not wait for
+    from pgcidl.models.ensemble import Masks, Values
 
 REMOVED = np.linspace(0, 0.9, 10)
 

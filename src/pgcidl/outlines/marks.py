@@ -34,6 +34,7 @@ _USUAL = {
     **dict.fromkeys(("normal", "benign", *CUT_OUT), 2),
     **dict.fromkeys(("ignore*", "region*"), UNMARKED),
 }
+_STRAIGHT_PX = 1e-6  # a corner this near the line between its neighbours is none
 _EXAMPLE = "1=tumour,2=microenvironment,3=background"
 
 
@@ -56,6 +57,10 @@ class Marks(ABC):
     def at(self, x: NDArray[np.float64], y: NDArray[np.float64]) -> Factors:
         """The factor's index at these level-0 points, or `UNMARKED`. The two are broadcast."""
 
+    def on_grid(self, x: NDArray[np.float64], y: NDArray[np.float64]) -> Factors:
+        """The same at every pair of a `y` (H,) and an `x` (W,): (H, W)."""
+        return self.at(x[None], y[:, None])
+
 
 @dataclass(frozen=True)
 class MaskMarks(Marks):
@@ -73,9 +78,17 @@ class MaskMarks(Marks):
         found = self.factors[rows.clip(0, height - 1), columns.clip(0, width - 1)]
         return np.where((rows < height) & (columns < width), found, np.int8(UNMARKED))
 
+    def on_grid(self, x: NDArray[np.float64], y: NDArray[np.float64]) -> Factors:
+        across, down = self._pixel_px
+        bordered = np.pad(self.factors, (0, 1), constant_values=UNMARKED)
+        rows = bordered.take((y / down).astype(int), axis=0, mode="clip")
+        return rows.take((x / across).astype(int), axis=1, mode="clip")
+
     @property
     def tumour(self) -> BaseGeometry:
-        return traced(self.factors == 0, self._pixel_px)
+        """The tumour's area. Tracing leaves a corner at every pixel, also along straight edges."""
+        area = traced(self.factors == 0, self._pixel_px)
+        return shapely.simplify(area, _STRAIGHT_PX, preserve_topology=False)
 
 
 @dataclass(frozen=True)

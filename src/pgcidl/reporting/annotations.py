@@ -1,10 +1,10 @@
 """Scoring an output folder's maps against outlines, and drawing the outlines into its pictures."""
 
 import hashlib
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import shapely
 from shapely.geometry.base import BaseGeometry
@@ -15,8 +15,8 @@ from pgcidl._errors import PgcidlError
 from pgcidl._names import some_of, spelling_key
 from pgcidl._options import as_names, as_path
 from pgcidl._units import Geometry
-from pgcidl.evaluation.maps import measure_overlap, summarise_maps
-from pgcidl.evaluation.pixels import measure_pixels, summarise_pixels
+from pgcidl.evaluation.maps import Overlap, measure_overlap, summarise_maps
+from pgcidl.evaluation.pixels import PixelOverlap, measure_pixels, summarise_pixels
 from pgcidl.evaluation.predictions import OK, Prediction
 from pgcidl.models.factors import FACTORS
 from pgcidl.outlines import masks
@@ -33,14 +33,19 @@ from pgcidl.outlines.marks import (
     read_mask,
 )
 from pgcidl.outlines.shapes import Shape
-from pgcidl.reporting.finish import score_and_report
 from pgcidl.reporting.overview import write_overview
-from pgcidl.runs.evaluated import write_outline
+from pgcidl.reporting.report import write_report
+from pgcidl.reporting.scores import write_metrics
+from pgcidl.reporting.threads import in_threads
+from pgcidl.runs.evaluated import read_outline, write_outline
 from pgcidl.runs.folder import Run
 from pgcidl.runs.layout import slide_folder
+from pgcidl.runs.records import SlideRecords
 from pgcidl.runs.slide import SlideResult
 from pgcidl.settings import OutlineSettings
-from pgcidl.targets.base import Target
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 _DIGEST = "outlines_sha256"
 
@@ -74,21 +79,19 @@ class Annotations:
     def lesions(
         self, slides: Mapping[str, SlideResult | None], warnings: Warnings
     ) -> dict[str, BaseGeometry]:
-        """The tumour of each slide that has a file. Without its result, a mask is not read."""
-        files, shapes, from_masks = self.files(slides), {}, {}
+        """The tumour of each slide that has drawn outlines. Masks are left to `read_mask`."""
+        files = self.files(slides)
         corrected = [name for name, path in files.items() if is_corrections(path)]
         warnings.about(corrected, "Corrections of a map cannot score it, and are left out")
-        for name, path in files.items():
-            if not is_mask(path) and name not in corrected:
-                shapes[name] = self._shapes(path, slides[name])
-            elif is_mask(path) and (slide := slides[name]):
-                from_masks[name] = read_mask(path, slide.map_geometry, self.meanings).tumour
-        return (lesions_of(shapes, self.tumour_classes, warnings) if shapes else {}) | from_masks
+        shapes = {
+            name: self._shapes(path, slides[name])
+            for name, path in files.items()
+            if not is_mask(path) and name not in corrected
+        }
+        return lesions_of(shapes, self.tumour_classes, warnings) if shapes else {}
 
-    def marks(self, path: Path | None, slide: SlideResult, lesion: BaseGeometry) -> Marks:
-        """All that a slide's file marks. `lesion` is from `lesions`."""
-        if path and is_mask(path):
-            return read_mask(path, slide.map_geometry, self.meanings)
+    def drawn_marks(self, path: Path | None, slide: SlideResult, lesion: BaseGeometry) -> Marks:
+        """All that a slide's outlines mark. `lesion` is from `lesions`."""
         shapes = self._shapes(path, slide) if path else []
         around = [(shape.area, 1) for shape in shapes if meaning_of(shape, {}) == 1]
         return DrawnMarks([own for own in (*around, (lesion, 0)) if not own[0].is_empty])
@@ -106,6 +109,8 @@ class Annotations:
     def lesion_of(self, slide: SlideResult) -> BaseGeometry | None:
         """One slide's tumour, for a picture. Call it once all files are known to be sound."""
         try:
+            if is_mask(path := self.files([slide.slide_id])[slide.slide_id]):
+                return read_mask(path, slide.map_geometry, self.meanings).tumour
             return self.lesions({slide.slide_id: slide}, Warnings(shown=False)).get(slide.slide_id)
         except PgcidlError:  # this slide has no file, or no tumour in it
             return None
@@ -121,91 +126,119 @@ class Annotations:
         """Score a finished run, unless its metrics are from these very outlines."""
         predictions, warnings = run.predictions(), Warnings()
         if run.metrics().get(_DIGEST) != self.digest(predictions):
-            scores = score_maps(run, predictions, self, warnings)
-            score_and_report(run, predictions, warnings, scores)
+            records = SlideRecords(run)
+            scores = score_maps(run, records, predictions, self, warnings)
+            metrics = write_metrics(run, records, predictions, warnings, scores)
+            write_report(run, metrics, predictions, run.scoring, records)
+
+
+@dataclass(frozen=True)
+class _Compared:
+    """One slide against its file. It has an `overlap` if its `lesion` agrees with its label."""
+
+    row: Prediction
+    has_file: bool
+    lesion: BaseGeometry
+    overlap: Overlap | None
+    pixels: PixelOverlap | None
 
 
 def score_maps(
-    run: Run, predictions: Sequence[Prediction], annotations: Annotations, warnings: Warnings
+    run: Run,
+    records: SlideRecords,
+    predictions: Sequence[Prediction],
+    annotations: Annotations,
+    warnings: Warnings,
 ) -> dict[str, Any]:
     """Return the map scores for `metrics.json`, and draw the outlines into the pictures."""
-    rows = {row.slide_id: row for row in predictions if row.status == OK}
-    slides = {slide_id: run.slide(slide_id) for slide_id in rows}
+    rows = [row for row in predictions if row.status == OK]
+    slides = {row.slide_id: records[row.slide_id] for row in rows}
     if unplaced := [name for name, s in slides.items() if s.geometry is None or s.in_microns]:
         raise PgcidlError(
             f"Outlines cannot be compared with tiles whose positions in pixels are unknown: "
             f"{some_of(unplaced)}. Predict again, with the slides beside the feature files."
         )
     drawn = annotations.lesions(slides, warnings)
-    outlines = _agreeing(drawn, rows, run.target, warnings)
-    overlaps = []
-    for slide_id, outline in outlines.items():
-        slide = slides[slide_id].with_table(slide_folder(run.folder, slide_id))
-        patient, factors = rows[slide_id].patient, slide.tile_factors
-        geometry, tumour = slide.map_geometry, None if factors is None else factors == 0
-        inside = _on_the_slide(outline, slide_id, geometry)
-        overlaps.append(
-            measure_overlap(patient, geometry, slide.coords, tumour, slide.scores, inside)
-        )
+    files = {
+        n: path for n, path in annotations.files(slides).items() if n in drawn or is_mask(path)
+    }
+
+    def compare(row: Prediction) -> _Compared:
+        name = row.slide_id
+        return _compare(run, row, slides[name], annotations, files.get(name), drawn.get(name))
+
+    compared = _for_each("Scoring maps", compare, rows)
+    _warn_of_disagreement(compared, warnings)
+    overlaps = [own.overlap for own in compared if own.overlap]
     if not any(overlap.lesion_area for overlap in overlaps):
         warnings.add("No slide has a tumour outline, so there is no Dice.")
-    with progress("Drawing outlines", len(drawn)) as advance:
-        for slide_id in drawn:
-            folder, outline = slide_folder(run.folder, slide_id), outlines.get(slide_id)
-            slide = slides[slide_id].with_table(folder)
-            write_overview(folder, slide, run.target, rows[slide_id].label, outline)
-            write_outline(folder, outline)
-            advance(1)
-    pixels = _score_pixels(run, rows, annotations, drawn, outlines) if run.has_fine_maps else {}
+    # Only now, so that a faulty file leaves the folder as it was.
+    outlined = [own for own in compared if own.has_file]
+    _for_each("Drawing outlines", lambda own: _draw(run, slides[own.row.slide_id], own), outlined)
+    has_factors = any(slide.factors for slide in slides.values()) and not run.target.is_number
+    pixels = summarise_pixels([own.pixels for own in compared if own.pixels], has_factors)
     return summarise_maps(overlaps) | pixels | {_DIGEST: annotations.digest(predictions)}
 
 
-def _score_pixels(
+def _for_each(description: str, job: Callable[[T], R], items: Sequence[T]) -> list[R]:
+    results = []
+    with progress(description, len(items)) as advance:
+        for result in in_threads(job, items):
+            results.append(result)
+            advance(1)
+    return results
+
+
+def _compare(
     run: Run,
-    rows: Mapping[str, Prediction],
+    row: Prediction,
+    slide: SlideResult,
     annotations: Annotations,
-    drawn: Collection[str],
-    agreeing: Mapping[str, BaseGeometry],
-) -> dict[str, Any]:
-    """A mask says which pixels it leaves open. Around outlines, the rest is other tissue."""
-    files, overlaps, has_factors = annotations.files(rows), [], False
-    for name, row in rows.items():
-        path = files[name] if name in drawn else None
-        if not (has_mask := bool(path and is_mask(path))) and name not in agreeing:
-            continue
-        if (slide := run.slide_with_map(name)).fine and slide.fine_px:
-            marks = annotations.marks(path, slide, agreeing.get(name, shapely.Polygon()))
-            found = slide.fine.factors, slide.fine.scores, slide.fine_px
-            overlaps.append(measure_pixels(row.patient, *found, marks, rest_is_other=not has_mask))
-            has_factors = bool(slide.factors) and not run.target.is_number
-    return summarise_pixels(overlaps, has_factors)
+    path: Path | None,
+    drawn: BaseGeometry | None,
+) -> _Compared:
+    """Measure one slide against its mask, or its `drawn` tumour. A normal slide needs no file.
+
+    A mask says which pixels it leaves open. Around outlines, the rest is other tissue.
+    """
+    geometry = slide.map_geometry
+    mask = read_mask(path, geometry, annotations.meanings) if path and is_mask(path) else None
+    lesion = mask.tumour if mask else drawn or shapely.Polygon()
+    agrees = run.target.means_no_lesion(row.label) == lesion.is_empty
+    overlap = pixels = None
+    if agrees or mask:
+        slide = slide.with_table(slide_folder(run.folder, row.slide_id))
+    if agrees:
+        tumour = None if slide.tile_factors is None else slide.tile_factors == 0
+        inside = lesion if mask else _on_the_slide(lesion, row.slide_id, geometry)
+        overlap = measure_overlap(row.patient, geometry, slide.coords, tumour, slide.scores, inside)
+    if slide.fine and slide.fine_px:
+        marks = mask or annotations.drawn_marks(path, slide, lesion)
+        found = slide.fine.factors, slide.fine.scores, slide.fine_px
+        pixels = measure_pixels(row.patient, *found, marks, rest_is_other=not mask)
+    return _Compared(row, path is not None, lesion, overlap, pixels)
 
 
-def _agreeing(
-    lesions: dict[str, BaseGeometry],
-    rows: dict[str, Prediction],
-    target: Target,
-    warnings: Warnings,
-) -> dict[str, BaseGeometry]:
-    """The slides whose outline agrees with their label. A normal slide needs no file."""
-    agreeing = {}
-    unoutlined: list[str] = []
-    contradicted: list[str] = []
-    for slide_id, row in rows.items():
-        lesion = lesions.get(slide_id, shapely.Polygon())
-        is_normal = target.means_no_lesion(row.label)
-        if is_normal == lesion.is_empty:
-            agreeing[slide_id] = lesion
-        else:
-            (contradicted if is_normal else unoutlined).append(slide_id)
+def _warn_of_disagreement(compared: Sequence[_Compared], warnings: Warnings) -> None:
+    left_out = [own for own in compared if not own.overlap]
     fate = "are left out of the map scores"
     warnings.about(
-        unoutlined, f"Slides that have no tumour outline and are not labelled normal {fate}"
+        [own.row.slide_id for own in left_out if own.lesion.is_empty],
+        f"Slides that have no tumour outline and are not labelled normal {fate}",
     )
     warnings.about(
-        contradicted, f"Slides that are labelled normal but have a tumour outline {fate}"
+        [own.row.slide_id for own in left_out if not own.lesion.is_empty],
+        f"Slides that are labelled normal but have a tumour outline {fate}",
     )
-    return agreeing
+
+
+def _draw(run: Run, slide: SlideResult, compared: _Compared) -> None:
+    """Store the outline that was scored, and draw it, unless there neither is nor was one."""
+    folder = slide_folder(run.folder, slide.slide_id)
+    outline = compared.lesion if compared.overlap else shapely.Polygon()
+    if not outline.is_empty or read_outline(folder):
+        write_overview(folder, slide.with_table(folder), run.target, compared.row.label, outline)
+        write_outline(folder, outline)
 
 
 def _on_the_slide(outline: BaseGeometry, slide_id: str, slide: Geometry) -> BaseGeometry:

@@ -22,14 +22,19 @@ from pgcidl.reporting.triage import errors_by
 from pgcidl.reporting.verdict import gravest_first, headline, slide_trust
 from pgcidl.runs.folder import Run
 from pgcidl.runs.layout import REPORT_FILE
+from pgcidl.runs.records import SlideRecords
 from pgcidl.runs.scoring import Scoring
 
 
 def write_report(
-    run: Run, metrics: Mapping[str, Any], predictions: Sequence[Prediction], scoring: Scoring
+    run: Run,
+    metrics: Mapping[str, Any],
+    predictions: Sequence[Prediction],
+    scoring: Scoring,
+    records: SlideRecords | None = None,
 ) -> None:
     """Write the report and `methods.txt`. `metrics` is the content of `metrics.json`."""
-    entries = slide_entries(run, predictions)
+    entries = slide_entries(run, records or SlideRecords(run), predictions)
     script = files("pgcidl.reporting").joinpath("slide_table.js").read_text()
     truth, values = run.target.arrays(scoring.scored(predictions))
     legends = zip(factor_legends(run.target), factor_colours(run.target), strict=True)

@@ -1,6 +1,7 @@
 """The report's entry for each slide, and its gallery of typical tiles."""
 
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -8,14 +9,17 @@ import numpy as np
 from PIL import Image
 
 from pgcidl.evaluation.predictions import OK, Prediction
-from pgcidl.reporting.page import jpeg_url
+from pgcidl.reporting.page import data_url, jpeg_url
+from pgcidl.reporting.threads import in_threads
 from pgcidl.reporting.triage import example_titles, flags_of, in_reading_order
 from pgcidl.runs.folder import Run
 from pgcidl.runs.layout import EXAMPLES_FILE, OVERVIEW_FILE, slide_folder
+from pgcidl.runs.records import SlideRecords
 from pgcidl.runs.slide import SlideResult
 from pgcidl.targets.base import Target
 
 _PICTURE_BYTES = 14_000_000  # mail adds a third, and most servers take 25 MB
+_JPEG_BYTES = 140_000  # what an overview of dense tissue takes as a JPEG
 _MAX_DETAILED = 2000
 _PICTURE_PX, _GALLERY_TILES = 1200, 18
 
@@ -32,29 +36,56 @@ class SlideEntry:
     is_cut: bool = False  # it has pictures, for which there was no room
 
 
-def slide_entries(run: Run, predictions: Sequence[Prediction]) -> list[SlideEntry]:
+def slide_entries(
+    run: Run, records: SlideRecords, predictions: Sequence[Prediction]
+) -> list[SlideEntry]:
     entries = [SlideEntry(row, flags_of(row)) for row in in_reading_order(predictions)]
-    room = _PICTURE_BYTES
-    for number, entry in enumerate(entry for entry in entries if entry.row.status == OK):
+    predicted = [entry for entry in entries if entry.row.status == OK]
+    for entry in predicted[:_MAX_DETAILED]:
+        entry.stored = records[entry.row.slide_id]
+    pictured = []
+    for entry in predicted:
         folder = slide_folder(run.folder, entry.row.slide_id)
-        entry.stored = run.slide(entry.row.slide_id) if number < _MAX_DETAILED else None
-        if entry.stored and room > 0:
-            _illustrate(entry, entry.stored, folder, run.target)
-            room -= len(entry.picture) + sum(len(t) for row in entry.tiles.values() for t in row)
-        else:
-            entry.is_cut = any((folder / name).is_file() for name in (OVERVIEW_FILE, EXAMPLES_FILE))
+        entry.is_cut = any((folder / name).is_file() for name in (OVERVIEW_FILE, EXAMPLES_FILE))
+        if entry.is_cut and entry.stored:
+            pictured.append((entry, entry.stored, folder))
+    # A PNG that is small enough goes in as it is, which is sharper and takes no time.
+    png_limit = min(_JPEG_BYTES, _PICTURE_BYTES * 2 // 3 // max(1, len(pictured)))
+
+    def images(item: tuple[SlideEntry, SlideResult, Path]) -> tuple[str, dict[str, list[str]]]:
+        _, slide, folder = item
+        return _overview_url(folder, png_limit), _tile_urls(slide, folder, run.target)
+
+    room = _PICTURE_BYTES
+    with closing(in_threads(images, pictured)) as found:
+        for (entry, _, _), (picture, tiles) in zip(pictured, found, strict=True):
+            entry.picture = picture
+            entry.tiles = tiles
+            entry.is_cut = False
+            room -= len(picture) + sum(len(url) for row in tiles.values() for url in row)
+            if room <= 0:
+                break
     return entries
 
 
-def _illustrate(entry: SlideEntry, slide: SlideResult, folder: Path, target: Target) -> None:
-    if (folder / OVERVIEW_FILE).is_file():
-        with Image.open(folder / OVERVIEW_FILE, formats=["PNG"]) as picture:
-            picture.thumbnail((_PICTURE_PX, _PICTURE_PX), Image.Resampling.HAMMING)
-            entry.picture = jpeg_url(picture.convert("RGB"))
+def _overview_url(folder: Path, png_limit: int) -> str:
+    path = folder / OVERVIEW_FILE
+    if not path.is_file():
+        return ""
+    if path.stat().st_size <= png_limit:
+        return data_url("png", path.read_bytes())
+    with Image.open(path, formats=["PNG"]) as picture:
+        picture.thumbnail((_PICTURE_PX, _PICTURE_PX), Image.Resampling.HAMMING)
+        return jpeg_url(picture.convert("RGB"))
+
+
+def _tile_urls(slide: SlideResult, folder: Path, target: Target) -> dict[str, list[str]]:
     titles = example_titles(slide, target)
+    tiles: dict[str, list[str]] = {}
     for example, image in zip(slide.examples, _example_tiles(folder), strict=False):
         if example.role in titles:
-            entry.tiles.setdefault(titles[example.role], []).append(jpeg_url(image))
+            tiles.setdefault(titles[example.role], []).append(jpeg_url(image))
+    return tiles
 
 
 def gallery(run: Run, entries: Sequence[SlideEntry]) -> dict[str, list[tuple[Prediction, str]]]:

@@ -9,7 +9,7 @@ from pgcidl.evaluation.chance import LEVEL
 from pgcidl.evaluation.predictions import Answer
 from pgcidl.formats import Record
 from pgcidl.runs.folder import Run
-from pgcidl.runs.model import Score
+from pgcidl.runs.scoring import Score
 
 _FEW_PATIENTS = 50
 _CONFIDENT = 0.85

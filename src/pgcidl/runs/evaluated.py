@@ -8,6 +8,7 @@ from typing import Any
 import shapely
 from shapely.geometry.base import BaseGeometry
 
+from pgcidl._atomic import write_text
 from pgcidl.evaluation.predictions import Prediction
 from pgcidl.formats import EVALUATED
 
@@ -28,7 +29,7 @@ def write_outline(folder: Path, outline: BaseGeometry | None) -> None:
     """Store an outline in level-0 pixels, as each ring's x, y, x, y and so on."""
     rings = shapely.get_rings(shapely.get_parts(outline))
     flat = [shapely.get_coordinates(ring).round(1).ravel().tolist() for ring in rings]
-    EVALUATED.write(folder / _OUTLINE_FILE, {"rings": flat})
+    write_text(folder / _OUTLINE_FILE, EVALUATED.dumps({"rings": flat}, separators=(",", ":")))
 
 
 def read_outline(folder: Path) -> list[list[float]]:

@@ -21,9 +21,8 @@ from pgcidl.runs.layout import (
     refuse_several_targets,
     slide_folder,
 )
-from pgcidl.runs.model import Score
 from pgcidl.runs.result import Result
-from pgcidl.runs.scoring import Scoring
+from pgcidl.runs.scoring import Score, Scoring
 from pgcidl.runs.slide import SlideResult
 from pgcidl.runs.tables import NO_FAILURES, read_predictions
 from pgcidl.targets.base import Target

@@ -3,7 +3,6 @@
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -47,7 +46,7 @@ def summarise(
 
 def faithfulness(slides: Sequence[tuple[str, RemovalCurves]]) -> dict[str, Any]:
     """The mean removal curves and the area between them, from each bag's patient and curves."""
-    by_slide = [asdict(curves) for _, curves in slides]
+    by_slide = [vars(curves) for _, curves in slides]
     orders = by_slide[0] if by_slide else {}
     return {
         **estimate_ratio([(patient, curves.area, 1) for patient, curves in slides]),

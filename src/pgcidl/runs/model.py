@@ -27,6 +27,7 @@ from pgcidl.models.covariates import CovariateModel
 from pgcidl.models.registry import build_model, model_class
 from pgcidl.runs.fingerprints import Fingerprints
 from pgcidl.runs.layout import MODEL_FOLDER, refuse_several_targets
+from pgcidl.runs.scoring import Score
 from pgcidl.settings import Level
 from pgcidl.targets.base import Calibrator, Target
 from pgcidl.targets.registry import stored_target, stored_values
@@ -83,18 +84,6 @@ class HeldOutLogits:
     frequencies: list[float] | None
     training: list[LabelledLogits]
     score_limit: float | None
-
-
-@dataclass(frozen=True)
-class Score:
-    """A main score by its title, on `count` slides or patients as `level` says."""
-
-    name: str
-    value: float
-    ci: list[float] | None
-    count: int
-    patients: int
-    level: str
 
 
 @dataclass(frozen=True)

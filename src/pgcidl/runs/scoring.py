@@ -10,6 +10,18 @@ from pgcidl.targets.base import Target
 
 
 @dataclass(frozen=True)
+class Score:
+    """A main score by its title, on `count` slides or patients as `level` says."""
+
+    name: str
+    value: float
+    ci: list[float] | None
+    count: int
+    patients: int
+    level: str
+
+
+@dataclass(frozen=True)
 class Scoring:
     target: Target
     level: Level = "slide"

@@ -16,11 +16,13 @@ from pgcidl.dataset.tables.table import Table
 from pgcidl.dataset.tables.wanted import Wanted
 from pgcidl.evaluation.predictions import Prediction
 from pgcidl.reporting.annotations import Annotations, score_maps
-from pgcidl.reporting.finish import score_and_report
 from pgcidl.reporting.overview import write_overview
+from pgcidl.reporting.report import write_report
+from pgcidl.reporting.scores import write_metrics
 from pgcidl.runs.evaluated import read_outline, with_last_labels, write_labels
 from pgcidl.runs.folder import Run
 from pgcidl.runs.layout import OVERVIEW_FILE, slide_folder, target_folder
+from pgcidl.runs.records import SlideRecords
 from pgcidl.runs.result import Result
 from pgcidl.runs.scoring import Scoring, with_relatives_seen
 from pgcidl.settings import EvaluateSettings
@@ -62,12 +64,14 @@ def _evaluate(settings: EvaluateSettings) -> Result:
     predictions = _relabelled(run, table)
     include_seen = settings.include_seen or run.scoring.include_seen
     slides = Scoring(run.target, "slide", include_seen).units(predictions)
-    map_scores = score_maps(run, slides, outlines, warnings) if outlines else None
+    records = SlideRecords(run)
+    map_scores = score_maps(run, records, slides, outlines, warnings) if outlines else None
     _redraw_relabelled(run, predictions)
     write_labels(run.folder, predictions)
     level = settings.level or run.scoring.level
     scoring = replace(run.scoring, level=level, include_seen=include_seen)
-    score_and_report(run, predictions, warnings, map_scores, scoring, run.metrics())
+    metrics = write_metrics(run, records, predictions, warnings, map_scores, scoring, run.metrics())
+    write_report(run, metrics, predictions, scoring, records)
     return run.result()
 
 
