@@ -1,4 +1,4 @@
-from pgcidl.cli.app import main
+from pgcidl.cli.app import command_line
 
 if __name__ == "__main__":
-    main()
+    command_line()

@@ -1,4 +1,5 @@
 import os
+import shutil
 import subprocess
 import sys
 
@@ -11,6 +12,29 @@ def test_inspect_does_not_load_pytorch(cohort):
     assert found.strip() == "False"
 
 
+def test_evaluate_does_not_load_pytorch(trained, cohort, tmp_path):
+    code = "import sys, pgcidl; pgcidl.evaluate(*sys.argv[1:]); print('torch' in sys.modules)"
+    command = [sys.executable, "-c", code, shutil.copytree(trained, tmp_path / "a"), cohort.labels]
+    assert subprocess.check_output(command, text=True).strip() == "False"
+
+
+def test_the_quick_exit_keeps_the_status_the_output_and_the_exit_handlers():
+    code = """
+import atexit, sys
+from pgcidl.cli import app
+
+def main():
+    atexit.register(print, "cleaned up")
+    print("result")
+    sys.exit(3)
+
+app.main = main
+app.command_line()
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (3, "result\ncleaned up\n")
+
+
 def test_feature_files_need_no_timm_and_idle_threads_sleep(cohort, tmp_path):
     pgcidl.extract(cohort.slides, tmp_path / "bags", encoder="tiny", device="cpu")
     code = """
@@ -18,9 +42,9 @@ import os, sys, pgcidl
 print(os.environ["OMP_WAIT_POLICY"], "torch" in sys.modules)
 pgcidl.train("bags", sys.argv[1], "run", epochs=1, device="cpu", workers=1)
 pgcidl.predict("run", "bags/s17.h5", "out", device="cpu")
-print("timm" in sys.modules)
+print("timm" in sys.modules, "scipy.stats" in sys.modules)
 """
     plain = {name: value for name, value in os.environ.items() if name != "OMP_WAIT_POLICY"}
     command = [sys.executable, "-c", code, cohort.labels]
     found = subprocess.check_output(command, text=True, cwd=tmp_path, env=plain)
-    assert found.split() == ["PASSIVE", "False", "False"]
+    assert found.split() == ["PASSIVE", "False", "False", "False"]

@@ -1,14 +1,17 @@
 """The `pgcidl` command: flags made from `settings.py`, one workflow called, and an exit status."""
 
+import atexit
 import dataclasses
 import gc
 import importlib
 import inspect
 import io
 import logging
+import os
 import signal
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 from typing import Annotated, Any, NoReturn
@@ -158,3 +161,23 @@ def main(arguments: list[str] | None = None) -> None:
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)
+
+
+def command_line() -> None:
+    """Run `main` as a whole process, which ends without taking Python and PyTorch apart."""
+    status: list[int] = []
+
+    @atexit.register  # before the libraries' own handlers, so that it runs after them
+    def end() -> None:
+        if status:
+            with suppress(OSError):  # Python itself reports what it cannot write
+                sys.stdout.flush()
+                sys.stderr.flush()
+                os._exit(status[0])
+
+    try:
+        main()
+    except SystemExit as stop:
+        if isinstance(stop.code, int):
+            status.append(stop.code)
+        raise
