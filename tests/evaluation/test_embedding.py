@@ -14,19 +14,19 @@ def test_eta_squared_of_two_classes_is_the_squared_correlation():
     assert embedding.one_way_anova(1.0 * truth, truth) is None
 
 
-def test_umap_keeps_two_clusters_apart(monkeypatch):
-    monkeypatch.setenv("NUMBA_DISABLE_JIT", "1")  # compiling takes a minute
-    truth = np.arange(8) % 2
-    vectors = np.random.default_rng(0).normal(20 * truth[:, None], size=(8, 5))
-    monkeypatch.setattr(embedding, "_NEIGHBOURS", 3)
-    assert embedding.method() == "UMAP"
-    assert embedding.one_way_anova(embedding.embedded(vectors, 1)[:, 0], truth).eta_squared > 0.8
+def test_the_anova_of_three_classes_is_scipys():
+    truth = np.array([0] * 9 + [1] * 4 + [2])
+    values = np.random.default_rng(0).normal(truth)
+    found = embedding.one_way_anova(values, truth)
+    wanted = stats.f_oneway(*(values[truth == label] for label in range(3)))
+    assert (found.f, found.p) == pytest.approx(tuple(wanted))
 
 
 @pytest.mark.parametrize("shape", [(6, 40), (40, 3)])
-def test_without_umap_the_plane_is_scikit_learns_pca_up_to_each_axis_sign(monkeypatch, shape):
-    monkeypatch.setattr(embedding, "method", lambda: "PCA")
+def test_the_plane_is_scikit_learns_pca_with_each_axis_farthest_slide_positive(shape):
     vectors = np.random.default_rng(0).normal(5, size=shape)
-    found, wanted = embedding.embedded(vectors, 2), PCA(2).fit_transform(vectors)
+    found = embedding.principal_plane(vectors)
+    wanted = PCA(2).fit_transform(vectors)
     np.testing.assert_allclose(found * np.sign(found[0] * wanted[0]), wanted, atol=1e-9)
-    assert embedding.embedded(vectors[:, :1], 2).shape == (len(vectors), 2)
+    assert (found.max(0) > -found.min(0)).all()
+    assert embedding.principal_plane(vectors[:, :1]).shape == (len(vectors), 2)

@@ -23,8 +23,7 @@ def compare(cohort, no_comparison_figures):
     return run
 
 
-def test_the_tables_and_figures(cohort, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr("pgcidl.evaluation.embedding.method", lambda: "PCA")
+def test_the_tables_and_figures(cohort, tmp_path, capsys):
     label = {"normal": "normal", "tumour": "<b>$t$"}
     rows = [
         row | {"label": label[row["label"]], "split": "test" if number >= 14 else "train"}

@@ -12,7 +12,6 @@ from matplotlib.image import AxesImage
 from matplotlib.patches import Patch, Rectangle
 from numpy.typing import ArrayLike
 from PIL import Image, ImageOps
-from scipy.stats import rankdata
 from shapely.geometry.base import BaseGeometry
 
 from pgcidl._units import Geometry
@@ -54,7 +53,7 @@ def map_figure(
             colours = ListedColormap(factor_colours(target))
             _draw_tiles(panel := next(free), slide, factors, colours, (-0.5, 2.5))
             panel.set_title(f"{wrapped(name)}\nkinds of tissue", fontsize=10)
-        ranks = (rankdata(slide.scores) - 0.5) / len(slide.scores)
+        ranks = (slide.table["score"].rank() - 0.5) / slide.tiles
         image = _draw_tiles(panel := next(free), slide, ranks, "viridis", (0, 1))
         panel.set_title(f"{wrapped(name)}\n{slide.answer.describe()}", fontsize=10)
     legends = zip(factor_colours(target), factor_legends(target), strict=True)

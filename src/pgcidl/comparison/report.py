@@ -9,14 +9,14 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from pgcidl._atomic import write_text
-from pgcidl._console import Warnings, log, progress
+from pgcidl._console import Warnings, log
 from pgcidl._names import listed
 from pgcidl.comparison.canvas import FIGURES_FOLDER, save_figure
 from pgcidl.comparison.map_figure import map_figure
-from pgcidl.comparison.rows import ModelRun, Row, comparison_rows, runs_digest
+from pgcidl.comparison.rows import ModelRun, comparison_rows, runs_digest
 from pgcidl.comparison.score_figures import cost_figure, roc_figure
 from pgcidl.comparison.specs import ModelSpec
-from pgcidl.comparison.tables import readable_tables, write_tables
+from pgcidl.comparison.tables import Row, readable_tables, write_tables
 from pgcidl.comparison.vector_figures import anova_figure, plane_figure
 from pgcidl.evaluation import embedding
 from pgcidl.evaluation.chance import LEVEL
@@ -35,6 +35,7 @@ from pgcidl.targets.base import Target
 Drawn = tuple[str, str, Figure]  # the file's name, the caption and the figure
 
 _MAX_MAPS = 4
+# Earlier releases drew `umap` in place of `pca`.
 _OWN_FIGURES = ("roc.*", "cost.*", "umap.*", "pca.*", "anova.*", "maps-[0-9].*")
 
 
@@ -50,10 +51,7 @@ def write_comparison(
     runs = [ModelRun(s, failed[s.label]) if s.label in failed else ModelRun.read(s) for s in specs]
     path, digest = out / layout.COMPARISON_FILE, runs_digest(runs, target)
     earlier = COMPARISON.read(path, dict[str, Any]) if path.exists() else {}
-    has_gained_umap = embedding.method() == "UMAP" and (out / FIGURES_FOLDER / "pca.png").exists()
-    is_current = (
-        runs_digest(runs, target, earlier.get("models", [])) == digest and not has_gained_umap
-    )
+    is_current = runs_digest(runs, target, earlier.get("models", [])) == digest
     if is_current and (out / layout.REPORT_FILE).exists():
         log.info(f"{out} already holds this comparison, finished. Nothing was changed.")
         return earlier
@@ -190,28 +188,23 @@ def _vector_figures(
             f"from one round of cross-validation, and there are {len(slides)}."
         )
         return
-    if embedding.method() == "PCA":
-        warnings.add(
-            "The slide vectors are drawn by PCA. For UMAP, run pip install 'pgcidl[umap]' and the "
-            "same command again."
-        )
-    (truth, _), classes = target.arrays(slides), target.outputs
-    planes, lines = {}, {}
-    with progress("Embedding slide vectors", len(models)) as advance:
-        for model in models:
-            folders = (layout.slide_folder(model.spec.out, row.slide_id) for row in slides)
-            vectors = np.array([SlideResult.read(folder, target).vector for folder in folders])
-            planes[model.label] = embedding.embedded(vectors, 2)
-            lines[model.label] = embedding.embedded(vectors, 1)[:, 0]
-            advance(1)
+    truth, _ = target.arrays(slides)
+    classes = target.outputs
+    planes = {}
+    for model in models:
+        folders = (layout.slide_folder(model.spec.out, row.slide_id) for row in slides)
+        vectors = np.array([SlideResult.read(folder, target).vector for folder in folders])
+        planes[model.label] = embedding.principal_plane(vectors)
+    lines = {label: plane[:, 0] for label, plane in planes.items()}
     anovas = {label: embedding.one_way_anova(line, truth) for label, line in lines.items()}
     etas |= {label: anova.eta_squared for label, anova in anovas.items() if anova}
     which = f"{len(slides)} held-out slides"
     which += f" of round {fold}, since each round's model has a space of its own" if fold else ""
     caption = f"The vectors from which each model decided, for the {which}."
-    yield embedding.method().lower(), caption, plane_figure(planes, truth, classes)
+    yield "pca", caption, plane_figure(planes, truth, classes)
     caption = (
-        "The same vectors on one axis. η² is the share of their variance that lies between the "
-        "classes. It describes this embedding, and is no test of one model against another."
+        "The same vectors on their first principal axis. η² is the share of their variance that "
+        "lies between the classes. It describes this axis, and is no test of one model against "
+        "another."
     )
     yield "anova", caption, anova_figure(lines, anovas, truth, classes)

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from pgcidl.comparison.canvas import panel_grid, wrapped
-from pgcidl.evaluation.embedding import Anova, method
+from pgcidl.evaluation.embedding import Anova
 from pgcidl.evaluation.metrics import Indices, Values
 
 _MARKERS = "o^sDvP"
@@ -21,7 +21,7 @@ def plane_figure(points: Mapping[str, Values], truth: Indices, classes: Sequence
         for index in range(len(classes)):
             axes.plot(*plane[truth == index].T, **_look(index))
         axes.set(title=wrapped(label), xticks=[], yticks=[])
-    return _titled(figure, f"Slide vectors in a 2-D {method()}", classes)
+    return _titled(figure, "Slide vectors on their first two principal axes", classes)
 
 
 def anova_figure(
@@ -41,7 +41,9 @@ def anova_figure(
         found = anovas[label]
         result = found and f"η² {found.eta_squared:.2f}, F {found.f:.1f}, p {found.p:.1g}"
         axes.set(title=wrapped(label), xlabel=result or "undefined", xticks=[], yticks=[])
-    return _titled(figure, f"One-way ANOVA of the slide vectors in a 1-D {method()}", classes)
+    return _titled(
+        figure, "One-way ANOVA of the slide vectors on their first principal axis", classes
+    )
 
 
 def _look(index: int) -> dict[str, Any]:

@@ -18,7 +18,6 @@ from pgcidl.settings import PathLike
 _TRIAL_S = 2
 _EXTRAS = {
     "transformers": "encoders in its format, such as Phikon and PLIP",
-    "umap": "UMAP figures in comparisons",
     "ray": "--ray",
 }
 

@@ -1,16 +1,13 @@
-"""Slide vectors in one or two dimensions, and how far the classes part there."""
+"""Slide vectors in a plane, and how far the classes part there."""
 
-import warnings
 from dataclasses import dataclass
-from importlib.util import find_spec
 
 import numpy as np
-from scipy import stats
+from scipy.special import fdtrc
 
 from pgcidl.evaluation.metrics import Indices, Values
 
 MIN_SLIDES = 6
-_NEIGHBOURS = 15
 
 
 @dataclass(frozen=True)
@@ -20,25 +17,17 @@ class Anova:
     eta_squared: float
 
 
-def method() -> str:
-    return "UMAP" if find_spec("umap") else "PCA"
+def principal_plane(vectors: Values) -> Values:
+    """Reduce (N, D) to the first two principal components (N, 2), without any label.
 
-
-def embedded(vectors: Values, dimensions: int) -> Values:
-    """Reduce (N, D) to (N, dimensions) by UMAP or PCA, without any label."""
+    Libraries differ in the sign of an axis, so each is turned to have its farthest slide positive.
+    """
     if not np.ptp(vectors, axis=0).any():
-        return np.zeros((len(vectors), dimensions))
+        return np.zeros((len(vectors), 2))
     vectors = np.pad(vectors, [(0, 0), (0, 1)])  # so that vectors of one value fill a plane
-    if method() == "PCA":
-        scores, sizes, _ = np.linalg.svd(vectors - vectors.mean(0), full_matrices=False)
-        return (scores * sizes)[:, :dimensions]
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # of its optional parts, and that a seed means one thread
-        import umap
-
-        neighbours = min(_NEIGHBOURS, len(vectors) - 1)
-        reducer = umap.UMAP(neighbours, dimensions, init="pca", random_state=0)
-        return reducer.fit_transform(vectors).astype(np.float64)
+    scores, sizes, _ = np.linalg.svd(vectors - vectors.mean(0), full_matrices=False)
+    plane = scores[:, :2] * sizes[:2]
+    return plane * np.sign(plane[np.abs(plane).argmax(0), [0, 1]])
 
 
 def one_way_anova(values: Values, truth: Indices) -> Anova | None:
@@ -47,5 +36,7 @@ def one_way_anova(values: Values, truth: Indices) -> Anova | None:
     if len(groups) < 2 or not any(np.ptp(group) for group in groups):
         return None
     between = sum(len(group) * (group.mean() - values.mean()) ** 2 for group in groups)
-    f, p = stats.f_oneway(*groups)
-    return Anova(float(f), float(p), float(between / (len(values) * values.var())))
+    within = sum(len(group) * group.var() for group in groups)
+    freedom = len(groups) - 1, len(values) - len(groups)
+    f = (between / freedom[0]) / (within / freedom[1])
+    return Anova(float(f), float(fdtrc(*freedom, f)), float(between / (between + within)))
