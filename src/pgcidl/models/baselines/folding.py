@@ -27,20 +27,15 @@ class GridConv(nn.Module):
 
     def __init__(self, width: int, *sizes: int) -> None:
         super().__init__()
-        self.reach = max(sizes) // 2
-        self.filters = nn.ModuleList(nn.Conv2d(width, width, size, groups=width) for size in sizes)
+        self.filters = nn.ModuleList(
+            nn.Conv2d(width, width, size, padding=size // 2, groups=width) for size in sizes
+        )
 
     def forward(self, tokens: Tensor) -> Tensor:
-        # Convolution is linear, so the sum of the filters does the work of all.
-        kernels, biases = zip(*(layer.parameters() for layer in self.filters), strict=True)
-        kernel = torch.stack(
-            [functional.pad(k, [self.reach - k.shape[-1] // 2] * 4) for k in kernels]
-        ).sum(0)
-        side, width = math.isqrt(len(tokens)), tokens.shape[1]
-        grid = tokens.reshape(1, side, side, width).permute(0, 3, 1, 2)
-        bias = torch.stack(biases).sum(0)
-        grid = functional.conv2d(grid, kernel, bias, padding=self.reach, groups=width)
-        return tokens + grid.permute(0, 2, 3, 1).reshape(-1, width)
+        side = math.isqrt(len(tokens))
+        grid = tokens.reshape(1, side, side, -1).permute(0, 3, 1, 2)
+        filtered = sum((layer(grid) for layer in self.filters), grid)
+        return filtered.permute(0, 2, 3, 1).reshape(tokens.shape)
 
 
 def filtered_along_rows(tokens: Tensor, taps: Tensor) -> Tensor:
