@@ -6,10 +6,6 @@ patient_id, site, fold, age, months, event and any mutations.
 
 import argparse
 import logging
-import subprocess
-import sys
-import tempfile
-import time
 from collections import Counter
 from pathlib import Path
 
@@ -62,29 +58,8 @@ def shuffles(data: Path, work: Path, workers: int | None, patients: int = 120) -
     print("Significant of 100:", dict(called))
 
 
-def twenty(data: Path, work: Path, workers: int | None) -> None:
-    """Time the whole command for one target and for twenty: four mutations, and shuffled copies."""
-    table = pd.read_csv(data / "breast" / "labels.csv", dtype=str)
-    for number in range(16):
-        table[f"shuffled{number}"] = np.random.default_rng(number).permutation(table.TP53)
-    table.to_csv(labels := work / "twenty.csv", index=False)
-    columns, seconds = [*MUTATIONS, *table.columns[-16:]], []
-    for chosen in (columns[:1], columns):
-        with tempfile.TemporaryDirectory(dir=work) as out:
-            flags = [f"--label-column={name}" for name in chosen] + [f"--workers={workers}"] * bool(
-                workers
-            )
-            train = ["train", data / "breast" / "features", "--labels", labels, "--out", out]
-            started = time.perf_counter()
-            subprocess.run(
-                [sys.executable, "-m", "pgcidl", *train, "--maps=none", *flags], check=True
-            )
-            seconds.append(time.perf_counter() - started)
-    print(f"One target {seconds[0]:.0f} s, twenty {seconds[1] / seconds[0]:.1f} times as long")
-
-
 def main() -> None:
-    parts = {part.__name__: part for part in (scores, shuffles, twenty)}
+    parts = {part.__name__: part for part in (scores, shuffles)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, metavar="DATA")
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)

@@ -13,9 +13,9 @@ import sys
 from pathlib import Path
 
 import pandas as pd
-from memory import peak_bytes
+from memory import PeakMemory
+from speed_bench import RELEASE, unpack_release
 
-RELEASE = "fed5886"
 ROOT = Path(__file__).resolve().parents[1]
 STEPS = 10
 
@@ -33,8 +33,14 @@ def trained(source: Path, table: Path, out: Path, *flags: str) -> tuple[float, i
     slides = pd.read_csv(table).path
     command = sys.executable, "-m", "pgcidl", "train", *slides, "--labels", table, "--out", out
     shared = "--encoder=swin-tiny-mid", "--maps=none", "--end-to-end"
-    peak = peak_bytes([*command, *shared, *flags], env=os.environ | {"PYTHONPATH": str(source)})
-    return json.loads((out / "run.json").read_text())["history"]["0"][-1]["seconds"], peak
+    environment = os.environ | {"PYTHONPATH": str(source)}
+    process = subprocess.Popen(
+        [*command, *shared, *flags], env=environment, stdout=subprocess.DEVNULL
+    )
+    with PeakMemory(process.pid) as peak:
+        if process.wait():
+            sys.exit(process.returncode)
+    return json.loads((out / "run.json").read_text())["history"]["0"][-1]["seconds"], peak.total
 
 
 def main() -> None:
@@ -46,12 +52,10 @@ def main() -> None:
     args = parser.parse_args()
     work = args.work.absolute()
     work.mkdir(parents=True)
-    code = subprocess.check_output(["git", "archive", RELEASE, "src"], cwd=ROOT)
-    subprocess.run(["tar", "x", "-C", work], input=code, check=True)
     table = work / "labels.csv"
     write_table(table, args.cohort, args.slide, args.label)
 
-    epoch, peak = trained(work / "src", table, work / RELEASE, "--epochs=1")
+    epoch, peak = trained(unpack_release(work), table, work / RELEASE, "--epochs=1")
     tiles = pd.read_csv(work / RELEASE / "inputs.csv").set_index("slide_id").tiles
     training = pd.read_csv(table).query("split == 'train'").slide_id
     before = epoch * tiles["large"] / tiles[training].sum()
