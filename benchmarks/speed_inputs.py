@@ -40,7 +40,7 @@ class Bags:
         if not table.exists():
             features.mkdir(parents=True, exist_ok=True)
             for slide in range(self.slides):
-                self._write(features / str(slide), self._features(slide))
+                self._write(features / str(slide), self._features(slide), self._cells(slide))
             labels = np.resize(["normal", "tumour"], self.slides)
             pd.DataFrame({"label": labels}).to_csv(table, index_label="slide_id")
         return {"inputs": features, "labels": table}
@@ -56,9 +56,9 @@ class Bags:
     def _side(self) -> int:
         return round(self.tiles**0.5)
 
-    @property
-    def _cells(self) -> np.ndarray:
-        return np.stack(np.divmod(np.arange(self.tiles), self._side), 1)
+    def _cells(self, slide: int) -> np.ndarray:
+        """Each slide has its own layout, so that no work on positions can serve another."""
+        return np.stack(np.divmod(slide + np.arange(self.tiles), self._side), 1)
 
     def _features(self, slide: int) -> np.ndarray:
         """Noise, patches of tissue types, a few directions in which slides differ, and a lesion."""
@@ -70,17 +70,17 @@ class Bags:
         rng = np.random.default_rng([2, slide])
         strength = rng.uniform(*_LESION_STRENGTH)
         centres = rng.uniform(0, self._side, (_PATCHES, 2))
-        patch = np.linalg.norm(self._cells[:, None] - centres, axis=2).argmin(1)
+        patch = np.linalg.norm(self._cells(slide)[:, None] - centres, axis=2).argmin(1)
         features = types[rng.integers(_TISSUE_TYPES, size=_PATCHES)[patch]]
         slide_effect = 0.5 * rng.standard_normal(_SLIDE_DIRECTIONS, np.float32)
         amounts = slide_effect + rng.standard_normal((self.tiles, _SLIDE_DIRECTIONS), np.float32)
         features += amounts @ directions / _SLIDE_DIRECTIONS**0.5
         features += rng.standard_normal(features.shape, np.float32)
-        features[self.in_lesion(slide, self._cells)] += strength * lesion
+        features[self.in_lesion(slide, self._cells(slide))] += strength * lesion
         return features
 
-    def _write(self, stem: Path, features: np.ndarray) -> None:
-        arrays = {"features": features, "coords": TILE_PX * self._cells}
+    def _write(self, stem: Path, features: np.ndarray, cells: np.ndarray) -> None:
+        arrays = {"features": features, "coords": TILE_PX * cells}
         if self.form == "pt":
             import torch
 

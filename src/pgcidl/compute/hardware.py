@@ -1,9 +1,6 @@
 """What a device offers: bfloat16 instructions, and memory for activations."""
 
-import ctypes
-import functools
 import math
-import platform
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -19,7 +16,6 @@ from pgcidl.compute.two_pass import View, vectors
 from pgcidl.encoders.encoder import Encoder
 
 _CPU_BYTES = 640 * 2**20  # larger chunks are no faster on a CPU
-_MALLOC_MB = {-1: 256, -2: 64, -3: 32}  # M_TRIM_THRESHOLD, M_TOP_PAD and M_MMAP_THRESHOLD
 CPU_BFLOAT16 = "bfloat16 on the CPU"
 NO_BFLOAT16 = "the CPU has no bfloat16 instructions"
 _logged: set[str] = set()
@@ -45,14 +41,6 @@ def cpu_bfloat16_fallback() -> str:
         return "" if has_avx512 and torch.cpu._is_avx512_bf16_supported() else NO_BFLOAT16
     except (AttributeError, RuntimeError, TypeError) as error:
         return log_fallback(CPU_BFLOAT16, error)
-
-
-@functools.cache
-def reuse_freed_memory() -> None:
-    """Make glibc keep freed activations. Page faults would otherwise take an eighth of the time."""
-    if platform.libc_ver()[0] == "glibc":
-        for setting, size in _MALLOC_MB.items():
-            ctypes.CDLL(None).mallopt(setting, size * 2**20)
 
 
 @contextmanager

@@ -1,5 +1,8 @@
 """What one command keeps in memory, up to a budget."""
 
+import ctypes
+import functools
+import platform
 import threading
 from collections.abc import Hashable, Iterator
 from contextlib import suppress
@@ -12,6 +15,7 @@ from pgcidl.compute.scratch import Scratch
 
 _SHARE_OF_MACHINE = 0.5
 _SHARE_FOR_BAGS = 0.25  # fitting needs the rest, and the system caches the other bags if it can
+_MALLOC_MB = {-1: 256, -2: 64, -3: 32}  # M_TRIM_THRESHOLD, M_TOP_PAD and M_MMAP_THRESHOLD
 _CONTROL_GROUPS = Path("/sys/fs/cgroup")
 _OWN_GROUPS = Path("/proc/self/cgroup")
 
@@ -46,6 +50,14 @@ class Memory:
     def room_for(self, size_bytes: int) -> int:
         """How many jobs of this size fit the rest of the budget. One must run in any case."""
         return max(1, int(min(self.budget_bytes - self.used_bytes, 2**62) // size_bytes))
+
+
+@functools.cache
+def reuse_freed_memory() -> None:
+    """Make glibc keep freed arrays. Page faults would otherwise take an eighth of the time."""
+    if platform.libc_ver()[0] == "glibc":
+        for setting, size in _MALLOC_MB.items():
+            ctypes.CDLL(None).mallopt(setting, size * 2**20)
 
 
 def default_budget() -> float:

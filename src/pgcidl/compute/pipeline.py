@@ -20,7 +20,8 @@ from torch import Tensor, nn
 from pgcidl._console import Advance
 from pgcidl._errors import PgcidlError, SlideError
 from pgcidl.compute.devices import is_out_of_memory
-from pgcidl.compute.hardware import log_fallback, reuse_freed_memory
+from pgcidl.compute.hardware import log_fallback
+from pgcidl.compute.memory import reuse_freed_memory
 from pgcidl.encoders.encoder import Encoder, exact_convolutions
 from pgcidl.slides.pyramid import Pixels
 from pgcidl.slides.stream import Tiles, batch_reader

@@ -20,7 +20,7 @@ from pgcidl.compute.cluster import Cluster, joined, own_gpu
 from pgcidl.compute.devices import check_device_name, devices_named
 from pgcidl.compute.distributed import DistributedWorker
 from pgcidl.compute.forks import can_fork, in_forks
-from pgcidl.compute.memory import Memory, default_budget
+from pgcidl.compute.memory import Memory, default_budget, reuse_freed_memory
 from pgcidl.compute.passes import Read, in_step
 from pgcidl.compute.precision import FULL, fastest_precision
 from pgcidl.compute.scratch import Scratch
@@ -187,6 +187,7 @@ def running_on(settings: ComputeSettings, shared: Sequence[Path] = ()) -> Iterat
     if ray and ranks().world_size > 1:
         raise PgcidlError("--ray and torchrun both spread the work. Use one of them.")
     check_device_name(settings.device)
+    reuse_freed_memory()
     count, cache = worker_count(None if ray else settings.workers), Cache(settings.cache)
     devices = devices_named("cpu" if ray else settings.device)
     worker, fastest, cluster = Worker(count), _agreed(map(fastest_precision, devices)), None

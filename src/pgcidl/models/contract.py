@@ -184,8 +184,8 @@ class Training(Protocol):
     def balanced(self) -> bool: ...
 
     @property
-    def size(self) -> int:
-        """The number of training bags."""
+    def sizes(self) -> Sequence[int]:
+        """Each training bag's number of tiles."""
 
     @property
     def rng(self) -> np.random.Generator: ...

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from pgcidl._console import Advance, log, progress
-from pgcidl.compute.hardware import reuse_freed_memory
 from pgcidl.compute.runtime import Runtime
 from pgcidl.dataset.folds import Fold
 from pgcidl.dataset.splits import Splits
@@ -63,7 +62,6 @@ class FoldRunner:
 
         With `shared`, it makes its passes over the bags in step with other folds.
         """
-        reuse_freed_memory()
         self.read_bags(runtime)
         if self._fits_once(self.training.splits.folds[fold_index]):
             result = self._fit_once(fold_index, runtime, advance, shared)

@@ -77,8 +77,8 @@ class HeadTrainer:
         dataclasses.replace(self, classifier=untrained, recipe=recipe, train=slides, val={}).fit()
 
     @property
-    def size(self) -> int:
-        return len(self.train)
+    def sizes(self) -> list[int]:
+        return [self.summaries[name].tiles for name in self.train]
 
     def bags(self) -> LabelledBags:
         return steps.labelled_bags(self.classifier, self.read, self.train)
@@ -152,5 +152,6 @@ class HeadTrainer:
 
     def _joining(self) -> int:
         """How many of the recipe's steps become one. A step on a small bag is mostly overhead."""
-        slides, tiles = len(self.train), sum(self.summaries[name].tiles for name in self.train)
+        slides = len(self.train)
+        tiles = sum(self.sizes)
         return max(1, min(slides // _USUAL_SLIDES, _JOINED_TILES * slides // tiles))

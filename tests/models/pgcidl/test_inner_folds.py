@@ -14,7 +14,7 @@ from pgcidl.models.pgcidl.samples import Sampler
 
 
 def surveyed(bags, labels):
-    sampler = Sampler(len(bags), 8, bags[0].stored.shape[1], np.random.default_rng(0))
+    sampler = Sampler([b.tiles for b in bags], 8, bags[0].stored.shape[1], np.random.default_rng(0))
     return Cohort.surveyed(zip(bags, labels, strict=True), sampler)
 
 

@@ -9,7 +9,8 @@ from pgcidl.models.pgcidl.samples import Sampler, tiles_per_slide
 
 
 def sample_tiles(bags, count, smooths, rows):
-    return Sampler(len(bags), count, WIDTH, np.random.default_rng(0)).draw(bags, rows, smooths)
+    sizes = [bag.tiles for bag in bags]
+    return Sampler(sizes, count, WIDTH, np.random.default_rng(0)).draw(bags, rows, smooths)
 
 
 def test_small_bags_are_kept_whole_so_that_their_soft_maximum_is_exact():
@@ -69,6 +70,10 @@ def test_smoothed_samples_are_standardised_and_smoothed_within_the_whole_slide(c
 
 
 def test_a_larger_cohort_gets_fewer_tiles_a_slide_but_always_some():
-    small, large, huge = (tiles_per_slide(slides, 1000) for slides in (100, 3000, 10**6))
+    small, large, huge = (tiles_per_slide([5000] * slides, 1000) for slides in (100, 3000, 10**6))
     assert small > large > huge > 0
     assert 3000 * large * 1000 * 4 < 2**30
+
+
+def test_a_few_larger_bags_among_small_ones_are_kept_whole():
+    assert tiles_per_slide([40] * 100 + [900], 1000) == 900

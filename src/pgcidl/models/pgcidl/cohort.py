@@ -29,7 +29,6 @@ class Cohort:
     means: Tensor
     variances: Tensor
     axes: Tensor
-    most_tiles: int
     has_positions: bool
     outlines: Sample | None
     _by_site: dict[tuple[str, ...], Tensor] = field(default_factory=dict)
@@ -37,14 +36,15 @@ class Cohort:
     @classmethod
     def surveyed(cls, training: LabelledBags, sampler: Sampler) -> tuple[Self, Sample]:
         """The cohort and an even sample of its tiles, from one pass. The sample gives the rest."""
-        labels, origins, sizes, are_placed = [], [], [], []
+        labels = []
+        origins = []
+        are_placed = []
         outlined = {}
 
         def bags() -> Iterator[Bag]:
             for number, (bag, label) in enumerate(training):
                 labels.append(label)
                 origins.append(bag.origin or Origin(str(number)))
-                sizes.append(bag.tiles)
                 are_placed.append(bag.cells is not None or bag.tiles == 1)
                 if bag.outline:
                     outlined[number] = bag.outline.scaled_as(bag)
@@ -58,7 +58,6 @@ class Cohort:
             means=tiles.by_slide(tiles.vectors),
             variances=variances.clamp(min=0),
             axes=axes,
-            most_tiles=max(sizes),
             has_positions=all(are_placed),
             outlines=sample_outlines(outlined),
         )

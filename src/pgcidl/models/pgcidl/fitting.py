@@ -1,7 +1,7 @@
 """Fitting PG-CIDL to a cohort: smoothing, the rows of tumour and of the classes, then the map."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -67,11 +67,11 @@ class Starts(NamedTuple):
     by_site: Evidence
 
 
-def sampled_tiles(task: Task, slides: int) -> int:
-    """How many tiles stand in for each of so many training slides."""
+def sampled_tiles(task: Task, sizes: Sequence[int]) -> int:
+    """The most tiles that stand in for one of the training slides, which have these `sizes`."""
     columns = 2 * len(_PENALTIES) * INNER_FOLDS * len(task.lesion_classes)
     # The gradient keeps several copies of each tile's evidence.
-    return tiles_per_slide(slides, task.in_features + 3 * columns)
+    return tiles_per_slide(sizes, task.in_features + 3 * columns)
 
 
 class Fitting:
@@ -84,11 +84,11 @@ class Fitting:
         self.training = training
         self.task = task
         self.options = options
-        count = sampled_tiles(task, training.size)
-        self._sampler = Sampler(training.size, count, task.in_features, training.rng)
+        count = sampled_tiles(task, training.sizes)
+        self._sampler = Sampler(training.sizes, count, task.in_features, training.rng)
         self._cohort, self._tiles = Cohort.surveyed(training.bags(), self._sampler)
         self._folds = self._cohort.folds_by_patient()
-        self._is_sampled = self._cohort.most_tiles > count
+        self._is_sampled = max(training.sizes) > count
         self._smooths = False
 
     def fit(self) -> Fitted:

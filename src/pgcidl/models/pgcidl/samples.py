@@ -1,7 +1,7 @@
 """The training slides in memory: a weighted sample of each one's tiles, and of its outlines."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
@@ -86,19 +86,24 @@ class _Pooled(torch.autograd.Function):
         return by_tile.mul_(odds).mul_(context.sample.weights[:, None].to(odds.dtype)), None
 
 
-def tiles_per_slide(slides: int, values_per_tile: int) -> int:
-    """How many tiles stand in for a slide, so that the sample and its scores fit in memory."""
-    return max(_FEWEST_TILES, min(_MOST_TILES, _MOST_VALUES // (slides * values_per_tile)))
+def tiles_per_slide(sizes: Sequence[int], values_per_tile: int) -> int:
+    """The most tiles that stand in for a slide, so that the sample and its scores fit in memory.
+
+    If that would leave room for all tiles of slides of these `sizes`, all are taken.
+    """
+    count = _MOST_VALUES // (len(sizes) * values_per_tile)
+    count = max(_FEWEST_TILES, min(_MOST_TILES, count))
+    return max(sizes) if sum(sizes) <= count * len(sizes) else count
 
 
 @dataclass(frozen=True)
 class Sampler:
-    """Draws at most `count` tiles, of `width` features, from each of so many `slides`.
+    """Draws at most `count` tiles, of `width` features, from each of some slides of these `sizes`.
 
     It is priority sampling (Duffield, Lund and Thorup 2007).
     """
 
-    slides: int
+    sizes: Sequence[int]
     count: int
     width: int
     rng: np.random.Generator
@@ -112,7 +117,7 @@ class Sampler:
         priority is its share of the odds. Without rows, the most unusual tiles are kept for sure,
         so that a lesion of a few tiles can be found.
         """
-        vectors = torch.empty(self.slides * self.count, self.width)  # pages left empty cost nothing
+        vectors = torch.empty(sum(min(size, self.count) for size in self.sizes), self.width)
         weights = []
         end = 0
         for bag in bags:
@@ -122,7 +127,7 @@ class Sampler:
             end += len(chosen)
             weights.append(shares.cpu())
         slides = torch.repeat_interleave(torch.tensor([len(shares) for shares in weights]))
-        return Sample(vectors[:end], slides, torch.cat(weights))
+        return Sample(vectors, slides, torch.cat(weights))
 
     def _chosen(
         self, bag: Bag, grid: Smoother | None, rows: Tensor | None
@@ -154,7 +159,7 @@ def _unusualness(features: Tensor) -> Tensor:
 
 def _vectors(bag: Bag, chosen: Tensor, grid: Smoother | None) -> Tensor:
     if grid is None:
-        return replace(bag, stored=bag.stored[chosen]).features
+        return replace(bag, stored=bag.stored.index_select(0, chosen)).features
     means, gains = grid.means_around(bag.stored, chosen)
     return replace(bag, stored=means).features * (gains / GAIN)
 

@@ -99,7 +99,7 @@ class PgcidlV3(SlideModel):
 
     @staticmethod
     def fitting_bytes(task: Task, bags: Sequence[int]) -> int:
-        most = sampled_tiles(task, len(bags))
+        most = sampled_tiles(task, bags)
         vectors = sum(min(tiles, most) for tiles in bags)
         return 4 * task.in_features * (vectors + 3 * task.in_features)
 
