@@ -130,7 +130,8 @@ class TileSettings(Settings):
     keep_folds: Annotated[bool, Option("", "Keep tissue that is folded.")] = False
     icc: Annotated[bool, Option("", "Convert colours to sRGB by each slide's own profile.")] = False
     fine: Annotated[
-        bool, Option("", "Maps finer than a tile. It also keeps the partial tiles at the edges.")
+        bool,
+        Option("", "Keep each tile's cells, for fine maps, and the partial tiles at the edges."),
     ] = False
 
 

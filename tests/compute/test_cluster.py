@@ -79,7 +79,7 @@ def test_with_a_node_killed_midway_a_cluster_gives_the_local_results(
 
 @pytest.mark.usefixtures("no_comparison_figures")
 def test_folds_predictions_and_models_run_there_as_here(
-    address, train, cross_validated, cohort, tmp_path, monkeypatch
+    address, train, cross_validated, cohort, fine_run, glands, tmp_path, monkeypatch
 ):
     import ray
 
@@ -95,6 +95,8 @@ def test_folds_predictions_and_models_run_there_as_here(
         try:
             run = train(tmp_path / "run", labels=cohort.unsplit, folds=3, **settings).out
             pgcidl.predict(run, cohort.test_slides[0], tmp_path / "predicted", **settings)
+            slide = glands.slides / "g17.tiff"
+            pgcidl.predict(fine_run, slide, tmp_path / "fine", cache=tmp_path / "cache", **settings)
             small = {"encoder": tiny_spec().pretrained(SIDE, None), "epochs": 1, "maps": "none"}
             small |= {"tile_um": SIDE, "tile_px": SIDE}
             models = "mean,abmil:end-to-end"
@@ -104,6 +106,8 @@ def test_folds_predictions_and_models_run_there_as_here(
             ray.shutdown()
     assert probabilities_of(run) == probabilities_of(cross_validated)
     assert contents_of(run / "slides") == contents_of(cross_validated / "slides")
+    fine_map = "slides/g17/fine-factors.png"
+    assert (tmp_path / "fine" / fine_map).read_bytes() == (fine_run / fine_map).read_bytes()
     assert (tmp_path / "predicted/slides/s16/overview.png").is_file()
     assert [row["status"] for row in rows_of(out / "comparison.csv")] == ["ok", "ok"]
 

@@ -8,19 +8,25 @@ import sys
 from contextlib import redirect_stdout
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 import support
 import torch
+from glands import picture_of, token_spec
 from support import LESION, SIDE, scene, tiny_spec, write_slide
 
 from pgcidl._errors import PgcidlError, SlideError
 from pgcidl.compute.distributed import DistributedWorker, release, serve
+from pgcidl.compute.runtime import running_on
 from pgcidl.compute.two_pass import View
 from pgcidl.compute.worker import Worker
+from pgcidl.encoders.cells import cell_layout
 from pgcidl.encoders.encoder import load_pretrained
 from pgcidl.encoders.registry import PRESETS
+from pgcidl.features.extractor import Extractor
+from pgcidl.settings import ComputeSettings
 from pgcidl.slides.stream import Tiles
 
 VIEW = View(seed=1, augment=True)
@@ -29,6 +35,7 @@ VIEW = View(seed=1, augment=True)
 @pytest.mark.skipif(sys.platform != "linux", reason="it names Linux's loopback interface")
 def test_three_ranks_compute_what_one_does_and_all_hear_of_errors(tmp_path):
     write_slide(tmp_path / "whole.tiff", scene(0, LESION))
+    write_slide(tmp_path / "round.tiff", picture_of(17))
     support.damage_tiles(write_slide(tmp_path / "damaged.tiff", scene(0)), 0, slice(10, None))
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": os.pathsep.join(sys.path)}
     command = [sys.executable, __file__, tmp_path]
@@ -49,6 +56,23 @@ def both_passes(worker, encoder, tiles):
     return features, [parameter.grad for parameter in encoder.trainable()]
 
 
+def assert_same_cells(worker, tiles, folder):
+    encoder = load_pretrained(token_spec(), SIDE)
+    settings = ComputeSettings(device="cpu", workers=1, cache=folder, precision="float32")
+    # With blocks of 13, the last exchange has two tiles for three ranks.
+    with running_on(settings) as alone, mock.patch("pgcidl.compute.cell_coder._BLOCK_TILES", 13):
+        extractor = Extractor(encoder, alone)
+        (found,), (wanted,) = (
+            extractor.encode([tiles], runtime, layout=cell_layout(encoder))
+            for runtime in (replace(alone, worker=worker), alone)
+        )
+    np.testing.assert_allclose(found.features, wanted.features, atol=1e-6)
+    np.testing.assert_array_equal(found.cells.paleness, wanted.cells.paleness)
+    rows = np.eye(encoder.width, dtype=np.float32)
+    planes = [each.cells.evidence(each.features, rows) for each in (found, wanted)]
+    np.testing.assert_allclose(*planes, atol=0.05 * planes[1].std((2, 3)).max())
+
+
 def rank_zero(folder):
     release(PgcidlError("no labels"))  # before any worker exists
 
@@ -67,6 +91,7 @@ def rank_zero(folder):
         encoder.network[0].weight.data *= 2
         encoder.network[0].bias.requires_grad_(False)
         worker.weights_changed()
+    assert_same_cells(worker, replace(tiles, path=folder / "round.tiff"), folder)
     release({"slides": 2})
 
     with pytest.raises(ZeroDivisionError):
@@ -94,6 +119,7 @@ def run_rank(rank, folder):
 
 if __name__ == "__main__":
     PRESETS["tiny"] = tiny_spec()
+    PRESETS["tiny-tokens"] = token_spec()
     torch.set_num_threads(1)
     gc.freeze()  # spares seconds of collecting at exit
     torch.multiprocessing.start_processes(run_rank, (Path(sys.argv[1]),), 3, start_method="fork")

@@ -3,12 +3,14 @@ import threading
 import numpy as np
 import pytest
 import torch
+from glands import picture_of, token_spec
 from support import LESION, SIDE, damage_first_level, scene, tiny_spec, write_slide
 
 from pgcidl._console import quietly
 from pgcidl._errors import PgcidlError, SlideError
 from pgcidl._units import Tiling
 from pgcidl.compute.pipeline import Pipeline
+from pgcidl.encoders.cells import cell_layout, cell_vectors
 from pgcidl.encoders.encoder import Encoder, load_pretrained
 from pgcidl.slides.reader import SlideReader
 from pgcidl.slides.tiling import tile_slide
@@ -49,6 +51,30 @@ def test_each_slide_gets_its_own_rows_and_a_bad_one_only_its_error(
     np.testing.assert_allclose(first, wanted(encoder, 0, slides[0]), atol=1e-6)
     np.testing.assert_allclose(last, wanted(encoder, 3, slides[3]), atol=1e-6)
     assert sum(done) == 102
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_cells_change_no_feature_and_do_not_depend_on_the_threads(slides, monkeypatch, precision):
+    monkeypatch.setattr(Encoder, "batch_size", 5)
+    monkeypatch.setattr("pgcidl.compute.cell_coder._BLOCK_TILES", 18)
+    encoder = load_pretrained(token_spec(), SIDE)
+    tiles = slides[0]
+    image = picture_of(17)  # its lesion cuts through tiles
+    write_slide(tiles.path, image)
+    pipelines = [Pipeline(encoder, [CPU], precision, workers) for workers in (1, 3)]
+    (plain,) = pipelines[0].encode([tiles], quietly)
+    (one,), (three,) = (
+        p.encode_with_cells([tiles], cell_layout(encoder), quietly) for p in pipelines
+    )
+    np.testing.assert_array_equal(one.features, plain)
+    np.testing.assert_equal(vars(one.cells), vars(three.cells))
+    assert len(one.cells.directions) == 3
+
+    pixels = np.stack([image[y : y + SIDE, x : x + SIDE] for x, y in tiles.coords])
+    cells = cell_vectors(encoder, encoder.pixels(pixels)).detach()
+    found = one.cells.evidence(one.features, np.eye(encoder.width, dtype=np.float32))
+    share = 0.05 if precision == "float32" else 0.2
+    np.testing.assert_allclose(found, cells, atol=share * float(cells.std((2, 3)).max()))
 
 
 def test_the_next_slide_is_under_way_and_stopping_leaves_nothing_running(encoder, slides):

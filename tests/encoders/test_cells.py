@@ -6,10 +6,12 @@ import timm
 import torch
 import transformers
 from torch import nn
+from torch.nn import functional
 from torchvision.models.resnet import BasicBlock, ResNet
 
+from pgcidl.compute.cell_coder import CellCoder
 from pgcidl.compute.pipeline import Replica
-from pgcidl.encoders.cells import CellEvidence, cell_vectors, cells_a_side
+from pgcidl.encoders.cells import cell_layout, cell_vectors, cells_a_side
 from pgcidl.encoders.encoder import Encoder
 from pgcidl.encoders.own_module import module_spec
 from pgcidl.encoders.registry import untrained_encoder
@@ -46,6 +48,7 @@ def pooled(*after):
     return nn.Sequential(nn.Conv2d(3, 8, 16, 16), nn.AdaptiveAvgPool2d(1), nn.Flatten(), *after)
 
 
+SMALL_TOKENS = vit(patch_size=6)
 # How to build each kind, its cells a side, and the side in pixels of a place that a token sees.
 KINDS = {
     "convnext-tiny-mid": (named("convnext-tiny-mid"), 12, 8),
@@ -60,7 +63,7 @@ KINDS = {
     "mean, then a norm": (described(vit(global_pool="avg")), 6, 16),
     "with the mean": (described(vit(reg_tokens=4) | {"with_mean": True}), 6, 16),
     "cropped": (described(vit() | {"crop": 64 / 96}), 6, 16),
-    "small tokens": (described(vit(patch_size=6)), 12, None),
+    "small tokens": (described(SMALL_TOKENS), 12, None),
     "conch": (described(vit() | {"conch": True}), 6, 16),
     "conch 1.5": (described(vit() | {"conch": "1.5"}), 6, 16),
     "dinov2": (described(TOWER | {"model_type": "dinov2", "with_mean": True}), 6, 16),
@@ -112,16 +115,26 @@ def test_a_change_shows_most_in_the_cell_where_it_is(kind):
 
 
 @torch.no_grad()
-def test_the_planes_of_evidence_are_the_cells_products_with_the_rows(kind):
+def test_the_code_gives_the_cells_products_with_any_rows_and_leaves_the_vectors(kind):
     encoder, side, _ = kind
+    layout = cell_layout(encoder)
+    replica = Replica(encoder, encoder.device, "float32")
+    (found,) = replica.with_cells(TILES[:1], layout)
+    np.testing.assert_allclose(found.vectors, replica(TILES[:1]), atol=1e-6)
+    coder = CellCoder(layout, 1, encoder.width)
+    coder.add(0, found)  # one tile has fewer places than the code has directions
     rows = torch.randn(2, encoder.width)
-    with_planes = Encoder(encoder.spec, CellEvidence(encoder, rows), TILE_PX)
-    output = torch.from_numpy(Replica(with_planes, encoder.device, "float32")(TILES))
-    vectors, planes = output.tensor_split([encoder.width], 1)
-    cells = cell_vectors(encoder, encoder.pixels(TILES))
-    wanted = torch.einsum("rd,bdyx->bryx", rows, cells)
-    torch.testing.assert_close(planes.view(2, 3, side, side)[:, :2], wanted, atol=1e-3, rtol=1e-3)
-    torch.testing.assert_close(vectors, cells.mean((2, 3)), atol=1e-4, rtol=1e-4)
+    planes = coder.code.evidence(found.vectors.numpy(), rows.numpy())
+
+    wanted = torch.einsum("rd,bdyx->bryx", rows, cell_vectors(encoder, encoder.pixels(TILES[:1])))
+    if side == 12:
+        wanted = functional.interpolate(functional.avg_pool2d(wanted, 2), side)
+    if encoder.description == SMALL_TOKENS:  # 16 of them divide into neither cells nor places
+        assert np.corrcoef(planes[0, 0].ravel(), wanted[0, 0].ravel())[0, 1] > 0.8
+    else:
+        np.testing.assert_allclose(planes, wanted, atol=0.05 * float(wanted.std((2, 3)).max()))
+    squares = TILES[:1].reshape(1, side, TILE_PX // side, side, TILE_PX // side, 3)
+    np.testing.assert_allclose(coder.code.paleness, squares.mean((2, 4)).min(3), atol=0.501)
 
 
 def test_cells_train_the_encoder_in_bfloat16(kind):

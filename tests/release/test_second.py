@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,7 @@ from support import json_of, rows_of
 import pgcidl
 from pgcidl.cli.app import main
 from pgcidl.encoders import registry
+from pgcidl.features.file import read_bag, read_header
 
 HERE = Path(__file__).parent
 DIGEST = "ef7c3ce23d4aec3c524b31a7ec0ef2e281f62be44d2aeb90b5e82f6c778c83d3"
@@ -70,9 +72,40 @@ def test_the_advised_command_trains_every_target_anew(capsys):
 
 
 def test_the_cached_features_are_found(encoded_tiles):
-    pgcidl.extract("slides/g21.tiff", "out", encoder="tiny-tokens", fine=True, cache="cache")
-    assert Path("out/g21.h5").is_file()
+    pgcidl.extract("slides/g00.tiff", "out", encoder="tiny-tokens", cache="cache")
+    assert Path("out/g00.h5").is_file()
     assert not encoded_tiles
+
+
+def stored_fine_features():
+    """The cached features of g21 on the tiles of --fine, which have no cells."""
+    for path in Path("cache").rglob("*.h5"):
+        header = read_header(path)
+        if header.tiling.fine and header.source.endswith("g21.tiff"):
+            return path
+    raise AssertionError
+
+
+def test_cached_features_without_cells_are_encoded_again_for_fine_maps(encoded_tiles):
+    path = stored_fine_features()
+    before, _ = read_bag(path)
+    pgcidl.extract("slides/g21.tiff", "out", encoder="tiny-tokens", fine=True, cache="cache")
+    assert sum(encoded_tiles) == len(before)
+    assert read_header(path).cells and read_header(Path("out/g21.h5")).cells
+    np.testing.assert_allclose(read_bag(path)[0], before, atol=1e-5)
+
+
+def test_a_stored_feature_file_gives_a_map_of_tiles_and_refuses_a_fine_one():
+    Path("features").mkdir()
+    file = shutil.copy(stored_fine_features(), "features/g21.h5")
+    pgcidl.predict("fine", file, "out", device="cpu")
+    assert_same_answers("out/predictions.csv", "expected/fine.csv")
+    assert Path("out/slides/g21/overview.png").is_file()
+    assert not json_of(Path("out/slides/g21/slide.json"))["fine_px"]
+    with pytest.raises(pgcidl.PgcidlError, match=r"g21\.h5.*pgcidl extract --fine"):
+        pgcidl.predict("fine", file, "asked", device="cpu", fine=True)
+    with pytest.raises(pgcidl.PgcidlError, match="has no cells for fine maps"):
+        pgcidl.extract("slides/g21.tiff", "features", encoder="tiny-tokens", fine=True)
 
 
 @pytest.mark.parametrize(("model", "stored"), [("fine", "fine"), ("outlined", "painted")])
@@ -82,8 +115,9 @@ def test_a_stored_model_draws_the_stored_fine_map_unasked(model, stored):
     found, wanted = (np.asarray(Image.open(own / "fine-factors.png")) for own in folders)
     assert (wanted == 1).any() and (found == wanted).mean() > 0.999
     for name in ("fine-contributions.tiff", "fine-scores.tiff"):
-        planes = (tifffile.imread(own / name) for own in folders)
-        np.testing.assert_allclose(*planes, rtol=1e-4, atol=1e-4)
+        found, wanted = (tifffile.imread(own / name) for own in folders)
+        # Cells are now rounded to bytes.
+        np.testing.assert_allclose(found, wanted, atol=0.005 * np.abs(wanted).max())
     found, wanted = (pd.read_csv(own / "tiles.csv") for own in folders)
     pd.testing.assert_frame_equal(found, wanted, atol=1e-4)
 

@@ -1,5 +1,8 @@
+import json
 import math
+import shutil
 
+import h5py
 import numpy as np
 import pytest
 import shapely
@@ -7,11 +10,20 @@ import tifffile
 import transformers
 from glands import HEIGHT, VALUES, WIDTH, lesion_of, mask_of, picture_of
 from PIL import Image
-from support import contents_of, json_of, probabilities_of, rows_of, write_slide, write_table
+from support import (
+    contents_of,
+    damage_tiles,
+    json_of,
+    probabilities_of,
+    rows_of,
+    write_slide,
+    write_table,
+)
 from torch import nn
 
 import pgcidl
 from pgcidl import PgcidlError
+from pgcidl.features.extractor import Extractor
 
 LESIONS = 17, 19, 21
 
@@ -76,7 +88,6 @@ def test_predict_gives_the_same_map_unasked_and_takes_an_image_smaller_than_a_ti
     assert_exact(out)
     assert (factors_of(out, "g17") == factors_of(fine_run, "g17")).all()
     assert np.asarray(Image.open(out / "slides/small/fine-factors.png")).shape == (3, 4)
-    assert not list(out.rglob(".cells*"))
 
 
 def test_a_stored_run_keeps_its_tiles_and_its_answer(train_fine, glands, tmp_path):
@@ -167,9 +178,175 @@ def test_an_encoder_without_cells_predicts_on_fine_tiles_and_refuses_fine_maps(
         pgcidl.predict(run, [slide], tmp_path / "asked", fine=True)
 
 
-def test_feature_files_are_refused(fit, tmp_path):
-    with pytest.raises(PgcidlError, match="needs the slides themselves"):
+def test_other_tools_feature_files_are_refused(fit, tmp_path):
+    with pytest.raises(PgcidlError, match="pgcidl extract --fine"):
         fit(tmp_path / "run", label_column="age", regression=True, fine=True)
+
+
+@pytest.fixture(scope="module")
+def fine_features(glands, tmp_path_factory):
+    """Read-only."""
+    out = tmp_path_factory.mktemp("fine-features")
+    return pgcidl.extract(glands.slides, out, encoder="tiny-tokens", fine=True, workers=1).out
+
+
+def assert_same_map(out, other, slide_id):
+    for name in ("fine-factors.png", "fine-scores.tiff", "fine-contributions.tiff"):
+        path = f"slides/{slide_id}/{name}"
+        assert (out / path).read_bytes() == (other / path).read_bytes()
+
+
+def test_each_tile_is_encoded_once(train_fine, tmp_path, encoded_tiles):
+    out = train_fine(tmp_path / "run", cache=tmp_path / "cache", epochs=2).out
+    assert_exact(out)
+    assert sum(encoded_tiles) == sum(int(row["tiles"]) for row in rows_of(out / "inputs.csv"))
+
+
+def test_each_fold_of_an_end_to_end_model_encodes_a_slide_once_and_gives_its_own_cells(
+    train_fine, glands, tmp_path, monkeypatch
+):
+    stored = []
+    store = Extractor._store
+
+    def noting(self, slide, *rest):
+        stored.append((self.identity, slide.path))
+        return store(self, slide, *rest)
+
+    monkeypatch.setattr(Extractor, "_store", noting)
+    rows = [{name: row[name] for name in row if name != "split"} for row in glands.rows]
+    labels = write_table(tmp_path / "labels.csv", rows)
+    options = {"end_to_end": True, "folds": 2, "epochs": 1, "cache": tmp_path / "cache"}
+    run = train_fine(tmp_path / "run", labels=labels, maps="none", **options).out
+    assert len(set(stored)) == len(stored)
+    out = pgcidl.predict(run, [glands.slides / "g17.tiff"], tmp_path / "out").out
+    assert_exact(out)
+    assert (factors_of(out, "g17")[mask_of(17) == 1] == 1).mean() > 0.95
+    scores = pgcidl.load(run)(glands.slides / "g17.tiff")._result.fine.scores
+    wanted = tifffile.imread(out / "slides/g17/fine-scores.tiff")
+    np.testing.assert_allclose(scores, wanted, atol=1e-4)
+
+
+def test_damaged_tiles_leave_a_hole_and_move_no_other_cell(fine_run, tmp_path):
+    slide = write_slide(tmp_path / "g17.tiff", picture_of(17))
+    damage_tiles(slide, 0, slice(0, 1))
+    out = pgcidl.predict(fine_run, slide, tmp_path / "out").out
+    assert json_of(out / "slides/g17/slide.json")["damaged_tiles"]
+    assert_exact(out)
+    factors = factors_of(out, "g17")
+    assert not factors[:32, :32].any()
+    assert (factors == factors_of(fine_run, "g17"))[factors > 0].mean() > 0.97
+
+
+def test_feature_files_give_the_fine_maps_that_their_slides_do(
+    train_fine, fine_run, fine_features, tmp_path, encoded_tiles
+):
+    run = train_fine(tmp_path / "run", fine_features, encoder=None).out
+    assert_same_map(run, fine_run, "g17")
+    out = pgcidl.predict(fine_run, fine_features / "g17.h5", tmp_path / "out").out
+    assert (factors_of(out, "g17") == factors_of(fine_run, "g17")).all()
+    found = pgcidl.load(fine_run)(fine_features / "g17.h5")._result.fine.factors
+    assert (found == np.asarray(Image.open(out / "slides/g17/fine-factors.png"))).all()
+    assert not encoded_tiles
+
+
+def test_a_comparison_on_feature_files_has_fine_maps_for_its_linear_models(
+    glands, fine_features, tmp_path, no_comparison_figures
+):
+    options = {"models": "mean,max", "fine": True, "epochs": 1, "workers": 1}
+    out = pgcidl.compare(fine_features, glands.labels, tmp_path / "out", **options).out
+    has_fine_map = {
+        path.parents[2].name: bool(json_of(path)["fine_px"])
+        for path in out.rglob("slides/g17/slide.json")
+    }
+    assert has_fine_map == {"mean": True, "max": False}
+
+
+def test_cached_cells_serve_a_run_without_fine_maps_and_stay_out_of_its_feature_files(
+    train_fine, glands, tmp_path, encoded_tiles
+):
+    cache = tmp_path / "cache"
+    slide = glands.slides / "g17.tiff"
+    run = train_fine(tmp_path / "run", fine=False, epochs=2, maps="none", cache=cache).out
+    encoded_tiles.clear()
+    pgcidl.predict(run, slide, tmp_path / "fine", fine=True, cache=cache)
+    assert sum(encoded_tiles) == (WIDTH // 32) * (HEIGHT // 32)
+    encoded_tiles.clear()
+    out = pgcidl.predict(run, slide, tmp_path / "tiles", cache=cache).out
+    assert not json_of(out / "slides/g17/slide.json")["fine_px"]
+    features = pgcidl.extract(slide, tmp_path / "features", encoder="tiny-tokens", cache=cache).out
+    assert not encoded_tiles
+    with h5py.File(features / "g17.h5") as file:
+        assert set(file) == {"features", "coords", "thumbnail"}
+    with pytest.raises(PgcidlError, match="trained without --fine"):
+        pgcidl.predict(run, features, tmp_path / "refused", fine=True)
+
+
+def rewritten(fine_features, folder, change):
+    """The files of g17 and g19, with a `change` to the first."""
+    folder.mkdir()
+    shutil.copy(fine_features / "g19.h5", folder)
+    with h5py.File(shutil.copy(fine_features / "g17.h5", folder), "r+") as file:
+        change(file)
+    return folder
+
+
+def with_array(name, change):
+    def rewrite(file):
+        values = file.pop(name)[()]
+        if change:
+            file[name] = change(values)
+
+    return rewrite
+
+
+def with_sizes(sizes):
+    def rewrite(file):
+        header = json.loads(file.attrs["pgcidl"])
+        header["cells"] = sizes and header["cells"] | sizes
+        file.attrs["pgcidl"] = json.dumps(header)
+
+    return rewrite
+
+
+DAMAGE = {
+    "missing": with_array("cell_paleness", None),
+    "short": with_array("cell_amounts", lambda values: values[1:]),
+    "floats": with_array("cell_amounts", lambda values: values.astype(float)),
+    "not finite": with_array("cell_directions", lambda values: values * np.nan),
+    "beyond the slide": with_array("coords", lambda values: values + 64),
+    "empty blocks": with_sizes({"block_tiles": 0}),
+    "other side": with_sizes({"side": 4000}),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_damaged_cells_fail_their_slide_alone(fine_run, fine_features, tmp_path, damage):
+    features = rewritten(fine_features, tmp_path / "features", DAMAGE[damage])
+    result = pgcidl.predict(fine_run, features, tmp_path / "out", maps="none")
+    assert list(result.failed) == ["g17"]
+    assert "g17.h5" in result.failed["g17"] and "Extract it again" in result.failed["g17"]
+    assert json_of(result.out / "slides/g19/slide.json")["fine_px"] == 8
+
+
+def test_one_file_without_cells_gives_all_maps_of_tiles_and_a_warning(
+    fine_run, fine_features, tmp_path
+):
+    features = rewritten(fine_features, tmp_path / "features", with_sizes(None))
+    out = pgcidl.predict(fine_run, features, tmp_path / "out", maps="none").out
+    assert not json_of(out / "slides/g19/slide.json")["fine_px"]
+    assert any("have no cells (1): g17" in text for text in json_of(out / "run.json")["warnings"])
+
+
+def test_a_slide_with_too_many_cells_fails_before_it_is_encoded(
+    fine_run, fine_features, glands, tmp_path, monkeypatch, encoded_tiles
+):
+    monkeypatch.setattr("pgcidl.inference.fine.MAX_CELLS", 1000)
+    for given in (glands.slides / "g17.tiff", fine_features / "g17.h5"):
+        with pytest.raises(PgcidlError, match="spans 1,584 cells"):
+            pgcidl.predict(fine_run, given, tmp_path / given.suffix[1:], cache=tmp_path / "cache")
+        with pytest.raises(PgcidlError, match="spans 1,584 cells"):
+            pgcidl.load(fine_run)(given)
+    assert not encoded_tiles
 
 
 def masks_of(folder, change=lambda number, mask: mask, numbers=range(22)):

@@ -7,10 +7,12 @@ each matrix product over the cores, and the result does not depend on the number
 import copy
 import math
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
+from functools import partial
 from queue import SimpleQueue
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -19,19 +21,30 @@ from torch import Tensor, nn
 
 from pgcidl._console import Advance
 from pgcidl._errors import PgcidlError, SlideError
+from pgcidl.compute.cell_coder import CellCoder
 from pgcidl.compute.devices import is_out_of_memory
 from pgcidl.compute.hardware import log_fallback
 from pgcidl.compute.memory import reuse_freed_memory
+from pgcidl.encoders.cell_code import CellCode
+from pgcidl.encoders.cells import CellLayout, TileCells, tile_cells
 from pgcidl.encoders.encoder import Encoder, exact_convolutions
 from pgcidl.slides.pyramid import Pixels
 from pgcidl.slides.stream import Tiles, batch_reader
 
 Features = NDArray[np.float32]
+T = TypeVar("T")
 
 PACKED_LAYERS = "Packed oneDNN layers"
 _MAX_CPU_BATCHES = 16  # at once; with more, the GIL and the activations' memory become limits
 _MIN_PACKED_COSINE = 0.98  # with the plain network; rounding alone stays above it
 _STREAMS_PER_GPU = 2  # one copies while the other computes
+
+
+class Encoded(NamedTuple):
+    """A slide's features (N, D), and the code of its cells if that was asked for."""
+
+    features: Features
+    cells: CellCode | None = None
 
 
 class Replica:
@@ -46,11 +59,17 @@ class Replica:
         self.fallback = self._try_packed_layers()
 
     def __call__(self, tiles: Pixels) -> Features:
+        return np.concatenate(self._in_batches(self._vectors, tiles))
+
+    def with_cells(self, tiles: Pixels, layout: CellLayout) -> list[TileCells]:
+        """The vectors and cells of the tiles, in one or more parts that stay on the device."""
+        return self._in_batches(partial(self._cells, layout), tiles)
+
+    def _in_batches(self, encode: Callable[[Pixels], T], tiles: Pixels) -> list[T]:
         while True:
             size = self.batch_size
             try:
-                parts = (tiles[start : start + size] for start in range(0, len(tiles), size))
-                return np.concatenate([self._vectors(part) for part in parts])
+                return [encode(tiles[start : start + size]) for start in range(0, len(tiles), size)]
             except RuntimeError as error:
                 if not is_out_of_memory(error):
                     raise
@@ -62,16 +81,29 @@ class Replica:
                 self.batch_size = size // 2
 
     def _vectors(self, tiles: Pixels) -> Features:
-        pixels = (self._encoder.pixels(tiles) - self._encoder.mean) / self._encoder.std
-        return self._run(self._network, pixels).cpu().numpy()
+        pixels = self._encoder.pixels(tiles)
+        return self._run(self._network, self._normalised(pixels)).cpu().numpy()
 
-    @torch.no_grad()
+    def _cells(self, layout: CellLayout, tiles: Pixels) -> TileCells:
+        pixels = self._encoder.pixels(tiles)
+        with self._inferring():
+            return tile_cells(self._network, layout, pixels, self._normalised(pixels))
+
+    def _normalised(self, pixels: Tensor) -> Tensor:
+        return (pixels - self._encoder.mean) / self._encoder.std
+
     def _run(self, network: nn.Module, pixels: Tensor) -> Tensor:
-        is_lower = self._dtype != torch.float32
-        # Threads would share the cache of cast weights, across their CUDA streams.
-        kind, dtype = self.device.type, self._dtype
-        with torch.autocast(kind, dtype, cache_enabled=False) if is_lower else nullcontext():
+        with self._inferring():
             return network(pixels).float()
+
+    @contextmanager
+    def _inferring(self) -> Iterator[None]:
+        precision: AbstractContextManager[object] = nullcontext()
+        if self._dtype != torch.float32:
+            # Threads would share the cache of cast weights, across their CUDA streams.
+            precision = torch.autocast(self.device.type, self._dtype, cache_enabled=False)
+        with torch.no_grad(), precision:
+            yield
 
     def _try_packed_layers(self) -> str:
         """Switch to packed layers if they give the plain network's vector. Otherwise say why not.
@@ -99,19 +131,37 @@ class Replica:
 
 
 class _Slide:
-    """One slide's features, filled by batches in any order. An error skips the rest."""
+    """One slide's features and cells, filled by batches in any order. An error skips the rest."""
 
-    def __init__(self, tiles: Tiles, width: int) -> None:
+    def __init__(self, tiles: Tiles, width: int, coder: CellCoder | None) -> None:
         self.files = ExitStack()
         self.error: SlideError | None = None
         self.features = np.empty((len(tiles), width), np.float32)
+        self._coder = coder
         with self._recording_error():
             self._read = self.files.enter_context(batch_reader(tiles))
 
-    def fill(self, rows: slice, encode: Callable[[Pixels], Features]) -> None:
-        if not self.error:
-            with self._recording_error():
-                self.features[rows] = encode(self._read(rows))
+    def fill(self, rows: slice, idle: Callable[[], AbstractContextManager[Replica]]) -> None:
+        """Read these tiles, and then encode them as soon as a replica is `idle`."""
+        if self.error:
+            return
+        with self._recording_error():
+            tiles = self._read(rows)
+            with idle() as replica:
+                self._encode(rows.start, tiles, replica)
+
+    def outcome(self) -> Encoded | SlideError:
+        return self.error or Encoded(self.features, self._coder.code if self._coder else None)
+
+    def _encode(self, start: int, tiles: Pixels, replica: Replica) -> None:
+        if not self._coder:
+            self.features[start : start + len(tiles)] = replica(tiles)
+            return
+        for part in replica.with_cells(tiles, self._coder.layout):
+            stop = start + len(part.vectors)
+            self.features[start:stop] = part.vectors.cpu().numpy()
+            self._coder.add(start, part)
+            start = stop
 
     @contextmanager
     def _recording_error(self) -> Iterator[None]:
@@ -140,34 +190,48 @@ class Pipeline:
         self.pool_size = max(self._idle.qsize(), workers // self._threads_each)
 
     def encode(self, slides: Iterable[Tiles], advance: Advance) -> Iterator[Features | SlideError]:
-        """Yield each slide's features or error in order, while already working on the next."""
+        """`encode_with_cells`, for the features alone."""
+        with closing(self.encode_with_cells(slides, None, advance)) as outcomes:
+            for outcome in outcomes:
+                yield outcome if isinstance(outcome, SlideError) else outcome.features
+
+    def encode_with_cells(
+        self, slides: Iterable[Tiles], layout: CellLayout | None, advance: Advance
+    ) -> Generator[Encoded | SlideError, None, None]:
+        """Yield each slide's outcome in order, while already working on the next.
+
+        Given the encoder's `layout`, the same pass also codes the cells.
+        """
         ahead: deque[tuple[_Slide, slice, Future[None]]] = deque()
 
-        def finish_oldest() -> Iterator[Features | SlideError]:
+        def finish_oldest() -> Iterator[Encoded | SlideError]:
             slide, rows, future = ahead[0]
             future.result()
             ahead.popleft()
             advance(len(slide.features[rows]))
             if rows.stop >= len(slide.features):
                 slide.files.close()
-                yield slide.error or slide.features
+                yield slide.outcome()
 
         with ExitStack() as files, self._threads() as pool:
             for tiles in slides:
-                files.enter_context((slide := _Slide(tiles, self._width)).files)
+                coder = layout and CellCoder(layout, len(tiles), self._width, self.batch_size)
+                slide = _Slide(tiles, self._width, coder)
+                files.enter_context(slide.files)
                 for start in range(0, len(tiles), self.batch_size):
                     rows = slice(start, start + self.batch_size)
-                    ahead.append((slide, rows, pool.submit(slide.fill, rows, self._encode)))
+                    ahead.append((slide, rows, pool.submit(slide.fill, rows, self._idle_replica)))
                     if len(ahead) > 3 * self.pool_size:
                         yield from finish_oldest()
             while ahead:
                 yield from finish_oldest()
 
-    def _encode(self, tiles: Pixels) -> Features:
+    @contextmanager
+    def _idle_replica(self) -> Iterator[Replica]:
         replica, stream = slot = self._idle.get()
         try:
             with torch.cuda.stream(stream) if stream else nullcontext():
-                return replica(tiles)
+                yield replica
         finally:
             self._idle.put(slot)
 

@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from pgcidl.compute.augmentation import jittered, layer_noise, random_turns, turned, turned_back
-from pgcidl.encoders.cells import cell_vectors, cells_a_side
-from pgcidl.encoders.encoder import Encoder
+from pgcidl.encoders.cells import cell_layout, cell_vectors, row_parts, tile_cells
+from pgcidl.encoders.encoder import Encoder, exact_convolutions
 
 Batches = Iterable[NDArray[np.uint8]]
 
@@ -25,7 +25,8 @@ class View:
     """The augmentation, dropout and precision with which one training step encodes one slide.
 
     A tile's random draws depend only on `seed` and its coordinates, so both passes see it alike.
-    With `cells`, a tile gives its cells' vectors (n, n, D), as they lie on the slide.
+    With `cells`, a tile gives its cells' vectors (n, n, D), as they lie on the slide. With
+    `for_coding`, it gives its row of `TileCells`.
     """
 
     seed: int = 0
@@ -33,6 +34,7 @@ class View:
     noisy_layers: bool = False
     bfloat16: bool = False
     cells: bool = False
+    for_coding: bool = False
 
 
 PLAIN = View()
@@ -56,7 +58,27 @@ def vectors(
     ):
         if view.cells:
             return turned_back(cell_vectors(encoder, pixels), turns).movedim(1, 3)
+        if view.for_coding:
+            return _rows_for_coding(encoder, pixels)
         return encoder.embed(pixels).to(pixels.dtype)
+
+
+def _rows_for_coding(encoder: Encoder, pixels: Tensor) -> Tensor:
+    layout = cell_layout(encoder)
+    assert layout
+    normalised = (pixels - encoder.mean) / encoder.std
+    with exact_convolutions():
+        return tile_cells(encoder.network, layout, pixels, normalised).as_rows()
+
+
+def _shape_of_tile(encoder: Encoder, view: View) -> list[int]:
+    """The shape of what one tile gives in this view."""
+    layout = cell_layout(encoder) if view.cells or view.for_coding else None
+    if layout is None:
+        return [encoder.width]
+    if view.cells:
+        return [layout.side, layout.side, encoder.width]
+    return [sum(row_parts(layout, encoder.width))]
 
 
 @torch.no_grad()
@@ -65,8 +87,7 @@ def first_pass(encoder: Encoder, batches: Batches, coords: NDArray[np.int64], vi
 
     The result is allocated once: many small results between large activations would pin the heap.
     """
-    grid = [cells_a_side(encoder) or 1] * 2 if view.cells else []
-    features = encoder.mean.new_empty(len(coords), *grid, encoder.width)
+    features = encoder.mean.new_empty(len(coords), *_shape_of_tile(encoder, view))
     start = 0
     for tiles in batches:
         rows = slice(start, start := start + len(tiles))

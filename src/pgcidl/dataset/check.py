@@ -41,7 +41,20 @@ def choose_space(
     cohort = examine(cohort, OTHER_TOOLS_TILING, runtime.workers, warnings, runtime.memory)
     if not (space := FeatureSpace.commonest(file.header for file in cohort.features.values())):
         raise PgcidlError(f"No feature file can be used. {cohort.slides[0].error}")
+    if settings.fine:
+        check_stored_cells(cohort)
     return cohort, space.confirmed(encoder, settings, runtime)
+
+
+def check_stored_cells(cohort: Cohort) -> None:
+    """Refuse feature files that cannot give a fine map."""
+    lacking = [file.path.name for file in cohort.features.values() if not file.header.cells]
+    if lacking:
+        raise PgcidlError(
+            f"--fine needs the cells within each tile, and {len(lacking)} of the feature files "
+            f"have none: {some_of(lacking, 3)}. Make them again in a new folder with "
+            "`pgcidl extract --fine`, give the slides alone, or leave out --fine."
+        )
 
 
 def tiling_for(cohort: Cohort, default: Tiling, settings: TileSettings) -> Tiling:

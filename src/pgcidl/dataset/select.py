@@ -35,7 +35,7 @@ def discover_study(settings: StudySettings, warnings: Warnings) -> Cohort:
         settings,
         warnings,
         need_labels=True,
-        prefer_pixels=settings.end_to_end or settings.fine,
+        prefer_pixels=settings.end_to_end,
         own_labels=labels_of(sheets),
     )
     if settings.end_to_end and cohort.are_features:

@@ -16,7 +16,9 @@ from pgcidl.encoders.encoder import Encoder, exact_convolutions
 from pgcidl.encoders.stages import StageMeans
 from pgcidl.encoders.tokens import TokenReader, token_readers
 
-_SMALLEST_CELL_PX, _LARGEST_CELL_PX = 8, 16  # as the encoder sees them
+_SMALLEST_CELL_PX = 8  # as the encoder sees it
+_LARGEST_CELL_PX = 16
+_FEWEST_JOINED_CELLS = 8  # along a tile
 # Large tokens are few and come from deep layers, so smoothing leaves much of their noise. At full
 # contrast, ResNet-18's cells map tumour worse than its tiles when there are no outlines.
 _LARGE_TOKENS_CONTRAST = 0.5
@@ -24,20 +26,53 @@ _LARGE_TOKENS_CONTRAST = 0.5
 _TRIAL_ERRORS = RuntimeError, AssertionError, AttributeError, IndexError, TypeError, ValueError
 
 
-class _Layout(NamedTuple):
-    """A tile's cells along a side, and how to read its tokens. `StageMeans` needs no reader."""
+class CellLayout(NamedTuple):
+    """A tile's cells along a side, and how to read its tokens. `StageMeans` needs no reader.
+
+    Cells are stored in fewer `places` along a side, of which `side` is a multiple.
+    """
 
     side: int
+    places: int
     read: TokenReader | None
     contrast: float = 1.0
 
 
-_LAYOUTS: WeakKeyDictionary[Encoder, _Layout | None] = WeakKeyDictionary()
+class TileCells(NamedTuple):
+    """Tiles' `vectors` (B, D), their `places` (B, m, m, D) and their cells' `paleness` (B, n, n).
+
+    Only the places' differences from their tile's mean count. Paleness is from 0 to 1.
+    """
+
+    vectors: Tensor
+    places: Tensor
+    paleness: Tensor
+
+    def as_rows(self) -> Tensor:
+        """One row for each tile, as processes exchange them."""
+        return torch.cat([part.flatten(1) for part in self], 1)
+
+    @classmethod
+    def of_rows(cls, rows: Tensor, layout: CellLayout, width: int) -> "TileCells":
+        vectors, places, paleness = rows.split(row_parts(layout, width), 1)
+        return cls(
+            vectors,
+            places.unflatten(1, (layout.places, layout.places, width)),
+            paleness.unflatten(1, (layout.side, layout.side)),
+        )
+
+
+_LAYOUTS: WeakKeyDictionary[Encoder, CellLayout | None] = WeakKeyDictionary()
+
+
+def row_parts(layout: CellLayout, width: int) -> list[int]:
+    """How many values each part of `TileCells` has for one tile."""
+    return [width, layout.places**2 * width, layout.side**2]
 
 
 def cells_a_side(encoder: Encoder) -> int | None:
     """The number of cells along a tile's side, or None if the encoder has no cells."""
-    layout = _layout(encoder)
+    layout = cell_layout(encoder)
     return layout.side if layout else None
 
 
@@ -46,7 +81,7 @@ def cell_vectors(encoder: Encoder, pixels: Tensor) -> Tensor:
 
     It is differentiable. Under autocast, the result still has the pixels' type.
     """
-    layout = _layout(encoder)
+    layout = cell_layout(encoder)
     assert layout
     normalised = (pixels - encoder.mean) / encoder.std
     with exact_convolutions():
@@ -59,51 +94,28 @@ def cell_vectors(encoder: Encoder, pixels: Tensor) -> Tensor:
     return _around(vectors.to(pixels.dtype), layout.contrast * cells)
 
 
-class CellEvidence(nn.Module):
-    """A network that gives a tile's vector, and after it R + 1 planes of its n × n cells.
-
-    The planes are the cells' products with `rows` (R, D), and their darkest colour from 0 to 1.
-    """
-
-    rows: Tensor
-    mean: Tensor
-    std: Tensor
-
-    def __init__(self, encoder: Encoder, rows: Tensor) -> None:
-        super().__init__()
-        layout = _layout(encoder)
-        assert layout
-        self.network = encoder.network
-        self.side, self._read, self._contrast = layout
-        for name, tensor in {"rows": rows, "mean": encoder.mean, "std": encoder.std}.items():
-            self.register_buffer(name, tensor.to(encoder.mean))
-
-    def forward(self, pixels: Tensor) -> Tensor:
-        vectors, evidence = self._of_tokens(pixels) if self._read else self._of_stages(pixels)
-        with torch.autocast(pixels.device.type, enabled=False):
-            colours = _averaged(pixels * self.std + self.mean, self.side)
-            return torch.cat([vectors, evidence.flatten(1), colours.amin(1).flatten(1)], 1)
-
-    def _of_stages(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
-        assert isinstance(self.network, StageMeans)
-        stages = self.network.tokens(pixels)
-        with torch.autocast(pixels.device.type, enabled=False):
-            means = [tokens.mean((1, 2), dtype=pixels.dtype) for tokens in stages]
-            parts = zip(stages, self.rows.split([mean.shape[1] for mean in means], 1), strict=True)
-            planes = [_on_cells(own.to(rows.dtype) @ rows.T, self.side) for own, rows in parts]
-            return torch.cat(means, 1), torch.stack(planes).sum(0)
-
-    def _of_tokens(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
-        assert self._read
-        vectors, grid = (part.to(pixels.dtype) for part in self._read(self.network, pixels))
-        with torch.autocast(pixels.device.type, enabled=False):
-            planes = _on_cells(grid @ self.rows.T, self.side)
-            return vectors, _around(vectors @ self.rows.T, self._contrast * planes)
+def tile_cells(
+    network: nn.Module, layout: CellLayout, pixels: Tensor, normalised: Tensor
+) -> TileCells:
+    """Run an encoder's `network` once on tiles (B, 3, P, P), whose `pixels` are in [0, 1]."""
+    dtype = pixels.dtype  # also under autocast
+    if layout.read is None:
+        assert isinstance(network, StageMeans)
+        grids = network.tokens(normalised)
+        vectors = torch.cat([grid.mean((1, 2), dtype=dtype) for grid in grids], 1)
+    else:
+        vectors, grid = layout.read(network, normalised)
+        grids = [layout.contrast * grid]
+    places = [_on_cells(grid.to(dtype), layout.places).movedim(1, 3) for grid in grids]
+    paleness = _averaged(pixels, layout.side).amin(1)
+    return TileCells(vectors.to(dtype), torch.cat(places, 3), paleness)
 
 
-def _layout(encoder: Encoder) -> _Layout | None:
+def cell_layout(encoder: Encoder) -> CellLayout | None:
+    """How the encoder's tiles divide into cells, or None if they do not."""
     if isinstance(encoder.network, StageMeans):
-        return _Layout(encoder.tile_px // _SMALLEST_CELL_PX, None)
+        side = encoder.tile_px // _SMALLEST_CELL_PX
+        return CellLayout(side, _places(side), None)
     if encoder not in _LAYOUTS:
         readers = token_readers(encoder.network, encoder.spec.is_module)
         _LAYOUTS[encoder] = next(filter(None, (_tried(encoder, read) for read in readers)), None)
@@ -111,7 +123,7 @@ def _layout(encoder: Encoder) -> _Layout | None:
 
 
 @torch.no_grad()
-def _tried(encoder: Encoder, read: TokenReader) -> _Layout | None:
+def _tried(encoder: Encoder, read: TokenReader) -> CellLayout | None:
     """The layout, if this reader gives a square of tokens and the network's own vector."""
     shape = 2, 3, encoder.tile_px, encoder.tile_px  # broadcasting could hide a fault with one tile
     tiles = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(encoder.mean)
@@ -127,7 +139,8 @@ def _tried(encoder: Encoder, read: TokenReader) -> _Layout | None:
     if vectors.shape != wanted.shape or not torch.allclose(vectors, wanted, 1e-3, 1e-4):
         return None
     side = _side(tokens, encoder.tile_px)
-    return _Layout(side, read, _LARGE_TOKENS_CONTRAST if side > tokens else 1.0)
+    contrast = _LARGE_TOKENS_CONTRAST if side > tokens else 1.0
+    return CellLayout(side, min(tokens, _places(side)), read, contrast)
 
 
 def _side(tokens: int, tile_px: int) -> int:
@@ -136,6 +149,13 @@ def _side(tokens: int, tile_px: int) -> int:
     if token_px < _SMALLEST_CELL_PX:
         return tile_px // _SMALLEST_CELL_PX
     return tokens * math.ceil(token_px / _LARGEST_CELL_PX)
+
+
+def _places(side: int) -> int:
+    """Maps are smoothed over two cells, so storing the mean of 2 × 2 loses next to nothing."""
+    if side % 2 or side < _FEWEST_JOINED_CELLS:
+        return side
+    return side // 2
 
 
 def _around(centres: Tensor, cells: Tensor) -> Tensor:

@@ -13,10 +13,13 @@ from PIL import Image
 from pgcidl import formats
 from pgcidl._console import Advance, log, progress, quietly
 from pgcidl._errors import SlideError
-from pgcidl.compute.pipeline import Features, Pipeline
+from pgcidl.compute.cell_coder import CellCoder
+from pgcidl.compute.pipeline import Encoded, Pipeline
 from pgcidl.compute.precision import FULL, MIN_COSINE, fidelity
 from pgcidl.compute.runtime import Runtime, succeeded
 from pgcidl.compute.two_pass import View
+from pgcidl.compute.worker import Worker
+from pgcidl.encoders.cells import CellLayout, TileCells, cell_layout
 from pgcidl.encoders.encoder import Encoder
 from pgcidl.encoders.spec import TUNED
 from pgcidl.features.file import FeatureHeader, read_header, write_feature_file
@@ -26,10 +29,14 @@ from pgcidl.slides.tileset import TileSet
 
 
 class Extractor:
-    """An encoder that fills the cache. Its weights must not change while it is in use."""
+    """An encoder that fills the cache. Its weights must not change while it is in use.
 
-    def __init__(self, encoder: Encoder, runtime: Runtime) -> None:
+    If it has cells, it stores them for the tiles of `--fine`, or with `always_cells` for any.
+    """
+
+    def __init__(self, encoder: Encoder, runtime: Runtime, always_cells: bool = False) -> None:
         self.encoder, self._cache = encoder.to(runtime.device), runtime.cache
+        self._always_cells = always_cells
         self.identity, self._stamp = encoder.identity(), encoder.code_stamp()
         is_open = runtime.precision == "auto"
         self.precision = self._choose_precision(runtime) if is_open else runtime.precision
@@ -39,10 +46,19 @@ class Extractor:
         """Pickle without the pipeline, because another machine has other devices."""
         return self.__dict__ | {"_pipeline": None}
 
+    def layout_for(self, slide: TileSet) -> CellLayout | None:
+        """The layout of the cells that are stored for this slide, if any are."""
+        if slide.geometry and (slide.tiling.fine or self._always_cells):
+            return cell_layout(self.encoder)
+        return None
+
     def cached(self, slide: TileSet) -> Path | None:
+        path = self._path(slide)
         try:
-            read_header(path := self._path(slide))
+            header = read_header(path)
         except SlideError:  # absent or damaged: either way it is made again
+            return None
+        if not header.cells and self.layout_for(slide):
             return None
         self._cache.note_use(path)
         return path
@@ -78,7 +94,8 @@ class Extractor:
         self, slides: Sequence[TileSet], runtime: Runtime, advance: Advance = quietly
     ) -> Generator[Path | SlideError, None, None]:
         """Encode each slide in this process, and yield its new file. `advance` counts tiles."""
-        with closing(self.encode((s.tiles for s in slides), runtime, advance)) as encoded:
+        layout = self.layout_for(slides[0]) if slides else None  # a cohort has one tiling
+        with closing(self.encode((s.tiles for s in slides), runtime, advance, layout)) as encoded:
             for slide in slides:
                 try:
                     outcome: Path | SlideError = self._store(
@@ -89,33 +106,68 @@ class Extractor:
                 yield outcome
 
     def without_damage(
-        self, slide: TileSet, outcome: Features | SlideError, runtime: Runtime
-    ) -> tuple[Tiles, Features]:
-        """The slide's readable tiles and their features, given the `outcome` of encoding all.
+        self, slide: TileSet, outcome: Encoded | SlideError, runtime: Runtime
+    ) -> tuple[Tiles, Encoded]:
+        """The slide's readable tiles and their encoding, given the `outcome` of encoding all.
 
         Damage is rare, so starting again is cheaper than checking every slide first.
         """
         tiles = slide.tiles
         if isinstance(outcome, SlideError):
-            (outcome,) = self.encode([tiles := undamaged(tiles, slide.damaged)], runtime)
-        return tiles, succeeded(outcome)
+            tiles = undamaged(tiles, slide.damaged)
+            (outcome,) = self.encode([tiles], runtime, layout=self.layout_for(slide))
+        return tiles, self._finite(slide, succeeded(outcome))
 
     def encode(
-        self, slides: Iterable[Tiles], runtime: Runtime, advance: Advance = quietly
-    ) -> Generator[Features | SlideError, None, None]:
-        """Yield each slide's features (N, D), without storing them."""
+        self,
+        slides: Iterable[Tiles],
+        runtime: Runtime,
+        advance: Advance = quietly,
+        layout: CellLayout | None = None,
+    ) -> Generator[Encoded | SlideError, None, None]:
+        """Yield each slide's features, and with a `layout` its cells, without storing them."""
         worker, devices = runtime.worker, runtime.devices
         if worker.processes == 1:
             if not self._pipeline:
                 self._pipeline = Pipeline(self.encoder, devices, self.precision, worker.threads)
-            yield from self._pipeline.encode(slides, advance)
+            yield from self._pipeline.encode_with_cells(slides, layout, advance)
             return
-        view = View(bfloat16=self.precision == "bfloat16")
         for tiles in slides:
             try:
-                yield worker.encode(self.encoder, tiles, view, advance).cpu().numpy()
+                yield self._on_all_ranks(tiles, layout, worker, advance)
             except SlideError as error:
                 yield error
+
+    def _on_all_ranks(
+        self, tiles: Tiles, layout: CellLayout | None, worker: Worker, advance: Advance
+    ) -> Encoded:
+        view = View(bfloat16=self.precision == "bfloat16", for_coding=layout is not None)
+        if layout is None:
+            return Encoded(worker.encode(self.encoder, tiles, view, advance).cpu().numpy())
+        width = self.encoder.width
+        features = np.empty((len(tiles), width), np.float32)
+        coder = CellCoder(layout, len(tiles), width)
+        size = coder.code.shape.block_tiles
+        step = size * worker.processes  # a block for each rank at a time, which bounds the memory
+        for start in range(0, len(tiles), step):
+            rows = worker.encode(self.encoder, tiles[start : start + step], view, advance)
+            for first in range(0, len(rows), size):
+                block = TileCells.of_rows(rows[first : first + size], layout, width)
+                features[start + first :][:size] = block.vectors.cpu().numpy()
+                coder.add(start + first, block)
+        return Encoded(features, coder.code)
+
+    def _finite(self, slide: TileSet, encoded: Encoded) -> Encoded:
+        parts = [encoded.features]
+        if encoded.cells:
+            parts.append(encoded.cells.directions)
+        if not np.isfinite([(part.min(), part.max()) for part in parts]).all():
+            raise SlideError(
+                "bad_features",
+                f"{self.identity} gave values that are not finite for {slide.path.name}. "
+                "Try --precision float32, or another encoder.",
+            )
+        return encoded
 
     def _choose_precision(self, runtime: Runtime) -> str:
         """The fastest precision whose features stay close to those of float32.
@@ -144,13 +196,8 @@ class Extractor:
         key = formats.features_key(content, tiling, slide.sha256, encoder, variant)
         return self._cache.feature_path(key)
 
-    def _store(self, slide: TileSet, tiles: Tiles, features: Features) -> Path:
-        if not np.isfinite([features.min(), features.max()]).all():
-            raise SlideError(
-                "bad_features",
-                f"{self.identity} gave values that are not finite for {slide.path.name}. "
-                "Try --precision float32, or another encoder.",
-            )
+    def _store(self, slide: TileSet, tiles: Tiles, encoded: Encoded) -> Path:
+        features, cells = encoded
         thumbnail, bounds_origin = None, (0, 0)
         if tiles.placed:
             with SlideReader(slide.path) as reader:
@@ -170,6 +217,8 @@ class Extractor:
             tiles_sha256=slide.sha256,
             damaged_tiles=slide.damaged + len(slide) - len(tiles),
             stain=slide.stain,
+            cells=cells.shape if cells else None,
         )
-        write_feature_file(path := self._path(slide), header, features, tiles.coords, thumbnail)
+        path = self._path(slide)
+        write_feature_file(path, header, features, tiles.coords, thumbnail, cells)
         return path

@@ -51,11 +51,13 @@ class FeatureSpace:
         return spec if spec and spec.is_module else None
 
     @classmethod
-    def load(cls, spec: EncoderSpec, tiling: Tiling, runtime: Runtime) -> FeatureSpace:
+    def load(
+        cls, spec: EncoderSpec, tiling: Tiling, runtime: Runtime, always_cells: bool = False
+    ) -> FeatureSpace:
         from pgcidl.encoders.encoder import load_pretrained
         from pgcidl.features.extractor import Extractor
 
-        extractor = Extractor(load_pretrained(spec, tiling.tile_px), runtime)
+        extractor = Extractor(load_pretrained(spec, tiling.tile_px), runtime, always_cells)
         return cls(extractor.identity, tiling, extractor)
 
     @classmethod
@@ -154,7 +156,9 @@ class StoredEncoder:
             "Give --encoder the run that trained it, or its folder or module."
         )
 
-    def space_for(self, are_features: bool, runtime: Runtime) -> FeatureSpace:
+    def space_for(
+        self, are_features: bool, runtime: Runtime, always_cells: bool = False
+    ) -> FeatureSpace:
         """The space for new inputs, with a frozen encoder loaded if they are slides."""
         identity, content_of = self.space.identity, runtime.cache.content_hash
         if identity.is_other_tools and not are_features:
@@ -175,7 +179,8 @@ class StoredEncoder:
             if given and given not in map(content_of, self.trained):
                 raise PgcidlError("This model has its own trained encoder. Leave out --encoder.")
             return self.space
-        if (space := FeatureSpace.load(spec, self.space.tiling, runtime)) != self.space:
+        space = FeatureSpace.load(spec, self.space.tiling, runtime, always_cells)
+        if space != self.space:
             raise PgcidlError(
                 f"The model was trained on {identity}, but {space.identity} was found. "
                 "Give --encoder a folder with the original weights."

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import ndimage
 
+from pgcidl.encoders.cell_code import WHITE
 from pgcidl.fine.map import MICROENVIRONMENT, NOT_ANALYSED, OTHER, TUMOUR, Labels
 from pgcidl.fine.raster import CellRaster, Plane
 from pgcidl.models.abilities import CellRows
@@ -20,10 +21,11 @@ _DIMMEST_GLASS, _GLASS_RANGE = 0.85, 0.05
 
 @dataclass(frozen=True)
 class Cells:
-    """One slide's `planes` (N, R + 1, n, n) from `CellEvidence`, for a model's `rows`."""
+    """One slide's `planes` (N, R, n, n) of evidence on a model's `rows`, and its `paleness`."""
 
     raster: CellRaster
     planes: Plane
+    paleness: NDArray[np.uint8]
     rows: CellRows
     cell_um: float
 
@@ -52,7 +54,7 @@ class Cells:
     @cached_property
     def _is_empty(self) -> Mask:
         """The cells without a tile, and those that are as pale as the slide's palest."""
-        paleness = self.planes[:, -1]
+        paleness = self.paleness.astype(np.float32) / np.float32(WHITE)
         floor = max(_DIMMEST_GLASS, float(np.percentile(paleness, 99.5)) - _GLASS_RANGE)
         return (self.raster.assembled(paleness) > floor) | ~self.raster.analysed
 

@@ -13,17 +13,12 @@ from pgcidl.dataset.check import encode
 from pgcidl.dataset.cohort import Cohort, SlideInput
 from pgcidl.features.bags import BagFile, precision_of
 from pgcidl.features.extractor import Extractor
+from pgcidl.features.file import read_cells
 from pgcidl.features.space import FeatureSpace, StoredEncoder
 from pgcidl.inference.covariates import predict_with_covariates
-from pgcidl.inference.fine import (
-    are_whole_slides,
-    by_folds,
-    encode_with_cells,
-    mean_planes,
-    plane_files,
-)
+from pgcidl.inference.fine import wants_fine_maps, within_cell_limit
 from pgcidl.inference.predictor import Predictor
-from pgcidl.models.abilities import Linear, Spatial
+from pgcidl.models.abilities import Spatial
 from pgcidl.reporting.slide_files import pixels_of, write_slide
 from pgcidl.runs.folder import Run
 from pgcidl.runs.layout import SLIDE_FILE, slide_folder
@@ -48,27 +43,9 @@ def predict_cohort(
     A slide that is given to several folds gets their joint answer. `frozen` encodes the slides
     unless the encoder was trained.
     """
-    files: dict[str, Files] = {}
-    run.has_fine_maps = _is_fine(run, predictor, cohort)
-
-    def encoded(slides: Cohort, extractor: Extractor | None, folds: Sequence[int]) -> Cohort:
-        if not (extractor and run.has_fine_maps):
-            return encode(slides, extractor, runtime)
-        classifiers = {fold: predictor.classifiers[fold] for fold in folds}
-        return encode_with_cells(run.folder, slides, extractor, classifiers, runtime)
-
-    is_pending = run.has_fine_maps or len(cohort.features) < len(cohort.usable)
-    for folds, names in (
-        by_folds(slides_by_fold).items() if is_pending and not encoder.trained else ()
-    ):
-        cohort = cohort.updated(encoded(cohort.only(names), frozen, folds).slides)
-    for fold_index, slide_ids in enumerate(slides_by_fold):
-        own = cohort.only(slide_ids)
-        if encoder.trained and own.slides:
-            space = FeatureSpace.load(encoder.spec(fold_index), encoder.space.tiling, runtime)
-            cohort = cohort.updated((own := encoded(own, space.extractor, [fold_index])).slides)
-        for slide_id, file in own.features.items():
-            files.setdefault(slide_id, {})[fold_index] = file
+    wants_cells = wants_fine_maps(predictor.model.card, bool(run.settings.get("fine")))
+    cohort, files = _feature_files(cohort, slides_by_fold, encoder, frozen, wants_cells, runtime)
+    run.has_fine_maps = wants_cells and _have_cells(files, warnings)
     level, maps = predictor.model.card.level, run.settings["maps"]
     bags = cohort.only(files).bags(level)
     joined = dict.fromkeys(tuple(files[bag[0].slide_id]) for bag in bags)
@@ -113,26 +90,79 @@ def predict_cohort(
     return cohort
 
 
+def _feature_files(
+    cohort: Cohort,
+    slides_by_fold: Sequence[Collection[str]],
+    encoder: StoredEncoder,
+    frozen: Extractor | None,
+    wants_cells: bool,
+    runtime: Runtime,
+) -> tuple[Cohort, dict[str, Files]]:
+    """Encode what training has not. Return the cohort with failures, and each slide's files."""
+
+    def encoded(slides: Cohort, extractor: Extractor | None) -> Cohort:
+        if wants_cells:
+            slides = within_cell_limit(slides, extractor)
+        if encoder.trained or len(slides.features) < len(slides.usable):
+            return encode(slides, extractor, runtime)
+        return slides
+
+    if not encoder.trained:
+        predicted = {slide_id for slide_ids in slides_by_fold for slide_id in slide_ids}
+        cohort = cohort.updated(encoded(cohort.only(predicted), frozen).slides)
+    files: dict[str, Files] = {}
+    for fold_index, slide_ids in enumerate(slides_by_fold):
+        slides = cohort.only(slide_ids)
+        if encoder.trained and slides.slides:
+            spec = encoder.spec(fold_index)
+            space = FeatureSpace.load(spec, encoder.space.tiling, runtime, wants_cells)
+            slides = encoded(slides, space.extractor)
+            cohort = cohort.updated(slides.slides)
+        for slide_id, file in slides.features.items():
+            files.setdefault(slide_id, {})[fold_index] = file
+    return cohort, files
+
+
+def _have_cells(files: Mapping[str, Files], warnings: Warnings) -> bool:
+    """Whether all slides have cells. A run's maps are of one kind, so that its areas compare."""
+    lacking = [
+        slide_id
+        for slide_id, by_fold in files.items()
+        if not all(file.header.cells for file in by_fold.values())
+    ]
+    if 0 < len(lacking) < len(files):
+        warnings.about(
+            lacking,
+            "All maps are of whole tiles, because some feature files have no cells",
+            "For fine maps, make those again with `pgcidl extract --fine`.",
+        )
+    return bool(files) and not lacking
+
+
 def _predict_bag(
     predictor: Predictor, run: Run, runtime: Runtime, bag: PendingBag, advance: Advance
 ) -> dict[str, SlideError]:
     """Write the folders of one bag's slides, and return the errors of those that failed."""
-    failed, readable, features = {}, [], {}
+    failed = {}
+    readable = []
+    features = {}
+    cells = {}
     for slide, files in bag:
         try:
             arrays = {file: file.read(runtime.memory) for file in set(files.values())}
+            if run.has_fine_maps:
+                codes = {file: read_cells(file.path) for file in arrays}
+                cells[slide.slide_id] = {fold: codes[file] for fold, file in files.items()}
         except SlideError as error:
             failed[slide.slide_id] = error.without_traceback()
             continue
         header = slide.own_header(file := next(iter(files.values())))
         features[slide.slide_id] = header, {fold: arrays[own] for fold, own in files.items()}
         readable.append((slide, file))
-    stored = {name: plane_files(run.folder, name) for name in features if run.has_fine_maps}
-    planes = {name: mean_planes(paths) for name, paths in stored.items()}
     wanted = {"for_maps": run.settings["maps"] != "none", "by_fold": run.has_given_splits}
     try:
         results = (
-            predictor.predict(features, runtime.device, **wanted, planes=planes) if features else []
+            predictor.predict(features, runtime.device, **wanted, cells=cells) if features else []
         )
     except (MemoryError, RuntimeError) as error:
         if not is_out_of_memory(error):
@@ -144,16 +174,8 @@ def _predict_bag(
             write_slide(run, result, slide, file, runtime)
         except SlideError as error:
             failed[slide.slide_id] = error.without_traceback()
-    for path in (path for paths in stored.values() for path in paths):
-        path.unlink()
     advance(1)
     return failed
-
-
-def _is_fine(run: Run, predictor: Predictor, cohort: Cohort) -> bool:
-    """A comparison's other models keep the map of tiles, as do features from `extract --fine`."""
-    is_linear = isinstance(predictor.classifiers[0].head, Linear)
-    return bool(run.settings.get("fine")) and is_linear and are_whole_slides(cohort)
 
 
 def _warn_of_doubts(files: Mapping[str, Files], predictor: Predictor, warnings: Warnings) -> None:

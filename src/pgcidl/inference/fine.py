@@ -1,46 +1,42 @@
-"""Fine maps and measurements of predicted slides."""
+"""Which inputs and models can give fine maps, and measuring a map that is not fine."""
 
 import math
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pgcidl._errors import PgcidlError, SlideError
 from pgcidl._units import Geometry
-from pgcidl.compute.runtime import Runtime
-from pgcidl.dataset.check import encode
 from pgcidl.dataset.cohort import Cohort, SlideInput
-from pgcidl.encoders.cells import cells_a_side
+from pgcidl.encoders.cell_code import CodeShape
+from pgcidl.encoders.cells import CellLayout, cells_a_side
 from pgcidl.encoders.encoder import Encoder, load_pretrained
-from pgcidl.features.cells import CellExtractor
 from pgcidl.features.extractor import Extractor
 from pgcidl.features.space import FeatureSpace, StoredEncoder
 from pgcidl.fine.map import OTHER
 from pgcidl.fine.measurements import Measurements
-from pgcidl.fine.raster import Plane
 from pgcidl.fine.tile_raster import raster_of
 from pgcidl.models import registry
 from pgcidl.models.abilities import Linear
-from pgcidl.models.classifier import Classifier
-from pgcidl.models.ensemble import mean_cell_rows
-from pgcidl.runs.layout import SLIDE_FILE, slide_folder
 from pgcidl.runs.model import ModelCard
 
 MAX_CELLS = 60_000_000  # twice those of a whole glass slide
-_PLANES = ".cells-{}.npy"  # kept in a slide's folder until its map is made
 _MEASURED_PX = 4000
 _MEASURED_PARTS = 8  # the most along a tile's side
 
 
+def wants_fine_maps(card: ModelCard, is_asked: bool = False) -> bool:
+    """Whether a model draws fine maps of inputs that have cells. It does if it had fine tiles."""
+    is_linear = issubclass(registry.model_class(card.model, card.target.is_number), Linear)
+    return is_linear and (is_asked or card.tiling.fine)
+
+
 def check_fine(cohort: Cohort, model: str | None, is_number: bool) -> None:
-    """Refuse inputs and a model that cannot give a fine map."""
-    if not are_whole_slides(cohort):
+    """Refuse tile folders, and a model that cannot give a fine map."""
+    if any(slide.is_tile_folder for slide in cohort.slides):
         raise PgcidlError(
-            "--fine needs the slides themselves: feature files and tile folders have lost the "
-            "places within a tile. Give the slides, or leave out --fine."
+            "--fine needs to know where each tile lies, and tile folders do not say. Give the "
+            "slides, or leave out --fine."
         )
     if model and not issubclass(registry.model_class(model, is_number), Linear):
         able = [name for name, kind in registry.MODELS.items() if issubclass(kind, Linear)]
@@ -63,35 +59,35 @@ def check_cells(encoder: Encoder) -> None:
     )
 
 
-def predicts_finely(
-    is_asked: bool, card: ModelCard, cohort: Cohort, stored: StoredEncoder, space: FeatureSpace
-) -> bool:
-    """Whether `predict` draws fine maps. If they are asked for and cannot be drawn, it refuses."""
-    if not (is_asked or maps_finely(card, cohort)):
-        return False
+def check_fine_prediction(
+    card: ModelCard, cohort: Cohort, stored: StoredEncoder, space: FeatureSpace
+) -> None:
+    """Refuse `predict --fine` where the model cannot draw fine maps of this kind of input."""
+    check_fine(cohort, card.model, card.target.is_number)
     if space.extractor:
-        encoder = space.extractor.encoder
-    else:  # each fold has trained its own, and all have one architecture
-        encoder = load_pretrained(stored.spec(0), space.tiling.tile_px)
-    if is_asked:
-        check_cells(encoder)
-    return cells_a_side(encoder) is not None
+        check_cells(space.extractor.encoder)
+    elif stored.trained:  # each fold has its own, and all have one architecture
+        check_cells(load_pretrained(stored.spec(0), space.tiling.tile_px))
+    elif not card.tiling.fine:
+        raise PgcidlError(
+            "The model was trained without --fine, so the feature files that it takes have no "
+            "cells. Give the slides, or leave out --fine."
+        )
 
 
-def maps_finely(card: ModelCard, cohort: Cohort) -> bool:
-    """Whether a model has fine tiles, and can split them for these inputs if its encoder can."""
-    is_linear = issubclass(registry.model_class(card.model, card.target.is_number), Linear)
-    return card.tiling.fine and is_linear and are_whole_slides(cohort)
+def within_cell_limit(cohort: Cohort, extractor: Extractor | None) -> Cohort:
+    """Fail the slides whose fine map would be too large, before the `extractor` encodes them."""
 
+    def cells_of(slide: SlideInput) -> int:
+        if extractor and slide.tileset:
+            return _cells_spanned(slide.tileset.geometry, extractor.layout_for(slide.tileset))
+        if slide.features:
+            return _cells_spanned(slide.features.header.geometry, slide.features.header.cells)
+        return 0
 
-def are_whole_slides(cohort: Cohort) -> bool:
-    return not cohort.are_features and not any(slide.is_tile_folder for slide in cohort.slides)
-
-
-def _within_cell_limit(cohort: Cohort, side: int) -> Cohort:
     def fault(slide: SlideInput) -> SlideError | None:
-        assert slide.tileset and slide.tileset.geometry
-        if (cells := math.prod(slide.tileset.geometry.grid_shape) * side**2) <= MAX_CELLS:
+        cells = cells_of(slide)
+        if cells <= MAX_CELLS:
             return None
         cause = f"{slide.path.name} spans {cells:,} cells, and --fine takes {MAX_CELLS:,}."
         return SlideError("too_large", f"{cause} Check its scale, or leave out --fine.")
@@ -99,44 +95,8 @@ def _within_cell_limit(cohort: Cohort, side: int) -> Cohort:
     return cohort.failing(fault)
 
 
-def encode_with_cells(
-    out: Path,
-    cohort: Cohort,
-    extractor: Extractor,
-    classifiers: Mapping[int, Classifier],
-    runtime: Runtime,
-) -> Cohort:
-    """Encode the slides, and keep their cells' evidence for these folds until each is predicted."""
-    folders = {slide.path: slide_folder(out, slide.slide_id) for slide in cohort.usable}
-    name = _PLANES.format(min(classifiers))
-    patients = {
-        s.row.patient for s in cohort.usable if not (folders[s.path] / SLIDE_FILE).is_file()
-    }
-    wanted = {s.path: folders[s.path] / name for s in cohort.usable if s.row.patient in patients}
-    rows = mean_cell_rows([*classifiers.values()]).rows
-    with_cells = CellExtractor(extractor, rows, wanted)
-    return encode(_within_cell_limit(cohort, with_cells.side), with_cells, runtime)
-
-
-def by_folds(slides_by_fold: Sequence[Collection[str]]) -> dict[tuple[int, ...], list[str]]:
-    """Group the slides by the folds that predict them."""
-    folds_of, groups = defaultdict(list), defaultdict(list)
-    for fold_index, slide_ids in enumerate(slides_by_fold):
-        for slide_id in slide_ids:
-            folds_of[slide_id].append(fold_index)
-    for slide_id, folds in folds_of.items():
-        groups[tuple(folds)].append(slide_id)
-    return groups
-
-
-def plane_files(out: Path, slide_id: str) -> list[Path]:
-    return sorted(slide_folder(out, slide_id).glob(_PLANES.format("*")))
-
-
-def mean_planes(files: Iterable[Path]) -> Plane:
-    """Folds that trained their own encoders each have a file."""
-    planes = [np.load(file, "r") for file in files]
-    return planes[0] if len(planes) == 1 else sum(planes[1:], planes[0]) / len(planes)
+def _cells_spanned(geometry: Geometry | None, cells: CellLayout | CodeShape | None) -> int:
+    return math.prod(geometry.grid_shape) * cells.side**2 if geometry and cells else 0
 
 
 def measure_tiles(

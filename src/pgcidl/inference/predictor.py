@@ -2,13 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, reduce
 
 import numpy as np
 import torch
 
-from pgcidl._units import Geometry
-from pgcidl.evaluation.metrics import Indices, Values
+from pgcidl.encoders.cell_code import CellCode
+from pgcidl.evaluation.metrics import Values
 from pgcidl.evaluation.predictions import Answer
 from pgcidl.evaluation.profile import moments, sampled_rows
 from pgcidl.features.bags import BagArrays
@@ -17,7 +17,7 @@ from pgcidl.features.loading import on_device
 from pgcidl.fine.cells import Cells
 from pgcidl.fine.map import FineMap
 from pgcidl.fine.measurements import Measurements
-from pgcidl.fine.raster import CellRaster, Plane
+from pgcidl.fine.raster import CellRaster
 from pgcidl.fine.slopes import PAINTED_SCORE, map_by_slopes
 from pgcidl.fine.splitting import fine_map
 from pgcidl.inference.fine import measure_tiles
@@ -29,6 +29,7 @@ from pgcidl.runs.slide import Factor, SlideResult
 from pgcidl.targets.base import Calibrator, Target
 
 ByFold = Mapping[int, BagArrays]  # a slide's features for each fold that predicts it
+Codes = Mapping[int, CellCode]  # and its cells
 
 
 @dataclass(frozen=True)
@@ -103,13 +104,13 @@ class Predictor:
         *,
         for_maps: bool = True,
         by_fold: bool = False,
-        planes: Mapping[str, Plane] | None = None,
+        cells: Mapping[str, Codes] | None = None,
     ) -> list[SlideResult]:
         """Predict one bag, which is one slide or a patient's slides, by their ids.
 
         If it is not `for_maps`, there is no table of tiles, and no model runs again for the curves.
         With `by_fold`, folds that predict together also each give their own answer.
-        With each slide's `planes` of cells, the results have fine maps.
+        With each slide's `cells`, the results have fine maps.
         """
         bag = self.load([arrays for _, arrays in slides.values()], device)
         whole = bag.explain()
@@ -130,12 +131,13 @@ class Predictor:
             geometry = header.geometry
             coords = next(iter(arrays.values())).coords
             score_name = own.score_name.format(label=target.output_name(target.outputs[shown]))
-            cells = fine = fine_score_name = None
-            if planes and geometry and coords is not None:
-                cells = _cells(bag, geometry, coords, planes[slide_id])
-                fine = bag.fine_map(cells, own, rows, shown)
-                fine_score_name = PAINTED_SCORE if cells.rows.paints else score_name
-                measured = Measurements.of_map(fine.factors, cells.cell_um)
+            fine = fine_px = fine_score_name = None
+            if cells:
+                decoded = self._decoded(header, arrays, cells[slide_id])
+                fine = bag.fine_map(decoded, own, rows, shown)
+                fine_px = decoded.raster.cell_px
+                fine_score_name = PAINTED_SCORE if decoded.rows.paints else score_name
+                measured = Measurements.of_map(fine.factors, decoded.cell_um)
             else:
                 by_tile = own.factor_map.factors if own.factor_map else None
                 measured = measure_tiles(geometry, coords, by_tile, header.tiles)
@@ -173,7 +175,7 @@ class Predictor:
                 measurements=measured,
                 left_out=header.left_out,
                 fine=fine,
-                fine_px=cells.raster.cell_px if cells else None,
+                fine_px=fine_px,
                 fine_score_name=fine_score_name,
             )
             if for_maps:
@@ -181,6 +183,21 @@ class Predictor:
                 result = replace(result, table=table)
             results.append(result)
         return results
+
+    def _decoded(self, header: FeatureHeader, slide: ByFold, codes: Codes) -> Cells:
+        """A slide's cells, with the mean evidence of the folds that predict it."""
+        first = next(iter(slide))
+        joint = mean_cell_rows([self.classifiers[fold] for fold in slide])
+        rows = {first: joint.rows}  # folds with a frozen encoder share one code
+        if self.model.card.end_to_end:
+            rows = {fold: self.classifiers[fold].cell_rows().rows / len(slide) for fold in slide}
+        planes = (codes[f].evidence(slide[f].features, rows[f].float().numpy()) for f in rows)
+        geometry = header.geometry
+        coords = slide[first].coords
+        assert geometry and geometry.mpp and coords is not None
+        raster = CellRaster(geometry, coords, codes[first].shape.side)
+        cell_um = raster.cell_px * geometry.mpp
+        return Cells(raster, reduce(np.add, planes), codes[first].paleness, joint, cell_um)
 
     def _answers_apart(self, bag: LoadedBag, folds: tuple[int, ...]) -> dict[int, Answer]:
         answers = {}
@@ -197,14 +214,6 @@ class Predictor:
             if (profile := self._profiles[fold])
         ]
         return float(np.mean(distances)) if distances else None
-
-
-def _cells(bag: LoadedBag, geometry: Geometry, coords: Indices, planes: Plane) -> Cells:
-    assert geometry.mpp
-    raster = CellRaster(geometry, coords, planes.shape[-1])
-    return Cells(
-        raster, planes, mean_cell_rows(bag.ensemble.classifiers), raster.cell_px * geometry.mpp
-    )
 
 
 def _shifted(logits: Values, calibration: Calibrator) -> Values:

@@ -59,11 +59,12 @@ def compare(settings: CompareSettings) -> Result:
         specs = [replace(spec, settings=at_level(spec.settings, cohort)) for spec in specs]
         check_out_folder(out, "compare", shared := runs.shared_settings(settings))
         cohort = training_cohort(cohort, settings, warnings)
-        cohorts, spaces = runs.choose_spaces(cohort, settings, runtime, warnings)
-        for space in spaces.values() if settings.fine else ():
+        if settings.fine:
             check_fine(cohort, None, False)
-            assert space.extractor
-            check_cells(space.extractor.encoder)
+        cohorts, spaces = runs.choose_spaces(cohort, settings, runtime, warnings)
+        for space in spaces.values():
+            if settings.fine and space.extractor:
+                check_cells(space.extractor.encoder)
         for spec in (specs := on_encoders(specs, spaces, settings)):
             refuse_retired_entry(spec.settings)
             recorded = recorded_settings(spec.settings, spaces[spec.encoder])

@@ -11,7 +11,6 @@ from pgcidl._names import some_of, spelling_key
 from pgcidl._options import as_path, command
 from pgcidl.comparison.target_summary import listed_targets, trained_targets, write_summary
 from pgcidl.comparison.targets import chosen_targets
-from pgcidl.compute.memory import reuse_freed_memory
 from pgcidl.dataset.discover import read_table
 from pgcidl.dataset.tables.table import Table
 from pgcidl.dataset.tables.wanted import Wanted

@@ -1,9 +1,10 @@
 """`pgcidl extract`."""
 
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
-from pgcidl._console import Warnings
+from pgcidl._console import Warnings, log
 from pgcidl._errors import PgcidlError, SlideError
 from pgcidl._names import FEATURE_SUFFIX, safe_name
 from pgcidl._options import as_path, as_paths, command
@@ -44,6 +45,11 @@ def extract(settings: ExtractSettings) -> Result:
     with running_on(settings, as_paths(settings.inputs)) as runtime:
         cohort, space = choose_space(cohort, settings.encoder, settings, runtime, warnings)
         cohort = check(cohort, space, runtime, warnings)
+        if settings.fine and cohort.usable and not _stores_cells(cohort.usable[0], space):
+            log.warning(
+                "The files will give maps of whole tiles only. Fine maps need slides, and an "
+                "encoder that pools a grid of tokens."
+            )
         pending = [
             s.slide_id for s in cohort.usable if not _is_done(s, out, space, runtime, warnings)
         ]
@@ -52,9 +58,11 @@ def extract(settings: ExtractSettings) -> Result:
             out.mkdir(parents=True, exist_ok=True)
         cohort = cohort.updated(encode(cohort.only(pending), space.extractor, runtime).slides)
         for slide_id, file in cohort.features.items():
-            copy_feature_file(
-                file.path, _path(out, slide_id), cohort.by_id[slide_id].own_header(file)
-            )
+            slide = cohort.by_id[slide_id]
+            header = slide.own_header(file)
+            if not _stores_cells(slide, space):  # `predict --fine` may have left some in the cache
+                header = replace(header, cells=None)
+            copy_feature_file(file.path, _path(out, slide_id), header)
     if not cohort.usable:
         raise PgcidlError(f"No slide could be extracted. {cohort.slides[0].error}")
     return Result(out=out, failed=cohort.failures)
@@ -64,6 +72,11 @@ def _path(out: Path, slide_id: str) -> Path:
     return out / (safe_name(slide_id) + FEATURE_SUFFIX)
 
 
+def _stores_cells(slide: SlideInput, space: FeatureSpace) -> bool:
+    assert slide.tileset and space.extractor
+    return space.extractor.layout_for(slide.tileset) is not None
+
+
 def _is_done(
     slide: SlideInput, out: Path, space: FeatureSpace, runtime: Runtime, warnings: Warnings
 ) -> bool:
@@ -71,13 +84,13 @@ def _is_done(
     if not (path := _path(out, slide.slide_id)).exists() or not slide.tileset:
         return False
     wanted = space.identity, space.tiling, slide.fingerprint(runtime.cache), slide.tileset.sha256
+    fault = "is not from this slide with these settings"
     with suppress(SlideError):
         header = read_header(path)
         found = header.encoder, header.tiling, header.slide_sha256, header.tiles_sha256
         if found == wanted and runtime.precision in ("auto", header.precision):
-            return True
-    warnings.fault(
-        f"{path} exists, and is not from this slide with these settings. "
-        "Choose another --out, or delete that file."
-    )
+            if header.cells or not _stores_cells(slide, space):
+                return True
+            fault = "has no cells for fine maps"
+    warnings.fault(f"{path} exists, and {fault}. Choose another --out, or delete that file.")
     return False

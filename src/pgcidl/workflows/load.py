@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from numbers import Real
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import pandas as pd
@@ -24,26 +25,25 @@ from pgcidl.dataset.check import check_space
 from pgcidl.dataset.cohort import Cohort, SlideInput
 from pgcidl.dataset.discover import discover
 from pgcidl.dataset.examine import examine
-from pgcidl.encoders.cells import cells_a_side
+from pgcidl.encoders.cell_code import CellCode
 from pgcidl.features import arrays
 from pgcidl.features.bags import BagArrays
-from pgcidl.features.cells import CellExtractor
 from pgcidl.features.extractor import Extractor
-from pgcidl.features.file import FeatureHeader, read_thumbnail
+from pgcidl.features.file import FeatureHeader, read_cells, read_thumbnail
 from pgcidl.features.foreign import Foreign
 from pgcidl.features.placing import place_tiles
 from pgcidl.features.space import FeatureSpace
-from pgcidl.fine.raster import Plane
 from pgcidl.inference.answer import SlideAnswer
-from pgcidl.inference.fine import maps_finely
-from pgcidl.inference.predictor import ByFold, Predictor
+from pgcidl.inference.fine import wants_fine_maps, within_cell_limit
+from pgcidl.inference.predictor import Predictor
 from pgcidl.inference.request import within_limit
-from pgcidl.models.ensemble import mean_cell_rows
 from pgcidl.reporting.verdict import tested_sentence
 from pgcidl.runs.model import ModelFolder
 from pgcidl.settings import ComputeSettings, EncoderChoice, PathLike, Paths, SlideSettings
 from pgcidl.slides.reader import THUMBNAIL_PX, SlideReader
 from pgcidl.slides.tileset import TileSet
+
+T = TypeVar("T")
 
 
 def load(run: PathLike, *, device: str = "auto", encoder: EncoderChoice | None = None) -> "Model":
@@ -100,8 +100,11 @@ class Model:
                 return self._of_array(slide, coords, mpp, runtime)
             if coords is not None:
                 raise PgcidlError("`coords` is for an array. A file has its own positions.")
-            if len((cohort := self._checked(slide, mpp, runtime)).slides) != 1:
+            cohort = self._checked(slide, mpp, runtime)
+            if len(cohort.slides) != 1:
                 raise PgcidlError(f"{slide} holds several slides. Give one, or use pgcidl.predict.")
+            if wants_fine_maps(self._card):
+                cohort = within_cell_limit(cohort, next(iter(self._extractors), None))
             return self._of_input(cohort.slides[0], runtime, is_drawn=True)
 
     def vectors(self, inputs: Paths, *, mpp: float | None = None) -> pd.DataFrame:
@@ -163,33 +166,32 @@ class Model:
         if slide.error:
             raise slide.error
         thumbnail = _thumbnail(slide) if is_drawn else None
-        planes = None
+        is_fine = is_drawn and wants_fine_maps(self._card)
         if slide.tileset:
-            is_fine = is_drawn and maps_finely(self._card, Cohort((slide,)))
-            header, by_fold, planes = self._encoded(slide.tileset, is_fine, runtime)
+            header, bags, codes = self._encoded(slide.tileset, is_fine, runtime)
         else:
             assert slide.features
-            header, by_fold = slide.features.header, self._for_all_folds([slide.features.read()])
-        return self._answer(slide.slide_id, header, by_fold, thumbnail, runtime, planes)
+            header = slide.features.header
+            bags = [slide.features.read()]
+            codes = [read_cells(slide.path)] if is_fine and header.cells else []
+        return self._answer(slide.slide_id, header, bags, codes, thumbnail, runtime)
 
     def _encoded(
         self, slide: TileSet, is_fine: bool, runtime: Runtime
-    ) -> tuple[FeatureHeader, ByFold, Plane | None]:
-        bags, planes = [], []
-        for fold, extractor in enumerate(self._extractors):
-            if is_fine and cells_a_side(extractor.encoder):
-                classifiers = self._predictor.classifiers
-                served = [classifiers[fold]] if self._encoder.trained else classifiers
-                extractor = CellExtractor(extractor, mean_cell_rows(served).rows, {})
-            (outcome,) = extractor.encode([slide.tiles], runtime)
-            tiles, features = extractor.without_damage(slide, outcome, runtime)
-            if isinstance(extractor, CellExtractor):
-                features, cells = extractor.split(features)
-                planes.append(cells)
-            features = arrays.features_in(slide.path, features)
+    ) -> tuple[FeatureHeader, list[BagArrays], list[CellCode]]:
+        """What each encoder's feature file would hold."""
+        bags = []
+        codes = []
+        for extractor in self._extractors:
+            layout = extractor.layout_for(slide) if is_fine else None
+            (outcome,) = extractor.encode([slide.tiles], runtime, layout=layout)
+            tiles, encoded = extractor.without_damage(slide, outcome, runtime)
+            features = arrays.features_in(slide.path, encoded.features)
             bags.append(BagArrays(features, tiles.coords if tiles.placed else None, tiles.cells))
+            if is_fine and encoded.cells:
+                codes.append(encoded.cells)
         header = replace(self._header(len(tiles)), geometry=slide.geometry, left_out=slide.left_out)
-        return header, self._for_all_folds(bags), np.mean(planes, axis=0) if planes else None
+        return header, bags, codes
 
     def _of_array(
         self, given: ArrayLike, coords: ArrayLike | None, mpp: float | None, runtime: Runtime
@@ -207,26 +209,27 @@ class Model:
         bag = Foreign("array", features, points, tile_um=self._card.tiling.tile_um)
         placed = place_tiles(bag, mpp)
         header = replace(self._header(len(features)), geometry=placed.geometry if placed else None)
-        by_fold = self._for_all_folds([BagArrays.of(bag, placed)])
-        return self._answer("Slide", header, by_fold, None, runtime)
+        return self._answer("Slide", header, [BagArrays.of(bag, placed)], [], None, runtime)
 
     def _header(self, tiles: int) -> FeatureHeader:
         return FeatureHeader(self._card.encoder, "", self._card.tiling, None, tiles, "", "")
 
-    def _for_all_folds(self, bags: list[BagArrays]) -> ByFold:
-        return dict(enumerate(bags * (self._card.members // len(bags))))
+    def _for_all_folds(self, by_encoder: list[T]) -> dict[int, T]:
+        return dict(enumerate(by_encoder * (self._card.members // len(by_encoder))))
 
     def _answer(
         self,
         name: str,
         header: FeatureHeader,
-        bags: ByFold,
+        bags: list[BagArrays],
+        codes: list[CellCode],
         thumbnail: Image.Image | None,
         runtime: Runtime,
-        planes: Plane | None = None,
     ) -> SlideAnswer:
-        by_slide = None if planes is None else {name: planes}
-        (result,) = self._predictor.predict({name: (header, bags)}, runtime.device, planes=by_slide)
+        """Predict from each encoder's bag. With their `codes`, the map is fine."""
+        slides = {name: (header, self._for_all_folds(bags))}
+        cells = {name: self._for_all_folds(codes)} if codes else None
+        (result,) = self._predictor.predict(slides, runtime.device, cells=cells)
         return SlideAnswer(result, self._card.target, thumbnail)
 
 

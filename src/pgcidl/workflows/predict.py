@@ -8,10 +8,10 @@ from pgcidl.comparison.target_summary import trained_targets, write_summary
 from pgcidl.comparison.targets import check_targets_folder, chosen_targets
 from pgcidl.compute.runtime import running_on
 from pgcidl.compute.torchrun import on_first_rank
-from pgcidl.dataset.check import check
+from pgcidl.dataset.check import check, check_stored_cells
 from pgcidl.inference import request
 from pgcidl.inference.cohort import predict_cohort
-from pgcidl.inference.fine import check_fine, predicts_finely
+from pgcidl.inference.fine import check_fine_prediction, wants_fine_maps
 from pgcidl.inference.predictor import Predictor
 from pgcidl.reporting.finish import finish
 from pgcidl.runs.layout import target_folder
@@ -60,18 +60,21 @@ def _predict(settings: PredictSettings) -> Result:
     cohort = request.slides_to_predict(settings, card, warnings)
     if not cohort.slides:
         return Result(out=out)
-    if settings.fine:
-        check_fine(cohort, card.model, card.target.is_number)
     # A model that learnt from float32 features gets them, unless another precision is asked for.
     precision = settings.precision or ("float32" if card.precision == "float32" else None)
     shared = [*as_paths(settings.inputs), as_path(settings.run)]
     with running_on(replace(settings, precision=precision), shared) as runtime:
         weights = [runtime.cache.content_hash(path) for path in model.files()]
-        predictor, space = Predictor(model), encoder.space_for(cohort.are_features, runtime)
-        is_fine = predicts_finely(settings.fine, card, cohort, encoder, space)
+        predictor = Predictor(model)
+        space = encoder.space_for(cohort.are_features, runtime, always_cells=settings.fine)
+        if settings.fine:
+            check_fine_prediction(card, cohort, encoder, space)
+        is_fine = wants_fine_maps(card, settings.fine)
         recorded = request.recorded_settings(replace(settings, fine=is_fine), card)
         check_out_folder(out, "predict", recorded)
         cohort = request.within_limit(check(cohort, space, runtime, warnings), card)
+        if settings.fine:
+            check_stored_cells(cohort)
         warnings.stop_on_faults()
         run = start_or_resume(out, "predict", recorded, card.target, cohort, weights, runtime)
         if run.finished:
