@@ -31,7 +31,7 @@ KEYS = [
     (ENCODER, lambda own: formats.fidelity_key(own, 96, "", "", ""), ()),
     (GEOMETRY, lambda own: formats.tiles_digest(own, 1, b""), ()),
     (Row("a"), lambda own: formats.input_key(own, "", "", None), ("path", "line")),
-    (HEADER, of_header, ("source", "left_out")),
+    (HEADER, of_header, ("source", "left_out", "cells")),  # the file's hash covers its cells
     (STAIN, lambda own: of_header({}, stain=own), ()),
 ]
 

@@ -131,7 +131,7 @@ class TileSettings(Settings):
     icc: Annotated[bool, Option("", "Convert colours to sRGB by each slide's own profile.")] = False
     fine: Annotated[
         bool,
-        Option("", "Keep each tile's cells, for fine maps, and the partial tiles at the edges."),
+        Option("", "Maps finer than a tile, also from feature files. It keeps partial tiles too."),
     ] = False
 
 

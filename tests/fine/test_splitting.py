@@ -28,13 +28,13 @@ def mapped(width_px, answer, paleness=0.5):
     bag = Bag(torch.from_numpy(scores[:, None]), torch.from_numpy(places))
     tiles = Ensemble(classifiers, [bag]).explain(lambda logits: answer)
 
-    planes = np.full((9, 2 + 1, CELLS, CELLS), 0.5, np.float32)
+    planes = np.zeros((9, 2, CELLS, CELLS), np.float32)
     planes[:, 0] = scores[:, None, None]
-    planes[:, 1] = 0
-    planes[-1, -1] = paleness
+    pale = np.full((9, CELLS, CELLS), 128, np.uint8)
+    pale[-1] = round(255 * paleness)
     geometry = Geometry(width_px, width_px, 1.0, SIDE_PX, False, True)
     raster = CellRaster(geometry, places * SIDE_PX, CELLS)
-    cells = Cells(raster, planes, mean_cell_rows(classifiers), 8.0)
+    cells = Cells(raster, planes, pale, mean_cell_rows(classifiers), 8.0)
     return fine_map(cells, tiles, tiles.reading, LESION), tiles
 
 

@@ -237,12 +237,13 @@ def test_damaged_tiles_leave_a_hole_and_move_no_other_cell(fine_run, tmp_path):
     assert (factors == factors_of(fine_run, "g17"))[factors > 0].mean() > 0.97
 
 
+@pytest.mark.parametrize("is_asked", [True, False])
 def test_feature_files_give_the_fine_maps_that_their_slides_do(
-    train_fine, fine_run, fine_features, tmp_path, encoded_tiles
+    train_fine, fine_run, fine_features, tmp_path, encoded_tiles, is_asked
 ):
-    run = train_fine(tmp_path / "run", fine_features, encoder=None).out
+    run = train_fine(tmp_path / "run", fine_features, encoder=None, fine=is_asked).out
     assert_same_map(run, fine_run, "g17")
-    out = pgcidl.predict(fine_run, fine_features / "g17.h5", tmp_path / "out").out
+    out = pgcidl.predict(fine_run, fine_features / "g17.h5", tmp_path / "out", fine=is_asked).out
     assert (factors_of(out, "g17") == factors_of(fine_run, "g17")).all()
     found = pgcidl.load(fine_run)(fine_features / "g17.h5")._result.fine.factors
     assert (found == np.asarray(Image.open(out / "slides/g17/fine-factors.png"))).all()

@@ -285,12 +285,10 @@ def test_a_lesion_in_the_corners_partial_tile_is_shown_without_mirrored_tissue(f
         assert tile[-quarter:].min() > 240 and tile[:, -quarter:].min() > 240
 
 
-def test_features_from_fine_tiles_train_with_maps_of_tiles_within_the_slide(
+def test_fine_tiles_without_cells_train_with_maps_of_tiles_within_the_slide(
     train, glands, tmp_path
 ):
-    features = pgcidl.extract(
-        glands.slides, tmp_path / "features", encoder="tiny-tokens", fine=True
-    )
+    features = pgcidl.extract(glands.slides, tmp_path / "features", encoder="tiny", fine=True)
     out = train(tmp_path / "run", features.out, glands.labels, encoder=None, maps="all").out
     assert showing_tumour(out) == called_lesions(out) == {"g17", "g19", "g21"}
     assert not any(slide.fine for slide in slides_of(out))
