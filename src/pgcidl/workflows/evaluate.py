@@ -11,6 +11,7 @@ from pgcidl._names import some_of, spelling_key
 from pgcidl._options import as_path, command
 from pgcidl.comparison.target_summary import listed_targets, trained_targets, write_summary
 from pgcidl.comparison.targets import chosen_targets
+from pgcidl.compute.memory import reuse_freed_memory
 from pgcidl.dataset.discover import read_table
 from pgcidl.dataset.tables.table import Table
 from pgcidl.dataset.tables.wanted import Wanted
@@ -55,7 +56,9 @@ def evaluate(settings: EvaluateSettings) -> Result:
 
 
 def _evaluate(settings: EvaluateSettings) -> Result:
-    outlines, warnings = Annotations.given(settings), Warnings()
+    reuse_freed_memory()
+    outlines = Annotations.given(settings)
+    warnings = Warnings()
     run = Run.read_finished(as_path(settings.folder))
     outcome = {name: own for name, own in run.columns.items() if name != "covariates"}
     wanted = Wanted.for_model(settings, run.target.family, outcome)
