@@ -79,7 +79,9 @@ class Runtime:
             processes = 1
         if tiles <= _SMALL_BAG and processes == worker_count(None) > 1:
             # Five folds on four cores would leave three idle for the last. Let them share instead.
-            processes = min(math.ceil(jobs / (jobs // processes)), _TILES_AT_ONCE // tiles)
+            # And one more can work while another waits for the disk.
+            even = math.ceil(jobs / (jobs // processes))
+            processes = min(max(even, processes + 1), jobs, _TILES_AT_ONCE // tiles)
         return processes if tiles <= _SMALL_BAG or 2 * processes > self.workers else 0
 
     @contextmanager

@@ -78,9 +78,12 @@ class Calibration:
         targets = np.full(logits.shape, 1 / (count + 2) / (classes - 1))
         targets[range(count), [slide.label for slide in self.slides]] = (count + 1) / (count + 2)
         # Squared error, because under the log loss a few huge logits would flatten all others.
+        # Classes are the middle axis, as NumPy is slow along a short last one.
+        by_class = np.ascontiguousarray(logits.T)
+        prior = np.reshape(self._log_prior, (-1, 1))
         errors = np.concatenate(
             [
-                np.square(softmax(logits / t + self._log_prior, axis=2) - targets).sum((1, 2))
+                np.square(softmax(by_class / t + prior, axis=1) - targets.T).sum((1, 2))
                 for t in np.array_split(_TEMPERATURES[:, None, None], _TEMPERATURE_BATCHES)
             ]
         )

@@ -30,7 +30,7 @@ def minimised(
     """The values near `start` at which a smooth `cost` is lowest.
 
     `cost` may give a number for each index of the values' first axes, if those problems are
-    independent. One is solved once a step promises less than `tolerance`.
+    independent. They are solved once the next steps promise less than `tolerance` on average.
     """
 
     @torch.enable_grad()
@@ -48,14 +48,13 @@ def minimised(
     for _ in range(steps):
         move = length * _direction(gradients, history, scale)
         promise = -_dot(gradients, move)
-        is_open = promise > tolerance
-        if not is_open.any():
+        if not promise.mean() > tolerance:
             break
         new_costs, new_gradients = evaluate(values + move)
-        is_taken = is_open & (new_costs <= costs - _ENOUGH_DECREASE * promise)
+        is_taken = new_costs < costs - _ENOUGH_DECREASE * promise
         change = (new_gradients - gradients).where(is_taken, 0)
         curvature = _dot(move, change)
-        is_convex = curvature > 1e-6 * promise
+        is_convex = curvature > 1e-6 * promise.abs()
         history.append(_Step(move, change, curvature.reciprocal().where(is_convex, 0)))
         scale = torch.where(is_convex, curvature / _dot(change, change), scale)
         length = length * torch.where(is_taken, _GROWTH, _SHRINKING)

@@ -90,11 +90,14 @@ def fit_evidence(
     """
     sizes, whitenings, sites = torch.tensor(penalties).T[..., None, None, None]
     costs = sizes * (1 + whitenings * cohort.variances)
+    curvatures = _USUAL_CURVATURE * cohort.variances + 2 * costs
     by_site = None
     if sites.any():
         by_site = pad_sequence([*map(cohort.site_directions, start.learners.T)], batch_first=True)
+        along_axes = (by_site @ cohort.axes).square().sum(1, keepdim=True)
+        curvatures = curvatures + 2 * sizes * sites * along_axes
     # In these units every direction has about the same curvature, so a few steps are enough.
-    units = (_USUAL_CURVATURE * cohort.variances + 2 * costs).clamp(min=1e-4).rsqrt()
+    units = curvatures.clamp(min=1e-4).rsqrt()
     bias_unit = _USUAL_CURVATURE**-0.5
 
     def unpacked(values: Tensor) -> Evidence:

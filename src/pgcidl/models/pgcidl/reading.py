@@ -74,6 +74,8 @@ class SlideScores:
 
     @cached_property
     def settings(self) -> Settings:
+        if len(self.folds) == 1:
+            return Settings(*(setting.double() for setting in self.folds[0].settings))
         by_setting = zip(*(fold.settings for fold in self.folds), strict=True)
         return Settings(*(torch.stack(values).mean(0).double() for values in by_setting))
 

@@ -31,7 +31,7 @@ def grown(seeds: Tensor, allowed: Tensor, grid: Smoother | None) -> Tensor:
         return allowed & seeds.any()
     is_allowed = allowed.cpu().numpy()
     tiles = np.flatnonzero(is_allowed)
-    touching = grid.neighbours(touching=True).cpu().numpy()[tiles]
+    touching = grid.touching().cpu().numpy()[tiles]
     starts, sides = np.nonzero(is_allowed[touching])
     ends = (is_allowed.cumsum() - 1)[touching[starts, sides]]
     region = _regions(len(tiles), starts, ends)
@@ -42,7 +42,7 @@ def grown(seeds: Tensor, allowed: Tensor, grid: Smoother | None) -> Tensor:
 
 def beside(tumour: Tensor, grid: Smoother | None) -> Tensor:
     """The other tiles within two of the tumour: (N,) -> (N,). Without a grid, all are."""
-    is_near = tumour[grid.neighbours(touching=False)].any(1) if grid else tumour.any()
+    is_near = grid(tumour[:, None].float())[:, 0] > 0 if grid else tumour.any()
     return is_near & ~tumour
 
 

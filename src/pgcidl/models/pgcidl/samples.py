@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.utils.weak import WeakIdKeyDictionary
 
 from pgcidl.models.bag import Bag, Outline, project
 from pgcidl.models.pgcidl.smoothing import GAIN, Smoother, grid_of, smoothed
@@ -20,6 +21,7 @@ _MOST_VALUES = 2**27
 _SURE_SHARE = 0.25  # of the sample
 _TILES_FOR_CENTRE = 256
 _TILES_FOR_MOMENT = 2**15
+_UNUSUALNESS = WeakIdKeyDictionary()  # by the features, for the other folds in the same pass
 
 
 @dataclass(frozen=True)
@@ -153,8 +155,10 @@ class Sampler:
 
 def _unusualness(features: Tensor) -> Tensor:
     """Each tile's squared distance from the slide's centre, but for a constant: (N, D) -> (N,)."""
-    centre = features[:: 1 + len(features) // _TILES_FOR_CENTRE].mean(0)
-    return features.norm(dim=1).square() - 2 * (features @ centre)
+    if features not in _UNUSUALNESS:
+        centre = features[:: 1 + len(features) // _TILES_FOR_CENTRE].mean(0)
+        _UNUSUALNESS[features] = features.norm(dim=1).square() - 2 * (features @ centre)
+    return _UNUSUALNESS[features]
 
 
 def _vectors(bag: Bag, chosen: Tensor, grid: Smoother | None) -> Tensor:

@@ -47,12 +47,9 @@ class Smoother:
         own = self._neighbours[:, _OFFSETS.index((0, 0))]
         return not torch.equal(own, torch.arange(len(own), device=own.device))
 
-    def neighbours(self, touching: bool) -> Tensor:
-        """Each tile's neighbours, with itself for one that is absent: (N, 4) or (N, 21).
-
-        They are those `touching` its sides, or else all within two tiles.
-        """
-        taps = [n for n, step in enumerate(_OFFSETS) if not touching or sum(map(abs, step)) == 1]
+    def touching(self) -> Tensor:
+        """The tiles that touch each one's sides, with itself for one that is absent: (N, 4)."""
+        taps = [n for n, step in enumerate(_OFFSETS) if sum(map(abs, step)) == 1]
         own = torch.arange(len(self._kernels), device=self._kernels.device)[:, None]
         return torch.where(self._kernels[:, taps] > 0, self._neighbours[:, taps], own)
 
