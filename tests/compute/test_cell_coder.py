@@ -46,6 +46,14 @@ def test_channels_with_small_values_survive_beside_many_large_ones():
     assert relative_error(places, rows) < 0.05
 
 
+def test_the_vectors_of_some_tiles_are_close_to_those_that_were_coded():
+    places = tissue(np.random.default_rng(0), TILES, 10).astype(np.float32)
+    tiles = np.array([TILES - 1, 0, TILES // 2])
+    found = coded(places).vectors(places.mean((1, 2)), tiles)
+    wanted = places[tiles].transpose(0, 3, 1, 2).repeat(2, 2).repeat(2, 3)
+    assert np.linalg.norm(found - wanted) < 0.02 * np.linalg.norm(wanted)
+
+
 def test_the_order_of_the_batches_does_not_matter():
     rng = np.random.default_rng(0)
     places = rng.normal(size=(TILES, 3, 3, WIDTH))

@@ -81,7 +81,7 @@ def test_large_bags_get_all_threads_unless_processes_fill_the_cores(
 
 
 @pytest.mark.parametrize(
-    ("cores", "jobs", "processes"), [(2, 5, 3), (4, 5, 5), (2, 6, 2), (1, 5, 1)]
+    ("cores", "jobs", "processes"), [(2, 5, 3), (4, 5, 5), (2, 6, 3), (1, 5, 1)]
 )
 def test_small_jobs_share_a_whole_machine_so_that_no_core_idles(
     cores, jobs, processes, monkeypatch

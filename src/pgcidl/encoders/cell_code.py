@@ -54,7 +54,20 @@ class CellCode:
             tiles = slice(block * self.shape.block_tiles, (block + 1) * self.shape.block_tiles)
             amounts = self.amounts[tiles].astype(np.float32)
             planes[tiles] = np.tensordot(amounts, directions @ rows.T, 1).transpose(0, 3, 1, 2)
-        # Rounding moved the mean of a tile's cells, which must be the tile's own evidence.
-        planes += (features @ rows.T - planes.mean((2, 3)))[:, :, None, None]
-        cells_a_place = self.shape.side // places
+        return self._on_cells(planes, features @ rows.T)
+
+    def vectors(
+        self, features: NDArray[np.floating], tiles: NDArray[np.int64]
+    ) -> NDArray[np.float32]:
+        """The cells' vectors of a few `tiles` (T,), given all tiles' `features`: (T, D, n, n)."""
+        directions = self.directions[tiles // self.shape.block_tiles]
+        places = self.amounts[tiles].astype(np.float32) @ directions[:, None]
+        return self._on_cells(places.transpose(0, 3, 1, 2), features[tiles])
+
+    def _on_cells(
+        self, planes: NDArray[np.float32], means: NDArray[np.floating]
+    ) -> NDArray[np.float32]:
+        # Rounding moved the mean of a tile's cells, which must be the tile's own.
+        planes += (means - planes.mean((2, 3)))[:, :, None, None]
+        cells_a_place = self.shape.side // self.shape.places
         return planes.repeat(cells_a_place, 2).repeat(cells_a_place, 3)

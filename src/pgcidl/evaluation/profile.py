@@ -5,23 +5,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
-from pgcidl.evaluation.metrics import Indices, Values
+from pgcidl.evaluation.metrics import Values
 
-_SAMPLED_TILES, _AXES, _SLIDES_AN_AXIS = 256, 8, 4
+_AXES = 8
+_SLIDES_AN_AXIS = 4
 _MARGIN, _PERCENTILE = 2, 95  # new slides of the same kind lie a little further than validation's
 _TINY = 1e-12
-
-
-def sampled_rows(tiles: int) -> Indices:
-    return np.linspace(0, tiles - 1, min(tiles, _SAMPLED_TILES)).astype(np.int64)
-
-
-def moments(sample: NDArray[np.float32 | np.float16]) -> Values:
-    """The mean and the mean square of each feature: (n, D) -> (2, D)."""
-    values = sample.astype(np.float64)
-    return np.stack([values.mean(0), np.square(values).mean(0)])
 
 
 @dataclass(frozen=True)

@@ -15,13 +15,12 @@ from pgcidl._units import OTHER_TOOLS_TILING
 from pgcidl.compute.memory import Memory
 from pgcidl.compute.scratch import Copy
 from pgcidl.encoders.spec import EncoderIdentity
-from pgcidl.evaluation.profile import moments, sampled_rows
 from pgcidl.features.arrays import reporting_damage
 from pgcidl.features.file import FeatureHeader, is_own, read_bag, read_header
 from pgcidl.features.foreign import Foreign, read_foreign
 from pgcidl.features.mapping import Block, state_of
 from pgcidl.features.placing import Placed, place_tiles
-from pgcidl.models.summary import BagSummary
+from pgcidl.models.summary import BagSummary, moments, sampled_rows
 
 _OWN = "features"
 _BLOCK_BYTES = 500

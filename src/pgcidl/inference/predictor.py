@@ -10,7 +10,6 @@ import torch
 from pgcidl.encoders.cell_code import CellCode
 from pgcidl.evaluation.metrics import Values
 from pgcidl.evaluation.predictions import Answer
-from pgcidl.evaluation.profile import moments, sampled_rows
 from pgcidl.features.bags import BagArrays
 from pgcidl.features.file import FeatureHeader
 from pgcidl.features.loading import on_device
@@ -24,6 +23,7 @@ from pgcidl.inference.fine import measure_tiles
 from pgcidl.inference.tile_table import choose_examples, tile_table
 from pgcidl.models.ensemble import Ensemble, Explanation, FactorMap, Masks, mean_cell_rows
 from pgcidl.models.faithfulness import removal_curves
+from pgcidl.models.summary import moments, sampled_rows
 from pgcidl.runs.model import ModelFolder
 from pgcidl.runs.slide import Factor, SlideResult
 from pgcidl.targets.base import Calibrator, Target

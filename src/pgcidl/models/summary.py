@@ -1,4 +1,4 @@
-"""What standardising needs to know of a bag."""
+"""What standardising and the profile of training slides need to know of a bag."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,6 +7,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+_SAMPLED_TILES = 256
 _VALUES_AT_ONCE = 2**16  # in float64, they stay in the processor's cache
 
 
@@ -36,3 +37,13 @@ class BagSummary:
         tiles = sum(part.tiles for part in parts)
         norm = sum(part.norm * part.tiles for part in parts) / tiles
         return cls(tiles, sum((part.sums for part in parts[1:]), parts[0].sums), norm)
+
+
+def sampled_rows(tiles: int) -> NDArray[np.int64]:
+    return np.linspace(0, tiles - 1, min(tiles, _SAMPLED_TILES)).astype(np.int64)
+
+
+def moments(sample: NDArray[np.float32 | np.float16]) -> NDArray[np.float64]:
+    """The mean and the mean square of each feature: (n, D) -> (2, D)."""
+    values = sample.astype(np.float64)
+    return np.stack([values.mean(0), np.square(values).mean(0)])

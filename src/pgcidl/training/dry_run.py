@@ -30,6 +30,7 @@ _TRIAL_TILES, _TRIAL_BAG = 64, 2000  # for each thread of the encoder, and for t
 _TRIAL_COHORT = 40_000  # tiles in all, for a head whose steps grow with the cohort
 _OTHER_READS = 2  # of each bag in each fold, for validation and the like
 _SHARED_READS = 7  # of each bag, where the folds share their passes
+_WITH_CELLS = 2  # times the size of a feature file without them
 _COPIES = 4  # of a bag's features, and of the weights with their gradients and optimiser
 
 
@@ -108,10 +109,11 @@ def _costs(training: TrainRun, runtime: Runtime) -> dict[str, int]:
         run += (len(folds) + 2 * _COPIES) * encoder  # with two checkpoints
     elif new and extractor:
         seconds += _seconds_a_tile(extractor, new, runtime) * sum(map(len, new))
+    cached = tile_bytes * (_WITH_CELLS if settings.fine else 1)
     return {
         "seconds": round(seconds),
         "memory_bytes": psutil.Process().memory_info().rss + memory,
-        "cache_bytes": sum(len(slide) * tile_bytes + _THUMBNAIL_BYTES for slide in new),
+        "cache_bytes": sum(len(slide) * cached + _THUMBNAIL_BYTES for slide in new),
         "run_bytes": run,
     }
 

@@ -16,11 +16,11 @@ from pgcidl.dataset.check import encode
 from pgcidl.dataset.folds import Fold
 from pgcidl.encoders.encoder import Encoder
 from pgcidl.evaluation.metrics import Values
-from pgcidl.evaluation.profile import moments, sampled_rows
 from pgcidl.features.extractor import Extractor
 from pgcidl.features.file import read_coords
 from pgcidl.features.loading import BagReader, one_by_one
 from pgcidl.models.classifier import Classifier
+from pgcidl.models.summary import moments, sampled_rows
 from pgcidl.runs.history import Epoch
 from pgcidl.slides.stream import Tiles
 from pgcidl.training.checkpoint import Checkpoint

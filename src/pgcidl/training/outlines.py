@@ -16,14 +16,14 @@ from pgcidl._options import as_names
 from pgcidl._units import Geometry
 from pgcidl.compute.runtime import Runtime
 from pgcidl.dataset.cohort import SlideInput
-from pgcidl.encoders.cells import cell_vectors, cells_a_side
+from pgcidl.encoders.cells import cells_a_side
 from pgcidl.encoders.encoder import Encoder
-from pgcidl.features.file import FeatureHeader, read_coords
+from pgcidl.features.file import FeatureHeader, read_cells, read_coords
 from pgcidl.models.bag import Outline
 from pgcidl.models.factors import FACTORS
 from pgcidl.outlines.corrections import is_corrections
 from pgcidl.outlines.marks import Marks, Meanings, parse_meanings, read_marks
-from pgcidl.slides.stream import Tiles, tile_batches
+from pgcidl.slides.stream import Tiles
 from pgcidl.slides.tileset import TileSet
 from pgcidl.training.run import TrainRun
 
@@ -84,15 +84,13 @@ def check_outlines(training: TrainRun, warnings: Warnings) -> None:
 
 def read_outlines(training: TrainRun, runtime: Runtime) -> dict[str, Outline]:
     """What outlines say of each training bag that has any."""
-    extractor = training.space.extractor
-    encoder = extractor.encoder if extractor and training.settings.fine else None
     slides = [slide for slide in _learnt(training) if slide.outline]
     count = min(_SAMPLES, math.ceil(_MOST_SAMPLES / len(slides)))
     by_slide = {}
     with progress("Reading outlines", len(slides)) as advance:
         for slide in slides:
             marks = _marks(slide, _meanings(training))
-            by_slide[slide.slide_id] = _outline(slide, marks, count, encoder, runtime)
+            by_slide[slide.slide_id] = _outline(slide, marks, count, runtime)
             advance(1)
     files = training.cohort.features
     return {
@@ -192,40 +190,30 @@ def _tile_shares(
     ).numpy()
 
 
-def _outline(
-    slide: SlideInput, marks: Marks, count: int, encoder: Encoder | None, runtime: Runtime
-) -> Outline:
-    """The slide's marked tiles, with about `count` samples: of cells if there is an `encoder`."""
+def _outline(slide: SlideInput, marks: Marks, count: int, runtime: Runtime) -> Outline:
+    """The slide's marked tiles, with about `count` samples: of cells, if its map will be fine."""
     assert slide.features
+    header = slide.features.header
+    has_cells = header.cells and header.tiling.fine
     arrays = slide.features.read(runtime.memory)
     rng = np.random.default_rng(0)
     tile_shares = _tile_shares(marks, slide, arrays.coords)
-    rows = _spread_over_factors(tile_shares, min(count, _SAMPLED_TILES) if encoder else count, rng)
+    rows = _spread_over_factors(
+        tile_shares, min(count, _SAMPLED_TILES) if has_cells else count, rng
+    )
     vectors = torch.from_numpy(arrays.features[rows]).float()
     shares = torch.from_numpy(tile_shares[rows])
-    if encoder and slide.tileset and arrays.coords is not None and len(rows):
-        tiles = replace(slide.tileset.tiles, coords=arrays.coords[rows])
-        vectors, shares = _cell_samples(tiles, marks, slide, encoder, runtime)
-        chosen = _spread_over_factors(shares.numpy(), count, rng)
-        vectors = vectors[chosen]
-        shares = shares[chosen]
-    return Outline(torch.from_numpy(tile_shares), vectors, shares)
-
-
-@torch.no_grad()
-def _cell_samples(
-    tiles: Tiles, marks: Marks, slide: SlideInput, encoder: Encoder, runtime: Runtime
-) -> tuple[Tensor, Tensor]:
-    parts = []
-    for pixels in tile_batches(tiles, encoder.batch_size, runtime.workers):
-        cells = cell_vectors(encoder, encoder.pixels(pixels))
+    if has_cells and arrays.coords is not None and len(rows):
+        cells = torch.from_numpy(read_cells(slide.features.path).vectors(arrays.features, rows))
         smooth = functional.avg_pool2d(
             cells, _CONTEXT_CELLS, 1, _CONTEXT_CELLS // 2, count_include_pad=False
         )
-        parts.append(smooth.cpu())
-    factors = _cell_factors(marks, slide, tiles.coords, parts[0].shape[-1])
-    vectors, shares = (t.movedim(1, 3).flatten(0, 2) for t in (torch.cat(parts), factors))
-    return vectors, shares
+        factors = _cell_factors(marks, slide, arrays.coords[rows], cells.shape[-1])
+        shares = factors.movedim(1, 3).flatten(0, 2)
+        chosen = _spread_over_factors(shares.numpy(), count, rng)
+        vectors = smooth.movedim(1, 3).flatten(0, 2)[chosen]
+        shares = shares[chosen]
+    return Outline(torch.from_numpy(tile_shares), vectors, shares)
 
 
 def _spread_over_factors(
