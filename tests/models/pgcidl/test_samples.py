@@ -32,7 +32,7 @@ def test_a_large_bags_weighted_sums_are_close_to_those_of_all_its_tiles():
     errors = sample.pooled(sample.vectors @ rows.T).numpy() - wanted
     assert abs(errors).max() < 0.4
     assert abs(errors.mean(0)).max() < 0.05
-    np.testing.assert_allclose(sample.weights @ sample.vectors / draws, features.mean(0), atol=0.05)
+    np.testing.assert_allclose(sample.weights @ sample.vectors / draws, features.mean(0), atol=1e-5)
 
 
 def test_the_soft_maximum_has_the_gradient_of_logsumexp():
@@ -61,12 +61,12 @@ def test_smoothed_samples_are_standardised_and_smoothed_within_the_whole_slide(c
     features, cells = random_slide(0, 200)
     mean = torch.randn(WIDTH)
     std = torch.rand(WIDTH) + 0.5
-    sample = sample_tiles([Bag(features, cells, (mean, std))], count, True, None)
+    sample = sample_tiles([Bag(features, cells, (mean, std))], count, True, AXES[:1])
     smoothed = dense_kernel(cells) @ ((features - mean) / std).numpy()
     smoothed /= dense_kernel(GRID).sum(1).max()
-    distances = np.linalg.norm(sample.vectors.numpy()[:, None] - smoothed, axis=2)
-    assert distances.min(1).max() < 1e-4
-    assert len(set(distances.argmin(1))) == count
+    np.testing.assert_allclose(sample.weights @ sample.vectors, smoothed.mean(0), atol=1e-5)
+    wanted = smoothed if count == 200 else smoothed[np.argsort(-smoothed[:, 0])[:4]]
+    np.testing.assert_allclose(sample.vectors[: len(wanted)], wanted, atol=1e-5)
 
 
 def test_a_larger_cohort_gets_fewer_tiles_a_slide_but_always_some():

@@ -75,6 +75,20 @@ def test_it_learns_to_find_lesions_of_five_tiles_in_two_thousand_without_positio
     assert red[:, 5:].mean() < 0.01
 
 
+def test_it_finds_a_faint_wide_lesion_among_many_features_in_its_few_passes():
+    width = 256
+    nuisance = torch.randn(8, width) / 3
+
+    def large(label):
+        features = torch.randn(3000, width) + (torch.randn(3000, 8) + torch.randn(8) / 2) @ nuisance
+        features[:300, :4] += label * 2
+        return Bag(features)
+
+    labels = [0, 1] * 15
+    model = fitted([large(label) for label in labels], labels, Task(width, 2, normal_class=0))
+    assert roc_auc_score(np.arange(3000) < 300, model(large(1)).scores[:, 1]) > 0.95
+
+
 def test_it_maps_lesions_though_some_labels_are_wrong():
     bags, labels = cohort(60, [], [LESION])
     bags[::20] = [slide(LESION)[0] for _ in range(3)]

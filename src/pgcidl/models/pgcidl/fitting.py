@@ -21,11 +21,11 @@ from pgcidl.models.pgcidl.smoothing import gain_from_layout, lesions_lie_togethe
 from pgcidl.models.pgcidl.tumour import TumourLearner
 
 # The sizes of penalty that are tried, each with its whitening. The first is the plainest model.
-_PENALTIES = (0.5, 0.0), (0.1, 0.0), (0.05, 0.5), (0.02, 0.0), (0.0125, 0.5)
+_PENALTIES = (0.5, 0.0), (0.1, 0.0), (0.05, 0.5), (0.02, 0.0), (0.005, 1.0)
 _PLAINEST_ODDS = 100  # its map is the steadiest, which the slides' labels cannot show
 _LEAST_PENALTY = 1e-6  # without any, separable slides have no best rows
 _SITE_PENALTY = 3.0
-_PILOT = Penalty(*_PENALTIES[len(_PENALTIES) // 2], site=0.0)
+_PILOT = Penalty(*_PENALTIES[-1], site=0.0)  # the lightest finds a faint lesion in few passes
 
 
 @dataclass(frozen=True)

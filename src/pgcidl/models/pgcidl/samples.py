@@ -1,7 +1,7 @@
 """The training slides in memory: a weighted sample of each one's tiles, and of its outlines."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
@@ -18,10 +18,7 @@ from pgcidl.models.pgcidl.smoothing import GAIN, Smoother, grid_of, smoothed
 _MOST_TILES = 128  # of a slide
 _FEWEST_TILES = 16
 _MOST_VALUES = 2**27
-_SURE_SHARE = 0.25  # of the sample
-_TILES_FOR_CENTRE = 256
 _TILES_FOR_MOMENT = 2**15
-_UNUSUALNESS = WeakIdKeyDictionary()  # by the features, for the other folds in the same pass
 
 
 @dataclass(frozen=True)
@@ -102,7 +99,8 @@ def tiles_per_slide(sizes: Sequence[int], values_per_tile: int) -> int:
 class Sampler:
     """Draws at most `count` tiles, of `width` features, from each of some slides of these `sizes`.
 
-    It is priority sampling (Duffield, Lund and Thorup 2007).
+    A quarter are the slide's top tiles. The others are drawn at random, and then moved together
+    so that the sample has the slide's mean: chance alone would swamp a faint, wide lesion.
     """
 
     sizes: Sequence[int]
@@ -115,50 +113,64 @@ class Sampler:
     ) -> Sample:
         """A sample in which each slide's weights sum to 1. With `smooths`, its tiles are smoothed.
 
-        The tiles with the most odds by the `rows` (R, D) are kept for sure, and half of another's
-        priority is its share of the odds. Without rows, the most unusual tiles are kept for sure,
-        so that a lesion of a few tiles can be found.
+        The top tiles have the most odds by the `rows` (R, D). Without rows, they are the most
+        unusual ones, so that a lesion of a few tiles can be found.
         """
         vectors = torch.empty(sum(min(size, self.count) for size in self.sizes), self.width)
         weights = []
         end = 0
         for bag in bags:
             grid = grid_of(bag.cells, bag.stored.dtype) if smooths else None
-            chosen, shares = self._chosen(bag, grid, rows)
-            vectors[end : end + len(chosen)] = _vectors(bag, chosen, grid)
-            end += len(chosen)
+            drawn, shares = self._of_slide(bag, grid, rows)
+            vectors[end : end + len(drawn)] = drawn
+            end += len(drawn)
             weights.append(shares.cpu())
         slides = torch.repeat_interleave(torch.tensor([len(shares) for shares in weights]))
         return Sample(vectors, slides, torch.cat(weights))
 
-    def _chosen(
+    def _of_slide(
         self, bag: Bag, grid: Smoother | None, rows: Tensor | None
     ) -> tuple[Tensor, Tensor]:
-        """The chosen tiles' numbers, and the share of the slide that each stands for."""
-        even = bag.stored.new_full((bag.tiles,), 1 / bag.tiles)
+        """The vectors, and the share of the slide that each stands for."""
+        shares = bag.stored.new_full((min(bag.tiles, self.count),), 1 / bag.tiles)
+        tiles = torch.arange(bag.tiles, device=shares.device)
         if bag.tiles <= self.count:
-            return torch.arange(bag.tiles, device=even.device), even
+            return _vectors(bag, tiles, grid), shares
         if rows is None:
-            importance = even.clone()
             ranking = _unusualness(bag.stored)
         else:
-            scores = smoothed(project([bag], rows.to(even)), grid)
-            ranking = scores.T.softmax(1).mean(0)
-            importance = even + ranking
-        importance[ranking.topk(int(_SURE_SHARE * self.count)).indices] = torch.inf
-        luck = torch.from_numpy(1 - self.rng.random(bag.tiles)).to(even)
-        priorities, ranked = (importance / luck).topk(self.count + 1)
-        chosen = ranked[:-1]
-        stands_for = (priorities[-1] / importance[chosen]).clamp(min=1)
-        return chosen, stands_for / stands_for.sum()
+            ranking = smoothed(project([bag], rows.to(shares)), grid).T.softmax(1).mean(0)
+        top = ranking.topk(self.count // 4).indices
+        others = tiles[torch.ones_like(tiles, dtype=torch.bool).index_fill_(0, top, False)]
+        drawn = others[self.rng.choice(len(others), self.count - len(top), replace=False)]
+        shares[len(top) :] *= len(others) / len(drawn)
+        vectors = _vectors(bag, torch.cat([top, drawn]), grid)
+        error = _mean_vector(bag, grid) - shares @ vectors
+        vectors[len(top) :] += error * bag.tiles / len(others)
+        return vectors, shares
 
 
+def _once_for_all_folds(work: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """Keep a result for as long as its features live, which is while folds share them in a pass."""
+    known = WeakIdKeyDictionary()
+
+    def remembered(features: Tensor) -> Tensor:
+        if features not in known:
+            known[features] = work(features)
+        return known[features]
+
+    return remembered
+
+
+@_once_for_all_folds
+def _mean(features: Tensor) -> Tensor:
+    return features.new_full((len(features),), 1 / len(features)) @ features
+
+
+@_once_for_all_folds
 def _unusualness(features: Tensor) -> Tensor:
-    """Each tile's squared distance from the slide's centre, but for a constant: (N, D) -> (N,)."""
-    if features not in _UNUSUALNESS:
-        centre = features[:: 1 + len(features) // _TILES_FOR_CENTRE].mean(0)
-        _UNUSUALNESS[features] = features.norm(dim=1).square() - 2 * (features @ centre)
-    return _UNUSUALNESS[features]
+    """Each tile's squared distance from the slide's mean, but for a constant: (N, D) -> (N,)."""
+    return features.norm(dim=1).square() - 2 * (features @ _mean(features))
 
 
 def _vectors(bag: Bag, chosen: Tensor, grid: Smoother | None) -> Tensor:
@@ -166,6 +178,14 @@ def _vectors(bag: Bag, chosen: Tensor, grid: Smoother | None) -> Tensor:
         return replace(bag, stored=bag.stored.index_select(0, chosen)).features
     means, gains = grid.means_around(bag.stored, chosen)
     return replace(bag, stored=means).features * (gains / GAIN)
+
+
+def _mean_vector(bag: Bag, grid: Smoother | None) -> Tensor:
+    """The mean of `_vectors` over all tiles."""
+    if grid is None:
+        return replace(bag, stored=_mean(bag.stored)).features
+    weights = grid.transposed(bag.stored.new_full((bag.tiles,), 1 / (GAIN * bag.tiles)))
+    return replace(bag, stored=weights / weights.sum() @ bag.stored).features * weights.sum()
 
 
 def sample_outlines(outlines: Mapping[int, Outline]) -> Sample | None:
