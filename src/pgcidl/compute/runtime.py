@@ -77,11 +77,8 @@ class Runtime:
         processes = min(jobs, self.workers, max(1, _TILES_AT_ONCE // tiles))
         if self.device.type != "cpu" or not self.may_fork:
             processes = 1
-        if tiles <= _SMALL_BAG and processes == worker_count(None) > 1:
-            # Five folds on four cores would leave three idle for the last. Let them share instead.
-            # And one more can work while another waits for the disk.
-            even = math.ceil(jobs / (jobs // processes))
-            processes = min(max(even, processes + 1), jobs, _TILES_AT_ONCE // tiles)
+        if tiles <= _SMALL_BAG:
+            processes = min(_without_idle_cores(jobs, processes), _TILES_AT_ONCE // tiles)
         return processes if tiles <= _SMALL_BAG or 2 * processes > self.workers else 0
 
     @contextmanager
@@ -138,7 +135,9 @@ class Runtime:
         at_once = min(self.memory.room_for(job_bytes), _JOBS_IN_STEP)
         with _threads(1):
             for first in range(0, len(jobs), at_once):
-                with closing(in_step(jobs[first : first + at_once], load, self.workers)) as ended:
+                together = jobs[first : first + at_once]
+                workers = _without_idle_cores(len(together), self.workers)
+                with closing(in_step(together, load, workers)) as ended:
                     for number, outcome in ended:
                         yield first + number, outcome
 
@@ -154,6 +153,16 @@ class Runtime:
                 yield from in_forks(job, items, processes, advance)
             else:
                 yield from in_turn
+
+
+def _without_idle_cores(jobs: int, at_once: int) -> int:
+    """How many jobs to run at once: a few more than `at_once`, if that is the whole machine.
+
+    Five folds on four cores would leave three idle for the last, and a job may wait for the disk.
+    """
+    if not jobs >= at_once == worker_count(None) > 1:
+        return at_once
+    return min(jobs, max(at_once + 1, math.ceil(jobs / (jobs // at_once))))
 
 
 def succeeded(outcome: R | SlideError) -> R:
