@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -65,6 +66,11 @@ class Starts(NamedTuple):
 
     by_patient: Evidence
     by_site: Evidence
+
+    def each(self, fit: Callable[[Evidence], Evidence]) -> "Starts":
+        by_patient = fit(self.by_patient)
+        is_same = torch.equal(self.by_site.folds, by_patient.folds)
+        return Starts(by_patient, by_patient if is_same else fit(self.by_site))
 
 
 def sampled_tiles(task: Task, sizes: Sequence[int]) -> int:
@@ -143,9 +149,9 @@ class Fitting:
         starts = self._zeros(question)
         if self._is_sampled:
             # At their true weights, the few tiles of a small lesion would not be noticed.
-            starts = self._pilots(question, self._tiles.evened(), starts)
+            starts = starts.each(partial(self._pilot, question, self._tiles.evened()))
             self._resample(starts.by_patient)
-            starts = self._pilots(question, self._tiles, starts)
+            starts = starts.each(partial(self._second_pilot, question))
         pilot = starts.by_patient
         if smoothing == "auto" and not self._is_sampled:
             pilot = self._pilot(question, self._tiles, pilot)
@@ -205,11 +211,17 @@ class Fitting:
         both = self._folds, self._cohort.folds_by_site()
         return Starts(*(untrained(question.rows, self.task.in_features, folds) for folds in both))
 
-    def _pilots(self, question: Question, tiles: Sample, starts: Starts) -> Starts:
-        by_patient = self._pilot(question, tiles, starts.by_patient)
-        if torch.equal(starts.by_site.folds, by_patient.folds):
-            return Starts(by_patient, by_patient)
-        return Starts(by_patient, self._pilot(question, tiles, starts.by_site))
+    def _second_pilot(self, question: Question, first: Evidence) -> Evidence:
+        """The better, out of fold, of going on from the first pilot and of starting anew.
+
+        The first may have found a tiny lesion, or only learnt some unusual tiles by heart.
+        """
+        rows = torch.cat([first.rows, torch.zeros_like(first.rows)])
+        biases = torch.cat([first.biases, torch.zeros_like(first.biases)])
+        both = self._pilot(question, self._tiles, Evidence(rows, biases, first.folds))
+        losses = question.decide(self._tiles, both.held_out(self._tiles), balanced=True).loss
+        best = losses.argmin(keepdim=True, dim=0)
+        return Evidence(both.rows[best], both.biases[best], first.folds)
 
     def _pilot(
         self, question: Question, tiles: Sample, start: Evidence, within: Tensor | None = None

@@ -19,6 +19,7 @@ _MOST_TILES = 128  # of a slide
 _FEWEST_TILES = 16
 _MOST_VALUES = 2**27
 _TILES_FOR_MOMENT = 2**15
+_TILES_AT_ONCE = 2048
 
 
 @dataclass(frozen=True)
@@ -49,8 +50,12 @@ class Sample:
         """Σ (D, D) of the tiles that the vectors stand for. A slide counts by its vectors."""
         step = 1 + len(self.vectors) // _TILES_FOR_MOMENT
         weights = (self.weights / self.evened().weights)[::step]
-        vectors = self.vectors[::step]
-        return (vectors.T * (weights / weights.sum())) @ vectors
+        vectors = self.vectors[::step].split(_TILES_AT_ONCE)
+        shares = (weights / weights.sum()).split(_TILES_AT_ONCE)
+        moment = weights.new_zeros(self.vectors.shape[1], self.vectors.shape[1])
+        for part, share in zip(vectors, shares, strict=True):
+            moment.addmm_(part.T * share, part)
+        return moment
 
     def evened(self) -> Self:
         """The same vectors, with equal weights within a slide."""
