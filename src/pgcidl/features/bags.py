@@ -20,7 +20,7 @@ from pgcidl.features.file import FeatureHeader, is_own, read_bag, read_header
 from pgcidl.features.foreign import Foreign, read_foreign
 from pgcidl.features.mapping import Block, state_of
 from pgcidl.features.placing import Placed, place_tiles
-from pgcidl.models.summary import BagSummary, moments, sampled_rows
+from pgcidl.models.summary import BagSummary, sampled_moments
 
 _OWN = "features"
 _BLOCK_BYTES = 500
@@ -110,7 +110,7 @@ class BagFile:
     def _keep(self, memory: Memory, arrays: BagArrays) -> Statistics:
         """Keep the statistics, and the whole bag or else its positions and where to map it from."""
         features = arrays.features
-        found = Statistics(BagSummary.of(features), moments(features[sampled_rows(len(features))]))
+        found = Statistics(BagSummary.of(features), sampled_moments(features))
         key = self.path, self.mpp
         memory.offer((Statistics, *key), found, 2 * found.moments.nbytes, math.inf)
         positions = arrays.coords, arrays.cells

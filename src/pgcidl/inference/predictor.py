@@ -23,7 +23,7 @@ from pgcidl.inference.fine import measure_tiles
 from pgcidl.inference.tile_table import choose_examples, tile_table
 from pgcidl.models.ensemble import Ensemble, Explanation, FactorMap, Masks, mean_cell_rows
 from pgcidl.models.faithfulness import removal_curves
-from pgcidl.models.summary import moments, sampled_rows
+from pgcidl.models.summary import sampled_moments
 from pgcidl.runs.model import ModelFolder
 from pgcidl.runs.slide import Factor, SlideResult
 from pgcidl.targets.base import Calibrator, Target
@@ -209,7 +209,7 @@ class Predictor:
     def _unlikeness(self, slide: ByFold) -> float | None:
         """How far the slide is out of distribution, as the mean over the folds."""
         distances = [
-            profile.unlikeness(moments(arrays.features[sampled_rows(len(arrays.features))]))
+            profile.unlikeness(sampled_moments(arrays.features))
             for fold, arrays in slide.items()
             if (profile := self._profiles[fold])
         ]

@@ -47,3 +47,8 @@ def moments(sample: NDArray[np.float32 | np.float16]) -> NDArray[np.float64]:
     """The mean and the mean square of each feature: (n, D) -> (2, D)."""
     values = sample.astype(np.float64)
     return np.stack([values.mean(0), np.square(values).mean(0)])
+
+
+def sampled_moments(features: NDArray[np.float32 | np.float16]) -> NDArray[np.float64]:
+    """The `moments` of a whole bag's `sampled_rows`."""
+    return moments(features[sampled_rows(len(features))])

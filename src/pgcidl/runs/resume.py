@@ -44,7 +44,7 @@ def start_or_resume(
     failed in a finished run are tried again, in training with the `extractor`.
     """
     earlier = Run.read(out)
-    by_bytes = bool(run_with_results(out) and earlier and earlier.hashes_feature_files)
+    by_bytes = bool(earlier and earlier.hashes_feature_files and run_with_results(out))
     digest = _inputs_digest(cohort, runtime.cache, weights, by_bytes)
     failed = earlier.failures() if earlier and earlier.finished else {}
     if not earlier or not earlier.finished or failed:

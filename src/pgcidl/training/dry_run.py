@@ -62,7 +62,7 @@ def _costs(training: TrainRun, runtime: Runtime) -> dict[str, int]:
     settings, cohort, splits = training.settings, training.cohort, training.splits
     extractor, recipe, folds = training.space.extractor, training.recipe, splits.folds
     tiles = {slide.slide_id: slide.facts.tiles for slide in cohort.usable}
-    bags = [sum(slide.facts.tiles for slide in bag) for bag in cohort.bags(settings.level)]
+    bags = cohort.bag_sizes(settings.level)
     tile_bytes = 4 * training.space.identity.width
     classifier = training.card(runtime.cache).untrained_classifier().to(runtime.device)
     step, forward, kept = _try_head(training, classifier, sum(bags) // len(bags))

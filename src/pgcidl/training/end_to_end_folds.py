@@ -20,7 +20,7 @@ from pgcidl.features.extractor import Extractor
 from pgcidl.features.file import read_coords
 from pgcidl.features.loading import BagReader, one_by_one
 from pgcidl.models.classifier import Classifier
-from pgcidl.models.summary import moments, sampled_rows
+from pgcidl.models.summary import moments, sampled_moments, sampled_rows
 from pgcidl.runs.history import Epoch
 from pgcidl.slides.stream import Tiles
 from pgcidl.training.checkpoint import Checkpoint
@@ -86,8 +86,7 @@ class EndToEndFoldRunner(FoldRunner):
 
         def moments_of(slide_id: str) -> Values:
             if not has_learnt and slide_id in cohort.features:  # so its features still hold
-                features = cohort.features[slide_id].read().features
-                return moments(features[sampled_rows(len(features))])
+                return sampled_moments(cohort.features[slide_id].read().features)
             sample = (tiles := self._tiles[slide_id])[sampled_rows(len(tiles))]
             return moments(runtime.worker.encode(encoder, sample).cpu().numpy())
 

@@ -35,7 +35,7 @@ class Cohort:
 
     @classmethod
     def surveyed(cls, training: LabelledBags, sampler: Sampler) -> tuple[Self, Sample]:
-        """The cohort and an even sample of its tiles, from one pass. The sample gives the rest."""
+        """The cohort and its first sample of tiles, from one pass. The sample gives the rest."""
         labels = []
         origins = []
         are_placed = []

@@ -73,7 +73,7 @@ class Starts(NamedTuple):
         return Starts(by_patient, by_patient if is_same else fit(self.by_site))
 
 
-def sampled_tiles(task: Task, sizes: Sequence[int]) -> int:
+def sample_size(task: Task, sizes: Sequence[int]) -> int:
     """The most tiles that stand in for one of the training slides, which have these `sizes`."""
     columns = 2 * len(_PENALTIES) * INNER_FOLDS * len(task.lesion_classes)
     # The gradient keeps several copies of each tile's evidence.
@@ -90,7 +90,7 @@ class Fitting:
         self.training = training
         self.task = task
         self.options = options
-        count = sampled_tiles(task, training.sizes)
+        count = sample_size(task, training.sizes)
         self._sampler = Sampler(training.sizes, count, task.in_features, training.rng)
         self._cohort, self._tiles = Cohort.surveyed(training.bags(), self._sampler)
         self._folds = self._cohort.folds_by_patient()

@@ -11,7 +11,7 @@ from pgcidl.models.abilities import CellRows
 from pgcidl.models.bag import Bag, project
 from pgcidl.models.contract import LabelledBags, SlideModel, Task, Training, Traits
 from pgcidl.models.pgcidl import tuning
-from pgcidl.models.pgcidl.fitting import Fitting, PgcidlOptions, sampled_tiles
+from pgcidl.models.pgcidl.fitting import Fitting, PgcidlOptions, sample_size
 from pgcidl.models.pgcidl.reading import (
     FoldScores,
     Layout,
@@ -99,7 +99,7 @@ class PgcidlV3(SlideModel):
 
     @staticmethod
     def fitting_bytes(task: Task, bags: Sequence[int]) -> int:
-        most = sampled_tiles(task, bags)
+        most = sample_size(task, bags)
         vectors = sum(min(tiles, most) for tiles in bags)
         return 4 * task.in_features * (vectors + 3 * task.in_features)
 
