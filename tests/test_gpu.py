@@ -13,8 +13,7 @@ from pgcidl.compute.pipeline import Pipeline
 from pgcidl.encoders.encoder import Encoder
 from pgcidl.encoders.registry import find_encoder
 from pgcidl.models.bag import Bag
-from pgcidl.models.classifier import Classifier
-from pgcidl.models.ensemble import Ensemble
+from pgcidl.models.classifier import Classifier, Ensemble
 from pgcidl.models.registry import MODELS
 from pgcidl.slides.reader import SlideReader
 from pgcidl.slides.tiling import tile_slide

@@ -8,9 +8,8 @@ from pgcidl.fine.map import TUMOUR
 from pgcidl.fine.raster import CellRaster
 from pgcidl.fine.splitting import fine_map
 from pgcidl.models.bag import Bag
-from pgcidl.models.classifier import Classifier
+from pgcidl.models.classifier import Classifier, Ensemble, mean_cell_rows
 from pgcidl.models.contract import Task
-from pgcidl.models.ensemble import Ensemble, mean_cell_rows
 from pgcidl.models.registry import build_model
 
 SIDE_PX, CELLS = 96, 12
@@ -35,7 +34,7 @@ def mapped(width_px, answer, paleness=0.5):
     geometry = Geometry(width_px, width_px, 1.0, SIDE_PX, False, True)
     raster = CellRaster(geometry, places * SIDE_PX, CELLS)
     cells = Cells(raster, planes, pale, mean_cell_rows(classifiers), 8.0)
-    return fine_map(cells, tiles, tiles.reading, LESION), tiles
+    return fine_map(cells, tiles, tiles.slide_scores, LESION), tiles
 
 
 @pytest.mark.parametrize("paleness", [0.5, 1.0], ids=["stained", "pale"])

@@ -11,7 +11,7 @@ from pgcidl.features.bags import BagFile
 from pgcidl.inference.predictor import Predictor
 from pgcidl.models.bag import Bag
 from pgcidl.models.classifier import Classifier
-from pgcidl.models.factors import FACTORS
+from pgcidl.models.maps import FACTORS
 from pgcidl.runs.folder import Run
 from pgcidl.runs.model import ModelFolder
 

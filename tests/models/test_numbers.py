@@ -6,9 +6,8 @@ from sklearn.linear_model import LogisticRegression, PoissonRegressor, Ridge
 from pgcidl import PgcidlError
 from pgcidl.models import registry
 from pgcidl.models.bag import Bag
-from pgcidl.models.contract import Progress, Task
+from pgcidl.models.contract import Progress, Task, hazard_losses, squared_errors
 from pgcidl.models.covariates import CovariateModel
-from pgcidl.models.number_losses import hazard_losses, squared_errors
 from pgcidl.models.pgcidl import ridge
 from pgcidl.training.steps import epoch_plan
 
@@ -75,5 +74,5 @@ def test_covariates_are_a_logistic_regression_that_takes_gaps_and_new_categories
     assert np.diff(model.alone(bags))[:, 0] == pytest.approx(expected, abs=0.02)
     mean = str(ages.mean())
     cells = [[mean, "I"], ["", "I"], [mean, "IV"], [mean, "iii"]]
-    early, unknown_age, new, late = np.diff(model.alone([[own] for own in cells]))[:, 0]
+    early, unknown_age, new, late = np.diff(model.alone([[slide] for slide in cells]))[:, 0]
     assert unknown_age == pytest.approx(early) and early < new < late

@@ -2,6 +2,7 @@
 
 import doctest
 import functools
+import re
 
 import pytest
 import torch
@@ -164,15 +165,21 @@ def test_bias_plus_contributions_is_the_logit(name, seed, tiles):
 @every_model
 @torch.no_grad()
 def test_small_and_large_bags_give_a_finite_score_for_each_tile_and_always_the_same(name):
-    model, is_small = shared_model(name), PARAMETERS[name][0] < 100_000
-    for tiles in (1, 2, 7, 1100, *[400_000] * is_small):
-        bag, numbers = torch.randn(tiles, WIDTH), torch.arange(tiles)
-        output = model(bag, cells := torch.stack([numbers % 700, numbers // 700], 1))
+    model = shared_model(name)
+    sizes = [1, 2, 7, 1100]
+    if PARAMETERS[name][0] < 100_000:
+        sizes.append(400_000)
+    for tiles in sizes:
+        bag = torch.randn(tiles, WIDTH)
+        numbers = torch.arange(tiles)
+        cells = torch.stack([numbers % 700, numbers // 700], 1)
+        output = model(bag, cells)
         assert (output.logits.shape, output.scores.shape) == ((3,), (tiles, 3))
         assert output.logits.isfinite().all() and output.scores.isfinite().all()
         assert (output.contributions is not None) == (name in ADDITIVE)
         if tiles == 7:
-            assert torch.equal((again := model(bag, cells)).logits, output.logits)
+            again = model(bag, cells)
+            assert torch.equal(again.logits, output.logits)
             assert torch.equal(again.scores, output.scores)
 
 
@@ -221,6 +228,30 @@ def test_an_option_out_of_range_is_refused(name, option, value, wanted):
 def test_every_default_passes_its_own_rule(name):
     defaults = MODELS[name].Options()
     assert model_options(name, vars(defaults)) == defaults
+
+
+@pytest.mark.parametrize("name", [name for name, model in MODELS.items() if model.recipe])
+def test_a_recipe_names_the_optimiser_that_it_builds(name):
+    recipe = MODELS[name].recipe
+    optimiser = recipe.optimiser([{"params": [torch.zeros(1)], "lr": recipe.learning_rate}])
+    assert type(optimiser).__name__ == recipe.optimiser_name
+
+
+@pytest.mark.parametrize("name", [name for name in MODELS if name not in ("mean", "max")])
+def test_a_published_model_has_a_citation(name):
+    assert re.search(r"PG-CIDL| \d{4}$", MODELS[name].traits.citation)
+
+
+@every_model
+@torch.no_grad()
+def test_the_scores_are_of_the_declared_kind(name):
+    model = shared_model(name)
+    scores = model(4 * torch.randn(70, WIDTH)).scores
+    if not model.traits.scores_are_signed:
+        assert scores.min() >= 0
+    # The Nyström approximation's attention does not sum to exactly 1.
+    is_shared_out = float(scores[:, 0].sum()) == pytest.approx(1, abs=0.8) and scores.min() >= 0
+    assert is_shared_out == (model.traits.score_kind == "attention")
 
 
 @pytest.mark.parametrize("function", [create_model, list_models])

@@ -9,7 +9,7 @@ from pgcidl import PgcidlError
 from pgcidl._units import Tiling
 from pgcidl.encoders.spec import EncoderIdentity
 from pgcidl.models.bag import Bag
-from pgcidl.models.baselines.mean import MeanPooling
+from pgcidl.models.baselines.pooling import MeanPooling
 from pgcidl.models.classifier import Classifier
 from pgcidl.models.contract import NoOptions, Recipe, Task
 from pgcidl.models.registry import MODELS, build_model

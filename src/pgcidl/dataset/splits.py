@@ -14,7 +14,7 @@ from pgcidl.dataset.folds import Fold, divided_patients, make_folds, title_of
 from pgcidl.dataset.leaks import check_copies
 from pgcidl.dataset.sites import warn_if_site_predicts_label
 from pgcidl.dataset.tables.rows import Row
-from pgcidl.models.origin import Origin
+from pgcidl.models.summary import Origin
 from pgcidl.outlines.corrections import is_corrections
 from pgcidl.settings import SplitSettings
 from pgcidl.targets.base import Target, Truth

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from pgcidl.evaluation.intervals import Estimate, estimate, estimate_ratio
 from pgcidl.evaluation.metrics import Values, binary_auc
 from pgcidl.evaluation.number_metrics import pearson_r
-from pgcidl.models.factors import FACTORS
+from pgcidl.models.maps import FACTORS
 from pgcidl.outlines.marks import UNMARKED, Marks
 
 TITLES = {

@@ -7,7 +7,8 @@ from scipy import special
 from pgcidl.fine.cells import Cells
 from pgcidl.fine.map import MICROENVIRONMENT, OTHER, TUMOUR, FineMap, Labels
 from pgcidl.fine.raster import Plane
-from pgcidl.models.ensemble import Explanation, Values
+from pgcidl.models.classifier import Explanation
+from pgcidl.models.maps import Values
 from pgcidl.models.pgcidl.number import NEUTRAL_SDS
 
 # These three are of the retired models.
@@ -29,7 +30,7 @@ def map_by_slopes(
     scores = cells.evidence(shown)
     contributions = _contributions(cells, gains, totals)
     weights = None
-    if cells.rows.paints:
+    if cells.rows.has_tissue_classifier:
         factors, scores = _painted(cells)
     elif tiles.factor_map is None:
         nowhere = np.zeros(scores.shape, bool)

@@ -7,7 +7,8 @@ from scipy import ndimage
 from pgcidl.fine.cells import Cells, Mask
 from pgcidl.fine.map import MICROENVIRONMENT, OTHER, TUMOUR, FineMap, Labels
 from pgcidl.fine.raster import Plane
-from pgcidl.models.ensemble import Explanation, Values
+from pgcidl.models.classifier import Explanation
+from pgcidl.models.maps import Values
 from pgcidl.models.pgcidl.reading import SlideScores
 
 

@@ -21,8 +21,8 @@ from pgcidl.fine.slopes import PAINTED_SCORE, map_by_slopes
 from pgcidl.fine.splitting import fine_map
 from pgcidl.inference.fine import measure_tiles
 from pgcidl.inference.tile_table import choose_examples, tile_table
-from pgcidl.models.ensemble import Ensemble, Explanation, FactorMap, Masks, mean_cell_rows
-from pgcidl.models.faithfulness import removal_curves
+from pgcidl.models.classifier import Ensemble, Explanation, FactorMap, mean_cell_rows
+from pgcidl.models.maps import Masks, removal_curves
 from pgcidl.models.summary import sampled_moments
 from pgcidl.runs.model import ModelFolder
 from pgcidl.runs.slide import Factor, SlideResult
@@ -53,8 +53,8 @@ class LoadedBag:
 
     def fine_map(self, cells: Cells, tiles: Explanation, rows: slice, shown: int) -> FineMap:
         """The fine map of the slide that has these `rows` of the bag's tiles."""
-        if tiles.reading:
-            return fine_map(cells, tiles, tiles.reading, shown)
+        if tiles.slide_scores:
+            return fine_map(cells, tiles, tiles.slide_scores, shown)
         lesions = self.ensemble.classifiers[0].head.task.lesion_classes
         return map_by_slopes(cells, tiles, self._gains[:, rows], shown, lesions)
 
@@ -130,13 +130,17 @@ class Predictor:
             own = whole.of_tiles(rows)
             geometry = header.geometry
             coords = next(iter(arrays.values())).coords
-            score_name = own.score_name.format(label=target.output_name(target.outputs[shown]))
+            score_name = own.traits.score_name.format(
+                label=target.output_name(target.outputs[shown])
+            )
             fine = fine_px = fine_score_name = None
             if cells:
                 decoded = self._decoded(header, arrays, cells[slide_id])
                 fine = bag.fine_map(decoded, own, rows, shown)
                 fine_px = decoded.raster.cell_px
-                fine_score_name = PAINTED_SCORE if decoded.rows.paints else score_name
+                fine_score_name = (
+                    PAINTED_SCORE if decoded.rows.has_tissue_classifier else score_name
+                )
                 measured = Measurements.of_map(fine.factors, decoded.cell_um)
             else:
                 by_tile = own.factor_map.factors if own.factor_map else None
@@ -163,7 +167,7 @@ class Predictor:
                 bias=None if own.bias is None else target.by_output(own.bias),
                 score_class=target.outputs[shown],
                 score_name=score_name,
-                scores_are_signed=own.scores_are_signed,
+                scores_are_signed=own.traits.scores_are_signed,
                 score_limit=self._score_limit and self._score_limit * unit,
                 score_threshold=target.score_threshold(shown, bag.calibration),
                 faithfulness=curves.area if curves else None,

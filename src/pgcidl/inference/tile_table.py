@@ -7,7 +7,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from pgcidl._units import Geometry
-from pgcidl.models.ensemble import Explanation
+from pgcidl.models.classifier import Explanation
 from pgcidl.runs.slide import HIGHEST, LOWEST, Example
 from pgcidl.targets.base import Target
 
@@ -42,7 +42,7 @@ def choose_examples(explanation: Explanation, shown: int, target: Target) -> tup
     """The heatmap's extremes, and each factor's tiles at the quartiles of its scores."""
     scores, found = explanation.scores[:, shown], explanation.factor_map
     falling = np.argsort(-scores, kind="stable")
-    high = scores > 0 if explanation.scores_are_signed else scores >= np.median(scores)
+    high = scores > 0 if explanation.traits.scores_are_signed else scores >= np.median(scores)
     rows = {
         HIGHEST: falling[high[falling]][:_EXTREMES],
         LOWEST: falling[~high[falling]][::-1][:_EXTREMES],

@@ -16,12 +16,12 @@ from pgcidl.models.contract import LabelledBags, SlideOutput, Task
 class CellRows:
     """The `rows` (R, D) and `offsets` (R,) of a model's linear evidence, for a fine map.
 
-    If a retired model `paints`, its last three rows are the logits of the factors.
+    If a retired model `has_tissue_classifier`, the last three rows are the factors' logits.
     """
 
     rows: Tensor
     offsets: Tensor
-    paints: bool = False
+    has_tissue_classifier: bool = False
 
 
 @runtime_checkable
@@ -72,15 +72,11 @@ class Separable(Protocol):
 
 
 @runtime_checkable
-class Remeasures(Protocol):
-    """It keeps statistics of the features, which go stale as an encoder trains."""
-
-    def remeasure(self, bags: LabelledBags, balanced: bool) -> None: ...
-
-
-@runtime_checkable
 class MapsTissue(Protocol):
-    """Its map can train an encoder, through a few tiles' standardised `cells` (B, n, n, D)."""
+    """Its map learns from outlines, and trains an encoder by standardised `cells` (B, n, n, D)."""
+
+    def remeasure(self, bags: LabelledBags, balanced: bool) -> None:
+        """Update its statistics of the features, which go stale as the encoder trains."""
 
     def map_targets(self, bag: Bag, label: int, rows: Tensor, cells: Tensor) -> Tensor:
         """What its map says of these `rows` of the bag, given the bag's label."""

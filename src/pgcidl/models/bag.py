@@ -8,7 +8,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from pgcidl.models.origin import Origin
+from pgcidl.models.summary import Origin
 
 _JOINED_VALUES = 2**20  # copying this many costs less than a product for each bag
 _TILES_AT_ONCE = 10_000
@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Outline:
-    """What outlines say of a training bag's tissue.
+    """The tissue that outlines mark in a training bag.
 
     `tiles` (N, 3) is each tile's share of each factor, where the rest is unlabelled. `vectors`
     (M, D) are stored features of some tiles or cells, with their `shares` (M, 3).
@@ -77,9 +77,10 @@ def project(bags: Sequence[Bag], directions: Tensor) -> Tensor:
     The bags must share one scaling. It is applied to the directions, so no bag is standardised.
     """
     offset: Tensor | float = 0.0
-    if scaling := bags[0].scaling:
-        directions = directions / scaling[1]
-        offset = directions @ scaling[0]
+    if bags[0].scaling:
+        mean, std = bags[0].scaling
+        directions = directions / std
+        offset = directions @ mean
     parts = [bag.stored for bag in bags]
     if sum(part.numel() for part in parts) <= _JOINED_VALUES:
         parts = [torch.cat(parts)]
@@ -88,7 +89,8 @@ def project(bags: Sequence[Bag], directions: Tensor) -> Tensor:
 
 def padded(bags: Sequence[Bag], *tables: Tensor) -> tuple[Sequence[Tensor], Tensor]:
     """Each table of all tiles (ΣN, K) as (B, N, K), filled up with 0, and the mask (B, N)."""
-    sizes, tiles = [bag.tiles for bag in bags], torch.cat(tables, 1)
+    sizes = [bag.tiles for bag in bags]
+    tiles = torch.cat(tables, 1)
     places = torch.arange(max(sizes), device=tiles.device)
     present = places < places.new_tensor(sizes)[:, None]
     rows = tiles.new_zeros(*present.shape, tiles.shape[1]).index_put((present,), tiles)
@@ -101,8 +103,10 @@ def batches(slides: Iterable[T], tiles_of: Callable[[T], int]) -> Iterator[list[
     largest = 0
     for slide in slides:
         batch.append(slide)
-        if (largest := max(largest, tiles_of(slide))) * len(batch) >= _TILES_AT_ONCE:
+        largest = max(largest, tiles_of(slide))
+        if largest * len(batch) >= _TILES_AT_ONCE:
             yield batch
-            batch, largest = [], 0
+            batch = []
+            largest = 0
     if batch:
         yield batch

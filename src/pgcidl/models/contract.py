@@ -14,8 +14,12 @@ from torch.nn import functional
 from pgcidl._errors import PgcidlError
 from pgcidl._units import MAX_TILES
 from pgcidl.models.bag import Bag
+from pgcidl.models.maps import ScoreKind
 
 Loss = Callable[[Tensor, Tensor], Tensor]
+LabelledBags = Iterable[tuple[Bag, int]]
+OptimiserFactory = Callable[[list[dict[str, Any]]], torch.optim.Optimizer]
+_MAX_LOG_HAZARD = 5.0
 
 
 @dataclass(frozen=True)
@@ -25,7 +29,8 @@ class Task:
     `normal_class` is the index of the class that means no lesion. If `ordinal`, the classes are
     grades in their order. `loss` maps logits (B, C) and labels (B,) to a scalar.
 
-    For a number or a risk, C is 1, and `number_losses` is one of those in `number_losses.py`.
+    For a number or a risk, C is 1, and `number_losses` maps outputs (..., B) to one loss for each.
+    None needs another slide, so any model can learn from one slide at a time, also end to end.
     If it `is_outlined`, some training bags have an `outline`.
     """
 
@@ -66,8 +71,20 @@ def _mean_loss(losses: Loss, logits: Tensor, labels: Tensor) -> Tensor:
     return losses(logits[:, 0], labels).mean()
 
 
-LabelledBags = Iterable[tuple[Bag, int]]
-OptimiserFactory = Callable[[list[dict[str, Any]]], torch.optim.Optimizer]
+def squared_errors(outputs: Tensor, labels: Tensor) -> Tensor:
+    """Half the squared error against standardised `labels` (B,)."""
+    return (outputs - labels).square() / 2
+
+
+def hazard_losses(outputs: Tensor, labels: Tensor) -> Tensor:
+    """The negative log-likelihood under proportional hazards, of outputs that are log hazards.
+
+    `labels` (B, 2) have the training cohort's cumulative hazard at each patient's time, which is
+    the same for tied times, and then 1 for an event or 0 for censoring.
+    """
+    exposures, events = labels.unbind(-1)
+    capped = outputs.clamp(max=_MAX_LOG_HAZARD)  # it goes on as a line, so one step cannot overflow
+    return exposures * capped.exp() * (1 + outputs - capped) - events * outputs
 
 
 @dataclass(frozen=True)
@@ -142,6 +159,7 @@ class Recipe:
     epochs: int
     optimiser: OptimiserFactory
     learning_rate: float
+    optimiser_name: str = "Adam"  # for the methods text
     slides_per_step: int = 1
     joins_small_bags: bool = False
     schedule: Callable[[Progress], float] = lambda progress: 1.0
@@ -161,20 +179,23 @@ class NoOptions:
 class Traits:
     """The fixed facts about a kind of model."""
 
+    citation: str = ""  # in short, for the methods text
     score_name: str = "Evidence for {label}"
-    scores_are_signed: bool = True
+    score_kind: ScoreKind = "evidence"
     map_caveat: str = ""  # what the report tells a reader before the maps
     scores_tiles_alone: bool = False  # so the answer without some tiles needs no second run
     needs_classes: bool = False  # so it cannot learn a number or a risk
-    learns_outlines: bool = False
     cross_validates: bool = False  # so its `fit` returns logits
-    end_to_end_recipe: Literal["warm", "paper"] = "warm"
-    needs_warm_start: bool = False  # its stages run on frozen features only
+    end_to_end_recipes: tuple[Literal["warm", "paper"], ...] = ("warm", "paper")  # default first
     max_tiles: int = MAX_TILES
+
+    @property
+    def scores_are_signed(self) -> bool:
+        return self.score_kind in ("evidence", "attention logit")
 
     def even_score(self, tiles: int) -> float:
         """The unit of the heatmaps' one scale. Attention is shared out among the bag's tiles."""
-        return 1 / tiles if self.score_name == "Attention" else 1.0
+        return 1 / tiles if self.score_kind == "attention" else 1.0
 
 
 class Training(Protocol):
@@ -238,12 +259,9 @@ class SlideModel(nn.Module, ABC):
 
     def check_bag(self, features: Tensor) -> None:
         width = self.task.in_features
-        if features.ndim != 2 or features.shape[1] != width or not len(features):
-            raise ValueError(
-                f"A bag must have shape (N, {width}) with N ≥ 1, not {tuple(features.shape)}."
-            )
+        shape = tuple(features.shape)
+        if len(shape) != 2 or shape[1] != width or not shape[0]:
+            raise ValueError(f"A bag must have shape (N, {width}) with N ≥ 1, not {shape}.")
         limit = self.traits.max_tiles
-        if len(features) > limit:
-            raise PgcidlError(
-                f"The bag has {len(features):,} tiles, and this model takes {limit:,}."
-            )
+        if shape[0] > limit:
+            raise PgcidlError(f"The bag has {shape[0]:,} tiles, and this model takes {limit:,}.")

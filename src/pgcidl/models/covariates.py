@@ -3,18 +3,18 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any, Self
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from pgcidl._names import spelling_key
 from pgcidl.models.contract import Task
+from pgcidl.models.maps import Values
 from pgcidl.models.minimising import minimised
 
-Values = NDArray[np.float64]
 Cells = Sequence[Sequence[str]]  # for each slide of one bag, its text in each column
 _GAIN_SD = 0.5  # of the prior on how much each of the two parts counts, about 1
 
@@ -50,8 +50,8 @@ class Column:
 class CovariateModel:
     """One fold's model of the covariates. The first row of `weights` (1 + T, C) is the bias.
 
-    Together, the covariates' and the slides' logits count by their two `gains`, each from its own
-    of the two `centres` (2, C).
+    To join the covariates' and the slides' logits, each is centred on its row of `centres` (2, C)
+    and multiplied by its one of the `gains`.
     """
 
     columns: tuple[Column, ...]
@@ -62,31 +62,32 @@ class CovariateModel:
     @classmethod
     def fit(cls, bags: Sequence[Cells], labels: Sequence[Any], task: Task) -> Self:
         """The most probable weights, under a standard normal prior on all but the bias."""
-        by_column = zip(*(slide for bag in bags for slide in bag), strict=True)
-        columns, wanted = tuple(map(Column.fit, by_column)), torch.tensor(labels)
+        slides = [slide for bag in bags for slide in bag]
+        columns = tuple(Column.fit(texts) for texts in zip(*slides, strict=True))
         terms = torch.from_numpy(_terms(columns, bags))
+        wanted = torch.tensor(labels)
 
-        def surprise(weights: Tensor) -> Tensor:
+        def loss(weights: Tensor) -> Tensor:
             return task.loss(terms @ weights, wanted) + weights[1:].square().sum() / (2 * len(bags))
 
-        weights = minimised(surprise, terms.new_zeros(terms.shape[1], task.classes))
-        return cls(
-            columns, weights.tolist(), [(terms @ weights).mean(0).tolist(), [0.0] * task.classes]
-        )
+        weights = minimised(loss, terms.new_zeros(terms.shape[1], task.classes))
+        centre = (terms @ weights).mean(0).tolist()
+        return cls(columns, weights.tolist(), [centre, [0.0] * task.classes])
 
     def with_slides(
         self, bags: Sequence[Cells], logits: Values, labels: Sequence[Any], task: Task
     ) -> Self:
         """Fit the gains on validation bags, whose `logits` (B, C) are from a model without them."""
         centred = replace(self, centres=[self.centres[0], logits.mean(0).tolist()])
-        parts, wanted = torch.from_numpy(centred._parts(bags, logits)), torch.tensor(labels)
+        parts = torch.from_numpy(centred._parts(bags, logits))
+        wanted = torch.tensor(labels)
 
-        def surprise(gains: Tensor) -> Tensor:
+        def loss(gains: Tensor) -> Tensor:
             prior = ((gains - 1) / _GAIN_SD).square().sum() / (2 * len(bags))
             return task.loss(parts.new_tensor(self.centres[0]) + parts @ gains, wanted) + prior
 
-        own, slides = minimised(surprise, parts.new_ones(2)).clamp(min=0).tolist()
-        return replace(centred, gains=(own, slides))
+        gains = minimised(loss, parts.new_ones(2)).clamp(min=0)
+        return replace(centred, gains=tuple(gains.tolist()))
 
     def alone(self, bags: Sequence[Cells]) -> Values:
         """The logits (B, C) from the covariates alone."""
@@ -104,9 +105,9 @@ def _terms(columns: Sequence[Column], bags: Sequence[Cells]) -> Values:
     """Each bag's 1 and its columns' terms, as the mean over its slides: (B, 1 + T)."""
 
     def of_slide(texts: Sequence[str]) -> list[float]:
-        return [1.0, *(t for c, text in zip(columns, texts, strict=True) for t in c.terms(text))]
+        return [1.0, *chain.from_iterable(map(Column.terms, columns, texts))]
 
-    return np.array([np.mean([*map(of_slide, bag)], axis=0) for bag in bags])
+    return np.array([np.mean([of_slide(texts) for texts in bag], axis=0) for bag in bags])
 
 
 def _number(text: str) -> float:

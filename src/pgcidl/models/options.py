@@ -13,26 +13,23 @@ Number = TypeVar("Number", int, float)
 
 def parse_options(defaults: Any, given: Mapping[str, object], model: str) -> Any:
     """Copy the dataclass `defaults` with the given values, each checked and read as its type."""
-    known = vars(defaults)
+    fields = {field.name: field for field in dataclasses.fields(defaults)}
     values = {}
     for spelling, value in given.items():
         name = spelling.replace("-", "_")
-        if name not in known:
-            choices = f"Its options are: {', '.join(known)}." if known else "It takes none."
+        if name not in fields:
+            choices = f"Its options are: {', '.join(fields)}." if fields else "It takes none."
             raise PgcidlError(f"The model {model} has no option {spelling!r}. {choices}")
+        default = getattr(defaults, name)
         try:
-            values[name] = _like(known[name], value)
+            values[name] = _converted(value, default)
         except (ValueError, TypeError) as error:
-            default = known[name]
-            like = (
-                "a number, or auto" if default is None else f"a value like its default, {default}"
-            )
-            raise PgcidlError(
-                f"The model option {name} cannot be {value!r}. Give {like}."
-            ) from error
-    for field in dataclasses.fields(defaults):
-        if (rule := field.metadata) and field.name in values:
-            require(rule["holds"](values[field.name]), field.name, rule["wanted"])
+            like = f"a value like its default, {default}"
+            hint = "a number, or auto" if default is None else like
+            message = f"The model option {name} cannot be {value!r}. Give {hint}."
+            raise PgcidlError(message) from error
+        if rule := fields[name].metadata:
+            require(rule["holds"](values[name]), name, rule["wanted"])
     return dataclasses.replace(defaults, **values)
 
 
@@ -63,13 +60,13 @@ def one_of(*choices: str, default: str) -> str:
     return checked(default, choices.__contains__, f"{', '.join(choices[:-1])} or {choices[-1]}")
 
 
-def _like(default: object, value: Any) -> object:
+def _converted(value: Any, default: object) -> object:
     """Convert `value` to the type of `default`."""
     if default is None:
         return None if value in (None, "auto") else float(str(value))
     if isinstance(default, tuple):
         parts = value.split(",") if isinstance(value, str) else value
-        return tuple(_like(default[0], part) for part in parts)
+        return tuple(_converted(part, default[0]) for part in parts)
     # Through text, so that 2.5 is refused as an integer and not cut to 2.
     kind: Any = type(default)
     return kind(str(value))

@@ -13,9 +13,8 @@ from pgcidl.models.baselines.dtfd import Dtfd
 from pgcidl.models.baselines.frmil import Frmil
 from pgcidl.models.baselines.ibmil import Ibmil
 from pgcidl.models.baselines.ilra import Ilra
-from pgcidl.models.baselines.max import MaxPooling
-from pgcidl.models.baselines.mean import MeanPooling
 from pgcidl.models.baselines.mfc import Mfc
+from pgcidl.models.baselines.pooling import MaxPooling, MeanPooling
 from pgcidl.models.baselines.rrt import Rrt
 from pgcidl.models.baselines.s4mil import S4Mil
 from pgcidl.models.baselines.transmil import Transmil
@@ -24,8 +23,7 @@ from pgcidl.models.options import parse_options
 from pgcidl.models.pgcidl.number import PgcidlNumber
 from pgcidl.models.pgcidl.paper import PaperPgcidl
 from pgcidl.models.pgcidl.v3 import PgcidlV3
-from pgcidl.models.retired.v1 import PgcidlV1
-from pgcidl.models.retired.v2 import PgcidlV2
+from pgcidl.models.retired import PgcidlV1, PgcidlV2
 
 MODELS: dict[str, type[SlideModel]] = {
     "pgcidl-v3": PgcidlV3,
@@ -51,8 +49,8 @@ MODELS: dict[str, type[SlideModel]] = {
 }
 # These predict, if they were stored, but cannot be trained.
 RETIRED: dict[str, type[SlideModel]] = {"pgcidl-v1": PgcidlV1, "pgcidl-v2": PgcidlV2}
-# What a name stands for where the target is a number or a risk.
-_FOR_NUMBERS: dict[str, type[SlideModel]] = {"pgcidl-v2": PgcidlNumber, "pgcidl-v3": PgcidlNumber}
+# These names stand for `PgcidlNumber` where the target is a number or a risk.
+_FOR_NUMBERS = ("pgcidl-v2", "pgcidl-v3")
 # An alias may come to stand for a newer model, so runs record the full name.
 ALIASES = {"pgcidl": "pgcidl-v3"}
 
@@ -125,9 +123,9 @@ def model_options(name: str, given: Mapping[str, object], is_number: bool = Fals
 def model_class(name: str, is_number: bool = False) -> type[SlideModel]:
     """The class behind a name, for classes or for a number. One that cannot serve is an error."""
     if is_number and not learns_numbers(name):
+        choices = ", ".join(filter(learns_numbers, list_models()))
         raise PgcidlError(
-            f"{name} learns only classes, not survival or a number. Choose from: "
-            f"{', '.join(filter(learns_numbers, list_models()))}."
+            f"{name} learns only classes, not survival or a number. Choose from: {choices}."
         )
     return _class_of(name, is_number)
 
@@ -143,12 +141,14 @@ def full_name(name: str) -> str:
             f"{name} can no longer be trained, though its stored models still predict. Use pgcidl."
         )
     if name not in list_models():
-        raise PgcidlError(
-            f"There is no model named {name!r}. Choose from: {', '.join(list_models())}."
-        )
+        choices = ", ".join(list_models())
+        raise PgcidlError(f"There is no model named {name!r}. Choose from: {choices}.")
     return ALIASES.get(name, name)
 
 
 def _class_of(name: str, is_number: bool) -> type[SlideModel]:
-    classes = MODELS | RETIRED | (_FOR_NUMBERS if is_number else {})
-    return classes[name if name in classes else full_name(name)]
+    if name not in RETIRED:
+        name = full_name(name)
+    if is_number and name in _FOR_NUMBERS:
+        return PgcidlNumber
+    return (MODELS | RETIRED)[name]

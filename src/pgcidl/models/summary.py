@@ -1,4 +1,4 @@
-"""What standardising and the profile of training slides need to know of a bag."""
+"""A bag's origin and statistics. Checking a cohort uses them, so they need no PyTorch."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,6 +9,14 @@ from numpy.typing import NDArray
 
 _SAMPLED_TILES = 256
 _VALUES_AT_ONCE = 2**16  # in float64, they stay in the processor's cache
+
+
+@dataclass(frozen=True)
+class Origin:
+    """A training bag's patient, and its hospital or "" if that is unknown."""
+
+    patient: str
+    site: str = ""
 
 
 @dataclass(frozen=True)

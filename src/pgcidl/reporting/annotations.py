@@ -18,7 +18,7 @@ from pgcidl._units import Geometry
 from pgcidl.evaluation.maps import Overlap, measure_overlap, summarise_maps
 from pgcidl.evaluation.pixels import PixelOverlap, measure_pixels, summarise_pixels
 from pgcidl.evaluation.predictions import OK, Prediction
-from pgcidl.models.factors import FACTORS
+from pgcidl.models.maps import FACTORS
 from pgcidl.outlines import masks
 from pgcidl.outlines.corrections import is_corrections
 from pgcidl.outlines.files import SUFFIXES, find_by_slide, read_shapes

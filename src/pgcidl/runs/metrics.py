@@ -11,7 +11,7 @@ from pgcidl._names import counted, natural_order, some_of
 from pgcidl.evaluation.chance import LEVEL, p_against_chance
 from pgcidl.evaluation.intervals import estimate_ratio
 from pgcidl.evaluation.predictions import OK, SEEN_PATIENT, SEEN_SLIDE, Prediction, patient_numbers
-from pgcidl.models.faithfulness import REMOVED, RemovalCurves
+from pgcidl.models.maps import REMOVED, RemovalCurves
 from pgcidl.runs.scoring import Scoring
 from pgcidl.targets.base import Target
 

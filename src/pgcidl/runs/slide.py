@@ -19,7 +19,7 @@ from pgcidl._units import Geometry, SlidePx
 from pgcidl.evaluation.predictions import Answer
 from pgcidl.fine.map import FineMap
 from pgcidl.fine.measurements import Measurements
-from pgcidl.models.faithfulness import RemovalCurves
+from pgcidl.models.maps import RemovalCurves
 from pgcidl.runs.layout import SLIDE_FILE, TILES_FILE
 from pgcidl.runs.tile_file import read_tiles, write_tiles
 from pgcidl.slides.left_out import LeftOut

@@ -16,7 +16,7 @@ from pgcidl.evaluation.calibration import HeldOut, LabelledLogits, OperatingPoin
 from pgcidl.evaluation.intervals import Estimate, estimate
 from pgcidl.evaluation.metrics import Metric, Values
 from pgcidl.evaluation.predictions import Answer, Prediction, patient_numbers
-from pgcidl.models.factors import FACTORS
+from pgcidl.models.maps import FACTORS
 from pgcidl.settings import TargetSettings
 
 if TYPE_CHECKING:  # it imports PyTorch, which `inspect` must not wait for

@@ -140,8 +140,7 @@ class Regression(Numeric):
         return f"{len(numbers)} numbers from {low} to {high}, with a median of {median}"
 
     def task(self, in_features: int) -> Task:
-        from pgcidl.models.contract import Task
-        from pgcidl.models.number_losses import squared_errors
+        from pgcidl.models.contract import Task, squared_errors
 
         return Task.of_number(in_features, squared_errors)
 

@@ -164,8 +164,7 @@ class Survival(Numeric):
         yield f"Chances of survival are for the time {self.horizon:g}; --horizon sets another."
 
     def task(self, in_features: int) -> Task:
-        from pgcidl.models.contract import Task
-        from pgcidl.models.number_losses import hazard_losses
+        from pgcidl.models.contract import Task, hazard_losses
 
         return Task.of_number(in_features, hazard_losses)
 

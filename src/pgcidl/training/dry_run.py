@@ -15,7 +15,7 @@ from pgcidl.dataset.cohort import SlideInput
 from pgcidl.features.extractor import Extractor
 from pgcidl.features.loading import as_bag
 from pgcidl.models.classifier import Classifier
-from pgcidl.models.faithfulness import REMOVED
+from pgcidl.models.maps import REMOVED
 from pgcidl.runs.result import Result
 from pgcidl.slides.tileset import TileSet
 from pgcidl.training.estimate import announce_time

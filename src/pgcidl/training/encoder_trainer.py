@@ -16,7 +16,7 @@ from pgcidl.compute.worker import Worker
 from pgcidl.encoders.encoder import Encoder
 from pgcidl.evaluation.calibration import LabelledLogits
 from pgcidl.features.loading import as_bag, one_by_one
-from pgcidl.models.abilities import Remeasures
+from pgcidl.models.abilities import MapsTissue
 from pgcidl.models.bag import Bag
 from pgcidl.models.classifier import Classifier
 from pgcidl.models.contract import Progress
@@ -93,7 +93,7 @@ class EncoderTrainer(ABC):
         """The validation slides' logits, once the head has measured itself again."""
         head = self.classifier.head
         read = one_by_one(partial(self._plain_bag, advance))
-        if isinstance(head, Remeasures):
+        if isinstance(head, MapsTissue):
             # Slides that trained the encoder score further apart than new ones will.
             if {*self.val.values()} == {*self.train.values()}:
                 bags = steps.labelled_bags(self.classifier, read, self.val)

@@ -3,8 +3,6 @@
 import shutil
 from dataclasses import replace
 
-import torch
-
 from pgcidl._console import Warnings
 from pgcidl._options import as_list
 from pgcidl.compute.runtime import Runtime
@@ -75,5 +73,4 @@ def _optimiser_text(training: TrainRun) -> str:
     recipe = training.recipe
     if recipe is None:
         return "L-BFGS"
-    kind = type(recipe.optimiser([{"params": [torch.zeros(1)], "lr": recipe.learning_rate}]))
-    return f"{kind.__name__}, at a learning rate that started from {recipe.learning_rate:g}"
+    return f"{recipe.optimiser_name}, at a learning rate that started from {recipe.learning_rate:g}"

@@ -20,7 +20,7 @@ from pgcidl.encoders.cells import cells_a_side
 from pgcidl.encoders.encoder import Encoder
 from pgcidl.features.file import FeatureHeader, read_cells, read_coords
 from pgcidl.models.bag import Outline
-from pgcidl.models.factors import FACTORS
+from pgcidl.models.maps import FACTORS
 from pgcidl.outlines.corrections import is_corrections
 from pgcidl.outlines.marks import Marks, Meanings, parse_meanings, read_marks
 from pgcidl.slides.stream import Tiles

@@ -13,6 +13,7 @@ from pgcidl._errors import PgcidlError
 from pgcidl.compute.two_pass import View
 from pgcidl.encoders.encoder import Encoder
 from pgcidl.models import registry
+from pgcidl.models.abilities import MapsTissue
 from pgcidl.models.contract import OptimiserFactory, Progress, SlideModel
 from pgcidl.settings import EndToEndSettings, FitSettings, TrainSettings
 from pgcidl.targets.registry import kind_of
@@ -81,7 +82,7 @@ def with_defaults(settings: TrainSettings) -> TrainSettings:
         raise PgcidlError("--outlines needs classes as labels.")
     if settings.outlines and settings.recipe == "paper":
         raise PgcidlError("The paper's recipe cannot learn from --outlines. Use --recipe warm.")
-    if settings.outlines and not registry.MODELS[model].traits.learns_outlines:
+    if settings.outlines and not issubclass(registry.MODELS[model], MapsTissue):
         raise PgcidlError(f"{model} cannot learn from --outlines. Use --model pgcidl.")
     options = asdict(registry.model_options(model, settings.model_options or {}, kind.is_number))
     settings = replace(settings, model=model, model_options=options)
@@ -116,7 +117,7 @@ def end_to_end_recipe(settings: TrainSettings, fastest: str = "float32") -> EndT
     kind = model_class(settings)
     if settings.steps and settings.epochs:
         raise PgcidlError("--steps and --epochs both say how long to train. Give one of them.")
-    if (settings.recipe or kind.traits.end_to_end_recipe) == "warm":
+    if (settings.recipe or kind.traits.end_to_end_recipes[0]) == "warm":
         recipe = EndToEndRecipe(
             "warm",
             steps=None if settings.epochs else _STEPS,
@@ -129,7 +130,7 @@ def end_to_end_recipe(settings: TrainSettings, fastest: str = "float32") -> EndT
             max_gradient_norm=1.0,
         )
         settings = replace(settings, second_pass=None)
-    elif kind.traits.needs_warm_start:
+    elif "paper" not in kind.traits.end_to_end_recipes:
         raise PgcidlError("This model first learns with the encoder as it is. Use --recipe warm.")
     elif settings.steps:
         raise PgcidlError("The paper's recipe counts --epochs, not --steps. Use --recipe warm.")

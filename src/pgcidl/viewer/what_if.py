@@ -17,7 +17,7 @@ from pgcidl.compute.runtime import succeeded
 from pgcidl.encoders.encoder import load_pretrained
 from pgcidl.features.bags import BagArrays, BagFile
 from pgcidl.inference.predictor import LoadedBag, Predictor
-from pgcidl.models.ensemble import Masks
+from pgcidl.models.maps import Masks
 from pgcidl.runs.model import ModelFolder
 from pgcidl.slides.stream import Tiles
 from pgcidl.viewer.catalogue import ViewedRun

@@ -14,7 +14,7 @@ from torch.nn import functional as f
 
 from pgcidl import create_model
 from pgcidl.models.bag import Bag
-from pgcidl.models.baselines.nystrom import NystromLayer
+from pgcidl.models.baselines.layers import NystromLayer
 from pgcidl.models.contract import Progress
 
 WIDTH = 64  # so that each of 8 heads has several values
@@ -326,15 +326,17 @@ def test_mfc(host, part):
         value = layer.value((keys @ query / math.sqrt(512)).softmax(0) @ keys)
         return layer.norm(vector) + layer.out(torch.cat([query, value]))
 
-    own = model.host
+    layers = model.host
     if host == "transmil":
-        tokens, _ = own.body(bag)
-        vector, fine = tokens[0], frequency(own.frequency, tokens[1:])
-        coarse = multiscale(own.multiscale, fine)[1]
+        tokens, _ = layers.body(bag)
+        vector, fine = tokens[0], frequency(layers.frequency, tokens[1:])
+        coarse = multiscale(layers.multiscale, fine)[1]
     else:
-        hidden = own.embed(bag)
-        vector = tanh_scores(own.attend, hidden)[:, 0].softmax(0) @ hidden
-        fine, coarse = map(frequency, (own.fine, own.coarse), multiscale(own.multiscale, hidden))
+        hidden = layers.embed(bag)
+        vector = tanh_scores(layers.attend, hidden)[:, 0].softmax(0) @ hidden
+        fine, coarse = map(
+            frequency, (layers.fine, layers.coarse), multiscale(layers.multiscale, hidden)
+        )
     corrections = map(
         intervention, [vector] * 2, (model.fine_memory, model.coarse_memory), (fine, coarse)
     )

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from pgcidl import PgcidlError, create_model
 from pgcidl.models.bag import Bag
-from pgcidl.models.baselines.optimising import with_lookahead
+from pgcidl.models.baselines.base import with_lookahead
 from pgcidl.models.contract import Progress, Task
 from pgcidl.models.registry import MODELS, build_model
 

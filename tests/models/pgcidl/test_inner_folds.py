@@ -7,10 +7,10 @@ from sklearn.linear_model import LogisticRegression
 from torch.nn import functional
 
 from pgcidl.models.bag import Bag
-from pgcidl.models.origin import Origin
 from pgcidl.models.pgcidl.cohort import INNER_FOLDS, Cohort
 from pgcidl.models.pgcidl.evidence import Penalty, fit_evidence, untrained
 from pgcidl.models.pgcidl.samples import Sampler
+from pgcidl.models.summary import Origin
 
 
 def surveyed(bags, labels):

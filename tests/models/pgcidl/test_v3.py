@@ -7,9 +7,8 @@ from models.pgcidl.planted import AXES, GRID, WIDTH, any_slide, dense_kernel, ra
 from scipy.special import log_softmax, logsumexp, softmax
 
 from pgcidl.models.bag import Bag
-from pgcidl.models.classifier import Classifier
+from pgcidl.models.classifier import Classifier, Ensemble
 from pgcidl.models.contract import Progress, Task
-from pgcidl.models.ensemble import Ensemble
 from pgcidl.models.pgcidl.regions import BACKGROUND, TUMOUR
 from pgcidl.models.registry import build_model
 

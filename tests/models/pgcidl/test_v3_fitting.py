@@ -24,8 +24,8 @@ from sklearn.metrics import f1_score, roc_auc_score
 
 from pgcidl.models.bag import Bag
 from pgcidl.models.contract import Task
-from pgcidl.models.origin import Origin
 from pgcidl.models.pgcidl.regions import BACKGROUND, MICROENVIRONMENT, TUMOUR
+from pgcidl.models.summary import Origin
 
 
 @pytest.fixture(scope="module")

@@ -2,14 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar
 
 from torch import Tensor, nn
 
 from pgcidl.models.bag import Bag, joined, padded
-from pgcidl.models.baselines.attention import Gate, attention_pooling
-from pgcidl.models.baselines.base import Baseline
-from pgcidl.models.baselines.optimising import adam
+from pgcidl.models.baselines.base import Baseline, adam
+from pgcidl.models.baselines.layers import Gate, attention_pooling, tanh_attention
 from pgcidl.models.contract import Pooling, Progress, Recipe, SlideOutput, Task
 from pgcidl.models.options import at_least_one
 
@@ -30,19 +28,15 @@ class Abmil(Baseline):
         hidden: int = at_least_one(500)
         attention: int = at_least_one(128)
 
-    gated: ClassVar[bool] = False
-    traits = replace(Baseline.traits, scores_tiles_alone=True)
+    gated = False
+    traits = replace(Baseline.traits, citation="Ilse et al. 2018", scores_tiles_alone=True)
     recipe = Recipe(20, adam(1e-4), 5e-4, joins_small_bags=True)
 
     def __init__(self, task: Task, options: Options) -> None:
         super().__init__(task, options)
         self.embed = nn.Sequential(nn.Linear(task.in_features, options.hidden), nn.ReLU())
-        hidden, inner = options.hidden, options.attention
-        self.attend = (
-            Gate(hidden, inner)
-            if self.gated
-            else nn.Sequential(nn.Linear(hidden, inner), nn.Tanh(), nn.Linear(inner, 1))
-        )
+        attention = Gate if self.gated else tanh_attention
+        self.attend = attention(options.hidden, options.attention)
         self.classifier = nn.Linear(options.hidden, task.classes)
 
     def read(self, features: Tensor) -> SlideOutput:
@@ -51,8 +45,8 @@ class Abmil(Baseline):
 
     def logits(self, bags: Sequence[Bag]) -> Tensor:
         hidden = self.embed(joined(bags))
-        terms, present = padded(bags, self.attend(hidden), hidden @ self.classifier.weight.T)
-        attention, values = terms
+        tables = self.attend(hidden), hidden @ self.classifier.weight.T
+        (attention, values), present = padded(bags, *tables)
         return Pooling(attention, values, self.classifier.bias).logits(present)
 
     def loss(self, bags: Sequence[Bag], labels: Tensor, progress: Progress) -> Tensor:
@@ -62,7 +56,7 @@ class Abmil(Baseline):
 class GatedAbmil(Abmil):
     """ABMIL with a sigmoid gate on the attention's hidden layer.
 
-    The departures are those of `Abmil`.
+    The paper and the departures are those of `Abmil`.
     """
 
     gated = True

@@ -1,16 +1,15 @@
 """Attention-challenging multiple instance learning."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from pgcidl.models.baselines.attention import HEADS, Gate, pooled_values, query_products
-from pgcidl.models.baselines.base import Baseline
-from pgcidl.models.baselines.optimising import cosine
+from pgcidl.models.baselines.base import Baseline, cosine
+from pgcidl.models.baselines.layers import HEADS, Gate, pooled_values, query_products
 from pgcidl.models.contract import Progress, Recipe, SlideOutput, Task
 from pgcidl.models.options import at_least_one, checked
 
@@ -33,10 +32,12 @@ class _Acmil(Baseline):
         masked: float = checked(0.6, lambda share: 0 <= share < 1, "from 0 to below 1")
 
     options: Options
+    traits = replace(Baseline.traits, citation="Zhang et al. 2024")
     recipe = Recipe(
         epochs=50,
         optimiser=partial(torch.optim.AdamW, weight_decay=1e-5, fused=True),
         learning_rate=1e-4,
+        optimiser_name="AdamW",
         schedule=lambda progress: cosine(progress.done),
         criterion=("auc", "weighted_f1"),
     )
@@ -56,14 +57,15 @@ class _Acmil(Baseline):
         if self.training:
             top = scores.topk(min(self.options.top, scores.shape[-1])).indices
             count = int(self.options.masked * top.shape[-1])
-            hidden = top.gather(-1, torch.rand(top.shape, device=top.device).topk(count).indices)
-            scores = scores.scatter(-1, hidden, torch.finfo(scores.dtype).min)
+            drawn = torch.rand(top.shape, device=top.device).topk(count).indices
+            scores = scores.scatter(-1, top.gather(-1, drawn), torch.finfo(scores.dtype).min)
         return scores.softmax(-1)
 
     def slide_loss(self, features: Tensor, label: Tensor, progress: Progress) -> Tensor:
-        output, branches = self.read(features), self.options.branches
+        output = self.read(features)
         assert isinstance(output, _Output)
         loss = self.task_loss(output.logits, label)
+        branches = self.options.branches
         if branches == 1:
             return loss
         pairs = zip(self.branch_classifiers, output.branch_vectors, strict=True)
@@ -93,7 +95,8 @@ class AcmilGated(_Acmil):
     def read(self, features: Tensor) -> _Output:
         hidden = self.embed(features)
         attention = self.challenged(self.attend(hidden).T)
-        vectors, mean = attention @ hidden, attention.mean(0)
+        vectors = attention @ hidden
+        mean = attention.mean(0)
         return _Output(
             self.classifier(vectors.mean(0)),
             vectors.mean(0),
@@ -125,7 +128,8 @@ class _Question(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
         self.token = nn.Parameter(1e-6 * torch.randn(width))
-        self.query, self.key = nn.Linear(width, width), nn.Linear(width, width)
+        self.query = nn.Linear(width, width)
+        self.key = nn.Linear(width, width)
 
     def forward(self, hidden: Tensor) -> Tensor:
         products = query_products(self.query(self.token), self.key, hidden)

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar
 
 import numpy as np
 import torch
@@ -12,14 +11,14 @@ from torch.nn import functional
 
 from pgcidl.models.abilities import shuffled_steps
 from pgcidl.models.bag import Bag, joined, padded
-from pgcidl.models.baselines.attention import Gate
-from pgcidl.models.baselines.base import Baseline
-from pgcidl.models.baselines.dropout import ByteDropout
-from pgcidl.models.baselines.optimising import adam
-from pgcidl.models.contract import Pooling, Progress, Recipe, SlideOutput, Task
+from pgcidl.models.baselines.base import Baseline, adam
+from pgcidl.models.baselines.layers import WIDTH, ByteDropout, Gate, attention_pooling
+from pgcidl.models.contract import Pooling, Progress, Recipe, SlideOutput, Task, Traits
 from pgcidl.models.options import at_least_one, one_of
 
-_WIDTH, _DROPOUT, _RANKED, _BAG_WEIGHT = 512, 0.25, 8, 0.7
+_DROPOUT = 0.25
+_RANKED = 8
+_BAG_WEIGHT = 0.7
 
 
 class ClamSingleBranch(Baseline):
@@ -45,32 +44,30 @@ class ClamSingleBranch(Baseline):
         instance_loss: str = one_of("svm", "cross-entropy", default="svm")
 
     options: Options
-    traits = replace(
-        Baseline.traits,
+    traits = Traits(
+        citation="Lu et al. 2021",
         score_name="Attention logit",
-        scores_are_signed=True,
+        score_kind="attention logit",
         scores_tiles_alone=True,
     )
-    branch_per_class: ClassVar[bool] = False
+    branch_per_class = False
     recipe = Recipe(200, adam(1e-5), 2e-4, patience=20, min_epochs=50, joins_small_bags=True)
 
     def __init__(self, task: Task, options: Options) -> None:
         super().__init__(task, options)
         branches = task.classes if self.branch_per_class else 1
         self.embed = nn.Sequential(
-            nn.Linear(task.in_features, _WIDTH), nn.ReLU(inplace=True), ByteDropout(_DROPOUT)
+            nn.Linear(task.in_features, WIDTH), nn.ReLU(inplace=True), ByteDropout(_DROPOUT)
         )
-        self.attend = Gate(_WIDTH, options.attention, branches, _DROPOUT)
-        self.classifier = nn.Linear(_WIDTH, task.classes)
-        self.instance_heads = nn.Linear(_WIDTH, 2 * task.classes)
+        self.attend = Gate(WIDTH, options.attention, branches, _DROPOUT)
+        self.classifier = nn.Linear(WIDTH, task.classes)
+        self.instance_heads = nn.Linear(WIDTH, 2 * task.classes)
 
     def read(self, features: Tensor) -> SlideOutput:
         hidden = self.embed(features)
         scores = self.attend(hidden)
-        attention, bias = scores.softmax(0), self.classifier.bias
-        pooling = Pooling(scores, hidden @ self.classifier.weight.T, bias)
-        parts, vector = attention * pooling.values, (attention.T @ hidden).flatten()
-        return SlideOutput(bias + parts.sum(0), vector, scores, bias, parts, pooling=pooling)
+        output = attention_pooling(hidden, scores, self.classifier, tiles_alone=True)
+        return replace(output, scores=scores)
 
     def logits(self, bags: Sequence[Bag]) -> Tensor:
         pooling, _, present = self._read_batch(bags)
@@ -95,7 +92,8 @@ class ClamSingleBranch(Baseline):
     def _instance_loss(
         self, attention: Tensor, leads: Tensor, present: Tensor, labels: Tensor
     ) -> Tensor:
-        classes, most = self.task.classes, min(_RANKED, present.shape[1] // 2)
+        classes = self.task.classes
+        most = min(_RANKED, present.shape[1] // 2)
         counts = (present.sum(1, keepdim=True) // 2).clamp(max=_RANKED)
         is_ranked = torch.arange(most, device=counts.device) < counts
 
@@ -103,14 +101,15 @@ class ClamSingleBranch(Baseline):
             rows = scores.masked_fill(~present[..., None], -torch.inf).topk(most, 1).indices
             return leads.gather(1, rows.expand(-1, -1, classes))
 
-        top, bottom = leads_of_top(attention), leads_of_top(-attention)
+        top = leads_of_top(attention)
+        bottom = leads_of_top(-attention)
         cost = _smooth_svm if self.options.instance_loss == "svm" else functional.softplus
-        is_own = functional.one_hot(labels, classes).bool()
-        errors = torch.where(is_own[:, None], (cost(-top) + cost(bottom)) / 2, cost(top))
+        is_label = functional.one_hot(labels, classes).bool()
+        errors = torch.where(is_label[:, None], (cost(-top) + cost(bottom)) / 2, cost(top))
         by_head = (errors * is_ranked[..., None]).sum(1) / counts.clamp(min=1)
         if self.options.subtyping == "on" or (self.options.subtyping == "auto" and classes > 2):
             return by_head.mean()
-        return by_head[is_own].mean()
+        return by_head[is_label].mean()
 
     def steps(self, labels: Sequence[int], size: int, rng: np.random.Generator) -> list[list[int]]:
         """Sample slides with replacement, in inverse proportion to the size of their class."""

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from pgcidl.models.baselines.attention import HEADS, pooled_values, query_products
-from pgcidl.models.baselines.base import Baseline, log_mean_sigmoid, one_hot_bce
-from pgcidl.models.baselines.nystrom import WIDTH, NystromLayer
-from pgcidl.models.baselines.optimising import cosine
+from pgcidl.models.baselines.base import Baseline, cosine, log_mean_sigmoid, one_hot_bce
+from pgcidl.models.baselines.layers import HEADS, WIDTH, NystromLayer, pooled_values, query_products
 from pgcidl.models.contract import Progress, Recipe, SlideOutput, Task
 from pgcidl.models.options import at_least_one
 
-_AUXILIARY_WEIGHT, _CENTRE_STEP, _WARM_UP_SHARE = 0.1, 0.6, 0.05
+_AUXILIARY_WEIGHT = 0.1
+_CENTRE_STEP = 0.6
+_WARM_UP_SHARE = 0.05
 _SGD = partial(torch.optim.SGD, momentum=0.9, weight_decay=1e-4, fused=True)
 
 
@@ -59,18 +59,20 @@ class Dgr(Baseline):
 
     depends_on_order = True
     centres: Tensor  # negative, then positive
-    traits = replace(Baseline.traits, needs_classes=True)
-    recipe = Recipe(200, _SGD, 5e-4, schedule=_schedule)
+    traits = replace(Baseline.traits, citation="Zhu et al. 2024", needs_classes=True)
+    recipe = Recipe(200, _SGD, 5e-4, optimiser_name="SGD", schedule=_schedule)
 
     def __init__(self, task: Task, options: Options) -> None:
         super().__init__(task, options)
         self.global_vectors = nn.Parameter(torch.randn(options.vectors, task.in_features))
         self.token = nn.Parameter(torch.randn(1, WIDTH))
         self.embed = nn.ModuleList(nn.Linear(width, WIDTH) for width in (task.in_features, WIDTH))
-        # On (N, W), this dropout takes whole rows.
-        self.row_dropout, self.attention_dropout = nn.Dropout1d(0.1), nn.Dropout(0.4)
-        self.tile_layer, self.global_layer = (NystromLayer(nn.Dropout1d(0.4)) for _ in range(2))
-        self.tile_norm, self.global_norm = nn.LayerNorm(WIDTH), nn.LayerNorm(WIDTH)
+        self.row_dropout = nn.Dropout1d(0.1)  # on (N, W), it takes whole rows
+        self.attention_dropout = nn.Dropout(0.4)
+        self.tile_layer = NystromLayer(nn.Dropout1d(0.4))
+        self.global_layer = NystromLayer(nn.Dropout1d(0.4))
+        self.tile_norm = nn.LayerNorm(WIDTH)
+        self.global_norm = nn.LayerNorm(WIDTH)
         self.query, self.key, self.value, self.out = (nn.Linear(WIDTH, WIDTH) for _ in range(4))
         self.neck = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.LayerNorm(WIDTH))
         self.classifier = nn.Linear(WIDTH, task.classes)
@@ -84,7 +86,8 @@ class Dgr(Baseline):
         embedded: Tensor = features
         vectors: Tensor = self.global_vectors
         for layer in self.embed:
-            embedded, vectors = self.row_dropout(layer(embedded).relu()), layer(vectors).relu()
+            embedded = self.row_dropout(layer(embedded).relu())
+            vectors = layer(vectors).relu()
         tiles = self.tile_norm(self.tile_layer(embedded)[0])
         (token,), _ = self.global_layer(torch.cat([self.token, vectors]), first_only=True)
         products = query_products(self.query(self.global_norm(token)), self.key, tiles)
@@ -121,4 +124,5 @@ def _resampled(features: Tensor) -> Tensor:
     if count < 10:
         return features
     drawn = torch.randperm(count)[: 9 * count // 10]
-    return features[torch.cat([drawn, drawn[torch.randperm(len(drawn))[: count // 10]]])]
+    again = drawn[torch.randperm(len(drawn))[: count // 10]]
+    return features[torch.cat([drawn, again])]

@@ -5,8 +5,13 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor, nn
 
-from pgcidl.models.baselines.base import Baseline, log_mean_sigmoid, one_hot_bce
-from pgcidl.models.baselines.optimising import adam, cosine_by_epoch
+from pgcidl.models.baselines.base import (
+    Baseline,
+    adam,
+    cosine_by_epoch,
+    log_mean_sigmoid,
+    one_hot_bce,
+)
 from pgcidl.models.contract import Progress, Recipe, SlideOutput, Task
 from pgcidl.models.options import one_of
 
@@ -62,7 +67,7 @@ class Dsmil(DualStream):
         prediction: str = one_of("bag", "both", default="bag")
 
     options: Options
-    traits = replace(DualStream.traits, needs_classes=True)
+    traits = replace(Baseline.traits, citation="Li et al. 2021", needs_classes=True)
     recipe = Recipe(50, _ADAM, 1e-4, schedule=cosine_by_epoch(0.05), patience=10)
 
     def __init__(self, task: Task, options: Options) -> None:
@@ -82,5 +87,5 @@ class Dsmil(DualStream):
     def read(self, features: Tensor) -> StreamsOutput:
         vectors, attention, highest = self.pool(features)
         streams = self.classifier(vectors.flatten()), highest
-        logits = log_mean_sigmoid(*(streams if self.options.prediction == "both" else streams[:1]))
-        return StreamsOutput(logits, vectors.flatten(), attention, streams=streams)
+        used = streams if self.options.prediction == "both" else streams[:1]
+        return StreamsOutput(log_mean_sigmoid(*used), vectors.flatten(), attention, streams=streams)

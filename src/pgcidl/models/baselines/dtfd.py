@@ -1,29 +1,27 @@
 """Double-tier feature distillation."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
-from pgcidl.models.baselines.attention import Gate
-from pgcidl.models.baselines.base import Baseline
-from pgcidl.models.baselines.optimising import adam, drop_halfway
-from pgcidl.models.contract import Progress, Recipe, SlideOutput, Task
+from pgcidl.models.baselines.base import Baseline, adam, drop_halfway
+from pgcidl.models.baselines.layers import WIDTH, Gate
+from pgcidl.models.contract import Progress, Recipe, SlideOutput, Task, Traits
 from pgcidl.models.options import at_least_one, one_of
-
-_WIDTH = 512
 
 
 class _Tier(nn.Module):
     def __init__(self, classes: int) -> None:
         super().__init__()
-        self.attend, self.classifier = Gate(_WIDTH, 128), nn.Linear(_WIDTH, classes)
+        self.attend = Gate(WIDTH, 128)
+        self.classifier = nn.Linear(WIDTH, classes)
 
     def forward(self, hidden: Tensor, groups: int = 1) -> tuple[Tensor, Tensor]:
         """Cut (N, 512) into groups, and pool each by attention: logits (G, C) and vectors."""
         scores = self.attend(hidden).T.tensor_split(groups, 1)
-        vectors = torch.block_diag(*(own.softmax(1) for own in scores)) @ hidden
+        vectors = torch.block_diag(*(group.softmax(1) for group in scores)) @ hidden
         return self.classifier(vectors), vectors
 
     @torch.no_grad()
@@ -55,7 +53,7 @@ class Dtfd(Baseline):
 
     options: Options
     depends_on_order = True
-    traits = replace(Baseline.traits, score_name="Log-odds of {label}", scores_are_signed=True)
+    traits = Traits(citation="Zhang et al. 2022", score_name="Log-odds of {label}")
     recipe = Recipe(
         epochs=200,
         optimiser=adam(1e-4),
@@ -68,8 +66,9 @@ class Dtfd(Baseline):
 
     def __init__(self, task: Task, options: Options) -> None:
         super().__init__(task, options)
-        self.embed = nn.Sequential(nn.Linear(task.in_features, _WIDTH, bias=False), nn.ReLU())
-        self.first, self.second = _Tier(task.classes), _Tier(task.classes)
+        self.embed = nn.Sequential(nn.Linear(task.in_features, WIDTH, bias=False), nn.ReLU())
+        self.first = _Tier(task.classes)
+        self.second = _Tier(task.classes)
 
     def read(self, features: Tensor) -> SlideOutput:
         hidden = self.embed(features)
@@ -94,7 +93,8 @@ class Dtfd(Baseline):
     def _extreme_tiles(self, group: Tensor, logits: Tensor) -> Tensor:
         by_class = 1 - self.negative_class if len(logits) == 2 else int(logits.argmax())
         ranked = self.first.log_odds(group)[:, by_class].argsort()
-        return group[ranked[[-1] if self.options.distil == "maxs" else [-1, 0]]]
+        ends = [-1] if self.options.distil == "maxs" else [-1, 0]
+        return group[ranked[ends]]
 
     def clip_groups(self) -> list[list[nn.Parameter]]:
         parts = self.embed, self.first.attend, self.first.classifier, self.second

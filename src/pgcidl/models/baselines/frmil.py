@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -11,11 +11,9 @@ from torch.nn import functional
 
 from pgcidl._errors import PgcidlError
 from pgcidl.models.bag import Bag
-from pgcidl.models.baselines.attention import HEADS, pooled_values, query_products
-from pgcidl.models.baselines.base import Baseline
-from pgcidl.models.baselines.folding import GridConv, squared
-from pgcidl.models.baselines.optimising import adam, drop_halfway
-from pgcidl.models.contract import Progress, Recipe, SlideOutput, Task, Training
+from pgcidl.models.baselines.base import Baseline, adam, drop_halfway
+from pgcidl.models.baselines.layers import HEADS, GridConv, pooled_values, query_products, squared
+from pgcidl.models.contract import Progress, Recipe, SlideOutput, Task, Training, Traits
 from pgcidl.models.options import non_negative, one_of
 
 
@@ -49,7 +47,12 @@ class Frmil(Baseline):
 
     options: Options
     depends_on_order = True
-    traits = replace(Baseline.traits, score_name="Suspicion", needs_classes=True)
+    traits = Traits(
+        citation="Chikontwe et al. 2022",
+        score_name="Suspicion",
+        score_kind="suspicion",
+        needs_classes=True,
+    )
     class_sizes: Tensor
     largest_bag: Tensor
     recipe = Recipe(200, adam(5e-4), 1e-3, schedule=drop_halfway(0.05))
@@ -57,7 +60,8 @@ class Frmil(Baseline):
     def __init__(self, task: Task, options: Options) -> None:
         super().__init__(task, options)
         width = task.in_features
-        self.dropout, self.suspect = nn.Dropout(0.2), nn.Linear(width, 1)
+        self.dropout = nn.Dropout(0.2)
+        self.suspect = nn.Linear(width, 1)
         self.token = nn.Parameter(torch.empty(1, width).uniform_(-1, 1) * math.sqrt(3 / width))
         self.position = GridConv(width, 3)
         nn.init.xavier_uniform_(next(self.position.parameters()))
@@ -67,7 +71,8 @@ class Frmil(Baseline):
         self.register_buffer("largest_bag", torch.tensor(0))
 
     def read(self, features: Tensor) -> _Output:
-        features, width = self.dropout(features), features.shape[1]
+        width = features.shape[1]
+        features = self.dropout(features)
         suspicions = self.suspect(features)[:, 0]
         critical = features[suspicions.argmax()]
         shifted = (features - critical).relu()
@@ -85,7 +90,7 @@ class Frmil(Baseline):
         )
 
     def fit(self, training: Training) -> None:
-        self.largest_bag.fill_(max(bag.tiles for bag, _ in training.bags()))
+        self.largest_bag.fill_(max(training.sizes))
         training.descend()
 
     def steps(self, labels: Sequence[int], size: int, rng: np.random.Generator) -> list[list[int]]:
@@ -99,16 +104,16 @@ class Frmil(Baseline):
         return np.stack([rng.choice(slides, len(labels)) for slides in members], 1).tolist()
 
     def loss(self, bags: Sequence[Bag], labels: Tensor, progress: Progress) -> Tensor:
-        largest = max(int(self.largest_bag), *(len(bag.features) for bag in bags))
-        padded = self.options.padding == "on"
-        outputs = [
-            self.read(functional.pad(tiles, (0, 0, 0, largest - len(tiles))) if padded else tiles)
-            for tiles in map(self.in_order, bags)
-        ]
+        largest = max(int(self.largest_bag), *(bag.tiles for bag in bags))
+        slides = [self.in_order(bag) for bag in bags]
+        if self.options.padding == "on":
+            slides = [functional.pad(tiles, (0, 0, 0, largest - len(tiles))) for tiles in slides]
+        outputs = [self.read(tiles) for tiles in slides]
         logits = torch.stack([output.logits for output in outputs])
         suspicions = torch.stack([output.suspicion for output in outputs])
         magnitudes = torch.stack([output.magnitude for output in outputs])
-        positive, negatives = labels != self.negative_class, self.class_sizes[self.negative_class]
+        positive = labels != self.negative_class
+        negatives = self.class_sizes[self.negative_class]
 
         bag_loss = functional.cross_entropy(logits, labels, 1 / self.class_sizes)
         tile_loss = functional.binary_cross_entropy_with_logits(suspicions, positive.to(logits))

@@ -7,9 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from pgcidl.models.baselines.base import log_mean_sigmoid
+from pgcidl.models.baselines.base import adam, cosine_by_epoch, log_mean_sigmoid
 from pgcidl.models.baselines.dsmil import QUERY_WIDTH, DualStream, StreamsOutput
-from pgcidl.models.baselines.optimising import adam, cosine_by_epoch
 from pgcidl.models.contract import LabelledBags, Recipe, Task, Training
 from pgcidl.models.options import at_least_one
 
@@ -34,7 +33,12 @@ class Ibmil(DualStream):
     class Options:
         clusters: int = at_least_one(8)
 
-    traits = replace(DualStream.traits, needs_warm_start=True, needs_classes=True)
+    traits = replace(
+        DualStream.traits,
+        citation="Lin et al. 2023",
+        needs_classes=True,
+        end_to_end_recipes=("warm",),  # its stages run on frozen features only
+    )
     dictionary: Tensor
     contexts: Tensor  # how many rows of the dictionary count: none in stage 1
     recipe = Recipe(50, adam(1e-4, betas=(0.5, 0.9)), 1e-4, schedule=cosine_by_epoch(0.05))
@@ -52,7 +56,8 @@ class Ibmil(DualStream):
     def read(self, features: Tensor) -> StreamsOutput:
         vectors, attention, highest = self.pool(features)
         mixtures = torch.zeros_like(vectors)
-        if len(dictionary := self.dictionary[: int(self.contexts)]):
+        dictionary = self.dictionary[: int(self.contexts)]
+        if len(dictionary):
             likeness = self.slide_query(vectors) @ self.context_key(dictionary).T
             mixtures = (likeness / math.sqrt(QUERY_WIDTH)).softmax(1) @ dictionary
         vector = torch.cat([vectors, mixtures], 1).flatten()
@@ -60,16 +65,12 @@ class Ibmil(DualStream):
         return StreamsOutput(log_mean_sigmoid(*streams), vector, attention, streams=streams)
 
     def fit(self, training: Training) -> None:
-        self._drop_contexts()
+        self.contexts.zero_()
+        for parameter in self.classifier.parameters():
+            parameter.detach().mul_(math.sqrt(2))  # as a layer with half of the inputs would start
         training.descend()
         self._restart_with_contexts(training.bags())
         training.descend()
-
-    @torch.no_grad()
-    def _drop_contexts(self) -> None:
-        self.contexts.zero_()
-        for parameter in self.classifier.parameters():
-            parameter.mul_(math.sqrt(2))  # as a layer with half of the inputs would start
 
     @torch.no_grad()
     def _restart_with_contexts(self, training: LabelledBags) -> None:

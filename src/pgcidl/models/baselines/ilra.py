@@ -1,15 +1,14 @@
 """Iterative low-rank attention."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from pgcidl.models.baselines.attention import HEADS
-from pgcidl.models.baselines.base import Baseline
-from pgcidl.models.baselines.optimising import adam, cosine_by_epoch
+from pgcidl.models.baselines.base import Baseline, adam, cosine_by_epoch
+from pgcidl.models.baselines.layers import HEADS
 from pgcidl.models.contract import Recipe, SlideOutput, Task
 from pgcidl.models.options import at_least_one
 
@@ -22,9 +21,11 @@ class _Block(nn.Module):
     def __init__(self, query_width: int, context_width: int, *, gated: bool = True) -> None:
         super().__init__()
         self.query = nn.Linear(query_width, _WIDTH)
-        self.key, self.value = nn.Linear(context_width, _WIDTH), nn.Linear(context_width, _WIDTH)
+        self.key = nn.Linear(context_width, _WIDTH)
+        self.value = nn.Linear(context_width, _WIDTH)
         self.attention = nn.MultiheadAttention(_WIDTH, HEADS)
-        self.first_norm, self.second_norm = nn.LayerNorm(_WIDTH), nn.LayerNorm(_WIDTH)
+        self.first_norm = nn.LayerNorm(_WIDTH)
+        self.second_norm = nn.LayerNorm(_WIDTH)
         self.feed = nn.Linear(_WIDTH, _WIDTH)
         self.gate = nn.Linear(query_width, _WIDTH) if gated else None
 
@@ -32,21 +33,23 @@ class _Block(nn.Module):
         """A few vectors attend to the tiles: their new values (P, 256), and their weights (P, N).
 
         The key and value maps act on the queries and on the pooled tiles, not on each tile.
+        The inner key map's bias cancels in the softmax.
         """
-        asked, layer = self.query(latent), self.attention
-        to_query, to_key, to_value = layer.in_proj_weight.view(3, HEADS, -1, _WIDTH)
-        query_bias, _, value_bias = layer.in_proj_bias.view(3, HEADS, 1, -1)  # a key's cancels
+        asked = self.query(latent)
+        to_query, to_key, to_value = self.attention.in_proj_weight.view(3, HEADS, -1, _WIDTH)
+        query_bias, _, value_bias = self.attention.in_proj_bias.view(3, HEADS, 1, -1)
         directions = (asked @ to_query.mT + query_bias) @ to_key / math.sqrt(_WIDTH // HEADS)
         products = directions @ self.key.weight @ tiles.T + directions @ self.key.bias[:, None]
         weights = products.softmax(2)
         by_head = self.value(weights @ tiles) @ to_value.mT + value_bias
-        answers = layer.out_proj(by_head.transpose(0, 1).flatten(1))
+        answers = self.attention.out_proj(by_head.transpose(0, 1).flatten(1))
         return self._mixed(latent, asked + answers), weights.mean(0)
 
     def to_tiles(self, tiles: Tensor, latent: Tensor) -> Tensor:
         """The tiles attend to a few vectors: (N, 256). One vector gives all the same answer."""
-        asked, keys, values = self.query(tiles), self.key(latent), self.value(latent)
+        asked = self.query(tiles)
         distinct = asked if len(latent) > 1 else asked[:1]
+        keys, values = self.key(latent), self.value(latent)
         answers, _ = self.attention(distinct, keys, values, need_weights=False)
         return self._mixed(tiles, asked + answers)
 
@@ -62,7 +65,8 @@ class _Round(nn.Module):
     def __init__(self, width: int, rank: int) -> None:
         super().__init__()
         self.latent = _latent(rank)
-        self.gather, self.scatter = _Block(_WIDTH, width), _Block(width, _WIDTH)
+        self.gather = _Block(_WIDTH, width)
+        self.scatter = _Block(width, _WIDTH)
 
     def forward(self, tokens: Tensor) -> Tensor:
         return self.scatter.to_tiles(tokens, self.gather.from_tiles(self.latent, tokens)[0])
@@ -85,12 +89,15 @@ class Ilra(Baseline):
     class Options:
         rank: int = at_least_one(1)
 
+    traits = replace(Baseline.traits, citation="Xiang and Zhang 2023")
     recipe = Recipe(100, adam(0.0), 1e-4, schedule=cosine_by_epoch())
 
     def __init__(self, task: Task, options: Options) -> None:
         super().__init__(task, options)
-        self.rounds = nn.Sequential(*(_Round(w, options.rank) for w in (task.in_features, _WIDTH)))
-        self.seed, self.pool = _latent(1), _Block(_WIDTH, _WIDTH, gated=False)
+        first = _Round(task.in_features, options.rank)
+        self.rounds = nn.Sequential(first, _Round(_WIDTH, options.rank))
+        self.seed = _latent(1)
+        self.pool = _Block(_WIDTH, _WIDTH, gated=False)
         self.classifier = nn.Linear(_WIDTH, task.classes)
         for layer in self.modules():
             if isinstance(layer, nn.Linear):

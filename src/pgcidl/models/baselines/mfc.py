@@ -1,21 +1,21 @@
 """The multiscale frequency-domain causal framework."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from pgcidl.models.baselines.base import Baseline
-from pgcidl.models.baselines.folding import GridConv, squared
-from pgcidl.models.baselines.nystrom import WIDTH
-from pgcidl.models.baselines.optimising import adam, cosine
+from pgcidl.models.baselines.base import Baseline, adam, cosine
+from pgcidl.models.baselines.layers import WIDTH, GridConv, squared, tanh_attention
 from pgcidl.models.baselines.transmil import TransmilBody
 from pgcidl.models.contract import Progress, Recipe, SlideOutput, Task
 from pgcidl.models.options import at_least_one, non_negative, one_of
 
-_WINDOW, _DILATIONS, _WARM_UP_SHARE = 16, (1, 3, 5), 0.1
+_WINDOW = 16
+_DILATIONS = 1, 3, 5
+_WARM_UP_SHARE = 0.1
 _ADAM = adam(1e-5, betas=(0.95, 0.99), amsgrad=True)
 
 
@@ -24,7 +24,9 @@ class _Frequency(nn.Module):
 
     def __init__(self, part: str) -> None:
         super().__init__()
-        self.part, self.before, self.after = part, nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH)
+        self.part = part
+        self.before = nn.Linear(WIDTH, WIDTH)
+        self.after = nn.Linear(WIDTH, WIDTH)
 
     def forward(self, tokens: Tensor) -> Tensor:
         signal = self.before(tokens)
@@ -39,7 +41,8 @@ class _Multiscale(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.norm, self.position = nn.LayerNorm(WIDTH), GridConv(WIDTH, 7, 5, 3)
+        self.norm = nn.LayerNorm(WIDTH)
+        self.position = GridConv(WIDTH, 7, 5, 3)
         # Convolutions, as products with each window: far faster where there are few windows.
         self.filters = nn.ModuleList(nn.Linear(WIDTH * _WINDOW, WIDTH) for _ in _DILATIONS)
         self.out = nn.Sequential(nn.GELU(), nn.Linear(WIDTH, WIDTH))
@@ -50,9 +53,8 @@ class _Multiscale(nn.Module):
         total = rows.unfold(0, _WINDOW, _WINDOW).amax(2)
         for dilation, layer in zip(_DILATIONS, self.filters, strict=True):
             reach = (_WINDOW - 1) * (dilation - 1) // 2
-            spans = functional.pad(rows, (0, 0, reach, reach)).unfold(
-                0, _WINDOW + 2 * reach, _WINDOW
-            )
+            padded = functional.pad(rows, (0, 0, reach, reach))
+            spans = padded.unfold(0, _WINDOW + 2 * reach, _WINDOW)
             total = total + layer(spans[:, :, ::dilation].flatten(1))
         return fine, self.out(total)
 
@@ -63,7 +65,8 @@ class _Memory(nn.Module):
     def __init__(self, slots: int) -> None:
         super().__init__()
         self.slots = nn.Parameter(torch.randn(slots, WIDTH))
-        self.write, self.read = nn.Linear(WIDTH, slots), nn.Linear(WIDTH, slots)
+        self.write = nn.Linear(WIDTH, slots)
+        self.read = nn.Linear(WIDTH, slots)
 
     def forward(self, tokens: Tensor) -> Tensor:
         written = self.slots + self.write(tokens).softmax(1).T @ tokens
@@ -75,7 +78,8 @@ class _Intervention(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.norm, self.out = nn.LayerNorm(WIDTH), nn.Linear(2 * WIDTH, WIDTH)
+        self.norm = nn.LayerNorm(WIDTH)
+        self.out = nn.Linear(2 * WIDTH, WIDTH)
         self.query, self.key, self.value = (nn.Linear(WIDTH, WIDTH) for _ in range(3))
 
     def forward(self, vector: Tensor, recalled: Tensor) -> Tensor:
@@ -92,7 +96,8 @@ class _OnTransmil(nn.Module):
     def __init__(self, in_features: int, hilbert: str) -> None:
         super().__init__()
         self.body = TransmilBody(in_features)
-        self.frequency, self.multiscale = _Frequency(hilbert), _Multiscale()
+        self.frequency = _Frequency(hilbert)
+        self.multiscale = _Multiscale()
 
     def forward(self, features: Tensor) -> tuple[Tensor, ...]:
         tokens, attention = self.body(features)
@@ -106,13 +111,15 @@ class _OnAbmil(nn.Module):
     def __init__(self, in_features: int, hilbert: str) -> None:
         super().__init__()
         self.embed = nn.Linear(in_features, WIDTH)
-        self.attend = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh(), nn.Linear(WIDTH, 1))
+        self.attend = tanh_attention(WIDTH, WIDTH)
         self.multiscale = _Multiscale()
-        self.fine, self.coarse = _Frequency(hilbert), _Frequency(hilbert)
+        self.fine = _Frequency(hilbert)
+        self.coarse = _Frequency(hilbert)
 
     def forward(self, features: Tensor) -> tuple[Tensor, ...]:
         hidden = self.embed(features)
-        attention, (fine, coarse) = self.attend(hidden)[:, 0].softmax(0), self.multiscale(hidden)
+        attention = self.attend(hidden)[:, 0].softmax(0)
+        fine, coarse = self.multiscale(hidden)
         return attention @ hidden, self.fine(fine), self.coarse(coarse), attention
 
 
@@ -145,12 +152,14 @@ class Mfc(Baseline):
         hilbert: str = one_of("real", "imaginary", default="real")
 
     depends_on_order = True
+    traits = replace(Baseline.traits, citation="Cui et al. 2025")
     recipe = Recipe(100, _ADAM, 2e-4, schedule=_schedule, criterion=("auc",), patience=30)
 
     def __init__(self, task: Task, options: Options) -> None:
         super().__init__(task, options)
         on_transmil = options.host == "transmil"
-        self.host = (_OnTransmil if on_transmil else _OnAbmil)(task.in_features, options.hilbert)
+        host = _OnTransmil if on_transmil else _OnAbmil
+        self.host = host(task.in_features, options.hilbert)
         self.fine_memory = _Memory(options.fine_slots)
         self.coarse_memory = _Memory(options.coarse_slots or (4 if on_transmil else 32))
         self.intervene = _Intervention()

@@ -1,18 +1,17 @@
 """A structured state-space model over the sequence of tiles."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
-from pgcidl.models.baselines.base import Baseline
-from pgcidl.models.baselines.folding import square_side
-from pgcidl.models.baselines.optimising import adam, with_lookahead
-from pgcidl.models.contract import Progress, Recipe, SlideOutput, Task
+from pgcidl.models.baselines.base import Baseline, adam, with_lookahead
+from pgcidl.models.baselines.layers import WIDTH, square_side
+from pgcidl.models.contract import Progress, Recipe, SlideOutput, Task, Traits
 from pgcidl.models.options import one_of
 
-_WIDTH, _MODES = 512, 16
+_MODES = 16
 _NEGLIGIBLE_LOG = -30.0  # smaller terms would only become subnormal numbers, which are slow
 
 
@@ -21,11 +20,11 @@ class _StateSpace(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.log_step = nn.Parameter(torch.empty(_WIDTH).uniform_(math.log(1e-3), math.log(0.1)))
-        self.log_damping = nn.Parameter(torch.full((_WIDTH, _MODES), math.log(0.5)))
-        self.frequency = nn.Parameter(math.pi * torch.arange(_MODES).repeat(_WIDTH, 1))
-        self.output = nn.Parameter(torch.randn(_WIDTH, _MODES, 2) * math.sqrt(0.5))
-        self.skip = nn.Parameter(torch.randn(_WIDTH))
+        self.log_step = nn.Parameter(torch.empty(WIDTH).uniform_(math.log(1e-3), math.log(0.1)))
+        self.log_damping = nn.Parameter(torch.full((WIDTH, _MODES), math.log(0.5)))
+        self.frequency = nn.Parameter(math.pi * torch.arange(_MODES).repeat(WIDTH, 1))
+        self.output = nn.Parameter(torch.randn(WIDTH, _MODES, 2) * math.sqrt(0.5))
+        self.skip = nn.Parameter(torch.randn(WIDTH))
 
     def forward(self, tokens: Tensor) -> Tensor:
         count = len(tokens)
@@ -39,8 +38,9 @@ class _StateSpace(nn.Module):
         With t = a·s + b, each wave is a product of two tables of √count values.
         """
         pole = torch.complex(-self.log_damping.exp(), self.frequency)
-        exponent, side = pole * self.log_step.exp()[:, None], square_side(count)
+        exponent = pole * self.log_step.exp()[:, None]
         weight = 2 * torch.view_as_complex(self.output) * exponent.expm1() / pole
+        side = square_side(count)
         times = torch.arange(side, device=pole.device)[:, None]
 
         def waves(at: Tensor) -> Tensor:
@@ -48,10 +48,8 @@ class _StateSpace(nn.Module):
             angle = exponent.imag[:, None] * at
             return torch.complex(size * angle.cos(), size * angle.sin())
 
-        coarse, fine = (
-            torch.view_as_real(table).flatten(2)
-            for table in (weight[:, None] * waves(times * side), waves(times).conj_physical())
-        )
+        coarse = torch.view_as_real(weight[:, None] * waves(times * side)).flatten(2)
+        fine = torch.view_as_real(waves(times).conj_physical()).flatten(2)
         return (coarse @ fine.mT).flatten(1)[:, :count]
 
 
@@ -75,21 +73,22 @@ class S4Mil(Baseline):
 
     options: Options
     depends_on_order = True
-    traits = replace(Baseline.traits, score_name="Evidence for {label}", scores_are_signed=True)
+    traits = Traits(citation="Fillioux et al. 2023")
     recipe = Recipe(200, lambda groups: with_lookahead(adam(1e-5)(groups)), 2e-4, patience=10)
 
     def __init__(self, task: Task, options: Options) -> None:
         super().__init__(task, options)
         self.embed = nn.Sequential(
-            nn.Linear(task.in_features, _WIDTH), nn.ReLU(), nn.LayerNorm(_WIDTH)
+            nn.Linear(task.in_features, WIDTH), nn.ReLU(), nn.LayerNorm(WIDTH)
         )
         self.state_space = _StateSpace()
-        self.mix = nn.Sequential(nn.GELU(), nn.Linear(_WIDTH, 2 * _WIDTH), nn.GLU())
-        self.classifier = nn.Linear(_WIDTH, task.classes)
+        self.mix = nn.Sequential(nn.GELU(), nn.Linear(WIDTH, 2 * WIDTH), nn.GLU())
+        self.classifier = nn.Linear(WIDTH, task.classes)
 
     def read(self, features: Tensor) -> SlideOutput:
         rows = self.mix(self.state_space(self.embed(features)))
-        vector, by_tile = rows.amax(0), self.classifier(rows)
+        vector = rows.amax(0)
+        by_tile = self.classifier(rows)
         centre = by_tile.mean(0 if self.task.is_number else 1, keepdim=True)
         return SlideOutput(self.classifier(vector), vector, by_tile - centre)
 

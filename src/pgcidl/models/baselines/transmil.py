@@ -1,14 +1,14 @@
 """Correlated multiple instance learning with a transformer."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
-from pgcidl.models.baselines.base import Baseline
-from pgcidl.models.baselines.folding import GridConv, squared, unsquared
-from pgcidl.models.baselines.nystrom import WIDTH, NystromLayer
-from pgcidl.models.baselines.optimising import with_lookahead
+from pgcidl.models.baselines.base import Baseline, with_lookahead
+from pgcidl.models.baselines.layers import WIDTH, GridConv, NystromLayer, squared
 from pgcidl.models.contract import NoOptions, Recipe, SlideOutput, Task
 
 
@@ -28,18 +28,20 @@ class TransmilBody(nn.Module):
         tokens, _ = self.first(torch.cat([self.token, squared(self.embed(features))]))
         tokens = torch.cat([tokens[:1], self.position(tokens[1:])])
         tokens, attention = self.second(tokens, first_only=token_only)
-        return tokens, unsquared(attention[1:], len(features)).clamp(min=0)
+        # `squared` copied the first tiles, and each copy's attention goes to its original.
+        of_tiles, of_copies = attention[1:].tensor_split([len(features)])
+        of_copies = functional.pad(of_copies, (0, len(of_tiles) - len(of_copies)))
+        return tokens, (of_tiles + of_copies).clamp(min=0)
 
 
 def _optimiser(groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
     """RAdam with Lookahead, and weight decay only on parameters of two or more dimensions."""
-    by_decay = [
-        group
-        | {"params": [p for p in group["params"] if (p.ndim > 1) == decays]}
-        | {"weight_decay": 1e-5 * decays}
-        for group in groups
-        for decays in (True, False)
-    ]
+    by_decay = []
+    for group in groups:
+        matrices = [weights for weights in group["params"] if weights.ndim > 1]
+        vectors = [weights for weights in group["params"] if weights.ndim <= 1]
+        by_decay.append(group | {"params": matrices, "weight_decay": 1e-5})
+        by_decay.append(group | {"params": vectors, "weight_decay": 0.0})
     return with_lookahead(torch.optim.RAdam(by_decay, decoupled_weight_decay=True, foreach=True))
 
 
@@ -57,7 +59,8 @@ class Transmil(Baseline):
     """
 
     depends_on_order = True
-    recipe = Recipe(200, _optimiser, 2e-4, slides_per_step=2, patience=10)
+    traits = replace(Baseline.traits, citation="Shao et al. 2021")
+    recipe = Recipe(200, _optimiser, 2e-4, optimiser_name="RAdam", slides_per_step=2, patience=10)
 
     def __init__(self, task: Task, options: NoOptions) -> None:
         super().__init__(task, options)

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from pgcidl.models.bag import Bag
 from pgcidl.models.contract import LabelledBags
-from pgcidl.models.origin import Origin
 from pgcidl.models.pgcidl.hospitals import site_directions
 from pgcidl.models.pgcidl.samples import Sample, Sampler, sample_outlines
+from pgcidl.models.summary import Origin
 
 INNER_FOLDS = 5
 

@@ -45,6 +45,7 @@ class PgcidlNumber(SlideModel):
     """
 
     traits = Traits(
+        citation="based on PG-CIDL; Li, Bozorgtabar, Ping, Huang and Qin",
         score_name="Raises (+) or lowers (−) the {label}; average tissue scores 0",
         map_caveat=(
             "Red tissue raises the answer and blue tissue lowers it, against the average training "

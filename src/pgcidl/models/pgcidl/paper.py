@@ -57,18 +57,20 @@ class PaperPgcidl(SlideModel):
 
     options: Options
     traits = Traits(
+        citation="based on PG-CIDL; Li, Bozorgtabar, Ping, Huang and Qin",
         map_caveat=(
             "Red here is the group of tiles whose removal changes the prediction most. Every "
             "slide has such a group, a normal slide too, and a large group is favoured whatever it "
             "holds. The map shows how this model decided; it is not an outline of the lesion."
         ),
         needs_classes=True,
-        end_to_end_recipe="paper",
+        end_to_end_recipes=("paper", "warm"),
     )
     recipe = Recipe(
         epochs=10,
         optimiser=torch.optim.AdamW,
         learning_rate=2e-3,
+        optimiser_name="AdamW",
         schedule=lambda progress: 1 - progress.done,
         max_gradient_norm=5.0,
     )

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from pgcidl.models.contract import Grouping, SlideOutput, Task
-from pgcidl.models.factors import FACTORS
+from pgcidl.models.maps import FACTORS
 from pgcidl.models.pgcidl.regions import factors_of, grown, tumour_edge
 from pgcidl.models.pgcidl.smoothing import GAIN, Smoother
 

@@ -50,11 +50,11 @@ class PgcidlV3(SlideModel):
     Options = PgcidlOptions
     options: PgcidlOptions
     traits = Traits(
+        citation="based on PG-CIDL; Li, Bozorgtabar, Ping, Huang and Qin",
         score_name="Log-odds of {label}",
         map_caveat=_TUMOUR_CAVEAT,
         scores_tiles_alone=True,
         needs_classes=True,
-        learns_outlines=True,
         cross_validates=True,
     )
     microenvironment: Tensor

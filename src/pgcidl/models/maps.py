@@ -1,16 +1,17 @@
-"""A heatmap's faithfulness: how the prediction changes as tiles are removed in its order."""
-
-from __future__ import annotations
+"""What a model's map shows, and how faithful it is. `evaluate` uses this, so it has no PyTorch."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
-if TYPE_CHECKING:  # it imports PyTorch, which `evaluate` must not wait for
-    from pgcidl.models.ensemble import Masks, Values
-
+Values = NDArray[np.float64]
+Masks = NDArray[np.bool_]
+# Only evidence argues for a class. Attention sums to 1 over a bag, and suspicion is a probability.
+ScoreKind = Literal["evidence", "attention", "attention logit", "suspicion"]
+FACTORS = ("tumour", "microenvironment", "background")  # the three groups of tiles
 REMOVED = np.linspace(0, 0.9, 10)
 
 
@@ -34,11 +35,11 @@ def removal_curves(scores: Values, probabilities_of: Callable[[Masks], Values]) 
     shuffled = np.random.default_rng(0).permutation(tiles)
     # Ties fall at random, so that a flat heatmap gains nothing from the order of the tiles.
     rising = shuffled[np.argsort(scores[shuffled], kind="stable")]
-    place, by_chance = np.argsort(rising), np.argsort(shuffled)
-    places = np.stack([tiles - 1 - place, place, by_chance])
+    rank = np.argsort(rising)
+    turns = np.stack([tiles - 1 - rank, rank, np.argsort(shuffled)])  # when each tile is removed
     # In a small bag, several shares are the same count. The first count is 0.
     counts, by_share = np.unique((REMOVED * tiles + 1e-9).astype(int), return_inverse=True)
-    parts = (places[:, None] >= counts[1:, None]).reshape(-1, tiles)
+    parts = (turns[:, None] >= counts[1:, None]).reshape(-1, tiles)
     whole, *found = probabilities_of(np.vstack([np.ones(tiles, bool), parts]))
     curves = np.hstack([np.full((3, 1), whole), np.reshape(found, (3, -1))])
     return RemovalCurves(*curves[:, by_share].tolist())

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from pgcidl.models.faithfulness import removal_curves
+from pgcidl.models.maps import removal_curves
 
 LESION = np.arange(1000) < 200
 

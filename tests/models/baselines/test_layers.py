@@ -4,7 +4,7 @@ import pytest
 import torch
 from scipy.stats import binomtest
 
-from pgcidl.models.baselines.dropout import ByteDropout
+from pgcidl.models.baselines.layers import ByteDropout
 
 
 @pytest.mark.parametrize("rate", [0.25, 1 - 0.75**2])

@@ -4,8 +4,7 @@ import torch
 
 from pgcidl import create_model
 from pgcidl.models.bag import Bag
-from pgcidl.models.classifier import Classifier
-from pgcidl.models.ensemble import Ensemble
+from pgcidl.models.classifier import Classifier, Ensemble
 from pgcidl.models.registry import MODELS
 from pgcidl.models.summary import BagSummary
 
@@ -77,7 +76,7 @@ def test_a_bags_summary_has_its_sums_and_mean_norm():
 @pytest.mark.parametrize("name", SCORE_TILES_ALONE)
 @torch.no_grad()
 def test_removing_tiles_without_a_second_run_gives_what_one_would(name, folds, layout, monkeypatch):
-    monkeypatch.setattr("pgcidl.models.ensemble._MASKED_VALUES_AT_ONCE", 1000)
+    monkeypatch.setattr("pgcidl.models.classifier._MASKED_VALUES_AT_ONCE", 1000)
     models = [Classifier(create_model(name, 8, 3)).eval() for _ in range(folds)]
     if name == "pgcidl-v3":
         for number, model in enumerate(models):
@@ -91,7 +90,8 @@ def test_removing_tiles_without_a_second_run_gives_what_one_would(name, folds, l
     kept[:, 0], kept[0, 1:] = True, False
     parts = (Bag(features[rows], None if cells is None else cells[rows]) for rows in kept)
     wanted = [Ensemble(models, [part] * folds).explain().logits for part in parts]
-    (whole := Ensemble(models, [Bag(features, cells)] * folds)).explain()
+    whole = Ensemble(models, [Bag(features, cells)] * folds)
+    whole.explain()
     if layout != "shared cells":
         monkeypatch.setattr(Classifier, "forward", None)
     np.testing.assert_allclose(whole.logits_of_parts(kept), wanted, atol=1e-4)
