@@ -1,12 +1,20 @@
+"""Finding outline files, and reading each format."""
+
 import contextlib
 import math
+from xml.etree import ElementTree
 
+import numpy as np
 import pytest
+import tifffile
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from outlines.helpers import HOLED, asap, feature, imagescope, square
+from PIL import Image
+from slides.helpers import IMAGE, cells, cells_of, tiled
 from support import (
     shared_file,
+    write_slide,
 )
 
 from pgcidl import PgcidlError
@@ -100,3 +108,94 @@ def test_any_outline_gives_a_valid_area_or_a_clear_error(lesion, content):
         area = lesion(content)
         assert area.is_valid
         assert math.isfinite(area.area)
+
+
+@pytest.mark.parametrize(
+    ("content", "area"),
+    [
+        (feature(HOLED), 91),
+        ([feature(HOLED, {"name": "TUMOUR", "colorRGB": -1})], 91),
+        ({"type": "FeatureCollection", "features": [feature(HOLED, {"names": ["Tumor"]})]}, 91),
+        (feature([HOLED, [square(20, 22)]], kind="MultiPolygon"), 95),
+        ([feature([square(0, 10)]), feature([square(5, 15)])], 175),
+        ([feature(HOLED), feature([square(0, 50)], "Stroma"), feature([1, 1], "x", "Point")], 91),
+        (feature([[[0, 0], [10, 10], [10, 0], [0, 10]]]), 50),
+        ([], 0),
+    ],
+)
+def test_the_tumours_area_in_geojson(lesion, content, area):
+    assert lesion(content).area == pytest.approx(area, rel=1e-3)
+
+
+def test_only_qupath_counts_from_the_slides_bounds(lesion):
+    assert lesion(feature(HOLED), origin=(100, 7)).bounds == (100, 7, 110, 17)
+    assert lesion(asap(("_0", square(0, 10))), origin=(100, 7)).bounds == (0, 0, 10, 10)
+
+
+@pytest.mark.parametrize(
+    ("content", "area"),
+    [
+        (asap(("_0", square(0, 10)), ("_1", square(20, 22)), ("_2", square(2, 5))), 95),
+        (asap(("Exclusion", square(2, 5)), ("Tumor", square(0, "10,0"))), 91),
+        (imagescope(('Type="0"', square(0, 10)), ('Type="1" NegativeROA="1"', square(2, 5))), 91),
+        (imagescope(('Type="1"', [(0, 0), (20, 10)])), 200),
+        (imagescope(('Type="2"', [(0, 0), (20, 10)]), ('Type="4"', square(0, 99))), 50 * math.pi),
+    ],
+)
+def test_the_tumours_area_in_xml(lesion, content, area):
+    assert lesion(content).area == pytest.approx(area, rel=1e-3)
+
+
+def test_a_real_imagescope_file_has_the_areas_that_it_states():
+    path = shared_file("annotations/imagescope.xml")
+    stated = [float(region.get("Area")) for region in ElementTree.parse(path).iter("Region")]
+    assert [shape.area.area for shape in read_shapes(path)] == pytest.approx(stated, rel=0.01)
+
+
+def test_halo_polygons_rectangles_and_holes(tmp_path):
+    def region(kind, hole, *corners):
+        vertices = "".join(f'<V X="{x}" Y="{y}"/>' for x, y in corners)
+        return (
+            f'<Region Type="{kind}" NegativeROA="{hole}"><Vertices>{vertices}</Vertices></Region>'
+        )
+
+    regions = region("Polygon", 0, (0, 0), (10, 0), (10, 10), (0, 10)) + region(
+        "Rectangle", 1, (2, 2), (4, 5)
+    )
+    layer = f'<Annotation Name="Tumor"><Regions>{regions}</Regions></Annotation>'
+    text = f"<Annotations>{layer}</Annotations>"
+    (path := tmp_path / "a.annotations").write_text(text)
+    assert [(shape.class_name, shape.area.area) for shape in read_shapes(path)] == [("Tumor", 94)]
+
+
+def test_ndpa_counts_nanometres_from_the_centre_of_the_glass(tmp_path):
+    points = "".join(
+        f"<point><x>{x}</x><y>{y}</y></point>"
+        for x, y in ((5000, -9000), (15000, -9000), (15000, -4000))
+    )
+    drawn = f'<annotation type="freehand"><pointlist>{points}</pointlist></annotation>'
+    (path := tmp_path / "a.ndpi.ndpa").write_text(
+        f"<annotations><ndpviewstate><title>Tumor</title>{drawn}</ndpviewstate></annotations>"
+    )
+    with pytest.raises(PgcidlError, match="without its NDPI slide"):
+        read_shapes(path)
+    centre = [(65422, "i", 1, 5000), (65423, "i", 1, -9000)]
+    tifffile.imwrite(tmp_path / "a.tif", IMAGE, resolution=(2e4, 2e4), extratags=centre)
+    (tmp_path / "a.tif").rename(tmp_path / "a.ndpi")
+    assert read_shapes(path)[0].area.bounds == pytest.approx((160, 128, 180, 138))
+
+
+@pytest.mark.parametrize("kind", ["palette", "colours", "pyramid"])
+def test_a_label_image_marks_the_tiles_of_its_labels(tmp_path, kind):
+    labels = np.zeros(IMAGE.shape[:2], np.uint8)
+    labels[64:128, 64:160] = 1
+    (mask := Image.fromarray(labels)).putpalette([255, 255, 255, 200, 0, 0])
+    if kind == "pyramid":
+        with tifffile.TiffWriter(path := tmp_path / "mask.tif") as file:
+            for step in (1, 2):
+                file.write(
+                    labels[::step, ::step], tile=(64, 64), subfiletype=step - 1, metadata=None
+                )
+    else:
+        mask.convert("P" if kind == "palette" else "RGB").save(path := tmp_path / "mask.png")
+    assert cells_of(tiled(write_slide(tmp_path / "a.tiff", IMAGE), mask=path)) == cells(2, 2, 5, 4)

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
+import shapely
 
 from pgcidl._units import Geometry
-from pgcidl.outlines.contours import traced
 from pgcidl.outlines.marks import MaskMarks
 
 FACTORS = np.random.default_rng(0).integers(-1, 3, (10, 15), np.int8).repeat(3, 0).repeat(2, 1)
@@ -15,6 +15,8 @@ def test_a_grid_gives_what_its_points_do_also_beyond_the_slide():
     np.testing.assert_array_equal(MASK.on_grid(x, y), MASK.at(x[None], y[:, None]))
 
 
-def test_dropping_corners_on_straight_edges_keeps_the_area():
-    whole = traced(FACTORS == 0, (100 / 30, 100 / 30))
-    assert MASK.tumour.symmetric_difference(whole).area == pytest.approx(0, abs=1e-6)
+def test_the_tumour_has_no_corners_along_straight_or_diagonal_edges():
+    factors = np.where(np.tri(50), 0, 2).astype(np.int8)
+    tumour = MaskMarks(factors, MASK.slide).tumour
+    assert shapely.get_num_coordinates(tumour) <= 7
+    assert tumour.area == pytest.approx(4 * np.tri(50).sum(), rel=0.01)

@@ -45,9 +45,10 @@ def write_strokes(path: Path, strokes: Sequence[Stroke], origin: tuple[int, int]
     features = []
     for stroke in strokes:
         ring = [(x - origin[0], y - origin[1]) for x, y in (*stroke.points, stroke.points[0])]
-        own = {"objectType": "annotation", "classification": {"name": _CLASSES[stroke.factor]}}
+        classification = {"name": _CLASSES[stroke.factor]}
+        properties = {"objectType": "annotation", "classification": classification}
         geometry = {"type": "Polygon", "coordinates": [ring]}
-        features.append({"type": "Feature", "geometry": geometry, "properties": own})
+        features.append({"type": "Feature", "geometry": geometry, "properties": properties})
     CORRECTIONS.write(path, {_MARK: True, "type": "FeatureCollection", "features": features})
 
 
@@ -55,8 +56,9 @@ def read_strokes(path: Path, origin: tuple[int, int]) -> list[Stroke]:
     factors = {name: factor for factor, name in _CLASSES.items()}
 
     def stroke_of(feature: dict[str, Any]) -> dict[str, Any]:
-        points = feature["geometry"]["coordinates"][0][:-1]
-        ring = [value + at for point in points for value, at in zip(point, origin, strict=True)]
+        ring = []
+        for x, y in feature["geometry"]["coordinates"][0][:-1]:
+            ring += [x + origin[0], y + origin[1]]
         return {"factor": factors[feature["properties"]["classification"]["name"]], "ring": ring}
 
     def arrange(content: dict[str, Any]) -> dict[str, Any]:

@@ -1,23 +1,33 @@
-"""Finding each slide's outline file, and reading it."""
+"""Finding each slide's outline file, and reading those of QuPath, ASAP and scanners' viewers."""
 
+import json
 import re
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Iterator
 from pathlib import Path
+from typing import Any
+from xml.etree.ElementTree import Element
 
+import numpy as np
+import shapely
+import tifffile
+from defusedxml import ElementTree
+from shapely.affinity import translate
 from shapely.errors import GEOSException
+from shapely.geometry.base import BaseGeometry
 
 from pgcidl._errors import PgcidlError
 from pgcidl._names import some_of, spelling_key, without_suffix
-from pgcidl.outlines.geojson import read_geojson
-from pgcidl.outlines.ndpa import read_ndpa
-from pgcidl.outlines.shapes import Shape
-from pgcidl.outlines.xml_formats import read_xml
+from pgcidl.outlines.shapes import UNCLASSIFIED, Shape, ellipse, joined, polygon
 
 MAX_BYTES = 200_000_000
 MAX_VERTICES = 2_000_000
-SUFFIXES = (".geojson", ".json", ".xml", ".ndpa", ".annotations")
+_XML_SUFFIXES = (".xml", ".ndpa", ".annotations")
+SUFFIXES = (".geojson", ".json", *_XML_SUFFIXES)
 _PARSING_ERRORS = ValueError, SyntaxError, RecursionError, OverflowError, GEOSException
 _LAYOUT_ERRORS = LookupError, TypeError, AttributeError  # from walking a tree of another shape
+_IMAGESCOPE_KINDS = {"0": "Polygon", "1": "Rectangle", "2": "Ellipse"}  # HALO has the words
+_NDPI_CENTRE_TAGS = 65422, 65423  # where the scan's centre lies on the glass
+_NANOMETRES_A_CM = 1e7
 
 
 def find_by_slide(
@@ -38,8 +48,9 @@ def find_by_slide(
         slide_id = wanted.get(name) or wanted.get(re.sub("[_.-](mask|outline)$", "", name))
         if slide_id is None or path.suffix.lower() not in suffixes or path.resolve() in other_than:
             continue
-        if (other := found.setdefault(slide_id, path)) != path:
+        if other := found.get(slide_id):
             raise PgcidlError(f"{other} and {path} both {noun} {slide_id}. Keep one of them.")
+        found[slide_id] = path
     if not found:
         raise PgcidlError(
             f"{folder} has no {noun} of any of the slides ({some_of(wanted.values(), 3)}). Name "
@@ -57,7 +68,8 @@ def read_shapes(
             f"{path.name} is over the limit of {MAX_BYTES // 10**6} MB for an outline file. "
             "Export the annotations without the cells."
         )
-    is_xml, content = path.suffix.lower() in (".xml", ".ndpa", ".annotations"), path.read_bytes()
+    is_xml = path.suffix.lower() in _XML_SUFFIXES
+    content = path.read_bytes()
     if content.count(b"<" if is_xml else b"[") > MAX_VERTICES:  # each vertex has one
         raise PgcidlError(
             f"{path.name} is over the limit of {MAX_VERTICES:,} vertices. Export the annotations "
@@ -65,10 +77,130 @@ def read_shapes(
         )
     try:
         if path.suffix.lower() == ".ndpa":
-            return read_ndpa(content, path.name, [slide, path.with_suffix("")])
-        return read_xml(content) if is_xml else read_geojson(content, bounds_origin)
+            return _read_ndpa(content, path, slide)
+        return _read_xml(content) if is_xml else _read_geojson(content, bounds_origin)
     except (*_PARSING_ERRORS, *_LAYOUT_ERRORS) as error:
         raise PgcidlError(
             f"{path.name} is damaged, or is not from QuPath, ASAP, ImageScope, HALO or NDP.view "
             f"({type(error).__name__}: {error}). Export it again."
         ) from error
+
+
+def _read_geojson(content: bytes, bounds_origin: tuple[int, int]) -> list[Shape]:
+    """Read QuPath's GeoJSON, which counts pixels from `bounds_origin`."""
+    return [
+        Shape(_class_name(feature), translate(_geojson_area(feature["geometry"]), *bounds_origin))
+        for feature in _features(json.loads(content))
+    ]
+
+
+def _features(content: Any) -> Iterator[dict[str, Any]]:
+    """The features in a collection, a list, one feature or a bare geometry."""
+    if isinstance(content, list):
+        for part in content:
+            yield from _features(part)
+    elif content["type"] == "FeatureCollection":
+        yield from _features(content["features"])
+    elif content["type"] != "Feature":
+        yield {"geometry": content}
+    elif content.get("geometry"):  # QuPath's root object has none
+        yield content
+
+
+def _class_name(feature: dict[str, Any]) -> str:
+    properties = feature.get("properties") or {}
+    name = properties.get("classification")
+    if isinstance(name, dict):
+        name = name.get("name") or ": ".join(name.get("names", ()))
+    return str(name or properties.get("name") or UNCLASSIFIED)
+
+
+def _geojson_area(geometry: dict[str, Any]) -> BaseGeometry:
+    kind = geometry["type"]
+    if kind == "GeometryCollection":
+        return joined(map(_geojson_area, geometry["geometries"]))
+    if kind in ("Point", "MultiPoint", "LineString", "MultiLineString"):
+        return polygon([])
+    if kind not in ("Polygon", "MultiPolygon"):
+        raise ValueError(f"{kind!r} is not a GeoJSON geometry")
+    parts = [geometry["coordinates"]] if kind == "Polygon" else geometry["coordinates"]
+    areas = [joined(map(polygon, rings[:1]), without=map(polygon, rings[1:])) for rings in parts]
+    return joined(areas)
+
+
+def _read_xml(content: bytes) -> list[Shape]:
+    root = ElementTree.fromstring(content)
+    if root.tag == "ASAP_Annotations":
+        return [_asap_shape(annotation) for annotation in root.iter("Annotation")]
+    if root.tag == "Annotations":
+        return [shape for layer in root.iter("Annotation") for shape in _imagescope_shapes(layer)]
+    raise ValueError(f"its root element is {root.tag}")
+
+
+def _asap_shape(annotation: Element) -> Shape:
+    group = annotation.get("PartOfGroup", "None")
+    points = sorted(annotation.iter("Coordinate"), key=lambda point: int(point.attrib["Order"]))
+    has_area = annotation.attrib["Type"] in ("Polygon", "Spline", "Rectangle")
+    vertices = _vertices(points) if has_area else []
+    return Shape(UNCLASSIFIED if group in ("None", "") else group, polygon(vertices))
+
+
+def _imagescope_shapes(layer: Element) -> Iterator[Shape]:
+    """Read an ImageScope or HALO layer. Its name is the class, and negative regions are holes."""
+    regions = list(layer.iter("Region"))
+    holes = joined(_imagescope_area(r) for r in regions if r.get("NegativeROA") == "1")
+    for region in regions:
+        if region.get("NegativeROA") != "1":
+            name = layer.get("Name") or region.get("Text") or f"layer {layer.get('Id', 1)}"
+            yield Shape(name, _imagescope_area(region).difference(holes))
+
+
+def _imagescope_area(region: Element) -> BaseGeometry:
+    stated = region.get("Type", "Polygon")
+    kind = _IMAGESCOPE_KINDS.get(stated, stated)
+    vertices = _vertices([*region.iter("Vertex"), *region.iter("V")])
+    if kind == "Ellipse":  # given by the corners of its box
+        low, high = np.min(vertices, axis=0), np.max(vertices, axis=0)
+        return ellipse((low + high) / 2, (high - low) / 2)
+    if kind == "Rectangle" and len(vertices) == 2:
+        (left, top), (right, bottom) = vertices
+        return polygon([(left, top), (right, top), (right, bottom), (left, bottom)])
+    return polygon(vertices if kind in ("Polygon", "Rectangle") else [])
+
+
+def _vertices(points: list[Element]) -> list[list[float]]:
+    # Some locales write a decimal comma.
+    return [[float(point.attrib[axis].replace(",", ".")) for axis in "XY"] for point in points]
+
+
+def _read_ndpa(content: bytes, path: Path, slide: Path) -> list[Shape]:
+    """Read Hamamatsu's NDPA, which is in nanometres from the centre of the glass."""
+    candidates = slide, path.with_suffix("")
+    scans = [file for file in candidates if file.suffix.lower() == ".ndpi" and file.is_file()]
+    if not scans:
+        raise PgcidlError(
+            f"{path.name} cannot be placed without its NDPI slide. Put it beside that."
+        )
+    with tifffile.TiffFile(scans[0], is_ndpi=False) as tiff:
+        page = tiff.pages.first
+        stored = np.array([page.tags[code].value for code in _NDPI_CENTRE_TAGS], np.int64)
+        centre = stored.astype(np.int32)  # it is signed, whatever the tags' type
+        scale = np.divide(page.resolution, _NANOMETRES_A_CM)
+        middle = np.array([page.imagewidth, page.imagelength]) / 2
+    shapes = []
+    for state in ElementTree.fromstring(content).iter("ndpviewstate"):
+        name = state.findtext("title", "").strip() or UNCLASSIFIED
+        for drawn in state.iter("annotation"):
+            area = shapely.transform(_ndpa_area(drawn), lambda xy: (xy - centre) * scale + middle)
+            shapes.append(Shape(name, area))
+    return shapes
+
+
+def _ndpa_area(drawn: Element) -> BaseGeometry:
+    def point(element: Element) -> list[float]:
+        return [float(element.findtext(axis, "")) for axis in "xy"]
+
+    if drawn.get("type") == "circle":
+        return ellipse(point(drawn), float(drawn.findtext("radius", "")))
+    is_line = drawn.get("type") != "freehand" or drawn.findtext("closed") == "0"
+    return polygon([] if is_line else [*map(point, drawn.iter("point"))])

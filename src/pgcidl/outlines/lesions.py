@@ -35,7 +35,8 @@ def lesions_of(
 
 def all_that_is_drawn(shapes: Sequence[Shape]) -> BaseGeometry:
     """Merge shapes of every class into one area, less those marked as excluded or ignored."""
-    classes, left_out = {spelling_key(s.class_name) for s in shapes}, {*CUT_OUT, "ignore*"}
+    classes = {spelling_key(shape.class_name) for shape in shapes}
+    left_out = {*CUT_OUT, "ignore*"}
     return joined(_areas(shapes, classes - left_out), without=_areas(shapes, left_out))
 
 

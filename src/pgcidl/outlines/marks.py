@@ -7,17 +7,18 @@ from pathlib import Path
 
 import numpy as np
 import shapely
+import tifffile
 from numpy.typing import NDArray
+from PIL import Image
 from shapely.geometry.base import BaseGeometry
 
 from pgcidl._errors import PgcidlError
+from pgcidl._images import IMAGE_ERRORS, open_image
 from pgcidl._names import some_of, spelling_key
 from pgcidl._units import Geometry
-from pgcidl.outlines import masks
-from pgcidl.outlines.contours import traced
 from pgcidl.outlines.files import read_shapes
 from pgcidl.outlines.lesions import CUT_OUT, TUMOUR
-from pgcidl.outlines.shapes import Shape
+from pgcidl.outlines.shapes import Shape, traced
 
 Factors = NDArray[np.int8]
 Meanings = Mapping[str, int]  # a mask's value or a class's name -> the factor's index
@@ -34,7 +35,9 @@ _USUAL = {
     **dict.fromkeys(("normal", "benign", *CUT_OUT), 2),
     **dict.fromkeys(("ignore*", "region*"), UNMARKED),
 }
-_STRAIGHT_PX = 1e-6  # a corner this near the line between its neighbours is none
+MASK_SUFFIXES = (".png", ".tif", ".tiff", ".bmp")
+_MAX_MASK_PIXELS = 100_000_000  # a pyramid's finest level of at most this size is taken
+_SHAPE_TOLERANCE = 0.02
 _EXAMPLE = "1=tumour,2=microenvironment,3=background"
 
 
@@ -64,6 +67,8 @@ class Marks(ABC):
 
 @dataclass(frozen=True)
 class MaskMarks(Marks):
+    """The `factors` (H, W) of a mask image, which spans its slide at any size."""
+
     factors: Factors
     slide: Geometry
 
@@ -73,8 +78,10 @@ class MaskMarks(Marks):
         return self.slide.width_px / width, self.slide.height_px / height
 
     def at(self, x: NDArray[np.float64], y: NDArray[np.float64]) -> Factors:
-        (across, down), (height, width) = self._pixel_px, self.factors.shape
-        rows, columns = (y / down).astype(int), (x / across).astype(int)
+        across, down = self._pixel_px
+        height, width = self.factors.shape
+        rows = (y / down).astype(int)
+        columns = (x / across).astype(int)
         found = self.factors[rows.clip(0, height - 1), columns.clip(0, width - 1)]
         return np.where((rows < height) & (columns < width), found, np.int8(UNMARKED))
 
@@ -86,21 +93,19 @@ class MaskMarks(Marks):
 
     @property
     def tumour(self) -> BaseGeometry:
-        """The tumour's area. Tracing leaves a corner at every pixel, also along straight edges."""
-        area = traced(self.factors == 0, self._pixel_px)
-        return shapely.simplify(area, _STRAIGHT_PX, preserve_topology=False)
+        return traced(self.factors == 0, self._pixel_px)
 
 
 @dataclass(frozen=True)
 class DrawnMarks(Marks):
-    """Areas with their factors. A later one covers those before it, and `rest` is all outside."""
+    """Areas with their factors. A later one covers those before it."""
 
     areas: Sequence[tuple[BaseGeometry, int]]
-    rest: int = UNMARKED
 
     def at(self, x: NDArray[np.float64], y: NDArray[np.float64]) -> Factors:
         x, y = np.broadcast_arrays(x, y)
-        order, found = np.argsort(y, None), np.full(y.size, self.rest, np.int8)
+        found = np.full(y.size, UNMARKED, np.int8)
+        order = np.argsort(y, None)
         across, down = x.ravel()[order], y.ravel()[order]
         for area, factor in self.areas:
             left, top, right, bottom = area.bounds
@@ -112,12 +117,13 @@ class DrawnMarks(Marks):
 
 
 def is_mask(path: Path) -> bool:
-    return path.suffix.lower() in masks.SUFFIXES
+    return path.suffix.lower() in MASK_SUFFIXES
 
 
 def read_mask(path: Path, slide: Geometry, meanings: Meanings) -> MaskMarks:
-    values = masks.mask_values(path, slide.width_px, slide.height_px)
-    if not (numbers := {int(v): factor for v, factor in meanings.items() if v.isdecimal()}):
+    values = _mask_values(path, slide)
+    numbers = {int(value): factor for value, factor in meanings.items() if value.isdecimal()}
+    if not numbers:
         raise PgcidlError(
             f"The mask {path.name} has the values {some_of(map(str, np.unique(values)))}. Say "
             f"what they mean, as in --mask-values {_EXAMPLE}."
@@ -145,15 +151,21 @@ def read_marks(
     """Read either kind of file. Of two shapes the smaller counts, or `in_order` the later."""
     if is_mask(path):
         return read_mask(path, slide, meanings)
-    shapes = [shape for shape in read_shapes(path, origin, source) if not shape.area.is_empty]
-    found = [(shape, meaning_of(shape, meanings)) for shape in shapes]
-    if unknown := {repr(shape.class_name): None for shape, factor in found if factor is None}:
+    areas = []
+    unknown = []
+    for shape in read_shapes(path, origin, source):
+        factor = meaning_of(shape, meanings)
+        if shape.area.is_empty or spelling_key(shape.class_name) == "region*":
+            continue  # QuPath's Region* only frames the work, while Ignore* hides what is under it
+        if factor is not None:
+            areas.append((shape.area, factor))
+        elif repr(shape.class_name) not in unknown:
+            unknown.append(repr(shape.class_name))
+    if unknown:
         raise PgcidlError(
             f"{path.name} has outlines of the unknown class {some_of(unknown)}. Say what each "
             "means, as in --mask-values 'Gleason 4=tumour,Glands=background'."
         )
-    # QuPath's Region* only frames the work, while Ignore* hides what lies under it.
-    areas = [(s.area, f or 0) for s, f in found if spelling_key(s.class_name) != "region*"]
     whole = shapely.box(0, 0, slide.width_px, slide.height_px)
     if areas and not any(whole.intersects(area) for area, _ in areas):
         raise PgcidlError(
@@ -162,3 +174,51 @@ def read_marks(
             "pixels."
         )
     return DrawnMarks(areas if in_order else sorted(areas, key=lambda pair: -pair[0].area))
+
+
+def open_mask(path: Path, slide: Geometry) -> Image.Image:
+    """Decode a mask image, and check that it has the shape of its slide."""
+    try:
+        image = _pyramid_level(path)
+        if image is None:
+            with open_image(path) as image:
+                image.load()
+    except (*IMAGE_ERRORS, RuntimeError, MemoryError) as error:
+        raise PgcidlError(
+            f"The mask {path.name} cannot be read ({error}). Save it as PNG."
+        ) from error
+    aspect = slide.height_px / slide.width_px
+    if abs(image.width * aspect - image.height) > 1 + aspect + _SHAPE_TOLERANCE * image.height:
+        raise PgcidlError(
+            f"The mask {path.name} has {image.width} × {image.height} pixels, not the shape of its "
+            f"slide of {slide.width_px} × {slide.height_px}. Check that it is this slide's, and "
+            "spans all of it."
+        )
+    return image
+
+
+def _pyramid_level(path: Path) -> Image.Image | None:
+    if path.suffix.lower() not in (".tif", ".tiff"):
+        return None
+    with tifffile.TiffFile(path) as tiff:
+        levels = tiff.series[0].levels
+        small = [level for level in levels if level.keyframe.size <= _MAX_MASK_PIXELS]
+        if len(levels) == 1 or not small:
+            return None
+        page = small[0].keyframe
+        values = page.asarray()
+        return Image.fromarray(np.moveaxis(values, 0, -1) if page.axes == "SYX" else values)
+
+
+def _mask_values(path: Path, slide: Geometry) -> NDArray[np.integer]:
+    """A mask's number at each of its pixels (H, W). With a palette, that is the index."""
+    image = open_mask(path, slide)
+    values = np.asarray(image)
+    if values.ndim == 2:
+        return (values > 0).astype(np.uint8) if image.mode == "1" else values
+    if values.shape[2] > 2 and (values[..., :3] != values[..., :1]).any():
+        raise PgcidlError(
+            f"The mask {path.name} is in colours, which have no one number. Save it as grey "
+            "values, or with a palette."
+        )
+    return values[..., 0]

@@ -1,15 +1,18 @@
-"""The shape that every outline format is read into, and operations on polygons."""
+"""The shape that every outline format is read into, operations on polygons, and tracing."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
+import contourpy
 import numpy as np
 import shapely
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 from shapely.geometry.base import BaseGeometry
 
 UNCLASSIFIED = "unclassified"
 _FARTHEST_PX = 1e9
+_ROUNDING = 1e-6
 
 
 @dataclass(frozen=True)
@@ -37,3 +40,30 @@ def ellipse(centre: ArrayLike, radii: ArrayLike) -> BaseGeometry:
 
 def joined(areas: Iterable[BaseGeometry], without: Iterable[BaseGeometry] = ()) -> BaseGeometry:
     return shapely.union_all(list(areas)).difference(shapely.union_all(list(without)))
+
+
+def traced(cells: NDArray[np.bool_], cell_px: tuple[float, float]) -> BaseGeometry:
+    """The area of the true cells (H, W), of this width and height, with its corners cut."""
+    rows = np.flatnonzero(cells.any(1))
+    columns = np.flatnonzero(cells.any(0))
+    if not len(rows):
+        return shapely.Polygon()
+    padded = np.pad(cells[rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1], 1)
+    x = (np.arange(padded.shape[1]) + columns[0] - 0.5) * cell_px[0]
+    y = (np.arange(padded.shape[0]) + rows[0] - 0.5) * cell_px[1]
+    # Just under a half, so that cells whose corners touch are joined, and not left to rounding.
+    generator = contourpy.contour_generator(x, y, padded, fill_type="OuterOffset")
+    filled: Any = generator.filled(0.499, 2)
+    polygons = []
+    for points, ends in zip(*filled, strict=True):
+        outer, *holes = map(_corners, np.split(points, ends[1:-1]))
+        polygons.append(shapely.Polygon(outer, holes))
+    return shapely.MultiPolygon(polygons)
+
+
+def _corners(ring: NDArray[np.float64]) -> NDArray[np.float64]:
+    """A closed ring's points (M, 2), without those that lie on a straight or diagonal run."""
+    after = np.diff(ring, axis=0)
+    before = np.roll(after, 1, 0)
+    turns = before[:, 0] * after[:, 1] - before[:, 1] * after[:, 0]
+    return ring[:-1][np.abs(turns) > _ROUNDING]

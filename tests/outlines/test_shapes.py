@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import shapely
 
-from pgcidl.outlines.contours import traced
+from pgcidl.outlines.shapes import traced
 
 
 def test_a_rectangle_with_a_hole_keeps_only_its_cut_corners():
