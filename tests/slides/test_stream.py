@@ -1,9 +1,14 @@
+"""Reading the tiles of slides and of tile folders."""
+
 import dataclasses
+import hashlib
 
 import numpy as np
 import pytest
+from PIL import Image
 from slides.helpers import (
     IMAGE,
+    TILING,
     TISSUE,
     cells,
     cells_of,
@@ -11,14 +16,18 @@ from slides.helpers import (
     tiled,
 )
 from support import (
+    LESION,
     SIDE,
+    STROMA,
     damage_tiles,
     write_slide,
 )
 
 from pgcidl._errors import SlideError
+from pgcidl._units import Tiling
 from pgcidl.slides.reader import SlideReader
 from pgcidl.slides.stream import among, stain_of, tile_batches, undamaged
+from pgcidl.slides.tiling import tile_folder
 
 
 @pytest.mark.parametrize(("batch_size", "workers"), [(1, 1), (7, 3), (100, 2)])
@@ -62,3 +71,24 @@ def test_only_one_batch_for_each_worker_is_read_ahead(tmp_path, monkeypatch):
     next(batches)
     batches.close()
     assert len(boxes) == 12
+
+
+def test_images_are_tiles_in_the_order_of_their_names_and_a_cut_one_is_padded(tmp_path):
+    Image.new("RGB", (32, 32), LESION).save(tmp_path / "b.png")
+    Image.new("RGB", (16, 16), STROMA).save(tmp_path / "a.png")
+    (tmp_path / "notes.txt").touch()
+    folder = tile_folder(tmp_path, Tiling(None, 32))
+    assert (folder.coords.tolist(), folder.side_px) == ([[0, 0], [1, 0]], 32)
+    assert folder.layers["kept"].tolist() == [[True, True]]
+    assert folder.tiles.cells is None
+    assert folder.sha256 == hashlib.sha256(b"None32\xc0").hexdigest()
+    cut, whole = pixels(folder)
+    assert (whole == LESION).all() and (cut[:16, :16] == STROMA).all() and (cut[16:] == 255).all()
+
+
+def test_a_folder_fails_only_if_no_image_opens(tmp_path):
+    (tmp_path / "a.png").write_text("junk")
+    with pytest.raises(SlideError, match="its images cannot be opened"):
+        tile_folder(tmp_path, TILING)
+    Image.new("RGB", (20, 20)).save(tmp_path / "b.png")
+    assert tile_folder(tmp_path, TILING).side_px == 20

@@ -4,6 +4,7 @@ import pickle
 
 import numpy as np
 import pytest
+from PIL import Image
 from slides.helpers import (
     TISSUE,
     cells,
@@ -15,7 +16,8 @@ from support import (
     write_slide,
 )
 
-from pgcidl._units import Tiling
+from pgcidl._units import FIRST_FILTERS, Tiling
+from pgcidl.slides.tiling import tile_folder
 
 
 @pytest.fixture
@@ -49,3 +51,32 @@ def test_the_digest_depends_on_the_kept_tiles_and_on_no_other_layer(slide):
     for name in slide.bits:
         other = dataclasses.replace(slide, bits=slide.bits | {name: b"\x01" * 8})
         assert (other.sha256 != slide.sha256) == (name == "kept")
+
+
+@pytest.mark.parametrize(
+    ("mpp", "tiling", "ran"),
+    [
+        (1, Tiling(64, 32), {"ink", "folds", "blur"}),
+        (1, Tiling(64, 32, keep_ink=True), {"folds", "blur"}),
+        (1, Tiling(64, 32, keep_folds=True), {"ink", "blur"}),
+        (1, Tiling(64, 32, keep_blur=True), {"ink", "folds"}),
+        (1, Tiling(32, 32), {"ink", "folds"}),  # too small a tile to judge its focus
+        (4, Tiling(128, 32), {"ink", "folds"}),  # too coarse a scan
+        (1, Tiling(64, 32, filters=FIRST_FILTERS), {"ink"}),
+    ],
+)
+def test_left_out_names_the_filters_that_ran_even_if_they_found_nothing(slide, mpp, tiling, ran):
+    found = tiled(slide.path, mpp, tiling)
+    assert found.left_out.keys() == ran
+    assert all(found.left_out[name].runs == "" for name in ran - {"blur"})
+    assert "mask" not in found.bits
+
+
+def test_no_quality_filter_runs_on_a_masked_slide_or_a_tile_folder(slide, tmp_path):
+    (tmp_path / "tiles").mkdir()
+    mask = tmp_path / "tiles/white.png"
+    Image.new("L", (300, 250), 255).save(mask)
+    masked = tiled(slide.path, tiling=Tiling(64, 32), mask=mask)
+    assert masked.left_out == {}
+    assert "mask" in masked.bits
+    assert tile_folder(mask.parent, Tiling(64, 32)).left_out == {}

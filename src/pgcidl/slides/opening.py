@@ -17,8 +17,7 @@ from pgcidl._names import (
     data_folder_of,
 )
 from pgcidl.slides.formats import dicom
-from pgcidl.slides.formats.microscopes import open_microscope_file
-from pgcidl.slides.formats.ome_zarr import open_ome_zarr
+from pgcidl.slides.formats.arrays import open_microscope_file, open_ome_zarr
 from pgcidl.slides.formats.plain import PlainPyramid
 from pgcidl.slides.formats.tiff import misleads_openslide, open_tiff
 from pgcidl.slides.formats.vendor import VendorPyramid
@@ -36,7 +35,8 @@ def open_pyramid(path: Path) -> Pyramid:
         raise SlideError(
             "unsupported", f"{name}: pgcidl does not read {path.suffix} slides; {CONVERT}."
         )
-    if (folder := data_folder_of(path)) and not folder.is_dir():
+    folder = data_folder_of(path)
+    if folder and not folder.is_dir():
         raise SlideError(
             "unreadable", f"{name} needs its data folder, {folder.name}. Put the folder beside it."
         )

@@ -12,6 +12,7 @@ from pgcidl._errors import SlideError
 
 Pixels = NDArray[np.uint8]
 Mask = NDArray[np.bool_]
+Point = tuple[int, int]  # x, y
 Size = tuple[int, int]  # width, height
 Box = tuple[float, float, float, float]  # left, top, right, bottom, in level-0 pixels
 _LEVEL_TOLERANCE = 1.02  # a level with factor 4.004 serves a request for 4
@@ -19,12 +20,6 @@ _LEVEL_TOLERANCE = 1.02  # a level with factor 4.004 serves a request for 4
 
 class DamageError(Exception):
     """Some pixels cannot be decoded. The rest of the slide still can."""
-
-
-def downsamples(sizes: Sequence[Size]) -> list[float]:
-    """Each level's factor as OpenSlide computes it, so that all readers place a pixel alike."""
-    width, height = sizes[0]
-    return [(width / own_width + height / own_height) / 2 for own_width, own_height in sizes]
 
 
 class Pyramid(ABC):
@@ -37,17 +32,20 @@ class Pyramid(ABC):
     """
 
     format: str
-    sizes: Sequence[Size]
-    factors: Sequence[float]
     stated_mpp: tuple[float, float] | None = None
-    bounds_origin: tuple[int, int] = (0, 0)
+    bounds_origin: Point = (0, 0)
     scenes: tuple[tuple[int, int, int], ...] = ()
     notices: tuple[tuple[str, str], ...] = ()
     icc_profile: bytes | None = None
     reading = ""
 
+    def __init__(self, sizes: Sequence[Size], factors: Sequence[float] = ()) -> None:
+        """The default factors are OpenSlide's, so that all readers place a pixel alike."""
+        self.sizes = sizes
+        self.factors = factors or [(sizes[0][0] / w + sizes[0][1] / h) / 2 for w, h in sizes]
+
     @abstractmethod
-    def region(self, level: int, corner: tuple[int, int], size: Size) -> Image.Image | Pixels:
+    def region(self, level: int, corner: Point, size: Size) -> Image.Image | Pixels:
         """Read a rectangle, given in the level's own pixels. Unscanned or outside areas are glass.
 
         Returns RGB as an image or an array, whichever the format has at hand, to spare a copy.
@@ -74,8 +72,8 @@ class Pyramid(ABC):
         """The width and height in which to read a large area, block by block."""
         return 2048, 2048
 
-    @abstractmethod
-    def close(self) -> None: ...
+    def close(self) -> None:  # noqa: B027
+        """Let go of any files and decoded pixels."""
 
 
 def on_glass(image: Image.Image, glass: str = "white") -> Image.Image:
@@ -92,8 +90,3 @@ def not_brightfield(name: str, cause: str = "is not in red, green and blue") -> 
     return SlideError(
         "not_brightfield", f"{name} {cause}, so it is not a brightfield slide. Leave it out."
     )
-
-
-def needs_extra(name: str, extra: str) -> SlideError:
-    remedy = f"Install it with: pip install 'pgcidl[{extra}]'"
-    return SlideError("unsupported", f"{name} needs a reader that is not installed. {remedy}")

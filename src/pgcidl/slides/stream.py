@@ -1,4 +1,4 @@
-"""Reading a slide's tiles in batches, a little ahead of their use and never all at once."""
+"""Reading the tiles of a slide or a tile folder in batches, never all at once."""
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -9,14 +9,16 @@ from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 
 from pgcidl._errors import SlideError
+from pgcidl._images import IMAGE_ERRORS, open_image
+from pgcidl._names import TILE_SUFFIXES
 from pgcidl._units import SlidePx, StainMethod, TilePx
-from pgcidl.slides.profiles import to_srgb
-from pgcidl.slides.pyramid import Pixels
-from pgcidl.slides.reader import SlideReader, check_damage
-from pgcidl.slides.stain import StainMap, fit_stain
-from pgcidl.slides.tile_folder import TileFolder
+from pgcidl.slides.colour import StainMap, fit_stain, to_srgb
+from pgcidl.slides.opening import files_of
+from pgcidl.slides.pyramid import Pixels, on_glass
+from pgcidl.slides.reader import SlideReader, check_damage, damaged
 
 _STAIN_TILES = 64
 
@@ -45,6 +47,39 @@ class Tiles:
 
     def __getitem__(self, rows: slice | NDArray[np.int64]) -> "Tiles":
         return replace(self, coords=self.coords[rows])
+
+
+class TileFolder:
+    """A folder of images that are one slide's tiles, numbered in the order of their names."""
+
+    def __init__(self, path: Path) -> None:
+        self._name = path.name
+        self._files = [file for file in files_of(path) if file.suffix.lower() in TILE_SUFFIXES]
+
+    def __len__(self) -> int:
+        return len(self._files)
+
+    def side_px(self) -> SlidePx:
+        """The tile size: the longest side in a sample, as tiles at a slide's edge may be cut."""
+        sides = []
+        for file in self._files[:: 1 + len(self) // 8]:
+            with suppress(*IMAGE_ERRORS), open_image(file) as image:
+                sides.append(max(image.size))
+        if not sides:
+            raise damaged(self._name, "its images cannot be opened")
+        return SlidePx(max(sides))
+
+    def read(self, index: int, side_px: SlidePx, tile_px: TilePx, icc: bool = False) -> Pixels:
+        """Read one image at `tile_px`. A small one is padded with white, to keep its scale."""
+        try:
+            with open_image(self._files[index]) as image:
+                longest = max(side_px, *image.size)
+                tile = Image.new("RGB", (longest, longest), "white")
+                tile.paste(on_glass(image))
+        except IMAGE_ERRORS as error:
+            raise damaged(self._name, f"{self._files[index].name}: {error}") from error
+        convert = to_srgb(image.info.get("icc_profile") if icc else None, self._name)
+        return convert(np.asarray(tile.resize((tile_px, tile_px), Image.Resampling.BICUBIC)))
 
 
 @contextmanager
@@ -94,7 +129,8 @@ def stain_of(tiles: Tiles, method: StainMethod) -> StainMap:
 
 def undamaged(tiles: Tiles, lost_before: int) -> Tiles:
     """Return the tiles that can be read, or raise as soon as too many are damaged."""
-    rows, lost = [], lost_before
+    rows = []
+    lost = lost_before
     with _reading(tiles) as read:
         for row, (x, y) in enumerate(tiles.coords.tolist()):
             try:
@@ -108,11 +144,11 @@ def undamaged(tiles: Tiles, lost_before: int) -> Tiles:
 
 @contextmanager
 def _reading(tiles: Tiles) -> Iterator[Callable[[int, int], Pixels]]:
-    side = tiles.side_px
+    """Yield a function that reads the tile at (x, y), before any stain normalisation."""
     if tiles.placed:
         with SlideReader(tiles.path) as reader:
             convert = to_srgb(reader.icc_profile if tiles.icc else None, tiles.path.name)
-            yield lambda x, y: convert(reader.read_tile((x, y), side, tiles.tile_px))
+            yield lambda x, y: convert(reader.read_tile((x, y), tiles.side_px, tiles.tile_px))
     else:
-        folder = TileFolder(tiles.path, tiles.icc)
-        yield lambda x, y: folder.read(x, side, tiles.tile_px)
+        folder = TileFolder(tiles.path)
+        yield lambda x, y: folder.read(x, tiles.side_px, tiles.tile_px, tiles.icc)

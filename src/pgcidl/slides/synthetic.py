@@ -11,7 +11,8 @@ from pgcidl._atomic import atomic_path
 from pgcidl.slides.pyramid import Mask, Pixels
 
 MPP = 1.0
-_HEIGHT, _WIDTH = 768, 960
+_HEIGHT = 768
+_WIDTH = 960
 _PATCH = 310  # a texture repeats at this many pixels, which is out of step with the tiles
 _GLASS = (244, 244, 244)
 _Rgb = tuple[int, int, int]

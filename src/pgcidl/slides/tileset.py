@@ -8,10 +8,28 @@ from numpy.typing import NDArray
 
 from pgcidl._units import Geometry, SlidePx, Tiling
 from pgcidl.formats import tiles_digest
-from pgcidl.slides.left_out import LeftOut
-from pgcidl.slides.pyramid import Mask
-from pgcidl.slides.stain import StainMap
+from pgcidl.slides.colour import StainMap
+from pgcidl.slides.pyramid import Mask, Point
 from pgcidl.slides.stream import Tiles
+
+REASONS = {"ink": "Pen", "blur": "Out of focus", "folds": "Folded"}  # by the layer's name
+
+
+@dataclass(frozen=True)
+class LeftOut:
+    """What one quality filter left out: its `share` of the tissue's tiles, and all that it marks.
+
+    `runs` has the first tile of each run and the one after its last, counted along the grid's rows.
+    """
+
+    share: float
+    runs: str
+
+    def coords(self, geometry: Geometry) -> NDArray[np.int64]:
+        rows, columns = geometry.grid_shape
+        edges = np.array(self.runs.split(), np.int64)
+        numbers = np.flatnonzero(np.searchsorted(edges, np.arange(rows * columns), "right") % 2)
+        return np.c_[numbers % columns, numbers // columns] * geometry.side_px
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,7 +48,7 @@ class TileSet:
     bits: dict[str, bytes]
     notices: tuple[tuple[str, str], ...] = ()
     stain: StainMap | None = None
-    bounds_origin: tuple[int, int] = (0, 0)
+    bounds_origin: Point = (0, 0)
     reading: str = ""
 
     def __len__(self) -> int:
@@ -48,12 +66,25 @@ class TileSet:
     def layers(self) -> dict[str, Mask]:
         """Each layer by name, unpacked to (rows, columns)."""
         shape = self.geometry.grid_shape if self.geometry else (1, len(self))
-        flat = {name: np.unpackbits(np.frombuffer(b, np.uint8)) for name, b in self.bits.items()}
-        return {name: np.resize(bits, shape).view(bool) for name, bits in flat.items()}
+        return {
+            name: np.resize(np.unpackbits(np.frombuffer(bits, np.uint8)), shape).view(bool)
+            for name, bits in self.bits.items()
+        }
 
     @property
     def left_out(self) -> dict[str, LeftOut]:
-        return LeftOut.of(self.layers)
+        """An entry for each quality filter that ran, even if it left nothing out."""
+        layers = self.layers
+        lost = {}
+        for name in REASONS:
+            if name in layers:  # pen on bare glass is drawn, but is no share of the tissue
+                lost[name] = layers.get(f"tissue under {name}", layers[name]).sum()
+        tissue = len(self) + sum(lost.values())
+        entries = {}
+        for name, count in lost.items():
+            edges = np.flatnonzero(np.diff(layers[name].ravel(), prepend=False, append=False))
+            entries[name] = LeftOut(round(float(count / tissue), 4), " ".join(map(str, edges)))
+        return entries
 
     @property
     def coords(self) -> NDArray[np.int64]:
@@ -69,7 +100,7 @@ class TileSet:
 
     @property
     def tiles(self) -> Tiles:
-        placed, tiling = self.geometry is not None, self.tiling
-        return Tiles(
-            self.path, self.side_px, tiling.tile_px, placed, self.coords, self.stain, tiling.icc
-        )
+        placed = self.geometry is not None
+        tile_px = self.tiling.tile_px
+        icc = self.tiling.icc
+        return Tiles(self.path, self.side_px, tile_px, placed, self.coords, self.stain, icc)

@@ -1,36 +1,43 @@
 """Tiling a slide: lay a grid of one physical tile size over it, and run the filters on it."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from pgcidl._errors import SlideError
 from pgcidl._units import FIRST_FILTERS, MAX_TILES, NEWEST_FILTERS, Geometry, SlidePx, Tiling
-from pgcidl.slides.filters import blur, damage, first_ink, folds, glass, pen, tissue
-from pgcidl.slides.filters import mask as user_mask
-from pgcidl.slides.left_out import LeftOut, notices_of
-from pgcidl.slides.overview import Overview
-from pgcidl.slides.profiles import profile_notices
+from pgcidl.slides.colour import profile_notices
+from pgcidl.slides.filters import tissue
+from pgcidl.slides.filters.mask import keep_masked
+from pgcidl.slides.filters.overview import Overview
+from pgcidl.slides.filters.pen import leave_out_pen, leave_out_pen_by_hue
+from pgcidl.slides.filters.quality import leave_out_blur, leave_out_damage, leave_out_folds
 from pgcidl.slides.pyramid import not_brightfield
 from pgcidl.slides.reader import SlideReader
-from pgcidl.slides.tile_folder import TileFolder
+from pgcidl.slides.stream import TileFolder
 from pgcidl.slides.tileset import TileSet
 
 _MIN_SIDE_PX = 4
+_MUCH = 0.25
+_MUCH_LEFT_OUT = (
+    f"Slides that lose over {_MUCH:.0%} of their tissue to pen, blur or folds",
+    "Look at them with `inspect --preview`. --keep-ink, --keep-blur and --keep-folds keep it.",
+)
 # In their order. Ink goes before the tissue detector, which would take it for stain. Damage is
 # last, because its limit is a share of the tiles that the others keep.
 _FILTERS = {
     NEWEST_FILTERS: (
-        glass.apply,
-        pen.apply,
-        tissue.apply,
-        user_mask.apply,
-        folds.apply,
-        blur.apply,
-        damage.apply,
+        tissue.clear_glass,
+        leave_out_pen,
+        tissue.keep,
+        keep_masked,
+        leave_out_folds,
+        leave_out_blur,
+        leave_out_damage,
     ),
     # Only for the stored models that were trained with them.
-    FIRST_FILTERS: (first_ink.apply, tissue.apply_with_smears, user_mask.apply, damage.apply),
+    FIRST_FILTERS: (leave_out_pen_by_hue, tissue.keep_with_smears, keep_masked, leave_out_damage),
 }
 
 
@@ -38,8 +45,9 @@ def tile_slide(
     reader: SlideReader, mpp: float, tiling: Tiling, mask: Path | None = None
 ) -> TileSet:
     """Choose a slide's tiles by running the filters. `mask` is the user's file."""
+    name = reader.path.name
     # The scale is part of the digest, so it must be a plain float and not an int or NumPy's.
-    name, geometry = reader.path.name, _geometry(reader, float(mpp), tiling)
+    geometry = _geometry(reader, float(mpp), tiling)
     overview = Overview(reader, geometry, tiling, mask)
     if tissue.is_dark_field(overview.image):
         raise not_brightfield(name, "is mostly black")
@@ -52,15 +60,12 @@ def tile_slide(
         raise SlideError("no_tissue", f"{name} {cause}. Check it with `inspect --preview`.")
     layers = overview.layers | {"kept": overview.kept}
     bits = {layer: np.packbits(tiles).tobytes() for layer, tiles in layers.items()}
-    notices = (
-        *overview.notices,
-        *notices_of(LeftOut.of(layers)),
-        *profile_notices(reader.icc_profile, tiling.icc, name),
-    )
-    origin, reading = reader.bounds_origin, reader.reading
-    return TileSet(
-        reader.path, tiling, geometry, geometry.side_px, bits, notices, None, origin, reading
-    )
+    tiles = TileSet(reader.path, tiling, geometry, geometry.side_px, bits)
+    if sum(entry.share for entry in tiles.left_out.values()) > _MUCH:
+        overview.notices.append(_MUCH_LEFT_OUT)
+    notices = (*overview.notices, *profile_notices(reader.icc_profile, tiling.icc, name))
+    origin = reader.bounds_origin
+    return replace(tiles, notices=notices, bounds_origin=origin, reading=reader.reading)
 
 
 def tile_folder(path: Path, tiling: Tiling) -> TileSet:
@@ -71,7 +76,7 @@ def tile_folder(path: Path, tiling: Tiling) -> TileSet:
             "too_large", f"{path.name} holds over {MAX_TILES:,} images. Give each slide a folder."
         )
     bits = np.packbits(np.ones(len(folder), bool)).tobytes()
-    return TileSet(path, tiling, None, SlidePx(folder.side_px()), {"kept": bits})
+    return TileSet(path, tiling, None, folder.side_px(), {"kept": bits})
 
 
 def _geometry(reader: SlideReader, mpp: float, tiling: Tiling) -> Geometry:

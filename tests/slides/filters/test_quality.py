@@ -1,13 +1,30 @@
-"""Glass of any colour, red pen, blur and folds, mostly on a real section."""
+"""Glass of any colour, red pen, blur, folds and damage, mostly on a real section."""
 
 import json
 import shutil
 
 import numpy as np
 import pytest
+import shapely
 from PIL import Image, ImageDraw, ImageFilter
-from slides.helpers import box, canvas, cells, cells_of, tiled, tiled_canvas
-from support import STROMA, json_of, rows_of, scene, shared_file, write_slide
+from slides.helpers import (
+    box,
+    canvas,
+    cells,
+    cells_of,
+    marked,
+    tiled,
+    tiled_canvas,
+)
+from support import (
+    STROMA,
+    damage_tiles,
+    json_of,
+    rows_of,
+    scene,
+    shared_file,
+    write_slide,
+)
 
 import pgcidl
 from pgcidl._errors import SlideError
@@ -139,3 +156,32 @@ def test_a_stored_model_keeps_the_filters_that_it_was_trained_with(trained, tmp_
     outs = (pgcidl.predict(run, slide, tmp_path / f"by-{run.name}").out for run in (old, trained))
     first, newest = (json_of(out / "slides/dark/slide.json")["tiles"] for out in outs)
     assert first < newest == 48
+
+
+def damaged_slide(folder, file_tiles):
+    """The file has 4 × 5 tiles, each of which covers 2 × 2 of the grid's."""
+    path = write_slide(folder / "a.tiff", scene(), factors=(1,))
+    damage_tiles(path, 0, file_tiles)
+    return path
+
+
+def test_damaged_tiles_are_left_out_and_counted_even_on_glass(tmp_path):
+    slide = tiled(damaged_slide(tmp_path, [0]))
+    assert (marked(slide.layers["damage"]), slide.damaged) == (cells(0, 0, 2, 2), 4)
+    assert cells_of(slide) == cells(1, 1, 9, 7) - {(1, 1)}
+
+
+def test_with_a_mask_only_damage_inside_it_counts(tmp_path):
+    (mask := tmp_path / "a.json").write_text(shapely.to_geojson(shapely.box(32, 32, 288, 224)))
+    slide = tiled(damaged_slide(tmp_path, [0]), mask=mask)
+    assert (slide.damaged, len(slide)) == (1, 47)
+
+
+@pytest.mark.parametrize(
+    ("file_tiles", "message"),
+    [([6, 7, 8, 11, 12], "in 20 of 48 tiles"), (slice(None), "wherever it may have tissue")],
+)
+def test_too_much_damage_fails_the_slide(tmp_path, file_tiles, message):
+    with pytest.raises(SlideError, match=message) as raised:
+        tiled(damaged_slide(tmp_path, file_tiles))
+    assert raised.value.status == "corrupt"

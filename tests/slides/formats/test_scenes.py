@@ -11,7 +11,7 @@ from slides.helpers import IMAGE, TISSUE, inspected, pixels, tiled
 from support import scene, shared_file, write_slide
 
 import pgcidl
-from pgcidl.slides.formats.microscopes import open_microscope_file
+from pgcidl.slides.formats.arrays import open_microscope_file
 from pgcidl.slides.reader import SlideReader
 
 SCALE = {"PhysicalSizeX": 1.0, "PhysicalSizeY": 1.0}

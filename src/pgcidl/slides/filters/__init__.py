@@ -1,5 +1,1 @@
-"""Private. Filters that decide which of a slide's tiles are used, one file for each.
-
-A filter is a function `apply(overview: Overview)`, and `slides/tiling.py` lists them in their
-order. `damage.py` is a short example.
-"""
+"""Private. Filters that choose a slide's tiles: functions of an `Overview`, listed in `tiling`."""

@@ -9,11 +9,10 @@ from PIL import Image, ImageChops
 
 from pgcidl._errors import PgcidlError, SlideError
 from pgcidl._names import TILE_SUFFIXES
-from pgcidl._units import Geometry
 from pgcidl.outlines.files import SUFFIXES, find_by_slide, read_shapes
 from pgcidl.outlines.lesions import all_that_is_drawn
-from pgcidl.outlines.masks import open_mask
-from pgcidl.slides.overview import Overview
+from pgcidl.outlines.marks import open_mask
+from pgcidl.slides.filters.overview import Overview
 from pgcidl.slides.pyramid import Mask
 
 _NOTICE = "Slides whose mask covers mostly glass", "In a mask, tissue must be white on black."
@@ -21,18 +20,20 @@ _NOTICE = "Slides whose mask covers mostly glass", "In a mask, tissue must be wh
 
 def find_masks(folder: Path, slides: Mapping[str, Path]) -> dict[str, Path]:
     """Find each slide's mask file, by slide id. The folder may hold the slides themselves too."""
-    suffixes, inputs = (*SUFFIXES, *TILE_SUFFIXES), {path.resolve() for path in slides.values()}
-    return find_by_slide(folder, slides, suffixes, "--masks", "mask", inputs)
+    inputs = {path.resolve() for path in slides.values()}
+    return find_by_slide(folder, slides, (*SUFFIXES, *TILE_SUFFIXES), "--masks", "mask", inputs)
 
 
-def apply(overview: Overview) -> None:
+def keep_masked(overview: Overview) -> None:
     """Keep the tiles in the mask, and warn if most of its readable ones show no tissue."""
-    if not (path := overview.mask):
+    if not overview.mask:
         return
-    draw = _from_outline if path.suffix.lower() in SUFFIXES else _from_image
-    overview.layers["mask"] = (
-        overview.share(overview.mirrored(draw(path, overview))) >= overview.least_share
-    )
+    draw = _from_outline if overview.mask.suffix.lower() in SUFFIXES else _from_image
+    try:
+        pixels = overview.mirrored(draw(overview.mask, overview))
+    except PgcidlError as error:
+        raise SlideError("bad_mask", str(error)) from error
+    overview.layers["mask"] = overview.share(pixels) >= overview.least_share
     overview.kept &= overview.layers["mask"]
     readable = overview.kept & (overview.share(overview.unreadable) == 0)
     if (readable & ~overview.layers["tissue"]).sum() > readable.sum() / 2:
@@ -41,31 +42,26 @@ def apply(overview: Overview) -> None:
 
 def _from_outline(path: Path, overview: Overview) -> Mask:
     """Rasterise a GeoJSON or XML outline at the overview's size: (H, W)."""
-    slide, size = overview.geometry, overview.covered
-    try:
-        area = all_that_is_drawn(
-            read_shapes(path, overview.reader.bounds_origin, overview.reader.path)
-        )
-    except PgcidlError as error:
-        raise SlideError("bad_mask", str(error)) from error
+    slide = overview.geometry
+    area = all_that_is_drawn(read_shapes(path, overview.reader.bounds_origin, overview.reader.path))
     if area.intersection(shapely.box(0, 0, slide.width_px, slide.height_px)).area < area.area / 2:
-        raise _unfit(path, slide, "lies mostly outside")
+        raise PgcidlError(
+            f"The mask {path.name} lies mostly outside its slide of {slide.width_px} × "
+            f"{slide.height_px}. Check that it is this slide's, and spans all of it."
+        )
     shapely.prepare(area)
-    step = overview.extent_px[0] / size[0]
-    across, down = ((np.arange(count) + 0.5) * step for count in size)
+    step = overview.extent_px[0] / overview.covered[0]
+    across, down = ((np.arange(count) + 0.5) * step for count in overview.covered)
     return shapely.contains_xy(area, across[None], down[:, None])
 
 
 def _from_image(path: Path, overview: Overview) -> Mask:
     """Resize a mask image to the overview: (H, W). It may have any size, but spans the slide."""
-    slide, size = overview.geometry, overview.covered
-    try:
-        marked = _marked(open_mask(path, slide.width_px, slide.height_px))
-    except PgcidlError as error:
-        raise SlideError("bad_mask", str(error)) from error
-    right = marked.width * overview.extent_px[0] / slide.width_px
-    bottom = marked.height * overview.extent_px[1] / slide.height_px
-    return np.asarray(marked.resize(size, Image.Resampling.BOX, (0, 0, right, bottom))) >= 128
+    marked = _marked(open_mask(path, overview.geometry))
+    right = marked.width * overview.extent_px[0] / overview.geometry.width_px
+    bottom = marked.height * overview.extent_px[1] / overview.geometry.height_px
+    resized = marked.resize(overview.covered, Image.Resampling.BOX, (0, 0, right, bottom))
+    return np.asarray(resized) >= 128
 
 
 def _marked(image: Image.Image) -> Image.Image:
@@ -75,18 +71,10 @@ def _marked(image: Image.Image) -> Image.Image:
         return Image.fromarray(np.asarray(image) > floor).convert("L")
     red, green, blue, alpha = image.convert("RGBA").split()
     brightest = ImageChops.lighter(ImageChops.lighter(red, green), blue)
-    marked = ImageChops.darker(brightest, alpha).point(lambda value: 255 * (value > floor))
+    marked = ImageChops.darker(brightest, alpha).point(lambda value: 255 if value > floor else 0)
     if marked.getextrema() != (255, 255):
         return marked
     # Nothing is black, as in QuPath's label images: the ground is label 0, or else white.
     darkest = np.asarray(ImageChops.darker(ImageChops.darker(red, green), blue))
     labelled = np.asarray(image) > 0 if image.mode == "P" else darkest < 255 - floor
     return Image.fromarray(labelled).convert("L") if labelled.any() else marked
-
-
-def _unfit(path: Path, slide: Geometry, fault: str) -> SlideError:
-    return SlideError(
-        "bad_mask",
-        f"The mask {path.name} {fault} its slide of {slide.width_px} × {slide.height_px}. "
-        "Check that it is this slide's, and spans all of it.",
-    )

@@ -6,11 +6,11 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-
-from PIL import Image
+from typing import Any
 
 from pgcidl._names import DICOM_SUFFIX, without_suffix
-from pgcidl.slides.pyramid import DamageError, Pyramid, Size, not_brightfield
+from pgcidl.slides.formats.arrays import ArrayPyramid
+from pgcidl.slides.pyramid import Point, Size, not_brightfield
 
 _UID = re.compile(r"[\d.]{20,}")
 _SERIES_TAG = 0x0020000E
@@ -41,7 +41,7 @@ def one_path_per_slide(paths: Sequence[Path]) -> list[Path]:
     for path in filter(is_dicom, paths):
         series[path.parent, _series_of(path)].append(path)
     others = [path for path in paths if not is_dicom(path)]
-    slides_in = Counter([*(path.parent for path in others), *(folder for folder, _ in series)])
+    slides_in = Counter([path.parent for path in others] + [folder for folder, _ in series])
     for (folder, uid), files in series.items():
         present = _dicom_files(folder)
         alone = slides_in[folder] == 1 and set(map(_series_of, present)) == {uid}
@@ -76,7 +76,7 @@ def _series_uid(path: Path, changed: int) -> str:  # `changed` only keys the cac
             return path.name
 
 
-class DicomPyramid(Pyramid):
+class DicomPyramid(ArrayPyramid):
     """A DICOM series, read through wsidicom."""
 
     format = "dicom"
@@ -90,22 +90,15 @@ class DicomPyramid(Pyramid):
         if levels[0].default_instance.image_data.samples_per_pixel != 3:
             slide.close()
             raise not_brightfield(name)
-        self._halvings = [level.level for level in levels]
-        self.factors = [2.0**count for count in self._halvings]
-        self.sizes = [level.size.to_tuple() for level in levels]
+
+        def read(level: int, corner: Point, size: Size) -> Any:
+            return slide.read_region(corner, levels[level].level, size).convert("RGB")
+
+        super().__init__([level.size.to_tuple() for level in levels], read)
+        self.factors = [2.0**level.level for level in levels]  # wsidicom counts halvings
         paths = dcmread(files[0], stop_before_pixels=True).get("OpticalPathSequence") or [{}]
         self.icc_profile = paths[0].get("ICCProfile")
         self.stated_mpp = float(slide.mpp.width), float(slide.mpp.height)
-
-    def region(self, level: int, corner: tuple[int, int], size: Size) -> Image.Image:
-        image, (width, height) = Image.new("RGB", size, "white"), self.sizes[level]
-        inside = min(size[0], width - corner[0]), min(size[1], height - corner[1])
-        if min(inside) > 0:
-            try:
-                image.paste(self._slide.read_region(corner, self._halvings[level], inside))
-            except Exception as error:  # each codec has its own errors
-                raise DamageError(error) from error
-        return image
 
     def close(self) -> None:
         self._slide.close()

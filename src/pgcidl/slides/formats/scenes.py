@@ -10,11 +10,13 @@ import numpy as np
 from PIL import Image
 from scipy import ndimage
 
-from pgcidl.slides.pyramid import DamageError, Pixels, Pyramid, Size
+from pgcidl.slides.pyramid import DamageError, Pixels, Point, Pyramid, Size
 
 _NO_SCAN = re.compile(r"(?<![a-z])(macro|label|overview|preview|thumbnail)(?![a-z])", re.IGNORECASE)
 _STEP_PX = 1024  # a scene starts at a multiple of this, and at least this far from the last
-_SAMPLE_PX, _SAMPLES, _SURVEYED_PX = 256, 6, 4_000_000
+_SAMPLE_PX = 256
+_SAMPLES = 6
+_SURVEYED_PX = 4_000_000
 _SCENES = "Slides with several scenes, which are laid side by side from left to right", ""
 _PLANES = "Slides with several planes, of which the sharpest is used", ""
 _OTHERS = "Slides with further images at another scale, which are left out", "Export them apart."
@@ -29,45 +31,52 @@ class StoredImage:
     mpp: tuple[float, float] | None
     planes: Callable[[], Sequence[Pyramid]]
 
+    @property
+    def scale(self) -> float:
+        return self.mpp[0] if self.mpp else math.inf
+
 
 class Scenes(Pyramid):
+    """The scans among a file's `images` that have the finest scale, from left to right."""
+
     def __init__(self, kind: str, images: Sequence[StoredImage], close: Callable[[], None]) -> None:
-        scans = [image for image in images if not _NO_SCAN.search(image.name)] or list(images)
-        scans = [image for image in scans if not any(_is_reduced(image, o) for o in scans)]
-        finest = min(scans, key=lambda image: (_scale(image), -math.prod(image.size)))
-        chosen = [
-            image for image in scans if math.isclose(_scale(image), _scale(finest), rel_tol=0.02)
-        ]
+        named = [image for image in images if not _NO_SCAN.search(image.name)] or images
+        scans = [image for image in named if not _is_reduced(image, named)]
+        finest = min(scans, key=lambda image: (image.scale, -math.prod(image.size)))
+        chosen = [image for image in scans if math.isclose(image.scale, finest.scale, rel_tol=0.02)]
         self._planes = [image.planes() for image in chosen]
-        depths = [_sharpest(planes) for planes in self._planes]
-        self._scenes = [planes[n] for planes, n in zip(self._planes, depths, strict=True)]
+        sharpest = [_sharpest(planes) for planes in self._planes]
+        self._scenes = [planes[n] for planes, n in zip(self._planes, sharpest, strict=True)]
+        self._close = close
         widths = [(math.ceil(image.size[0] / _STEP_PX) + 1) * _STEP_PX for image in chosen[:-1]]
         lefts = accumulate(widths, initial=0)
         self.scenes = tuple((x, *image.size) for x, image in zip(lefts, chosen, strict=True))
-        main, self._close = self._scenes[chosen.index(finest)], close
-        self.format, self.stated_mpp, self.icc_profile = kind, finest.mpp, main.icc_profile
-        self.factors, self.sizes = main.factors, main.sizes
+        main = self._scenes[chosen.index(finest)]
+        super().__init__(main.sizes, main.factors)
+        self.format = kind
+        self.stated_mpp = finest.mpp
+        self.icc_profile = main.icc_profile
+        self.reading = f"{main.reading} planes {sharpest}" if any(sharpest) else main.reading
         if len(chosen) > 1:
-            width, height = sum(self.scenes[-1][:2]), max(image.size[1] for image in chosen)
+            width = sum(widths) + chosen[-1].size[0]
+            height = max(image.size[1] for image in chosen)
             self.sizes = [(math.ceil(width / n), math.ceil(height / n)) for n in self.factors]
-        found = (
-            len(chosen) > 1,
-            any(len(own) > 1 for own in self._planes),
-            any(image.mpp and image not in chosen for image in scans),
-        )
-        self.notices = tuple(
-            n for n, is_so in zip((_SCENES, _PLANES, _OTHERS), found, strict=True) if is_so
-        )
-        self.reading = main.reading + f" planes {depths}" * any(depths)
+            self.notices += (_SCENES,)
+        if any(len(planes) > 1 for planes in self._planes):
+            self.notices += (_PLANES,)
+        if any(image.mpp and image not in chosen for image in scans):
+            self.notices += (_OTHERS,)
 
-    def region(self, level: int, corner: tuple[int, int], size: Size) -> Image.Image | Pixels:
+    def region(self, level: int, corner: Point, size: Size) -> Image.Image | Pixels:
         if len(self._scenes) == 1:
             return self._scenes[0].region(level, corner, size)
-        image, factor = Image.new("RGB", size, "white"), self.factors[level]
+        image = Image.new("RGB", size, "white")
+        factor = self.factors[level]
+        top = corner[1]
         for scene, (x, width, height) in zip(self._scenes, self.scenes, strict=True):
             left = max(corner[0], math.ceil(x / factor))
             right = min(corner[0] + size[0], int((x + width) / factor))
-            top, bottom = corner[1], min(corner[1] + size[1], int(height / factor))
+            bottom = min(top + size[1], int(height / factor))
             if left < right and top < bottom:
                 box = left * factor - x, top * factor, right * factor - x, bottom * factor
                 part = scene.resampled(scene.level_for(factor), box, (right - left, bottom - top))
@@ -84,15 +93,14 @@ class Scenes(Pyramid):
         self._close()
 
 
-def _scale(image: StoredImage) -> float:
-    return image.mpp[0] if image.mpp else math.inf
-
-
-def _is_reduced(image: StoredImage, other: StoredImage) -> bool:
-    """Whether `image` is a level of the `other`'s pyramid, which converters store as a scene."""
-    factor = round(other.size[0] / image.size[0])
-    misfit = np.abs(np.divide(other.size, max(1, factor)) - image.size).max()
-    return factor > 1 and misfit <= 1 and _scale(image) >= _scale(other)
+def _is_reduced(image: StoredImage, others: Sequence[StoredImage]) -> bool:
+    """Whether `image` is a pyramid level of another, which converters store as a scene."""
+    for other in others:
+        factor = round(other.size[0] / image.size[0])
+        misfit = np.abs(np.divide(other.size, max(1, factor)) - image.size).max()
+        if factor > 1 and misfit <= 1 and image.scale >= other.scale:
+            return True
+    return False
 
 
 def _sharpest(planes: Sequence[Pyramid]) -> int:
@@ -102,17 +110,18 @@ def _sharpest(planes: Sequence[Pyramid]) -> int:
     corners = _places(planes[0])
     size = min(_SAMPLE_PX, planes[0].sizes[0][0]), min(_SAMPLE_PX, planes[0].sizes[0][1])
 
-    def detail(plane: Pyramid, corner: tuple[int, int]) -> float:
+    def detail(plane: Pyramid, corner: Point) -> float:
         try:
             green = np.asarray(plane.region(0, corner, size), np.float32)[..., 1]
         except DamageError:
             return 0
         return float(ndimage.gaussian_laplace(green, 1).var())
 
-    return int(np.argmax([sum(detail(plane, at) for at in corners) for plane in planes]))
+    totals = [sum(detail(plane, corner) for corner in corners) for plane in planes]
+    return int(np.argmax(totals))
 
 
-def _places(plane: Pyramid) -> list[tuple[int, int]]:
+def _places(plane: Pyramid) -> list[Point]:
     """The darkest places of the coarsest level or, without a small one, places all over."""
     room = np.subtract(plane.sizes[0], _SAMPLE_PX).clip(0)
     shares = np.array([*product(np.linspace(0.1, 0.9, _SAMPLES), repeat=2)])

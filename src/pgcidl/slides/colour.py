@@ -1,17 +1,24 @@
-"""Stain normalisation to a fixed reference, by Macenko's or Reinhard's method."""
+"""Correcting a slide's colours: to sRGB by its ICC profile, and its stain to a fixed reference."""
 
+import functools
+import io
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image, ImageCms
 
+from pgcidl._errors import SlideError
 from pgcidl._units import StainMethod
 from pgcidl.slides.pyramid import Pixels
 
 _Values = NDArray[np.float64]
 
 _GLASS = np.log(240 / 255)
-_MIN_DENSITY, _MIN_PIXELS, _MAX_PIXELS = 0.15, 100, 200_000
+_MIN_DENSITY = 0.15
+_MIN_PIXELS = 100
+_MAX_PIXELS = 200_000
 _MAX_GAIN = 4  # a slide of one flat colour must not have its noise blown up
 # The usual reference for Macenko's method: haematoxylin and eosin, and their high amounts.
 _STAINS = np.array([[0.5626, 0.7201, 0.4062], [0.2159, 0.8012, 0.5581]])
@@ -19,7 +26,10 @@ _AMOUNTS = np.array([1.9705, 1.0308])
 # Reinhard's colour space, and the mean and spread in it of OpenSlide's test slide CMU-1.
 _CONES = np.array([[0.3811, 0.5783, 0.0402], [0.1967, 0.7244, 0.0782], [0.0241, 0.1288, 0.8444]]).T
 _OPPONENTS = (np.array([[1, 1, 1], [1, 1, -2], [1, -1, 0]]) / np.sqrt([[3], [6], [2]])).T
-_MEAN, _SPREAD = np.array([-1.464, -0.150, 0.058]), np.array([0.836, 0.155, 0.039])
+_MEAN = np.array([-1.464, -0.150, 0.058])
+_SPREAD = np.array([0.836, 0.155, 0.039])
+# Glass, eosin, haematoxylin and blood, on which a colour profile is tried.
+_PROBE = np.array([[[240, 240, 240], [230, 150, 200], [110, 50, 140], [190, 60, 70]]], np.uint8)
 
 
 @dataclass(frozen=True)
@@ -80,3 +90,38 @@ def _gains(wanted: _Values, found: _Values) -> _Values:
 
 def _logs(pixels: Pixels, basis: _Values) -> _Values:
     return np.log(np.maximum(pixels, 1) / 255 @ basis)
+
+
+@functools.lru_cache(8)
+def to_srgb(profile: bytes | None, name: str) -> Callable[[Pixels], Pixels]:
+    """A function that converts the colours of the slide `name` by its ICC profile, if any."""
+    if not profile:
+        return np.asarray
+    try:
+        source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
+        # Without its cache of the last pixel, threads can share a transform.
+        transform = ImageCms.buildTransform(
+            source, ImageCms.createProfile("sRGB"), "RGB", "RGB", flags=ImageCms.Flags.NOCACHE
+        )
+    except (OSError, ImageCms.PyCMSError) as error:
+        cause = f"{name} has a colour profile that cannot be used ({error})."
+        raise SlideError("corrupt", f"{cause} Leave out --icc.") from error
+    return lambda pixels: np.asarray(transform.apply(Image.fromarray(pixels)))
+
+
+def profile_notices(profile: bytes | None, is_used: bool, name: str) -> list[tuple[str, str]]:
+    """Say if a profile is missing, or is ignored though it would change the colours."""
+    if is_used:
+        to_srgb(profile, name)  # so that a damaged one fails before any long work
+        return [] if profile else [("Slides without a colour profile are taken to be sRGB", "")]
+    if profile and _changes_colours(profile):
+        return [("Slides whose colour profile is ignored", "To apply it, train with --icc.")]
+    return []
+
+
+@functools.lru_cache(8)
+def _changes_colours(profile: bytes) -> bool:
+    try:
+        return bool(np.abs(to_srgb(profile, "")(_PROBE) - _PROBE.astype(int)).max() > 2)
+    except SlideError:
+        return False

@@ -2,7 +2,7 @@ import pytest
 from support import scene, write_slide
 
 from pgcidl._units import Geometry, Tiling
-from pgcidl.slides.overview import Overview
+from pgcidl.slides.filters.overview import Overview
 from pgcidl.slides.reader import SlideReader
 
 
@@ -10,7 +10,7 @@ from pgcidl.slides.reader import SlideReader
 def test_the_overview_is_at_12_microns_unless_that_is_too_large(
     tmp_path, monkeypatch, most_pixels, mpp
 ):
-    monkeypatch.setattr("pgcidl.slides.overview._MAX_PIXELS", most_pixels)
+    monkeypatch.setattr("pgcidl.slides.filters.overview._MAX_PIXELS", most_pixels)
     with SlideReader(write_slide(tmp_path / "a.tiff", scene())) as reader:
         overview = Overview(reader, Geometry(320, 256, 6.0, 32), Tiling(192.0, 32), None)
     assert overview.mpp == pytest.approx(mpp)

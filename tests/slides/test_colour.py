@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from pgcidl.slides.stain import fit_stain
+from pgcidl.slides.colour import fit_stain
 
 AMOUNTS = np.random.default_rng(0).gamma(1.5, 0.4, (4, 32, 32, 2))
 REFERENCE = [[0.5626, 0.7201, 0.4062], [0.2159, 0.8012, 0.5581]]
