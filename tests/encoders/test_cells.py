@@ -13,8 +13,7 @@ from pgcidl.compute.cell_coder import CellCoder
 from pgcidl.compute.pipeline import Replica
 from pgcidl.encoders.cells import cell_layout, cell_vectors, cells_a_side
 from pgcidl.encoders.encoder import Encoder
-from pgcidl.encoders.own_module import module_spec
-from pgcidl.encoders.registry import untrained_encoder
+from pgcidl.encoders.registry import module_spec, untrained_encoder
 from pgcidl.encoders.spec import IMAGENET
 
 TILE_PX = 96

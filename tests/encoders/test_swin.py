@@ -7,7 +7,6 @@ import pytest
 import torch
 
 from pgcidl import PgcidlError
-from pgcidl.encoders.cpu_kernels import with_cpu_kernels
 from pgcidl.encoders.encoder import load_pretrained
 from pgcidl.encoders.swin import REPOSITORY, SWIN_TINY, SWIN_TINY_MID, SWIN_TINY_SHORT
 
@@ -82,10 +81,3 @@ def test_a_local_folder_with_missing_or_damaged_weights_is_named(tmp_path):
     (tmp_path / "model.safetensors").write_text("junk")
     with pytest.raises(PgcidlError, match="Check the weights file"):
         load_pretrained(SWIN_TINY, 96, tmp_path)
-
-
-def test_the_cpu_kernels_compute_what_the_plain_layers_do():
-    plain = torch.nn.Sequential(torch.nn.Linear(20, 9), torch.nn.Softmax(-1))
-    faster, values = with_cpu_kernels(copy.deepcopy(plain)), torch.randn(3, 4, 5, 20)
-    with torch.no_grad():
-        torch.testing.assert_close(faster(values), plain(values))

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from pgcidl._units import TilePx
 from pgcidl.encoders.encoder import Encoder, exact_convolutions
-from pgcidl.encoders.stages import StageMeans
-from pgcidl.encoders.tokens import TokenReader, token_readers
+from pgcidl.encoders.tokens import StageMeans, TokenReader, token_readers
 
 _SMALLEST_CELL_PX = 8  # as the encoder sees it
 _LARGEST_CELL_PX = 16
@@ -83,15 +83,12 @@ def cell_vectors(encoder: Encoder, pixels: Tensor) -> Tensor:
     """
     layout = cell_layout(encoder)
     assert layout
-    normalised = (pixels - encoder.mean) / encoder.std
     with exact_convolutions():
-        if layout.read is None:
-            assert isinstance(encoder.network, StageMeans)
-            stages = encoder.network.tokens(normalised)
-            return torch.cat([_on_cells(own.to(pixels.dtype), layout.side) for own in stages], 1)
-        vectors, grid = layout.read(encoder.network, normalised)
-    cells = _on_cells(grid.to(pixels.dtype), layout.side)
-    return _around(vectors.to(pixels.dtype), layout.contrast * cells)
+        vectors, grids = _tokens(encoder.network, layout, encoder.normalised(pixels))
+    cells = torch.cat([_on_cells(grid.to(pixels.dtype), layout.side) for grid in grids], 1)
+    if layout.read is None:  # the vector is the mean already
+        return cells
+    return cells + (vectors.to(pixels.dtype) - cells.mean((2, 3)))[:, :, None, None]
 
 
 def tile_cells(
@@ -99,13 +96,7 @@ def tile_cells(
 ) -> TileCells:
     """Run an encoder's `network` once on tiles (B, 3, P, P), whose `pixels` are in [0, 1]."""
     dtype = pixels.dtype  # also under autocast
-    if layout.read is None:
-        assert isinstance(network, StageMeans)
-        grids = network.tokens(normalised)
-        vectors = torch.cat([grid.mean((1, 2), dtype=dtype) for grid in grids], 1)
-    else:
-        vectors, grid = layout.read(network, normalised)
-        grids = [layout.contrast * grid]
+    vectors, grids = _tokens(network, layout, normalised)
     places = [_on_cells(grid.to(dtype), layout.places).movedim(1, 3) for grid in grids]
     paleness = _averaged(pixels, layout.side).amin(1)
     return TileCells(vectors.to(dtype), torch.cat(places, 3), paleness)
@@ -118,7 +109,8 @@ def cell_layout(encoder: Encoder) -> CellLayout | None:
         return CellLayout(side, _places(side), None)
     if encoder not in _LAYOUTS:
         readers = token_readers(encoder.network, encoder.spec.is_module)
-        _LAYOUTS[encoder] = next(filter(None, (_tried(encoder, read) for read in readers)), None)
+        layouts = (_tried(encoder, read) for read in readers)
+        _LAYOUTS[encoder] = next(filter(None, layouts), None)
     return _LAYOUTS[encoder]
 
 
@@ -143,7 +135,7 @@ def _tried(encoder: Encoder, read: TokenReader) -> CellLayout | None:
     return CellLayout(side, min(tokens, _places(side)), read, contrast)
 
 
-def _side(tokens: int, tile_px: int) -> int:
+def _side(tokens: int, tile_px: TilePx) -> int:
     """A cell is a token, but a large token is split, so that gaps in the tissue can be told."""
     token_px = tile_px // tokens
     if token_px < _SMALLEST_CELL_PX:
@@ -158,9 +150,13 @@ def _places(side: int) -> int:
     return side // 2
 
 
-def _around(centres: Tensor, cells: Tensor) -> Tensor:
-    """Shift each tile's `cells` (B, K, n, n) so that their mean is its `centres` (B, K)."""
-    return cells + (centres - cells.mean((2, 3)))[:, :, None, None]
+def _tokens(network: nn.Module, layout: CellLayout, pixels: Tensor) -> tuple[Tensor, list[Tensor]]:
+    """The vectors of normalised pixels, and grids of tokens whose widths add up to theirs."""
+    if layout.read is None:
+        assert isinstance(network, StageMeans)
+        return network.with_grids(pixels)
+    vectors, grid = layout.read(network, pixels)
+    return vectors, [layout.contrast * grid]
 
 
 def _on_cells(tokens: Tensor, side: int) -> Tensor:

@@ -17,8 +17,9 @@ from torch.nn import functional
 from pgcidl.encoders.tokens import Tokens, as_grid
 
 _HEADS = 8
-_OURS = "visual.trunk.", "visual.attn_pool_contrast.", "visual.ln_contrast."
-_POOLING, _POSITIONS = "attn_pool_contrast.", "trunk.pos_embed"
+_IMAGE_TOWER = "visual.trunk.", "visual.attn_pool_contrast.", "visual.ln_contrast."
+_POOLING = "attn_pool_contrast."
+_POSITIONS = "trunk.pos_embed"
 _SECOND_GRID = 14  # the tokens a side for which CONCH 1.5 keeps positions
 _WITH_PREVIOUS = (99999,)  # timm's mark for parameters that join the stage before them
 
@@ -96,7 +97,7 @@ def _from_first(weights: Mapping[str, Tensor], side: int) -> dict[str, Tensor]:
     tower = {
         name.removeprefix("visual."): tensor
         for name, tensor in weights.items()
-        if name.startswith(_OURS)
+        if name.startswith(_IMAGE_TOWER)
     }
     return tower | {_POSITIONS: _resized(tower[_POSITIONS], side)}
 

@@ -14,7 +14,6 @@ if TYPE_CHECKING:
     from torch import nn
 
 _REPOSITORY = "timm/convnext_tiny.fb_in22k"
-_STAGES = 3
 _STRIDE_PX = 16  # of the third stage
 
 
@@ -27,7 +26,7 @@ def is_tiny(config: dict[str, Any]) -> bool:
 def _build(tile_px: TilePx) -> nn.Module:
     import timm
 
-    from pgcidl.encoders.stages import ConvolutionalStageMeans
+    from pgcidl.encoders.tokens import StageMeans
 
     if tile_px % _STRIDE_PX:
         raise PgcidlError(
@@ -35,7 +34,7 @@ def _build(tile_px: TilePx) -> nn.Module:
             f"multiple of {_STRIDE_PX}."
         )
     network: Any = timm.create_model("convnext_tiny", num_classes=0)
-    return ConvolutionalStageMeans(network.stem, network.stages[:_STAGES])
+    return StageMeans(network.stem, network.stages[:3], channel_axis=1)
 
 
 def _pretrained(tile_px: TilePx, folder: Path | None) -> nn.Module:
@@ -49,10 +48,9 @@ def _pretrained(tile_px: TilePx, folder: Path | None) -> nn.Module:
 
 
 CONVNEXT_TINY_MID = EncoderSpec(
-    name="convnext-tiny-mid",
-    tiling=Tiling(Microns(96.0), TilePx(96)),
-    mean=IMAGENET[0],
-    std=IMAGENET[1],
+    "convnext-tiny-mid",
+    Tiling(Microns(96.0), TilePx(96)),
+    *IMAGENET,
     build=_build,
     pretrained=_pretrained,
     repository=_REPOSITORY,

@@ -16,7 +16,6 @@ from torch import Tensor, nn
 from pgcidl._errors import PgcidlError
 from pgcidl._units import TilePx
 from pgcidl.encoders.spec import EncoderIdentity, EncoderSpec
-from pgcidl.encoders.stages import stages_of
 
 # The pixels in a batch: enough to keep the device busy.
 _BATCH_PIXELS = {"cpu": 32 * 96**2, "mps": 128 * 96**2, "cuda": 256 * 96**2}
@@ -38,7 +37,9 @@ class Encoder(nn.Module):
 
     def __init__(self, spec: EncoderSpec, network: nn.Module, tile_px: TilePx) -> None:
         super().__init__()
-        self.spec, self.network, self.tile_px = spec, network, tile_px
+        self.spec = spec
+        self.network = network
+        self.tile_px = tile_px
         self.register_buffer("mean", torch.tensor(spec.mean).view(3, 1, 1), persistent=False)
         self.register_buffer("std", torch.tensor(spec.std).view(3, 1, 1), persistent=False)
         self.eval()
@@ -76,9 +77,13 @@ class Encoder(nn.Module):
             held = held.pin_memory().to(self.device, non_blocking=True)
         return held.to(self.device).permute(0, 3, 1, 2).to(self.mean.dtype) / 255
 
+    def normalised(self, pixels: Tensor) -> Tensor:
+        """Pixels in [0, 1] as the network takes them."""
+        return (pixels - self.mean) / self.std
+
     def embed(self, pixels: Tensor) -> Tensor:
         with exact_convolutions():
-            return self.network((pixels - self.mean) / self.std)
+            return self.network(self.normalised(pixels))
 
     def train(self, mode: bool = True) -> "Encoder":
         """Stay in evaluation mode, so that no tile's vector depends on its batch."""
@@ -86,13 +91,13 @@ class Encoder(nn.Module):
 
     def train_last(self, count: int | None) -> None:
         """Freeze all but the last `count` stages. With None, all stages train."""
-        stages = stages_of(self.network)
+        stages = _stages_of(self.network)
         if count is not None and count > len(stages):
             raise PgcidlError(
                 f"--encoder-stages is {count}, but {self.spec.name} has {len(stages)}. Lower it."
             )
         self.requires_grad_(False)
-        for stage in stages[-(count or 0) :]:
+        for stage in stages[-count:] if count else stages:
             for parameter in stage:
                 parameter.requires_grad_()
 
@@ -109,7 +114,8 @@ class Encoder(nn.Module):
         digest = hashlib.sha256()
         weights = sorted(self.network.state_dict().items())
         if getattr(self.network, "renames_weights", False):
-            digest.update(b"".join(sorted(hashlib.sha256(_bytes(t)).digest() for _, t in weights)))
+            hashes = [hashlib.sha256(_bytes(tensor)).digest() for _, tensor in weights]
+            digest.update(b"".join(sorted(hashes)))
         else:
             for name, tensor in weights:
                 digest.update(name.encode() + _bytes(tensor))
@@ -123,6 +129,29 @@ class Encoder(nn.Module):
         shape = 1, self.tile_px, self.tile_px, 3
         tile = np.random.default_rng(0).integers(0, 256, shape, np.uint8)
         return hashlib.sha256(_bytes(self.encode([tile]).half())).hexdigest()
+
+
+def _stages_of(network: nn.Module) -> list[list[nn.Parameter]]:
+    """Group a network's parameters by stage, from the input to the output.
+
+    The stages are timm's, which in a vision transformer are its blocks, or else the top-level
+    modules. The stem belongs to the first stage, and a lone normalisation to the stage before it.
+    """
+    from timm.models import group_parameters
+
+    network = getattr(network, "timm_model", network)
+    if matcher := getattr(network, "group_matcher", None):
+        stem, *parts = group_parameters(network, matcher(coarse=True), return_values=True).values()
+    else:
+        stem = list(network.parameters(recurse=False))
+        parts = [list(child.parameters()) for child in network.children()]
+    stages = [stem + (parts[0] if parts else [])]
+    for part in parts[1:]:
+        if any(parameter.ndim > 1 for parameter in part):
+            stages.append(part)
+        else:
+            stages[-1] += part
+    return stages
 
 
 def _bytes(tensor: Tensor) -> bytes:

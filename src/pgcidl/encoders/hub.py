@@ -1,10 +1,10 @@
-"""Reading a model's weights and settings from the Hugging Face Hub or a local folder."""
+"""A model's repository, on the Hugging Face Hub or in a folder: its files, and its network."""
 
 from __future__ import annotations
 
 import json
 import pickle
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,9 +12,11 @@ from typing import TYPE_CHECKING, Any
 from pgcidl._errors import PgcidlError
 
 if TYPE_CHECKING:
-    from torch import Tensor
+    from torch import Tensor, nn
 
 WEIGHTS_FILES = ("model.safetensors", "pytorch_model.bin")
+CONFIG_FILE = "config.json"
+Description = dict[str, Any]  # a config.json of timm or transformers, or a preset's stand-in
 
 
 def weights_file(
@@ -24,7 +26,8 @@ def weights_file(
         try:
             path = _file(repository, folder, name)
         except PgcidlError:  # offline, the cache cannot tell that there is no such file
-            if not (path := _cached(repository, WEIGHTS_FILES[1])):
+            path = _cached(repository, WEIGHTS_FILES[1])
+            if not path:
                 raise
         if path:
             return path
@@ -60,12 +63,43 @@ def read_settings(repository: str, folder: Path | None, name: str) -> dict[str, 
         raise PgcidlError(f"{path} is damaged. Download the model again.") from error
 
 
+def read_description(repository: str, folder: Path | None) -> Description:
+    """Read a repository's config.json, which must be that of timm or transformers."""
+    config = read_settings(repository, folder, CONFIG_FILE)
+    if not config.keys() & {"architecture", "model_type"}:
+        raise PgcidlError(
+            f"{folder or repository} has no {CONFIG_FILE} of timm or transformers. For a preset's "
+            "weights give --encoder NAME=FOLDER, or load the model in Python and give it as "
+            "`encoder`."
+        )
+    if "architecture" in config and "global_pool" in config:
+        config["model_args"] = {"global_pool": config["global_pool"]} | config.get("model_args", {})
+    return {key: value for key, value in config.items() if key != "_name_or_path"}
+
+
 def read_card(repository: str, folder: Path | None) -> str:
     """A repository's README.md, or "" if it has none or that cannot be fetched."""
     with suppress(PgcidlError, OSError):
         if path := _file(repository, folder, "README.md"):
             return path.read_text("utf-8", "replace")
     return ""
+
+
+def network_from(
+    description: Description, weights: Mapping[str, Tensor] | None = None
+) -> nn.Module:
+    """Build a timm or transformers network. Its `description` is stored with trained weights."""
+    if description.get("conch"):
+        from pgcidl.encoders.conch import ConchNetwork
+
+        return ConchNetwork(description, weights)
+    if "architecture" in description:
+        from pgcidl.encoders.timm_networks import TimmNetwork
+
+        return TimmNetwork(description, weights)
+    from pgcidl.encoders.transformers_network import TransformersNetwork
+
+    return TransformersNetwork(description, weights)
 
 
 def _file(repository: str, folder: Path | None, name: str) -> Path | None:
@@ -100,8 +134,8 @@ def _cached(repository: str, name: str) -> Path | None:
     from huggingface_hub import errors, try_to_load_from_cache
 
     with suppress(errors.HFValidationError):
-        if isinstance(path := try_to_load_from_cache(repository, name), str):
-            return Path(path)
+        path = try_to_load_from_cache(repository, name)
+        return Path(path) if isinstance(path, str) else None
     return None
 
 

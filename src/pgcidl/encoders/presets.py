@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pgcidl._units import Microns, TilePx, Tiling
-from pgcidl.encoders import convnext, ctranspath, swin
-from pgcidl.encoders.described import Description, network_from, read_description
-from pgcidl.encoders.hub import WEIGHTS_FILES, read_weights
+from pgcidl.encoders import convnext, hub, swin
+from pgcidl.encoders.hub import Description, network_from, read_description, read_weights
 from pgcidl.encoders.spec import IMAGENET, EncoderSpec, Rgb
 
 if TYPE_CHECKING:
@@ -20,7 +19,9 @@ _H_OPTIMUS = (0.707223, 0.578729, 0.703617), (0.211883, 0.230117, 0.177517)
 _HIBOU = (0.7068, 0.5755, 0.722), (0.195, 0.2316, 0.1816)
 _HALVES = (0.5, 0.5, 0.5), (0.5, 0.5, 0.5)
 _CONCH_1_5_FILE = "pytorch_model_vision.bin"
-_NON_COMMERCIAL, _NO_DERIVATIVES, _APACHE = "non-commercial", "CC BY-NC-ND 4.0", "Apache-2.0"
+_NON_COMMERCIAL = "non-commercial"
+_NO_DERIVATIVES = "CC BY-NC-ND 4.0"
+_APACHE = "Apache-2.0"
 _RESEARCH = f"{_APACHE}, for research only"
 
 
@@ -32,7 +33,7 @@ def _preset(
     description: Description | None = None,
     tile_px: int = 224,
     colours: tuple[Rgb, Rgb] = IMAGENET,
-    files: Sequence[str] = WEIGHTS_FILES,
+    files: Sequence[str] = hub.WEIGHTS_FILES,
 ) -> EncoderSpec:
     """The spec of a preset. A `description` without an architecture adds to the config.json."""
 
@@ -108,7 +109,7 @@ _GENERAL = (
     _preset("dinov2-small", "facebook/dinov2-small", _APACHE, 112.0),
 )
 PATHOLOGY = (
-    ctranspath.CTRANSPATH,
+    swin.CTRANSPATH,
     _preset("plip", "vinid/plip", _NON_COMMERCIAL, 112.0, colours=_CLIP),
     _preset("phikon", "owkin/phikon", _NON_COMMERCIAL, 112.0),
     _preset("phikon-v2", "owkin/phikon-v2", _NON_COMMERCIAL, 112.0),
@@ -138,4 +139,4 @@ PATHOLOGY = (
 )
 ALL = _GENERAL + PATHOLOGY
 # A file of one of these names tells which preset a folder holds.
-BY_FILE = {_CONCH_1_5_FILE: "conch-1.5", ctranspath.AUTHORS_FILE: "ctranspath"}
+BY_FILE = {_CONCH_1_5_FILE: "conch-1.5", swin.CTRANSPATH_FILE: "ctranspath"}

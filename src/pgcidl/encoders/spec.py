@@ -4,25 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pgcidl._units import Microns, TilePx, Tiling
+from pgcidl._units import TilePx, Tiling
 
 if TYPE_CHECKING:
-    from pathlib import Path
-
     from torch import nn
 
 Rgb = tuple[float, float, float]
 TUNED = "+tuned"  # ends the name of an encoder that a run has trained
-LOCAL, MODULE = "local:", "module:"  # begin the names of a user's folder and Python module
+LOCAL = "local:"  # begins the name of a user's folder
+MODULE = "module:"  # begins the name of a user's Python module
 IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 Build = Callable[[TilePx], "nn.Module"]
-
-
-def tiling_at_10x(side_px: int) -> Tiling:
-    """A tiling at 1 µm/px, as in the PG-CIDL paper, for encoders with no scale of their own."""
-    return Tiling(Microns(float(side_px)), TilePx(side_px))
+Pretrained = Callable[[TilePx, Path | None], "nn.Module"]
 
 
 def is_users_own(name: str) -> bool:
@@ -44,7 +40,7 @@ class EncoderSpec:
     mean: Rgb
     std: Rgb
     build: Build
-    pretrained: Callable[[TilePx, Path | None], nn.Module]
+    pretrained: Pretrained
     trained_on: frozenset[str] = frozenset()
     repository: str = ""
     licence: str = ""

@@ -36,7 +36,8 @@ class TimmNetwork(nn.Module):
         settings = description.get("model_args", {}) | {"pretrained": False, "num_classes": 0}
         if "checkpoint_path" in settings:
             raise PgcidlError("The model's config.json names another file to load. Remove that.")
-        if (stated := description.get("pretrained_cfg", description)).get("fixed_input_size"):
+        stated = description.get("pretrained_cfg", description)
+        if stated.get("fixed_input_size"):
             settings.setdefault("img_size", tuple(stated["input_size"][-2:]))
         if description.get("swiglu"):
             settings |= {"mlp_layer": SwiGLUPacked, "act_layer": nn.SiLU}
@@ -103,8 +104,7 @@ def _completed(description: dict[str, Any], weights: Mapping[str, Tensor]) -> di
 
 def _with_rim(grid: Tensor, width: int) -> Tensor:
     """Repeat the outer tokens of a grid (B, h, w, D) over the rim that a crop has cut off."""
-    for axis in (1, 2) if width else ():
-        first = grid.narrow(axis, 0, 1)
-        last = grid.narrow(axis, -1, 1)
-        grid = torch.cat([first] * width + [grid] + [last] * width, axis)
-    return grid
+    if not width:
+        return grid
+    nearest = torch.arange(-width, grid.shape[1] + width).clamp(0, grid.shape[1] - 1)
+    return grid[:, nearest][:, :, nearest]

@@ -21,6 +21,35 @@ class Tokens(NamedTuple):
 TokenReader = Callable[[Any, Tensor], Tokens]
 
 
+class StageMeans(nn.Module):
+    """Concatenates the mean token of each of a network's stages: (B, 3, P, P) -> (B, Σ widths).
+
+    It is meant for the early stages, which keep texture that the last one discards.
+    """
+
+    def __init__(self, stem: nn.Module, stages: nn.Module, channel_axis: int = 3) -> None:
+        super().__init__()
+        self.patch_embed = stem  # these two names are part of the stored weights
+        self.layers = stages
+        self._channel_axis = channel_axis
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        return self.with_grids(pixels)[0]
+
+    def with_grids(self, pixels: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """The vectors, which have the pixels' type, and each stage's tokens (B, h, w, width)."""
+        values = self.patch_embed(pixels)
+        grids = []
+        for stage in self.layers.children():
+            values = stage(values)
+            grids.append(values.movedim(self._channel_axis, 3))
+        return torch.cat([grid.mean((1, 2), dtype=pixels.dtype) for grid in grids], 1), grids
+
+    def group_matcher(self, coarse: bool) -> dict[str, str]:
+        """Patterns for the parameter names of each stage, in timm's convention."""
+        return {"stem": "^patch_embed", "blocks": r"^layers\.(\d+)"}
+
+
 def token_readers(network: nn.Module, is_users_module: bool) -> list[TokenReader]:
     """The ways in which this network might give its tokens. Only a trial tells if one works."""
     readers: list[TokenReader] = []

@@ -1,10 +1,12 @@
+import copy
+
 import pytest
 import timm
 import torch
 
 from pgcidl.compute.precision import MIN_COSINE, fidelity
+from pgcidl.encoders.cpu_kernels import for_inference, missing_instructions, with_cpu_kernels
 from pgcidl.encoders.encoder import load_pretrained
-from pgcidl.encoders.inference import for_inference, missing_instructions
 from pgcidl.encoders.registry import DEFAULT_ENCODER, find_encoder
 
 SWIN = {"embed_dim": 32, "depths": (2, 2), "num_heads": (1, 2)}
@@ -49,3 +51,10 @@ def test_the_fast_copy_of_a_swin_has_no_plain_linear_layer_left():
 def test_the_usual_encoders_pass_their_trial_in_bfloat16(name):
     encoder = load_pretrained(find_encoder(name), 96)
     assert MIN_COSINE <= fidelity(encoder, encoder.device, "bfloat16") < 1
+
+
+def test_the_cpu_kernels_compute_what_the_plain_layers_do():
+    plain = torch.nn.Sequential(torch.nn.Linear(20, 9), torch.nn.Softmax(-1))
+    faster, values = with_cpu_kernels(copy.deepcopy(plain)), torch.randn(3, 4, 5, 20)
+    with torch.no_grad():
+        torch.testing.assert_close(faster(values), plain(values))
