@@ -3,10 +3,9 @@ import pytest
 import torch
 
 from pgcidl._units import Geometry
-from pgcidl.fine.cells import Cells
 from pgcidl.fine.map import TUMOUR
 from pgcidl.fine.raster import CellRaster
-from pgcidl.fine.splitting import fine_map
+from pgcidl.fine.splitting import Cells, fine_map
 from pgcidl.models.bag import Bag
 from pgcidl.models.classifier import Classifier, Ensemble, mean_cell_rows
 from pgcidl.models.contract import Task

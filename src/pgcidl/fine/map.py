@@ -1,6 +1,5 @@
 """A fine map, and its three files in a slide's folder."""
 
-import io
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -10,13 +9,14 @@ import tifffile
 from numpy.typing import NDArray
 from PIL import Image, ImageColor
 
-from pgcidl._atomic import atomic_path, write_bytes
+from pgcidl._atomic import atomic_path
 from pgcidl._errors import PgcidlError
 from pgcidl._images import IMAGE_ERRORS, open_image
 from pgcidl.fine.raster import Plane
 
 FACTORS_FILE = "fine-factors.png"
-_SCORES_FILE, _CONTRIBUTIONS_FILE = "fine-scores.tiff", "fine-contributions.tiff"
+_SCORES_FILE = "fine-scores.tiff"
+_CONTRIBUTIONS_FILE = "fine-contributions.tiff"
 # The values of a raster of factors. A factor's index is one less.
 NOT_ANALYSED, TUMOUR, MICROENVIRONMENT, OTHER = range(4)
 Labels = NDArray[np.uint8]
@@ -37,22 +37,11 @@ class FineMap:
 
     def write(self, folder: Path, colours: tuple[str, str, str]) -> None:
         picture = Image.fromarray(self.factors)
-        picture.putpalette([0, 0, 0, *(part for c in colours for part in ImageColor.getrgb(c))])
-        picture.save(png := io.BytesIO(), "PNG", transparency=NOT_ANALYSED)
-        write_bytes(folder / FACTORS_FILE, png.getbuffer())
-        for name, planes in (
-            (_SCORES_FILE, self.scores),
-            (_CONTRIBUTIONS_FILE, self.contributions),
-        ):
-            with atomic_path(folder / name) as partial:
-                quick = {"level": 1}
-                tifffile.imwrite(
-                    partial,
-                    planes,
-                    photometric="minisblack",
-                    compression="zlib",
-                    compressionargs=quick,
-                )
+        picture.putpalette(np.ravel([(0, 0, 0), *map(ImageColor.getrgb, colours)]).tolist())
+        with atomic_path(folder / FACTORS_FILE) as partial:
+            picture.save(partial, "PNG", transparency=NOT_ANALYSED)
+        _write_planes(folder / _SCORES_FILE, self.scores)
+        _write_planes(folder / _CONTRIBUTIONS_FILE, self.contributions)
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -68,3 +57,10 @@ class FineMap:
                 "predict again."
             ) from error
         return cls(factors, scores)
+
+
+def _write_planes(path: Path, planes: Plane | None) -> None:
+    with atomic_path(path) as file:
+        tifffile.imwrite(
+            file, planes, photometric="minisblack", compression="zlib", compressionargs={"level": 1}
+        )

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 import shapely
@@ -11,10 +12,11 @@ from scipy import ndimage
 from scipy.spatial.distance import pdist
 
 from pgcidl.fine.map import MICROENVIRONMENT, NOT_ANALYSED, OTHER, TUMOUR, Labels
+from pgcidl.fine.raster import Mask
 
-Mask = NDArray[np.bool_]
 Counts = tuple[float, float, float]
-GAP_UM, MARGIN_UM = 200, 250  # a gap in the tumour up to this wide is within it; the band around it
+GAP_UM = 200  # a gap in the tumour up to this wide is within it
+MARGIN_UM = 250  # the band around it
 _MAX_DISTANCES = 4_000_000  # the cells whose distance from the tumour is found
 
 
@@ -34,21 +36,19 @@ class Measurements:
     around: Counts | None = None
 
     @classmethod
-    def of_map(
-        cls, factors: Labels, cell_um: float | None, tile_cells: float = 1
-    ) -> "Measurements":
+    def of_map(cls, factors: Labels, cell_um: float | None, tile_cells: float = 1) -> Self:
         """Measure a raster with `tile_cells` cells to a tile. Corners that touch join regions."""
-        parts, regions = ndimage.label(is_tumour := factors == TUMOUR, np.ones((3, 3)))
+        parts, regions = ndimage.label(factors == TUMOUR, np.ones((3, 3)))
         if cell_um is None:
             return cls(_counts(factors, 1 / tile_cells), False, regions)
-        amounts, length = _counts(factors, (cell_um / 1000) ** 2), _longest(parts) * cell_um / 1000
-        zones = _zones(factors, is_tumour, cell_um) if regions else (None, None)
-        return cls(amounts, True, regions, length, *zones)
+        amounts = _counts(factors, (cell_um / 1000) ** 2)
+        zones = _zones(factors, cell_um) if regions else (None, None)
+        return cls(amounts, True, regions, _longest(parts) * cell_um / 1000, *zones)
 
     @classmethod
-    def total(cls, slides: Sequence["Measurements"]) -> "Measurements":
+    def total(cls, slides: Sequence[Self]) -> Self:
         """A patient's total. A scale or position that one slide lacks is unknown for all."""
-        if not all(slide.is_scaled for slide in slides) and any(s.is_scaled for s in slides):
+        if len({slide.is_scaled for slide in slides}) > 1:
             return cls((0, 0, 0), False)
         counts = [slide.regions for slide in slides if slide.regions is not None]
         lengths = [s.largest_region_mm for s in slides if s.largest_region_mm is not None]
@@ -67,21 +67,23 @@ def _added(counts: Sequence[Counts]) -> Counts | None:
 
 
 def _counts(factors: Labels, unit: float) -> Counts:
-    found = (int(np.count_nonzero(factors == value)) for value in (TUMOUR, MICROENVIRONMENT, OTHER))
-    tumour, microenvironment, other = (unit * count for count in found)
-    return tumour, microenvironment, other
+    def amount(factor: int) -> float:
+        return unit * int(np.count_nonzero(factors == factor))
+
+    return amount(TUMOUR), amount(MICROENVIRONMENT), amount(OTHER)
 
 
 def _longest(parts: NDArray[np.int32]) -> float:
     """The greatest distance between two points of one region, in cells."""
     boxes = dict(enumerate(ndimage.find_objects(parts), 1))
-    bounds = {n: math.hypot(*(side.stop - side.start for side in box)) for n, box in boxes.items()}
+    bounds = {n: math.hypot(*parts[box].shape) for n, box in boxes.items()}
     longest = 0.0
     for number in sorted(bounds, key=bounds.__getitem__, reverse=True):
         if bounds[number] <= longest:
             break
         inside = parts[boxes[number]] == number
-        rows, starts = np.arange(len(inside)), inside.argmax(1)
+        rows = np.arange(len(inside))
+        starts = inside.argmax(1)
         ends = inside.shape[1] - inside[:, ::-1].argmax(1)
         corners = np.vstack([np.c_[x, y] for x in (starts, ends) for y in (rows, rows + 1)])
         hull = shapely.get_coordinates(shapely.convex_hull(shapely.linestrings(corners)))
@@ -89,19 +91,20 @@ def _longest(parts: NDArray[np.int32]) -> float:
     return longest
 
 
-def _zones(factors: Labels, is_tumour: Mask, cell_um: float) -> tuple[Counts, Counts]:
+def _zones(factors: Labels, cell_um: float) -> tuple[Counts, Counts]:
     """The factors in the tumour with its gaps and holes closed, and in a band around that."""
     reach = math.ceil((GAP_UM + MARGIN_UM) / cell_um)
-    (box,) = ndimage.find_objects(is_tumour.view(np.uint8))
+    (box,) = ndimage.find_objects((factors == TUMOUR).view(np.uint8))
     near = factors[tuple(slice(max(0, side.start - reach), side.stop + reach) for side in box)]
     step = math.ceil(math.sqrt(near.size / _MAX_DISTANCES))
-    tumour = ndimage.maximum_filter(near == TUMOUR, step)[::step, ::step]
-    tumour = np.pad(tumour, rim := math.ceil(reach / step))
+    rim = math.ceil(reach / step)
+    tumour = np.pad(ndimage.maximum_filter(near == TUMOUR, step)[::step, ::step], rim)
     near = np.pad(near[::step, ::step], rim, constant_values=NOT_ANALYSED)
 
-    def within(mask: Mask, microns: float) -> Mask:
-        return ndimage.distance_transform_edt(~mask) * (step * cell_um) <= microns
+    def within(mask: Mask, distance_um: float) -> Mask:
+        return ndimage.distance_transform_edt(~mask) * (step * cell_um) <= distance_um
 
-    bed = ndimage.binary_fill_holes(~within(~within(tumour, GAP_UM / 2), GAP_UM / 2) | tumour)
+    closed = ~within(~within(tumour, GAP_UM / 2), GAP_UM / 2)
+    bed = ndimage.binary_fill_holes(closed | tumour)
     unit = (step * cell_um / 1000) ** 2
     return _counts(near[bed], unit), _counts(near[within(bed, MARGIN_UM) & ~bed], unit)

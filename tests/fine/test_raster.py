@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pgcidl._units import Geometry
-from pgcidl.fine.tile_raster import tile_raster
+from pgcidl.fine.raster import tile_raster
 
 
 @given(st.integers(0, 10**6), st.integers(1, 30), st.sampled_from([1, 7, 30]))
