@@ -10,12 +10,11 @@ from pgcidl._names import is_contact_sheet, is_feature_file, slide_id_of, spelli
 from pgcidl._options import as_path, as_paths
 from pgcidl.dataset.cohort import Cohort, SlideInput
 from pgcidl.dataset.files import find_files
-from pgcidl.dataset.tables.class_folders import sheet_of_folders
+from pgcidl.dataset.tables.columns import ColumnSpec
 from pgcidl.dataset.tables.matching import by_name, match_files, two_files
 from pgcidl.dataset.tables.rows import Row
-from pgcidl.dataset.tables.sheet import Sheet, read_sheet
+from pgcidl.dataset.tables.sheet import Sheet, read_header, read_sheet, sheet_of_folders
 from pgcidl.dataset.tables.table import Table, make_table
-from pgcidl.dataset.tables.wanted import Wanted
 from pgcidl.settings import Paths, SlideSettings, TableSettings
 from pgcidl.slides.filters.mask import find_masks
 from pgcidl.slides.formats.dicom import one_path_per_slide
@@ -29,30 +28,32 @@ def discover(
     *,
     need_labels: bool = False,
     prefer_pixels: bool = False,
-    wanted: Wanted | None = None,
-    own_labels: Sequence[Sheet] = (),
+    spec: ColumnSpec | None = None,
+    split_labels: Sequence[Sheet] = (),
 ) -> Cohort:
     """Find the slides or feature files, and give each its row of the table.
 
     Given both, the feature files are the input and the slides are only drawn, unless
-    `prefer_pixels` is set. `own_labels` stand in for a table, before the folders' names do.
+    `prefer_pixels` is set. `split_labels` stand in for a table, before the folders' names do.
     """
     if settings.masks and settings.tile_folders:
         raise PgcidlError(
             "Tile images have no positions for --masks to choose from. Give one option."
         )
-    roots, table, wanted = as_paths(inputs), None, wanted or Wanted.of(settings)
+    roots = as_paths(inputs)
+    spec = spec or ColumnSpec.of(settings)
     files, backdrops = _choose_kind(_find(roots, settings, warnings), prefer_pixels, warnings)
+    table = None
     if labels:
-        table = read_table(labels, settings, warnings, wanted, need_labels=need_labels, known=files)
+        table = read_table(labels, settings, warnings, spec, need_labels=need_labels, known=files)
     elif need_labels:
-        if wanted.event or wanted.targets or wanted.covariates:
+        if spec.event or spec.targets or spec.covariates:
             raise PgcidlError("The options name columns of a table. Give it with --labels.")
-        source = "the split files" if own_labels else "the slides' folders"
+        source = "the split files" if split_labels else "the slides' folders"
         log.info(f"There is no --labels, so the classes are taken from {source}.")
-        wanted = Wanted(are_numbers=wanted.are_numbers)
-        sheets = own_labels or [sheet_of_folders(roots, files)]
-        table = make_table(sheets, wanted, warnings, need_labels=True)
+        spec = ColumnSpec(are_numbers=spec.are_numbers)
+        sheets = split_labels or [sheet_of_folders(roots, files)]
+        table = make_table(sheets, spec, warnings, need_labels=True)
     slides = [
         SlideInput(path, row, settings.tile_folders, settings.slide_mpp)
         for path, row in match_files(files, table, warnings)
@@ -68,30 +69,30 @@ def read_table(
     labels: Paths,
     settings: TableSettings,
     warnings: Warnings,
-    wanted: Wanted | None = None,
+    spec: ColumnSpec | None = None,
     *,
     need_labels: bool,
     known: Sequence[Path] = (),
 ) -> Table:
     """Join tables, split files and folders of class folders. `known` has files already found."""
-    wanted = wanted or Wanted.of(settings)
-
-    def sheet(path: Path) -> Sheet:
-        if not path.is_dir():
-            return read_sheet(path, wanted.chosen)
-        inside = [file for file in known if path.absolute() in file.absolute().parents]
-        return sheet_of_folders([path], inside or _find([path], settings, warnings))
-
-    return make_table([*map(sheet, as_paths(labels))], wanted, warnings, need_labels=need_labels)
+    paths = as_paths(labels)
+    spec = spec or ColumnSpec.of(settings)
+    if spec.remembered:
+        spec = spec.for_header([name for path in paths for name in read_header(path, spec)])
+    sheets = []
+    for path in paths:
+        if path.is_dir():
+            inside = [file for file in known if path.absolute() in file.absolute().parents]
+            sheets.append(sheet_of_folders([path], inside or _find([path], settings, warnings)))
+        else:
+            sheets.append(read_sheet(path, spec.chosen))
+    return make_table(sheets, spec, warnings, need_labels=need_labels)
 
 
 def _find(roots: Sequence[Path], settings: TableSettings, warnings: Warnings) -> list[Path]:
     """Search for inputs, but not in the command's own output folder or among its masks."""
-    skip = [
-        as_path(path)
-        for name in ("out", "masks", "outlines")
-        if (path := getattr(settings, name, None))
-    ]
+    folders = [getattr(settings, name, None) for name in ("out", "masks", "outlines")]
+    skip = [as_path(folder) for folder in folders if folder]
     paths = find_files(roots, warnings, skip, tile_folders=settings.tile_folders)
     return one_path_per_slide([path for path in paths if not is_contact_sheet(path)] or paths)
 
@@ -118,13 +119,14 @@ def _with_backdrops(
     bags: list[SlideInput], slides: list[Path], table: Table | None, warnings: Warnings
 ) -> list[SlideInput]:
     """Give each feature file its slide. A slide without a feature file becomes a failed input."""
-    unused, inputs = by_name(slides), []
+    unused = by_name(slides)
+    inputs = []
     for bag in bags:
         namesakes = unused.pop(spelling_key(slide_id_of(bag.path.name)), [])
         inputs.append(replace(bag, backdrop=next(iter(namesakes), None)))
         if len(namesakes) > 1:
             warnings.fault(two_files(bag.slide_id, *namesakes[:2]))
-    rows = {spelling_key(row.slide_id): row for row in (table.rows if table else [])}
+    rows = {spelling_key(row.slide_id): row for row in table.rows} if table else {}
     for key, (path, *_) in unused.items():
         error = SlideError("no_features", f"{path.name} has no feature file. Extract it too.")
         slide = SlideInput(path, rows.get(key) or Row(slide_id_of(path.name)))

@@ -38,14 +38,15 @@ def examine(
             if slide.is_feature_file:
                 return _with_features(slide, memory)
             if slide.is_tile_folder:
-                tileset, mpp = tile_folder(slide.path, tiling), slide.row.mpp or slide.fallback_mpp
+                tileset = tile_folder(slide.path, tiling)
+                mpp = slide.row.mpp or slide.fallback_mpp
                 side_px = tileset.side_px
                 slide = replace(slide, facts=Facts("tiles", side_px, side_px, mpp, len(tileset)))
                 _check_tile_size(slide.path, mpp and side_px * mpp, tiling.tile_um)
             else:
                 with SlideReader(slide.path) as reader:
                     facts = Facts(reader.format, reader.width_px, reader.height_px)
-                    slide = replace(slide, facts=facts)
+                    slide = replace(slide, facts=facts)  # these stay if the next step fails
                     mpp = _mpp_of(reader, slide)
                     slide = replace(slide, facts=replace(facts, mpp=mpp))
                     tileset = tile_slide(reader, mpp, tiling, slide.mask)
@@ -57,7 +58,8 @@ def examine(
         except MemoryError:
             return slide.failed(out_of_memory(slide.path.name), shown=warnings.shown)
 
-    pending, done = [s for s in cohort.usable if not (s.tileset or s.features)], []
+    pending = [slide for slide in cohort.usable if not (slide.tileset or slide.features)]
+    done = []
     with progress("Checking slides", len(pending)) as advance, ThreadPoolExecutor(workers) as pool:
         for slide in pool.map(examined, pending):
             done.append(slide)
@@ -77,12 +79,12 @@ def _mpp_of(reader: SlideReader, slide: SlideInput) -> float:
     return resolve_mpp(reader.path.name, reader.stated_mpp, slide.row.mpp, slide.fallback_mpp)
 
 
-def _check_tile_size(folder: Path, side_um: float | None, wanted_um: float | None) -> None:
-    if side_um and wanted_um and not math.isclose(side_um, wanted_um, rel_tol=_SIZE_TOLERANCE):
+def _check_tile_size(folder: Path, side_um: float | None, tile_um: float | None) -> None:
+    if side_um and tile_um and not math.isclose(side_um, tile_um, rel_tol=_SIZE_TOLERANCE):
         raise SlideError(
             "bad_scale",
             f"The images in {folder.name} are {side_um:.4g} µm across, and the tiles must be "
-            f"{wanted_um:g} µm. Cut them again, or check their scale.",
+            f"{tile_um:g} µm. Cut them again, or check their scale.",
         )
 
 
@@ -92,7 +94,8 @@ def _with_features(slide: SlideInput, memory: Memory | None) -> SlideInput:
     else:
         bag = BagFile.checked(slide.path, slide.row.mpp or slide.fallback_mpp, memory)
     facts = Facts(bag.tool, tiles=bag.header.tiles)
-    if (geometry := bag.header.geometry) and not geometry.in_microns:
+    geometry = bag.header.geometry
+    if geometry and not geometry.in_microns:
         facts = replace(facts, width=geometry.width_px, height=geometry.height_px, mpp=geometry.mpp)
     return replace(slide, features=bag, facts=facts)
 
@@ -103,9 +106,11 @@ def _placed_on(backdrop: Path, slide: SlideInput, memory: Memory | None) -> BagF
         try:
             mpp = _mpp_of(reader, slide)
         except SlideError as error:
-            mpp, no_scale = None, error
+            mpp = None
+            no_scale = error  # which matters only if the positions are in µm
     bag = BagFile.checked(slide.path, mpp, memory)
-    if (geometry := bag.header.geometry) is None:
+    geometry = bag.header.geometry
+    if geometry is None:
         return bag
     if geometry.in_microns:
         raise no_scale
@@ -119,9 +124,8 @@ def _placed_on(backdrop: Path, slide: SlideInput, memory: Memory | None) -> BagF
             "belong together, and the slide's scale.",
         )
     geometry = replace(geometry, width_px=reader.width_px, height_px=reader.height_px)
-    source, origin = str(backdrop.absolute()), reader.bounds_origin
-    header = replace(bag.header, geometry=geometry, source=source, bounds_origin=origin)
-    return replace(bag, header=header)
+    header = replace(bag.header, geometry=geometry, bounds_origin=reader.bounds_origin)
+    return replace(bag, header=replace(header, source=str(backdrop.absolute())))
 
 
 def _warn(slides: Sequence[SlideInput], tiling: Tiling, warnings: Warnings) -> None:
@@ -129,8 +133,8 @@ def _warn(slides: Sequence[SlideInput], tiling: Tiling, warnings: Warnings) -> N
     for slide in slides:
         for notice in _notices(slide, tiling):
             names[notice].append(slide.slide_id)
-    for (what, remedy), own in names.items():
-        warnings.about(own, what, remedy)
+    for (what, remedy), slide_ids in names.items():
+        warnings.about(slide_ids, what, remedy)
     sides = Counter(s.facts.width for s in slides if s.is_tile_folder and not s.facts.mpp)
     if len(sides) > 1:
         counts = some_of(f"{side} px ({count})" for side, count in sides.most_common())
@@ -147,10 +151,8 @@ def _notices(slide: SlideInput, tiling: Tiling) -> Iterator[tuple[str, str]]:
     if slide.tileset:
         mpp = (tiling.tile_um or math.inf) / tiling.tile_px
         if (slide.facts.mpp or 0) > _BLURRY_ENLARGEMENT * mpp:
-            yield (
-                f"Slides scanned much coarser than {mpp:.3g} µm/px give enlarged, blurred tiles",
-                "",
-            )
+            what = f"Slides scanned much coarser than {mpp:.3g} µm/px give enlarged, blurred tiles"
+            yield what, ""
         yield from slide.tileset.notices
     if slide.features and slide.features.is_moved:
         yield "Feature files with negative positions, which are moved to start at 0", ""

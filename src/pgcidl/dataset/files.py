@@ -52,7 +52,7 @@ def find_files(
         is_folder = given.is_dir() and not _ends(given.name, ZARR_SUFFIXES)
         folders = list(_search(given, skip, visited, warnings)) if is_folder else []
         if tile_folders:
-            paths = [f for f, names in folders if any(_ends(n, TILE_SUFFIXES) for n in names)]
+            paths = [folder for folder, names in folders if _any_ends(names, TILE_SUFFIXES)]
         else:
             paths = _slides_and_bags(given, folders) if is_folder else [given]
             unread += _unread(folders)
@@ -81,13 +81,13 @@ def _slides_and_bags(root: Path, folders: list[tuple[Path, list[str]]]) -> list[
     """Pick the slides and feature files, without the previews and .pt copies of feature files."""
     paths: list[Path] = []
     for folder, names in folders:
-        wanted: tuple[str, ...] = SLIDE_SUFFIXES
-        if any(_ends(name, (".vms", ".vmu")) for name in names):  # their pixels are JPEG files
-            wanted = tuple(set(wanted) - set(IMAGE_SUFFIXES))
+        endings: tuple[str, ...] = SLIDE_SUFFIXES
+        if _any_ends(names, (".vms", ".vmu")):  # their pixels are JPEG files
+            endings = tuple(set(endings) - set(IMAGE_SUFFIXES))
         # CLAM and TRIDENT keep only coordinates, or one vector for each slide, in these folders.
         if folder == root or not re.match(r"patches\Z|slide_features_", folder.name):
-            wanted += FEATURE_SUFFIXES
-        paths += [folder / name for name in names if _ends(name, wanted) or is_dicom(folder / name)]
+            endings += FEATURE_SUFFIXES
+        paths += [folder / n for n in names if _ends(n, endings) or is_dicom(folder / n)]
     bags = {slide_id_of(path.name) for path in paths if is_feature_file(path.name)}
     hdf5 = {slide_id_of(path.name) for path in paths if _ends(path.name, (".h5",))}
     return [
@@ -99,8 +99,9 @@ def _slides_and_bags(root: Path, folders: list[tuple[Path, list[str]]]) -> list[
 
 
 def _unread(folders: list[tuple[Path, list[str]]]) -> list[str]:
-    known = *SLIDE_SUFFIXES, *FEATURE_SUFFIXES, *_COMPANIONS
-    others = (folder / n for folder, names in folders for n in names if not _ends(n, known))
+    """The names of the files that are no input, and that a user might take for one."""
+    known = SLIDE_SUFFIXES + FEATURE_SUFFIXES + _COMPANIONS
+    others = [folder / n for folder, names in folders for n in names if not _ends(n, known)]
     return sorted(path.name for path in others if not is_dicom(path))
 
 
@@ -113,18 +114,17 @@ def _search(
         warnings.add(f"The folder {error.filename} cannot be searched ({error.strerror}).")
 
     skipped = {path.resolve() for path in skip}
-    for name, subfolders, files in os.walk(root, onerror=report, followlinks=True):
-        folder = Path(name)
+    for place, subfolders, files in os.walk(root, onerror=report, followlinks=True):
+        folder = Path(place)
         is_ours = folder.resolve() in skipped or _is_output(folder, files)
         if folder.resolve() in visited or (folder != root and is_ours):
             subfolders.clear()
             continue
         visited.add(folder.resolve())
-        stores = [s for s in subfolders if _ends(s, ZARR_SUFFIXES)]
-        parts = {*stores, *(own.name for f in files if (own := data_folder_of(Path(f))))}
-        subfolders[:] = sorted(
-            s for s in subfolders if not s.startswith((".", "@")) and s not in parts
-        )
+        stores = [name for name in subfolders if _ends(name, ZARR_SUFFIXES)]
+        data_folders = [data_folder_of(Path(file)) for file in files]
+        searched = set(subfolders) - set(stores) - {path.name for path in data_folders if path}
+        subfolders[:] = sorted(name for name in searched if not name.startswith((".", "@")))
         yield folder, [file for file in files + stores if not file.startswith(".")]
 
 
@@ -134,3 +134,7 @@ def _is_output(folder: Path, files: list[str]) -> bool:
 
 def _ends(name: str, suffixes: tuple[str, ...]) -> bool:
     return name.lower().endswith(suffixes)
+
+
+def _any_ends(names: list[str], suffixes: tuple[str, ...]) -> bool:
+    return any(_ends(name, suffixes) for name in names)

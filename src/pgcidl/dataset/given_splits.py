@@ -2,7 +2,6 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -21,11 +20,11 @@ _SUFFIXES = ".csv", ".tsv", ".xlsx"
 def read_splits(paths: Paths) -> dict[str, Sheet]:
     """Each fold's file, by the fold's name: the number in the file's name, if all have one."""
     files = [file for path in as_paths(paths) for file in _files_in(path)]
-    numbers = [re.findall("[0-9]{1,9}", file.stem) or [""] for file in files]
-    numbered = [found[-1] and str(int(found[-1])) for found in numbers]
-    for names in (numbered, [file.stem for file in files], list(map(str, range(len(files))))):
-        if all(names) and len(set(names)) == len(files):
-            break
+    names = [_last_number(file.stem) for file in files]
+    if "" in names or len(set(names)) < len(files):
+        names = [file.stem for file in files]
+    if len(set(names)) < len(files):
+        names = [str(number) for number in range(len(files))]
     sheets = {name: read_sheet(file, {}) for name, file in zip(names, files, strict=True)}
     for sheet in sheets.values():
         if "split" not in sheet.cells:
@@ -34,6 +33,11 @@ def read_splits(paths: Paths) -> dict[str, Sheet]:
                 "test, as CLAM's and TransMIL's have, or the columns slide_id and split."
             )
     return sheets
+
+
+def _last_number(stem: str) -> str:
+    numbers = re.findall("[0-9]{1,9}", stem)
+    return str(int(numbers[-1])) if numbers else ""
 
 
 def _files_in(path: Path) -> list[Path]:
@@ -58,21 +62,25 @@ def with_given_splits(cohort: Cohort, sheets: dict[str, Sheet], warnings: Warnin
     rows = [slide.row for slide in cohort.slides]
     if any(row.split or row.fold for row in rows):
         log.info("The folds are those of --splits, and not the table's own split or fold column.")
-    by_patient, sides = defaultdict(list), defaultdict[str, dict[str, str]](dict)
-    for row in (row for row in rows if row.patient_id):
-        by_patient[id_key(row.patient_id)].append(row.slide_id)
+    by_patient = defaultdict(list)
+    for row in rows:
+        if row.patient_id:
+            by_patient[id_key(row.patient_id)].append(row.slide_id)
     known = by_patient | {id_key(row.slide_id): [row.slide_id] for row in rows}
+    sides: dict[str, dict[str, str]] = defaultdict(dict)  # by slide, then by fold
     unknown: dict[str, None] = {}
     for fold, sheet in sheets.items():
         for name, side in _listed(sheet, warnings):
-            if (key := id_key(without_suffix(name))) not in known:
+            key = id_key(without_suffix(name))
+            if key not in known:
                 unknown[name] = None
             for slide_id in known.get(key, ()):
-                if (other := sides[slide_id].setdefault(fold, side)) != side:
+                other = sides[slide_id].setdefault(fold, side)
+                if other != side:
                     warnings.fault(
                         f"{sheet.path.name} has {slide_id} in both {other} and {side}. Keep one."
                     )
-        if not any(own.get(fold) == "test" for own in sides.values()):
+        if not any(by_fold.get(fold) == "test" for by_fold in sides.values()):
             raise PgcidlError(
                 f"{sheet.path.name} has no test slide among the inputs, which have ids like "
                 f"{some_of((row.slide_id for row in rows), 2)}. Check its ids, and that its "
@@ -82,16 +90,18 @@ def with_given_splits(cohort: Cohort, sheets: dict[str, Sheet], warnings: Warnin
     unlisted = [row.slide_id for row in rows if row.line and row.slide_id not in sides]
     warnings.about(unlisted, "Slides that are in no split are left out")
     placed = []
-    for row in (row for row in rows if row.slide_id in sides):
-        split = "test" if set(sides[row.slide_id].values()) == {"test"} else ""
-        placed.append(replace(row, split=split, fold="", sides=tuple(sides[row.slide_id].items())))
+    for row in rows:
+        if by_fold := sides.get(row.slide_id):
+            split = "test" if set(by_fold.values()) == {"test"} else ""
+            placed.append(replace(row, split=split, fold="", sides=tuple(by_fold.items())))
     return cohort.with_rows(placed).only(sides)
 
 
-def _listed(sheet: Sheet, warnings: Warnings) -> Sequence[tuple[str, str]]:
+def _listed(sheet: Sheet, warnings: Warnings) -> list[tuple[str, str]]:
     """The slides or patients in a file, each with its side."""
     names = sheet.cells["slide_id" if "slide_id" in sheet.cells else "patient_id"]
-    listed, faults = [], []
+    listed = []
+    faults = []
     for line, name, text in zip(sheet.cells.index, names, sheet.cells["split"], strict=True):
         try:
             if side := parse_split(text):

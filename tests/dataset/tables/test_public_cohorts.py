@@ -76,7 +76,7 @@ def test_a_packed_table_is_read_within_the_limit(tmp_path, monkeypatch):
         archive.writestr("__MACOSX/._t.csv", "")
     for path in (tmp_path / "t.csv.gz", tmp_path / "t.csv.zip"):
         assert [(row.slide_id, row.label) for row in read_rows(path)] == [("a", "é")]
-    monkeypatch.setattr("pgcidl.dataset.tables.delimited.MAX_BYTES", 10)
+    monkeypatch.setattr("pgcidl.dataset.tables.lines.MAX_BYTES", 10)
     with pytest.raises(PgcidlError, match="over the limit"):
         read_rows(tmp_path / "t.csv.gz")
 

@@ -3,10 +3,10 @@ from support import read_rows
 
 from pgcidl import PgcidlError
 from pgcidl._console import Warnings
+from pgcidl.dataset.tables.columns import ColumnSpec
 from pgcidl.dataset.tables.rows import Row
 from pgcidl.dataset.tables.sheet import read_sheet
 from pgcidl.dataset.tables.table import Table, make_table
-from pgcidl.dataset.tables.wanted import Wanted
 
 
 def test_spellings_of_one_label_are_merged_and_announced(read):
@@ -42,9 +42,11 @@ def test_tables_fill_each_others_gaps_in_order_and_are_left_unchanged(file):
     first = file("a.csv", "slide_id,label,mpp\nz,x,\nb,,0.5\n")
     second = file("sub/b.csv", "slide_id,label,path\na,y,\nB,y,b.svs\n")
     sheets = [read_sheet(path, {}) for path in (first, second)]
-    table = make_table(sheets, Wanted(), Warnings(), need_labels=True)
+    table = make_table(sheets, ColumnSpec(), Warnings(), need_labels=True)
     assert table == Table(
-        second, (Row("z", "x"), Row("b", "y", "", "", "b.svs", 0.5), Row("a", "y"))
+        second,
+        (Row("z", "x"), Row("b", "y", "", "", "b.svs", 0.5), Row("a", "y")),
+        frozenset({"slide_id", "label", "mpp", "path"}),
     )
     assert all(sheet.cells.equals(read_sheet(sheet.path, {}).cells) for sheet in sheets)
 
@@ -67,3 +69,18 @@ def test_repeated_rows_and_a_patient_called_na_are_announced(read):
     assert rows == [Row("a", "x", "NA")]
     assert "'NA' is taken as one patient" in warnings[0]
     assert warnings[1] == "Repeated rows count once (1): A."
+
+
+def test_a_table_knows_its_columns_even_if_their_cells_are_empty(file):
+    path = file("a.csv", "slide_id,label,agegroup,note\na,x,,n\n")
+    spec = ColumnSpec({"site": "agegroup"})
+    table = make_table([read_sheet(path, spec.chosen)], spec, Warnings(), need_labels=True)
+    assert table.columns == {"slide_id", "label", "site"}
+
+
+def test_extra_columns_keep_the_order_of_the_options_whichever_table_has_them(file):
+    paths = file("a.csv", "slide_id,label,stage\na,x,II\n"), file("b.csv", "slide_id,age\na,7\n")
+    spec = ColumnSpec(covariates=("age", "stage"))
+    sheets = [read_sheet(path, spec.chosen) for path in paths]
+    (row,) = make_table(sheets, spec, Warnings(), need_labels=True).rows
+    assert row.extra == (("age", "7"), ("stage", "II"))

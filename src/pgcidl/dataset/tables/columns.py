@@ -1,10 +1,15 @@
-"""Finding a table's header, and the columns that hold the slide, the label and so on."""
+"""Which columns of a label table a command wants, and finding them in the table's header."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import chain, islice
+from typing import Any, Self
 
 from pgcidl._errors import PgcidlError
+from pgcidl._names import some_of, spelling_key
+from pgcidl._options import as_list, as_names
+from pgcidl.settings import OutcomeSettings, TableSettings
 
 Chosen = Mapping[str, str]  # from --label-column and the like: our name -> the table's name
 Lines = dict[int, list[str]]  # a file's non-empty rows: line number -> cells
@@ -33,14 +38,133 @@ OPTIONS = {
     "site": "--site-column",
     "split": "--split-column",
 }
+_OUTCOME_SETTINGS = "label_column", "time_column", "event_column", "censored_column"
+_ID_SETTINGS = {"slide_id": "slide_column", "patient_id": "patient_column", "site": "site_column"}
 _ASCII_MARKS = {code: None for code in range(1, 128) if not chr(code).isalnum()}
 
 
+@dataclass(frozen=True)
+class ColumnSpec:
+    """The columns that a command wants. An extra column is known by `EXTRA` and its own name."""
+
+    named: Chosen = field(default_factory=dict)  # for survival, the label is the time
+    targets: tuple[str, ...] = ()  # extra columns, if there are several
+    event: str = ""  # an extra column, for survival
+    event_means_censored: bool = False
+    are_numbers: bool = False
+    covariates: tuple[str, ...] = ()
+    optional: frozenset[str] = frozenset()  # may be absent
+    remembered: Chosen = field(default_factory=dict)  # by a model; if absent, usual names serve
+    is_label_fixed: bool = False  # by a model; nothing stands in for it
+    other_targets: tuple[str, ...] = ()  # of the models that the same command applies
+
+    @classmethod
+    def of(cls, settings: TableSettings) -> Self:
+        """The columns that the options name."""
+        _check_outcome(settings)
+        labels = as_list(settings.time_column or settings.label_column)
+        event = settings.event_column or settings.censored_column or ""
+        covariates = as_names(getattr(settings, "covariates", None)) or []
+        _check_distinct([*labels, event, *covariates] if event else [*labels, *covariates])
+        names = {
+            "slide_id": settings.slide_column,
+            "label": labels[0] if labels else None,
+            "patient_id": settings.patient_column,
+            "site": settings.site_column,
+            "split": settings.split_column,
+        }
+        return cls(
+            named={column: name for column, name in names.items() if name},
+            targets=tuple(labels) if len(labels) > 1 else (),
+            event=event,
+            event_means_censored=bool(settings.censored_column),
+            are_numbers=settings.regression or bool(event),
+            covariates=tuple(covariates),
+        )
+
+    @classmethod
+    def for_model(cls, settings: TableSettings, task: str, columns: Mapping[str, Any]) -> Self:
+        """The columns that the options name, or else those that a model has from `columns_of`."""
+        is_named = any(getattr(settings, name) for name in _OUTCOME_SETTINGS)
+        if is_named and bool(settings.time_column) != (task == "survival"):
+            flags = "--time-column and its event" if task == "survival" else "--label-column"
+            raise PgcidlError(f"This is a model for {task}. Name its labels with {flags}.")
+        if settings.regression and task != "regression":
+            raise PgcidlError(f"This is a model for {task}. Leave out --regression.")
+        remembered = {ours: columns[name] for ours, name in _ID_SETTINGS.items() if name in columns}
+        outcome = {name: columns[name] for name in _OUTCOME_SETTINGS if name in columns}
+        if is_named:
+            outcome = {}
+        elif columns.get("accepts_usual_label"):
+            remembered["label"] = outcome.pop("label_column")
+        spec = cls.of(replace(settings, regression=task == "regression", **outcome))
+        if spec.targets:
+            raise PgcidlError("This model predicts one target. Give --label-column once.")
+        covariates = tuple(columns.get("covariates", ()))
+        optional = [EXTRA + name for name in covariates]
+        if not is_named:
+            optional += ["label", EXTRA + spec.event]
+        return replace(
+            spec,
+            covariates=covariates,
+            optional=frozenset(optional),
+            remembered=remembered,
+            is_label_fixed=bool(outcome),
+        )
+
+    def for_header(self, header: Sequence[str]) -> Self:
+        """Name the remembered columns that are in the header, as the options did in training."""
+        found = {ours: name for ours, name in self.remembered.items() if has_column(header, name)}
+        return replace(self, named={**found, **self.named})
+
+    @property
+    def chosen(self) -> Chosen:
+        extra = [*self.targets, self.event, *self.covariates]
+        return {**self.named, **{EXTRA + name: name for name in extra if name}}
+
+
+def columns_of(settings: TableSettings, *, is_one_of_several: bool) -> dict[str, Any]:
+    """The names of the columns that a model learnt from, for it to find them in a new table."""
+    columns: dict[str, Any] = {}
+    for name in (*_OUTCOME_SETTINGS, *_ID_SETTINGS.values()):
+        if values := as_list(getattr(settings, name)):
+            columns[name] = values[0]
+    if covariates := as_names(getattr(settings, "covariates", None)):
+        columns["covariates"] = covariates
+    # Only for a lone target of classes is a column called "label" likely to hold its labels.
+    if settings.label_column and not (is_one_of_several or settings.regression):
+        columns["accepts_usual_label"] = True
+    return columns
+
+
+def _check_outcome(settings: OutcomeSettings) -> None:
+    events = [name for name in (settings.event_column, settings.censored_column) if name]
+    if len(events) != (1 if settings.time_column else 0):
+        raise PgcidlError(
+            "Survival needs --time-column, and one of --event-column (1 means that it happened) "
+            "and --censored-column (1 means that it did not)."
+        )
+    if settings.time_column and (settings.label_column or settings.regression):
+        raise PgcidlError("With --time-column, leave out --label-column and --regression.")
+
+
+def _check_distinct(names: list[str]) -> None:
+    keys = [spelling_key(name) for name in names]
+    if "" in keys:
+        raise PgcidlError("A column's name is empty. Look for a comma too many.")
+    if twice := [name for name in dict.fromkeys(names) if keys.count(spelling_key(name)) > 1]:
+        raise PgcidlError(
+            f"The column {some_of(twice)} is named twice among the labels, the outcome and "
+            "--covariates. Name each once."
+        )
+
+
 def plain(name: str) -> str:
+    """A name in lower case, without spaces or punctuation."""
     return re.sub(r"[\W_]", "", name.lower())
 
 
-def _all_plain(cells: list[str]) -> list[str]:
+def _all_plain(cells: Sequence[str]) -> list[str]:
     """`plain` of each cell. One call on all their text is many times faster for a wide table."""
     text = "\0".join(cells).lower()
     if not text.isascii() or text.count("\0") != len(cells) - 1:
@@ -48,55 +172,69 @@ def _all_plain(cells: list[str]) -> list[str]:
     return text.translate(_ASCII_MARKS).split("\0")
 
 
-def find_header(lines: Lines, chosen: Chosen) -> tuple[int, int]:
-    """Score and line number of the first row that names the most known columns; 0, 0 if none."""
-    best, known = (0, 0), {"train", *map(plain, chosen.values()), *chain(*SPELLINGS.values())}
+def has_column(header: Sequence[str], name: str) -> bool:
+    return plain(name) in _all_plain(header)
+
+
+def find_header(lines: Lines, choices: Sequence[Chosen]) -> tuple[list[int], int]:
+    """Score and line number of the first row that names the most known columns; [], 0 if none.
+
+    The score has a count for each of the `choices` of names, so that later ones break ties.
+    """
+    known = {"train", *chain(*SPELLINGS.values())}
+    known.update(plain(name) for chosen in choices for name in chosen.values())
+    scores: dict[int, list[int]] = {0: []}
     for line, cells in islice(lines.items(), HEADER_WITHIN):
         if known.isdisjoint(_all_plain(cells)):
             continue
-        found = _positions(cells, chosen).keys()
-        score = len(found) if found & {"slide_id", "patient_id", "path"} else 0
+        found = [_candidates(cells, chosen) for chosen in choices]
         if is_split_header(cells):
-            score = 2  # as good as slide_id and label
-        best = (score, line) if score > best[0] else best
-    return best
+            scores[line] = [2 for _ in choices]  # as good as slide_id and label
+        elif {"slide_id", "patient_id", "path"} & set(chain(*found)):
+            scores[line] = [len(columns) for columns in found]
+    best = max(scores, key=lambda line: scores[line])
+    return scores[best], best
 
 
 def is_split_header(header: list[str]) -> bool:
     """Whether this heads a CLAM or TransMIL split file: a column for each split, and no label."""
     names = set(_all_plain(header))
-    is_ours = any(names.intersection(SPELLINGS[c]) for c in SPELLINGS if c != "slide_id")
-    return "train" in names and bool(names & {"val", "test"}) and not is_ours
+    ours = {name for column in SPELLINGS if column != "slide_id" for name in SPELLINGS[column]}
+    return "train" in names and bool(names & {"val", "test"}) and not names & ours
 
 
 def find_columns(table: str, header: list[str], chosen: Chosen) -> dict[str, int]:
     """Position of each known column in the header. Two candidates for one column are an error."""
-    found, doubts = _positions(header, chosen), []
-    for name, positions in found.items():
-        if len(positions) > 1:
-            both = " and ".join(repr(header[at]) for at in positions)
-            differ = name in OPTIONS and len({header[at] for at in positions}) > 1
-            remedy = f"Choose with {OPTIONS[name]}" if differ else "Rename all but one"
-            column = name.removeprefix(EXTRA)
-            doubts.append(f"In {table}, {both} could each be the {column} column. {remedy}.")
-    if doubts:
-        raise PgcidlError("\n".join(doubts))
-    return {name: positions[0] for name, positions in found.items()}
+    found = _candidates(header, chosen)
+    ambiguities = []
+    for ours, positions in found.items():
+        names = [repr(header[at]) for at in positions]
+        if len(names) > 1:
+            can_choose = ours in OPTIONS and len(set(names)) > 1
+            remedy = f"Choose with {OPTIONS[ours]}" if can_choose else "Rename all but one"
+            ambiguities.append(
+                f"In {table}, {' and '.join(names)} could each be the "
+                f"{ours.removeprefix(EXTRA)} column. {remedy}."
+            )
+    if ambiguities:
+        raise PgcidlError("\n".join(ambiguities))
+    return {ours: positions[0] for ours, positions in found.items()}
 
 
-def _positions(header: list[str], chosen: Chosen) -> dict[str, list[int]]:
+def _candidates(header: list[str], chosen: Chosen) -> dict[str, list[int]]:
     """Candidate positions of each column: by its chosen or own name, or else by other spellings."""
-    names, found = _all_plain(header), {}
+    names = _all_plain(header)
     taken = {plain(name) for column, name in chosen.items() if column in SPELLINGS}
+    found = {}
     for column in {**SPELLINGS, **chosen}:
-        wanted = chosen.get(column)
+        given = chosen.get(column)
         # The option names the patients' column in one table. Another may have a usual name for it.
-        if wanted and (column != "patient_id" or plain(wanted) in names):
-            exact = [at for at, cell in enumerate(header) if cell == wanted.strip()]
-            similar = {plain(wanted)} - {""}
+        if given and (column != "patient_id" or plain(given) in names):
+            exact = [at for at, cell in enumerate(header) if cell == given.strip()]
+            similar = {plain(given)} - {""}
         else:
-            own, *others = SPELLINGS[column]
-            exact = [at for at, name in enumerate(names) if name == own]
+            first, *others = SPELLINGS[column]
+            exact = [at for at, name in enumerate(names) if name == first]
             similar = set(others) - taken
         found[column] = exact or [at for at, name in enumerate(names) if name in similar]
     return {column: positions for column, positions in found.items() if positions}

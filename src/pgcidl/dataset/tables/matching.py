@@ -45,19 +45,24 @@ def by_name(files: Iterable[Path]) -> _ByName:
 def _match_rows(table: Table, files: _ByName, warnings: Warnings) -> dict[Path, Row]:
     """Find each row's file. Two files for a row, or two rows for a file, are a fault."""
     matched: dict[Path, Row] = {}
-    missing, by_number = [], defaultdict[str, list[Path]](list)
+    missing = []
+    by_number: _ByName = defaultdict(list)
     for name in files.keys() - {spelling_key(row.slide_id) for row in table.rows}:
         by_number[_number_key(name)] += files[name]
     for row in table.rows:
         candidates, row = _candidates(row, table.path.parent, files)
+        # pandas may have rewritten the id 007 as 7.0.
         if not (candidates or row.path) and id_key(row.slide_id) != spelling_key(row.slide_id):
             candidates = sorted(by_number[_number_key(row.slide_id)])
-            row = replace(row, slide_id=slide_id_of(candidates[0].name)) if candidates else row
+            if candidates:
+                row = replace(row, slide_id=slide_id_of(candidates[0].name))
         if len(candidates) > 1:
             warnings.fault(two_files(row.slide_id, *candidates[:2]))
         if not candidates:
             missing.append(row.path or row.slide_id)
-        elif (other := matched.setdefault(candidates[0], row)) is not row:
+            continue
+        other = matched.setdefault(candidates[0], row)
+        if other is not row:
             warnings.fault(
                 f"Lines {other.line} and {row.line} of {table.path.name} both mean "
                 f"{candidates[0]}. Keep one of them."
@@ -74,8 +79,9 @@ def _match_rows(table: Table, files: _ByName, warnings: Warnings) -> dict[Path, 
 
 
 def _number_key(name: str) -> str:
-    """A key that is equal for 007, 7 and 7.0, as pandas rewrites them. Empty for other ids."""
-    return (key.lstrip("0") or "0") if (key := id_key(name)).isdecimal() else ""
+    """A key that is equal for 007, 7 and 7.0. Empty for other ids."""
+    key = id_key(name)
+    return (key.lstrip("0") or "0") if key.isdecimal() else ""
 
 
 def _candidates(row: Row, table_folder: Path, files: _ByName) -> tuple[list[Path], Row]:

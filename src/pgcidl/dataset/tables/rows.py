@@ -22,7 +22,7 @@ _CONTROL = re.compile(r"[\x00-\x08\x0e-\x1f\u200b]")
 class Row:
     """What the label table says about one slide. Text that it does not give is empty.
 
-    `extra` has the name and text of each further column that is wanted and filled. `sides` has the
+    `extra` has the name and text of each further column that is read and filled. `sides` has the
     name of each fold that is fixed beforehand, with the slide's split in it.
     """
 
@@ -41,14 +41,14 @@ class Row:
     @classmethod
     def of(cls, cells: dict[str, Any]) -> Self:
         """The row with these cells, among which an extra column's name starts with `EXTRA`."""
-        own = {name: value for name, value in cells.items() if not name.startswith(EXTRA)}
-        extra = ((name[1:], text) for name, text in cells.items() if name not in own and text)
-        return cls(**own, extra=tuple(extra))
+        fields = {name: value for name, value in cells.items() if not name.startswith(EXTRA)}
+        extra = [(name[1:], text) for name, text in cells.items() if name not in fields and text]
+        return cls(**fields, extra=tuple(extra))
 
     def cells(self) -> dict[str, Any]:
         """The filled cells, as `of` takes them."""
-        own = {name: value for name, value in vars(self).items() if value and name != "extra"}
-        return own | {EXTRA + name: text for name, text in self.extra}
+        fields = {name: value for name, value in vars(self).items() if value and name != "extra"}
+        return fields | {EXTRA + name: text for name, text in self.extra}
 
     def cell(self, column: str) -> str:
         return next((text for name, text in self.extra if name == column), "")
@@ -66,15 +66,18 @@ def parse_row(line: int, cells: dict[str, str]) -> Row:
         raise PgcidlError("a cell holds an invisible control character. Type it again.")
     if not cells.get("slide_id", cells.get("patient_id")):
         raise PgcidlError("the slide_id is empty. Fill it in, or delete the row.")
-    split = parse_split(cells.get("split", ""))
-    mpp, fold = (_blank_if_missing(cells.get(column, "")) for column in ("mpp", "fold"))
-    parsed: dict[str, Any] = cells | {"slide_id": without_suffix(cells.get("slide_id", ""))}
-    parsed.update(split=split, mpp=_parse_mpp(mpp), fold=_parse_fold(fold))
-    return Row.of(parsed | {"line": line})
+    parsed = {
+        "slide_id": without_suffix(cells.get("slide_id", "")),
+        "split": parse_split(cells.get("split", "")),
+        "mpp": _parse_mpp(_blank_if_missing(cells.get("mpp", ""))),
+        "fold": _parse_fold(_blank_if_missing(cells.get("fold", ""))),
+    }
+    return Row.of({**cells, **parsed, "line": line})
 
 
 def parse_split(text: str) -> str:
-    if (split := _blank_if_missing(text)) and split.lower() not in SPLITS:
+    split = _blank_if_missing(text)
+    if split and split.lower() not in SPLITS:
         raise PgcidlError(f"the split is {split!r}. Use train, val or test.")
     return SPLITS.get(split.lower(), "")
 

@@ -1,7 +1,9 @@
-"""Reading one table file into a DataFrame of text, under our own column names."""
+"""Reading one source of labels (a table, a split file or class folders) under our column names."""
 
+import json
+from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 from pathlib import Path
 
@@ -9,22 +11,23 @@ import pandas as pd
 
 from pgcidl._console import Warnings, log
 from pgcidl._errors import PgcidlError
-from pgcidl._names import some_of
+from pgcidl._names import slide_id_of, some_of, spelling_key
 from pgcidl.dataset.tables.columns import (
     HEADER_WITHIN,
     LIKE_SPLIT,
     Chosen,
+    ColumnSpec,
     Lines,
     find_columns,
     find_header,
     is_split_header,
+    plain,
 )
-from pgcidl.dataset.tables.delimited import MAX_BYTES, read_delimited, read_text
+from pgcidl.dataset.tables.lines import LineStream, is_workbook, read_lines, read_text
 from pgcidl.dataset.tables.rows import SPLITS
-from pgcidl.dataset.tables.split_files import check_split_header, melt_splits, read_stamp_folds
-from pgcidl.dataset.tables.workbook import SUFFIXES, read_workbook, too_large
 
-Rows = Iterable[tuple[int, list[str]]]  # the cells of each line that is not empty
+_SIDES = ("train", "val", "test")
+_SPLIT_WORDS = {spelt for word in SPLITS for spelt in (word, word.title(), word.upper())}
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,7 +37,11 @@ class Sheet:
     path: Path
     cells: pd.DataFrame  # text, indexed by line number; an empty cell is ""
     header: tuple[str, ...] = ()  # as in the file, for messages
+    names: Chosen = field(default_factory=dict)  # of the columns that were found in the header
     is_split_file: bool = False  # if so, a slide that it does not list is left out
+
+    def without(self, columns: list[str]) -> "Sheet":
+        return replace(self, cells=self.cells.drop(columns=columns, errors="ignore"))
 
     def log_faults(self, faults: Sequence[str], warnings: Warnings) -> None:
         """Report what is wrong with some of its rows, all at once."""
@@ -43,48 +50,43 @@ class Sheet:
             warnings.fault(f"{self.path.name} cannot be used:{listed}")
 
 
+def read_header(path: Path, spec: ColumnSpec) -> list[str]:
+    """A table's header, whether or not it has the columns that a model remembers."""
+    if path.is_dir() or path.suffix.lower() == ".json":
+        return []
+    choices = [{**spec.remembered, **spec.chosen}, spec.chosen]
+    early = dict(islice(read_lines(path, choices), HEADER_WITHIN))
+    return early.get(find_header(early, choices)[1], [])
+
+
 def read_sheet(path: Path, chosen: Chosen) -> Sheet:
     """Read a CSV file, workbook or split file, skipping titles, empty rows and repeated headers."""
-    _check_file(path)
     if path.suffix.lower() == ".json":
-        return Sheet(path, read_stamp_folds(path.name, read_text(path)), is_split_file=True)
-    is_workbook = path.suffix.lower() in SUFFIXES
-    rows = iter(
-        read_workbook(path, chosen).items() if is_workbook else read_delimited(path, chosen)
-    )
-    score, start = find_header(early := dict(islice(rows, HEADER_WITHIN)), chosen)
+        return Sheet(path, _read_stamp_folds(path), is_split_file=True)
+    lines = read_lines(path, [chosen])
+    early = dict(islice(lines, HEADER_WITHIN))
+    score, start = find_header(early, [chosen])
     if not score:
-        return _sheet_without_header(path, early | dict(rows))
-    header, rows = early[start], chain(early.items(), rows)
+        return _sheet_without_header(path, early | dict(lines))
+    header = early[start]
+    early = {line: cells for line, cells in early.items() if line > start}
     # One row at a time, so that only the known columns of a wide table are kept.
-    body: Rows = ((line, cells) for line, cells in rows if line > start and cells != header)
-    if not is_workbook:
+    body: LineStream = ((n, cells) for n, cells in chain(early.items(), lines) if cells != header)
+    if not is_workbook(path):
         body = _no_wider_than(header, body, path)
     if is_split_header(header):
-        check_split_header(path.name, header)
-        return Sheet(path, melt_splits(header, dict(body)), tuple(header), is_split_file=True)
+        return Sheet(path, _melt_splits(path, header, body), tuple(header), is_split_file=True)
     positions = find_columns(path.name, header, chosen)
-    like_splits = _like_splits(header, [cells for line, cells in early.items() if line > start])
-    unnamed = {f"{LIKE_SPLIT}{header[at]}": at for at in like_splits - {*positions.values()}}
-    return Sheet(path, _pick_columns(body, positions | unnamed), tuple(header))
+    names = {column: header[at] for column, at in positions.items()}
+    for at in sorted(_like_splits(header, early) - set(positions.values())):
+        positions[LIKE_SPLIT + header[at]] = at
+    return Sheet(path, _pick_columns(body, positions), tuple(header), names)
 
 
-def _like_splits(header: list[str], rows: list[list[str]]) -> set[int]:
-    """The columns that say train, val or test in the first rows."""
-    words = {spelt for word in SPLITS for spelt in (word, word.title(), word.upper())}
-    rows = [cells[: len(header)] for cells in rows if not words.isdisjoint(cells)]
-    return {at for cells in rows for at, cell in enumerate(cells) if cell in words}
-
-
-def _check_file(path: Path) -> None:
-    if not path.is_file():
-        raise PgcidlError(f"The table {path} does not exist. Check its path.")
-    if path.suffix.lower() in (".xls", ".xlsb", ".ods", ".numbers"):
-        raise PgcidlError(
-            f"{path.name}: pgcidl does not read {path.suffix}. Save it as .xlsx or as CSV UTF-8."
-        )
-    if path.stat().st_size > MAX_BYTES:
-        raise too_large(path, f"{MAX_BYTES // 10**6} MB for a table")
+def _like_splits(header: list[str], lines: Lines) -> set[int]:
+    """The columns that say train, val or test in these lines."""
+    rows = [cells[: len(header)] for cells in lines.values() if not _SPLIT_WORDS.isdisjoint(cells)]
+    return {at for cells in rows for at, cell in enumerate(cells) if cell in _SPLIT_WORDS}
 
 
 def _sheet_without_header(path: Path, lines: Lines) -> Sheet:
@@ -92,7 +94,7 @@ def _sheet_without_header(path: Path, lines: Lines) -> Sheet:
     rows = {line: cells for line, cells in lines.items() if any(cells[1:2])}  # titles have one cell
     if rows and {cells[1].lower() for cells in rows.values()} <= {"normal", "tumor", "tumour"}:
         log.info(f"{path.name} has no header. Its first two columns are taken as slide and label.")
-        return Sheet(path, _pick_columns(rows.items(), {"slide_id": 0, "label": 1}))
+        return Sheet(path, _pick_columns(iter(rows.items()), {"slide_id": 0, "label": 1}))
     first = some_of(repr(cell[:40]) for cell in lines[min(lines)]) if lines else "with nothing"
     raise PgcidlError(
         f"{path.name} has no slide_id column; it begins {first}. Name the column with "
@@ -100,7 +102,7 @@ def _sheet_without_header(path: Path, lines: Lines) -> Sheet:
     )
 
 
-def _no_wider_than(header: list[str], body: Rows, path: Path) -> Rows:
+def _no_wider_than(header: list[str], body: LineStream, path: Path) -> LineStream:
     """Refuse a row with more cells than the header, which is the sign of an unquoted delimiter."""
     named = max(at for at, name in enumerate(header, 1) if name)
     for line, cells in body:
@@ -112,7 +114,7 @@ def _no_wider_than(header: list[str], body: Rows, path: Path) -> Rows:
         yield line, cells
 
 
-def _pick_columns(rows: Rows, positions: dict[str, int]) -> pd.DataFrame:
+def _pick_columns(rows: LineStream, positions: dict[str, int]) -> pd.DataFrame:
     """Take the columns at `positions`, padding short rows and dropping rows that say nothing."""
     places = positions.values()
     picked = {line: [row[at] if at < len(row) else "" for at in places] for line, row in rows}
@@ -120,5 +122,100 @@ def _pick_columns(rows: Rows, positions: dict[str, int]) -> pd.DataFrame:
     if "path" in cells and "slide_id" not in cells:
         cells["slide_id"] = [path.replace("\\", "/").rpartition("/")[2] for path in cells["path"]]
     # A row of units or totals has only the numeric columns filled.
-    others = ["mpp", "fold", *(name for name in cells if str(name).startswith(LIKE_SPLIT))]
+    others = ["mpp", "fold", *(name for name in positions if name.startswith(LIKE_SPLIT))]
     return cells[cells.drop(columns=others, errors="ignore").ne("").any(axis=1)]
+
+
+def _melt_splits(path: Path, header: list[str], body: LineStream) -> pd.DataFrame:
+    """Turn CLAM's or TransMIL's column for each split into a row for each slide.
+
+    A column lists its slides or, in CLAM's boolean form, has True beside their ids.
+    """
+    names = [plain(cell) for cell in header]
+    if twice := [split for split in _SIDES if names.count(split) > 1]:
+        raise PgcidlError(
+            f"{path.name} has two {twice[0]} columns. Give each fold a file of its own."
+        )
+    splits = [split for split in _SIDES if split in names]
+    labels = [f"{split}label" for split in splits]
+    rows = {n: dict(zip(names, cells, strict=False), row_name=cells[0]) for n, cells in body}
+    columns = ["row_name", *splits, *labels]
+    wide = pd.DataFrame(list(rows.values()), list(rows), columns, dtype=object).fillna("")
+    long = wide.melt(["row_name"], splits, "split", "slide_id", ignore_index=False)
+    long["label"] = [_without_decimal_zeros(label) for label in wide[labels].melt()["value"]]
+    marks = long["slide_id"].str.lower()
+    kept = ["slide_id", "split"]
+    if names[0] not in _SIDES and marks.isin(["true", "1", "false", "0"]).all():
+        long = long.assign(slide_id=long["row_name"])[marks.isin(["true", "1"])]
+    else:
+        long = long[marks != ""]
+        if any(f"{split}label" in names for split in set(long["split"])):
+            kept.append("label")
+    return long[kept].sort_index(kind="stable")
+
+
+def _without_decimal_zeros(label: str) -> str:
+    """Turn 1.0 back into 1: pandas writes whole numbers so in the columns that it had to pad."""
+    try:
+        return f"{float(label.replace(',', '.')):.15g}"
+    except ValueError:
+        return label
+
+
+def _read_stamp_folds(path: Path) -> pd.DataFrame:
+    """Read each fold's test patients from STAMP's splits.json. Each fold counts as one line."""
+    rows = []
+    try:
+        for number, fold in enumerate(json.loads(read_text(path))["splits"]):
+            rows += [(patient.strip(), str(number)) for patient in fold["test_patients"]]
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise PgcidlError(
+            f"{path.name} is not the splits.json of STAMP. Give a table as CSV or Excel."
+        ) from error
+    lines = [int(number) + 1 for _, number in rows]
+    return pd.DataFrame(rows, lines, ["patient_id", "fold"], dtype=object)
+
+
+def sheet_of_folders(roots: Sequence[Path], files: Sequence[Path]) -> Sheet:
+    """Label each file with its first folder below the root or, of several roots, with its root.
+
+    A folder that is named train, val or test gives the split instead.
+    """
+    roots = [root.absolute() for root in roots if root.is_dir()]
+    below = {
+        file: file.absolute().relative_to(root.parent)
+        for root in roots
+        for file in files
+        if root in file.absolute().parents
+    }
+    if len(roots) > 1:
+        _check_roots_are_classes(below.values())
+    namesakes = Counter(spelling_key(slide_id_of(file.name)) for file in below)
+    rows = []
+    for file, path in below.items():
+        folders = path.parts[:-1] if len(roots) > 1 else path.parts[1:-1]
+        split = next((name for name in folders if name.lower() in SPLITS), "")
+        label = next((name for name in folders if name != split), "")
+        slide_id = slide_id_of(file.name)
+        if namesakes[spelling_key(slide_id)] > 1:
+            slide_id = "-".join([*folders, slide_id])
+        rows.append((slide_id, label, split, str(file.absolute())))
+    columns = ["slide_id", "label", "split", "path"]
+    cells = pd.DataFrame(rows, range(1, len(rows) + 1), columns, dtype=object)
+    if cells["label"].eq("").all():
+        raise PgcidlError(
+            "There are no labels: the slides are not in a folder for each class. Give --labels "
+            "a table."
+        )
+    return Sheet(roots[0], cells)
+
+
+def _check_roots_are_classes(paths: Iterable[Path]) -> None:
+    """Refuse roots that share subfolder names, as either level could then be the classes."""
+    pairs = {path.parts[:2] for path in paths if len(path.parts) > 2}
+    inner = [name for root, name in pairs if not {root.lower(), name.lower()} & SPLITS.keys()]
+    if shared := sorted(name for name, count in Counter(inner).items() if count > 1):
+        raise PgcidlError(
+            f"The input folders, and those inside them such as {shared[0]}, could each be the "
+            "classes. Give --labels for each folder that holds class folders, or a table."
+        )

@@ -1,22 +1,24 @@
 """Checking a sheet's numbers, times, events and covariates, and spelling each in one way."""
 
+import math
 import re
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
 import pandas as pd
 
 from pgcidl._console import Warnings, log
 from pgcidl._names import is_missing, is_portal_mark, some_of, spelling_key
-from pgcidl.dataset.tables.columns import EXTRA, plain
-from pgcidl.dataset.tables.numbers import decimal_mark, is_number, parse_number
+from pgcidl.dataset.tables.columns import EXTRA, ColumnSpec, plain
 from pgcidl.dataset.tables.sheet import Sheet
-from pgcidl.dataset.tables.wanted import Wanted
 
-EVENT, CENSORED = "1", "0"
+EVENT = "1"
+CENSORED = "0"
+FREE_TEXT = ("label", "patient_id", "site")
 MAX_CATEGORIES = 100
-_CODES = 10  # a column with more different numbers than this holds measurements, not codes
+_MAX_CODES = 10  # a column with more different numbers than this holds measurements, not codes
 # These say whether the column's own name is true of the patient.
 _ANSWERS = {
     **dict.fromkeys(("1", "yes", "y", "true", "t"), True),
@@ -29,107 +31,150 @@ _OUTCOMES = {
     **dict.fromkeys(("progressed", "progression", "recurredprogressed"), EVENT),
     **dict.fromkeys(("alive", "living", "censored", "noevent", "diseasefree"), CENSORED),
 }
+_NUMBER_BY_DECIMAL_MARK = {
+    mark: re.compile(
+        rf"[+-]?(?=[{mark}]?[0-9])"
+        rf"(?:[0-9]*|[1-9][0-9]{{0,2}}(?:[ '{thousands}][0-9]{{3}})+)"
+        rf"(?:[{mark}][0-9]*)?(?:[eE][+-]?[0-9]{{1,3}})?"
+    )
+    for mark, thousands in ((".", ","), (",", "."))
+}
 
 
-def with_plain_values(sheet: Sheet, wanted: Wanted, warnings: Warnings) -> Sheet:
+def with_plain_values(sheet: Sheet, spec: ColumnSpec, warnings: Warnings) -> Sheet:
     """The sheet with numbers in plain digits, events as 1 or 0, and marks such as NA emptied.
 
     A cell that cannot be read is logged as a fault, with its line.
     """
-    cells, faults = sheet.cells.copy(), list[str]()
-
-    def convert(column: str, parser: Callable[[list[str]], Callable[[str], str]]) -> None:
-        if column not in cells:
-            return
-        name, texts = wanted.chosen.get(column, column), list(dict.fromkeys(cells[column]))
-        if marks := [repr(text) for text in texts if text and is_missing(text)]:
-            log.info(f"In {name}, {some_of(marks)} is read as an empty cell.")
-        parse, parsed = parser(present := [t for t in texts if t and not is_missing(t)]), {}
-        causes = {}
-        for text in present:
-            try:
-                parsed[text] = parse(text)
-            except ValueError as cause:
-                causes[text] = f"in {name}, {text!r} {cause}."
-        faults.extend(f"line {n}: {causes[t]}" for n, t in cells[column].items() if t in causes)
-        if column == EXTRA + wanted.event and not causes:
-            _announce_events(name, parsed, wanted, warnings)
-        cells[column] = pd.Series([parsed.get(t, "") for t in cells[column]], cells.index, object)
-
-    for column in (name for name in ("label", "patient_id", "site") if name in cells):
-        if marks := list(filter(is_portal_mark, dict.fromkeys(cells[column]))):
-            name = wanted.chosen.get(column, column)
+    cells = sheet.cells.copy()
+    for column in FREE_TEXT:
+        if marks := [text for text in dict.fromkeys(cells.get(column, [])) if is_portal_mark(text)]:
+            name = spec.chosen.get(column, column)
             warnings.add(f"In {name}, {some_of(map(repr, marks))} is read as an empty cell.")
             cells[column] = cells[column].mask(cells[column].isin(marks), "")
-    labels = [EXTRA + name for name in wanted.targets] or ["label"] * wanted.are_numbers
-    for column in labels:
-        convert(column, _times if wanted.event else _numbers if wanted.are_numbers else _words)
-    convert(EXTRA + wanted.event, partial(_events, wanted.event_means_censored))
-    for name in wanted.covariates:
-        convert(EXTRA + name, partial(_covariate, name, warnings))
+    columns = [column for column in spec.chosen if column.startswith(EXTRA)]
+    if spec.are_numbers and not spec.targets:
+        columns.insert(0, "label")
+    faults = []
+    for column in columns:
+        if column in cells:
+            parsed, causes = _parse_column(column, list(cells[column]), spec, warnings)
+            faults += [f"line {n}: {causes[t]}" for n, t in cells[column].items() if t in causes]
+            values = [parsed.get(text, "") for text in cells[column]]
+            cells[column] = pd.Series(values, cells.index, object)
     sheet.log_faults(faults, warnings)
     return replace(sheet, cells=cells)
 
 
-def _words(texts: list[str]) -> Callable[[str], str]:
-    return str
+def _parse_column(
+    column: str, texts: list[str], spec: ColumnSpec, warnings: Warnings
+) -> tuple[dict[str, str], dict[str, str]]:
+    """The plain form of each text that has a value, and the cause for each that cannot be read."""
+    name = spec.chosen.get(column, column)
+    texts = [text for text in dict.fromkeys(texts) if text]
+    if marks := [repr(text) for text in texts if is_missing(text)]:
+        log.info(f"In {name}, {some_of(marks)} is read as an empty cell.")
+    texts = [text for text in texts if not is_missing(text)]
+    parse = _parser_for(column, texts, spec, warnings)
+    parsed = {}
+    causes = {}
+    for text in texts:
+        try:
+            parsed[text] = parse(text)
+        except ValueError as cause:
+            causes[text] = f"in {name}, {text!r} {cause}."
+    if column == EXTRA + spec.event and not causes:
+        _announce_events(parsed, spec, warnings)
+    return parsed, causes
 
 
-def _numbers(texts: list[str]) -> Callable[[str], str]:
-    return partial(parse_number, mark=decimal_mark(texts))
+def _parser_for(
+    column: str, texts: list[str], spec: ColumnSpec, warnings: Warnings
+) -> Callable[[str], str]:
+    """A function that spells a text plainly, or raises a `ValueError` that says what is wrong."""
+    if column == EXTRA + spec.event:
+        return partial(_parse_event, means_censored=spec.event_means_censored)
+    if column == "label" and spec.event:
+        return partial(_parse_time, mark=_decimal_mark(texts))
+    are_numbers = spec.are_numbers
+    if column != "label" and spec.chosen[column] in spec.covariates:
+        are_numbers = _is_numeric_covariate(spec.chosen[column], texts, warnings)
+    return partial(_parse_number, mark=_decimal_mark(texts)) if are_numbers else str
 
 
-def _times(texts: list[str]) -> Callable[[str], str]:
-    number = _numbers(texts)
-
-    def parse(text: str) -> str:
-        if (time := number(text)).startswith("-"):
-            raise ValueError("is a negative time. Correct it, or empty the cell")
-        return time
-
-    return parse
-
-
-def _events(means_censored: bool, texts: list[str]) -> Callable[[str], str]:
-    def parse(text: str) -> str:
-        key = re.sub(r"(?<=^[01])[.,]0*$", "", spelling_key(text))
-        if key in _ANSWERS:
-            return EVENT if _ANSWERS[key] != means_censored else CENSORED
-        code, word = re.fullmatch(r"(?:([01]) ?[:=] ?)?(.*)", key).groups()  # type: ignore[union-attr]
-        outcome = _OUTCOMES.get(plain(word))
-        if outcome and code in (None, outcome):
-            return outcome
-        if code and not outcome and not means_censored:
-            return code  # as in cBioPortal's 0:ALIVE OR DEAD TUMOR FREE
-        raise ValueError("is neither yes nor no. Use 1 and 0, yes and no, or Dead and Alive")
-
-    return parse
-
-
-def _announce_events(name: str, parsed: dict[str, str], wanted: Wanted, warnings: Warnings) -> None:
-    event, censored = (
-        some_of(repr(text) for text, own in parsed.items() if own == outcome) or "nothing"
-        for outcome in (EVENT, CENSORED)
-    )
-    log.info(f"In {name}, {event} is read as an event, and {censored} as censored.")
-    is_coded = any(plain(text)[:1] in _ANSWERS and plain(text) not in _OUTCOMES for text in parsed)
-    says_absent = re.search("censor|alive|living|survived", plain(name))
-    if is_coded and says_absent and not wanted.event_means_censored:
-        warnings.add(
-            f"In {name}, {event} is read as an event. If it means that there was none, give the "
-            "column to --censored-column."
-        )
-
-
-def _covariate(name: str, warnings: Warnings, texts: list[str]) -> Callable[[str], str]:
-    """Numbers, unless the column has only a few of them beside words, as a stage may."""
-    numbers = list(filter(is_number, texts))
-    if len(numbers) == len(texts) or len(numbers) > _CODES:
-        return _numbers(texts)
-    if (count := len(set(map(spelling_key, texts)))) > MAX_CATEGORIES:
+def _is_numeric_covariate(name: str, texts: list[str], warnings: Warnings) -> bool:
+    """True unless the column has only a few numbers beside words, as a stage may."""
+    numbers = [text for text in texts if _readings(text)]
+    if len(numbers) == len(texts) or len(numbers) > _MAX_CODES:
+        return True
+    count = len(set(map(spelling_key, texts)))
+    if count > MAX_CATEGORIES:
         warnings.fault(
             f"The covariate {name} has {count} different values, and the limit for categories is "
             f"{MAX_CATEGORIES}. Group them, or leave it out."
         )
     log.info(f"The covariate {name} is read as categories: {some_of(sorted(texts))}.")
-    return str
+    return False
+
+
+def _readings(text: str) -> dict[str, float]:
+    """The text's value under each decimal mark that fits it. None fits if it is not a number."""
+    text = re.sub(r"\s", " ", text).replace("−", "-")
+    values = {
+        mark: float(re.sub(f"[^-+0-9eE{mark}]", "", text).replace(mark, "."))
+        for mark, pattern in _NUMBER_BY_DECIMAL_MARK.items()
+        if pattern.fullmatch(text)
+    }
+    return {mark: value for mark, value in values.items() if math.isfinite(value)}
+
+
+def _decimal_mark(texts: list[str]) -> str:
+    """The mark that a column's numbers use, or "" if they show neither or both."""
+    unambiguous = [readings for readings in map(_readings, texts) if len(readings) == 1]
+    marks = {mark for readings in unambiguous for mark in readings}
+    return marks.pop() if len(marks) == 1 else ""
+
+
+def _parse_number(text: str, mark: str) -> str:
+    readings = _readings(text)
+    values = list(readings.values())
+    if not values:
+        raise ValueError("is not a number")
+    if len(set(values)) > 1 and not mark and "," in text:
+        either = " or ".join(f"{value:g}" for value in values)
+        raise ValueError(f"could be {either}. Write it with a decimal point and no separator")
+    return np.format_float_positional(readings.get(mark, values[0]) + 0, trim="-")  # -0 + 0 is 0
+
+
+def _parse_time(text: str, mark: str) -> str:
+    time = _parse_number(text, mark)
+    if time.startswith("-"):
+        raise ValueError("is a negative time. Correct it, or empty the cell")
+    return time
+
+
+def _parse_event(text: str, means_censored: bool) -> str:
+    key = re.sub(r"(?<=^[01])[.,]0*$", "", spelling_key(text))  # 1.0 is 1
+    if key in _ANSWERS:
+        return EVENT if _ANSWERS[key] != means_censored else CENSORED
+    coded = re.fullmatch(r"([01]) ?[:=] ?(.*)", key)  # as in cBioPortal's 0:LIVING
+    code, word = coded.groups() if coded else (None, key)
+    outcome = _OUTCOMES.get(plain(word))
+    if outcome and code in (None, outcome):
+        return outcome
+    if code and not outcome and not means_censored:
+        return code
+    raise ValueError("is neither yes nor no. Use 1 and 0, yes and no, or Dead and Alive")
+
+
+def _announce_events(parsed: dict[str, str], spec: ColumnSpec, warnings: Warnings) -> None:
+    events = some_of(repr(text) for text in parsed if parsed[text] == EVENT) or "nothing"
+    censored = some_of(repr(text) for text in parsed if parsed[text] == CENSORED) or "nothing"
+    log.info(f"In {spec.event}, {events} is read as an event, and {censored} as censored.")
+    is_coded = any(plain(text)[:1] in _ANSWERS and plain(text) not in _OUTCOMES for text in parsed)
+    says_absent = re.search("censor|alive|living|survived", plain(spec.event))
+    if is_coded and says_absent and not spec.event_means_censored:
+        warnings.add(
+            f"In {spec.event}, {events} is read as an event. If it means that there was none, give "
+            "the column to --censored-column."
+        )
