@@ -14,11 +14,13 @@ import pytest
 import tifffile
 from browsing import ask, request, slide_path, viewing
 from PIL import Image
+from safetensors.torch import load_file, save_file
 from support import LESION, json_of, probabilities_of, rows_of, scene, write_slide, write_table
 
 import pgcidl
 from pgcidl.features.file import read_bag
 from pgcidl.fine.map import TUMOUR, FineMap
+from pgcidl.formats import MODEL
 
 
 def picture(link, path):
@@ -141,6 +143,16 @@ def test_moved_slides_and_a_lost_cache_and_model_are_found_or_named(trained, tmp
 def test_a_model_with_other_logits_gives_no_answer(trained, train, tmp_path):
     other = train(tmp_path, model_options={"penalty": 10}).out
     with viewing(trained, model=other) as link:
+        assert "no longer give the stored prediction" in what_if(link, "s17", [0])["problem"]
+
+
+def test_a_prediction_accepts_no_other_model_however_close_its_logits(trained, cohort, tmp_path):
+    out = pgcidl.predict(trained, cohort.slides / "s17.tiff", tmp_path / "out").out
+    other = shutil.copytree(trained / "model", tmp_path / "model")
+    head = load_file(other / "head-0.safetensors")
+    nudged = {name: t * 1.001 if t.is_floating_point() else t for name, t in head.items()}
+    save_file(nudged, other / "head-0.safetensors", {"pgcidl_format": str(MODEL.version)})
+    with viewing(out, model=other) as link:
         assert "no longer give the stored prediction" in what_if(link, "s17", [0])["problem"]
 
 

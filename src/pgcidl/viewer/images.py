@@ -15,8 +15,7 @@ from pgcidl._units import Geometry
 from pgcidl.runs.layout import THUMBNAIL_FILE, slide_folder
 from pgcidl.slides.pyramid import Size
 from pgcidl.slides.reader import SlideReader
-from pgcidl.viewer.catalogue import ViewedRun
-from pgcidl.viewer.finding import Finder
+from pgcidl.viewer.catalogue import Finder, ViewedRun
 
 TILE_PX = 510
 OVERLAP_PX = 1  # with none, OpenSeadragon stretches each tile by a pixel to hide the seams
@@ -38,30 +37,42 @@ class SlideImage:
         if halvings > max(self.width, self.height).bit_length():
             raise LookupError
         scale = 2**halvings
-        whole = math.ceil(self.width / scale), math.ceil(self.height / scale)
-        left, top = (max(0, n * TILE_PX - OVERLAP_PX) for n in (column, row))
-        right, bottom = map(min, ((n + 1) * TILE_PX + OVERLAP_PX for n in (column, row)), whole)
-        if min(size := (right - left, bottom - top)) <= 0:
-            raise LookupError
-        return self.jpeg((left * scale, top * scale), (size[0] * scale, size[1] * scale), size)
+        left, width = _span(column, math.ceil(self.width / scale))
+        top, height = _span(row, math.ceil(self.height / scale))
+        extent = width * scale, height * scale
+        return self.jpeg((left * scale, top * scale), extent, (width, height))
 
     def jpeg(self, corner: Size, extent: Size, size: Size) -> bytes:
+        """A rectangle of level 0, resized to `size`."""
         if isinstance(self.pixels, SlideReader):
             image = Image.fromarray(self.pixels.read_reduced(extent, size, corner=corner)[0])
         else:
             scale = np.divide(self.pixels.size, (self.width, self.height))
             box = tuple((np.array([corner, np.add(corner, extent)]) * scale).ravel())
-            kind, filtering = Image.Transform.EXTENT, Image.Resampling.BILINEAR
-            image = self.pixels.transform(size, kind, box, filtering, fillcolor="white")
-        image.save(content := io.BytesIO(), "JPEG", quality=90, subsampling=0)
+            image = self.pixels.transform(
+                size, Image.Transform.EXTENT, box, Image.Resampling.BILINEAR, fillcolor="white"
+            )
+        content = io.BytesIO()
+        image.save(content, "JPEG", quality=90, subsampling=0)
         return content.getvalue()
+
+
+def _span(index: int, limit: int) -> tuple[int, int]:
+    """A tile's start and length along an axis of `limit` pixels."""
+    start = max(0, index * TILE_PX - OVERLAP_PX)
+    end = min(limit, (index + 1) * TILE_PX + OVERLAP_PX)
+    if end <= start:
+        raise LookupError
+    return start, end - start
 
 
 class SlideImages:
     """The slides by id. The last few stay open, and others close once no request reads them."""
 
     def __init__(self, runs: list[ViewedRun], finder: Finder) -> None:
-        self._runs, self._finder, self._lock = runs, finder, threading.Lock()
+        self._runs = runs
+        self._finder = finder
+        self._lock = threading.Lock()
         self._opened = functools.lru_cache(_OPEN_SLIDES)(self._open)
 
     def __getitem__(self, slide_id: str) -> SlideImage:
@@ -73,7 +84,8 @@ class SlideImages:
         if not runs:
             raise PgcidlError(self._runs[0].row(slide_id).message)
         folder = slide_folder(runs[0].folder, slide_id)
-        if (geometry := runs[0].record.slide(slide_id).geometry) is None:
+        geometry = runs[0].record.slide(slide_id).geometry
+        if geometry is None:
             raise PgcidlError("This slide's tiles have no positions, so there is nothing to draw.")
         if geometry.in_microns:
             return _stand_in(folder, geometry, "Predict again with the slide beside its features.")
@@ -92,5 +104,6 @@ def _stand_in(folder: Path, geometry: Geometry, cause: str) -> SlideImage:
     if not (folder / THUMBNAIL_FILE).is_file():
         raise PgcidlError(cause)
     with Image.open(folder / THUMBNAIL_FILE, formats=["JPEG"]) as thumbnail:
-        pixels, notice = thumbnail.convert("RGB"), f"This is only a small picture. {cause}"
+        pixels = thumbnail.convert("RGB")
+    notice = f"This is only a small picture. {cause}"
     return SlideImage(geometry.width_px, geometry.height_px, geometry.mpp, pixels, notice)

@@ -1,4 +1,4 @@
-"""`pgcidl view`."""
+"""`pgcidl view`: a server that answers only a page on this computer with the link's token."""
 
 import os
 import secrets
@@ -6,33 +6,44 @@ import signal
 import socket
 
 import uvicorn
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.responses import PlainTextResponse
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from pgcidl._console import log
 from pgcidl._errors import PgcidlError
 from pgcidl._options import as_path, as_paths, command
 from pgcidl.compute.cache import Cache
 from pgcidl.settings import ViewSettings
-from pgcidl.viewer.catalogue import open_runs
-from pgcidl.viewer.finding import Finder
-from pgcidl.viewer.guard import guarded
+from pgcidl.viewer.catalogue import Finder, open_runs
 from pgcidl.viewer.images import SlideImages
 from pgcidl.viewer.routes import Routes
 from pgcidl.viewer.what_if import WhatIf
 
 _LOOPBACK = "127.0.0.1"
+_HOSTS = (_LOOPBACK, "localhost")  # on any port, because an SSH tunnel may change it
+_MAX_BODY_BYTES = 40_000_000  # the row numbers of the largest slide
+_HEADERS = {
+    "Content-Security-Policy": "default-src 'self'; img-src 'self' data:; base-uri 'none'; "
+    "style-src 'self' 'unsafe-inline'; form-action 'none'; frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "no-referrer",
+    "Cache-Control": "no-store",
+}
 
 
 class Viewer:
     """The local server. It listens at once, so `link` works even before `serve` has started."""
 
     def __init__(self, settings: ViewSettings) -> None:
-        folder, port = as_path(settings.folder), settings.port
-        runs, finder = open_runs(folder), Finder(as_paths(settings.slides), Cache(settings.cache))
+        folder = as_path(settings.folder)
+        runs = open_runs(folder)
+        finder = Finder(as_paths(settings.slides), Cache(settings.cache))
         what_if = WhatIf(finder, as_path(settings.run) if settings.run else None)
         routes = Routes(folder, runs, SlideImages(runs, finder), what_if)
         token = secrets.token_urlsafe(24)
         config = uvicorn.Config(
-            guarded(routes.app(f"/{token}"), token),
+            _guarded(routes.app(f"/{token}"), token),
             interface="asgi3",
             lifespan="off",
             ws="none",
@@ -42,10 +53,10 @@ class Viewer:
         )
         self._server = uvicorn.Server(config)
         try:
-            self._socket = socket.create_server((_LOOPBACK, port))
+            self._socket = socket.create_server((_LOOPBACK, settings.port))
         except OSError as error:
             raise PgcidlError(
-                f"Port {port} cannot be used ({error.strerror}). Choose another --port."
+                f"Port {settings.port} cannot be used ({error.strerror}). Choose another --port."
             ) from error
         self.port = self._socket.getsockname()[1]
         self.link = f"http://{_LOOPBACK}:{self.port}/{token}/"
@@ -70,3 +81,31 @@ def view(settings: ViewSettings) -> None:
         log.info(f"On your own computer, first run: ssh -N -L {tunnel}")
     print(viewer.link, flush=True)
     viewer.serve()
+
+
+def _guarded(app: ASGIApp, token: str) -> ASGIApp:
+    """The app, behind a check of each request and with the security headers on each answer."""
+
+    async def guard(scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_with_headers(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                MutableHeaders(scope=message).update(_HEADERS)
+            await send(message)
+
+        responder = _refusal(scope, token) or app
+        await responder(scope, receive, send_with_headers)
+
+    return guard
+
+
+def _refusal(scope: Scope, token: str) -> PlainTextResponse | None:
+    headers = Headers(scope=scope)
+    name, colon, port = headers.get("host", "").partition(":")
+    if name not in _HOSTS or (colon and not port.isdecimal()):
+        return PlainTextResponse("Use 127.0.0.1 or localhost, through SSH if need be.", 403)
+    given_token = scope["path"][1:].partition("/")[0]
+    if not secrets.compare_digest(ascii(given_token), ascii(token)):
+        return PlainTextResponse("Open the whole link that `pgcidl view` printed last.", 403)
+    if "transfer-encoding" in headers or int(headers.get("content-length", 0)) > _MAX_BODY_BYTES:
+        return PlainTextResponse("The request is too large, or does not state its size.", 413)
+    return None

@@ -20,8 +20,7 @@ from pgcidl.inference.predictor import LoadedBag, Predictor
 from pgcidl.models.maps import Masks
 from pgcidl.runs.model import ModelFolder
 from pgcidl.slides.stream import Tiles
-from pgcidl.viewer.catalogue import ViewedRun
-from pgcidl.viewer.finding import Finder
+from pgcidl.viewer.catalogue import Finder, ViewedRun
 
 _CPU = torch.device("cpu")
 _LOADED_SLIDES = 2
@@ -32,7 +31,9 @@ class WhatIf:
     """Runs a viewed run's model again. `model` is where the user says that it is now."""
 
     def __init__(self, finder: Finder, model: Path | None) -> None:
-        self._finder, self._model, self._lock = finder, model, threading.Lock()
+        self._finder = finder
+        self._model = model
+        self._lock = threading.Lock()
         self._loaded = functools.lru_cache(_LOADED_SLIDES)(self._load)
 
     def answer(self, run: ViewedRun, slide_id: str, without: list[int]) -> dict[str, object]:
@@ -54,19 +55,21 @@ class WhatIf:
             return bag.ensemble.bags[0].stored[rows.start : rows.stop].numpy()
 
     def _load(self, run: ViewedRun, slide_id: str) -> tuple[LoadedBag, range]:
-        """The slide's bag, which may be its patient's, and the rows of its own tiles in that."""
-        model, slide = self._open_model(run), run.record.slide(slide_id)
-        folds, features = list(run.origins.slides[slide_id].features), []
+        """The slide's bag, which may be its patient's, and the rows of its tiles in that."""
+        model = self._open_model(run)
+        slide = run.record.slide(slide_id)
+        folds = list(run.origins.slides[slide_id].features)
+        features = []
         for name in slide.bag:
-            read = functools.cache(functools.partial(self._features, run, name, model))
-            features.append({n: read(n if model.card.end_to_end else folds[0]) for n in folds})
-        shapes = [own[folds[0]].features.shape for own in features]
+            if model.card.end_to_end:
+                features.append({fold: self._features(run, name, model, fold) for fold in folds})
+            else:
+                features.append(dict.fromkeys(folds, self._features(run, name, model, folds[0])))
+        shapes = [by_fold[folds[0]].features.shape for by_fold in features]
         place = slide.bag.index(slide_id)
         start = sum(tiles for tiles, _ in shapes[:place])
-        if (
-            shapes[place] == (slide.tiles, model.card.encoder.width)
-            and max(folds) < model.card.members
-        ):
+        has_same_shape = shapes[place] == (slide.tiles, model.card.encoder.width)
+        if has_same_shape and max(folds) < model.card.members and self._has_weights(model, run):
             bag = Predictor(model).load(features, _CPU)
             found = bag.logits_from(_all_tiles(bag))[0]
             if np.allclose(found, [*slide.answer.logits.values()], _TOLERANCE, _TOLERANCE):
@@ -86,23 +89,30 @@ class WhatIf:
             f"The model is not in {places[-1]}. Start again with --run and its folder."
         )
 
+    def _has_weights(self, model: ModelFolder, run: ViewedRun) -> bool:
+        """Whether the model's files are those that `predict` read. `train` records no such list."""
+        if not isinstance(run.record.weights, list):
+            return True
+        return run.record.weights == list(map(self._finder.cache.content_hash, model.files()))
+
     def _features(self, run: ViewedRun, slide_id: str, model: ModelFolder, fold: int) -> BagArrays:
         """Read a slide's features or, if their file is gone, encode its tiles again."""
-        origin, tile_px = run.origins.slides[slide_id], model.card.tiling.tile_px
+        origin = run.origins.slides[slide_id]
         if path := self._finder.features(origin.features[fold]):
             return BagFile.checked(path, origin.mpp).read()
         if model.card.encoder.is_other_tools:
             raise PgcidlError(
                 f"{origin.features[fold]} is gone. Start again with --slides and its folder."
             )
-        stored, path = run.record.slide_with_map(slide_id), self._finder.slide(slide_id, origin)
+        stored = run.record.slide_with_map(slide_id)
+        path = self._finder.slide(slide_id, origin)
+        tile_px = model.card.tiling.tile_px
         tiles = Tiles(path, stored.map_geometry.side_px, tile_px, True, stored.coords, stored.stain)
         encoder = load_pretrained(model.encoder.spec(fold), tile_px)
         fastest = fastest_precision(_CPU)
         precision = fastest if run.record.feature_precision == fastest else FULL
-        (features,) = Pipeline(encoder, [_CPU], precision, worker_count(None)).encode(
-            [tiles], quietly
-        )
+        pipeline = Pipeline(encoder, [_CPU], precision, worker_count(None))
+        (features,) = pipeline.encode([tiles], quietly)
         return BagArrays(succeeded(features), tiles.coords, tiles.cells)
 
 
