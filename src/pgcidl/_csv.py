@@ -17,7 +17,7 @@ _FORMULA = re.compile(r"(?![+-][\d.]*\Z)'*[=+\-@\t\n]")
 
 def csv_text(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     """The rows as CSV. None gives an empty cell, and a truth value `true` or `false`."""
-    cells = [[*map(_as_cell, row)] for row in rows]
+    cells = [list(map(_as_cell, row)) for row in rows]
     table = pd.DataFrame(cells, columns=list(columns), dtype=object)
     return table.to_csv(index=False, lineterminator="\n")
 

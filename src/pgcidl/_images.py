@@ -12,7 +12,7 @@ CONVERT = "convert it to a tiled, pyramidal TIFF"
 # What Pillow raises for a file that it cannot decode.
 IMAGE_ERRORS = (OSError, ValueError, SyntaxError, Image.DecompressionBombError)
 _FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "TIFF")
-_OWN_LIMIT = threading.Lock()
+_LIMIT_LOCK = threading.Lock()  # Pillow's limit is a global
 
 
 def check_size(name: str, size: tuple[int, int]) -> None:
@@ -27,8 +27,9 @@ def check_size(name: str, size: tuple[int, int]) -> None:
 
 def open_image(path: Path) -> ImageFile.ImageFile:
     """Open an image without decoding it, under our size limit in place of Pillow's lower one."""
-    with _OWN_LIMIT:
-        limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
+    with _LIMIT_LOCK:
+        limit = Image.MAX_IMAGE_PIXELS
+        Image.MAX_IMAGE_PIXELS = None
         try:
             image = Image.open(path, formats=_FORMATS)
         finally:

@@ -1,4 +1,4 @@
-"""Names: which files are inputs, how ids relate to them, and safe names for outputs."""
+"""Names: which files are inputs, how ids are compared, and names in outputs and messages."""
 
 import os
 import re
@@ -122,18 +122,18 @@ def patient_key(patient_id: str, slide_id: str) -> str:
 
 def listed(words: Sequence[str], last: str = "and") -> str:
     """The words as a sentence lists them: "a, b and c"."""
-    return f" {last} ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+    return f"{', '.join(words[:-1])} {last} {words[-1]}" if len(words) > 1 else "".join(words)
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
 def some_of(names: Iterable[str], limit: int = 8, separator: str = ", ") -> str:
     """The first few names, and a count of the rest, for a message."""
-    listed = list(names)
+    names = list(names)
     if separator == ", ":  # a few long ids would bury the message
-        lengths = accumulate(map(len, listed[:limit]))
+        lengths = accumulate(map(len, names[:limit]))
         limit = max(2, sum(length <= _LISTED_LETTERS * limit for length in lengths))
-    rest = f" and {len(listed) - limit} more" if len(listed) > limit else ""
-    return separator.join(listed[:limit]) + rest
+    rest = f" and {len(names) - limit} more" if len(names) > limit else ""
+    return separator.join(names[:limit]) + rest

@@ -1,6 +1,7 @@
 """Micrometres on the glass, pixels of the scan, and pixels as the encoder sees them."""
 
 from dataclasses import dataclass, field
+from math import ceil
 from typing import Literal, NewType
 
 Microns = NewType("Microns", float)
@@ -9,8 +10,10 @@ TilePx = NewType("TilePx", int)
 StainMethod = Literal["macenko", "reinhard"]
 
 # From beyond a 100× oil objective to below a 1× one. A stated scale outside is not a scanner's.
-MIN_MPP, MAX_MPP = 0.05, 16.0
-FIRST_FILTERS, NEWEST_FILTERS = 1, 2
+MIN_MPP = 0.05
+MAX_MPP = 16.0
+FIRST_FILTERS = 1
+NEWEST_FILTERS = 2
 MAX_TILES = 4_000_000  # of one slide's grid, folder or feature file
 
 
@@ -34,14 +37,22 @@ class Tiling:
     filters: int = field(default=NEWEST_FILTERS, compare=False)
 
     def __str__(self) -> str:
-        stain = f", normalised by {self.stain.title()}'s method" if self.stain else ""
-        stain += ", with those at the edges" * self.fine + ", by their colour profiles" * self.icc
-        kept = {"pen": self.keep_ink, "blur": self.keep_blur, "folds": self.keep_folds}
-        stain += "".join(f", keeping {name}" for name, is_kept in kept.items() if is_kept)
-        if self.tile_um is None:
-            return f"unstated size at {self.tile_px} px{stain}" if self.tile_px else "another tool"
-        mpp = self.tile_um / self.tile_px
-        return f"{self.tile_um:g} µm at {self.tile_px} px ({mpp:.3g} µm/px){stain}"
+        if self.tile_um is not None:
+            mpp = self.tile_um / self.tile_px
+            size = f"{self.tile_um:g} µm at {self.tile_px} px ({mpp:.3g} µm/px)"
+        elif self.tile_px:
+            size = f"unstated size at {self.tile_px} px"
+        else:
+            return "another tool"
+        details = {
+            f"normalised by {str(self.stain).title()}'s method": self.stain,
+            "with those at the edges": self.fine,
+            "by their colour profiles": self.icc,
+            "keeping pen": self.keep_ink,
+            "keeping blur": self.keep_blur,
+            "keeping folds": self.keep_folds,
+        }
+        return ", ".join([size, *(words for words, applies in details.items() if applies)])
 
 
 OTHER_TOOLS_TILING = Tiling(None, TilePx(0))
@@ -65,5 +76,5 @@ class Geometry:
     def grid_shape(self) -> tuple[int, int]:
         """Rows and columns of tiles, counted from (0, 0)."""
         if self.has_partial_tiles:
-            return -(-self.height_px // self.side_px), -(-self.width_px // self.side_px)
+            return ceil(self.height_px / self.side_px), ceil(self.width_px / self.side_px)
         return self.height_px // self.side_px, self.width_px // self.side_px
