@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from scipy import stats
 from sklearn import metrics as sk
 
-from pgcidl.evaluation.intervals import estimate
+from pgcidl.evaluation.intervals import estimate, exact_if_perfect, widen_near_perfect
 from pgcidl.evaluation.metrics import CLASS_METRICS, GRADE_METRICS, METRICS, class_auc, roc_curve
 
 
@@ -79,3 +79,34 @@ def test_copies_of_a_patients_slide_do_not_narrow_the_interval():
     copied = estimate(METRICS, truth.repeat(5), probabilities.repeat(5, 0), np.arange(30).repeat(5))
     for name in METRICS:
         assert copied[name]["ci"] == pytest.approx(single[name]["ci"])
+
+
+@pytest.mark.parametrize("name", ["auc", "weighted_f1", "balanced_accuracy", "quadratic_kappa"])
+def test_one_class_alone_has_no_score_that_compares_classes(name):
+    truth, probabilities = predictions(0, 30, 3)
+    metric = (METRICS | GRADE_METRICS)[name]
+    assert np.isnan(metric(np.ones((1, 30)), 0 * truth, probabilities))
+    assert np.isnan(metric(1.0 * (truth == 0)[None], truth, probabilities))
+
+
+def test_a_resample_that_loses_a_class_is_scored_on_the_others():
+    truth, probabilities = predictions(0, 30, 3)
+    kept = truth < 2
+    aucs = [sk.roc_auc_score(truth[kept] == n, probabilities[kept, n]) for n in range(2)]
+    assert METRICS["auc"](1.0 * kept[None], truth, probabilities) == pytest.approx(np.mean(aucs))
+    assert np.isnan(METRICS["auc"](np.ones((1, 20)), truth[kept], probabilities[kept]))
+
+
+def test_many_tiny_classes_have_intervals():
+    truth = np.arange(60) % 30
+    noise = np.random.default_rng(0).random((60, 30))
+    low, high = estimate(METRICS, truth, noise, np.arange(60))["auc"]["ci"]
+    assert low < 0.5 < high and high - low > 0.1
+
+
+def test_a_nearly_perfect_share_is_no_surer_than_a_perfect_one():
+    exact = stats.binomtest(16, 16).proportion_ci()
+    assert exact_if_perfect({"value": 1.0, "ci": [1.0, 1.0]}, 16)["ci"] == pytest.approx(exact)
+    nearly = widen_near_perfect({"value": 0.99, "ci": [0.97, 1.0]}, 16)
+    assert nearly["ci"] == pytest.approx(exact)
+    assert widen_near_perfect({"value": 0.8, "ci": [0.6, 0.9]}, 16)["ci"] == [0.6, 0.9]

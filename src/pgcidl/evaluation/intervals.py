@@ -77,15 +77,16 @@ def estimate_gap(
     return estimate({"gap": gap}, truth, first, patients)["gap"]
 
 
-def _interval(value: float, draws: Values, left_out: Values, patients: int) -> list[float]:
+def _interval(value: float, draws: Values, left_out: Values, patients: int) -> list[float] | None:
     """The BCa bootstrap interval (Efron 1987), widened like a t interval (Hesterberg 2015).
 
     Resamples in which the metric is undefined are left out.
     Plain percentiles cover an AUC of 0.9 in only 90% of studies of 40 patients.
     """
-    draws, left_out = draws[~np.isnan(draws)], left_out[~np.isnan(left_out)]
+    draws = draws[~np.isnan(draws)]
+    left_out = left_out[~np.isnan(left_out)]
     if not len(draws):
-        return [value, value]
+        return None
     below = (1 - np.sign((draws - value).round(12)).mean()) / 2
     bias = ndtri(np.clip(below, 1 / RESAMPLES, 1 - 1 / RESAMPLES))
     influence = (left_out.mean() - left_out).round(12) if len(left_out) else left_out
@@ -97,10 +98,28 @@ def _interval(value: float, draws: Values, left_out: Values, patients: int) -> l
 
 def exact_if_perfect(found: Estimate, patients: int) -> Estimate:
     """Give a share of 0 or 1, which no resample changes, Clopper and Pearson's interval."""
-    if not (patients and found["ci"] and found["value"] in (0, 1) and len(set(found["ci"])) == 1):
+    value = found["value"]
+    if not patients or value not in (0, 1) or found["ci"] != [value, value]:
         return found
-    bound = 0.025 ** (1 / patients)
-    return Estimate(value=found["value"], ci=[bound, 1.0] if found["value"] else [0.0, 1 - bound])
+    return Estimate(value=value, ci=exact_interval(value == 1, patients))
+
+
+def widen_near_perfect(found: Estimate, patients: int) -> Estimate:
+    """Let the interval of a share, AUC or C-index allow for kinds of patient that were not met.
+
+    No resample holds them, so a score of 0.999 would otherwise look surer than a perfect one.
+    """
+    if found["ci"] is None:
+        return found
+    low, high = found["ci"]
+    bound = exact_interval(True, patients)[0]
+    return Estimate(value=found["value"], ci=[min(low, bound), max(high, 1 - bound)])
+
+
+def exact_interval(are_all: bool, count: float) -> list[float]:
+    """Clopper and Pearson's interval for a share of all, or else none, of `count` trials."""
+    bound = 0.025 ** (1 / count)
+    return [bound, 1.0] if are_all else [0.0, 1 - bound]
 
 
 def estimate_ratio(rows: Sequence[tuple[str, float, float]]) -> Estimate:

@@ -2,6 +2,7 @@
 
 `counts` is (R, N): how often each of N slides occurs in each of R resamples. `truth` is (N,) class
 indices and `probabilities` is (N, C). Each metric returns (R,), with NaN where it is undefined.
+A mean over the classes leaves out any class that a resample has lost.
 The ranking metrics are fastest if `counts.T` is contiguous, as they gather whole slides.
 """
 
@@ -9,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 Values = NDArray[np.float64]
 Indices = NDArray[np.int64]
@@ -20,13 +21,18 @@ BINS = 10
 
 def binary_auc(counts: Values, positive: NDArray[np.bool_], scores: Values) -> Values:
     """The AUC: the chance that a positive outranks a negative, with a tie counting half."""
+    return ratio(*auc_pairs(counts, positive, scores))
+
+
+def auc_pairs(counts: Values, positive: NDArray[np.bool_], scores: Values) -> Values:
+    """The concordant and all pairs of a positive and a negative: (2, R)."""
     positives = _rising(scores, positive)
     negatives = _rising(scores, ~positive)
     first = _running_totals(counts, negatives)
     below = first[np.searchsorted(scores[negatives], scores[positives], "left")]
     below += first[np.searchsorted(scores[negatives], scores[positives], "right")]
     weights = counts.T[positives]
-    return ratio(np.einsum("nr,nr->r", weights, below) / 2, weights.sum(0) * first[-1])
+    return np.array([np.einsum("nr,nr->r", weights, below) / 2, weights.sum(0) * first[-1]])
 
 
 def roc_curve(positive: NDArray[np.bool_], scores: Values) -> list[Values]:
@@ -55,8 +61,23 @@ def class_auc(index: int) -> Metric:
 
 
 def macro_auc(counts: Values, truth: Indices, probabilities: Values) -> Values:
-    classes = range(probabilities.shape[1])
-    return np.mean([class_auc(index)(counts, truth, probabilities) for index in classes], axis=0)
+    return _macro(class_auc, counts, truth, probabilities)
+
+
+def _macro(
+    of_class: Callable[[int], Metric], counts: Values, truth: Indices, probabilities: Values
+) -> Values:
+    """The mean of a metric over the classes. It is undefined if `truth` lacks one of them."""
+    classes = np.unique(truth)
+    if len(classes) < probabilities.shape[1]:
+        return np.full(len(counts), np.nan)
+    return mean_of_defined([of_class(index)(counts, truth, probabilities) for index in classes])
+
+
+def _unless_one_class(scores: Values, counts: Values, truth: Indices) -> Values:
+    """The scores, with NaN for each resample whose slides are all of one class."""
+    support = counts @ (truth[:, None] == np.unique(truth))
+    return np.where((support > 0).sum(1) > 1, scores, np.nan)
 
 
 def micro_auc(counts: Values, truth: Indices, probabilities: Values) -> Values:
@@ -65,7 +86,7 @@ def micro_auc(counts: Values, truth: Indices, probabilities: Values) -> Values:
     is_class = truth[:, None] == np.arange(classes)
     by_pair = counts.T.repeat(classes, axis=0).T
     auc = binary_auc(by_pair, is_class.ravel(), probabilities.ravel())
-    return np.where((counts @ is_class > 0).sum(1) > 1, auc, np.nan)
+    return _unless_one_class(auc, counts, truth)
 
 
 def accuracy(counts: Values, truth: Indices, probabilities: Values) -> Values:
@@ -75,10 +96,11 @@ def accuracy(counts: Values, truth: Indices, probabilities: Values) -> Values:
 def weighted_f1(counts: Values, truth: Indices, probabilities: Values) -> Values:
     """Each class's F1, weighted by its number of slides."""
     classes = np.arange(probabilities.shape[1])
-    actual, predicted = truth[:, None] == classes, probabilities.argmax(1)[:, None] == classes
+    actual = truth[:, None] == classes
+    predicted = probabilities.argmax(1)[:, None] == classes
     support = counts @ actual
     f1 = ratio(2 * counts @ (actual & predicted), support + counts @ predicted)
-    return np.nansum(f1 * support, axis=1) / support.sum(1)
+    return _unless_one_class(np.nansum(f1 * support, axis=1) / support.sum(1), counts, truth)
 
 
 def class_precision(index: int) -> Metric:
@@ -101,8 +123,7 @@ def class_precision(index: int) -> Metric:
 
 
 def average_precision(counts: Values, truth: Indices, probabilities: Values) -> Values:
-    classes = range(probabilities.shape[1])
-    return np.mean([class_precision(c)(counts, truth, probabilities) for c in classes], axis=0)
+    return _macro(class_precision, counts, truth, probabilities)
 
 
 def sensitivity(index: int) -> Metric:
@@ -115,15 +136,19 @@ def specificity(index: int) -> Metric:
 
 def balanced_accuracy(counts: Values, truth: Indices, probabilities: Values) -> Values:
     """The mean sensitivity of the classes that have slides."""
-    return np.mean([sensitivity(c)(counts, truth, probabilities) for c in np.unique(truth)], axis=0)
+    by_class = [sensitivity(index)(counts, truth, probabilities) for index in np.unique(truth)]
+    return _unless_one_class(mean_of_defined(by_class), counts, truth)
 
 
 def quadratic_kappa(counts: Values, truth: Indices, probabilities: Values) -> Values:
     """Cohen's kappa with quadratic weights: 1 − squared error in grades / that by chance."""
-    grades, predicted = np.arange(probabilities.shape[1]), probabilities.argmax(1)
-    actual, given = (counts @ (side[:, None] == grades) for side in (truth, predicted))
+    grades = np.arange(probabilities.shape[1])
+    predicted = probabilities.argmax(1)
+    actual = counts @ (truth[:, None] == grades)
+    given = counts @ (predicted[:, None] == grades)
     by_chance = (actual @ np.square(grades[:, None] - grades) * given).sum(1) / counts.sum(1)
-    return 1 - ratio(counts @ np.square(truth - predicted), by_chance)
+    kappa = 1 - ratio(counts @ np.square(truth - predicted), by_chance)
+    return _unless_one_class(kappa, counts, truth)
 
 
 def mean_absolute_error(counts: Values, truth: Indices, probabilities: Values) -> Values:
@@ -140,7 +165,8 @@ def brier(counts: Values, truth: Indices, probabilities: Values) -> Values:
 
 def calibration_error(counts: Values, truth: Indices, probabilities: Values) -> Values:
     """The gap between the top probability and the accuracy, averaged over ten equal bins."""
-    confidence, right = probabilities.max(1), probabilities.argmax(1) == truth
+    confidence = probabilities.max(1)
+    right = probabilities.argmax(1) == truth
     gaps = np.eye(BINS)[confidence_bins(confidence)] * (confidence - right)[:, None]
     return np.abs(counts @ gaps).sum(1) / counts.sum(1)
 
@@ -156,6 +182,16 @@ def _share(counts: Values, hits: NDArray[np.bool_], among: NDArray[np.bool_]) ->
 def ratio(numerator: Values, denominator: Values) -> Values:
     undefined = np.full_like(numerator, np.nan)
     return np.divide(numerator, denominator, out=undefined, where=denominator > 0)
+
+
+def mean_of_defined(scores: ArrayLike) -> Values:
+    """The mean over the first axis, of what is not NaN."""
+    return ratio(np.nansum(np.asarray(scores), axis=0), (~np.isnan(scores)).sum(0))
+
+
+def sums_by(groups: Indices, values: NDArray[Any]) -> Values:
+    """Add up the rows (N, C) of each group, where groups are numbered from 0: (G, C)."""
+    return np.column_stack([np.bincount(groups, column) for column in values.T])
 
 
 METRICS: dict[str, Metric] = {

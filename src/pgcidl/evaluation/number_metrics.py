@@ -13,27 +13,38 @@ _COMPARED_AT_ONCE = 256
 
 
 def pearson_r(counts: Values, truth: Values, values: Values) -> Values:
+    return correlation(sums_of_products(counts, truth, values))
+
+
+def sums_of_products(counts: Values, truth: Values, values: Values) -> Values:
+    """The centred sums of truth × value, truth² and value²: (3, R)."""
     predicted = values[:, 0]
-    spreads = _covariance(counts, truth, truth) * _covariance(counts, predicted, predicted)
-    return ratio(_covariance(counts, truth, predicted), np.sqrt(spreads.clip(0))).clip(-1, 1)
+    factors = (truth, predicted), (truth, truth), (predicted, predicted)
+    return np.array([_centred_sum(counts, first, second) for first, second in factors])
+
+
+def correlation(sums: Values) -> Values:
+    """Pearson's r from `sums_of_products`."""
+    return ratio(sums[0], np.sqrt((sums[1] * sums[2]).clip(0))).clip(-1, 1)
 
 
 def r2(counts: Values, truth: Values, values: Values) -> Values:
     """The share of the labels' variance that is explained. It is negative if the mean is better."""
-    errors = counts @ np.square(values[:, 0] - truth) / counts.sum(1)
-    return 1 - ratio(errors, _covariance(counts, truth, truth))
+    errors = counts @ np.square(values[:, 0] - truth)
+    return 1 - ratio(errors, _centred_sum(counts, truth, truth))
 
 
 def mean_absolute_error(counts: Values, truth: Values, values: Values) -> Values:
     return counts @ np.abs(values[:, 0] - truth) / counts.sum(1)
 
 
-def _covariance(counts: Values, first: Values, second: Values) -> Values:
-    """It is exactly 0 where either side is constant, whatever the rounding."""
-    first, second, shares = first - first[0], second - second[0], counts / counts.sum(1)[:, None]
-    products = shares @ (first * second)
-    covariance = products - (shares @ first) * (shares @ second)
-    return np.where(np.abs(covariance) > 1e-12 * np.abs(products), covariance, 0)
+def _centred_sum(counts: Values, first: Values, second: Values) -> Values:
+    """The sum of products about the means. It is exactly 0 where either side is constant."""
+    first = first - first[0]
+    second = second - second[0]
+    products = counts @ (first * second)
+    centred = products - (counts @ first) * (counts @ second) / counts.sum(1).clip(1)
+    return np.where(np.abs(centred) > 1e-12 * np.abs(products), centred, 0)
 
 
 def c_index(counts: Values, truth: Values, values: Values) -> Values:
@@ -42,9 +53,14 @@ def c_index(counts: Values, truth: Values, values: Values) -> Values:
     An event comes before a censoring at the same time, and two events at one time are no pair.
     Equal risks count half.
     """
+    return ratio(*c_index_pairs(counts, truth, values))
+
+
+def c_index_pairs(counts: Values, truth: Values, values: Values) -> Values:
+    """The concordant and all pairs of `c_index`: (2, R)."""
     order = np.lexsort((-truth[:, 1], truth[:, 0]))
     steps = np.r_[0, np.diff(truth[order], axis=0).any(1).cumsum()]
-    return ratio(*_pairs(counts[:, order], steps, truth[order, 1] > 0, values[order, 0]))
+    return _pairs(counts[:, order], steps, truth[order, 1] > 0, values[order, 0])
 
 
 def _pairs(counts: Values, steps: Indices, events: NDArray[np.bool_], risks: Values) -> Values:
@@ -57,16 +73,14 @@ def _pairs(counts: Values, steps: Indices, events: NDArray[np.bool_], risks: Val
     if len(steps) <= _COMPARED_AT_ONCE:
         is_pair = steps[events, None] < steps
         credit = (1 + np.sign(risks[events, None] - risks)) / 2
-        return np.array(
-            [
-                (counts @ own.T * counts[:, events]).sum(1)
-                for own in (is_pair * credit, 1.0 * is_pair)
-            ]
-        )
+        tables = is_pair * credit, is_pair.astype(np.float64)
+        return np.array([(counts @ table.T * counts[:, events]).sum(1) for table in tables])
     cut = int(np.searchsorted(steps, (steps[0] + steps[-1]) // 2, "right"))
-    first, later = np.flatnonzero(events[:cut]), cut + np.argsort(risks[cut:])
+    first = np.flatnonzero(events[:cut])
+    later = cut + np.argsort(risks[cut:])
     below = np.pad(counts[:, later].cumsum(1), ((0, 0), (1, 0)))
-    lower, equal_too = (np.searchsorted(risks[later], risks[first], s) for s in ("left", "right"))
+    lower = np.searchsorted(risks[later], risks[first], "left")
+    equal_too = np.searchsorted(risks[later], risks[first], "right")
     concordant = (counts[:, first] * (below[:, lower] + below[:, equal_too])).sum(1) / 2
     halves = (
         _pairs(counts[:, half], steps[half], events[half], risks[half])
