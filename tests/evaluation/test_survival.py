@@ -1,4 +1,5 @@
 import itertools
+import warnings
 
 import numpy as np
 import pytest
@@ -8,7 +9,6 @@ from scipy import optimize, stats
 from sklearn import metrics as reference
 
 from pgcidl.evaluation import survival
-from pgcidl.evaluation.chance import p_against_chance
 from pgcidl.evaluation.number_metrics import NUMBER_METRICS, c_index
 
 
@@ -47,27 +47,76 @@ def test_the_c_index_counts_pairs_as_harrell_does_in_any_resample(seed, count, a
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_curves_tests_and_ratios_equal_independent_ones(seed):
+def test_curves_and_tests_equal_independent_ones(seed):
     outcomes, risks = sample(seed)
-    (times, events), high = outcomes.T, risks > 0
-    curve, at = stats.ecdf(censored(outcomes)).sf, np.arange(0, 20, 0.5)
+    high = risks > 0
+    curve = stats.ecdf(censored(outcomes)).sf
+    at = np.arange(0, 20, 0.5)
     assert survival.kaplan_meier(outcomes).at(at) == pytest.approx(curve.evaluate(at))
     test = stats.logrank(censored(outcomes[high]), censored(outcomes[~high]))
-    assert survival.log_rank(outcomes, high) == pytest.approx(test.statistic**2)
+    usual = {"statistic": test.statistic**2, "p": test.pvalue}
+    assert survival.log_rank(outcomes, high, False) == pytest.approx(usual)
+    halved = {"statistic": test.statistic**2 / 2, "p": stats.chi2.sf(test.statistic**2 / 2, 1)}
+    assert survival.log_rank(outcomes, high, True) == pytest.approx(halved)
 
-    def efron(beta):
-        hazards, total = np.exp(beta * high), 0
-        for time in set(times[events == 1]):
-            tied = (times == time) & (events == 1)
-            gone = np.arange(tied.sum()) / tied.sum() * hazards[tied].sum()
-            total += np.log(hazards[times >= time].sum() - gone).sum() - beta * high[tied].sum()
-        return total
 
-    beta = optimize.minimize_scalar(efron).x
-    error = ((efron(beta + 1e-3) - 2 * efron(beta) + efron(beta - 1e-3)) / 1e-6) ** -0.5
-    found = survival.hazard_ratio(outcomes, high)
-    expected = np.exp(beta + np.array([0, -1.96, 1.96]) * error)
-    assert [found["value"], *found["ci"]] == pytest.approx(expected, rel=1e-3)
+def efron(beta, outcomes, high):
+    """Cox's negative log partial likelihood."""
+    times, events = outcomes.T
+    hazards = np.exp(beta * high)
+    total = 0
+    for time in set(times[events == 1]):
+        tied = (times == time) & (events == 1)
+        gone = np.arange(tied.sum()) / tied.sum() * hazards[tied].sum()
+        total += np.log(hazards[times >= time].sum() - gone).sum() - beta * high[tied].sum()
+    return total
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("site_count", [1, 4, 25])
+def test_hazard_ratios_equal_independent_ones(seed, site_count):
+    outcomes, risks = sample(seed)
+    high = risks > 0
+    sites = np.arange(60) % site_count
+
+    def loss(beta):
+        return sum(efron(beta, outcomes[sites == n], high[sites == n]) for n in range(site_count))
+
+    beta = optimize.minimize_scalar(loss).x
+    error = ((loss(beta + 1e-3) - 2 * loss(beta) + loss(beta - 1e-3)) / 1e-6) ** -0.5
+    strata = sites if site_count > 1 else None
+    for cross_validated, factor in ((False, 1), (True, np.sqrt(2))):
+        found = survival.hazard_ratio(outcomes, high, cross_validated, sites=strata)
+        expected = np.exp(beta + np.array([0, -1.96, 1.96]) * factor * error)
+        assert [found["value"], *found["ci"]] == pytest.approx(expected, rel=1e-3)
+
+
+@pytest.mark.parametrize("p", [0.001, 0.049, 0.051, 0.3])
+@pytest.mark.parametrize("has_effect", [False, True])
+def test_a_hazard_ratios_interval_agrees_with_the_given_p(p, has_effect):
+    outcomes, risks = sample(0, 200)
+    high = risks > 0 if has_effect else np.arange(200) % 2
+    low, top = survival.hazard_ratio(outcomes, high, True, p=p)["ci"]
+    assert (not low <= 1 <= top) == (p < 0.05)
+
+
+def test_intervals_of_a_curve_are_on_the_log_log_scale():
+    outcomes, _ = sample(0)
+    with warnings.catch_warnings(action="ignore"):  # SciPy has no interval where the curve is 0
+        wanted = stats.ecdf(censored(outcomes)).sf.confidence_interval(method="log-log")
+    for time in (1, 4, 9):
+        ends = [float(wanted.low.evaluate(time)), float(wanted.high.evaluate(time))]
+        assert survival.kaplan_meier(outcomes).estimate(time)["ci"] == pytest.approx(ends)
+
+
+def test_a_curve_at_one_or_zero_has_an_exact_interval():
+    times = np.arange(1.0, 11)
+    no_events = survival.kaplan_meier(np.c_[times, np.zeros(10)])
+    assert no_events.estimate(4)["ci"] == pytest.approx(stats.binomtest(7, 7).proportion_ci())
+    all_events = survival.kaplan_meier(np.c_[times, np.ones(10)])
+    assert all_events.estimate(12)["ci"] == pytest.approx(stats.binomtest(0, 10).proportion_ci())
+    only_the_last = survival.kaplan_meier(np.c_[times, times == 10])
+    assert only_the_last.estimate(10)["ci"] == pytest.approx(stats.binomtest(0, 1).proportion_ci())
 
 
 def test_the_cumulative_hazard_is_shared_by_tied_times():
@@ -80,8 +129,10 @@ def test_the_cumulative_hazard_is_shared_by_tied_times():
 
 def test_what_cannot_be_estimated_is_undefined():
     outcomes, first = np.array([[1, 1], [2, 1], [3, 0], [4, 0]], float), np.arange(4) < 2
-    assert survival.hazard_ratio(outcomes, first)["value"] is None  # it would be infinite
-    assert survival.log_rank(outcomes, np.ones(4, bool)) is None
+    assert survival.hazard_ratio(outcomes, first, False)["value"] is None  # it would be infinite
+    for sites in (1 * first, np.arange(4)):  # no site has both groups
+        assert survival.hazard_ratio(outcomes, first, False, sites=sites)["value"] is None
+    assert survival.log_rank(outcomes, np.ones(4, bool), False) is None
     assert survival.kaplan_meier(outcomes).estimate(5)["value"] is None
     assert survival.kaplan_meier(outcomes[2:]).estimate(3)["value"] == 1
 
@@ -98,15 +149,3 @@ def test_metrics_of_numbers_equal_scikit_learns():
     found = {n: m(1.0 * counts[None], truth, values[:, None])[0] for n, m in NUMBER_METRICS.items()}
     assert found == pytest.approx(expected)
     assert np.isnan(NUMBER_METRICS["pearson_r"](np.ones((1, 30)), truth, np.full((30, 1), 0.1)))
-
-
-def test_chance_is_rarely_significant_only_if_cross_validation_is_allowed_for():
-    rng, called = np.random.default_rng(0), {True: 0, False: 0}
-    inputs, fold = rng.normal(size=(100, 30)), np.arange(100) % 5
-    kernel = inputs @ inputs.T * (fold[:, None] != fold)
-    for _ in range(600):
-        labels = rng.normal(size=(100, 1))
-        for allowed in called:
-            p = p_against_chance(labels - labels.mean(), kernel @ labels, np.arange(100), allowed)
-            called[allowed] += p < 0.05
-    assert called[True] <= 30 < called[False]
