@@ -30,13 +30,26 @@ def principal_plane(vectors: Values) -> Values:
     return plane * np.sign(plane[np.abs(plane).argmax(0), [0, 1]])
 
 
-def one_way_anova(values: Values, truth: Indices) -> Anova | None:
-    """One-way ANOVA, or None if undefined. η² is the share of variance between the classes."""
-    groups = [values[truth == label] for label in np.unique(truth)]
-    if len(groups) < 2 or not any(np.ptp(group) for group in groups):
+def one_way_anova(values: Values, truth: Indices, patients: Indices) -> Anova | None:
+    """One-way ANOVA, or None if undefined. η² is the share of variance between the classes.
+
+    A patient's slides of one class are not independent, so F and p count only their mean.
+    """
+    units, unit_of = np.unique(patients * (truth.max() + 1) + truth, return_inverse=True)
+    means = np.bincount(unit_of, values) / np.bincount(unit_of)
+    classes = len(np.unique(truth))
+    between, within = _sums_of_squares(means, units % (truth.max() + 1))
+    if classes < 2 or not within:
         return None
-    between = sum(len(group) * (group.mean() - values.mean()) ** 2 for group in groups)
-    within = sum(len(group) * group.var() for group in groups)
-    freedom = len(groups) - 1, len(values) - len(groups)
+    freedom = classes - 1, len(units) - classes
     f = (between / freedom[0]) / (within / freedom[1])
-    return Anova(float(f), float(fdtrc(*freedom, f)), float(between / (between + within)))
+    between, within = _sums_of_squares(values, truth)
+    return Anova(f, float(fdtrc(*freedom, f)), between / (between + within))
+
+
+def _sums_of_squares(values: Values, truth: Indices) -> tuple[float, float]:
+    """The sums of squares between and within the classes."""
+    groups = [values[truth == label] for label in np.unique(truth)]
+    between = sum(len(group) * (group.mean() - values.mean()) ** 2 for group in groups)
+    within = sum(len(group) * group.var() for group in groups if np.ptp(group))
+    return float(between), float(within)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
+from pgcidl.evaluation.chance import error_inflation
 from pgcidl.evaluation.intervals import estimate_gap
 from pgcidl.evaluation.metrics import Indices, Metric, Values, macro_auc
 
@@ -24,16 +25,26 @@ class Difference:
 
 
 def paired_difference(
-    metric: Metric, truth: Indices, first: Values, second: Values, patients: Indices
+    metric: Metric,
+    truth: Indices,
+    first: Values,
+    second: Values,
+    patients: Indices,
+    cross_validated: bool,
 ) -> Difference | None:
     """Compare two models by one metric, or return None where it is undefined."""
-    found = estimate_gap(metric, truth, first, second, patients)
-    if (value := found["value"]) is None:
+    gap = estimate_gap(metric, truth, first, second, patients)
+    value = gap["value"]
+    if value is None:
         return None
+    inflation = error_inflation(cross_validated)
+    ci = gap["ci"] and [value + (end - value) * inflation for end in gap["ci"]]
     if metric is macro_auc:  # swapped scores must share a scale, and ranks keep each one's AUC
         first = pd.DataFrame(first).rank().to_numpy()
         second = pd.DataFrame(second).rank().to_numpy()
-    return Difference(value, found["ci"], _p_value(metric, truth, first, second, patients, value))
+    return Difference(
+        value, ci, _p_value(metric, truth, first, second, patients, value / inflation)
+    )
 
 
 def _p_value(
@@ -43,8 +54,10 @@ def _p_value(
 
     Unlike the bootstrap, this stays honest with very few patients.
     """
-    both, twice = np.concatenate([first, second]), np.concatenate([truth, truth])
-    rng, as_large = np.random.default_rng(0), 0
+    both = np.concatenate([first, second])
+    twice = np.concatenate([truth, truth])
+    rng = np.random.default_rng(0)
+    as_large = 0
     for _ in range(PERMUTATIONS // _AT_ONCE):
         swapped = rng.integers(2, size=(_AT_ONCE, patients.max() + 1)).T[patients]
         taken = np.vstack([swapped, 1 - swapped], dtype=np.float64).T
@@ -55,6 +68,6 @@ def _p_value(
 
 def holm(p_values: Sequence[float]) -> list[float]:
     """Correct p-values for multiple comparisons, whatever their dependence (Holm 1979)."""
-    order = np.argsort(p_values)
-    rising = np.maximum.accumulate(np.take(p_values, order) * np.arange(len(order), 0, -1))
-    return np.minimum(1, rising[np.argsort(order)]).tolist()
+    from statsmodels.stats.multitest import multipletests  # slow to import
+
+    return multipletests(p_values, method="holm")[1].tolist()
