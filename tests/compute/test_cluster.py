@@ -89,7 +89,7 @@ def test_folds_predictions_and_models_run_there_as_here(
         for name in (
             "inference.predictor.Ensemble",
             "training.folds.HeadTrainer",
-            "features.extractor.Extractor.extract",
+            "features.extractor.Extractor._extract",
         ):
             patch.setattr(f"pgcidl.{name}", None)  # none may run in this process
         try:

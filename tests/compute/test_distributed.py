@@ -24,6 +24,7 @@ from pgcidl.compute.two_pass import View
 from pgcidl.compute.worker import Worker
 from pgcidl.encoders.cells import cell_layout
 from pgcidl.encoders.encoder import load_pretrained
+from pgcidl.encoders.own_module import module_spec
 from pgcidl.encoders.registry import PRESETS
 from pgcidl.features.extractor import Extractor
 from pgcidl.settings import ComputeSettings
@@ -61,9 +62,8 @@ def assert_same_cells(worker, tiles, folder):
     settings = ComputeSettings(device="cpu", workers=1, cache=folder, precision="float32")
     # With blocks of 13, the last exchange has two tiles for three ranks.
     with running_on(settings) as alone, mock.patch("pgcidl.compute.cell_coder._BLOCK_TILES", 13):
-        extractor = Extractor(encoder, alone)
         (found,), (wanted,) = (
-            extractor.encode([tiles], runtime, layout=cell_layout(encoder))
+            Extractor(encoder, runtime).encode([tiles], runtime, layout=cell_layout(encoder))
             for runtime in (replace(alone, worker=worker), alone)
         )
     np.testing.assert_allclose(found.features, wanted.features, atol=1e-6)
@@ -80,6 +80,8 @@ def rank_zero(folder):
     coords = SIDE * np.array([(x, y) for y in range(8) for x in range(10)])
     tiles = Tiles(folder / "whole.tiff", SIDE, SIDE, True, coords)
     damaged = replace(tiles, path=folder / "damaged.tiff")
+    with pytest.raises(PgcidlError, match="A module cannot be sent"):
+        worker.encode(load_pretrained(module_spec(encoder.network), SIDE), tiles)
     Worker(1).encode(encoder, damaged[:27])  # rank 0's own share is sound
     with pytest.raises(SlideError):
         worker.encode(encoder, damaged)

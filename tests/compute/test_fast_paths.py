@@ -9,10 +9,9 @@ import torch
 from support import SIDE, tiny_spec
 from torch import nn
 
-from pgcidl.compute import hardware
-from pgcidl.compute.fast_paths import check_fast_paths
-from pgcidl.compute.pipeline import Replica
-from pgcidl.compute.precision import fastest_precision
+from pgcidl.compute import devices
+from pgcidl.compute.devices import fastest_precision
+from pgcidl.compute.pipeline import Replica, check_fast_paths
 from pgcidl.encoders.encoder import Encoder, load_pretrained
 
 CPU = torch.device("cpu")
@@ -32,7 +31,7 @@ def encoder():
 @pytest.fixture(autouse=True)
 def logged(monkeypatch):
     lines = []
-    monkeypatch.setattr(hardware, "_logged", set())
+    monkeypatch.setattr(devices, "_logged", set())
     monkeypatch.setattr(logging.getLogger("pgcidl"), "warning", lines.append)
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
     return lines

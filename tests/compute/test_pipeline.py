@@ -48,8 +48,8 @@ def test_each_slide_gets_its_own_rows_and_a_bad_one_only_its_error(
     first, gone, damaged, last = pipeline.encode(slides, done.append)
     assert isinstance(gone, SlideError)
     assert damaged.status == "corrupt"
-    np.testing.assert_allclose(first, wanted(encoder, 0, slides[0]), atol=1e-6)
-    np.testing.assert_allclose(last, wanted(encoder, 3, slides[3]), atol=1e-6)
+    np.testing.assert_allclose(first.features, wanted(encoder, 0, slides[0]), atol=1e-6)
+    np.testing.assert_allclose(last.features, wanted(encoder, 3, slides[3]), atol=1e-6)
     assert sum(done) == 102
 
 
@@ -63,10 +63,8 @@ def test_cells_change_no_feature_and_do_not_depend_on_the_threads(slides, monkey
     write_slide(tiles.path, image)
     pipelines = [Pipeline(encoder, [CPU], precision, workers) for workers in (1, 3)]
     (plain,) = pipelines[0].encode([tiles], quietly)
-    (one,), (three,) = (
-        p.encode_with_cells([tiles], cell_layout(encoder), quietly) for p in pipelines
-    )
-    np.testing.assert_array_equal(one.features, plain)
+    (one,), (three,) = (p.encode([tiles], quietly, cell_layout(encoder)) for p in pipelines)
+    np.testing.assert_array_equal(one.features, plain.features)
     np.testing.assert_equal(vars(one.cells), vars(three.cells))
     assert len(one.cells.directions) == 3
 
@@ -97,7 +95,8 @@ def test_the_batch_shrinks_until_it_fits(encoder, slides):
 
     encoder.network.register_forward_pre_hook(run_out)
     pipeline = Pipeline(encoder, [CPU], "float32", 1)
-    np.testing.assert_allclose(*pipeline.encode(slides[:1], quietly), expected, atol=1e-6)
+    (encoded,) = pipeline.encode(slides[:1], quietly)
+    np.testing.assert_allclose(encoded.features, expected, atol=1e-6)
     assert [size for size in sizes if size > 1][:3] == [5, 2, 2]
     assert sizes.count(5) == 1
     room[0] = 0

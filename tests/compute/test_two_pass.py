@@ -1,14 +1,28 @@
+"""Both passes of the encoder, with their augmentation and their sample of tiles."""
+
 import dataclasses
 
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from support import GPU
+from timm.layers import DropPath
+from torch import nn
 
 from pgcidl import create_model
-from pgcidl.compute.hardware import fitting_chunk
-from pgcidl.compute.sampling import sample_rows
-from pgcidl.compute.two_pass import PLAIN, View, first_pass, second_pass, vectors
+from pgcidl.compute import two_pass
+from pgcidl.compute.two_pass import (
+    PLAIN,
+    View,
+    first_pass,
+    fitting_chunk,
+    layer_noise,
+    sample_rows,
+    second_pass,
+    vectors,
+)
 from pgcidl.encoders.encoder import Encoder
 from pgcidl.encoders.registry import find_encoder
 from pgcidl.models.bag import Bag
@@ -118,3 +132,56 @@ def test_the_chunk_follows_the_budget_and_the_stages_that_learn():
     assert [fitting_chunk(encoder, PLAIN, mb * 2**20) for mb in (1, 100, 10_000)] == [1, 4, 32]
     encoder.train_last(1)
     assert fitting_chunk(encoder, PLAIN, 100 * 2**20) > 4
+
+
+def generators(count):
+    return [np.random.default_rng(seed) for seed in range(count)]
+
+
+def test_tiles_take_all_eight_symmetries_of_the_square_and_can_be_turned_back():
+    tile = np.random.default_rng(0).uniform(0.1, 1, (3, 4, 4))
+    wanted = [np.rot90(side, turns, (1, 2)) for side in (tile, tile[:, ::-1]) for turns in range(4)]
+    tiles = torch.tensor(tile).expand(60, -1, -1, -1)
+    turns = two_pass.random_turns(generators(60))
+    found = two_pass.turned(tiles, turns)
+    matches = np.array([[np.allclose(one, other) for other in wanted] for one in found.numpy()])
+    assert matches.any(0).all()
+    assert matches.any(1).all()
+    assert torch.equal(two_pass.turned_back(found, turns), tiles)
+
+
+def test_a_stains_gain_changes_its_amount_and_not_its_hue(monkeypatch):
+    monkeypatch.setattr(two_pass, "_SHIFT", 0)
+    monkeypatch.setattr(two_pass, "_HUE", 0)
+    haematoxylin = torch.tensor([0.65, 0.70, 0.29], dtype=torch.float64)
+    tiles = (-haematoxylin).exp().view(3, 1, 1).expand(400, 3, 3, 3)
+    amounts = -two_pass.jittered(tiles, generators(400))[..., 0, 0].log() / haematoxylin
+    torch.testing.assert_close(amounts, amounts[:, :1].expand(-1, 3))
+    assert [amounts.min(), amounts.max()] == pytest.approx(np.exp([-0.4, 0.4]), abs=0.02)
+
+
+@pytest.mark.parametrize(("layer", "whole"), [(DropPath(0.25), True), (nn.Dropout(0.25), False)])
+def test_layers_drop_as_they_would_in_training_mode(layer, whole):
+    ones = torch.ones(1000, 3, 5)
+    with layer_noise(layer.eval(), generators(1000)):
+        found = layer(ones)
+    assert torch.equal(layer(ones), ones)
+    torch.testing.assert_close(found.unique(), layer.train()(ones).unique())
+    assert float(found.mean()) == pytest.approx(1, abs=0.05)
+    assert bool((found == found[:, :1, :1]).all()) == whole
+
+
+@given(st.lists(st.sampled_from([0, 1e-12, 0.01, 1, 3, 1e6]), min_size=1), st.integers(1, 12))
+def test_a_sample_has_the_wanted_size_and_never_a_tile_without_gradient(sizes, draws):
+    gradients = torch.tensor(sizes, dtype=torch.float64)[:, None]
+    rows, weighted = sample_rows(gradients, draws, np.random.default_rng(0))
+    assert len(rows) == len(set(rows)) == min(draws, np.count_nonzero(sizes))
+    assert (gradients[rows] > 0).all()
+    # In one dimension and of one sign, a sample in proportion to size has no error at all.
+    assert float(weighted.sum()) == pytest.approx(sum(sizes))
+
+
+def test_chances_follow_the_gradients_size_and_a_dominant_tile_is_always_taken():
+    gradients, rng = torch.tensor([[100.0], [-1], [2], [3], [-4]]), np.random.default_rng(0)
+    taken = np.concatenate([sample_rows(gradients, 2, rng)[0] for _ in range(4000)])
+    assert np.bincount(taken) / 4000 == pytest.approx([1, 0.1, 0.2, 0.3, 0.4], abs=0.025)

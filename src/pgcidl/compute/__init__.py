@@ -1,1 +1,1 @@
-"""Private. Running an encoder forward and backward over a slide, in one process or several."""
+"""Private. Running encoders and jobs on devices, threads, processes or a cluster."""

@@ -22,6 +22,8 @@ _WORTH_REMEMBERING_BYTES = 2**20  # a smaller file is hashed sooner than a note 
 
 
 class Cache:
+    """The cache in `folder`, or else in $PGCIDL_CACHE or the user's cache folder."""
+
     def __init__(self, folder: Path | str | None) -> None:
         chosen = folder or os.environ.get("PGCIDL_CACHE") or platformdirs.user_cache_dir("pgcidl")
         self.root = Path(chosen).expanduser()
@@ -45,7 +47,8 @@ class Cache:
         """The result of `work`, which runs only if nothing is stored under `key`."""
         memo = self.folder / "hashes" / key
         with suppress(OSError, UnicodeError):
-            if is_whole(text := memo.read_text()):
+            text = memo.read_text()
+            if is_whole(text):
                 return text
         text = work()
         with suppress(OSError):  # a cache that cannot be written only costs the time
@@ -84,17 +87,17 @@ class Cache:
         """Keep the last used features, as far as both limits allow."""
         with self._gate():
             self._check_unused()
-            oldest, total = time.time() - keep_days * 86400, 0
+            oldest = time.time() - keep_days * 86400
+            total = 0
             for path, stat in self.feature_files().items():
                 total += stat.st_size
                 if stat.st_mtime < oldest or total > keep_bytes:
                     path.unlink()
-            leftovers = [f"v[0-9]*/{part}/{PARTIAL_FILES}" for part in ("features", "hashes")]
-            for pattern in (
-                *leftovers,
-                *([] if self.feature_files() else [f"v[0-9]*/hashes/{_KEY}"]),
-            ):
-                for path in self.root.glob(pattern):
+            leftovers = [f"features/{PARTIAL_FILES}", f"hashes/{PARTIAL_FILES}"]
+            if not self.feature_files():
+                leftovers.append(f"hashes/{_KEY}")
+            for pattern in leftovers:
+                for path in self.root.glob(f"v[0-9]*/{pattern}"):
                     path.unlink()
 
     def _gate(self) -> FileLock:

@@ -6,7 +6,7 @@ import os
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -23,21 +23,26 @@ _jobs: dict[str, Callable[[Any], Any]] = {}  # in a Ray worker, the job that it 
 
 
 class Cluster:
-    """A connected Ray cluster. Each worker has `cores`, and one GPU if `device` is cuda."""
+    """A connected Ray cluster. Each of its `workers` has `cores`, and on cuda one GPU."""
 
     def __init__(self, ray: Any, device: str, cores: int | None) -> None:
         self._ray = ray
         nodes = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
-        gpus = device != "cpu" and any(offer.get("GPU") for offer in nodes.values())
-        if device not in ("auto", "cpu") and not (device == "cuda" and gpus):
+        has_gpus = device != "cpu" and any(offer.get("GPU") for offer in nodes.values())
+        self.device = "cuda" if has_gpus else "cpu"
+        if device not in ("auto", self.device):
             raise PgcidlError(
                 f"The cluster offers no device {device}. With --ray, use --device auto."
             )
-        self.device, self._gpus = ("cuda", 1) if gpus else ("cpu", 0)
-        offers = [offer for offer in nodes.values() if self._fits(offer, 1)]
-        room = [int(offer["CPU"] // (offer["GPU"] if gpus else 1)) for offer in offers]
-        self.cores = cores or max(1, min(room, default=1) if gpus else min([_CORES, *room]))
-        self._nodes = [name for name, offer in nodes.items() if self._fits(offer, self.cores)]
+        self._gpus = 1 if has_gpus else 0
+        offers = [offer for offer in nodes.values() if self._room(offer, cores=1)]
+        if has_gpus:
+            usual = min((offer["CPU"] // offer["GPU"] for offer in offers), default=1)
+        else:
+            usual = min([_CORES, *(offer["CPU"] for offer in offers)])
+        self.cores = cores or max(1, int(usual))
+        self.workers = sum(self._room(offer, self.cores) for offer in nodes.values())
+        self._nodes = [name for name, offer in nodes.items() if self._room(offer, self.cores)]
         if not self._nodes:
             raise PgcidlError(
                 f"No node of the cluster has {self.cores} cores to offer. Add a node, or lower "
@@ -45,7 +50,7 @@ class Cluster:
             )
         # Without max_calls, Ray would start a new process for each task that has a GPU.
         needs: dict[str, Any] = {"num_cpus": self.cores, "num_gpus": self._gpus}
-        if gpus:  # CUDA reads the visible GPUs once, so a reused worker must see them all
+        if has_gpus:  # CUDA reads the visible GPUs once, so a reused worker must see them all
             needs["runtime_env"] = {"env_vars": {_SEE_ALL_GPUS: "1"}}
         self._task = ray.remote(**needs, max_retries=_RETRIES, max_calls=0)(_work)
 
@@ -55,7 +60,7 @@ class Cluster:
     def map(
         self, job: Callable[[T], R], items: Sequence[T]
     ) -> Iterator[tuple[int, R | SlideError]]:
-        """Yield each item's number and result as it finishes. A dead worker's item is retried."""
+        """Yield each item's index and result as it finishes. A dead worker's item is retried."""
         return self._results(job, [(self._task, item) for item in items])
 
     def on_every_node(self, job: Callable[[], R]) -> list[R]:
@@ -71,14 +76,17 @@ class Cluster:
     def check_shared(self, paths: Sequence[Path]) -> None:
         """Raise an error if a node cannot see one of the paths that exist here."""
         found = self.on_every_node(lambda: [path for path in paths if not path.exists()])
-        if unseen := [path for own in found for path in own if path.exists()]:
+        unseen = [path for path in chain.from_iterable(found) if path.exists()]
+        if unseen:
             raise PgcidlError(
                 f"A node of the cluster cannot see {unseen[0]}. The inputs, --out and --cache "
                 "must be on storage that all nodes share, under the same paths."
             )
 
-    def _fits(self, offer: dict[str, float], cores: int) -> bool:
-        return offer.get("CPU", 0) >= cores and offer.get("GPU", 0) >= self._gpus
+    def _room(self, offer: dict[str, float], cores: int) -> int:
+        """How many workers fit on a node."""
+        workers = offer.get("CPU", 0) // cores
+        return int(min(workers, offer.get("GPU", 0)) if self._gpus else workers)
 
     def _results(
         self, job: Callable[[Any], R], calls: list[tuple[Any, Any]]
@@ -93,8 +101,9 @@ class Cluster:
                 for reference in finished:
                     yield pending.pop(reference), self._result(reference)
         finally:
-            for reference in pending if ray.is_initialized() else ():
-                ray.cancel(reference)
+            if ray.is_initialized():
+                for reference in pending:
+                    ray.cancel(reference)
 
     def _result(self, reference: Any) -> Any:
         errors = self._ray.exceptions
@@ -121,10 +130,11 @@ def own_gpu() -> int:
 def _work(key: str, reference: list[Any], folder: Path, item: Any) -> Any:
     with suppress(FileNotFoundError):  # it matters only to relative paths, which are checked
         os.chdir(folder)
-    key += str(importlib.import_module("ray").get_gpu_ids())  # a job keeps what it put on a GPU
+    ray = importlib.import_module("ray")
+    key += str(ray.get_gpu_ids())  # a job keeps what it put on a GPU
     if key not in _jobs:
         _jobs.clear()
-        _jobs[key] = importlib.import_module("ray").get(reference[0])
+        _jobs[key] = ray.get(reference[0])
     return _jobs[key](item)
 
 
@@ -140,10 +150,11 @@ def joined(address: str, device: str, cores: int | None) -> Iterator[Cluster]:
         raise PgcidlError("--ray needs Ray. Install it: pip install 'pgcidl[ray]'.") from error
     if address.startswith("ray://"):
         raise PgcidlError("--ray takes auto, local or HOST:PORT. Run pgcidl on one of the nodes.")
-    if is_ours := not ray.is_initialized():
-        own = {"include_dashboard": False} if address == "local" else {}
+    is_ours = not ray.is_initialized()
+    if is_ours:
+        options = {"include_dashboard": False} if address == "local" else {}
         try:
-            ray.init(address, log_to_driver=False, logging_level=logging.ERROR, **own)
+            ray.init(address, log_to_driver=False, logging_level=logging.ERROR, **options)
         except (ConnectionError, ValueError, RuntimeError) as error:
             raise PgcidlError(
                 f"No Ray cluster answers at {address} ({error}). Check it with `ray status`."

@@ -1,12 +1,22 @@
-"""Resolving `--device` to the PyTorch devices of this machine."""
+"""This machine's devices: which ones `--device` selects, and their precision and memory."""
 
 import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
+import psutil
 import torch
 
 from pgcidl._console import log
 from pgcidl._errors import PgcidlError
 from pgcidl._launch import ranks
+
+FULL = "float32"
+_CPU_BYTES = 640 * 2**20  # larger chunks are no faster on a CPU
+CPU_BFLOAT16 = "bfloat16 on the CPU"
+NO_BFLOAT16 = "the CPU has no bfloat16 instructions"
+_logged: set[str] = set()
 
 
 def check_device_name(name: str) -> None:
@@ -17,15 +27,19 @@ def check_device_name(name: str) -> None:
 def devices_named(name: str) -> list[torch.device]:
     """The devices that `name` selects for extraction. Under torchrun, each process has one."""
     check_device_name(name)
-    gpus, rank, is_alone = torch.cuda.device_count(), ranks().local_rank, ranks().world_size == 1
+    gpus = torch.cuda.device_count()
+    is_alone = ranks().world_size == 1
     has_mps = torch.backends.mps.is_available() and is_alone
-    if gpus and name not in ("cpu", "mps") and (fault := _cuda_fault(name)):
-        if name != "auto":
-            raise PgcidlError(f"{fault} Or use --device cpu.")
+    fault = _cuda_fault(name) if gpus and name not in ("cpu", "mps") else ""
+    if fault and name != "auto":
+        raise PgcidlError(f"{fault} Or use --device cpu.")
+    if fault:
         log.warning(f"{fault} The CPU is used.")
         name = "cpu"
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "mps" if has_mps else "cpu"
+    if name == "auto" and torch.cuda.is_available():
+        name = "cuda"
+    elif name == "auto":
+        name = "mps" if has_mps else "cpu"
     if name == "mps" and not has_mps:
         raise PgcidlError("--device is mps, but PyTorch finds no Apple GPU. Use --device cpu.")
     if name.startswith("cuda") and (torch.device(name).index or 0) >= gpus:
@@ -35,7 +49,8 @@ def devices_named(name: str) -> list[torch.device]:
         )
     if name != "cuda":
         return [torch.device(name)]
-    return [torch.device(name, n) for n in (range(gpus) if is_alone else [rank % gpus])]
+    indices = range(gpus) if is_alone else [ranks().local_rank % gpus]
+    return [torch.device(name, index) for index in indices]
 
 
 def _cuda_fault(name: str) -> str:
@@ -43,15 +58,14 @@ def _cuda_fault(name: str) -> str:
     remedy = "or install a build of PyTorch for an older CUDA, from pytorch.org."
     if not torch.cuda.is_available():
         return f"The NVIDIA driver does not run CUDA {torch.version.cuda}. Update it, {remedy}"
-    built = [
-        int(found[1])
-        for arch in torch.cuda.get_arch_list()
-        if (found := re.match(r"sm_(\d+)", arch))
-    ]
+    built = re.findall(r"sm_(\d+)", " ".join(torch.cuda.get_arch_list()))
+    oldest = min(map(int, built), default=0)
     wanted = name.partition(":")[2]
-    for index in (n for n in range(torch.cuda.device_count()) if wanted in ("", str(n))):
+    for index in range(torch.cuda.device_count()):
+        if wanted not in ("", str(index)):
+            continue
         major, minor = torch.cuda.get_device_capability(index)
-        if 10 * major + minor < min(built, default=0):
+        if 10 * major + minor < oldest:
             return (
                 f"GPU {index} (sm_{major}{minor}) is too old for this PyTorch. Choose another, "
                 f"{remedy}"
@@ -60,6 +74,77 @@ def _cuda_fault(name: str) -> str:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """PyTorch has a class of its own only for CUDA. On a CPU or MPS, the message tells."""
+    """Whether memory ran out. On a CPU or MPS, only PyTorch's message tells."""
     is_told = re.search("out of memory|can't allocate memory|not enough memory", str(error))
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or bool(is_told)
+
+
+def log_fallback(path: str, cause: Exception | str) -> str:
+    """Warn, once in each process, that a fast path is not used. Returns the cause as one line."""
+    if isinstance(cause, Exception):
+        cause = f"{type(cause).__name__}: {cause}".splitlines()[0]
+    message = f"{path} cannot be used, so encoding is slower ({cause})."
+    if message not in _logged:
+        _logged.add(message)
+        log.warning(message)
+    return cause
+
+
+def cpu_bfloat16_fallback() -> str:
+    """Why the CPU does not compute in bfloat16, or "" if it does.
+
+    Without instructions for it, bfloat16 is many times slower than float32.
+    """
+    try:  # PyTorch 2.6 has no public way to ask
+        has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+        return "" if has_avx512 and torch.cpu._is_avx512_bf16_supported() else NO_BFLOAT16
+    except (AttributeError, RuntimeError, TypeError) as error:
+        return log_fallback(CPU_BFLOAT16, error)
+
+
+def fastest_precision(device: torch.device) -> str:
+    """The name of the fastest floating-point type that the device has instructions for."""
+    if device.type == "cuda":  # tensor cores came with compute capability 7, and bfloat16 with 8
+        major = torch.cuda.get_device_capability(device)[0]
+        if major >= 8:
+            return "bfloat16"
+        return "float16" if major == 7 else FULL
+    if device.type == "mps":
+        return "float16"
+    return FULL if cpu_bfloat16_fallback() else "bfloat16"
+
+
+@contextmanager
+def torch_threads(count: int) -> Iterator[None]:
+    """Give PyTorch this many threads for a while. Threads that start meanwhile inherit it."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+@contextmanager
+def denormals_as_zero() -> Iterator[None]:
+    """Round numbers below float32's 1e-38 to 0, since Intel's CPUs are very slow with them.
+
+    Weight decay takes unused weights there. The mode belongs to a thread, and threads that start
+    meanwhile would keep it for good, so it is set only where PyTorch has one.
+    """
+    was_on = sys.float_info.min / 2 == 0  # PyTorch has no way to ask
+    torch.set_flush_denormal(was_on or torch.get_num_threads() == 1)
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(was_on)
+
+
+def activation_budget(device: torch.device) -> int:
+    """The bytes that the activations of one backward pass may take.
+
+    On a CPU it does not depend on the free memory, so that a resumed run rounds as before.
+    """
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0] // 2
+    return min(_CPU_BYTES, psutil.virtual_memory().total // 8 // ranks().local_world_size)

@@ -12,6 +12,7 @@ from typing import Literal
 import numpy as np
 from rich.filesize import decimal
 
+from pgcidl._console import duration, quietly
 from pgcidl._launch import worker_count
 from pgcidl.settings import PathLike
 
@@ -52,21 +53,23 @@ def check_devices(name: str) -> Iterator[Finding]:
     import psutil
     import torch
 
-    from pgcidl.compute.devices import devices_named
-    from pgcidl.compute.precision import FULL, fastest_precision
+    from pgcidl.compute.devices import FULL, devices_named, fastest_precision
 
-    memory, kind = decimal(psutil.virtual_memory().total), torch.backends.cpu.get_cpu_capability()
+    memory = decimal(psutil.virtual_memory().total)
+    kind = torch.backends.cpu.get_cpu_capability()
     yield Finding(
         "Devices", f"PyTorch {torch.__version__}; {worker_count(None)} cores ({kind}), {memory}"
     )
-    for device in (devices := devices_named(name)):
+    devices = devices_named(name)
+    for device in devices:
         if device.type == "cuda":
             free = decimal(torch.cuda.mem_get_info(device)[0])
             yield Finding("Devices", f"{device}: {torch.cuda.get_device_name(device)}, {free} free")
     if name == "auto" and devices[0].type == "cpu" and shutil.which("nvidia-smi"):
         remedy = "Install the PyTorch build for your driver, or ask the scheduler for a GPU."
         yield Finding("Devices", "An NVIDIA driver, but no GPU for PyTorch", remedy, "note")
-    if (precision := fastest_precision(devices[0])) == FULL:
+    precision = fastest_precision(devices[0])
+    if precision == FULL:
         remedy = "A GPU, or a processor with bfloat16 instructions, is at least twice as fast."
         yield Finding("Precision", f"{FULL} on {devices[0]}", remedy, "note")
     else:
@@ -79,12 +82,10 @@ def check_weights() -> Iterator[Finding]:
     from pgcidl.encoders.hub import WEIGHTS_FILES
     from pgcidl.encoders.registry import DEFAULT_ENCODER, PRESETS
 
-    cached = [
-        name
-        for name, spec in PRESETS.items()
-        if spec.repository
-        and any(isinstance(try_to_load_from_cache(spec.repository, f), str) for f in WEIGHTS_FILES)
-    ]
+    def is_cached(repository: str) -> bool:
+        return any(isinstance(try_to_load_from_cache(repository, f), str) for f in WEIGHTS_FILES)
+
+    cached = [name for name, s in PRESETS.items() if s.repository and is_cached(s.repository)]
     if cached:
         yield Finding("Weights", f"Downloaded: {', '.join(cached)}")
     if DEFAULT_ENCODER not in cached:
@@ -96,7 +97,8 @@ def check_weights() -> Iterator[Finding]:
 def check_cache(folder: PathLike | None) -> Iterator[Finding]:
     from pgcidl.compute.cache import Cache
 
-    with (cache := Cache(folder)).in_use():
+    cache = Cache(folder)
+    with cache.in_use():
         used = sum(stat.st_size for stat in cache.feature_files().values())
     free = shutil.disk_usage(cache.root).free
     yield Finding("Cache", f"{cache.root}: {decimal(used)} used, {decimal(free)} free")
@@ -113,21 +115,20 @@ def check_extras() -> Iterator[Finding]:
 
 def check_speed(device: str) -> Iterator[Finding]:
     """Time the default encoder with random weights, which are as fast and need no download."""
-    from pgcidl._console import duration, quietly
-    from pgcidl.compute.devices import devices_named
-    from pgcidl.compute.fast_paths import check_fast_paths
-    from pgcidl.compute.pipeline import Pipeline
-    from pgcidl.compute.precision import fastest_precision
-    from pgcidl.compute.runtime import succeeded
+    from pgcidl.compute.devices import devices_named, fastest_precision
+    from pgcidl.compute.executors import succeeded
+    from pgcidl.compute.pipeline import Pipeline, check_fast_paths
     from pgcidl.encoders.encoder import Encoder
     from pgcidl.encoders.registry import DEFAULT_ENCODER, PRESETS
     from pgcidl.slides import synthetic
     from pgcidl.slides.reader import SlideReader
     from pgcidl.slides.tiling import tile_slide
 
-    spec, devices = PRESETS[DEFAULT_ENCODER], devices_named(device)
+    spec = PRESETS[DEFAULT_ENCODER]
+    devices = devices_named(device)
     encoder = Encoder(spec, spec.build(spec.tiling.tile_px), spec.tiling.tile_px)
-    for name, fallback in check_fast_paths(encoder).items() if devices[0].type == "cpu" else ():
+    fallbacks = check_fast_paths(encoder) if devices[0].type == "cpu" else {}
+    for name, fallback in fallbacks.items():
         if fallback:
             remedy = "The plain PyTorch path is used instead, which is slower."
             yield Finding("Speed", f"{name}: not in use; {fallback}", remedy, "note")
@@ -141,8 +142,8 @@ def check_speed(device: str) -> Iterator[Finding]:
         started = time.perf_counter()
         while len(rates) < 2 or time.perf_counter() - started < _TRIAL_S:
             before = time.perf_counter()
-            (features,) = map(succeeded, pipeline.encode([tiles], quietly))
-            rates.append(len(features) / (time.perf_counter() - before))
+            (outcome,) = pipeline.encode([tiles], quietly)
+            rates.append(len(succeeded(outcome).features) / (time.perf_counter() - before))
     slide = duration(10_000 / max(rates))
     yield Finding("Speed", f"{spec.name}: {max(rates):,.0f} tiles a second, or {slide} for 10,000")
 
@@ -151,5 +152,6 @@ def _drawn_slide(folder: str) -> Path:
     from pgcidl.slides import synthetic
 
     image = synthetic.draw_slide(np.random.default_rng(0), lesion=True)
-    synthetic.write_pyramid(path := Path(folder) / "drawn.tiff", image, synthetic.MPP)
+    path = Path(folder) / "drawn.tiff"
+    synthetic.write_pyramid(path, image, synthetic.MPP)
     return path

@@ -7,20 +7,24 @@ pickled, as in all of torch.distributed's object collectives, so the network mus
 
 import atexit
 import functools
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import replace
 from datetime import timedelta
-from itertools import pairwise, starmap
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, distributed
 
-from pgcidl._console import Advance
+from pgcidl._console import Advance, quietly
 from pgcidl._errors import PgcidlError, SlideError
+from pgcidl.compute.cell_coder import CellCoder
+from pgcidl.compute.pipeline import Encoded
 from pgcidl.compute.two_pass import PLAIN, View
-from pgcidl.compute.worker import AnyTiles, Worker
+from pgcidl.compute.worker import AnyTiles, EncodeSlides, Worker
+from pgcidl.encoders.cells import CellLayout, TileCells
 from pgcidl.encoders.encoder import Encoder
 from pgcidl.encoders.registry import untrained_encoder
 from pgcidl.slides.stream import Tiles
@@ -53,7 +57,8 @@ class _Group:
 
     def scatter(self, messages: Sequence[object] | None = None) -> Any:
         """Return this rank's message. Only rank 0 gives `messages`, one for each rank."""
-        self.run(distributed.scatter_object_list, received := [None], messages)
+        received = [None]
+        self.run(distributed.scatter_object_list, received, messages)
         return received[0]
 
 
@@ -67,10 +72,29 @@ class DistributedWorker(Worker):
     def __init__(self, threads: int) -> None:
         super().__init__(threads)
         self.processes = _group().size
+        self._local = Worker(threads)
         self._sent: Encoder | None = None
 
+    def pipeline(
+        self, encoder: Encoder, devices: Sequence[torch.device], precision: str
+    ) -> EncodeSlides:
+        def encode_slides(
+            slides: Iterable[Tiles], advance: Advance, layout: CellLayout | None
+        ) -> Generator[Encoded | SlideError, None, None]:
+            view = View(bfloat16=precision == "bfloat16", for_coding=layout is not None)
+            for tiles in slides:
+                try:
+                    if layout:
+                        yield self._with_cells(encoder, tiles, view, advance, layout)
+                    else:
+                        yield Encoded(self.encode(encoder, tiles, view, advance).cpu().numpy())
+                except SlideError as error:
+                    yield error
+
+        return encode_slides
+
     def encode(
-        self, encoder: Encoder, tiles: AnyTiles, view: View = PLAIN, advance: Advance | None = None
+        self, encoder: Encoder, tiles: AnyTiles, view: View = PLAIN, advance: Advance = quietly
     ) -> Tensor:
         shares = self._exchange(encoder, tiles, view, None, advance)
         return torch.from_numpy(np.concatenate(shares)).to(encoder.device)
@@ -78,49 +102,79 @@ class DistributedWorker(Worker):
     def backpropagate(
         self, encoder: Encoder, tiles: AnyTiles, view: View, gradients: Tensor
     ) -> None:
-        self._exchange(encoder, tiles, view, gradients.detach().cpu().numpy(), None)
+        self._exchange(encoder, tiles, view, gradients.detach().cpu().numpy(), quietly)
 
     def weights_changed(self) -> None:
         self._sent = None
 
+    def _with_cells(
+        self, encoder: Encoder, tiles: Tiles, view: View, advance: Advance, layout: CellLayout
+    ) -> Encoded:
+        features = np.empty((len(tiles), encoder.width), np.float32)
+        coder = CellCoder(layout, len(tiles), encoder.width)
+        size = coder.code.shape.block_tiles
+        step = size * self.processes  # a block for each rank at a time, which bounds the memory
+        for start in range(0, len(tiles), step):
+            rows = self.encode(encoder, tiles[start : start + step], view, advance)
+            for first in range(0, len(rows), size):
+                block = TileCells.of_rows(rows[first : first + size], layout, encoder.width)
+                features[start + first :][:size] = block.vectors.cpu().numpy()
+                coder.add(start + first, block)
+        return Encoded(features, coder.code)
+
     def _exchange(
-        self, encoder: Encoder, tiles: AnyTiles, view: View, gradients: Any, advance: Advance | None
+        self, encoder: Encoder, tiles: AnyTiles, view: View, gradients: Any, advance: Advance
     ) -> list[Any]:
         """Run one pass on all ranks. A damaged slide is raised only once they are all in step."""
+        if encoder.spec.is_module:
+            raise PgcidlError(
+                "A module cannot be sent to torchrun's other processes. Use one process, or save "
+                "the model in timm's or transformers' layout and give its folder."
+            )
         _group().mid_exchange = True
         if encoder is not self._sent:
-            spec, trainable = encoder.spec, [p.requires_grad for p in encoder.parameters()]
-            architecture = spec.name, encoder.description, spec.mean, spec.std, encoder.tile_px
-            _group().scatter([("encoder", architecture, trainable)] * self.processes)
-            _broadcast_weights(encoder)
-            self._sent = encoder
-        edges = (-(-len(tiles) * n // self.processes) for n in range(self.processes + 1))
+            self._send(encoder)
         absolute = replace(tiles, path=tiles.path.absolute()) if isinstance(tiles, Tiles) else tiles
-        messages = [
-            ("tiles", absolute[rows], view, None if gradients is None else gradients[rows])
-            for rows in starmap(slice, pairwise(edges))
-        ]
-        _, own, _, own_gradients = _group().scatter(messages)
-        scale = len(tiles) / max(1, len(own))
-        progress = (lambda done: advance(done * scale)) if advance else None
+        edges = [math.ceil(len(tiles) * n / self.processes) for n in range(self.processes + 1)]
+        messages = []
+        for start, stop in pairwise(edges):
+            their_gradients = None if gradients is None else gradients[start:stop]
+            messages.append(("tiles", absolute[start:stop], view, their_gradients))
+        _, _, _, our_gradients = _group().scatter(messages)
+        ours = tiles[: edges[1]]
+
+        def advance_all(done: float) -> None:
+            advance(done * len(tiles) / len(ours))
+
         results: list[Any] = [None] * self.processes
-        _run_share(self, encoder, tiles[: len(own)], view, own_gradients, progress, results)
+        _run_share(self._local, encoder, ours, view, our_gradients, advance_all, results)
         _group().mid_exchange = False
-        if errors := [result for result in results if isinstance(result, SlideError)]:
-            raise errors[0]
+        for result in results:
+            if isinstance(result, SlideError):
+                raise result
         return results
+
+    def _send(self, encoder: Encoder) -> None:
+        spec = encoder.spec
+        architecture = spec.name, encoder.description, spec.mean, spec.std, encoder.tile_px
+        trainable = [parameter.requires_grad for parameter in encoder.parameters()]
+        _group().scatter([("encoder", architecture, trainable)] * self.processes)
+        _broadcast_weights(encoder)
+        self._sent = encoder
 
 
 def serve(device: torch.device, threads: int) -> object:
     """Compute this rank's share of each pass until rank 0 calls `release`; return its outcome."""
-    worker, built = Worker(threads), None
+    worker = Worker(threads)
+    built = None
     while True:
         match _group().scatter():
             case "release", outcome:
                 return outcome
             case "encoder", architecture, trainable:
                 if architecture != built:
-                    encoder, built = untrained_encoder(*architecture).to(device), architecture
+                    encoder = untrained_encoder(*architecture).to(device)
+                    built = architecture
                 for parameter, trains in zip(encoder.parameters(), trainable, strict=True):
                     parameter.requires_grad_(trains)
                 _broadcast_weights(encoder)
@@ -144,7 +198,7 @@ def _run_share(
     tiles: AnyTiles,
     view: View,
     gradients: Any,
-    advance: Advance | None = None,
+    advance: Advance = quietly,
     results: list[Any] | None = None,
 ) -> None:
     """Encode this rank's tiles, or backpropagate `gradients` (a NumPy array) through them.
@@ -154,17 +208,18 @@ def _run_share(
     result: object = None
     try:
         if gradients is None:
-            result = Worker.encode(worker, encoder, tiles, view, advance).cpu().numpy()
+            result = worker.encode(encoder, tiles, view, advance).cpu().numpy()
         else:
             on_device = torch.tensor(gradients, device=encoder.device)
-            Worker.backpropagate(worker, encoder, tiles, view, on_device)
+            worker.backpropagate(encoder, tiles, view, on_device)
     except SlideError as error:
         result = error
     _group().run(distributed.gather_object, result, results)
     if gradients is not None:
         parameters = encoder.trainable()
-        own = [(torch.zeros_like(p) if p.grad is None else p.grad).flatten() for p in parameters]
-        _group().run(distributed.reduce, total := torch.cat(own).cpu())
+        flat = [(torch.zeros_like(p) if p.grad is None else p.grad).flatten() for p in parameters]
+        total = torch.cat(flat).cpu()
+        _group().run(distributed.reduce, total)
         parts = total.to(encoder.device).split([p.numel() for p in parameters])
         for parameter, part in zip(parameters, parts, strict=True):
             parameter.grad = part.view_as(parameter)
@@ -172,5 +227,6 @@ def _run_share(
 
 def _broadcast_weights(encoder: Encoder) -> None:
     for tensor in encoder.network.state_dict().values():
-        _group().run(distributed.broadcast, staged := tensor.cpu().contiguous())
+        staged = tensor.cpu().contiguous()
+        _group().run(distributed.broadcast, staged)
         tensor.copy_(staged)

@@ -9,7 +9,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from queue import SimpleQueue
 from typing import NamedTuple, TypeVar
@@ -17,24 +17,36 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from PIL import Image
 from torch import Tensor, nn
 
 from pgcidl._console import Advance
 from pgcidl._errors import PgcidlError, SlideError
 from pgcidl.compute.cell_coder import CellCoder
-from pgcidl.compute.devices import is_out_of_memory
-from pgcidl.compute.hardware import log_fallback
+from pgcidl.compute.devices import (
+    CPU_BFLOAT16,
+    FULL,
+    cpu_bfloat16_fallback,
+    is_out_of_memory,
+    log_fallback,
+    torch_threads,
+)
 from pgcidl.compute.memory import reuse_freed_memory
 from pgcidl.encoders.cell_code import CellCode
 from pgcidl.encoders.cells import CellLayout, TileCells, tile_cells
+from pgcidl.encoders.cpu_kernels import is_plain_linear
 from pgcidl.encoders.encoder import Encoder, exact_convolutions
 from pgcidl.slides.pyramid import Pixels
 from pgcidl.slides.stream import Tiles, batch_reader
+from pgcidl.slides.synthetic import draw_slide
 
 Features = NDArray[np.float32]
 T = TypeVar("T")
 
-PACKED_LAYERS = "Packed oneDNN layers"
+_PACKED_LAYERS = "Packed oneDNN layers"
+MIN_COSINE = 0.995  # with float32's features, for a lower precision to be used
+_TRIAL_TILES = 12
+_TRIAL_UM = 96
 _MAX_CPU_BATCHES = 16  # at once; with more, the GIL and the activations' memory become limits
 _MIN_PACKED_COSINE = 0.98  # with the plain network; rounding alone stays above it
 _STREAMS_PER_GPU = 2  # one copies while the other computes
@@ -51,10 +63,12 @@ class Replica:
     """The encoder on one device, in one precision. It halves its batch size when out of memory."""
 
     def __init__(self, encoder: Encoder, device: torch.device, precision: str) -> None:
-        self.device, self._dtype = device, getattr(torch, precision)
+        self.device = device
+        self._dtype = getattr(torch, precision)
         if encoder.device != device:
             encoder = copy.deepcopy(encoder).to(device)
-        self._encoder, self._network = encoder, encoder.network
+        self._encoder = encoder
+        self._network = encoder.network
         self.batch_size = encoder.batch_size
         self.fallback = self._try_packed_layers()
 
@@ -123,9 +137,9 @@ class Replica:
             both = self._run(packed, tile), self._run(self._network, tile)
             cosine = float(torch.cosine_similarity(*both))
         except (RuntimeError, AttributeError, TypeError) as error:
-            return log_fallback(PACKED_LAYERS, error)
+            return log_fallback(_PACKED_LAYERS, error)
         if not cosine > _MIN_PACKED_COSINE:
-            return log_fallback(PACKED_LAYERS, f"a cosine of {cosine:.3f} with the plain layers")
+            return log_fallback(_PACKED_LAYERS, f"a cosine of {cosine:.3f} with the plain layers")
         self._network = packed
         return ""
 
@@ -179,24 +193,20 @@ class Pipeline:
     ) -> None:
         reuse_freed_memory()
         replicas = [Replica(encoder, device, precision) for device in devices]
-        self._width, self.batch_size = encoder.width, replicas[0].batch_size
+        self._width = encoder.width
+        self.batch_size = replicas[0].batch_size
         # A user's module may not be thread-safe.
         most = 1 if encoder.spec.is_module else _MAX_CPU_BATCHES
         self._threads_each = math.ceil(workers / most) if devices[0].type == "cpu" else 1
         at_once = {"cpu": workers // self._threads_each, "cuda": min(most, _STREAMS_PER_GPU)}
         self._idle: SimpleQueue[tuple[Replica, torch.cuda.Stream | None]] = SimpleQueue()
-        for replica in replicas * at_once.get(devices[0].type, 1):
-            self._idle.put((replica, _own_stream(replica.device)))
+        for _ in range(at_once.get(devices[0].type, 1)):
+            for replica in replicas:
+                self._idle.put((replica, _new_stream(replica.device)))
         self.pool_size = max(self._idle.qsize(), workers // self._threads_each)
 
-    def encode(self, slides: Iterable[Tiles], advance: Advance) -> Iterator[Features | SlideError]:
-        """`encode_with_cells`, for the features alone."""
-        with closing(self.encode_with_cells(slides, None, advance)) as outcomes:
-            for outcome in outcomes:
-                yield outcome if isinstance(outcome, SlideError) else outcome.features
-
-    def encode_with_cells(
-        self, slides: Iterable[Tiles], layout: CellLayout | None, advance: Advance
+    def encode(
+        self, slides: Iterable[Tiles], advance: Advance, layout: CellLayout | None = None
     ) -> Generator[Encoded | SlideError, None, None]:
         """Yield each slide's outcome in order, while already working on the next.
 
@@ -228,27 +238,56 @@ class Pipeline:
 
     @contextmanager
     def _idle_replica(self) -> Iterator[Replica]:
-        replica, stream = slot = self._idle.get()
+        replica, stream = self._idle.get()
         try:
             with torch.cuda.stream(stream) if stream else nullcontext():
                 yield replica
         finally:
-            self._idle.put(slot)
+            self._idle.put((replica, stream))
 
     @contextmanager
     def _threads(self) -> Iterator[ThreadPoolExecutor]:
-        before = torch.get_num_threads()
-        torch.set_num_threads(self._threads_each)  # new threads inherit it
         pool = ThreadPoolExecutor(self.pool_size)
-        with exact_convolutions():
+        with torch_threads(self._threads_each), exact_convolutions():
             try:
                 yield pool
             finally:
                 pool.shutdown(cancel_futures=True)
-                torch.set_num_threads(before)
 
 
-def _own_stream(device: torch.device) -> "torch.cuda.Stream | None":
+def fidelity(encoder: Encoder, device: torch.device, precision: str) -> float:
+    """The mean cosine with float32's features, on synthetic tiles so that no cohort affects it."""
+    tiles = _drawn_tiles(encoder.tile_px)
+    try:
+        lower = torch.from_numpy(Replica(encoder, device, precision)(tiles))
+    except RuntimeError as error:  # a layer that lacks this precision
+        log_fallback(precision, error)
+        return 0.0
+    full = encoder.encode(np.array_split(tiles, _TRIAL_TILES // 4)).cpu()
+    return float(torch.cosine_similarity(lower, full).nan_to_num().mean())
+
+
+def check_fast_paths(encoder: Encoder) -> dict[str, str]:
+    """Try each fast path on the CPU, and say why it is not used. The text is empty if it is."""
+    bfloat16 = cpu_bfloat16_fallback()
+    if not bfloat16:
+        cosine = fidelity(encoder, encoder.device, "bfloat16")
+        bfloat16 = f"a cosine of {cosine:.3f} with {FULL}" if cosine < MIN_COSINE else ""
+    packed = "the encoder has no linear layers"
+    if any(map(is_plain_linear, encoder.modules())):
+        packed = Replica(encoder, encoder.device, FULL if bfloat16 else "bfloat16").fallback
+    return {_PACKED_LAYERS: packed, CPU_BFLOAT16: bfloat16}
+
+
+def _drawn_tiles(tile_px: int) -> Pixels:
+    rng = np.random.default_rng(0)
+    slide = Image.fromarray(draw_slide(rng, lesion=True))
+    corners = rng.uniform(0.25, 0.65, (_TRIAL_TILES, 2)) * slide.size
+    boxes = np.hstack([corners, corners + _TRIAL_UM]).round().tolist()
+    return np.array([slide.resize((tile_px, tile_px), box=tuple(box)) for box in boxes])
+
+
+def _new_stream(device: torch.device) -> "torch.cuda.Stream | None":
     if device.type != "cuda":
         return None
     torch.cuda.synchronize(device)  # the weights were copied on another stream

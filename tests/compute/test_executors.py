@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 import signal
 import time
@@ -11,7 +12,7 @@ from tiny_pgcidl import Command
 
 from pgcidl import PgcidlError
 from pgcidl._console import quietly
-from pgcidl.compute.forks import can_fork, in_forks
+from pgcidl.compute.executors import HEAVY, ProcessExecutor, Workload, can_fork
 from pgcidl.compute.runtime import running_on
 from pgcidl.settings import ComputeSettings
 from pgcidl.training.folds import FoldRunner
@@ -24,6 +25,10 @@ def is_gone(pid):
     return not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
 
 
+def completed(job, items, advance=quietly):
+    return ProcessExecutor(None, 2).as_completed(job, items, advance, len)
+
+
 def test_results_keep_their_order_and_all_progress_arrives():
     def job(runtime, number, advance):
         time.sleep(0.1 * (number == 0))
@@ -31,22 +36,40 @@ def test_results_keep_their_order_and_all_progress_arrives():
         return number, os.getpid()
 
     progress = []
-    with running_on(ComputeSettings(device="cpu")) as runtime:
-        results = runtime.each(job, range(7), progress.append, processes=2)
-        numbers, pids = zip(*results, strict=True)
-    assert (numbers, sorted(progress)) == (tuple(range(7)), list(range(7)))
+    results = ProcessExecutor(None, 2).map(job, range(7), progress.append)
+    numbers, pids = zip(*results, strict=True)
+    assert numbers == tuple(range(7))
+    assert sum(progress) == sum(range(7))
     assert len(set(pids) - {os.getpid()}) == 2
     assert all(map(is_gone, pids))
 
 
+def test_progress_arrives_while_jobs_run_and_an_interruption_kills_them():
+    def job(runtime, number, advance):
+        advance(1)
+        time.sleep(60)
+
+    forks = []
+
+    def interrupt(amount):
+        if amount:
+            forks.extend(set(multiprocessing.active_children()) - others)
+            raise KeyboardInterrupt
+
+    others = set(multiprocessing.active_children())
+    with pytest.raises(KeyboardInterrupt):
+        next(completed(job, range(5), interrupt))
+    assert [fork.exitcode for fork in forks] == [-signal.SIGKILL] * 2
+
+
 def test_neither_a_result_nor_an_error_waits_for_a_slow_item():
-    def job(name, advance):
+    def job(runtime, name, advance):
         if name == "broken":
             raise NotFiniteError("loss", ["a"])
         time.sleep(60 * (name == "slow"))
         return name
 
-    results = in_forks(job, ["slow", "quick", "broken"], 2, quietly)
+    results = completed(job, ["slow", "quick", "broken"])
     assert next(results) == (1, "quick")
     with pytest.raises(NotFiniteError, match=r"The loss is not finite on a\. Leave"):
         next(results)
@@ -54,30 +77,49 @@ def test_neither_a_result_nor_an_error_waits_for_a_slow_item():
 
 def test_a_killed_worker_gives_a_message():
     with pytest.raises(PgcidlError, match="lack of memory"):
-        list(in_forks(lambda *_: signal.raise_signal(signal.SIGKILL), range(2), 2, quietly))
+        list(completed(lambda *_: signal.raise_signal(signal.SIGKILL), range(2)))
+
+
+def layout_of(executor):
+    """How many jobs run at once, and the threads of each."""
+    (threads,) = set(executor.map(lambda *_: torch.get_num_threads(), range(2)))
+    return executor.at_once, threads
 
 
 @pytest.mark.parametrize(
-    ("workers", "jobs", "tiles", "processes"),
+    ("workers", "jobs", "tiles", "processes", "threads"),
     [
-        (2, 5, 40, 2),
-        (16, 5, 40, 5),
-        (2, 1, 40, 1),
-        (2, 5, 20_000, 2),
-        (16, 5, 20_000, 0),
-        (2, 5, 60_000, 0),
-        (2, 1, 20_000, 0),
+        (2, 5, 40, 2, 1),
+        (16, 5, 40, 5, 1),
+        (2, 1, 40, 1, 1),
+        (2, 5, 20_000, 2, 1),
+        (16, 5, 20_000, 1, 16),
+        (2, 5, 60_000, 1, 2),
+        (2, 1, 20_000, 1, 2),
     ],
 )
 def test_large_bags_get_all_threads_unless_processes_fill_the_cores(
-    workers, jobs, tiles, processes, monkeypatch
+    workers, jobs, tiles, processes, threads, monkeypatch
 ):
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64), raising=False)
+    workload = Workload(jobs, tiles)
     with running_on(ComputeSettings(device="cpu", workers=workers)) as runtime:
-        assert runtime.processes_for(jobs, tiles) == processes
-        assert replace(runtime, may_fork=False).processes_for(jobs, tiles) == (tiles == 40)
-        (threads,) = runtime.each(lambda *_: torch.get_num_threads(), [0], processes=processes)
-        assert (threads, torch.get_num_threads()) == (1 if processes else workers, workers)
+        assert layout_of(runtime.executor(workload)) == (processes, threads)
+        unforked = replace(runtime, may_fork=False).executor(workload)
+        assert layout_of(unforked) == (1, 1 if tiles == 40 else workers)
+        assert layout_of(runtime.executor(HEAVY)) == (1, workers)
+        assert torch.get_num_threads() == workers
+
+
+def test_memory_limits_the_processes_and_a_fork_does_not_fork_again():
+    def processes_within(runtime, item, advance):
+        return runtime.executor(Workload(4, 40)).at_once
+
+    with running_on(ComputeSettings(device="cpu", workers=4, memory_gb=1)) as runtime:
+        executor = runtime.executor(Workload(4, 40, job_bytes=400_000_000))
+        assert executor.at_once == 2
+        assert list(executor.map(processes_within, range(2))) == [1, 1]
+        assert layout_of(runtime.executor(Workload(4, 40, job_bytes=10**10))) == (1, 1)
 
 
 @pytest.mark.parametrize(
@@ -88,7 +130,7 @@ def test_small_jobs_share_a_whole_machine_so_that_no_core_idles(
 ):
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(cores), raising=False)
     with running_on(ComputeSettings(device="cpu")) as runtime:
-        assert runtime.processes_for(jobs, 40) == processes
+        assert runtime.executor(Workload(jobs, 40)).at_once == processes
 
 
 def test_folds_side_by_side_and_killed_on_the_way_give_the_same_files(

@@ -1,12 +1,30 @@
+"""Jobs in threads: in order, and in step."""
+
 import threading
 import time
 from collections import Counter
+from contextlib import closing
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pgcidl.compute.passes import in_step
+from pgcidl.compute.threads import in_step, in_threads
+
+
+def test_results_and_errors_come_in_order():
+    results = in_threads(lambda number: 12 // number, [1, 2, 3, 0, 4])
+    assert [next(results) for _ in range(3)] == [12, 6, 4]
+    with pytest.raises(ZeroDivisionError):
+        next(results)
+
+
+def test_stopping_early_leaves_most_items_undone():
+    done = []
+    with closing(in_threads(done.append, range(1000))) as results:
+        next(results)
+    assert len(done) < 20
+
 
 any_jobs = st.lists(st.lists(st.sets(st.integers(0, 9)), max_size=3), min_size=1, max_size=5)
 
