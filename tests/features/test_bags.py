@@ -8,8 +8,7 @@ from support import probabilities_of, write_table
 
 import pgcidl
 from pgcidl._errors import SlideError
-from pgcidl.compute.memory import Memory
-from pgcidl.compute.scratch import Scratch
+from pgcidl.compute.memory import Memory, Scratch
 from pgcidl.features import arrays
 from pgcidl.features.bags import BagFile
 
@@ -44,7 +43,7 @@ def reads(monkeypatch):
 def test_bags_within_the_budget_are_read_once_and_the_rest_give_the_same_result(
     train, cohort, bags, reads, tmp_path, monkeypatch, mapped_from_bytes
 ):
-    monkeypatch.setattr("pgcidl.compute.scratch.WORTH_MAPPING_BYTES", mapped_from_bytes)
+    monkeypatch.setattr("pgcidl.compute.memory.WORTH_MAPPING_BYTES", mapped_from_bytes)
 
     def run(name, **budget):
         reads.clear()
@@ -84,6 +83,15 @@ def test_a_file_that_was_replaced_is_not_mapped_by_its_old_layout(bags):
     (bags / "s00.h5").replace(bags / "s19.h5")
     with pytest.raises(SlideError, match="was replaced"):
         file.read(memory)
+
+
+@pytest.mark.parametrize(("mode", "locking"), [("r", None), ("r", True), ("r+", None)])
+def test_a_file_that_the_caller_holds_open_is_read_and_mapped(bags, mode, locking):
+    memory = Memory(BAG_BYTES / 2)
+    with h5py.File(bags / "s19.h5", mode, locking=locking) as held:
+        file = BagFile.checked(bags / "s19.h5", None, memory)
+        for found in (file.read(), file.read(memory)):
+            np.testing.assert_array_equal(found.features, held["features"])
 
 
 def test_the_same_slide_in_another_stain_counts_as_replaced(cohort, tmp_path):

@@ -31,7 +31,7 @@ def features_of(tmp_path):
             ComputeSettings(device="cpu", workers=1, cache=tmp_path / "cache")
         ) as runtime:
             (file,) = Extractor(encoder, runtime).files([tiled], runtime)
-        return file
+        return file.path
 
     return extract
 

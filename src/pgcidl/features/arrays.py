@@ -4,7 +4,7 @@ import math
 import zipfile
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +18,14 @@ from pgcidl._units import MAX_TILES
 
 MAX_VALUES = 2_000_000_000
 ALIGNMENT = 64  # bytes, as in PyTorch. A matrix product rounds differently at other addresses.
-_MAX_COORDINATE, _MAX_VALUE = 1e8, 1e12
+MAX_VALUE = 1e12
+_MAX_COORDINATE = 1e8
 _SPACING_SAMPLE = 1000
 
 
 @contextmanager
 def reporting_damage(path: Path) -> Iterator[None]:
+    """Turn any failure in reading this file into a `SlideError`."""
     try:
         yield
     except (
@@ -37,21 +39,24 @@ def reporting_damage(path: Path) -> Iterator[None]:
 
 @contextmanager
 def opened(path: Path) -> Iterator[h5py.File]:
-    # Files never change once renamed into place, and many network drives cannot lock.
-    with reporting_damage(path), h5py.File(path, "r", locking=False) as file:
-        yield file
+    with reporting_damage(path), ExitStack() as stack:
+        try:  # Files never change once renamed into place, and many network drives cannot lock.
+            file = h5py.File(path, "r", locking=False)
+        except OSError as error:
+            if "locking" not in str(error):
+                raise
+            # The caller has it open with locks. Through a Python file, HDF5 takes it for another.
+            file = h5py.File(stack.enter_context(path.open("rb")), "r")
+        yield stack.enter_context(file)
 
 
 def dataset(file: h5py.File, name: str) -> h5py.Dataset:
     """Open a dataset, and refuse one that links to another file, as HDF5 allows."""
-    is_own = isinstance(file.get(name, getlink=True), h5py.HardLink)
-    if not is_own or (found := file[name]).external or found.is_virtual:
-        raise KeyError(name)
-    return found
-
-
-def check_file_size(path: Path) -> None:
-    check_shape(path, (1, path.stat().st_size // 8))
+    if isinstance(file.get(name, getlink=True), h5py.HardLink):
+        found = file[name]
+        if not (found.external or found.is_virtual):
+            return found
+    raise KeyError(name)
 
 
 def check_shape(path: Path, shape: tuple[int, ...]) -> None:
@@ -79,9 +84,10 @@ def features_in(path: Path, stored: Any) -> NDArray[np.float32]:
     else:
         with np.errstate(over="ignore"):
             features[...] = stored[()]
-    if not np.isfinite(largest := np.abs([features.min(), features.max()]).max()):
+    largest = np.abs([features.min(), features.max()]).max()
+    if not np.isfinite(largest):
         raise _unfit(path, "holds values that are not finite")
-    if largest > _MAX_VALUE:
+    if largest > MAX_VALUE:
         raise _unfit(path, f"holds values of {largest:.0e}, which no encoder gives")
     return features
 

@@ -1,4 +1,4 @@
-"""One slide's features, whichever tool stored them."""
+"""One slide's features, whichever tool stored them: checked once, then kept, mapped or reread."""
 
 import hashlib
 import math
@@ -11,19 +11,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pgcidl._errors import SlideError
+from pgcidl._names import is_tensor_file
 from pgcidl._units import OTHER_TOOLS_TILING
-from pgcidl.compute.memory import Memory
-from pgcidl.compute.scratch import Copy
+from pgcidl.compute.memory import Copy, Memory, map_array
 from pgcidl.encoders.spec import EncoderIdentity
-from pgcidl.features.arrays import reporting_damage
+from pgcidl.features.arrays import dataset, opened, reporting_damage
 from pgcidl.features.file import FeatureHeader, is_own, read_bag, read_header
-from pgcidl.features.foreign import Foreign, read_foreign
-from pgcidl.features.mapping import Block, state_of
-from pgcidl.features.placing import Placed, place_tiles
+from pgcidl.features.foreign import FEATURE_KEYS, Foreign, Placed, place_tiles, read_foreign
 from pgcidl.models.summary import BagSummary, sampled_moments
 
 _OWN = "features"
-_BLOCK_BYTES = 500
+_BLOCK_BYTES = 500  # about what it takes to remember where a bag is mapped from
 
 
 @dataclass(frozen=True)
@@ -36,7 +34,7 @@ class BagArrays:
 
     @classmethod
     def of(cls, bag: Foreign, placed: Placed | None) -> "BagArrays":
-        return cls(bag.features, *([placed.coords, placed.cells] if placed else []))
+        return cls(bag.features, placed.coords, placed.cells) if placed else cls(bag.features)
 
 
 class Statistics(NamedTuple):
@@ -64,7 +62,8 @@ class BagFile:
 
     @classmethod
     def own(cls, path: Path) -> "BagFile":
-        state, header = _state(path), read_header(path)
+        state = _state(path)
+        header = read_header(path)
         return cls(path, header, header.slide_sha256, state=state)
 
     @classmethod
@@ -79,8 +78,10 @@ class BagFile:
             if memory:
                 found.statistics(memory)
             return found
-        state, bag = _state(path), read_foreign(path)
-        placed, (tiles, width) = place_tiles(bag, mpp), bag.features.shape
+        state = _state(path)
+        bag = read_foreign(path)
+        placed = place_tiles(bag, mpp)
+        tiles, width = bag.features.shape
         header = FeatureHeader(
             encoder=EncoderIdentity.of_other_tool(bag.made_with, width),
             precision="",
@@ -116,16 +117,16 @@ class BagFile:
         positions = arrays.coords, arrays.cells
         size = sum(array.nbytes for array in positions if array is not None)
         whole = size + features.nbytes
-        if not memory.offer(key, (features, *positions), whole, memory.bytes_for_bags):
-            size += _BLOCK_BYTES
-            has_room = memory.used_bytes + size <= memory.budget_bytes
-            if has_room and (plain := self._plain(features, memory)):
+        if memory.offer(key, (features, *positions), whole, memory.bytes_for_bags):
+            return found
+        size += _BLOCK_BYTES
+        if memory.used_bytes + size <= memory.budget_bytes:
+            plain: _Block | Copy | None = _Block.find(self.path)
+            if not plain and memory.scratch:  # chunked and compressed files are decoded once
+                plain = memory.scratch.copy(features)
+            if plain:
                 memory.offer(key, (plain, *positions), size, memory.budget_bytes)
         return found
-
-    def _plain(self, features: NDArray[Any], memory: Memory) -> Block | Copy | None:
-        """The features as plain rows in a file. Chunked and compressed ones are decoded once."""
-        return Block.find(self.path) or (memory.scratch.copy(features) if memory.scratch else None)
 
     def read(self, memory: Memory | None = None) -> BagArrays:
         """The arrays, from `memory` or else from the file. They must not be changed."""
@@ -136,8 +137,10 @@ class BagFile:
                 return BagArrays(features, *positions)
         self._check_unchanged()
         if self.is_own:
-            (features, coords), geometry = read_bag(self.path), self.header.geometry
-            return BagArrays(features, *([coords, coords // geometry.side_px] if geometry else []))
+            features, coords = read_bag(self.path)
+            if geometry := self.header.geometry:
+                return BagArrays(features, coords, coords // geometry.side_px)
+            return BagArrays(features)
         bag = read_foreign(self.path)
         return BagArrays.of(bag, place_tiles(bag, self.mpp))
 
@@ -156,11 +159,44 @@ class BagFile:
             raise SlideError("changed", f"{cause} Run it again once the files are final.")
 
 
-def _state(path: Path) -> tuple[int, ...]:
-    with reporting_damage(path):
-        return state_of(path.stat())
-
-
 def precision_of(files: Iterable[BagFile]) -> str:
     """The precisions that these files were made in. Another tool's files state none."""
     return " and ".join(sorted({file.header.precision for file in files}))
+
+
+@dataclass(frozen=True)
+class _Block:
+    """Where an HDF5 file has its features as plain rows of floats. `state` is the file's then."""
+
+    path: Path
+    offset: int
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    state: tuple[int, ...]
+
+    @classmethod
+    def find(cls, path: Path) -> "_Block | None":
+        """None if they are stored in another way: in chunks, compressed, or in a `.pt` file."""
+        if is_tensor_file(path.name):
+            return None
+        with opened(path) as file:
+            stored = dataset(file, next(key for key in FEATURE_KEYS if key in file))
+            offset = stored.id.get_offset()
+            dtype = stored.dtype
+            if offset is None or dtype not in (np.float16, np.float32) or offset % dtype.itemsize:
+                return None
+            return cls(path, offset, dtype, stored.shape[-2:], _state(path))
+
+    def mapped(self) -> NDArray[Any] | None:
+        """The features, for as long as the array lives. None if the file has changed."""
+        with reporting_damage(self.path), self.path.open("rb") as file:
+            if _state(self.path) != self.state:  # after opening, so that it is this file's
+                return None
+            return map_array(file, self.offset, self.dtype, self.shape)
+
+
+def _state(path: Path) -> tuple[int, ...]:
+    """A value that changes when a file is replaced or written, or when the cache notes a use."""
+    with reporting_damage(path):
+        stat = path.stat()
+    return stat.st_ino, stat.st_size, stat.st_mtime_ns

@@ -13,15 +13,15 @@ from PIL import Image
 from pgcidl import formats
 from pgcidl._console import Advance, log, progress, quietly
 from pgcidl._errors import SlideError
-from pgcidl.compute.cell_coder import CellCoder
-from pgcidl.compute.pipeline import Encoded, Pipeline
-from pgcidl.compute.precision import FULL, MIN_COSINE, fidelity
-from pgcidl.compute.runtime import Runtime, succeeded
-from pgcidl.compute.two_pass import View
-from pgcidl.compute.worker import Worker
-from pgcidl.encoders.cells import CellLayout, TileCells, cell_layout
+from pgcidl.compute.devices import FULL
+from pgcidl.compute.executors import HEAVY, succeeded
+from pgcidl.compute.pipeline import MIN_COSINE, Encoded, fidelity
+from pgcidl.compute.runtime import Runtime
+from pgcidl.compute.worker import EncodeSlides
+from pgcidl.encoders.cells import CellLayout, cell_layout
 from pgcidl.encoders.encoder import Encoder
 from pgcidl.encoders.spec import TUNED
+from pgcidl.features.bags import BagFile
 from pgcidl.features.file import FeatureHeader, read_header, write_feature_file
 from pgcidl.slides.reader import THUMBNAIL_PX, SlideReader
 from pgcidl.slides.stream import Tiles, undamaged
@@ -35,12 +35,15 @@ class Extractor:
     """
 
     def __init__(self, encoder: Encoder, runtime: Runtime, always_cells: bool = False) -> None:
-        self.encoder, self._cache = encoder.to(runtime.device), runtime.cache
+        self.encoder = encoder.to(runtime.device)
+        self.identity = encoder.identity()
+        self._stamp = encoder.code_stamp()
+        self._cache = runtime.cache
         self._always_cells = always_cells
-        self.identity, self._stamp = encoder.identity(), encoder.code_stamp()
-        is_open = runtime.precision == "auto"
-        self.precision = self._choose_precision(runtime) if is_open else runtime.precision
-        self._pipeline: Pipeline | None = None
+        self._pipeline: EncodeSlides | None = None
+        self.precision = runtime.precision
+        if self.precision == "auto":
+            self.precision = self._choose_precision(runtime)
 
     def __getstate__(self) -> dict[str, Any]:
         """Pickle without the pipeline, because another machine has other devices."""
@@ -53,6 +56,7 @@ class Extractor:
         return None
 
     def cached(self, slide: TileSet) -> Path | None:
+        """The slide's file in the cache, if that has all that is wanted of it."""
         path = self._path(slide)
         try:
             header = read_header(path)
@@ -63,10 +67,11 @@ class Extractor:
         self._cache.note_use(path)
         return path
 
-    def files(
-        self, slides: Sequence[TileSet], runtime: Runtime
-    ) -> Generator[Path | SlideError, None, None]:
-        """Yield each slide's feature file in the cache, encoding those that are not there yet."""
+    def files(self, slides: Sequence[TileSet], runtime: Runtime) -> list[BagFile | SlideError]:
+        """Each slide's feature file in the cache, encoding those that are not there yet.
+
+        A slide's failure or damage is logged as soon as it is known.
+        """
         cached = []
         with progress("Searching the cache", len(slides)) as advance:
             for slide in slides:
@@ -78,32 +83,15 @@ class Extractor:
             f"Features in {self.precision}: {len(slides) - len(pending)} slides cached, "
             f"{len(pending)} to encode ({tiles:,} tiles)."
         )
+        executor = runtime.executor(HEAVY)
         with progress("Encoding", tiles) as advance:
-            if runtime.cluster:
-                made = runtime.each(self._extract_one, pending, advance, len)
+            if executor.is_local:  # one pipeline, so that each slide overlaps with the next
+                made = self._extract(pending, runtime, advance)
             else:
-                made = self.extract(pending, runtime, advance)
+                made = executor.map(self._extract_one, pending, advance, len)
             with closing(made):
-                yield from (path or next(made) for path in cached)
-
-    def _extract_one(self, runtime: Runtime, slide: TileSet, advance: Advance) -> Path:
-        (outcome,) = self.extract([slide], runtime, advance)
-        return succeeded(outcome)
-
-    def extract(
-        self, slides: Sequence[TileSet], runtime: Runtime, advance: Advance = quietly
-    ) -> Generator[Path | SlideError, None, None]:
-        """Encode each slide in this process, and yield its new file. `advance` counts tiles."""
-        layout = self.layout_for(slides[0]) if slides else None  # a cohort has one tiling
-        with closing(self.encode((s.tiles for s in slides), runtime, advance, layout)) as encoded:
-            for slide in slides:
-                try:
-                    outcome: Path | SlideError = self._store(
-                        slide, *self.without_damage(slide, next(encoded), runtime)
-                    )
-                except SlideError as error:
-                    outcome = error
-                yield outcome
+                pairs = zip(slides, cached, strict=True)
+                return [_reported(slide, path or next(made)) for slide, path in pairs]
 
     def without_damage(
         self, slide: TileSet, outcome: Encoded | SlideError, runtime: Runtime
@@ -126,36 +114,25 @@ class Extractor:
         layout: CellLayout | None = None,
     ) -> Generator[Encoded | SlideError, None, None]:
         """Yield each slide's features, and with a `layout` its cells, without storing them."""
-        worker, devices = runtime.worker, runtime.devices
-        if worker.processes == 1:
-            if not self._pipeline:
-                self._pipeline = Pipeline(self.encoder, devices, self.precision, worker.threads)
-            yield from self._pipeline.encode_with_cells(slides, layout, advance)
-            return
-        for tiles in slides:
-            try:
-                yield self._on_all_ranks(tiles, layout, worker, advance)
-            except SlideError as error:
-                yield error
+        if not self._pipeline:
+            self._pipeline = runtime.worker.pipeline(self.encoder, runtime.devices, self.precision)
+        yield from self._pipeline(slides, advance, layout)
 
-    def _on_all_ranks(
-        self, tiles: Tiles, layout: CellLayout | None, worker: Worker, advance: Advance
-    ) -> Encoded:
-        view = View(bfloat16=self.precision == "bfloat16", for_coding=layout is not None)
-        if layout is None:
-            return Encoded(worker.encode(self.encoder, tiles, view, advance).cpu().numpy())
-        width = self.encoder.width
-        features = np.empty((len(tiles), width), np.float32)
-        coder = CellCoder(layout, len(tiles), width)
-        size = coder.code.shape.block_tiles
-        step = size * worker.processes  # a block for each rank at a time, which bounds the memory
-        for start in range(0, len(tiles), step):
-            rows = worker.encode(self.encoder, tiles[start : start + step], view, advance)
-            for first in range(0, len(rows), size):
-                block = TileCells.of_rows(rows[first : first + size], layout, width)
-                features[start + first :][:size] = block.vectors.cpu().numpy()
-                coder.add(start + first, block)
-        return Encoded(features, coder.code)
+    def _extract_one(self, runtime: Runtime, slide: TileSet, advance: Advance) -> Path:
+        (outcome,) = self._extract([slide], runtime, advance)
+        return succeeded(outcome)
+
+    def _extract(
+        self, slides: Sequence[TileSet], runtime: Runtime, advance: Advance
+    ) -> Generator[Path | SlideError, None, None]:
+        """Encode each slide with this runtime, and yield its new file. `advance` counts tiles."""
+        layout = self.layout_for(slides[0]) if slides else None  # a cohort has one tiling
+        with closing(self.encode((s.tiles for s in slides), runtime, advance, layout)) as outcomes:
+            for slide in slides:
+                try:
+                    yield self._store(slide, *self.without_damage(slide, next(outcomes), runtime))
+                except SlideError as error:
+                    yield error.without_traceback()
 
     def _finite(self, slide: TileSet, encoded: Encoded) -> Encoded:
         parts = [encoded.features]
@@ -174,31 +151,39 @@ class Extractor:
 
         A trained encoder or a user's module may rest on small differences, so it keeps float32.
         """
-        encoder, name, lower = self.encoder, self.identity.name, runtime.fastest
+        encoder = self.encoder
+        name = self.identity.name
+        lower = runtime.fastest
         if lower == FULL or name.endswith(TUNED) or encoder.spec.is_module:
             return FULL
 
+        def trial(on: Runtime, precision: str, advance: Advance) -> float:
+            return fidelity(encoder, on.devices[0], precision)
+
         def measure() -> str:
-            (cosine,) = runtime.each(lambda on, *_: fidelity(encoder, on.devices[0], lower), [name])
+            (cosine,) = runtime.executor(HEAVY).map(trial, [lower])
             return str(succeeded(cosine))
 
-        device = runtime.cluster.device if runtime.cluster else runtime.devices[0].type
-        identity, version = asdict(self.identity), str(torch.__version__)
-        key = formats.fidelity_key(identity, encoder.tile_px, lower, device, version)
-        if (cosine := float(self._cache.remembered(key, measure))) >= MIN_COSINE:
+        device = runtime.encoding_device
+        version = str(torch.__version__)
+        key = formats.fidelity_key(asdict(self.identity), encoder.tile_px, lower, device, version)
+        cosine = float(self._cache.remembered(key, measure))
+        if cosine >= MIN_COSINE:
             return lower
         log.info(f"In {lower}, {name} has a cosine of {cosine:.3f} with {FULL}, so that is used.")
         return FULL
 
     def _path(self, slide: TileSet) -> Path:
-        content, variant = self._cache.content_hash(slide.path), self.precision + self._stamp
-        tiling, encoder = asdict(slide.tiling), asdict(self.identity)
-        key = formats.features_key(content, tiling, slide.sha256, encoder, variant)
+        content = self._cache.content_hash(slide.path)
+        tiling = asdict(slide.tiling)
+        variant = self.precision + self._stamp
+        key = formats.features_key(content, tiling, slide.sha256, asdict(self.identity), variant)
         return self._cache.feature_path(key)
 
     def _store(self, slide: TileSet, tiles: Tiles, encoded: Encoded) -> Path:
         features, cells = encoded
-        thumbnail, bounds_origin = None, (0, 0)
+        thumbnail = None
+        bounds_origin = (0, 0)
         if tiles.placed:
             with SlideReader(slide.path) as reader:
                 thumbnail = Image.fromarray(reader.thumbnail(THUMBNAIL_PX))
@@ -222,3 +207,13 @@ class Extractor:
         path = self._path(slide)
         write_feature_file(path, header, features, tiles.coords, thumbnail, cells)
         return path
+
+
+def _reported(slide: TileSet, outcome: Path | SlideError) -> BagFile | SlideError:
+    if isinstance(outcome, SlideError):
+        log.warning(outcome.message)
+        return outcome
+    file = BagFile.own(outcome)
+    if file.header.damaged_tiles:
+        log.warning(f"{slide.path.name}: Damaged tiles skipped: {file.header.damaged_tiles}.")
+    return file

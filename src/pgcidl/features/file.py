@@ -25,7 +25,6 @@ from pgcidl.slides.stain import StainMap
 
 _HEADER = "pgcidl"
 _CELLS = "cell_"  # starts the name of each array of the cells' code
-_MAX_DIRECTION = 1e12  # as for features
 
 
 @dataclass(frozen=True)
@@ -64,7 +63,8 @@ def write_feature_file(
     # A tile folder's image numbers must not pass for positions.
     datasets["coords" if header.geometry else "images"] = coords
     if thumbnail:
-        thumbnail.save(jpeg := io.BytesIO(), "JPEG", quality=85)
+        jpeg = io.BytesIO()
+        thumbnail.save(jpeg, "JPEG", quality=85)
         datasets["thumbnail"] = np.frombuffer(jpeg.getvalue(), np.uint8)
     if cells:
         datasets |= {_CELLS + name: getattr(cells, name) for name in _cell_arrays(header)}
@@ -124,7 +124,7 @@ def read_cells(path: Path) -> CellCode:
         grid = _coords(path, file) // header.geometry.side_px
     code = CellCode(header.cells, **parts)
     is_on_grid = (grid >= 0).all() and (grid[:, ::-1] < header.geometry.grid_shape).all()
-    if not is_on_grid or not (np.abs(code.directions) < _MAX_DIRECTION).all():
+    if not is_on_grid or not (np.abs(code.directions) < arrays.MAX_VALUE).all():
         raise _damaged_cells(path)
     return code
 
@@ -174,7 +174,8 @@ def _positions(file: h5py.File) -> h5py.Dataset:
 
 def _write(path: Path, header: FeatureHeader, datasets: dict[str, Any]) -> None:
     """Build the file in memory and then write it, as HDF5 does not recover from a full disk."""
-    with h5py.File(content := io.BytesIO(), "w") as file:
+    content = io.BytesIO()
+    with h5py.File(content, "w") as file:
         file.update(datasets)
         file.attrs[_HEADER] = FEATURES.dumps(dataclasses.asdict(header))
     write_bytes(path, content.getbuffer())

@@ -1,4 +1,4 @@
-"""The feature files of CLAM, TRIDENT, STAMP and Slideflow, each as that tool wrote it."""
+"""The feature files of CLAM, TRIDENT, STAMP and Slideflow, and the positions of their tiles."""
 
 import hashlib
 import json
@@ -7,17 +7,21 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import h5py
 import numpy as np
 from numpy.typing import NDArray
 
 from pgcidl._errors import SlideError
 from pgcidl._names import is_tensor_file
+from pgcidl._units import Geometry, SlidePx
 from pgcidl.features import arrays
+
+Features = NDArray[np.float32]
+Points = NDArray[np.float64]
 
 UNNAMED = "an unnamed encoder"
 FEATURE_KEYS = ("features", "feats")
-_OLD_STAMP_PX, _OLD_STAMP_UM = 224, 256
+_OLD_STAMP_PX = 224
+_OLD_STAMP_UM = 256
 
 
 @dataclass(frozen=True)
@@ -30,14 +34,24 @@ class Foreign:
     """
 
     tool: str
-    features: NDArray[np.float32]
-    points: NDArray[np.float64] | None = None
+    features: Features
+    points: Points | None = None
     made_with: str = UNNAMED
     side: float | None = None
     tile_um: float | None = None
     extent: tuple[int, int] | None = None
     in_microns: bool = False
     centres: bool = False
+
+
+@dataclass(frozen=True)
+class Placed:
+    """Top-left corners (N, 2) in level-0 pixels, and each tile's (column, row) in the grid."""
+
+    geometry: Geometry
+    coords: NDArray[np.int64]
+    cells: NDArray[np.int64]
+    is_moved: bool = False  # because some tiles lay wholly before the origin
 
 
 def read_foreign(path: Path) -> Foreign:
@@ -52,46 +66,67 @@ def read_foreign(path: Path) -> Foreign:
                 "tool's feature extraction wrote.",
             )
         features = arrays.features_in(path, arrays.dataset(file, key))
-        if "coords" not in file:
-            return (
-                _stamp(path, file, features, None) if key == "feats" else Foreign("hdf5", features)
-            )
-        coords = arrays.dataset(file, "coords")
-        points = arrays.points_in(path, coords, len(features))
+        coords = arrays.dataset(file, "coords") if "coords" in file else None
+        points = None if coords is None else arrays.points_in(path, coords, len(features))
         if key == "feats":
-            return _stamp(path, file, features, points)
+            return _stamp(path, file.attrs, features, points)
+        if coords is None:
+            return Foreign("hdf5", features)
         if "patch_size_level0" in coords.attrs or "encoder" in file[key].attrs:
             return _trident(file[key].attrs, coords.attrs, features, points)
         return Foreign("clam", features, points, side=_clam_side(path, coords.attrs))
+
+
+def place_tiles(bag: Foreign, mpp: float | None) -> Placed | None:
+    """Position the tiles, if possible. An unstated tile size is the step between neighbours."""
+    if bag.points is None:
+        return None
+    step = arrays.spacing(bag.points)
+    side = bag.side or (bag.tile_um / mpp if bag.tile_um and mpp else step)
+    if side is None or (step is None and len(bag.points) > 1):
+        return None
+    corners = bag.points - side / 2 if bag.centres else bag.points
+    before = np.where(corners.min(0) <= -side, corners.min(0), 0)
+    corners = corners - before
+    # Overlapping tiles are closer than their side. A third of a step absorbs rounding.
+    step = max(1, min(step or side, side))
+    cells = np.floor((corners - corners.min(0)) / step + 1 / 3).astype(np.int64)
+    stays_in_microns = bag.in_microns and mpp is None
+    scale = 1 / mpp if bag.in_microns and mpp else 1
+    coords = np.rint(corners * scale).astype(np.int64)
+    side_px = SlidePx(max(1, round(side * scale)))
+    extent = bag.extent or coords.max(0) + side_px
+    width, height = np.maximum(extent, coords.max(0).clip(0) + 1).tolist()
+    geometry = Geometry(width, height, 1.0 if stays_in_microns else mpp, side_px, stays_in_microns)
+    return Placed(geometry, coords, cells, bool(before.any()))
 
 
 def _clam_side(path: Path, attributes: Any) -> float | None:
     """A tile's side in level-0 pixels. CLAM may keep it in the `patches` folder nearby."""
     if "patch_size" in attributes and "downsample" in attributes:
         return float(attributes["patch_size"] * int(np.ravel(attributes["downsample"])[0]))
-    for folder in path.absolute().parents[1:3] if path.parent.name != "patches" else ():
-        if (patches := folder / "patches" / path.name).is_file():
+    if path.parent.name == "patches":
+        return None
+    for folder in path.absolute().parents[1:3]:
+        patches = folder / "patches" / path.name
+        if patches.is_file():
             with arrays.opened(patches) as file:
                 return _clam_side(patches, file["coords"].attrs)
     return None
 
 
-def _trident(
-    own: Any, tiling: Any, features: NDArray[np.float32], points: NDArray[np.float64]
-) -> Foreign:
+def _trident(stated: Any, tiling: Any, features: Features, points: Points | None) -> Foreign:
     found = Foreign("trident", features, points, side=_number(tiling.get("patch_size_level0")))
     if "level0_width" in tiling:
         found = replace(found, extent=(int(tiling["level0_width"]), int(tiling["level0_height"])))
-    if "encoder" not in own:
+    if "encoder" not in stated:
         return found
-    size, zoom = (_text(tiling.get(name)) for name in ("patch_size", "target_magnification"))
-    return replace(found, made_with=f"{_text(own['encoder'])} (TRIDENT, {size} px at {zoom}×)")
+    size = _text(tiling.get("patch_size"))
+    zoom = _text(tiling.get("target_magnification"))
+    return replace(found, made_with=f"{_text(stated['encoder'])} (TRIDENT, {size} px at {zoom}×)")
 
 
-def _stamp(
-    path: Path, file: h5py.File, features: NDArray[np.float32], points: NDArray[np.float64] | None
-) -> Foreign:
-    stated = file.attrs
+def _stamp(path: Path, stated: Any, features: Features, points: Points | None) -> Foreign:
     tile_um = _number(stated.get("tile_size_um"))
     if tile_um is None and _text(stated.get("unit")) == "um":
         tile_um = _number(stated.get("tile_size"))
@@ -109,7 +144,8 @@ def _stamp(
 
 def _old_stamp_um(path: Path) -> float:
     """STAMP 1 steps by 224 whatever a tile's size, which it keeps in the folder's info.json."""
-    if not (info := path.with_name("info.json")).is_file():
+    info = path.with_name("info.json")
+    if not info.is_file():
         return _OLD_STAMP_UM
     with arrays.reporting_damage(info):
         return _number(json.loads(info.read_bytes()).get("microns")) or _OLD_STAMP_UM
@@ -127,7 +163,8 @@ def _from_tensor(path: Path) -> Foreign:
             return Foreign("tensor", features, points)
         found = Foreign("tensor", features)
         for suffix in (".index.npz", ".index.npy"):
-            if (index := path.with_name(path.stem + suffix)).is_file():
+            index = path.with_name(path.stem + suffix)
+            if index.is_file():
                 points = arrays.points_in(index, _load_index(index), len(features))
                 found = Foreign("slideflow", features, points, centres=True)
     config = path.with_name("bags_config.json")
@@ -138,7 +175,7 @@ def _load_tensors(path: Path) -> Any:
     import torch
 
     try:
-        arrays.check_file_size(path)
+        arrays.check_shape(path, (1, path.stat().st_size // 8))  # at least this many values
         return torch.load(path, map_location="cpu", weights_only=True)
     except SlideError:
         raise
@@ -172,7 +209,8 @@ def _load_index(path: Path) -> NDArray[Any]:
 def _with_slideflow_config(found: Foreign, path: Path) -> Foreign:
     with arrays.reporting_damage(path):
         config = json.loads(path.read_bytes())
-        extractor, size = config["extractor"], config["tile_um"]
+        extractor = config["extractor"]
+        size = config["tile_um"]
         name = str(extractor["class"]).rpartition(".")[2]
         rest = json.dumps([extractor.get("kwargs"), config.get("normalizer")], sort_keys=True)
         settings = hashlib.sha256(rest.encode()).hexdigest()[:8]
@@ -192,4 +230,6 @@ def _number(value: Any) -> float | None:
 def _text(value: Any) -> str:
     if isinstance(value, int | float | np.number):
         return f"{value:g}"
-    return "?" if value is None else value.decode() if isinstance(value, bytes) else str(value)
+    if isinstance(value, bytes):
+        return value.decode()
+    return "?" if value is None else str(value)

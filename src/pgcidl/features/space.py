@@ -1,6 +1,6 @@
-"""Which encoder and tiling a command's features have. This is the one place that resolves them.
+"""Which encoder and tiling a command's features have, and the file that stores a trained encoder.
 
-Importing it does not load PyTorch, so that `inspect` starts quickly.
+This is the one place that resolves them. It does not import PyTorch, so `inspect` starts quickly.
 """
 
 from __future__ import annotations
@@ -13,23 +13,32 @@ from typing import TYPE_CHECKING
 
 from pgcidl._errors import PgcidlError
 from pgcidl._options import as_path
-from pgcidl._units import Tiling
+from pgcidl._tensor_file import read_tensor_record, write_tensors
+from pgcidl._units import TilePx, Tiling
+from pgcidl.encoders.described import Description
+from pgcidl.encoders.hub import WEIGHTS_FILES
 from pgcidl.encoders.own_module import module_spec
 from pgcidl.encoders.registry import (
     DEFAULT_ENCODER,
     PRESETS,
+    find_architecture,
     find_encoder,
     holds_weights,
     local_encoder,
 )
-from pgcidl.encoders.spec import TUNED, EncoderIdentity, EncoderSpec, is_users_own
-from pgcidl.features.encoder_file import find_encoder_file, read_encoder_spec
+from pgcidl.encoders.spec import TUNED, EncoderIdentity, EncoderSpec, Rgb, is_users_own
 from pgcidl.features.file import FeatureHeader
+from pgcidl.formats import ENCODER
 from pgcidl.settings import EncoderChoice, Module, TileSettings
 
 if TYPE_CHECKING:
+    from torch import nn
+
     from pgcidl.compute.runtime import Runtime
+    from pgcidl.encoders.encoder import Encoder
     from pgcidl.features.extractor import Extractor
+
+_ENCODER_FILES = ("model/encoder*.safetensors", "encoder*.safetensors")
 
 
 @dataclass(frozen=True)
@@ -74,7 +83,8 @@ class FeatureSpace:
         spec = None if choice in (None, "") else choose_encoder(choice, self.identity.name)
         matches = spec is None or spec.name == self.identity.name
         if spec and matches and is_users_own(spec.name):
-            matches = (space := self.load(spec, self.tiling, runtime)) == self
+            space = self.load(spec, self.tiling, runtime)
+            matches = space == self
         if not matches or choose_tiling(self.tiling, settings) != self.tiling:
             raise PgcidlError(
                 f"The files hold features of {self}. Leave out --encoder, --tile-um, --tile-px, "
@@ -91,7 +101,8 @@ def choose_encoder(choice: EncoderChoice | None, stored: str = "") -> EncoderSpe
     if isinstance(choice, Module):
         return module_spec(choice)  # type: ignore[arg-type]
     text = str(choice or DEFAULT_ENCODER)
-    if text in PRESETS or not (path := as_path(text)).exists():
+    path = as_path(text)
+    if text in PRESETS or not path.exists():
         name, _, folder = text.partition("=")  # uni=weights/ is that encoder, from a local copy
         return find_encoder(name, as_path(folder) if folder else None, stored)
     if holds_weights(path):
@@ -101,7 +112,7 @@ def choose_encoder(choice: EncoderChoice | None, stored: str = "") -> EncoderSpe
 
 def choose_tiling(default: Tiling, settings: TileSettings) -> Tiling:
     """The encoder's tiling, with the options that were given. They have its fields' names."""
-    given = {own.name: getattr(settings, own.name, None) for own in fields(Tiling)}
+    given = {option.name: getattr(settings, option.name, None) for option in fields(Tiling)}
     return replace(default, **{name: value for name, value in given.items() if value})
 
 
@@ -125,13 +136,15 @@ class StoredEncoder:
         if choice in (None, name):
             return self
         if isinstance(choice, Module):
-            if (spec := choose_encoder(choice)).name != name.removesuffix(TUNED):
+            spec = choose_encoder(choice)
+            if spec.name != name.removesuffix(TUNED):
                 raise PgcidlError(
                     f"The model was trained on {name}, not on {spec.name}. Give that module, or "
                     "leave `encoder` out."
                 )
             return replace(self, own_module=spec)
-        if not (place := as_path(str(choice).removeprefix(f"{name}="))).exists():
+        place = as_path(str(choice).removeprefix(f"{name}="))
+        if not place.exists():
             raise PgcidlError(
                 f"The model was trained on {name}, and {choice} is not a folder. For predict, "
                 "--encoder can only name a folder that holds those same weights."
@@ -160,7 +173,7 @@ class StoredEncoder:
         self, are_features: bool, runtime: Runtime, always_cells: bool = False
     ) -> FeatureSpace:
         """The space for new inputs, with a frozen encoder loaded if they are slides."""
-        identity, content_of = self.space.identity, runtime.cache.content_hash
+        identity = self.space.identity
         if identity.is_other_tools and not are_features:
             raise PgcidlError(
                 f"The model was trained on another tool's features, of {identity}. Give feature "
@@ -175,6 +188,7 @@ class StoredEncoder:
             return self.space
         spec = self.spec(0)  # also end to end, to find a damaged file or a missing module early
         if self.trained:
+            content_of = runtime.cache.content_hash
             given = self.place and content_of(find_encoder_file(self.place))
             if given and given not in map(content_of, self.trained):
                 raise PgcidlError("This model has its own trained encoder. Leave out --encoder.")
@@ -186,3 +200,58 @@ class StoredEncoder:
                 "Give --encoder a folder with the original weights."
             )
         return space
+
+
+@dataclass(frozen=True)
+class _EncoderRecord:
+    """The header of a trained encoder's file: how to build it, and which slides it has seen."""
+
+    name: str
+    tiling: Tiling
+    mean: Rgb
+    std: Rgb
+    trained_on: list[str]
+    description: Description | None = None
+
+
+def write_encoder(path: Path, encoder: Encoder, tiling: Tiling) -> None:
+    spec = encoder.spec
+    trained_on = sorted(spec.trained_on)
+    record = _EncoderRecord(spec.name, tiling, spec.mean, spec.std, trained_on, encoder.description)
+    write_tensors(path, encoder.network.state_dict(), record, ENCODER)
+
+
+def read_encoder_spec(path: Path, own_module: EncoderSpec | None = None) -> EncoderSpec:
+    """The encoder in a file, with the tiling that it was trained on as its default."""
+    record = read_tensor_record(path, _EncoderRecord, ENCODER, "an encoder")
+    build = own_module.build if own_module else find_architecture(record.name, record.description)
+
+    def pretrained(tile_px: TilePx, folder: Path | None) -> nn.Module:
+        from safetensors.torch import load_file
+
+        network = build(tile_px)
+        network.load_state_dict(load_file(path))
+        return network
+
+    trained_on = frozenset(record.trained_on)
+    return EncoderSpec(
+        record.name, record.tiling, record.mean, record.std, build, pretrained, trained_on
+    )
+
+
+def find_encoder_file(path: Path) -> Path:
+    """The one encoder file of a run or of its model folder. `path` may be the file itself."""
+    if not path.is_dir():
+        return path
+    files = sorted(file for pattern in _ENCODER_FILES for file in path.glob(pattern))
+    if not files:
+        raise PgcidlError(
+            f"{path} holds no trained encoder. Give --encoder the --out folder of a finished "
+            f"`pgcidl train --end-to-end`, or a folder with a downloaded {WEIGHTS_FILES[0]}."
+        )
+    if len(files) > 1:
+        raise PgcidlError(
+            f"{path} holds {len(files)} encoders, one for each fold. Give --encoder one of them, "
+            f"such as {files[0]}."
+        )
+    return files[0]
