@@ -149,7 +149,7 @@ def test_values_that_are_not_finite_name_the_slide_and_spare_the_checkpoint(
 
     with monkeypatch.context() as patch:
         patch.setattr(Worker, broken, poisoned)
-        patch.setattr("pgcidl.training.checkpoint.Checkpoint.is_due", lambda self: True)
+        patch.setattr("pgcidl.training.encoder_trainer.Checkpoint.is_due", lambda self: True)
         with pytest.raises(PgcidlError, match=f"not finite on {victim}. The last good checkpoint"):
             train(tmp_path / "b", **settings)
     (checkpoint,) = (tmp_path / "b").rglob("checkpoint.safetensors")
@@ -168,7 +168,7 @@ def test_a_run_stopped_in_validation_does_not_encode_those_slides_again(
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr("pgcidl.training.checkpoint.Position.begin_next_epoch", interrupt)
+        patch.setattr("pgcidl.training.encoder_trainer.Position.begin_next_epoch", interrupt)
         with pytest.raises(KeyboardInterrupt):
             train(tmp_path / "b", **settings)
     encoded = noted(EncoderTrainer, "_encode")

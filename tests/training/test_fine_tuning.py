@@ -18,8 +18,12 @@ from pgcidl.fine.map import FineMap
 from pgcidl.models.bag import Bag
 from pgcidl.targets.classes import Classes
 from pgcidl.training import fine_tuning
-from pgcidl.training.fine_tuning import FineTuner, is_clearly_worse
-from pgcidl.training.kept_features import KeptFeatures, brought_up_to_date
+from pgcidl.training.fine_tuning import (
+    FineTuner,
+    KeptFeatures,
+    brought_up_to_date,
+    is_clearly_worse,
+)
 
 CLASSES = Classes(("normal", "tumour"), "normal")
 
@@ -32,13 +36,13 @@ def tuned(steps):
 def steps_taken(monkeypatch):
     """Each step's draws."""
     taken = []
-    hold = FineTuner._hold
+    anchor_loss = FineTuner._anchor_loss
 
     def noting(self, draws, *rest):
         taken.append(draws)
-        return hold(self, draws, *rest)
+        return anchor_loss(self, draws, *rest)
 
-    monkeypatch.setattr(FineTuner, "_hold", noting)
+    monkeypatch.setattr(FineTuner, "_anchor_loss", noting)
     return taken
 
 

@@ -1,37 +1,152 @@
-"""What both ways of training an encoder share. They see training and validation slides only."""
+"""What both ways of training an encoder share: the state, its checkpoint, and validation."""
 
+import shutil
+import time
 from abc import ABC, abstractmethod
-from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import torch
+from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from pgcidl._console import Advance, quietly
+from pgcidl._errors import PgcidlError
+from pgcidl._tensor_file import read_tensor_record, write_tensors
 from pgcidl.compute.two_pass import PLAIN, View
 from pgcidl.compute.worker import Worker
 from pgcidl.encoders.encoder import Encoder
 from pgcidl.evaluation.calibration import LabelledLogits
 from pgcidl.features.loading import as_bag, one_by_one
-from pgcidl.models.abilities import MapsTissue
+from pgcidl.formats import CHECKPOINT
+from pgcidl.models.abilities import Remeasures
 from pgcidl.models.bag import Bag
 from pgcidl.models.classifier import Classifier
 from pgcidl.models.contract import Progress
+from pgcidl.runs.history import Epoch
 from pgcidl.slides.stream import Tiles
-from pgcidl.targets.base import Target, Truth
+from pgcidl.targets.base import Target, Truth, Validation
 from pgcidl.training import steps
-from pgcidl.training.checkpoint import Checkpoint, Position, State
 from pgcidl.training.recipes import EndToEndRecipe
 
+_MIN_INTERVAL_S = 30.0
+_MAX_SHARE_OF_TIME = 0.02  # that goes into saving checkpoints
 _SLIDES_OF_A_CLASS = 8
+
+
+@dataclass
+class Position:
+    """Where training stands. The next `epoch` and `step`, with `seed`, fix all random numbers.
+
+    `losses`, `norms` and `seconds` are this epoch's. `validation`, `inner` and `score_limit` are
+    those of the best weights so far, as in `FoldResult`.
+    """
+
+    seed: int
+    epoch: int = 0
+    step: int = 0
+    losses: list[float] = field(default_factory=list)
+    norms: list[float] = field(default_factory=list)
+    history: list[Epoch] = field(default_factory=list)
+    validation: list[LabelledLogits] = field(default_factory=list)
+    inner: list[LabelledLogits] | None = None
+    score_limit: float | None = None
+    seconds: float = 0.0
+
+    def epoch_record(
+        self, stage: int, validation: Validation, is_kept: bool, first_step: int = 0
+    ) -> Epoch:
+        """This epoch's entry in the history, with the means from `first_step` on."""
+        train_loss = float(np.mean(self.losses[first_step:]))
+        norm = float(np.mean(self.norms[first_step:]))
+        loss, accuracy, _ = validation
+        return Epoch(
+            stage, self.epoch + 1, train_loss, loss, accuracy, norm, is_kept, True, self.seconds
+        )
+
+    def begin_next_epoch(self) -> None:
+        self.epoch += 1
+        self.step = 0
+        self.losses = []
+        self.norms = []
+        self.seconds = 0.0
+
+
+@dataclass
+class State:
+    """All that a fit goes on from. `renewed` is that of `KeptFeatures`."""
+
+    position: Position
+    network: nn.Module
+    optimiser: torch.optim.Optimizer
+    best_weights: dict[str, Tensor] = field(default_factory=dict)
+    renewed: dict[str, Tensor] = field(default_factory=dict)
+
+
+class Checkpoint:
+    """Saves and restores the state of one fit, in a folder that holds nothing else."""
+
+    def __init__(self, folder: Path) -> None:
+        self._path = folder / "checkpoint.safetensors"
+        self._features = folder / "validation"
+        self._due = 0.0
+
+    def save(self, state: State) -> None:
+        started = time.monotonic()
+        parts = {
+            "now": state.network.state_dict(),
+            "best": state.best_weights,
+            "renewed": state.renewed,
+            **state.optimiser.state_dict()["state"],
+        }
+        tensors = {f"{part}/{name}": t for part in parts for name, t in parts[part].items()}
+        write_tensors(self._path, tensors, state.position, CHECKPOINT)
+        ended = time.monotonic()
+        self._due = ended + max(_MIN_INTERVAL_S, (ended - started) / _MAX_SHARE_OF_TIME)
+
+    def is_due(self) -> bool:
+        return time.monotonic() >= self._due
+
+    def restore(self, state: State) -> bool:
+        """Load the checkpoint into `state`, and return whether there was one."""
+        if not self._path.exists():
+            return False
+        try:
+            state.position = read_tensor_record(self._path, Position, CHECKPOINT, "a checkpoint")
+        except PgcidlError as error:
+            raise PgcidlError(f"{error} Deleting it starts this fold again.") from error
+        parts: dict[str, dict[str, Tensor]] = defaultdict(dict)
+        for key, tensor in load_file(self._path).items():
+            part, _, name = key.partition("/")
+            parts[part][name] = tensor.clone()  # or it would keep the replaced file mapped
+        state.network.load_state_dict(parts.pop("now"))
+        state.best_weights = parts.pop("best", {})
+        state.renewed = parts.pop("renewed", {})
+        moments = {int(index): tensors for index, tensors in parts.items()}
+        state.optimiser.load_state_dict(state.optimiser.state_dict() | {"state": moments})
+        return True
+
+    def features(self, position: Position, slide: int, encode: Callable[[], Tensor]) -> Tensor:
+        """A slide's features at an epoch's end, stored so that resuming need not encode them."""
+        path = self._features / f"{position.epoch}-{slide}.safetensors"
+        if not path.exists():
+            write_tensors(path, {"features": encode()}, Position(position.seed), CHECKPOINT)
+        return load_file(path)["features"]
+
+    def drop_features(self) -> None:
+        shutil.rmtree(self._features, ignore_errors=True)
 
 
 @dataclass(kw_only=True)
 class EncoderTrainer(ABC):
-    """Trains end to end. `train` and `val` map bags to labels, and `slides` to their tiles."""
+    """Trains end to end. It sees training and validation slides only.
+
+    `train` and `val` map bags to their labels, and `slides` to their tiles.
+    """
 
     classifier: Classifier
     encoder: Encoder

@@ -11,6 +11,7 @@ from typing import Any
 from pgcidl import formats
 from pgcidl._console import Advance, Warnings, progress
 from pgcidl._errors import PgcidlError
+from pgcidl.compute.executors import HEAVY
 from pgcidl.compute.runtime import Runtime
 from pgcidl.dataset.check import encode
 from pgcidl.dataset.folds import Fold
@@ -23,8 +24,7 @@ from pgcidl.models.classifier import Classifier
 from pgcidl.models.summary import moments, sampled_moments, sampled_rows
 from pgcidl.runs.history import Epoch
 from pgcidl.slides.stream import Tiles
-from pgcidl.training.checkpoint import Checkpoint
-from pgcidl.training.encoder_trainer import EncoderTrainer
+from pgcidl.training.encoder_trainer import Checkpoint, EncoderTrainer
 from pgcidl.training.fine_tuning import FineTuner
 from pgcidl.training.folds import FoldRunner
 from pgcidl.training.outlines import MarkedTiles
@@ -33,7 +33,7 @@ from pgcidl.training.steps import FoldResult, NotFiniteError, seeded
 from pgcidl.training.whole_slides import WholeSlideTrainer
 
 CHECKPOINTS = "checkpoints"
-_INFLATION = 2
+_MAX_GROWTH = 2  # of the vectors' length, without a warning
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,13 +48,10 @@ class EndToEndFoldRunner(FoldRunner):
     marked: Mapping[str, MarkedTiles]
 
     def work(self, fold: Fold, runtime: Runtime) -> int:
-        return int(bool(runtime.cluster))  # on this machine, each fold shows its own progress
+        return 0 if runtime.executor(HEAVY).is_local else 1  # a local fold shows its own progress
 
     def _fits_once(self, fold: Fold) -> bool:
         return False  # the trained encoder needs slides that it has not learnt
-
-    def processes(self, runtime: Runtime) -> int:
-        return 0  # the encoder uses all threads
 
     def read_bags(self, runtime: Runtime) -> None:
         """Keep no frozen features in memory, because the encoder needs the room."""
@@ -62,7 +59,8 @@ class EndToEndFoldRunner(FoldRunner):
     def fit(
         self, runtime: Runtime, fold_index: int, advance: Advance, shared: BagReader | None = None
     ) -> list[Epoch]:
-        cohort, fold = self.training.cohort, self.training.splits.folds[fold_index]
+        cohort = self.training.cohort
+        fold = self.training.splits.folds[fold_index]
         key = formats.checkpoint_key(fold_index, fold.train, fold.val)
         folder = self.model.path.parent / CHECKPOINTS / key
         encoder = copy.deepcopy(self.pretrained).to(runtime.device)
@@ -74,20 +72,23 @@ class EndToEndFoldRunner(FoldRunner):
                 "another --out, and a lower --encoder-lr, --precision float32 or without that "
                 "slide."
             ) from error
-        if has_learnt := _encoder_learnt(result.history):
+        has_learnt = _encoder_learnt(result.history)
+        if has_learnt:
             seen = cohort.only(fold.train + fold.val).slides
             encoder.spec = encoder.spec.tuned_on(slide.fingerprint(runtime.cache) for slide in seen)
         self.model.save_encoder(fold_index, encoder)
 
         def reader(slide_ids: Sequence[str]) -> BagReader:
-            if (slides := cohort.only(slide_ids)).slides:
+            slides = cohort.only(slide_ids)
+            if slides.slides:
                 slides = encode(slides, Extractor(encoder, runtime), runtime)
             return one_by_one(self.loader(slides.features, runtime))
 
         def moments_of(slide_id: str) -> Values:
             if not has_learnt and slide_id in cohort.features:  # so its features still hold
                 return sampled_moments(cohort.features[slide_id].read().features)
-            sample = (tiles := self._tiles[slide_id])[sampled_rows(len(tiles))]
+            tiles = self._tiles[slide_id]
+            sample = tiles[sampled_rows(len(tiles))]
             return moments(runtime.worker.encode(encoder, sample).cpu().numpy())
 
         self.store(fold_index, result, reader, moments_of)
@@ -152,7 +153,7 @@ def warn_of_outcome(history: Mapping[str, list[Epoch]], warnings: Warnings) -> N
             )
         # A trained encoder can lower PG-CIDL's loss merely by making its vectors longer.
         growth = max(epoch.feature_norm for epoch in epochs) / (epochs[0].feature_norm or 1)
-        if growth > _INFLATION:
+        if growth > _MAX_GROWTH:
             warnings.add(
                 f"{where} the encoder's vectors grew {growth:.1f} times longer, so the training "
                 "loss may have fallen for that reason alone. Go by the validation loss."

@@ -1,4 +1,4 @@
-"""The warm recipe: a fixed number of small steps from the frozen model, which holds the encoder.
+"""The warm recipe: a fixed number of small steps from the frozen model, which anchors the encoder.
 
 A step encodes a few tiles of several slides. Each slide's loss is taken over its kept features, so
 no step costs more encoding on a larger slide or cohort.
@@ -17,8 +17,7 @@ import torch
 from torch import Tensor
 
 from pgcidl._console import Advance, log, progress
-from pgcidl.compute.sampling import draw_rows
-from pgcidl.compute.two_pass import View
+from pgcidl.compute.two_pass import View, draw_rows
 from pgcidl.compute.worker import HeldTiles, Worker
 from pgcidl.encoders.cells import cells_a_side
 from pgcidl.encoders.encoder import Encoder
@@ -28,17 +27,15 @@ from pgcidl.models.abilities import MapsTissue
 from pgcidl.models.bag import Bag
 from pgcidl.models.classifier import Classifier
 from pgcidl.models.contract import Progress
-from pgcidl.runs.history import Epoch
 from pgcidl.slides.stream import among
 from pgcidl.targets.base import Target, Truth
 from pgcidl.training import steps
 from pgcidl.training.encoder_trainer import EncoderTrainer
-from pgcidl.training.kept_features import KeptFeatures, brought_up_to_date
 from pgcidl.training.outlines import MarkedTiles, draw_marked
 from pgcidl.training.recipes import TILES_OF_A_SLIDE
 
-_WEIGHT_OF_LABELS = 0.25  # beside the hold. A few hundred labels are soon learnt by heart.
-_SURE_OF_HARM = 0.9
+_WEIGHT_OF_LABELS = 0.25  # beside the anchor loss. A few hundred labels are soon memorised.
+_HARM_CONFIDENCE = 0.9
 
 
 @dataclass(frozen=True)
@@ -49,6 +46,42 @@ class Draw:
     rows: Tensor
     chances: Tensor
     place: slice
+
+
+@dataclass(frozen=True)
+class KeptFeatures:
+    """The training bags while the encoder changes: `frozen`, but for the rows steps `renewed`."""
+
+    frozen: BagLoader
+    renewed: dict[str, Tensor]
+
+    def bag(self, name: str) -> Bag:
+        bag = self.frozen(name)
+        if f"{name}/rows" not in self.renewed:
+            return bag
+        rows = self.renewed[f"{name}/rows"].to(bag.stored.device)
+        vectors = self.renewed[f"{name}/vectors"].to(bag.stored)
+        return replace(bag, stored=bag.stored.index_copy(0, rows, vectors))
+
+    def renew(self, name: str, rows: Tensor, vectors: Tensor) -> None:
+        rows = rows.cpu()
+        vectors = vectors.detach().cpu()
+        earlier = self.renewed.get(f"{name}/rows", rows[:0])
+        stays = ~torch.isin(earlier, rows)
+        kept = self.renewed.get(f"{name}/vectors", vectors[:0])[stays]
+        self.renewed[f"{name}/rows"] = torch.cat([earlier[stays], rows])
+        self.renewed[f"{name}/vectors"] = torch.cat([kept, vectors])
+
+
+def brought_up_to_date(bag: Bag, rows: Tensor, vectors: Tensor, chances: Tensor) -> Bag:
+    """The bag with new `vectors` in these `rows`, which were drawn with these `chances`.
+
+    The other tiles move as those did on average. Otherwise the loss of a large slide would never
+    show what the encoder has learnt, and would go on pushing it the same way.
+    """
+    stands_for = (1 / chances) / (1 / chances).sum()
+    moved = bag.stored + stands_for @ (vectors - bag.stored[rows])
+    return replace(bag, stored=moved.index_copy_(0, rows, vectors))
 
 
 @dataclass(kw_only=True)
@@ -129,31 +162,29 @@ class FineTuner(EncoderTrainer):
         rng = self._rng(1, at.step)
         names = [name for group in groups for name in group]
         draws = list(self._draws(names, rng))
-        parts = [
-            tiles
-            for draw in draws
-            for tiles, _ in among(self.slides[draw.name], draw.rows.cpu().numpy())
-        ]
+        parts = []
+        for draw in draws:
+            parts += [tiles for tiles, _ in among(self.slides[draw.name], draw.rows.cpu().numpy())]
         marked = draw_marked(self.marked, len(names) * TILES_OF_A_SLIDE, rng)
-        tiles = self.worker.read([*parts, *(own.tiles for own in marked)])
-        view = replace(self.recipe.view(int(rng.integers(2**62))), cells=self._holds_cells)
+        tiles = self.worker.read(parts + [slide.tiles for slide in marked])
+        view = replace(self.recipe.view(int(rng.integers(2**62))), cells=self._anchors_cells)
         encoded = self.worker.encode(self.encoder, tiles, view).requires_grad_()
         cells = encoded if view.cells else encoded[:, None, None]
         steps.check_finite("loss", names, [cells[draw.place] for draw in draws])
 
         drawn = draws[-1].place.stop
-        loss = self._hold(draws, tiles[:drawn], cells[:drawn], view)
+        loss = self._anchor_loss(draws, tiles[:drawn], cells[:drawn], view)
         if marked:
             head = self.classifier.head
             assert isinstance(head, MapsTissue)
-            shares = torch.cat([own.shares for own in marked]).to(cells)
+            shares = torch.cat([slide.shares for slide in marked]).to(cells)
             loss = loss + head.outline_loss(self.classifier.scaled(cells[drawn:]), shares)
         vectors = cells.mean((1, 2))
         remaining = iter(draws)
         with steps.seeded(rng, self.encoder.device):
             for group in groups:
-                own = list(islice(remaining, len(group)))
-                loss = loss + self._label_loss(own, vectors, so_far, len(groups))
+                group_draws = list(islice(remaining, len(group)))
+                loss = loss + self._label_loss(group_draws, vectors, so_far, len(groups))
         loss.backward()
 
         assert encoded.grad is not None
@@ -187,10 +218,12 @@ class FineTuner(EncoderTrainer):
         return gradients.norm(dim=1)
 
     @cached_property
-    def _holds_cells(self) -> bool:
+    def _anchors_cells(self) -> bool:
         return isinstance(self.classifier.head, MapsTissue) and bool(cells_a_side(self.encoder))
 
-    def _hold(self, draws: Sequence[Draw], tiles: HeldTiles, cells: Tensor, view: View) -> Tensor:
+    def _anchor_loss(
+        self, draws: Sequence[Draw], tiles: HeldTiles, cells: Tensor, view: View
+    ) -> Tensor:
         """How far the changed tiles are from the frozen model's map, or else from its features."""
         head = self.classifier.head
         teacher = self._teacher
@@ -253,20 +286,16 @@ class FineTuner(EncoderTrainer):
         validation = self._validate(advance)
         if isinstance(self.classifier.head, MapsTissue):
             self.classifier.head.take_learnt_edge()
-        loss, accuracy, _ = steps.validate(self.target, validation)
+        scores = steps.validate(self.target, validation)
         frozen_loss = steps.validate(self.target, at.validation).loss
         is_kept = not is_clearly_worse(self.target, validation, at.validation)
         if is_kept:
             self._keep(validation)
-        last = slice(3 * at.step // 4, None)
-        train_loss = float(np.mean(at.losses[last]))
-        norm = float(np.mean(at.norms[last]))
         stage = at.history[-1].stage + 1
-        at.history.append(
-            Epoch(stage, 1, train_loss, loss, accuracy, norm, is_kept, True, at.seconds)
-        )
-        if loss is not None:
-            log.info(f"After {at.step} steps: validation loss {loss:.3f}, from {frozen_loss:.3f}.")
+        at.history.append(at.epoch_record(stage, scores, is_kept, first_step=3 * at.step // 4))
+        if scores.loss is not None:
+            change = f"{scores.loss:.3f}, from {frozen_loss:.3f}"
+            log.info(f"After {at.step} steps: validation loss {change}.")
         at.begin_next_epoch()
         self.checkpoint.save(self._state)
 
@@ -282,10 +311,11 @@ def is_clearly_worse(
 
     if len(tuned) < 2:
         return False
-    losses = ([target.validate([slide], ()).loss for slide in side] for side in (tuned, frozen))
-    rises = np.subtract(*map(np.array, losses))
+    after = [target.validate([slide], ()).loss for slide in tuned]
+    before = [target.validate([slide], ()).loss for slide in frozen]
+    rises = np.array(after) - np.array(before)
     error = rises.std(ddof=1) / np.sqrt(len(rises))
-    return bool(rises.mean() > error * stats.t.ppf(_SURE_OF_HARM, len(rises) - 1))
+    return bool(rises.mean() > error * stats.t.ppf(_HARM_CONFIDENCE, len(rises) - 1))
 
 
 def _classes_in_turn(labels: Sequence[int]) -> list[int]:

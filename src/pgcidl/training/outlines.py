@@ -13,23 +13,22 @@ from torch.nn import functional
 from pgcidl._console import Warnings, log, progress
 from pgcidl._errors import PgcidlError
 from pgcidl._options import as_names
-from pgcidl._units import Geometry
 from pgcidl.compute.runtime import Runtime
 from pgcidl.dataset.cohort import SlideInput
 from pgcidl.encoders.cells import cells_a_side
 from pgcidl.encoders.encoder import Encoder
-from pgcidl.features.file import FeatureHeader, read_cells, read_coords
+from pgcidl.features.file import read_cells, read_coords
 from pgcidl.models.bag import Outline
 from pgcidl.models.maps import FACTORS
 from pgcidl.outlines.corrections import is_corrections
-from pgcidl.outlines.marks import Marks, Meanings, parse_meanings, read_marks
+from pgcidl.outlines.marks import Marks, parse_meanings, read_marks
 from pgcidl.slides.stream import Tiles
-from pgcidl.slides.tileset import TileSet
 from pgcidl.training.run import TrainRun
 
 _POINTS = 12  # along a tile's side, at which its marks are looked up
 _TILES_AT_ONCE = 4000
-_SAMPLED_TILES, _SAMPLES = 96, 600  # of a slide
+_SAMPLED_TILES = 96  # of a slide
+_SAMPLES = 600  # of a slide
 _MOST_SAMPLES = 40_000  # of a cohort
 _CONTEXT_CELLS = 5  # a sample is the mean of a square of cells, so that it is as smooth as the map
 _MARKED_TILES = 256  # of a slide, that train an encoder
@@ -44,28 +43,62 @@ class MarkedTiles:
     shares: Tensor
 
 
+@dataclass(frozen=True)
+class _TileMarks:
+    """A slide's marks, looked up by its tiles of `side_px` level-0 pixels."""
+
+    marks: Marks
+    side_px: int
+
+    @classmethod
+    def read(cls, slide: SlideInput, training: TrainRun) -> "_TileMarks":
+        placed = slide.features.header if slide.features else slide.tileset
+        if not placed or not placed.geometry or placed.geometry.in_microns:
+            raise PgcidlError(
+                f"Outlines need tiles whose positions in pixels are known, and {slide.slide_id} "
+                "has none. Give the slides, alone or beside their feature files."
+            )
+        assert slide.outline
+        marks = read_marks(
+            slide.outline,
+            placed.geometry,
+            placed.bounds_origin,
+            parse_meanings(as_names(training.settings.mask_values)),
+            in_order=is_corrections(slide.outline),
+            source=slide.backdrop or slide.path,
+        )
+        return cls(marks, placed.geometry.side_px)
+
+    def cells(self, coords: NDArray[np.int64], side: int) -> Tensor:
+        """The factor at the centre of each cell of these tiles, one-hot: (N, 3, side, side)."""
+        steps = (np.arange(side) + 0.5) * self.side_px / side
+        found = self.marks.at(coords[:, :1, None] + steps, coords[:, 1:, None] + steps[:, None])
+        return torch.from_numpy(found[:, None] == np.arange(len(FACTORS))[:, None, None]).float()
+
+    def shares(self, coords: NDArray[np.int64] | None) -> NDArray[np.float32]:
+        """The share of each tile that each factor marks: (N, 3)."""
+        assert coords is not None
+        parts = np.split(coords, range(_TILES_AT_ONCE, len(coords), _TILES_AT_ONCE))
+        return torch.cat([self.cells(part, _POINTS).mean((2, 3)) for part in parts]).numpy()
+
+
 def check_outlines(training: TrainRun, warnings: Warnings) -> None:
     """Read each training slide's file before any long work, and say what the files mark."""
-    meanings, marked, unplaced = _meanings(training), np.zeros(len(FACTORS), int), []
-    target, empty, contradicted = training.splits.target, [], []
-    for slide in _learnt(training):
-        if not slide.outline:
-            continue
-        if (placed := slide.tileset or slide.features) is None or not _geometry(slide):
-            unplaced.append(slide.slide_id)
-            continue
-        coords = placed.coords if isinstance(placed, TileSet) else placed.read().coords
-        found = _tile_shares(_marks(slide, meanings), slide, coords).sum(0) > 0
+    target = training.splits.target
+    slides = _outlined(training)
+    marked = np.zeros(len(FACTORS), int)
+    empty = []
+    contradicted = []
+    for slide in slides:
+        marks = _TileMarks.read(slide, training)
+        tiles = slide.tileset or (slide.features and slide.features.read())
+        assert tiles
+        found = marks.shares(tiles.coords).sum(0) > 0
         marked += found
-        empty += [slide.slide_id] * (not found.any())
-        contradicted += [slide.slide_id] * bool(
-            found[0] and target.means_no_lesion(slide.row.label)
-        )
-    if unplaced:
-        raise PgcidlError(
-            f"Outlines need tiles whose positions in pixels are known, and {unplaced[0]} has none. "
-            "Give the slides, alone or beside their feature files."
-        )
+        if not found.any():
+            empty.append(slide.slide_id)
+        if found[0] and target.means_no_lesion(slide.row.label):
+            contradicted.append(slide.slide_id)
     warnings.about(empty, "Outlines that mark no tile", "Check their scale, and --mask-values.")
     warnings.about(contradicted, "Slides that are labelled normal have tumour in their outlines")
     if not marked[0] or not (target.has_normal_label or marked[1:].any()):
@@ -73,10 +106,9 @@ def check_outlines(training: TrainRun, warnings: Warnings) -> None:
         raise PgcidlError(
             f"The outlines of the training slides mark no {lack}. Add some, or check --mask-values."
         )
-    drawn = {slide.slide_id for slide in _learnt(training) if slide.outline}
-    without = [
-        fold.name for fold in training.splits.folds if drawn.isdisjoint(fold.train + fold.val)
-    ]
+    drawn = {slide.slide_id for slide in slides}
+    folds = training.splits.folds
+    without = [fold.name for fold in folds if drawn.isdisjoint(fold.train + fold.val)]
     warnings.about(without, "Folds that test on all outlined slides, and so learn from none")
     counts = ", ".join(f"{name} on {count}" for name, count in zip(FACTORS, marked, strict=True))
     log.info(f"The training slides' outlines mark {counts}. Other tissue is unlabelled.")
@@ -84,12 +116,12 @@ def check_outlines(training: TrainRun, warnings: Warnings) -> None:
 
 def read_outlines(training: TrainRun, runtime: Runtime) -> dict[str, Outline]:
     """What outlines say of each training bag that has any."""
-    slides = [slide for slide in _learnt(training) if slide.outline]
+    slides = _outlined(training)
     count = min(_SAMPLES, math.ceil(_MOST_SAMPLES / len(slides)))
     by_slide = {}
     with progress("Reading outlines", len(slides)) as advance:
         for slide in slides:
-            marks = _marks(slide, _meanings(training))
+            marks = _TileMarks.read(slide, training)
             by_slide[slide.slide_id] = _outline(slide, marks, count, runtime)
             advance(1)
     files = training.cohort.features
@@ -104,16 +136,16 @@ def read_marked_tiles(training: TrainRun, encoder: Encoder) -> dict[str, MarkedT
     """Some marked tiles of each outlined training slide, for training the encoder."""
     side = cells_a_side(encoder)
     found = {}
-    for slide in _learnt(training):
-        if not (slide.outline and slide.tileset and slide.features):
+    for slide in _outlined(training):
+        if not (slide.tileset and slide.features):
             continue
-        marks = _marks(slide, _meanings(training))
+        marks = _TileMarks.read(slide, training)
         coords = read_coords(slide.features.path)  # without the damaged tiles
-        tile_shares = _tile_shares(marks, slide, coords)
+        tile_shares = marks.shares(coords)
         rows = _spread_over_factors(tile_shares, _MARKED_TILES, np.random.default_rng(0))
         shares = torch.from_numpy(tile_shares[rows])[:, None, None]
         if side:
-            shares = _cell_factors(marks, slide, coords[rows], side).movedim(1, 3).bool()
+            shares = marks.cells(coords[rows], side).movedim(1, 3).bool()
         is_marked = shares.flatten(1).any(1)
         if is_marked.any():
             tiles = replace(slide.tileset.tiles, coords=coords[rows[is_marked.numpy()]])
@@ -139,68 +171,22 @@ def draw_marked(
     return drawn
 
 
-def _learnt(training: TrainRun) -> list[SlideInput]:
-    """The slides that train some fold. The others' files are never opened."""
+def _outlined(training: TrainRun) -> list[SlideInput]:
+    """The outlined slides that train some fold. The others' files are never opened."""
     names = {name for fold in training.splits.folds for name in fold.train + fold.val}
-    return list(training.cohort.only(names).usable)
+    return [slide for slide in training.cohort.only(names).usable if slide.outline]
 
 
-def _meanings(training: TrainRun) -> Meanings:
-    return parse_meanings(as_names(training.settings.mask_values))
-
-
-def _placed(slide: SlideInput) -> TileSet | FeatureHeader | None:
-    return slide.features.header if slide.features else slide.tileset
-
-
-def _geometry(slide: SlideInput) -> Geometry | None:
-    geometry = placed.geometry if (placed := _placed(slide)) else None
-    return None if geometry is None or geometry.in_microns else geometry
-
-
-def _marks(slide: SlideInput, meanings: Meanings) -> Marks:
-    geometry, placed = _geometry(slide), _placed(slide)
-    assert slide.outline and geometry and placed
-    return read_marks(
-        slide.outline,
-        geometry,
-        placed.bounds_origin,
-        meanings,
-        in_order=is_corrections(slide.outline),
-        source=slide.backdrop or slide.path,
-    )
-
-
-def _cell_factors(marks: Marks, slide: SlideInput, coords: NDArray[np.int64], side: int) -> Tensor:
-    """Which factor marks the centre of each cell of these tiles, one-hot: (N, 3, side, side)."""
-    geometry = _geometry(slide)
-    assert geometry
-    steps = (np.arange(side) + 0.5) * geometry.side_px / side
-    found = marks.at(coords[:, :1, None] + steps, coords[:, 1:, None] + steps[:, None])
-    return torch.from_numpy(found[:, None] == np.arange(len(FACTORS))[:, None, None]).float()
-
-
-def _tile_shares(
-    marks: Marks, slide: SlideInput, coords: NDArray[np.int64] | None
-) -> NDArray[np.float32]:
-    assert coords is not None
-    parts = np.split(coords, range(_TILES_AT_ONCE, len(coords), _TILES_AT_ONCE))
-    return torch.cat(
-        [_cell_factors(marks, slide, own, _POINTS).mean((2, 3)) for own in parts]
-    ).numpy()
-
-
-def _outline(slide: SlideInput, marks: Marks, count: int, runtime: Runtime) -> Outline:
+def _outline(slide: SlideInput, marks: _TileMarks, count: int, runtime: Runtime) -> Outline:
     """The slide's marked tiles, with about `count` samples: of cells, if its map will be fine."""
     assert slide.features
     header = slide.features.header
     has_cells = header.cells and header.tiling.fine
     arrays = slide.features.read(runtime.memory)
     rng = np.random.default_rng(0)
-    tile_shares = _tile_shares(marks, slide, arrays.coords)
-    rows = _spread_over_factors(
-        tile_shares, min(count, _SAMPLED_TILES) if has_cells else count, rng
-    )
+    tile_shares = marks.shares(arrays.coords)
+    tiles = min(count, _SAMPLED_TILES) if has_cells else count
+    rows = _spread_over_factors(tile_shares, tiles, rng)
     vectors = torch.from_numpy(arrays.features[rows]).float()
     shares = torch.from_numpy(tile_shares[rows])
     if has_cells and arrays.coords is not None and len(rows):
@@ -208,7 +194,7 @@ def _outline(slide: SlideInput, marks: Marks, count: int, runtime: Runtime) -> O
         smooth = functional.avg_pool2d(
             cells, _CONTEXT_CELLS, 1, _CONTEXT_CELLS // 2, count_include_pad=False
         )
-        factors = _cell_factors(marks, slide, arrays.coords[rows], cells.shape[-1])
+        factors = marks.cells(arrays.coords[rows], cells.shape[-1])
         shares = factors.movedim(1, 3).flatten(0, 2)
         chosen = _spread_over_factors(shares.numpy(), count, rng)
         vectors = smooth.movedim(1, 3).flatten(0, 2)[chosen]
@@ -233,6 +219,6 @@ def _joined(
     unknown = {name: torch.zeros(tiles[name], len(FACTORS)) for name in names}
     return Outline(
         torch.cat([outlines[name].tiles if name in outlines else unknown[name] for name in names]),
-        torch.cat([own.vectors for own in known]),
-        torch.cat([own.shares for own in known]),
+        torch.cat([outline.vectors for outline in known]),
+        torch.cat([outline.shares for outline in known]),
     )

@@ -56,9 +56,12 @@ def epoch_plan(
     """The bags of each step of an epoch. If `balanced`, each class is drawn equally often."""
     names = list(labels)
     if balanced:
-        classes = [[n for n in names if labels[n] == label] for label in sorted({*labels.values()})]
-        each = -(-len(names) // len(classes))
-        names = [own[n] for own in classes for n in np.resize(rng.permutation(len(own)), each)]
+        classes = sorted(set(labels.values()))
+        each = math.ceil(len(labels) / len(classes))
+        names = []
+        for label in classes:
+            members = [name for name in labels if labels[name] == label]
+            names += [members[n] for n in np.resize(rng.permutation(len(members)), each)]
     if isinstance(head, PlansSteps):
         plan = head.steps([labels[name] for name in names], size, rng)
     else:
@@ -137,8 +140,9 @@ def labelled_logits(
     grouped = batches(read(names), lambda bag: bag.tiles)
     rows = [row for bags in grouped for row in classifier.logits(bags).tolist()]
     logits = dict(zip(names, rows, strict=True))
-    if broken := [name for name in labels if not np.isfinite(logits[name]).all()]:
-        raise NotFiniteError("loss", broken[:1])
+    for name in labels:
+        if not np.isfinite(logits[name]).all():
+            raise NotFiniteError("loss", [name])
     return [LabelledLogits(logits[name], label) for name, label in labels.items()]
 
 
@@ -155,7 +159,8 @@ def copy_of_weights(module: nn.Module) -> dict[str, Tensor]:
 @contextmanager
 def seeded(rng: np.random.Generator, device: torch.device) -> Iterator[None]:
     """Seed PyTorch's random numbers from `rng`, and leave the caller's stream as it was."""
-    seed, gpus = int(rng.integers(2**62)), [device] if device.type == "cuda" else []
+    seed = int(rng.integers(2**62))
+    gpus = [device] if device.type == "cuda" else []
     with torch.random.fork_rng(devices=gpus):
         torch.default_generator.manual_seed(seed)
         for gpu in gpus:

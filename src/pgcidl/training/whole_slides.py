@@ -7,8 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from pgcidl._console import Advance, log, progress
-from pgcidl.compute.sampling import draws_for, sample_rows
-from pgcidl.compute.two_pass import View
+from pgcidl.compute.two_pass import View, draws_for, sample_rows
 from pgcidl.models.bag import Bag
 from pgcidl.models.contract import Progress
 from pgcidl.runs.history import Epoch
@@ -92,17 +91,14 @@ class WholeSlideTrainer(EncoderTrainer):
     def _end_epoch(self, advance: Advance) -> None:
         at = self._state.position
         validation = self._validate(advance)
-        loss, accuracy, _ = steps.validate(self.target, validation)
+        scores = steps.validate(self.target, validation)
         lowest = steps.validate(self.target, at.validation).loss
-        is_best = loss is None or lowest is None or loss < lowest
+        is_best = scores.loss is None or lowest is None or scores.loss < lowest
         if is_best:
             self._keep(validation)
             at.history = [replace(epoch, kept=False) for epoch in at.history]
-        train_loss = float(np.mean(at.losses))
-        norm = float(np.mean(at.norms))
-        epoch = Epoch(1, at.epoch + 1, train_loss, loss, accuracy, norm, is_best, True, at.seconds)
-        at.history.append(epoch)
-        _announce(epoch, self._epochs, lowest)
+        at.history.append(at.epoch_record(1, scores, is_best))
+        _announce(at.history[-1], self._epochs, lowest)
         at.begin_next_epoch()
         self.checkpoint.save(self._state)
         self.checkpoint.drop_features()
