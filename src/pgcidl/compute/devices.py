@@ -1,7 +1,6 @@
 """This machine's devices: which ones `--device` selects, and their precision and memory."""
 
 import re
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -123,21 +122,6 @@ def torch_threads(count: int) -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(before)
-
-
-@contextmanager
-def denormals_as_zero() -> Iterator[None]:
-    """Round numbers below float32's 1e-38 to 0, since Intel's CPUs are very slow with them.
-
-    Weight decay takes unused weights there. The mode belongs to a thread, and threads that start
-    meanwhile would keep it for good, so it is set only where PyTorch has one.
-    """
-    was_on = sys.float_info.min / 2 == 0  # PyTorch has no way to ask
-    torch.set_flush_denormal(was_on or torch.get_num_threads() == 1)
-    try:
-        yield
-    finally:
-        torch.set_flush_denormal(was_on)
 
 
 def activation_budget(device: torch.device) -> int:
