@@ -18,11 +18,12 @@ from scipy.stats import false_discovery_control
 from pgcidl.evaluation import paired, survival
 from pgcidl.evaluation.calibration import Calibration, LabelledLogits
 from pgcidl.evaluation.chance import LEVEL, p_against_chance, reconcile
-from pgcidl.evaluation.embedding import one_way_anova, principal_plane
+from pgcidl.evaluation.comparing import one_way_anova, principal_plane
 from pgcidl.evaluation.intervals import estimate, exact_if_perfect, widen_near_perfect
-from pgcidl.evaluation.metrics import METRICS
-from pgcidl.evaluation.number_metrics import c_index, pearson_r
-from pgcidl.evaluation.sites import site_alone, within_sites
+from pgcidl.evaluation.regression import pearson_r
+from pgcidl.evaluation.scores import site_alone, within_sites
+from pgcidl.evaluation.survival import c_index
+from pgcidl.formats import METRICS
 
 FOLDS = 5
 SCORES = METRICS | {"c_index": c_index, "pearson_r": pearson_r}

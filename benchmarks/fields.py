@@ -17,7 +17,7 @@ from PIL import Image
 from sklearn.metrics import f1_score
 
 import pgcidl
-from pgcidl.evaluation.pixels import TITLES
+from pgcidl.evaluation.maps import TITLES
 
 LUNG_VALUES = "1=tumour,2=microenvironment,3=background"
 COLON_VALUES = "1=tumour,0=background"

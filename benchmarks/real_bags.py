@@ -38,14 +38,17 @@ ROWS = {
 def measure(cohort: Path, row: str, work: Path, workers: int | None) -> str:
     settings = ROWS[row]
     table = pd.read_csv(cohort / "labels.csv", dtype=str).rename(columns={"subtype": "label"})
-    columns = ["slide_id", "label", "patient_id", "site", *["fold"] * ("split_by" not in settings)]
+    columns = ["slide_id", "label", "patient_id", "site"]
+    if "split_by" not in settings:
+        columns.append("fold")
     out = work / cohort.name / row.replace(":", "+")
     out.parent.mkdir(parents=True, exist_ok=True)
-    table[columns].to_csv(labels := out.with_name(f"{out.name}.csv"), index=False)
+    labels = out.with_name(f"{out.name}.csv")
+    table[columns].to_csv(labels, index=False)
     options = {"maps": "none", "workers": workers, **settings}
     metrics = pgcidl.train(cohort / "features", labels, out, **options).metrics
-    metrics["coverage"] = metrics["conformal"]["coverage"]
-    names = "auc", "accuracy", "weighted_f1", "calibration_error", "coverage"
+    metrics |= metrics["conformal"]
+    names = "auc", "accuracy", "weighted_f1", "calibration_error", "coverage", "uncertain"
     low, high = metrics["auc"]["ci"]
     scores = ", ".join(f"{name} {metrics[name]['value']:.4f}" for name in names)
     return f"{scores}, unlike {metrics['n_unlike']}, auc from {low:.3f} to {high:.3f}"

@@ -18,10 +18,11 @@ from unittest.mock import patch
 import numpy as np
 
 import pgcidl
+from pgcidl.compute.pipeline import Encoded
 from pgcidl.features.file import read_bag
 from pgcidl.reporting.report import write_report
-from pgcidl.runs.folder import Run
-from pgcidl.runs.origins import read_origins
+from pgcidl.runs.run import Run
+from pgcidl.runs.slides import read_origins
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from browsing import LAPTOP, chromium, opened, settle, viewing
@@ -31,8 +32,8 @@ def time_viewer(browser, run: Path, slide: Path, work: Path) -> None:
     files = [next(iter(s.features.values())) for s in read_origins(run).slides.values()]
     pool = np.concatenate([read_bag(Path(file))[0] for file in files[:20]])
 
-    def drawn(self, slides, advance):
-        yield from (pool[np.arange(len(tiles)) % len(pool)] for tiles in slides)
+    def drawn(self, slides, advance, layout):
+        yield from (Encoded(pool[np.arange(len(tiles)) % len(pool)]) for tiles in slides)
 
     with patch("pgcidl.compute.pipeline.Pipeline.encode", drawn):
         out = pgcidl.predict(run, slide, work / "large", cache=work / "cache").out

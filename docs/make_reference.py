@@ -4,10 +4,9 @@ import inspect
 from pathlib import Path
 
 import pgcidl
-from pgcidl.inference.answer import SlideAnswer
 from pgcidl.settings import COMMANDS
-from pgcidl.workflows.load import Model
-from pgcidl.workflows.results import Results
+from pgcidl.workflows.load import Model, SlideAnswer
+from pgcidl.workflows.results import Result
 
 INTRODUCTION = """# Reference
 
@@ -20,10 +19,10 @@ def command(name: str) -> str:
     lines = [f"### pgcidl {name}", "", COMMANDS[name].__doc__, ""]
     declared = COMMANDS[name].declarations()
     lines += ["| Option | Meaning |", "|---|---|"] * bool(declared)
-    for key in inspect.signature(COMMANDS[name]).parameters:
-        option = declared[key].option
-        flag = "" if option.argument else option.flag or f"--{key.replace('_', '-')}"
-        lines.append(f"| `{f'{flag} {option.metavar}'.strip()}` | {declared[key].help} |")
+    for declaration in declared.values():
+        option = declaration.option
+        usage = option.metavar if option.argument else f"{declaration.flag} {option.metavar}"
+        lines.append(f"| `{usage.strip()}` | {declaration.help} |")
     return "\n".join(lines).rstrip() + "\n"
 
 
@@ -40,8 +39,8 @@ def reference() -> str:
         "model.vectors": Model.vectors,
         "The answer": SlideAnswer,
         "answer.plot": SlideAnswer.plot,
-        "The result": Results,
-        **{f"result.{n}": getattr(Results, n) for n in ("predictions", "measurements", "plot")},
+        "The result": Result,
+        **{f"result.{n}": getattr(Result, n) for n in ("predictions", "measurements", "plot")},
     }
     python = (documented(name, thing) for name, thing in things.items())
     return "\n".join(

@@ -46,12 +46,16 @@ def _seeded():
 def _blank_charts(request, monkeypatch):
     """Charts take a third of a small run. The shared runs below still draw theirs."""
     if request.path.parent.name != "reporting":
-        for chart in ("learning", "reliability", "removal", "roc"):
+        for chart in [
+            "learning",
+            "reliability",
+            "removal",
+            "roc",
+            "horizon",
+            "scatter",
+            "survival",
+        ]:
             monkeypatch.setattr(f"pgcidl.reporting.charts.{chart}_chart", lambda *_: "data:,")
-        for chart in ("horizon", "scatter", "survival"):
-            monkeypatch.setattr(
-                f"pgcidl.reporting.number_charts.{chart}_chart", lambda *_: "data:,"
-            )
 
 
 @pytest.fixture

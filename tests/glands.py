@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from support import LESION, STROMA, tiny_spec, write_slide, write_table
 from torch import nn
 
-from pgcidl.encoders.stages import StageMeans
+from pgcidl.encoders.tokens import StageMeans
 
 WIDTH, HEIGHT = 325, 260  # no whole number of tiles
 RIM, RIM_PX = (200, 110, 120), 26

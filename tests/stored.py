@@ -1,5 +1,6 @@
 """Opening what a release stored, and comparing today's answers with its own."""
 
+import json
 import shlex
 import tarfile
 from pathlib import Path
@@ -8,6 +9,7 @@ import pytest
 from support import contents_of, json_of, rows_of
 
 from pgcidl.cli.app import main
+from pgcidl.results.answers import SURE
 
 _NUMBERS = "prob_", "expected_", "risk", "survival_at", "low", "high", "prediction"
 
@@ -46,10 +48,15 @@ def run_advised(message):
 
 
 def assert_same_answers(found, wanted):
-    """Every column that the release wrote, with its numbers within 1e-4."""
+    """Every column that the release wrote, with its numbers within 1e-4. A toss-up's set grows."""
     found, wanted = rows_of(Path(found)), rows_of(Path(wanted))
     assert len(found) == len(wanted) > 0
     for new, old in zip(found, wanted, strict=True):
+        if new.get("conformal_set") != old.get("conformal_set"):
+            before = json.loads(old.pop("conformal_set"))
+            assert set(before) < set(json.loads(new["conformal_set"]))
+            assert sum(float(new[f"prob_{name}"]) for name in before) < SURE
+            del old["uncertain"]
         for name, cell in old.items():
             if new[name] != cell:
                 assert name.startswith(_NUMBERS)

@@ -16,14 +16,15 @@ import torch
 from PIL import Image
 from torch import nn
 
-from pgcidl._console import Warnings
+from pgcidl._notices import Notices
 from pgcidl._units import Tiling
 from pgcidl.cli.app import main
 from pgcidl.dataset.discover import read_table
+from pgcidl.dataset.tables.columns import ColumnSpec
 from pgcidl.encoders.spec import EncoderSpec
 from pgcidl.models.registry import MODELS
-from pgcidl.settings import TableSettings
-from pgcidl.targets.classes import ClassAnswer
+from pgcidl.results.answers import ClassAnswer
+from pgcidl.settings import InspectSettings
 
 GLASS, STROMA, LESION = (244, 244, 244), (230, 160, 200), (110, 50, 140)
 SIDE = 32
@@ -150,11 +151,17 @@ def write_table(path, rows):
     return path
 
 
-def read_rows(*tables, warnings=None, need_labels=True, **columns):
-    warnings = Warnings() if warnings is None else warnings
-    table = read_table(tables, TableSettings(**columns), warnings, need_labels=need_labels)
-    warnings.stop_on_faults()
+def read_rows(*tables, notices=None, need_labels=True, covariates=None, **columns):
+    notices = Notices() if notices is None else notices
+    settings = InspectSettings.of(inputs="", **columns)
+    spec = ColumnSpec.of(settings.table, settings.outcome, covariates)
+    table = read_table(tables, spec, notices, need_labels=need_labels)
+    notices.stop_on_faults()
     return list(table.rows)
+
+
+def messages(notices):
+    return list(map(str, notices))
 
 
 def rows_of(path):

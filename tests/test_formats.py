@@ -12,7 +12,7 @@ from pgcidl._units import Geometry, Tiling
 from pgcidl.dataset.tables.rows import Row
 from pgcidl.encoders.spec import EncoderIdentity
 from pgcidl.features.file import FeatureHeader
-from pgcidl.slides.stain import StainMap
+from pgcidl.slides.colour import StainMap
 
 TILING, GEOMETRY = Tiling(96.0, 96), Geometry(960, 480, 0.5, 192)
 ENCODER, STAIN = EncoderIdentity("é", "00", 8, None, None), StainMap("macenko", [[1.0]], [0.0])

@@ -23,8 +23,8 @@ from pgcidl._units import Geometry
 from pgcidl.features.bags import BagFile
 from pgcidl.inference.predictor import Predictor
 from pgcidl.outlines.marks import read_marks
-from pgcidl.runs.folder import Run
 from pgcidl.runs.model import ModelFolder
+from pgcidl.runs.run import Run
 
 COUNT = int(os.environ.get("PGCIDL_FUZZ", "30"))
 WORDS = [

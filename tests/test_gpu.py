@@ -80,4 +80,5 @@ def test_all_gpus_extract_what_the_processor_does(cohort, name, precision):
         tiles = tile_slide(reader, 1.0, Tiling(32, 96)).tiles
     (wanted,) = Pipeline(encoder, [encoder.device], "float32", 1).encode([tiles], quietly)
     for found in Pipeline(encoder, devices_named(GPU), precision, 4).encode([tiles] * 8, quietly):
-        assert torch.cosine_similarity(torch.tensor(found), torch.tensor(wanted)).mean() >= 0.995
+        pair = torch.tensor(found.features), torch.tensor(wanted.features)
+        assert torch.cosine_similarity(*pair).mean() >= 0.995

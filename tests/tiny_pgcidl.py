@@ -15,8 +15,7 @@ from support import short_default_training, tiny_spec
 from pgcidl.cli.app import main
 from pgcidl.compute import runtime
 from pgcidl.encoders.registry import PRESETS
-from pgcidl.training.checkpoint import Checkpoint
-from pgcidl.training.encoder_trainer import EncoderTrainer
+from pgcidl.training.encoder_trainer import Checkpoint, EncoderTrainer
 
 
 class Command:

@@ -1,67 +1,23 @@
-"""Announcements, warnings and progress, all on standard error."""
+"""The log and the progress, both on standard error."""
 
 import logging
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
-from pgcidl._errors import PgcidlError
-from pgcidl._names import some_of
-
 log = logging.getLogger("pgcidl")
 Advance = Callable[[float], None]
 
-FEWEST_FOR_INTERVAL = 10
-_MAX_FAULTS = 50
 _LOG_FILE_INTERVAL_S = 15
 _RATE_WINDOW_S = 3600  # one end-to-end step can take minutes
 
 
 def quietly(amount: float) -> None:
     """A progress callback that shows nothing."""
-
-
-class Warnings(list[str]):
-    """A command's log of warnings, which are shown at once and kept for `run.json` and the report.
-
-    It also collects faults: errors that are raised together once all inputs have been checked.
-    """
-
-    def __init__(self, earlier: Iterable[str] = (), *, shown: bool = True) -> None:
-        super().__init__(earlier)
-        self.shown = shown
-        self.faults: dict[str, None] = {}
-        self.named: dict[str, Sequence[str]] = dict(getattr(earlier, "named", {}))  # whole lists
-
-    def fault(self, message: str) -> None:
-        self.faults[message] = None
-
-    @contextmanager
-    def noting_fault(self) -> Iterator[None]:
-        try:
-            yield
-        except PgcidlError as error:
-            self.fault(str(error))
-
-    def stop_on_faults(self) -> None:
-        if self.faults:
-            raise PgcidlError(some_of(self.faults, _MAX_FAULTS, separator="\n"))
-
-    def about(self, names: Sequence[str], what: str, remedy: str = "") -> None:
-        """Add one warning that names the slides it applies to, if there are any."""
-        if names:
-            self.named[what] = names
-            self.add(f"{what} ({len(names)}): {some_of(names)}. {remedy}".strip())
-
-    def add(self, message: str) -> None:
-        if message not in self:
-            self.append(message)
-            if self.shown:
-                log.warning(message)
 
 
 @contextmanager
@@ -84,7 +40,8 @@ def saying_each_once() -> Iterator[None]:
 @contextmanager
 def silence(is_wanted: bool = True) -> Iterator[None]:
     """Show no message and no progress."""
-    before, log.disabled = log.disabled, log.disabled or is_wanted
+    before = log.disabled
+    log.disabled = before or is_wanted
     try:
         yield
     finally:
@@ -97,14 +54,6 @@ def duration(seconds: float) -> str:
         if seconds >= 2 * length:
             return f"{seconds / length:.0f} {unit}"
     return f"{max(2, seconds):.0f} seconds"
-
-
-def interval_text(ci: Sequence[float] | None, patients: int = FEWEST_FOR_INTERVAL) -> str:
-    """A confidence interval in words. Resampling a few `patients` gives one that is too narrow."""
-    if not ci:
-        return ""
-    is_honest = ci[0] < ci[1] and patients >= FEWEST_FOR_INTERVAL
-    return f"{ci[0]:.3f} to {ci[1]:.3f}" if is_honest else "too few for an interval"
 
 
 @contextmanager

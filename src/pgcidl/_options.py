@@ -6,18 +6,19 @@ import functools
 import inspect
 import json
 import textwrap
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from inspect import Parameter
 from pathlib import Path
-from typing import Any, ClassVar, ParamSpec, TypeVar, get_args, get_type_hints
+from typing import Any, ClassVar, Self, TypeVar, get_args
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from pgcidl._errors import PgcidlError
 
-P = ParamSpec("P")
 R = TypeVar("R")
-S = TypeVar("S")
+
+_adapter: Any = functools.cache(TypeAdapter)
 
 
 @dataclass(frozen=True)
@@ -39,100 +40,169 @@ class Option:
 
 @dataclass(frozen=True)
 class Declaration:
-    """All that is declared of one option. `default` is `dataclasses.MISSING` if it has none."""
+    """All that is declared of one option. `default` is `dataclasses.MISSING` if it has none.
 
+    `group` is the field of the command's settings that holds it, and `heading` that group's title.
+    """
+
+    name: str
     type: Any
     default: Any
     option: Option
-    heading: str | None
+    is_positional: bool
+    group: str | None = None
+    heading: str | None = None
+
+    @property
+    def flag(self) -> str:
+        return self.option.flag or f"--{self.name.replace('_', '-')}"
 
     @property
     def help(self) -> str:
         is_stated = isinstance(self.default, str | int | float) and type(self.default) is not bool
         return self.option.help + (f" Default: {self.default}." if is_stated else "")
 
-    def takes(self, kind: type) -> bool:
+    @property
+    def parameter(self) -> Parameter:
+        kind = Parameter.POSITIONAL_OR_KEYWORD if self.is_positional else Parameter.KEYWORD_ONLY
+        default = Parameter.empty if self.default is dataclasses.MISSING else self.default
+        return Parameter(self.name, kind, default=default, annotation=self.type)
+
+    def takes(self, kind: Any) -> bool:
         """Whether `kind` occurs anywhere in the type, as `int` does in `list[int] | None`."""
 
         def parts(hint: Any) -> Iterator[Any]:
             yield hint
-            yield from (part for inner in get_args(hint) for part in parts(inner))
+            for inner in get_args(hint):
+                yield from parts(inner)
 
         return kind in parts(self.type)
 
 
 @dataclass(frozen=True)
 class Settings:
-    """Base of the classes in `settings.py`. `heading` is a group's title in `--help`."""
+    """Base of the classes in `settings.py`. A field is an option, or a group of options.
+
+    Flags, TOML keys and Python keywords are flat. `heading` is a group's title in `--help`.
+    """
 
     heading: ClassVar[str | None] = None
     __pydantic_config__ = ConfigDict(coerce_numbers_to_str=True, arbitrary_types_allowed=True)
 
     @classmethod
+    @functools.cache
     def declarations(cls) -> dict[str, Declaration]:
+        """Each option by its name, also those within groups."""
         declared = {}
         for field in dataclasses.fields(cls):
-            kind, *_, option = get_args(field.type)
-            assert isinstance(option, Option), f"{field.name} has no Option"
-            group = next(c for c in cls.__mro__ if field.name in inspect.get_annotations(c))
-            heading = vars(group).get("heading")
-            declared[field.name] = Declaration(kind, field.default, option, heading)
+            if isinstance(field.default, Settings):
+                for name, inner in field.default.declarations().items():
+                    declared[name] = replace(inner, group=field.name, heading=field.default.heading)
+            else:
+                kind, *_, option = get_args(field.type)
+                is_positional = not field.kw_only
+                declared[field.name] = Declaration(
+                    field.name, kind, field.default, option, is_positional
+                )
         return declared
 
-    def values(self, group: type["Settings"]) -> dict[str, Any]:
-        """The values of the options that `group`, one of the base classes, declares."""
-        return {field.name: getattr(self, field.name) for field in dataclasses.fields(group)}
+    @classmethod
+    def of(cls, **options: Any) -> Self:
+        """The settings that have these options, each checked against its type."""
+        declared = cls.declarations()
+        _refuse_unknown(list(options), list(declared))
+        nested: dict[str, Any] = {}
+        for name, value in options.items():
+            group = declared[name].group
+            place = nested.setdefault(group, {}) if group else nested
+            place[name] = value
+        try:
+            return _adapter(cls).validate_python(nested)
+        except ValidationError as error:
+            raise PgcidlError(_describe(error, declared)) from error
+
+    def options(self) -> dict[str, Any]:
+        """Each option's value by its name."""
+        return {
+            name: getattr(getattr(self, declared.group) if declared.group else self, name)
+            for name, declared in self.declarations().items()
+        }
+
+    def changed(self, **options: Any) -> Self:
+        return self.of(**self.options() | options)
+
+    def as_flags(self) -> Iterator[str]:
+        """The arguments and flags that give these settings. A module from Python has none."""
+        for name, value in self.options().items():
+            declared = self.declarations()[name]
+            if value is None or value == declared.default:
+                continue
+            flags = declared.flag.split("/")
+            if isinstance(value, bool):
+                yield flags[0] if value else flags[-1]
+                continue
+            for text in _texts(value, declared.option):
+                yield from [text] if declared.option.argument else [flags[0], text]
 
     def recorded(self, **resolved: Any) -> dict[str, Any]:
         """The `settings` of `run.json`. `resolved` replaces values that were left open."""
-        names = (name for name, own in self.declarations().items() if own.option.recorded)
-        return json.loads(json.dumps({name: getattr(self, name) for name in names} | resolved))
+        declared = self.declarations()
+        options = {name: v for name, v in self.options().items() if declared[name].option.recorded}
+        return json.loads(json.dumps(options | resolved))
 
 
-def command(settings: Callable[P, S]) -> Callable[[Callable[[S], R]], Callable[P, R]]:
+S = TypeVar("S", bound=Settings)
+
+
+def command(settings: type[S]) -> Callable[[Callable[[S], R]], Callable[..., R]]:
     """Turn a workflow that takes a settings object into a function that takes its options.
 
     The arguments are checked against their types, and the docstring gains a section on them.
     """
-    kind: Any = settings
 
-    def decorate(workflow: Callable[[S], R]) -> Callable[P, R]:
-        declared, returns = kind.declarations(), workflow.__annotations__["return"]
-        own, types = inspect.signature(kind).parameters.values(), get_type_hints(kind)
-        parameters = [parameter.replace(annotation=types[parameter.name]) for parameter in own]
+    def decorate(workflow: Callable[[S], R]) -> Callable[..., R]:
+        declared = settings.declarations()
+        returns = workflow.__annotations__["return"]
+        parameters = [declaration.parameter for declaration in declared.values()]
         signature = inspect.Signature(parameters, return_annotation=returns)
 
         @functools.wraps(workflow)
-        def call(*args: P.args, **kwargs: P.kwargs) -> R:
-            _refuse_unknown(list(kwargs), list(declared))
-            try:
-                given = signature.bind_partial(*args, **kwargs).arguments
-                checked = TypeAdapter(kind).validate_python(given)
-            except ValidationError as error:
-                raise PgcidlError(_describe(error)) from error
-            return workflow(checked)
+        def call(*args: Any, **kwargs: Any) -> R:
+            return workflow(settings.of(**signature.bind_partial(*args).arguments, **kwargs))
 
         call.__signature__ = signature  # type: ignore[attr-defined]
         call.__annotations__ = {p.name: p.annotation for p in parameters} | {"return": returns}
-        call.__doc__ = _with_parameters(inspect.getdoc(workflow) or "", signature, declared)
+        call.__doc__ = _with_parameters(inspect.getdoc(workflow) or "", declared)
         return call
 
     return decorate
 
 
-def _with_parameters(
-    text: str, signature: inspect.Signature, declared: dict[str, Declaration]
-) -> str:
+def _texts(value: object, option: Option) -> list[str]:
+    if isinstance(value, str | Path | int | float):
+        return [str(value)]
+    if isinstance(value, Mapping):
+        texts = [f"{key}={item}" for key, item in value.items()]
+    elif isinstance(value, Sequence):
+        texts = [str(item) for item in value]
+    else:
+        return []
+    return texts if option.repeats else [",".join(texts)]
+
+
+def _with_parameters(text: str, declared: dict[str, Declaration]) -> str:
     lines = ["Parameters", "----------"]
-    for name in signature.parameters:
-        lines += [name, textwrap.indent(textwrap.fill(declared[name].help, 80), "    ")]
+    for name, declaration in declared.items():
+        lines += [name, textwrap.indent(textwrap.fill(declaration.help, 80), "    ")]
     summary, returns, rest = text.partition("\n\nReturns\n")
     return f"{summary}\n\n" + "\n".join(lines) + returns + rest
 
 
 def _refuse_unknown(given: list[str], names: list[str]) -> None:
     faults = []
-    for name in (name for name in given if name not in names):
+    for name in given:
+        if name in names:
+            continue
         close = difflib.get_close_matches(name, names, n=1)
         remedy = f"Did you mean {close[0]}?" if close else f"Choose from: {', '.join(names)}."
         faults.append(f"There is no setting named {name!r}. {remedy}")
@@ -140,10 +210,10 @@ def _refuse_unknown(given: list[str], names: list[str]) -> None:
         raise PgcidlError("\n".join(faults))
 
 
-def _describe(error: ValidationError) -> str:
+def _describe(error: ValidationError, declared: dict[str, Declaration]) -> str:
     faults: dict[str, str] = {}
     for fault in error.errors():
-        name = str(fault["loc"][0])
+        name = next(str(part) for part in fault["loc"] if part in declared)
         wrong = f"--{name.replace('_', '-')} cannot be {fault['input']!r}. {fault['msg']}."
         missing = f"The setting {name} is required."
         faults.setdefault(name, missing if fault["type"] == "missing" else wrong)
@@ -160,7 +230,9 @@ def as_paths(paths: Path | str | Sequence[Path | str]) -> list[Path]:
 
 def as_list(names: str | Sequence[str] | None) -> list[str]:
     """The values of an option that may be repeated. A comma in one does not divide it."""
-    return [names] if names and isinstance(names, str) else list(names or ())
+    if not names:
+        return []
+    return [names] if isinstance(names, str) else list(names)
 
 
 def as_names(names: str | Sequence[str] | None) -> list[str] | None:

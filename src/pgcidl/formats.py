@@ -9,21 +9,27 @@ may enter a key only where its value differs from what older files meant.
 import functools
 import hashlib
 import json
-from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from pydantic import TypeAdapter
+from safetensors import SafetensorError, safe_open
 
 from pgcidl import _migrations
-from pgcidl._atomic import write_text
+from pgcidl._atomic import atomic_path, write_text
 from pgcidl._errors import PgcidlError
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 T = TypeVar("T")
 Record = Mapping[str, Any]  # an object's values, under the names that are stored
 Rewrite = Callable[[dict[str, Any]], dict[str, Any]]
 _adapter: Any = functools.cache(TypeAdapter)  # building one takes longer than reading a file
+_TENSOR_RECORD = "pgcidl"  # its key in a safetensors file's metadata
 
 
 @dataclass(frozen=True)
@@ -34,7 +40,8 @@ class Format:
     migrations: Mapping[int, Rewrite] = field(default_factory=dict)
 
     def dumps(self, content: Record, **style: Any) -> str:
-        return json.dumps({"format": self.version, **content}, **style)
+        """The content as JSON. It may hold dataclasses."""
+        return json.dumps({"format": self.version, **content}, default=entries, **style)
 
     def write(self, path: Path, content: Record) -> None:
         write_text(path, self.dumps(content, indent=2, allow_nan=False) + "\n")
@@ -44,16 +51,12 @@ class Format:
 
     def parse(self, text: str | bytes, kind: type[T], source: Path, arrange: Rewrite = dict) -> T:
         """Migrate JSON to today's version, `arrange` it as the dataclass `kind`, and check it."""
-        try:
+        with blaming(source):
             content = json.loads(text)
             self.refuse_newer(content["format"], source)
             for version in range(content["format"], self.version):
                 content = self.migrations[version](content) | {"format": version + 1}
             return as_record(arrange(content), kind)
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise PgcidlError(
-                f"{source} is damaged or was not written by pgcidl. Restore it, or make it again."
-            ) from error
 
     def refuse_newer(self, version: int, source: Path) -> None:
         if version > self.version:
@@ -63,16 +66,16 @@ class Format:
             )
 
 
-RUN = Format(2, {1: _migrations.run_with_every_setting})  # run.json
+RUN = Format(2, {1: _migrations.run_as_records})  # run.json
 # model.json, and each fold's head, calibration, profile and covariates
 MODEL = Format(2, {1: _migrations.model_with_tiling_and_scale})
 ENCODER = Format(2, {1: _migrations.with_whole_tiling})  # encoder*.safetensors
 CHECKPOINT = Format(1)
 FEATURES = Format(2, {1: _migrations.with_whole_tiling})  # the header of a feature file
 SLIDE = Format(2, {1: _migrations.slide_with_scale_and_one_area})  # slide.json
-METRICS = Format(1)
+METRICS = Format(2, {1: _migrations.metrics_with_notices})
 ORIGINS = Format(1)
-EVALUATED = Format(1)  # evaluated.json and outline.json
+EVALUATED = Format(1)  # outline.json, and earlier releases' evaluated.json
 COMPARISON = Format(1)
 TARGETS = Format(1)  # targets.json
 REVIEW = Format(1)
@@ -100,9 +103,50 @@ _NESTED = {
 }
 
 
+@contextmanager
+def blaming(source: Path) -> Iterator[None]:
+    """Blame a fault in using a file's content on the file."""
+    try:
+        yield
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise PgcidlError(
+            f"{source} is damaged or was not written by pgcidl. Restore it, or make it again."
+        ) from error
+
+
+def entries(record: Any) -> dict[str, Any]:
+    """A dataclass's values by name. Unlike `asdict`, it copies nothing."""
+    return {entry.name: getattr(record, entry.name) for entry in fields(record)}
+
+
 def as_record(content: Record, kind: type[T]) -> T:
     """Check stored values against the dataclass `kind`, and ignore those that it lacks."""
     return _adapter(kind).validate_python(content)
+
+
+def write_tensors(path: Path, tensors: Mapping[str, "Tensor"], record: Any, stored: Format) -> None:
+    """Write tensors with a versioned JSON record, in one safetensors file."""
+    from safetensors.torch import save_file
+
+    text = stored.dumps(entries(record))
+    plain = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
+    with atomic_path(path) as partial:
+        try:
+            save_file(plain, partial, metadata={_TENSOR_RECORD: text})
+        except SafetensorError as error:  # how it reports a full disk
+            raise OSError(f"{path} cannot be written ({error})") from error
+
+
+def read_tensor_record(path: Path, kind: type[T], stored: Format, what: str) -> T:
+    """Read the record alone, without the tensors and without importing PyTorch."""
+    try:
+        with safe_open(path, "numpy") as file:
+            text = (file.metadata() or {}).get(_TENSOR_RECORD)
+    except SafetensorError as error:
+        raise PgcidlError(f"{path} is damaged ({error}). Restore it, or make it again.") from error
+    if text is None:
+        raise PgcidlError(f"{path} is not {what} that pgcidl wrote. Check the path.")
+    return stored.parse(text, kind, path)
 
 
 def digest(*parts: object) -> str:
@@ -147,11 +191,6 @@ def input_key(row: Record, content: str, tiles: str, header: Record | None) -> t
 def inputs_digest(weights: str | list[str], slides: Iterable[tuple[object, ...]]) -> str:
     """Identify all that a run reads: the weights' digests, and each slide's `input_key`."""
     return digest([weights, *slides])
-
-
-def comparison_digest(rows: Iterable[Record], columns: Collection[str]) -> str:
-    """Identify the runs behind a comparison, by the values that its rows take from them."""
-    return digest([[row.get(name) for name in sorted(columns)] for row in rows])
 
 
 def _values(record: Record, names: Iterable[str]) -> tuple[Any, ...]:

@@ -1,7 +1,8 @@
 """Every option, declared once with its type, default and help.
 
-Each command has one class here, built from the groups above it. The command's flags, its keys in a
-TOML file, its Python signature and the settings in `run.json` all come from that class.
+Each command has one class here, whose fields are its own options and groups of options. The
+command's flags, its keys in a TOML file, its Python signature and the settings in `run.json` all
+come from that class.
 """
 
 from collections.abc import Mapping, Sequence
@@ -31,7 +32,7 @@ Count = Annotated[int, Field(ge=1, strict=True)]
 Share = Annotated[float, Field(gt=0, lt=1)]
 Rate = Annotated[float, Field(gt=0, le=1)]
 Amount = Annotated[float, Field(ge=0)]
-Level = Literal["slide", "patient"]
+Level = Literal["slide", "patient"]  # what a label belongs to
 SplitBy = Literal["patient", "site", "leave-one-site-out"]
 MapChoice = Literal["all", "errors", "none"]
 
@@ -73,10 +74,6 @@ CacheFolder = Annotated[
 @dataclass(frozen=True, kw_only=True)
 class OutcomeSettings(Settings):
     heading = "What to predict"
-    label_column: Annotated[
-        Names | None,
-        _unrecorded("NAME", "The column of labels. Several give a run for each.", repeats=True),
-    ] = None
     regression: Annotated[bool, Option("", "The labels are numbers.")] = False
     time_column: Annotated[
         str | None, _unrecorded("NAME", "For survival: the column of times.")
@@ -90,8 +87,12 @@ class OutcomeSettings(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TableSettings(OutcomeSettings):
+class TableSettings(Settings):
     heading = "Slides and columns"
+    label_column: Annotated[
+        Names | None,
+        _unrecorded("NAME", "The column of labels. Several give a run for each.", repeats=True),
+    ] = None
     slide_column: Annotated[str | None, _unrecorded("NAME", "The column of slide ids.")] = None
     patient_column: Annotated[str | None, _unrecorded("NAME", "The column of patient ids.")] = None
     site_column: Annotated[str | None, _unrecorded("NAME", "The column of hospitals.")] = None
@@ -102,7 +103,7 @@ class TableSettings(OutcomeSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class SlideSettings(TableSettings):
+class SlideSettings(Settings):
     heading = TableSettings.heading
     masks: Annotated[
         PathLike | None,
@@ -133,18 +134,13 @@ class TileSettings(Settings):
         bool,
         Option("", "Maps finer than a tile, also from feature files. It keeps partial tiles too."),
     ] = False
-
-
-@dataclass(frozen=True, kw_only=True)
-class FeatureSettings(TileSettings):
-    heading = TileSettings.heading
     stain: Annotated[
         StainMethod | None, Option("METHOD", "Normalise the colours, by macenko or reinhard.")
     ] = None
 
 
 @dataclass(frozen=True, kw_only=True)
-class TargetSettings(OutcomeSettings):
+class TargetSettings(Settings):
     heading = OutcomeSettings.heading
     classes: Annotated[
         Names | None, Option("A,B,C", "The labels to use, in order. Default: all, sorted.")
@@ -167,7 +163,7 @@ class TargetSettings(OutcomeSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class SplitSettings(TargetSettings):
+class SplitSettings(Settings):
     heading = "Splits"
     level: Annotated[
         Level,
@@ -192,10 +188,6 @@ class SplitSettings(TargetSettings):
     seed: Annotated[
         int, Field(ge=0, lt=2**32, strict=True), Option("N", "The seed for splits and training.")
     ] = 0
-
-    @property
-    def fold_count(self) -> int:
-        return self.folds or 5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -230,7 +222,7 @@ class EndToEndSettings(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class FitSettings(EndToEndSettings):
+class FitSettings(Settings):
     heading = "Training"
     end_to_end: Annotated[
         bool,
@@ -287,7 +279,7 @@ class OutlineSettings(Settings):
 
 
 @dataclass(frozen=True)
-class StudySettings(ComputeSettings, SlideSettings, FeatureSettings, FitSettings, SplitSettings):
+class StudySettings(Settings):
     """The options that `train` and `compare` share."""
 
     inputs: Inputs
@@ -300,10 +292,19 @@ class StudySettings(ComputeSettings, SlideSettings, FeatureSettings, FitSettings
     out: Out
     _: KW_ONLY
     maps: Maps = "all"
+    outcome: OutcomeSettings = OutcomeSettings()
+    target: TargetSettings = TargetSettings()
+    split: SplitSettings = SplitSettings()
+    table: TableSettings = TableSettings()
+    slides: SlideSettings = SlideSettings()
+    tiles: TileSettings = TileSettings()
+    fit: FitSettings = FitSettings()
+    tuning: EndToEndSettings = EndToEndSettings()
+    compute: ComputeSettings = ComputeSettings()
 
     @property
     def fold_count(self) -> int:
-        return 1 if self.end_to_end and not self.folds else super().fold_count
+        return self.split.folds or (1 if self.fit.end_to_end else 5)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -331,7 +332,7 @@ class TrainSettings(StudySettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class CompareSettings(OutlineSettings, StudySettings):
+class CompareSettings(StudySettings):
     """Train several models on the same splits; write a run for each, and tables and figures."""
 
     models: Annotated[
@@ -345,10 +346,11 @@ class CompareSettings(OutlineSettings, StudySettings):
     encoder: Annotated[
         EncoderChoice | Sequence[EncoderChoice] | None, _unrecorded("NAME", _ENCODER, repeats=True)
     ] = None
+    annotation: OutlineSettings = OutlineSettings()
 
 
 @dataclass(frozen=True)
-class PredictSettings(ComputeSettings, SlideSettings, ScoreSettings):
+class PredictSettings(Settings):
     """Apply a trained model to new slides; write predictions, maps and a report."""
 
     run: Annotated[PathLike, _argument("RUN", "The output folder of train, or its model folder.")]
@@ -368,18 +370,28 @@ class PredictSettings(ComputeSettings, SlideSettings, ScoreSettings):
     sensitivity: Sensitivity = None
     fine: Annotated[bool, Option("", "Maps finer than a tile.")] = False
     shard: Shard = None
+    scoring: ScoreSettings = ScoreSettings()
+    outcome: OutcomeSettings = OutcomeSettings()
+    table: TableSettings = TableSettings()
+    slides: SlideSettings = SlideSettings()
+    compute: ComputeSettings = ComputeSettings()
 
 
 @dataclass(frozen=True)
-class EvaluateSettings(TableSettings, OutlineSettings, ScoreSettings):
+class EvaluateSettings(Settings):
     """Score predictions against a table, and maps against outlines; refresh the report."""
 
     folder: Folder
     labels: Annotated[Paths, _unrecorded("TABLE", _LABELS, repeats=True)]
+    _: KW_ONLY
+    scoring: ScoreSettings = ScoreSettings()
+    annotation: OutlineSettings = OutlineSettings()
+    outcome: OutcomeSettings = OutcomeSettings()
+    table: TableSettings = TableSettings()
 
 
 @dataclass(frozen=True)
-class ExtractSettings(ComputeSettings, SlideSettings, FeatureSettings):
+class ExtractSettings(Settings):
     """Turn slides into feature files, which train and predict take as input."""
 
     inputs: Inputs
@@ -388,10 +400,14 @@ class ExtractSettings(ComputeSettings, SlideSettings, FeatureSettings):
     labels: Labels = None
     encoder: Encoder = None
     shard: Shard = None
+    table: TableSettings = TableSettings()
+    slides: SlideSettings = SlideSettings()
+    tiles: TileSettings = TileSettings()
+    compute: ComputeSettings = ComputeSettings()
 
 
 @dataclass(frozen=True)
-class InspectSettings(SlideSettings, TileSettings):
+class InspectSettings(Settings):
     """Say what would be used, and list the problems, before any long work."""
 
     inputs: Inputs
@@ -402,6 +418,10 @@ class InspectSettings(SlideSettings, TileSettings):
     ] = None
     encoder: Encoder = None
     workers: Workers = None
+    outcome: OutcomeSettings = OutcomeSettings()
+    table: TableSettings = TableSettings()
+    slides: SlideSettings = SlideSettings()
+    tiles: TileSettings = TileSettings()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -24,8 +24,7 @@ from pgcidl.compute.two_pass import View
 from pgcidl.compute.worker import Worker
 from pgcidl.encoders.cells import cell_layout
 from pgcidl.encoders.encoder import load_pretrained
-from pgcidl.encoders.own_module import module_spec
-from pgcidl.encoders.registry import PRESETS
+from pgcidl.encoders.registry import PRESETS, module_spec
 from pgcidl.features.extractor import Extractor
 from pgcidl.settings import ComputeSettings
 from pgcidl.slides.stream import Tiles

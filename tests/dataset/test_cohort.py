@@ -5,10 +5,10 @@ import pytest
 
 from pgcidl._console import Warnings
 from pgcidl._units import Tiling
+from pgcidl.dataset.check import examine
 from pgcidl.dataset.discover import discover
-from pgcidl.dataset.examine import examine
-from pgcidl.dataset.select import labelled
 from pgcidl.dataset.splits import split
+from pgcidl.runs.tables import labelled
 from pgcidl.settings import SlideSettings, SplitSettings
 
 

@@ -138,3 +138,36 @@ def test_a_seed_gives_the_folds_that_it_gave_in_the_first_release():
         ([0, 1, 2, 3, 4], [5, 6, 10, 13, 14, 15]),
         ([0, 1, 2, 3, 4], [7, 8, 9, 11, 12]),
     ]
+
+
+def test_validation_borrows_whole_sites_and_other_ones_in_each_fold():
+    rows = table(200, site=lambda i: str(i // 20))
+    borrowed = set()
+    for fold in folds_of(rows):
+        sites = frozenset(int(slide) // 20 for slide in fold.val)
+        assert sites.isdisjoint(int(slide) // 20 for slide in fold.train)
+        assert {int(slide) % 2 for slide in fold.val} == {0, 1}
+        assert 32 <= len(fold.val) <= 80
+        borrowed.add(sites)
+    assert len(borrowed) > 2
+
+
+def test_a_single_fold_by_patient_still_tests_every_site():
+    (fold,) = folds_of(table(200, site=lambda i: str(i // 40)), 1)
+    assert {int(slide) // 40 for slide in fold.test} == set(range(5))
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        {"site": lambda i: "xy"[i < 30]},
+        {"site": lambda i: str(i // 20) if i else ""},
+        {"site": lambda i: str(i // 20) if i % 2 else "all of a"},
+        {"site": lambda i: str(i // 4) if i < 8 else "large"},
+        {"site": lambda i: str(i // 20), "patient_id": lambda i: f"p{i % 50}"},
+    ],
+    ids=["two sites", "an empty cell", "a class at one site", "tiny sites", "patients who moved"],
+)
+def test_validation_borrows_patients_where_sites_cannot_serve(columns):
+    rows = table(100, split=lambda i: "train", **columns)
+    assert folds_of(rows) == folds_of([dataclasses.replace(row, site="") for row in rows])

@@ -4,7 +4,7 @@ import pytest
 import timm
 import torch
 
-from pgcidl.compute.precision import MIN_COSINE, fidelity
+from pgcidl.compute.pipeline import MIN_COSINE, fidelity
 from pgcidl.encoders.cpu_kernels import for_inference, missing_instructions, with_cpu_kernels
 from pgcidl.encoders.encoder import load_pretrained
 from pgcidl.encoders.registry import DEFAULT_ENCODER, find_encoder

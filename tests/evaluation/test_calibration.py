@@ -44,7 +44,7 @@ def test_over_200_splits_the_sets_cover_at_their_rate(count, classes):
             s.label in calibration.class_set(np.array(s.logits))
             for s in slides(rng, 30, classes, 3)
         ]
-    assert 0.88 <= np.mean(covered) <= 0.95
+    assert 0.88 <= np.mean(covered) <= 0.96  # toss-ups add to 16 / 17
 
 
 @pytest.mark.parametrize("positive", [0, 1])
@@ -137,3 +137,17 @@ def test_the_true_frequencies_of_the_classes_do_not_change_who_passes_the_thresh
     rare = Calibration(held_out, 0.1, point, frequencies=[0.9, 0.1])
     new = np.array([slide.logits for slide in slides(rng, 100)])
     assert list(map(rare.decide, new + rare.shift)) == list(map(even.decide, new))
+
+
+@pytest.mark.parametrize(
+    ("probabilities", "wanted"),
+    [
+        ([0.52, 0.48, 1e-9], [0, 1]),
+        ([0.06, 0.2, 0.74], [1, 2]),
+        ([0.04, 0.76, 0.2], [1]),
+        ([0.4, 0.31, 0.29], [0, 1, 2]),
+    ],
+)
+def test_even_a_model_that_never_erred_is_uncertain_near_a_toss_up(probabilities, wanted):
+    calibration = Calibration([LabelledLogits([4.0, 0.0, 0.0], 0)] * 50, 0.1)
+    assert calibration.class_set(calibration.temperature * np.log(probabilities)) == wanted

@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from pgcidl.evaluation.chance import p_against_chance, reconcile
+from pgcidl.evaluation.classification import macro_auc
 from pgcidl.evaluation.intervals import estimate, exact_if_perfect, widen_near_perfect
-from pgcidl.evaluation.metrics import macro_auc
 
 
 def p_of(truth, scores, patients, cross_validated=True):

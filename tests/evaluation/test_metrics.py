@@ -2,11 +2,13 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from pgcidl.evaluation.metrics import CLASS_METRICS, GRADE_METRICS
 from scipy import stats
 from sklearn import metrics as sk
 
+from pgcidl.evaluation.classification import class_auc, roc_curve
 from pgcidl.evaluation.intervals import estimate, exact_if_perfect, widen_near_perfect
-from pgcidl.evaluation.metrics import CLASS_METRICS, GRADE_METRICS, METRICS, class_auc, roc_curve
+from pgcidl.formats import METRICS
 
 
 def predictions(seed, slides, classes):

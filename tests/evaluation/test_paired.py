@@ -5,8 +5,8 @@ import pytest
 from scipy import stats
 from sklearn.metrics import roc_auc_score
 
-from pgcidl.evaluation.metrics import accuracy, macro_auc
-from pgcidl.evaluation.paired import holm, paired_difference
+from pgcidl.evaluation.classification import accuracy, macro_auc
+from pgcidl.evaluation.comparing import holm, paired_difference
 
 
 def two_columns(chances):

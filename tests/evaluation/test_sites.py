@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pgcidl.evaluation.sites import site_alone, within_sites
+from pgcidl.evaluation.scores import site_alone, within_sites
 
 
 def concordance(pairs, scores):

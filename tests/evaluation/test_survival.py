@@ -5,11 +5,12 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from pgcidl.evaluation.number_metrics import NUMBER_METRICS
 from scipy import optimize, stats
 from sklearn import metrics as reference
 
 from pgcidl.evaluation import survival
-from pgcidl.evaluation.number_metrics import NUMBER_METRICS, c_index
+from pgcidl.evaluation.survival import c_index
 
 
 def sample(seed, count=60):

@@ -12,8 +12,8 @@ from pgcidl.inference.predictor import Predictor
 from pgcidl.models.bag import Bag
 from pgcidl.models.classifier import Classifier
 from pgcidl.models.maps import FACTORS
-from pgcidl.runs.folder import Run
 from pgcidl.runs.model import ModelFolder
+from pgcidl.runs.run import Run
 
 CPU = torch.device("cpu")
 

@@ -10,9 +10,9 @@ from support import json_of
 from pgcidl import PgcidlError
 from pgcidl._units import FIRST_FILTERS, NEWEST_FILTERS
 from pgcidl.features.file import read_header
-from pgcidl.runs.folder import Run
 from pgcidl.runs.model import ModelFolder
 from pgcidl.runs.resume import check_out_folder
+from pgcidl.runs.run import Run
 from pgcidl.settings import COMMANDS
 
 HERE = Path(__file__).parent

@@ -32,6 +32,14 @@ def _stored(tmp_path, monkeypatch):
     monkeypatch.setitem(registry.PRESETS, spec.name, spec)
 
 
+def inputs_of(folder):
+    """Its inputs, without which training slides were borrowed: those are now whole sites."""
+    rows = rows_of(Path(folder, "inputs.csv"))
+    return [
+        row | {"used_for": set(row["used_for"].replace("val", "train").split())} for row in rows
+    ]
+
+
 def test_the_archive_is_the_original():
     assert hashlib.sha256((HERE / "second.tar.xz").read_bytes()).hexdigest() == DIGEST
 
@@ -62,7 +70,7 @@ def test_the_advised_command_trains_anew_with_the_same_settings(folder, capsys):
     }
     assert changed <= {"model", "model_options", "epochs", "filters"}
     assert new["trained_on"] == old["trained_on"]
-    assert rows_of(Path(f"{folder}-new", "inputs.csv")) == rows_of(Path(folder, "inputs.csv"))
+    assert inputs_of(f"{folder}-new") == inputs_of(folder)
 
 
 def test_the_advised_command_trains_every_target_anew(capsys):

@@ -20,7 +20,7 @@ from support import contents_of, json_of, rows_of
 import pgcidl
 from pgcidl.cli.app import main
 from pgcidl.encoders import registry
-from pgcidl.training.checkpoint import Checkpoint
+from pgcidl.training.encoder_trainer import Checkpoint
 
 HERE = Path(__file__).parent
 DIGEST = "41d51c46587e5e0bc9a6c5dc30ca8400d3a8ce1a8154a3fba4e6e87156ce16d2"

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from pgcidl.reporting.png import png_bytes
+from pgcidl.reporting.panel_row import png_bytes
 
 
 @pytest.mark.parametrize("size", [(1, 1), (37, 300)])

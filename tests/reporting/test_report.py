@@ -12,9 +12,9 @@ from scipy.stats import binomtest
 from support import LESION, STROMA, answer_of, json_of, rows_of, write_table
 
 import pgcidl
-from pgcidl.evaluation.predictions import Prediction
+from pgcidl.reporting.slide_entries import in_reading_order
 from pgcidl.reporting.style import FACTOR_COLOURS
-from pgcidl.reporting.triage import in_reading_order
+from pgcidl.results.answers import Prediction
 
 
 def test_the_report_is_one_file_with_every_part(trained):

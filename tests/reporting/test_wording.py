@@ -9,7 +9,7 @@ from support import answer_of, json_of, rows_of
 import pgcidl
 from pgcidl._names import listed
 from pgcidl.reporting import panel_row
-from pgcidl.reporting.verdict import slide_trust
+from pgcidl.reporting.story import slide_trust
 
 
 @pytest.mark.parametrize(

@@ -3,9 +3,9 @@ from dataclasses import replace
 import pytest
 from support import answer_of, rows_of
 
-from pgcidl.evaluation.predictions import Prediction
-from pgcidl.runs.metrics import summarise
-from pgcidl.runs.scoring import Scoring
+from pgcidl.evaluation.scores import Scoring
+from pgcidl.evaluation.summary import summarise
+from pgcidl.results.answers import Prediction
 from pgcidl.runs.tables import read_predictions, write_predictions
 from pgcidl.targets.classes import Classes
 

@@ -3,7 +3,7 @@ import shutil
 import pytest
 
 from pgcidl import PgcidlError
-from pgcidl.runs.folder import Run
+from pgcidl.runs.run import Run
 
 
 @pytest.mark.parametrize(

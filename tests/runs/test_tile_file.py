@@ -2,7 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from pgcidl.runs.tile_file import read_tiles, write_tiles
+from pgcidl.runs.slides import read_tiles, write_tiles
 
 
 def table_of(tiles):

@@ -3,8 +3,7 @@ from support import answer_of
 
 from pgcidl._console import Warnings
 from pgcidl.settings import TargetSettings
-from pgcidl.targets.classes import Classes
-from pgcidl.targets.grades import Grades
+from pgcidl.targets.classes import Classes, Grades
 
 
 @pytest.mark.parametrize(

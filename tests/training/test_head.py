@@ -13,7 +13,8 @@ from pgcidl.models.baselines.pooling import MeanPooling
 from pgcidl.models.classifier import Classifier
 from pgcidl.models.contract import NoOptions, Recipe, Task
 from pgcidl.models.registry import MODELS, build_model
-from pgcidl.runs.model import HeldOutLogits, ModelCard, ModelFolder
+from pgcidl.runs.card import ModelCard
+from pgcidl.runs.model import HeldOutLogits, ModelFolder
 from pgcidl.targets.classes import Classes
 from pgcidl.training import steps
 from pgcidl.training.head import HeadTrainer
@@ -69,7 +70,7 @@ def test_every_model_learns_a_planted_signal_and_survives_storage(name, tmp_path
     assert [epoch.val_accuracy for epoch in history if epoch.kept][-1] == 1
 
     folder = ModelFolder(tmp_path, card)
-    folder.save_fold(0, fitted.classifier, HeldOutLogits([], [], None, [], None), None)
+    folder.save_fold(0, fitted.classifier, HeldOutLogits([], [], None, [], None, None, None), None)
     folder.save_card()
     bag = fitted.load("v1")
     found, wanted = ModelFolder.open(tmp_path).classifier(0)(bag), fitted.classifier(bag)
@@ -220,3 +221,17 @@ def test_only_a_large_cohort_of_small_bags_gets_larger_steps(
     fitted.load = lambda name: bag
     fitted.fit()
     assert set(map(len, trained_on)) == {size}
+
+
+def test_tiny_classes_that_differ_only_by_chance_are_drawn_equally_often(trained_on):
+    fitted = trainer(epochs=1)
+    fitted.train = dict(list(TRAIN.items())[:5])
+    fitted.fit()
+    assert np.mean([TRAIN[name] for (name,) in trained_on]) == 0.5
+
+
+def test_the_validation_logits_are_those_of_the_epoch_that_is_kept():
+    flipped = {name: 1 - label for name, label in VAL.items()}
+    fitted = trainer(val=flipped)
+    assert not fitted.fit()[-1].kept
+    assert fitted.validation == steps.labelled_logits(fitted.classifier, fitted.read, flipped)

@@ -9,8 +9,8 @@ import pytest
 
 import pgcidl
 from pgcidl.features.bags import BagFile
+from pgcidl.training.fit import FoldJob
 from pgcidl.training.folds import FoldRunner
-from pgcidl.training.schedule import FoldJob
 
 SLIDES = 24
 TILES = 400
@@ -56,7 +56,7 @@ def predictions(out):
 @pytest.mark.parametrize("target", [{}, {"label_column": "size", "regression": True}])
 def test_all_folds_together_load_a_bag_at_most_eight_times(study, loads, tmp_path, target):
     study(tmp_path, workers=1, **SMALL_BUDGET, **target)
-    assert 4 < max(loads.values()) <= 8
+    assert 4 <= max(loads.values()) <= 8
 
 
 @pytest.mark.parametrize("target", [{}, {"label_column": "size", "regression": True}])

@@ -3,13 +3,13 @@
 import dataclasses
 
 import pytest
+from pgcidl.runs.map_checks import check_maps
 from support import json_of, rows_of, write_table
 
 import pgcidl
-from pgcidl.runs.folder import Run
-from pgcidl.runs.map_checks import check_maps
+from pgcidl.runs.run import Run
 from pgcidl.viewer.catalogue import open_runs
-from pgcidl.viewer.payloads import overview
+from pgcidl.viewer.routes import overview
 from pgcidl.workflows.qupath import qupath
 
 

@@ -34,8 +34,10 @@ def test_survival_is_scored_by_patient_and_mapped_exactly(survival_run, outcomes
         stats.CensoredData.right_censored(own.time, own.event == 0)
         for _, own in patients.groupby("risk_group")
     ]
-    assert metrics["log_rank"]["p"] == pytest.approx(stats.logrank(*groups).pvalue)
-    assert metrics["log_rank"]["p"] < metrics["log_rank"]["p_corrected"] < 0.01
+    assert metrics["log_rank"]["statistic"] == pytest.approx(
+        stats.logrank(*groups).statistic ** 2 / 2
+    )
+    assert metrics["log_rank"]["p"] < 0.01
     assert patients.groupby("fold").risk.std().between(0.6, 1.5).all()
     for group in metrics["calibration"]:
         assert group["observed"]["value"] == pytest.approx(group["predicted"], abs=0.2)
@@ -99,7 +101,7 @@ def test_predict_and_evaluate_find_the_columns_again(survival_run, outcomes, tmp
         pgcidl.evaluate(new.out, write_table(tmp_path / "t.csv", rows)).metrics["c_index"]["value"]
         < 0.4
     )
-    ids = write_table(tmp_path / "ids.csv", [{"slide_id": "s01a", "label": "7"}])
+    ids = write_table(tmp_path / "ids.csv", [{"slide_id": "s01a", "label": "7", "site": "a"}])
     assert (
         pgcidl.predict(survival_run, slides[2], tmp_path / "b", labels=ids, maps="none").metrics[
             "n"

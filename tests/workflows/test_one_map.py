@@ -16,7 +16,7 @@ from support import GLASS, LESION, json_of, rows_of, write_slide, write_table
 import pgcidl
 from pgcidl.reporting.overview import heatmap_scale
 from pgcidl.reporting.panel_row import PanelRow
-from pgcidl.runs.folder import Run
+from pgcidl.runs.run import Run
 from pgcidl.workflows.qupath import qupath
 
 POINTS = {

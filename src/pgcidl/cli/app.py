@@ -1,4 +1,4 @@
-"""The `pgcidl` command: flags made from `settings.py`, one workflow called, and an exit status."""
+"""The `pgcidl` command: flags and TOML as `settings.py` declares them, a workflow, and a status."""
 
 import atexit
 import dataclasses
@@ -10,6 +10,7 @@ import logging
 import os
 import signal
 import sys
+import tomllib
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -19,12 +20,72 @@ from typing import Annotated, Any, NoReturn
 import typer
 from typer.core import TyperCommand, TyperGroup
 
+from pgcidl._console import log
 from pgcidl._errors import FirstRankError, PgcidlError
 from pgcidl._launch import ranks
 from pgcidl._options import Declaration, Settings
 from pgcidl.cli import output
-from pgcidl.cli.config_file import with_config_file
-from pgcidl.settings import COMMANDS, SlideSettings
+from pgcidl.settings import COMMANDS
+
+
+def with_config_file(
+    flags: dict[str, Any], config: Path | None, declared: dict[str, Declaration]
+) -> dict[str, Any]:
+    """The file's settings, overridden by the flags that were given. The workflow checks them."""
+    given = {name: value for name, value in flags.items() if value is not None}
+    settings = _read_toml(config, declared) if config else {}
+    if pairs := given.pop("model_options", None):
+        in_file = settings.get("model_options", {})
+        if isinstance(in_file, dict):
+            given["model_options"] = in_file | dict(map(_split_pair, pairs))
+    return settings | given
+
+
+def _read_toml(path: Path, declared: dict[str, Declaration]) -> dict[str, Any]:
+    try:
+        content = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise PgcidlError(
+            f"The settings file {path} cannot be read ({error}). It must be UTF-8 TOML, with "
+            'lines such as: model = "abmil"'
+        ) from error
+    settings = {name.replace("-", "_"): value for name, value in content.items()}
+    if len(settings) < len(content):
+        raise PgcidlError(f"{path} has a setting twice, with - and with _. Keep one.")
+
+    known = {name for command in COMMANDS.values() for name in command.declarations()}
+    if others := sorted(settings.keys() & known - declared.keys()):
+        log.info(f"{path.name} has settings for other commands: {', '.join(others)}.")
+        settings = {name: value for name, value in settings.items() if name not in others}
+
+    def from_here(value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(from_here, value))
+        return path.parent / Path(value).expanduser() if isinstance(value, str) else value
+
+    for name in settings.keys() & declared.keys():
+        if name == "encoder":
+            settings[name] = _encoder_from(path.parent, settings[name])
+        elif declared[name].takes(Path):
+            settings[name] = from_here(settings[name])
+    return settings
+
+
+def _encoder_from(here: Path, choice: Any) -> Any:
+    """Make an encoder's folder, alone or after NAME=, relative to `here`. Names stay the same."""
+    if isinstance(choice, list):
+        return [_encoder_from(here, one) for one in choice]
+    if (here / str(choice)).exists():
+        return str(here / str(choice))
+    name, _, folder = str(choice).partition("=")
+    return f"{name}={here / Path(folder).expanduser()}" if folder else choice
+
+
+def _split_pair(pair: str) -> tuple[str, str]:
+    name, equals, value = pair.partition("=")
+    if not equals:
+        raise PgcidlError(f"--model-option takes KEY=VALUE, such as smoothing=off, not {pair!r}.")
+    return name.strip(), value.strip()
 
 
 class _PlainHelp:
@@ -83,7 +144,7 @@ def _add_command(name: str, settings: type[Settings]) -> None:
     def run(as_json: bool = False, config: Path | None = None, **flags: Any) -> None:
         module = "viewer.server" if name == "view" else f"workflows.{name}"
         options = with_config_file(flags, config, declared)
-        absent = {key: None for key, own in declared.items() if own.default is dataclasses.MISSING}
+        absent = {d.name: None for d in declared.values() if d.default is dataclasses.MISSING}
         # Imported only now, so that --help does not wait for PyTorch.
         outcome = getattr(_imported(f"pgcidl.{module}"), name)(**absent | options)
         if not ranks().rank:  # under torchrun, the first process prints for all
@@ -102,17 +163,17 @@ def _parameters(command: str, settings: type[Settings]) -> Iterator[inspect.Para
         )
 
     declared = settings.declarations()
-    for name in inspect.signature(settings).parameters:
-        yield parameter(name, *_flag(name, declared[name]))
+    for declaration in declared.values():
+        yield parameter(declaration.name, *_flag(declaration))
     if command == "inspect":
         text = "Print JSON in place of a table."
         yield parameter("as_json", bool, typer.Option(False, "--json", help=text))
-    if issubclass(settings, SlideSettings):
+    if "inputs" in declared:
         text = "These options as TOML. Flags win."
         yield parameter("config", Path | None, typer.Option(None, metavar="FILE", help=text))
 
 
-def _flag(name: str, declared: Declaration) -> tuple[Any, Any]:
+def _flag(declared: Declaration) -> tuple[Any, Any]:
     """An option's type and description for Typer. A flag that is not given has the value None."""
     option = declared.option
     kind: Any = next((kind for kind in (bool, int, float) if declared.takes(kind)), str)
@@ -123,9 +184,9 @@ def _flag(name: str, declared: Declaration) -> tuple[Any, Any]:
     is_required = declared.default is dataclasses.MISSING and not declared.takes(type(None))
     return kind | None, typer.Option(
         ... if is_required else None,
-        option.flag or f"--{name.replace('_', '-')}",
+        declared.flag,
         metavar=option.metavar,
-        help=declared.help + " May be repeated." * option.repeats,
+        help=f"{declared.help} May be repeated." if option.repeats else declared.help,
         rich_help_panel=declared.heading,
     )
 
@@ -145,7 +206,8 @@ def main(arguments: list[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a console may lack the letters of an id
         sys.stdout.reconfigure(errors="backslashreplace")
     log = logging.getLogger("pgcidl")
-    log.handlers, log.propagate = [output.StderrHandler()], False
+    log.handlers = [output.StderrHandler()]
+    log.propagate = False
     log.setLevel(logging.INFO)
     handlers = {number: signal.signal(number, _stop) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
@@ -153,10 +215,10 @@ def main(arguments: list[str] | None = None) -> None:
     except FirstRankError:
         pass  # failing first would have torchrun stop rank 0 before it says why
     except (PgcidlError, OSError) as error:
-        remedy = (
-            ". Check the path, its permissions and the free space, then run the same command again."
-        )
-        print(f"error: {error}{remedy * isinstance(error, OSError)}", file=sys.stderr)
+        remedy = ""
+        if isinstance(error, OSError):
+            remedy = ". Check the path, its permissions and the free space, then run it again."
+        print(f"error: {error}{remedy}", file=sys.stderr)
         sys.exit(output.NOTHING_DONE)
     finally:
         for number, handler in handlers.items():

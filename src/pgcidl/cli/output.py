@@ -1,25 +1,26 @@
 """Printing each command's outcome. Results go to standard output, all else to standard error."""
 
+from __future__ import annotations
+
 import json
 import logging
 import sys
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rich.cells import cell_len, set_cell_size
 from rich.filesize import decimal
 
-from pgcidl._console import duration, interval_text
+from pgcidl._console import duration
 from pgcidl._names import some_of
-from pgcidl.runs.result import Result
 
-SOME_FAILED, NOTHING_DONE = 1, 2
+if TYPE_CHECKING:  # each function imports what it needs, so that `--help` is quick
+    from pgcidl.reporting.story import Story
+    from pgcidl.workflows.results import Result
+
+SOME_FAILED = 1
+NOTHING_DONE = 2
 _MOST_ANSWERS = 20
-_COVARIATES = {
-    "covariates_alone": "Covariates alone",
-    "together": "With the slides",
-    "added": "The slides add",
-}
 _COLUMNS = ("slide_id", "status", "format", "mpp", "width", "height", "tiles", "label")
 
 
@@ -56,48 +57,46 @@ def _print_result(result: Result) -> None:
     if result.metrics and "targets" in result.metrics:
         return _print_targets(result)
     if result.metrics:
-        _print_answers(result)
-    if result.metrics and result.metrics["n"]:
-        from pgcidl.evaluation import maps, pixels
-        from pgcidl.runs.folder import Run
+        from pgcidl.reporting.story import Story
 
-        metrics, run = result.metrics, Run.read_finished(result.out)
-        print(f"{metrics['n']} {metrics['level']}s scored, with 95% intervals:")
-        for key, name in (
-            run.target.headlines | maps.TITLES | pixels.TITLES | {"hazard_ratio": "Hazard ratio"}
-        ).items():
-            _print_estimate(name, metrics.get(key), metrics["n_patients"])
-        for key, name in _COVARIATES.items():
-            _print_estimate(name, (metrics.get("covariates") or {}).get(key), metrics["n_patients"])
-        across = (metrics.get("across_folds") or {}).get(main := run.target.main_metric)
-        if run.has_given_splits and across and across["sd"] is not None:
-            spread = f"{across['mean']:.3f} ± {across['sd']:.3f}"
-            print(f"{run.target.headlines[main]} over {across['n']} folds: {spread} (mean ± SD)")
-        if run.divided_patients:
-            print(run.note)
+        story = Story.open(result.out)
+        if not story.run.training:
+            _print_answers(story)
+        print(*filter(None, story.headline), sep="\n")
+        if story.metrics["n"]:
+            _print_scores(story)
     return _print_path_and_failures(result, "Slides that failed")
 
 
-def _print_answers(result: Result) -> None:
-    from pgcidl.reporting.verdict import headline, slide_trust
-    from pgcidl.runs.folder import Run
+def _print_answers(story: Story) -> None:
+    from pgcidl.reporting.story import slide_trust
+    from pgcidl.runs.slides import SlideRecords
+    from pgcidl.runs.tables import read_predictions
 
-    run = Run.read_finished(result.out)
-    rows = [row for row in run.predictions() if row.answer] if run.command == "predict" else []
-    answers = [
-        [r.slide_id, r.answer.describe(), slide_trust(r.answer, r.unlike)] for r in rows if r.answer
-    ]
-    _print_columns(answers[:_MOST_ANSWERS])
-    if len(answers) > _MOST_ANSWERS:
-        print(f"The other {len(answers) - _MOST_ANSWERS:,} are in predictions.csv.")
-    print(*headline(run, result.metrics or {}), sep="\n")
+    names = [row.slide_id for row in read_predictions(story.run) if row.answer]
+    slides = map(SlideRecords(story.run).read, names[:_MOST_ANSWERS])
+    _print_columns(
+        [[s.slide_id, s.answer.describe(), slide_trust(s.answer, s.notices)] for s in slides]
+    )
+    if len(names) > _MOST_ANSWERS:
+        print(f"The other {len(names) - _MOST_ANSWERS:,} are in predictions.csv.")
 
 
-def _print_estimate(name: str, estimate: dict[str, Any] | None, patients: int) -> None:
-    if estimate:
-        value, ci = estimate["value"], estimate["ci"]
-        interval = f"  ({interval_text(ci, patients)})" if ci else ""
-        print(f"  {name:<28} {'undefined' if value is None else f'{value:.3f}'}{interval}")
+def _print_scores(story: Story) -> None:
+    from pgcidl.reporting.story import interval_text
+
+    metrics = story.metrics
+    print(f"{metrics['n']} {metrics['level']}s scored, with 95% intervals:")
+    for title, estimate in (story.estimates | story.further_estimates).items():
+        value = "undefined" if estimate["value"] is None else f"{estimate['value']:.3f}"
+        interval = interval_text(estimate["ci"], metrics["n_patients"])
+        print(f"  {title:<28} {value}" + (f"  ({interval})" if interval else ""))
+    scores = story.run.target.scores
+    across = metrics["across_folds"] and metrics["across_folds"][scores.main]
+    training = story.run.training
+    if training and training.has_given_splits and across and across["sd"] is not None:
+        spread = f"{across['mean']:.3f} ± {across['sd']:.3f}"
+        print(f"{scores.main_title} over {across['n']} folds: {spread} (mean ± SD)")
 
 
 def _print_targets(result: Result) -> None:
@@ -112,26 +111,30 @@ def _print_targets(result: Result) -> None:
 
 def _print_comparison(result: Result) -> None:
     from pgcidl.comparison.tables import readable_tables
-    from pgcidl.runs.folder import Run
+    from pgcidl.runs.run import Run
 
     run = Run.read(result.out)
     assert run and result.metrics
     scores = readable_tables(result.metrics["models"], run.target)[0]
-    _print_columns([[row[0], *row[-4:]] for row in (scores.header, *scores.cells)])
+    rows = scores.header, *scores.cells
+    _print_columns([[row[0], *row[len(run.target.scores.compared) :]] for row in rows])
     _print_path_and_failures(result, "Models and slides that failed")
 
 
 def _print_plan(result: Result) -> None:
-    plan, rows = result.plan or {}, [["fold", "part", "slides", "patients", "classes", "sites"]]
+    plan = result.plan or {}
+    rows = [["fold", "part", "slides", "patients", "classes", "sites"]]
     for fold in plan["splits"]:
-        for name, part in ((name, fold[name]) for name in ("train", "val", "test")):
+        for name in ("train", "val", "test"):
+            part = fold[name]
             counts = str(len(part["slides"])), str(part["patients"])
             rows.append([fold["name"], name, *counts, part["classes"], some_of(part["sites"], 4)])
     _print_columns(rows)
     print(f"\n{plan['slides']:,} slides with {plan['tiles']:,} tiles. Rough estimates:")
     print(f"  Time    {duration(plan['seconds'])}, or less if training stops early")
     print(f"  Memory  {decimal(plan['memory_bytes'])}")
-    cache, run = decimal(plan["cache_bytes"]), decimal(plan["run_bytes"])
+    cache = decimal(plan["cache_bytes"])
+    run = decimal(plan["run_bytes"])
     print(f"  Disk    {cache} more in the cache, and {run} in {result.out}")
 
 
@@ -170,8 +173,12 @@ def _print_inspection(inspection: dict[str, Any], as_json: bool) -> int:
         print(f"\n{len(good)} of {len(slides)} slides can be used, with {tiles:,} tiles.")
         for problem in inspection["problems"]:
             print(f"- {problem}")
-    return NOTHING_DONE if not inspection["usable"] else SOME_FAILED * (good != slides)
+    if not inspection["usable"]:
+        return NOTHING_DONE
+    return 0 if good == slides else SOME_FAILED
 
 
 def _cell(value: object) -> str:
-    return "-" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)
+    if value is None:
+        return "-"
+    return f"{value:.4g}" if isinstance(value, float) else str(value)

@@ -9,27 +9,31 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from pgcidl._atomic import write_text
-from pgcidl._console import Warnings, log
+from pgcidl._console import log
 from pgcidl._names import listed
-from pgcidl.comparison.canvas import FIGURES_FOLDER, save_figure
-from pgcidl.comparison.map_figure import map_figure
-from pgcidl.comparison.rows import ModelRun, comparison_rows, runs_digest
-from pgcidl.comparison.score_figures import cost_figure, roc_figure
+from pgcidl._notices import Notices
+from pgcidl.comparison.figures import (
+    FIGURES_FOLDER,
+    anova_figure,
+    cost_figure,
+    map_figure,
+    plane_figure,
+    roc_figure,
+    save_figure,
+)
+from pgcidl.comparison.rows import ModelRun, are_same_runs, differences, model_rows
 from pgcidl.comparison.specs import ModelSpec
 from pgcidl.comparison.tables import Row, readable_tables, write_tables
-from pgcidl.comparison.vector_figures import anova_figure, plane_figure
-from pgcidl.evaluation import embedding
-from pgcidl.evaluation.chance import LEVEL
-from pgcidl.evaluation.predictions import Prediction
+from pgcidl.evaluation.annotations import Annotations
+from pgcidl.evaluation.comparing import MIN_SLIDES, one_way_anova, principal_plane
+from pgcidl.evaluation.scores import Scores, numbered
 from pgcidl.formats import COMPARISON
-from pgcidl.reporting.annotations import Annotations
 from pgcidl.reporting.methods import methods_paragraph
-from pgcidl.reporting.page import data_url, rendered
-from pgcidl.reporting.style import figure_style
-from pgcidl.reporting.verdict import gravest_first
+from pgcidl.reporting.story import grave_warning, shared_notices
+from pgcidl.reporting.style import figure_style, rendered
+from pgcidl.results.answers import Prediction
 from pgcidl.runs import layout
-from pgcidl.runs.folder import Run
-from pgcidl.runs.slide import SlideResult
+from pgcidl.runs.slides import SlideRecords
 from pgcidl.targets.base import Target
 
 Drawn = tuple[str, str, Figure]  # the file's name, the caption and the figure
@@ -45,59 +49,67 @@ def write_comparison(
     failed: Mapping[str, str],
     target: Target,
     outlines: Annotations | None,
-    warnings: Warnings,
+    notices: Notices,
 ) -> dict[str, Any]:
     """Write the tables, figures and report unless they are current. Return `comparison.json`."""
-    runs = [ModelRun(s, failed[s.label]) if s.label in failed else ModelRun.read(s) for s in specs]
-    path, digest = out / layout.COMPARISON_FILE, runs_digest(runs, target)
+    models = [ModelRun.read(spec) for spec in specs if spec.label not in failed]
+    rows = model_rows(specs, models, failed, target.scores)
+    path = out / layout.COMPARISON_FILE
     earlier = COMPARISON.read(path, dict[str, Any]) if path.exists() else {}
-    is_current = runs_digest(runs, target, earlier.get("models", [])) == digest
-    if is_current and (out / layout.REPORT_FILE).exists():
+    if are_same_runs(rows, earlier.get("models", [])) and (out / layout.REPORT_FILE).exists():
         log.info(f"{out} already holds this comparison, finished. Nothing was changed.")
         return earlier
     path.unlink(missing_ok=True)
-    models, etas = [run for run in runs if run.failure is None], dict[str, float]()
-    for stale in [path for name in _OWN_FIGURES for path in (out / FIGURES_FOLDER).glob(name)]:
-        stale.unlink()
-    slides, figures = _common_slides(models), []
+    for pattern in _OWN_FIGURES:
+        for stale in (out / FIGURES_FOLDER).glob(pattern):
+            stale.unlink()
+    slides = _common_slides(models)
+    etas: dict[str, float] = {}
+    figures = []
     with figure_style():
         for name, caption, figure in itertools.chain(
             _score_figures(models, target),
             _map_figures(models, slides, target, outlines),
-            _vector_figures(models, slides, target, etas, warnings),
+            _vector_figures(models, slides, target, etas, notices),
         ):
-            png = save_figure(figure, out, name).read_bytes()
-            figures.append({"name": name, "caption": caption, "url": data_url("png", png)})
-    rows = [row | {"eta_squared": etas.get(row["label"])} for row in comparison_rows(runs, target)]
+            figures.append({"caption": caption, "url": save_figure(figure, out, name)})
+    compared = differences(models, target.scores)
+    for row in rows:
+        row |= compared.get(row["label"], {}) | {"eta_squared": etas.get(row["label"])}
     write_tables(out, rows, target)
+    shared, by_model = shared_notices({model.label: model.story for model in models}, notices)
     page = rendered(
         "comparison.html.j2",
         tables=readable_tables(rows, target),
         name=out.resolve().name,
-        headline=_headline(rows, target),
-        meaning=target.meaning,
+        headline=_headline(rows, target.scores),
+        warning=grave_warning(shared),
+        meaning=target.scores.metrics[target.scores.main].meaning,
         methods=_methods(models),
         models=models,
-        failed=[run for run in runs if run.failure is not None],
+        failed=failed,
         target=target,
         figures=figures,
-        warnings=gravest_first([*warnings, *(w for m in models for w in m.metrics["warnings"])]),
+        notices=shared,
+        by_run=by_model,
     )
     write_text(out / layout.REPORT_FILE, page)
     # Last, because it marks the tables and figures as whole.
-    COMPARISON.write(path, {"runs_sha256": digest, "classes": target.outputs, "models": rows})
+    COMPARISON.write(path, {"classes": target.outputs, "models": rows})
     return COMPARISON.read(path, dict[str, Any])
 
 
-def _headline(rows: Sequence[Row], target: Target) -> tuple[str, str] | None:
-    main = target.main_metric
-    if not (scored := [row for row in rows if row.get(main) is not None]):
+def _headline(rows: Sequence[Row], scores: Scores) -> tuple[str, str] | None:
+    main = scores.main
+    scored = [row for row in rows if row[main] is not None]
+    if not scored:
         return None
-    top, reference = max(round(row[main], 3) for row in scored), scored[0]["label"]
+    top = max(round(row[main], 3) for row in scored)
+    reference = scored[0]["label"]
     best = [row["label"] for row in scored if round(row[main], 3) == top]
     verb = "has" if len(best) == 1 else "share"
-    answer = f"{listed(best)} {verb} the highest {target.headlines[main]}, {top:.3f}."
-    clear = [r["label"] for r in scored if (p := r[f"{main}_p"]) is not None and p < LEVEL]
+    answer = f"{listed(best)} {verb} the highest {scores.main_title}, {top:.3f}."
+    clear = [row["label"] for row in scored if row[f"{main}_verdict"] in ("higher", "lower")]
     if not clear:
         return answer, f"No model differs from {reference} by more than chance could explain."
     verb = "differs" if len(clear) == 1 else "differ"
@@ -106,7 +118,7 @@ def _headline(rows: Sequence[Row], target: Target) -> tuple[str, str] | None:
 
 def _methods(models: Sequence[ModelRun]) -> str:
     first, *others = models
-    paragraph = methods_paragraph(Run.read_finished(first.spec.out), first.metrics)
+    paragraph = methods_paragraph(first.story)
     if not others:
         return paragraph
     return (
@@ -123,7 +135,7 @@ def _common_slides(models: Sequence[ModelRun]) -> list[Prediction]:
 
 
 def _score_figures(models: Sequence[ModelRun], target: Target) -> Iterator[Drawn]:
-    if ranked := [m for m in models if m.metrics[target.main_metric]["value"] is not None]:
+    if ranked := [m for m in models if m.main_score["value"] is not None]:
         if not target.is_number:
             yield (
                 "roc",
@@ -145,20 +157,21 @@ def _map_figures(
 ) -> Iterator[Drawn]:
     """Draw each stratum's first slide by name, so that none is picked for how it looks."""
 
-    def folders(row: Prediction) -> dict[str, Path]:
-        return {m.label: layout.slide_folder(m.spec.out, row.slide_id) for m in models}
+    records = {model.label: SlideRecords(model.story.run) for model in models}
 
     def is_drawn(row: Prediction) -> bool:
-        return all((folder / layout.OVERVIEW_FILE).exists() for folder in folders(row).values())
+        folders = [slides.folder(row.slide_id) for slides in records.values()]
+        return all((folder / layout.OVERVIEW_FILE).exists() for folder in folders)
 
-    drawn = [row for row in slides if is_drawn(row)]
-    strata = target.strata([row.label for row in drawn]) if drawn else []
+    drawn = list(filter(is_drawn, slides))
+    strata = target.labels.strata([row.label for row in drawn]) if drawn else []
     names = sorted(set(strata)) if target.is_number else [c for c in target.outputs if c in strata]
+    first = models[0].label
     for number, stratum in enumerate(names[:_MAX_MAPS], 1):
         row = drawn[strata.index(stratum)]
-        maps = {name: SlideResult.read(f, target).with_table(f) for name, f in folders(row).items()}
-        outline = outlines and outlines.lesion_of(maps[models[0].label])
-        picture = folders(row)[models[0].label] / layout.THUMBNAIL_FILE
+        maps = {label: stored.with_map(row.slide_id) for label, stored in records.items()}
+        outline = outlines and outlines.lesion_of(maps[first])
+        picture = records[first].folder(row.slide_id) / layout.THUMBNAIL_FILE
         caption = (
             f"The first {stratum} slide by name, with each model's prediction. Heatmaps show "
             "ranks, so every slide has bright tiles, a normal one too."
@@ -166,7 +179,7 @@ def _map_figures(
         yield (
             f"maps-{number}",
             caption,
-            map_figure(maps, picture, target, target.spoken(row.label), outline),
+            map_figure(maps, picture, target, target.labels.display_label(row.label), outline),
         )
 
 
@@ -175,31 +188,33 @@ def _vector_figures(
     slides: list[Prediction],
     target: Target,
     etas: dict[str, float],
-    warnings: Warnings,
+    notices: Notices,
 ) -> Iterator[Drawn]:
     """Draw the slide vectors, and put each model's η² into `etas`. Both are by class."""
     if target.is_number:
         return
     fold = min((row.fold for row in slides), default="")
     slides = [row for row in slides if row.fold == fold]
-    if len(slides) < embedding.MIN_SLIDES:
-        warnings.add(
-            f"The slide vectors are not drawn: that needs {embedding.MIN_SLIDES} held-out slides "
-            f"from one round of cross-validation, and there are {len(slides)}."
+    if len(slides) < MIN_SLIDES:
+        notices.note(
+            "few_vectors",
+            f"The slide vectors are not drawn: that needs {MIN_SLIDES} held-out slides "
+            f"from one fold, and there are {len(slides)}.",
         )
         return
-    truth, _ = target.arrays(slides)
+    truth, _ = target.scores.arrays(slides)
     classes = target.outputs
     planes = {}
     for model in models:
-        folders = (layout.slide_folder(model.spec.out, row.slide_id) for row in slides)
-        vectors = np.array([SlideResult.read(folder, target).vector for folder in folders])
-        planes[model.label] = embedding.principal_plane(vectors)
+        records = SlideRecords(model.story.run)
+        vectors = np.array([records.read(row.slide_id).vector for row in slides])
+        planes[model.label] = principal_plane(vectors)
     lines = {label: plane[:, 0] for label, plane in planes.items()}
-    anovas = {label: embedding.one_way_anova(line, truth) for label, line in lines.items()}
+    patients = numbered(slides, "patient")
+    anovas = {label: one_way_anova(line, truth, patients) for label, line in lines.items()}
     etas |= {label: anova.eta_squared for label, anova in anovas.items() if anova}
     which = f"{len(slides)} held-out slides"
-    which += f" of round {fold}, since each round's model has a space of its own" if fold else ""
+    which += f" of fold {fold}, since each fold's model has a space of its own" if fold else ""
     caption = f"The vectors from which each model decided, for the {which}."
     yield "pca", caption, plane_figure(planes, truth, classes)
     caption = (

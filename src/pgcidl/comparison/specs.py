@@ -47,44 +47,51 @@ class ModelSpec:
     def out(self) -> Path:
         return as_path(self.settings.out)
 
+    @property
+    def is_end_to_end(self) -> bool:
+        return self.settings.fit.end_to_end
+
+    def changed(self, **options: object) -> "ModelSpec":
+        return replace(self, settings=self.settings.changed(**options))
+
 
 def parse_specs(settings: CompareSettings) -> list[ModelSpec]:
     """Read `--models`, whose entries are `MODEL[:KEY=VALUE|:end-to-end|:frozen]...[@ENCODER]`."""
-    models, specs, is_number = settings.models, [], kind_of(settings).is_number
-    texts = _COMMA_BETWEEN_MODELS.split(models if isinstance(models, str) else ",".join(models))
-    for (model, *parts), encoder in _expanded(filter(None, map(str.strip, texts)), is_number):
-        name, tuned, options = ":".join([model, *parts]), settings.end_to_end, {}
-        for part in parts:
-            key, equals, value = part.partition("=")
-            if equals:
-                options[key] = value
-            elif part in _MODES:
-                tuned = _MODES[part]
-            else:
-                raise PgcidlError(
-                    f"In --models, {part!r} after {model} must be KEY=VALUE, end-to-end or frozen."
-                )
-        values = settings.values(StudySettings)
-        values["end_to_end"] = tuned
-        if "epochs" in options:
-            values["epochs"] = _count(options.pop("epochs"), name)
-        if not tuned:
-            values |= dict.fromkeys(settings.values(EndToEndSettings))
-        values["out"] = _folder(settings, name)
-        filled = with_defaults(TrainSettings(**values, model=model, model_options=options))
-        specs.append(ModelSpec(name, name, encoder, filled))
+    models = settings.models if isinstance(settings.models, str) else ",".join(settings.models)
+    texts = filter(None, map(str.strip, _COMMA_BETWEEN_MODELS.split(models)))
+    specs = [
+        _spec(model, parts, encoder, settings)
+        for (model, *parts), encoder in _expanded(texts, kind_of(settings).is_number)
+    ]
     if not specs:
         raise PgcidlError("--models is empty. Name models, such as pgcidl,abmil, or give all.")
-    if not any(spec.settings.end_to_end for spec in specs):
-        refuse_encoder_options(settings)
+    if not any(spec.is_end_to_end for spec in specs):
+        refuse_encoder_options(settings.tuning)
         return specs
     # Beside models that train end to end, --slides-per-step is for those alone.
-    return [
-        spec
-        if spec.settings.end_to_end
-        else replace(spec, settings=replace(spec.settings, slides_per_step=None))
-        for spec in specs
-    ]
+    return [spec if spec.is_end_to_end else spec.changed(slides_per_step=None) for spec in specs]
+
+
+def _spec(model: str, parts: list[str], encoder: str, shared: CompareSettings) -> ModelSpec:
+    name = ":".join([model, *parts])
+    values = {option: shared.options()[option] for option in StudySettings.declarations()}
+    options = {}
+    for part in parts:
+        key, equals, value = part.partition("=")
+        if key == "epochs" and equals:
+            values["epochs"] = _count(value, name)
+        elif equals:
+            options[key] = value
+        elif part in _MODES:
+            values["end_to_end"] = _MODES[part]
+        else:
+            raise PgcidlError(
+                f"In --models, {part!r} after {model} must be KEY=VALUE, end-to-end or frozen."
+            )
+    if not values["end_to_end"]:
+        values |= EndToEndSettings().options()
+    values |= {"out": _folder(shared, name), "model": model, "model_options": options}
+    return ModelSpec(name, name, encoder, with_defaults(TrainSettings.of(**values)))
 
 
 def on_encoders(
@@ -100,10 +107,10 @@ def on_encoders(
             )
         for encoder in [spec.encoder] if spec.encoder else encoders:
             label = f"{spec.name}@{encoder}" if len(encoders) > 1 else spec.name
-            own = replace(spec.settings, out=_folder(shared, label), folds=shared.fold_count)
+            settings = spec.settings.changed(out=_folder(shared, label), folds=shared.fold_count)
             earlier = (other.settings for other in planned if other.encoder == encoder)
-            if all(replace(other, out=own.out) != own for other in earlier):
-                planned.append(ModelSpec(spec.name, label, encoder, own))
+            if all(replace(other, out=settings.out) != settings for other in earlier):
+                planned.append(ModelSpec(spec.name, label, encoder, settings))
     return planned
 
 

@@ -1,6 +1,5 @@
-"""The comparison as CSV, Markdown and LaTeX."""
+"""The tables of several runs, as CSV, Markdown and LaTeX."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,8 +7,13 @@ from typing import Any
 
 from pgcidl._atomic import write_text
 from pgcidl._csv import write_csv
+from pgcidl._names import counted
+from pgcidl._notices import DIVIDED_PATIENTS
 from pgcidl.evaluation.chance import LEVEL
-from pgcidl.evaluation.predictions import OK
+from pgcidl.evaluation.intervals import Estimate
+from pgcidl.evaluation.scores import Scores
+from pgcidl.reporting.style import markdown_text
+from pgcidl.results.answers import OK
 from pgcidl.targets.base import Target
 
 Row = dict[str, Any]  # one model's line of `comparison.csv`
@@ -22,6 +26,11 @@ _MAP_SCORES = {
     "tile_auc": "Tile AUC",
     "tumour_on_normal": "Tumour on normal",
     "faithfulness": "Faithfulness",
+}
+_MAP_NOTES = {
+    "dice": "Only PG-CIDL names tumour tiles, so only it has a Dice.",
+    "faithfulness": "Faithfulness says whether removing a heatmap's brightest tiles changes the "
+    "answer: 0 means that the heatmap is no guide.",
 }
 _LATEX = {
     **{character: f"\\{character}" for character in "&%$#_{}"},
@@ -38,55 +47,65 @@ class Table:
     note: str
 
 
+def estimate_cells(name: str, estimate: Estimate | None) -> Row:
+    low, high = (estimate and estimate["ci"]) or (None, None)
+    return {name: estimate and estimate["value"], f"{name}_low": low, f"{name}_high": high}
+
+
 def readable_tables(rows: Sequence[Row], target: Target) -> list[Table]:
     """The tables of scores and of costs as text, for Markdown, LaTeX and the report alike."""
     done = [row for row in rows if row["status"] == OK]
-    main, titles = target.main_metric, {name: target.headlines[name] for name in target.compared}
-    compared = sum(row[f"{main}_p"] is not None for row in done)
-    scores = Table(
-        "Held-out scores",
-        ["Model", *titles.values(), f"{titles[main]} difference", "p", "Verdict"],
-        [
-            [
-                row["label"],
-                *(estimate_text(row, name) for name in titles),
-                estimate_text(row, f"{main}_difference", "+.3f"),
-                p_text(row[f"{main}_p"]),
-                row[f"{main}_verdict"] or (_NONE if row["status"] == OK else "failed"),
-            ]
-            for row in rows
-        ],
+    return [_scores_table(rows, done, target.scores), _costs_table(done)]
+
+
+def _scores_table(rows: Sequence[Row], done: Sequence[Row], scores: Scores) -> Table:
+    main = scores.main
+    titles = {name: scores.metrics[name].title for name in scores.compared}
+    if done[0].get("within_sites") is not None:
+        titles["within_sites"] = "Within sites"
+    compared = counted(sum(row[f"{main}_p"] is not None for row in done), "comparison")
+    note = (
         f"{done[0]['n']} {done[0]['level']}s, with 95% intervals from resampling the patients. "
         f"Differences are from the {REFERENCE}, on the same slides. p is from a paired permutation "
-        f"test, with Holm's correction for {compared} comparison{'s' * (compared != 1)}; "
-        f"from {LEVEL} up, a difference is within noise. The intervals are not corrected, and "
-        "neither covers the randomness of training."
-        + " The given splits divide some patients, so the scores are too good."
-        * bool(done[0].get("divided_patients")),
+        f"test that allows for any cross-validation, with Holm's correction for {compared}; from "
+        f"{LEVEL} up, a difference is within noise. The intervals are not corrected."
     )
-    shown = {k: name for k, name in _MAP_SCORES.items() if any(r.get(k) is not None for r in done)}
-    costs = Table(
-        "Maps and cost",
-        ["Model", *shown.values(), "Parameters", "Seconds an epoch", "Epochs"],
+    if done[0].get("divided_patients"):
+        note += f" {DIVIDED_PATIENTS.sentence}"
+    cells = [
         [
-            [
-                row["label"],
-                *(estimate_text(row, name) for name in shown),
-                f"{row['parameters']:,}",
-                f"{row['seconds_per_epoch']:.{2 if row['seconds_per_epoch'] < 10 else 0}f}",
-                f"{row['epochs']:.0f}",
-            ]
-            for row in done
-        ],
-        ("Only PG-CIDL names tumour tiles, so only it has a Dice. " if "dice" in shown else "")
-        + "Faithfulness says whether removing a heatmap's brightest tiles changes the answer: 0 "
-        "means that the heatmap is no guide. "
-        * ("faithfulness" in shown)
-        + "Parameters are the numbers that a model learns, without the encoder's. An epoch is one "
+            row["label"],
+            *(estimate_text(row, name) for name in titles),
+            estimate_text(row, f"{main}_difference", "+.3f"),
+            p_text(row[f"{main}_p"]),
+            row[f"{main}_verdict"] or (_NONE if row["status"] == OK else "failed"),
+        ]
+        for row in rows
+    ]
+    header = ["Model", *titles.values(), f"{titles[main]} difference", "p", "Verdict"]
+    return Table("Held-out scores", header, cells, note)
+
+
+def _costs_table(rows: Sequence[Row]) -> Table:
+    shown = [name for name in _MAP_SCORES if any(row.get(name) is not None for row in rows)]
+    notes = [_MAP_NOTES[name] for name in shown if name in _MAP_NOTES]
+    notes.append(
+        "Parameters are the numbers that a model learns, without the encoder's. An epoch is one "
         "pass over the training slides; its time is a median, and depends on what else the machine "
-        "was doing. Epochs are counted for one round of cross-validation.",
+        "was doing. Epochs are counted for one fold."
     )
-    return [scores, costs]
+    cells = [
+        [
+            row["label"],
+            *(estimate_text(row, name) for name in shown),
+            f"{row['parameters']:,}",
+            f"{row['seconds_per_epoch']:.{2 if row['seconds_per_epoch'] < 10 else 0}f}",
+            f"{row['epochs']:.0f}",
+        ]
+        for row in rows
+    ]
+    header = ["Model", *(_MAP_SCORES[n] for n in shown), "Parameters", "Seconds an epoch", "Epochs"]
+    return Table("Maps and cost", header, cells, " ".join(notes))
 
 
 def write_tables(out: Path, rows: Sequence[Row], target: Target) -> None:
@@ -99,7 +118,7 @@ def write_tables(out: Path, rows: Sequence[Row], target: Target) -> None:
 
 
 def estimate_text(row: Row, name: str, style: str = ".3f") -> str:
-    value, low, high = row[name], row[f"{name}_low"], row[f"{name}_high"]
+    value, low, high = (row[f"{name}{end}"] for end in ("", "_low", "_high"))
     if value is None:
         return _NONE
     interval = "" if low == high else f" ({low:{style}}, {high:{style}})"
@@ -107,13 +126,14 @@ def estimate_text(row: Row, name: str, style: str = ".3f") -> str:
 
 
 def p_text(p: float | None) -> str:
-    return _NONE if p is None else "<0.001" if p < 0.001 else f"{p:.3f}"
+    if p is None:
+        return _NONE
+    return "<0.001" if p < 0.001 else f"{p:.3f}"
 
 
 def _markdown(table: Table) -> str:
     def line(cells: Sequence[str]) -> str:
-        texts = (re.sub(r"([\\`*_\[\]<>|&~$])", r"\\\1", " ".join(c.split())) for c in cells)
-        return f"| {' | '.join(texts)} |\n"
+        return f"| {' | '.join(map(markdown_text, cells))} |\n"
 
     body = line(table.header) + "|---" * len(table.header) + "|\n" + "".join(map(line, table.cells))
     return f"## {table.title}\n\n{body}\n{table.note}\n"

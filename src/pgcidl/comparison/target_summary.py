@@ -9,21 +9,19 @@ from matplotlib.figure import Figure
 from pgcidl._atomic import write_text
 from pgcidl._csv import write_csv
 from pgcidl._errors import PgcidlError
-from pgcidl.comparison.canvas import save_figure
-from pgcidl.comparison.tables import Table, estimate_text, p_text
+from pgcidl._notices import DIVIDED_PATIENTS, Notice
+from pgcidl.comparison.figures import save_figure
+from pgcidl.comparison.tables import Row, Table, estimate_cells, estimate_text, p_text
 from pgcidl.evaluation.chance import LEVEL
-from pgcidl.evaluation.predictions import OK
+from pgcidl.evaluation.intervals import Estimate
+from pgcidl.evaluation.scores import Scores
 from pgcidl.formats import TARGETS, Record
 from pgcidl.reporting.methods import methods_paragraph
-from pgcidl.reporting.page import data_url, rendered
-from pgcidl.reporting.style import figure_style
-from pgcidl.reporting.verdict import gravest_first
-from pgcidl.runs.folder import Run
+from pgcidl.reporting.story import Story, grave_warning, shared_notices
+from pgcidl.reporting.style import figure_style, rendered
+from pgcidl.results.answers import OK
 from pgcidl.runs.layout import REPORT_FILE, TARGETS_FILE, TARGETS_FOLDER, target_folder
-from pgcidl.runs.result import Result
-from pgcidl.targets.base import Target
 
-Row = dict[str, Any]
 _COVARIATE_SCORES = "covariates_alone", "together", "added"
 
 
@@ -42,68 +40,60 @@ def trained_targets(folder: Path) -> list[str]:
 
 
 def write_summary(
-    out: Path,
-    columns: Sequence[str],
-    failed: Mapping[str, str],
-    failed_slides: Mapping[str, str],
-    warnings: Sequence[str] = (),
-) -> Result:
+    out: Path, columns: Sequence[str], failed: Mapping[str, str], notices: Sequence[Notice] = ()
+) -> dict[str, Any]:
     """Summarise the finished runs of `columns`. `failed` has the cause for each that has none."""
     from scipy.stats import false_discovery_control
 
-    runs = {c: Run.read_finished(target_folder(out, c)) for c in columns if c not in failed}
-    if not runs:
+    stories = {name: Story.open(target_folder(out, name)) for name in columns if name not in failed}
+    if not stories:
         raise PgcidlError(f"No target could be done. {next(iter(failed.values()))}")
-    metrics = {column: run.metrics() for column, run in runs.items()}
-    first, first_metrics = next(iter(runs.values())), next(iter(metrics.values()))
-    has_covariates = any(own["covariates"] for own in metrics.values())
-    tested = {c: p for c, own in metrics.items() if (p := own["p_against_chance"]) is not None}
+    first = next(iter(stories.values()))
+    scores = first.run.target.scores
+    p_values = {name: story.metrics["p_against_chance"] for name, story in stories.items()}
+    tested = {name: p for name, p in p_values.items() if p is not None}
     rates = dict(zip(tested, false_discovery_control([*tested.values()]).tolist(), strict=True))
-    rows = [
-        {
-            "target": column,
-            **_scores(metrics.get(column, {}), first.target, has_covariates),
-            "p": tested.get(column),
-            "fdr": rates.get(column),
-            "divided_patients": metrics.get(column, {}).get("n_divided_patients"),
-            "status": "failed" if column in failed else OK,
-            "message": failed.get(column, ""),
-        }
-        for column in columns
-    ]
+    estimates = {name: _estimates(story) for name, story in stories.items()}
+    names = dict.fromkeys(name for found in estimates.values() for name in found)
+    rows = []
+    for column in columns:
+        metrics = stories[column].metrics if column in stories else {}
+        row = {"target": column, "n": metrics.get("n")}
+        for name in names:
+            row |= estimate_cells(name, estimates.get(column, {}).get(name))
+        row |= {"p": tested.get(column), "fdr": rates.get(column)}
+        row["divided_patients"] = metrics.get("n_divided_patients")
+        row["status"] = "failed" if column in failed else OK
+        rows.append(row | {"message": failed.get(column, "")})
     summary = {
-        "metric": first.target.main_metric,
-        "title": first.target.headlines[first.target.main_metric],
-        "level": first_metrics["level"],
+        "metric": scores.main,
+        "title": scores.main_title,
+        "level": first.metrics["level"],
         "targets": rows,
     }
-    said = {c: gravest_first([*runs[c].warnings, *metrics[c]["warnings"]]) for c in runs}
-    shared = [w for w in next(iter(said.values())) if all(w in own for own in said.values())]
-    shared = gravest_first([*warnings, *shared])
-    own = {c: [w for w in said[c] if w not in shared] for c in runs}
     write_csv(out / "targets.csv", list(rows[0]), ([*row.values()] for row in rows))
-    _write_report(out, summary, first, first_metrics, shared, own)
+    _write_report(out, summary, stories, notices)
     TARGETS.write(out / TARGETS_FILE, summary)
-    record = TARGETS.read(out / TARGETS_FILE, dict[str, Any])
-    return Result(
-        out=out, report=out / REPORT_FILE, metrics=record, failed={**failed, **failed_slides}
-    )
+    return TARGETS.read(out / TARGETS_FILE, dict[str, Any])
 
 
-def _scores(metrics: Mapping[str, Any], target: Target, has_covariates: bool) -> Row:
-    estimates = {name: metrics.get(name) for name in (target.main_metric, *target.headlines)}
-    for name in _COVARIATE_SCORES * has_covariates:
-        estimates[name] = (metrics.get("covariates") or {}).get(name)
-    row = {"n": metrics.get("n")}
-    for name, estimate in estimates.items():
-        low, high = (estimate or {}).get("ci") or (None, None)
-        row |= {name: (estimate or {}).get("value"), f"{name}_low": low, f"{name}_high": high}
-    return row
+def _estimates(story: Story) -> dict[str, Estimate]:
+    metrics = story.metrics
+    scores = story.run.target.scores
+    found = {name: metrics[name] for name in (scores.main, *scores.headlines)}
+    if metrics["within_sites"]:
+        found["within_sites"] = metrics["within_sites"][scores.main]
+    if metrics["covariates"]:
+        found |= {name: metrics["covariates"][name] for name in _COVARIATE_SCORES}
+    return found
 
 
 def summary_table(summary: Mapping[str, Any]) -> Table:
     """The summary as text, for the report and the terminal."""
-    rows, names = summary["targets"], {summary["metric"]: summary["title"]}
+    rows = summary["targets"]
+    names = {summary["metric"]: summary["title"]}
+    if "within_sites" in rows[0]:
+        names["within_sites"] = "Within sites"
     if "added" in rows[0]:
         names |= {"covariates_alone": "Covariates alone", "added": "The slides add"}
     return Table(
@@ -126,34 +116,30 @@ def summary_table(summary: Mapping[str, Any]) -> Table:
 
 
 def _write_report(
-    out: Path,
-    summary: Mapping[str, Any],
-    run: Run,
-    metrics: Record,
-    warnings: Sequence[str],
-    by_target: Mapping[str, Sequence[str]],
+    out: Path, summary: Record, stories: Mapping[str, Story], notices: Sequence[Notice]
 ) -> None:
-    scored = [row for row in summary["targets"] if row[summary["metric"]] is not None]
-    forest = ""
-    if scored:
-        with figure_style():
-            png = save_figure(_forest(scored, run.target), out, "forest").read_bytes()
-        forest = data_url("png", png)
+    first = next(iter(stories.values()))
+    scores = first.run.target.scores
+    scored = [row for row in summary["targets"] if row[scores.main] is not None]
+    with figure_style():
+        forest = save_figure(_forest(scored, scores), out, "forest") if scored else ""
+    shared, by_target = shared_notices(stories, notices)
     page = rendered(
         "targets.html.j2",
         name=out.resolve().name,
-        run=run,
+        run=first.run,
         rows=summary["targets"],
         table=summary_table(summary),
         scored=scored,
         found=[row["target"] for row in scored if _is_found(row)],
         level=LEVEL,
-        meaning=run.target.meaning,
-        methods=methods_paragraph(run, metrics),
+        meaning=scores.metrics[scores.main].meaning,
+        methods=methods_paragraph(first),
         forest=forest,
         folder=TARGETS_FOLDER,
-        warnings=warnings,
-        by_target=by_target,
+        warning=grave_warning(shared),
+        notices=shared,
+        by_run=by_target,
     )
     write_text(out / REPORT_FILE, page)
 
@@ -162,12 +148,12 @@ def _is_found(row: Row) -> bool:
     return row["fdr"] is not None and row["fdr"] < LEVEL
 
 
-def _forest(rows: Sequence[Row], target: Target) -> Figure:
-    name = target.main_metric
+def _forest(rows: Sequence[Row], scores: Scores) -> Figure:
+    name = scores.main
     rows = sorted(rows, key=lambda row: row[name])
     figure = Figure(figsize=(7, 1.3 + 0.3 * len(rows)), layout="constrained")
     axes = figure.add_subplot()
-    axes.axvline(target.chance, color="0.6", linestyle=":")
+    axes.axvline(scores.chance, color="0.6", linestyle=":")
     for place, row in enumerate(rows):
         if row[f"{name}_low"] is not None:
             axes.plot([row[f"{name}_low"], row[f"{name}_high"]], [place] * 2, color="C0")
@@ -175,9 +161,7 @@ def _forest(rows: Sequence[Row], target: Target) -> Figure:
             row[name], place, "o", color="C0", markerfacecolor="C0" if _is_found(row) else "w"
         )
     axes.set_yticks(range(len(rows)), [f"{row['target']} (n = {row['n']})" for row in rows])
-    axes.set(
-        ylim=(-0.7, len(rows) - 0.3), xlabel=f"{target.headlines[name]}, with its 95% interval"
-    )
+    axes.set(ylim=(-0.7, len(rows) - 0.3), xlabel=f"{scores.main_title}, with its 95% interval")
     if any(row["divided_patients"] for row in rows):
-        axes.set_title("The splits divide some patients, so these scores are too good", fontsize=10)
+        axes.set_title(DIVIDED_PATIENTS.sentence, fontsize=10)
     return figure

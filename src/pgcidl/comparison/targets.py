@@ -4,25 +4,25 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from pgcidl._console import Warnings
 from pgcidl._errors import PgcidlError
+from pgcidl._notices import Notices
 from pgcidl._options import as_list, as_path
 from pgcidl.dataset.cohort import Cohort
 from pgcidl.dataset.folds import make_folds
 from pgcidl.dataset.select import training_cohort
 from pgcidl.dataset.tables.rows import Row
 from pgcidl.runs.layout import TARGETS_FILE, TARGETS_FOLDER, target_folder
-from pgcidl.settings import OutcomeSettings, TrainSettings
+from pgcidl.settings import TableSettings, TrainSettings
 from pgcidl.targets.registry import kind_of
 
 
 @dataclass(frozen=True)
 class TargetSpec:
-    """One column to learn: its run's settings, its labelled slides, and the warnings about them."""
+    """One column to learn: its run's settings, its labelled slides, and the notices about them."""
 
     settings: TrainSettings
     cohort: Cohort
-    warnings: Warnings
+    notices: Notices
 
 
 def check_targets_folder(out: Path) -> None:
@@ -31,7 +31,7 @@ def check_targets_folder(out: Path) -> None:
         raise PgcidlError(f"{out} already holds other files. Give --out a new or empty folder.")
 
 
-def chosen_targets(columns: list[str], settings: OutcomeSettings) -> list[str]:
+def chosen_targets(columns: list[str], settings: TableSettings) -> list[str]:
     """Those of a folder's targets that `--label-column` names, or else all."""
     if unknown := [name for name in as_list(settings.label_column) if name not in columns]:
         raise PgcidlError(f"There is no target {unknown[0]}. Choose from: {', '.join(columns)}.")
@@ -39,27 +39,28 @@ def chosen_targets(columns: list[str], settings: OutcomeSettings) -> list[str]:
 
 
 def target_specs(
-    cohort: Cohort, settings: TrainSettings, warnings: Warnings
+    cohort: Cohort, settings: TrainSettings, notices: Notices
 ) -> tuple[dict[str, TargetSpec], dict[str, str]]:
     """Each column's spec, or else the cause of its failure. A fault in any row stops them all."""
-    columns, specs, failed = as_list(settings.label_column), {}, {}
+    columns = as_list(settings.table.label_column)
+    specs = {}
+    failed = {}
     faults: dict[str, None] = {}
     for column in columns:
-        own = replace(
-            settings, label_column=column, out=target_folder(as_path(settings.out), column)
+        alone = settings.changed(
+            label_column=column, out=target_folder(as_path(settings.out), column)
         )
-        rows = (_for_target(slide.row, column, columns) for slide in cohort.slides)
-        notes = Warnings(shown=False)
+        labelled = cohort.with_rows(_for_target(s.row, column, columns) for s in cohort.slides)
+        found = Notices(shown=False)
         try:
-            specs[column] = TargetSpec(
-                own, training_cohort(cohort.with_rows(rows), own, notes), notes
-            )
+            specs[column] = TargetSpec(alone, training_cohort(labelled, alone, found), found)
         except PgcidlError as error:
             failed[column] = str(error)
-        for fault in (own for own in notes.faults if own not in faults):
-            warnings.fault(f"For {column}: {fault}")
-        faults |= notes.faults
-    warnings.stop_on_faults()
+        for fault in found.faults:
+            if fault not in faults:
+                notices.fault(f"For {column}: {fault}")
+        faults |= found.faults
+    notices.stop_on_faults()
     if not specs:
         raise PgcidlError(f"No target can be trained. {next(iter(failed.values()))}")
     return specs, failed
@@ -76,30 +77,25 @@ def on_shared_folds(
     """Give each spec its slides of the `checked` cohort, and folds that stratify all targets."""
     rows = [slide.row for slide in checked.usable]
     sides: dict[str, list[tuple[str, str]]] = {row.slide_id: [] for row in rows}
-    if settings.split_by != "patient" or not any(r.split or r.fold or r.sides for r in rows):
+    if settings.split.split_by != "patient" or not any(r.split or r.fold or r.sides for r in rows):
         strata = _strata(specs, settings)
         for fold in make_folds(
             rows,
             settings.fold_count,
-            settings.seed,
-            Warnings(shown=False),
-            settings.split_by,
-            lambda own: [strata.get(row.slide_id, ()) for row in own],
+            settings.split.seed,
+            Notices(shown=False),
+            settings.split.split_by,
+            lambda some: [strata.get(row.slide_id, ()) for row in some],
         ):
             for side, slide_ids in (("train", fold.train + fold.val), ("test", fold.test)):
                 for slide_id in slide_ids:
                     sides[slide_id].append((fold.name, side))
 
     def placed(spec: TargetSpec) -> TargetSpec:
-        slides = (
-            replace(
-                checked.by_id[slide.slide_id],
-                row=replace(
-                    slide.row, sides=slide.row.sides or tuple(sides.get(slide.slide_id, ()))
-                ),
-            )
-            for slide in spec.cohort.slides
-        )
+        slides = []
+        for slide in spec.cohort.slides:
+            row = replace(slide.row, sides=slide.row.sides or tuple(sides.get(slide.slide_id, ())))
+            slides.append(replace(checked.by_id[slide.slide_id], row=row))
         return replace(spec, cohort=spec.cohort.updated(slides))
 
     return {column: placed(spec) for column, spec in specs.items()}

@@ -34,7 +34,7 @@ from pgcidl.compute.devices import (
 from pgcidl.compute.memory import reuse_freed_memory
 from pgcidl.encoders.cell_code import CellCode
 from pgcidl.encoders.cells import CellLayout, TileCells, tile_cells
-from pgcidl.encoders.cpu_kernels import is_plain_linear
+from pgcidl.encoders.cpu_kernels import for_inference, is_plain_linear, missing_instructions
 from pgcidl.encoders.encoder import Encoder, exact_convolutions
 from pgcidl.slides.pyramid import Pixels
 from pgcidl.slides.stream import Tiles, batch_reader
@@ -96,15 +96,12 @@ class Replica:
 
     def _vectors(self, tiles: Pixels) -> Features:
         pixels = self._encoder.pixels(tiles)
-        return self._run(self._network, self._normalised(pixels)).cpu().numpy()
+        return self._run(self._network, self._encoder.normalised(pixels)).cpu().numpy()
 
     def _cells(self, layout: CellLayout, tiles: Pixels) -> TileCells:
         pixels = self._encoder.pixels(tiles)
         with self._inferring():
-            return tile_cells(self._network, layout, pixels, self._normalised(pixels))
-
-    def _normalised(self, pixels: Tensor) -> Tensor:
-        return (pixels - self._encoder.mean) / self._encoder.std
+            return tile_cells(self._network, layout, pixels, self._encoder.normalised(pixels))
 
     def _run(self, network: nn.Module, pixels: Tensor) -> Tensor:
         with self._inferring():
@@ -126,14 +123,12 @@ class Replica:
         """
         if self.device.type != "cpu" or self._encoder.spec.is_module:
             return "only for encoders that pgcidl builds itself, on a CPU"
-        from pgcidl.encoders import inference  # it imports timm, which feature files do not need
-
         side = self._encoder.tile_px
         tile = torch.randn(1, 3, side, side, generator=torch.Generator().manual_seed(0))
         try:
-            if cause := inference.missing_instructions(self._dtype):
+            if cause := missing_instructions(self._dtype):
                 return cause
-            packed = inference.for_inference(self._network, self._dtype)
+            packed = for_inference(self._network, self._dtype)
             both = self._run(packed, tile), self._run(self._network, tile)
             cosine = float(torch.cosine_similarity(*both))
         except (RuntimeError, AttributeError, TypeError) as error:

@@ -44,11 +44,11 @@ from pgcidl.compute.memory import (
 )
 from pgcidl.compute.threads import Read, in_step
 from pgcidl.compute.worker import Worker
-from pgcidl.settings import ComputeSettings
+from pgcidl.settings import ComputeSettings, ExtractSettings, PredictSettings, StudySettings
 
 T = TypeVar("T")
 R = TypeVar("R")
-S = TypeVar("S", bound=ComputeSettings)
+S = TypeVar("S", bound=StudySettings | PredictSettings | ExtractSettings)
 
 _SMALL_BAG = 5000  # tiles, up to which more threads gain little
 _TILES_AT_ONCE = 100_000  # in all processes together, which bounds their memory
@@ -131,12 +131,6 @@ class Runtime:
                     for index, outcome in ended:
                         yield first + index, outcome
 
-    @contextmanager
-    def with_own_locks(self) -> Iterator["Runtime"]:
-        """The runtime for one of several runs, whose locks are released when that run ends."""
-        with ExitStack() as held:
-            yield replace(self, held=held)
-
     def check_shared(self, paths: Sequence[Path]) -> None:
         """Raise an error if a machine that runs jobs cannot see one of these paths."""
         if self.ray:
@@ -218,7 +212,8 @@ def on_first_rank(workflow: Callable[[S], R]) -> Callable[[S], R]:
         if ranks().world_size == 1:
             return workflow(settings)
         if ranks().rank:
-            return _serve(ComputeSettings(device=settings.device, workers=settings.workers))
+            compute = settings.compute
+            return _serve(ComputeSettings(device=compute.device, workers=compute.workers))
         try:
             result = workflow(settings)
         except Exception as error:

@@ -7,6 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from queue import SimpleQueue
 from typing import Any, Generic, TypeVar
 
+from pgcidl._console import progress
 from pgcidl._launch import worker_count
 
 T = TypeVar("T")
@@ -32,6 +33,16 @@ def in_threads(job: Callable[[T], R], items: Iterable[T]) -> Generator[R, None, 
                 yield started.popleft().result()
         while started:
             yield started.popleft().result()
+
+
+def with_progress(description: str, job: Callable[[T], R], items: Sequence[T]) -> list[R]:
+    """All results of `in_threads`, under a progress bar."""
+    results = []
+    with progress(description, len(items)) as advance:
+        for result in in_threads(job, items):
+            results.append(result)
+            advance(1)
+    return results
 
 
 def in_step(

@@ -80,7 +80,7 @@ def vectors(
 def _rows_for_coding(encoder: Encoder, pixels: Tensor) -> Tensor:
     layout = cell_layout(encoder)
     assert layout
-    normalised = (pixels - encoder.mean) / encoder.std
+    normalised = encoder.normalised(pixels)
     with exact_convolutions():
         return tile_cells(encoder.network, layout, pixels, normalised).as_rows()
 

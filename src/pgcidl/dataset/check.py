@@ -1,23 +1,184 @@
-"""Checking a cohort against its feature space before any long work, and then encoding it."""
+"""Opening each input once, and checking it against the wanted features, before any long work."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from contextlib import closing, suppress
+import math
+import os
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pgcidl._console import Warnings, log, progress
-from pgcidl._errors import PgcidlError, SlideError
-from pgcidl._names import some_of
+from pgcidl._console import log, progress
+from pgcidl._errors import PgcidlError, SlideError, out_of_memory
+from pgcidl._names import MAX_ID_BYTES, safe_name, some_of
+from pgcidl._notices import Notice, Notices
 from pgcidl._units import NEWEST_FILTERS, OTHER_TOOLS_TILING, Microns, Tiling
-from pgcidl.dataset.cohort import Cohort, SlideInput
-from pgcidl.dataset.examine import examine
+from pgcidl.compute.memory import Memory
+from pgcidl.dataset.cohort import Cohort, Facts, SlideInput
 from pgcidl.features.bags import BagFile
 from pgcidl.features.foreign import UNNAMED
 from pgcidl.features.space import FeatureSpace, choose_encoder, choose_tiling
 from pgcidl.settings import EncoderChoice, TileSettings
-from pgcidl.slides.tile_folder import TileFolder
+from pgcidl.slides.reader import SlideReader, resolve_mpp
+from pgcidl.slides.stream import TileFolder, stain_of
+from pgcidl.slides.tiling import tile_folder, tile_slide
+
+_BLURRY_ENLARGEMENT = 1.5
+_SIZE_TOLERANCE = 0.1  # of a tile image on the glass
+
+
+def examine(
+    cohort: Cohort, tiling: Tiling, workers: int, notices: Notices, memory: Memory | None = None
+) -> Cohort:
+    """Give each input that is not examined yet its tiles or its features, or else an error.
+
+    A command that will use the features gives its `memory`.
+    """
+
+    def examined(slide: SlideInput) -> SlideInput:
+        try:
+            _check_id(slide.slide_id)
+            if slide.is_feature_file:
+                return _with_features(slide, memory)
+            if slide.is_tile_folder:
+                tileset = tile_folder(slide.path, tiling)
+                mpp = slide.row.mpp or slide.fallback_mpp
+                side_px = tileset.side_px
+                slide = replace(slide, facts=Facts("tiles", side_px, side_px, mpp, len(tileset)))
+                _check_tile_size(slide.path, mpp and side_px * mpp, tiling.tile_um)
+            else:
+                with SlideReader(slide.path) as reader:
+                    facts = Facts(reader.format, reader.width_px, reader.height_px)
+                    slide = replace(slide, facts=facts)  # these stay if the next step fails
+                    mpp = _mpp_of(reader, slide)
+                    slide = replace(slide, facts=replace(facts, mpp=mpp))
+                    tileset = tile_slide(reader, mpp, tiling, slide.mask)
+            if tiling.stain:
+                tileset = replace(tileset, stain=stain_of(tileset.tiles, tiling.stain))
+            return replace(slide, tileset=tileset, facts=replace(slide.facts, tiles=len(tileset)))
+        except SlideError as error:
+            return slide.failed(error, shown=notices.shown)
+        except MemoryError:
+            return slide.failed(out_of_memory(slide.path.name), shown=notices.shown)
+
+    pending = [slide for slide in cohort.usable if not (slide.tileset or slide.features)]
+    done = []
+    with progress("Checking slides", len(pending)) as advance, ThreadPoolExecutor(workers) as pool:
+        for slide in pool.map(examined, pending):
+            done.append(slide)
+            advance(1)
+    cohort = cohort.updated(done)
+    _warn(cohort.usable, tiling, notices)
+    return cohort
+
+
+def _check_id(slide_id: str) -> None:
+    if len(os.fsencode(safe_name(slide_id))) > MAX_ID_BYTES:
+        cause = f"The id {slide_id[:40]}… is too long to name a file."
+        raise SlideError("long_id", f"{cause} Shorten it to {MAX_ID_BYTES} bytes.")
+
+
+def _mpp_of(reader: SlideReader, slide: SlideInput) -> float:
+    return resolve_mpp(reader.path.name, reader.stated_mpp, slide.row.mpp, slide.fallback_mpp)
+
+
+def _check_tile_size(folder: Path, side_um: float | None, tile_um: float | None) -> None:
+    if side_um and tile_um and not math.isclose(side_um, tile_um, rel_tol=_SIZE_TOLERANCE):
+        raise SlideError(
+            "bad_scale",
+            f"The images in {folder.name} are {side_um:.4g} µm across, and the tiles must be "
+            f"{tile_um:g} µm. Cut them again, or check their scale.",
+        )
+
+
+def _with_features(slide: SlideInput, memory: Memory | None) -> SlideInput:
+    if slide.backdrop:
+        bag = _placed_on(slide.backdrop, slide, memory)
+    else:
+        bag = BagFile.checked(slide.path, slide.row.mpp or slide.fallback_mpp, memory)
+    facts = Facts(bag.tool, tiles=bag.header.tiles)
+    geometry = bag.header.geometry
+    if geometry and not geometry.in_microns:
+        facts = replace(facts, width=geometry.width_px, height=geometry.height_px, mpp=geometry.mpp)
+    return replace(slide, features=bag, facts=facts)
+
+
+def _placed_on(backdrop: Path, slide: SlideInput, memory: Memory | None) -> BagFile:
+    """Read a feature file with the scale and size of its slide, and check that the two fit."""
+    with SlideReader(backdrop) as reader:
+        try:
+            mpp = _mpp_of(reader, slide)
+        except SlideError as error:
+            mpp = None
+            no_scale = error  # which matters only if the positions are in µm
+    bag = BagFile.checked(slide.path, mpp, memory)
+    geometry = bag.header.geometry
+    if geometry is None:
+        return bag
+    if geometry.in_microns:
+        raise no_scale
+    reach = 0 if bag.is_own else 2 * geometry.side_px  # tiles may overhang the edge
+    beyond = geometry.width_px - reader.width_px, geometry.height_px - reader.height_px
+    if max(beyond) > reach or bag.is_moved or (bag.is_own and any(beyond)):
+        raise SlideError(
+            "other_features",
+            f"The tiles of {slide.path.name} span {geometry.width_px} × {geometry.height_px} px, "
+            f"and {backdrop.name} has {reader.width_px} × {reader.height_px}. Check that they "
+            "belong together, and the slide's scale.",
+        )
+    geometry = replace(geometry, width_px=reader.width_px, height_px=reader.height_px)
+    header = replace(bag.header, geometry=geometry, bounds_origin=reader.bounds_origin)
+    return replace(bag, header=replace(header, source=str(backdrop.absolute())))
+
+
+def _warn(slides: Sequence[SlideInput], tiling: Tiling, notices: Notices) -> None:
+    names = defaultdict(list)
+    for slide in slides:
+        for notice in _notices(slide, tiling):
+            names[notice].append(slide.slide_id)
+    for notice, slide_ids in names.items():
+        notices.add(replace(notice, slides=tuple(slide_ids)))
+    sides = Counter(s.facts.width for s in slides if s.is_tile_folder and not s.facts.mpp)
+    if len(sides) > 1:
+        counts = some_of(f"{side} px ({count})" for side, count in sides.most_common())
+        notices.note(
+            "mixed_tile_sizes",
+            f"The folders' images differ in size: {counts}. All are taken to show the same area. "
+            "To check that, give their scales in an mpp column.",
+        )
+    if sides and tiling.tile_um:
+        notices.note(
+            "unscaled_tiles",
+            f"Tile images without a scale are taken to be {tiling.tile_um:g} µm across.",
+        )
+
+
+def _notices(slide: SlideInput, tiling: Tiling) -> Iterator[Notice]:
+    """What the user should know about a usable input."""
+    if slide.tileset:
+        mpp = (tiling.tile_um or math.inf) / tiling.tile_px
+        if (slide.facts.mpp or 0) > _BLURRY_ENLARGEMENT * mpp:
+            what = f"Slides scanned much coarser than {mpp:.3g} µm/px give enlarged, blurred tiles"
+            yield Notice("coarse_scan", what)
+        yield from slide.tileset.notices
+    if slide.features and slide.features.is_moved:
+        yield Notice(
+            "moved_positions",
+            "Feature files with negative positions, which are moved to start at 0",
+        )
+    tiles = slide.features.header if slide.features else slide.tileset
+    if not (tiles and tiles.geometry):
+        yield Notice("no_map", "Inputs without tile positions get a prediction but no map")
+    elif tiles.geometry.in_microns:
+        what = "Feature files whose positions stay in µm, because they state no scale"
+        yield Notice(
+            "positions_in_microns", what, "For pixels, give the slides too, or --slide-mpp."
+        )
+
 
 if TYPE_CHECKING:  # they import PyTorch, which `inspect` must not wait for
     from pgcidl.compute.runtime import Runtime
@@ -29,17 +190,19 @@ def choose_space(
     encoder: EncoderChoice | None,
     settings: TileSettings,
     runtime: Runtime,
-    warnings: Warnings,
+    notices: Notices,
 ) -> tuple[Cohort, FeatureSpace]:
     """The wanted space for slides. Feature files are read, and give the space that most have."""
     if not cohort.are_features:
-        if (spec := choose_encoder(encoder)).licence:
+        spec = choose_encoder(encoder)
+        if spec.licence:
             log.info(f"The weights of {spec.name} have their own licence: {spec.licence}.")
         if spec.scale_note and not (settings.tile_um or cohort.slides[0].is_tile_folder):
             log.warning(spec.scale_note)
         return cohort, FeatureSpace.load(spec, tiling_for(cohort, spec.tiling, settings), runtime)
-    cohort = examine(cohort, OTHER_TOOLS_TILING, runtime.workers, warnings, runtime.memory)
-    if not (space := FeatureSpace.commonest(file.header for file in cohort.features.values())):
+    cohort = examine(cohort, OTHER_TOOLS_TILING, runtime.workers, notices, runtime.memory)
+    space = FeatureSpace.commonest(file.header for file in cohort.features.values())
+    if not space:
         raise PgcidlError(f"No feature file can be used. {cohort.slides[0].error}")
     if settings.fine:
         check_stored_cells(cohort)
@@ -71,18 +234,16 @@ def tiling_for(cohort: Cohort, default: Tiling, settings: TileSettings) -> Tilin
     return replace(tiling, tile_um=None)
 
 
-def check(cohort: Cohort, space: FeatureSpace, runtime: Runtime, warnings: Warnings) -> Cohort:
+def check(cohort: Cohort, space: FeatureSpace, runtime: Runtime, notices: Notices) -> Cohort:
     """Examine the inputs. Feature files from other weights, tiles or slides fail."""
     log.info(f"Features of {space}; computing on {runtime}.")
-    cohort = examine(cohort, space.tiling, runtime.workers, warnings, runtime.memory)
-    cohort = check_space(cohort, space, warnings)
-    if runtime.cluster:  # this reads every byte, and the cache remembers the result
-        paths = [slide.path for slide in cohort.usable]
-        with progress("Fingerprinting slides", len(paths)) as advance:
-            list(runtime.each(lambda on, path, _: on.cache.content_hash(path), paths, advance))
+    cohort = examine(cohort, space.tiling, runtime.workers, notices, runtime.memory)
+    cohort = check_space(cohort, space, notices)
+    runtime.hash_ahead([slide.path for slide in cohort.usable])
 
     def is_stale(slide: SlideInput) -> SlideError | None:
-        made_from, backdrop = slide.features and slide.features.header.slide_sha256, slide.backdrop
+        made_from = slide.features and slide.features.header.slide_sha256
+        backdrop = slide.backdrop
         if not (backdrop and made_from) or made_from == runtime.cache.content_hash(backdrop):
             return None
         cause = f"{backdrop.name} has changed since {slide.path.name} was made from it."
@@ -91,7 +252,7 @@ def check(cohort: Cohort, space: FeatureSpace, runtime: Runtime, warnings: Warni
     return cohort.failing(is_stale)
 
 
-def check_space(cohort: Cohort, wanted: FeatureSpace, warnings: Warnings) -> Cohort:
+def check_space(cohort: Cohort, wanted: FeatureSpace, notices: Notices) -> Cohort:
     """Fail feature files of another space. Of an unnamed encoder, only the width is checked."""
     unchecked = []
 
@@ -107,24 +268,28 @@ def check_space(cohort: Cohort, wanted: FeatureSpace, warnings: Warnings) -> Coh
             return SlideError("other_features", f"{cause} Extract it again with those settings.")
         return None
 
-    cohort = cohort.failing(differs, shown=warnings.shown)
-    if len(precisions := {file.header.precision for file in cohort.features.values()}) > 1:
-        warnings.add(
+    cohort = cohort.failing(differs, shown=notices.shown)
+    precisions = {file.header.precision for file in cohort.features.values()}
+    if len(precisions) > 1:
+        notices.note(
+            "mixed_precisions",
             f"The feature files were made in {' and '.join(sorted(precisions))}. They differ "
-            "little; to have them all alike, extract them with one --precision."
+            "little; to have them all alike, extract them with one --precision.",
         )
     if unchecked:
-        warnings.add(
+        notices.note(
+            "unchecked_features",
             f"For {len(unchecked)} feature files the encoder and tile size cannot be checked, "
             f"because they or the model's own do not state them: {some_of(unchecked, 3)}. "
-            "Make sure that all were extracted alike."
+            "Make sure that all were extracted alike.",
         )
     return cohort
 
 
 def too_large(bag: Sequence[SlideInput], model: str, limit: int) -> SlideError | None:
     """The error for a bag that has more tiles than the model takes."""
-    if (tiles := sum(slide.facts.tiles for slide in bag)) <= limit:
+    tiles = sum(slide.facts.tiles for slide in bag)
+    if tiles <= limit:
         return None
     name = bag[0].path.name if len(bag) == 1 else f"The patient {bag[0].row.patient_id}"
     cause = f"{name} has {tiles:,} tiles, and {model} takes {limit:,}."
@@ -135,18 +300,15 @@ def encode(cohort: Cohort, extractor: Extractor | None, runtime: Runtime) -> Coh
     """Give each usable slide this extractor's features, from the cache where it has them."""
     if extractor is None or cohort.are_features:
         return cohort
-    encoded, tilesets = [], [slide.tileset for slide in cohort.usable if slide.tileset]
-    with closing(extractor.files(tilesets, runtime)) as files:
-        for slide, file in zip(cohort.usable, files, strict=True):
-            if isinstance(file, SlideError):
-                encoded.append(slide.failed(file))
-                continue
-            encoded.append(slide := replace(slide, features=BagFile.own(file)))
-            if slide.damaged_tiles:
-                log.warning(f"{slide.path.name}: {slide.message}")
-    return cohort.updated(encoded)
+    files = extractor.files([slide.tileset for slide in cohort.usable if slide.tileset], runtime)
+    return cohort.updated(
+        replace(slide, error=file)
+        if isinstance(file, SlideError)
+        else replace(slide, features=file)
+        for slide, file in zip(cohort.usable, files, strict=True)
+    )
 
 
-def warn_of_damage(cohort: Cohort, warnings: Warnings) -> None:
+def warn_of_damage(cohort: Cohort, notices: Notices) -> None:
     if damaged := [f"{s.slide_id} ({s.damaged_tiles})" for s in cohort.usable if s.damaged_tiles]:
-        warnings.add(f"Damaged tiles are skipped in {some_of(damaged)}.")
+        notices.note("damaged_tiles", f"Damaged tiles are skipped in {some_of(damaged)}.")

@@ -11,12 +11,11 @@ from pgcidl._errors import SlideError
 from pgcidl._names import is_feature_file
 from pgcidl.compute.cache import Cache
 from pgcidl.dataset.tables.rows import Row
-from pgcidl.evaluation.predictions import OK
 from pgcidl.features.bags import BagFile
 from pgcidl.features.file import FeatureHeader
+from pgcidl.results.answers import OK
 from pgcidl.settings import Level
-from pgcidl.slides.left_out import LeftOut
-from pgcidl.slides.tileset import TileSet
+from pgcidl.slides.tileset import LeftOut, TileSet
 
 
 @dataclass(frozen=True)
@@ -85,9 +84,13 @@ class SlideInput:
         """A cached file may be from a copy elsewhere, or from other filters with the same tiles."""
         if not self.tileset:
             return file.header
-        source, tiling = str(self.path.absolute()), self.tileset.tiling
-        own = replace(file.header, source=source, bounds_origin=self.tileset.bounds_origin)
-        return replace(own, tiling=tiling, left_out=self.left_out)
+        return replace(
+            file.header,
+            source=str(self.path.absolute()),
+            bounds_origin=self.tileset.bounds_origin,
+            tiling=self.tileset.tiling,
+            left_out=self.left_out,
+        )
 
     def fingerprint(self, cache: Cache) -> str:
         """A hash that is the same for a slide, its copies and its feature files."""

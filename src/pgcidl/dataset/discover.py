@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from pgcidl._console import Warnings, log
+from pgcidl._console import log
 from pgcidl._errors import PgcidlError, SlideError
 from pgcidl._names import is_contact_sheet, is_feature_file, slide_id_of, spelling_key
+from pgcidl._notices import Notices
 from pgcidl._options import as_path, as_paths
 from pgcidl.dataset.cohort import Cohort, SlideInput
 from pgcidl.dataset.files import find_files
@@ -15,20 +16,24 @@ from pgcidl.dataset.tables.matching import by_name, match_files, two_files
 from pgcidl.dataset.tables.rows import Row
 from pgcidl.dataset.tables.sheet import Sheet, read_header, read_sheet, sheet_of_folders
 from pgcidl.dataset.tables.table import Table, make_table
-from pgcidl.settings import Paths, SlideSettings, TableSettings
+from pgcidl.settings import (
+    ExtractSettings,
+    InspectSettings,
+    Paths,
+    PredictSettings,
+    StudySettings,
+)
 from pgcidl.slides.filters.mask import find_masks
 from pgcidl.slides.formats.dicom import one_path_per_slide
 
 
 def discover(
-    inputs: Paths,
-    labels: Paths | None,
-    settings: SlideSettings,
-    warnings: Warnings,
+    settings: StudySettings | PredictSettings | ExtractSettings | InspectSettings,
+    spec: ColumnSpec,
+    notices: Notices,
     *,
     need_labels: bool = False,
     prefer_pixels: bool = False,
-    spec: ColumnSpec | None = None,
     split_labels: Sequence[Sheet] = (),
 ) -> Cohort:
     """Find the slides or feature files, and give each its row of the table.
@@ -36,16 +41,27 @@ def discover(
     Given both, the feature files are the input and the slides are only drawn, unless
     `prefer_pixels` is set. `split_labels` stand in for a table, before the folders' names do.
     """
-    if settings.masks and settings.tile_folders:
+    masks = settings.slides.masks
+    are_tiles = settings.table.tile_folders
+    if masks and are_tiles:
         raise PgcidlError(
             "Tile images have no positions for --masks to choose from. Give one option."
         )
-    roots = as_paths(inputs)
-    spec = spec or ColumnSpec.of(settings)
-    files, backdrops = _choose_kind(_find(roots, settings, warnings), prefer_pixels, warnings)
+    roots = as_paths(settings.inputs)
+    # The command's own output and its masks are no inputs.
+    folders = [settings.options().get(name) for name in ("out", "masks", "outlines")]
+    found = _find(roots, notices, are_tiles, [as_path(folder) for folder in folders if folder])
+    files, backdrops = _choose_kind(found, prefer_pixels, notices)
     table = None
-    if labels:
-        table = read_table(labels, settings, warnings, spec, need_labels=need_labels, known=files)
+    if settings.labels:
+        table = read_table(
+            settings.labels,
+            spec,
+            notices,
+            need_labels=need_labels,
+            known=files,
+            are_tiles=are_tiles,
+        )
     elif need_labels:
         if spec.event or spec.targets or spec.covariates:
             raise PgcidlError("The options name columns of a table. Give it with --labels.")
@@ -53,52 +69,50 @@ def discover(
         log.info(f"There is no --labels, so the classes are taken from {source}.")
         spec = ColumnSpec(are_numbers=spec.are_numbers)
         sheets = split_labels or [sheet_of_folders(roots, files)]
-        table = make_table(sheets, spec, warnings, need_labels=True)
+        table = make_table(sheets, spec, notices, need_labels=True)
     slides = [
-        SlideInput(path, row, settings.tile_folders, settings.slide_mpp)
-        for path, row in match_files(files, table, warnings)
+        SlideInput(path, row, are_tiles, settings.slides.slide_mpp)
+        for path, row in match_files(files, table, notices)
     ]
     if backdrops:
-        slides = _with_backdrops(slides, backdrops, table, warnings)
-    if settings.masks:
-        slides = _with_masks(slides, as_path(settings.masks), warnings)
+        slides = _with_backdrops(slides, backdrops, table, notices)
+    if masks:
+        slides = _with_masks(slides, as_path(masks), notices)
     return Cohort(tuple(slides), tuple(slides))
 
 
 def read_table(
     labels: Paths,
-    settings: TableSettings,
-    warnings: Warnings,
-    spec: ColumnSpec | None = None,
+    spec: ColumnSpec,
+    notices: Notices,
     *,
     need_labels: bool,
     known: Sequence[Path] = (),
+    are_tiles: bool = False,
 ) -> Table:
     """Join tables, split files and folders of class folders. `known` has files already found."""
     paths = as_paths(labels)
-    spec = spec or ColumnSpec.of(settings)
     if spec.remembered:
         spec = spec.for_header([name for path in paths for name in read_header(path, spec)])
     sheets = []
     for path in paths:
         if path.is_dir():
             inside = [file for file in known if path.absolute() in file.absolute().parents]
-            sheets.append(sheet_of_folders([path], inside or _find([path], settings, warnings)))
+            sheets.append(sheet_of_folders([path], inside or _find([path], notices, are_tiles)))
         else:
             sheets.append(read_sheet(path, spec.chosen))
-    return make_table(sheets, spec, warnings, need_labels=need_labels)
+    return make_table(sheets, spec, notices, need_labels=need_labels)
 
 
-def _find(roots: Sequence[Path], settings: TableSettings, warnings: Warnings) -> list[Path]:
-    """Search for inputs, but not in the command's own output folder or among its masks."""
-    folders = [getattr(settings, name, None) for name in ("out", "masks", "outlines")]
-    skip = [as_path(folder) for folder in folders if folder]
-    paths = find_files(roots, warnings, skip, tile_folders=settings.tile_folders)
+def _find(
+    roots: Sequence[Path], notices: Notices, are_tiles: bool, skip: Sequence[Path] = ()
+) -> list[Path]:
+    paths = find_files(roots, notices, skip, tile_folders=are_tiles)
     return one_path_per_slide([path for path in paths if not is_contact_sheet(path)] or paths)
 
 
 def _choose_kind(
-    paths: list[Path], prefer_pixels: bool, warnings: Warnings
+    paths: list[Path], prefer_pixels: bool, notices: Notices
 ) -> tuple[list[Path], list[Path]]:
     """Divide the paths into the inputs, and the slides that are only drawn."""
     bags = [path for path in paths if is_feature_file(path.name) and not path.is_dir()]
@@ -106,9 +120,10 @@ def _choose_kind(
     if not bags or not slides:
         return paths, []
     if prefer_pixels or not by_name(bags).keys() & by_name(slides).keys():
-        warnings.add(
+        notices.note(
+            "features_left_out",
             f"The input has both slides and feature files. The {len(bags)} feature files are "
-            "left out; to use them, name their folder alone."
+            "left out; to use them, name their folder alone.",
         )
         return slides, []
     log.info("The feature files are the input, and their maps are drawn over the slides.")
@@ -116,7 +131,7 @@ def _choose_kind(
 
 
 def _with_backdrops(
-    bags: list[SlideInput], slides: list[Path], table: Table | None, warnings: Warnings
+    bags: list[SlideInput], slides: list[Path], table: Table | None, notices: Notices
 ) -> list[SlideInput]:
     """Give each feature file its slide. A slide without a feature file becomes a failed input."""
     unused = by_name(slides)
@@ -125,19 +140,19 @@ def _with_backdrops(
         namesakes = unused.pop(spelling_key(slide_id_of(bag.path.name)), [])
         inputs.append(replace(bag, backdrop=next(iter(namesakes), None)))
         if len(namesakes) > 1:
-            warnings.fault(two_files(bag.slide_id, *namesakes[:2]))
+            notices.fault(two_files(bag.slide_id, *namesakes[:2]))
     rows = {spelling_key(row.slide_id): row for row in table.rows} if table else {}
     for key, (path, *_) in unused.items():
         error = SlideError("no_features", f"{path.name} has no feature file. Extract it too.")
         slide = SlideInput(path, rows.get(key) or Row(slide_id_of(path.name)))
-        inputs.append(slide.failed(error, shown=warnings.shown))
+        inputs.append(slide.failed(error, shown=notices.shown))
     return inputs
 
 
-def _with_masks(slides: list[SlideInput], folder: Path, warnings: Warnings) -> list[SlideInput]:
+def _with_masks(slides: list[SlideInput], folder: Path, notices: Notices) -> list[SlideInput]:
     if any(slide.is_feature_file for slide in slides):
         raise PgcidlError("Feature files already have their tiles. Leave out --masks.")
     masks = find_masks(folder, {slide.slide_id: slide.path for slide in slides})
     without = [slide.slide_id for slide in slides if slide.slide_id not in masks]
-    warnings.about(without, "Slides without a mask go to the tissue detector")
+    notices.about("no_mask", without, "Slides without a mask go to the tissue detector")
     return [replace(slide, mask=masks.get(slide.slide_id)) for slide in slides]

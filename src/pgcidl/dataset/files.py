@@ -6,7 +6,6 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from pgcidl._console import Warnings
 from pgcidl._errors import PgcidlError
 from pgcidl._images import CONVERT
 from pgcidl._names import (
@@ -21,6 +20,7 @@ from pgcidl._names import (
     slide_id_of,
     without_suffix,
 )
+from pgcidl._notices import Notices
 from pgcidl.slides.formats.dicom import is_dicom
 
 # Tables, outlines, notes and the like, which nobody takes for slides.
@@ -35,7 +35,7 @@ _COMPANIONS = (
 
 def find_files(
     inputs: Sequence[Path],
-    warnings: Warnings,
+    notices: Notices,
     skip: Sequence[Path] = (),
     *,
     tile_folders: bool = False,
@@ -50,7 +50,7 @@ def find_files(
             raise PgcidlError(f"{given} does not exist. Check the path.")
         given = given.resolve() if given.name in ("", "..") else given
         is_folder = given.is_dir() and not _ends(given.name, ZARR_SUFFIXES)
-        folders = list(_search(given, skip, visited, warnings)) if is_folder else []
+        folders = list(_search(given, skip, visited, notices)) if is_folder else []
         if tile_folders:
             paths = [folder for folder, names in folders if _any_ends(names, TILE_SUFFIXES)]
         else:
@@ -59,7 +59,8 @@ def find_files(
         for path in paths:
             # A link keeps its own name, which may be the one that the table uses.
             found.setdefault((resolved(path.parent), path.name), path)
-    warnings.about(
+    notices.about(
+        "unread_files",
         unread,
         "Files of a kind that pgcidl does not read are left out",
         f"If one is a slide, {CONVERT}.",
@@ -106,12 +107,15 @@ def _unread(folders: list[tuple[Path, list[str]]]) -> list[str]:
 
 
 def _search(
-    root: Path, skip: Sequence[Path], visited: set[Path], warnings: Warnings
+    root: Path, skip: Sequence[Path], visited: set[Path], notices: Notices
 ) -> Iterator[tuple[Path, list[str]]]:
     """Yield each folder once, with its file names, but no hidden entry or slide's data folder."""
 
     def report(error: OSError) -> None:
-        warnings.add(f"The folder {error.filename} cannot be searched ({error.strerror}).")
+        notices.note(
+            "unsearched_folder",
+            f"The folder {error.filename} cannot be searched ({error.strerror}).",
+        )
 
     skipped = {path.resolve() for path in skip}
     for place, subfolders, files in os.walk(root, onerror=report, followlinks=True):

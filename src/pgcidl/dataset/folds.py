@@ -1,20 +1,23 @@
 """Splitting slides into training, validation and test sets, without dividing a patient."""
 
+import itertools
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
 
-from pgcidl._console import Warnings
 from pgcidl._errors import PgcidlError
 from pgcidl._names import listed, natural_order, some_of
+from pgcidl._notices import NO_PATIENTS, Notices
 from pgcidl.dataset.tables.rows import Row
+from pgcidl.models.training_set import FEWEST_SITES
 from pgcidl.settings import SplitBy
 
 Strata = Callable[[Sequence[Row]], Sequence[Sequence[str]]]  # the groups that each row is in
 _PARTS = 5  # a validation set, and the test set of a single split, is one part in this many
+_ENOUGH_SLIDES = 50  # for a validation set of whole sites that is smaller than such a part
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,7 @@ def make_folds(
     rows: Sequence[Row],
     folds: int,
     seed: int,
-    warnings: Warnings,
+    notices: Notices,
     split_by: SplitBy = "patient",
     strata: Strata | None = None,
     allow_overlap: bool = False,
@@ -51,10 +54,7 @@ def make_folds(
     test = [row for row in rows if row.split == "test"]
     rest = [row for row in rows if row.split != "test"]
     if not any(row.patient_id for row in rows):
-        warnings.add(
-            "The table gives no patient_id, so each slide counts as its own patient. If slides "
-            "share a patient, the metrics may be too good."
-        )
+        notices.add(NO_PATIENTS)
     if any(row.sides for row in rows):
         plan = _by_sides(rows, dealer)
     elif split_by != "patient":
@@ -68,13 +68,17 @@ def make_folds(
     else:
         plan = _cross_validation(rows, folds, dealer)
         if not strata:
-            _warn_of_rare_classes(rows, folds, warnings)
+            _warn_of_rare_classes(rows, folds, notices)
     for fold in () if strata else plan:
-        _check_classes(fold, rest, title_of(fold, plan), warnings)
+        _check_classes(fold, rest, title_of(fold, plan), notices)
     if which := _subject([fold for fold in plan if not fold.val], plan):
-        warnings.add(f"{which} too few patients for validation, so the last epoch is kept.")
+        notices.note(
+            "no_validation", f"{which} too few patients for validation, so the last epoch is kept."
+        )
     if which := _subject([fold for fold in plan if not fold.test], plan):
-        warnings.add(f"{which} no test slides, so there are no held-out metrics or maps.")
+        notices.note(
+            "no_test", f"{which} no test slides, so there are no held-out metrics or maps."
+        )
     return tuple(plan)
 
 
@@ -99,7 +103,8 @@ def check_assignments(rows: Sequence[Row], *, allow_overlap: bool = False) -> No
     """Refuse a split or fold column that has gaps, and given splits that divide a patient."""
     outside_test = [row for row in rows if row.split != "test"]
     has_folds = any(row.fold for row in outside_test)
-    column, wanted = ("fold", outside_test) if has_folds else ("split", list(rows))
+    column = "fold" if has_folds else "split"
+    wanted = outside_test if has_folds else rows
     gaps = [row.slide_id for row in wanted if not getattr(row, column) and not row.sides]
     if 0 < len(gaps) < len(wanted):
         raise PgcidlError(
@@ -116,14 +121,16 @@ def check_assignments(rows: Sequence[Row], *, allow_overlap: bool = False) -> No
 def divided_patients(rows: Sequence[Row]) -> dict[str, str]:
     """The patients whom the given splits divide, each with the sides in words."""
     has_folds = any(row.fold for row in rows if row.split != "test")
-    sides, divided = defaultdict(set), dict[str, str]()
-    for row in (row for row in rows if row.patient_id):
-        own = f"fold {row.fold}" if has_folds and row.split != "test" else row.split
-        for fold, side in row.sides or [("", own)]:
+    sides = defaultdict(set)
+    for row in rows:
+        by_column = f"fold {row.fold}" if has_folds and row.split != "test" else row.split
+        for fold, side in row.sides or [("", by_column)]:
             sides[row.patient_id, fold].add(side)
-    for (name, fold), at in sides.items():
-        if len(at) > 1:
-            divided.setdefault(name, " and ".join(sorted(at)) + (fold and f" in fold {fold}"))
+    divided: dict[str, str] = {}
+    for (name, fold), found in sides.items():
+        if name and len(found) > 1:
+            where = f" in fold {fold}" if fold else ""
+            divided.setdefault(name, " and ".join(sorted(found)) + where)
     return divided
 
 
@@ -133,8 +140,8 @@ def _by_sides(rows: list[Row], dealer: "_Dealer") -> list[Fold]:
         for name, side in row.sides:
             sides[name][side].append(row)
     return [
-        dealer.fold(name, own["train"] + own["val"], own["test"], own["val"])
-        for name, own in sorted(sides.items(), key=lambda item: natural_order(item[0]))
+        dealer.fold(name, parts["train"] + parts["val"], parts["test"], parts["val"])
+        for name, parts in sorted(sides.items(), key=lambda item: natural_order(item[0]))
     ]
 
 
@@ -158,8 +165,7 @@ def _by_site(rows: list[Row], folds: int | None, dealer: "_Dealer") -> list[Fold
             f"--split-by needs each slide's site, and has none for {some_of(unknown)}. Fill in a "
             "site column."
         )
-    patients = _group_by(rows, "patient")
-    if moved := [p[0].patient_id for p in patients if len({row.site for row in p}) > 1]:
+    if moved := _at_two_sites(rows):
         raise PgcidlError(
             f"Folds by site would divide patients with slides from two sites: {some_of(moved)}. "
             "Give each patient one site."
@@ -192,26 +198,45 @@ class _Dealer:
 
     seed: int
     strata: Strata
+    _turns: Iterator[int] = field(default_factory=itertools.count)
 
     def fold(
         self, name: str, rows: list[Row], test: list[Row], given_val: Sequence[Row] = ()
     ) -> Fold:
         """Make one fold. Without `given_val`, some training slides are set aside for validation."""
         rest = _without(rows, test)
-        val = list(given_val) or self.set_aside(rest)
-        train_ids, val_ids, test_ids = (
-            tuple(sorted(row.slide_id for row in side)) for side in (_without(rest, val), val, test)
-        )
-        return Fold(name, train_ids, val_ids, test_ids, bool(val) and not given_val)
+        val = list(given_val) or self._set_aside_sites(rest) or self.set_aside(rest)
+        is_borrowed = bool(val) and not given_val
+        return Fold(name, _ids(_without(rest, val)), _ids(val), _ids(test), is_borrowed)
+
+    def _set_aside_sites(self, rows: list[Row]) -> list[Row]:
+        """Choose whole sites that hold some, and at most half, of every stratum, if there are any.
+
+        The folds take the possible choices in turn, so that no one hospital calibrates them all.
+        """
+        sites = _group_by(rows, "site")
+        if len(sites) < FEWEST_SITES or not all(row.site for row in rows) or _at_two_sites(rows):
+            return []
+        strata = self._by_slide(rows)
+        totals = _count(rows, strata)
+
+        def serves(part: list[Row]) -> bool:
+            counts = _count(part, strata)
+            is_large = len(part) >= min(len(rows) // _PARTS, _ENOUGH_SLIDES)
+            return is_large and all(0 < counts[name] <= totals[name] / 2 for name in totals)
+
+        choices = list(filter(serves, self.partition(sites, min(_PARTS, len(sites)))))
+        return choices[next(self._turns) % len(choices)] if choices else []
 
     def set_aside(self, rows: list[Row]) -> list[Row]:
         """Choose a fifth of the patients, covering the most strata while leaving some of each."""
         if not rows:
             return []
-        patients, strata = _group_by(rows, "patient"), self._by_slide(rows)
+        patients = _group_by(rows, "patient")
+        strata = self._by_slide(rows)
 
         def covered(part: list[Row]) -> int:
-            return len({stratum for row in part for stratum in strata[row.slide_id]})
+            return len(_count(part, strata))
 
         parts = self.partition(patients, min(_PARTS, len(patients)))
         harmless = [part for part in parts if covered(_without(rows, part)) == covered(rows)]
@@ -223,14 +248,16 @@ class _Dealer:
         Largest first, each group goes to the part that has the least of its strata.
         scikit-learn's StratifiedGroupKFold refuses small cohorts, and may leave a part empty.
         """
-        strata = self._by_slide([row for group in groups for row in group])
-        totals = Counter(stratum for own in strata.values() for stratum in own)
-        names, order = sorted(totals), np.random.default_rng(self.seed).permutation(len(groups))
+        rows = [row for group in groups for row in group]
+        strata = self._by_slide(rows)
+        totals = _count(rows, strata)
+        names = sorted(totals)
+        order = np.random.default_rng(self.seed).permutation(len(groups))
         parts: list[list[Row]] = [[] for _ in range(count)]
         shares = np.zeros((count, len(names)))
         for slides in sorted((groups[index] for index in order), key=len, reverse=True):
-            own = Counter(stratum for row in slides for stratum in strata[row.slide_id])
-            share = np.array([own[name] / totals[name] for name in names])
+            counts = _count(slides, strata)
+            share = np.array([counts[name] / totals[name] for name in names])
             overlap = (shares @ share).round(12)
             _, _, target = min((overlap[at], len(parts[at]), at) for at in range(count))
             parts[target] += slides
@@ -248,22 +275,36 @@ def _group_by(rows: list[Row], attribute: Literal["patient", "site"]) -> list[li
     return list(groups.values())
 
 
+def _at_two_sites(rows: list[Row]) -> list[str]:
+    patients = _group_by(rows, "patient")
+    return [slides[0].patient_id for slides in patients if len({row.site for row in slides}) > 1]
+
+
+def _count(rows: list[Row], strata: dict[str, Sequence[str]]) -> Counter[str]:
+    return Counter(stratum for row in rows for stratum in strata[row.slide_id])
+
+
+def _ids(rows: list[Row]) -> tuple[str, ...]:
+    return tuple(sorted(row.slide_id for row in rows))
+
+
 def _without(rows: list[Row], removed: list[Row]) -> list[Row]:
     ids = {row.slide_id for row in removed}
     return [row for row in rows if row.slide_id not in ids]
 
 
-def _warn_of_rare_classes(rows: list[Row], folds: int, warnings: Warnings) -> None:
+def _warn_of_rare_classes(rows: list[Row], folds: int, notices: Notices) -> None:
     patients = _group_by(rows, "patient")
     counts = Counter(label for slides in patients for label in {row.label for row in slides})
     if rare := [f"{label} ({count})" for label, count in sorted(counts.items()) if count < folds]:
-        warnings.add(
+        notices.note(
+            "rare_classes",
             f"Some classes have fewer patients than the {folds} folds, so some folds cannot "
-            f"test them: {some_of(rare)}."
+            f"test them: {some_of(rare)}.",
         )
 
 
-def _check_classes(fold: Fold, outside_test: list[Row], title: str, warnings: Warnings) -> None:
+def _check_classes(fold: Fold, outside_test: list[Row], title: str, notices: Notices) -> None:
     """Refuse a fold with under two classes to train on; warn of a class that it lacks."""
     labels = {row.slide_id: row.label for row in outside_test}
     trained = {labels[slide_id] for slide_id in fold.train}
@@ -273,4 +314,7 @@ def _check_classes(fold: Fold, outside_test: list[Row], title: str, warnings: Wa
             "two classes. Add slides from more patients, or change the split."
         )
     if absent := sorted(set(labels.values()) - trained):
-        warnings.add(f"{title} has no training slide of {some_of(absent)}, and cannot learn it.")
+        notices.note(
+            "class_not_trained",
+            f"{title} has no training slide of {some_of(absent)}, and cannot learn it.",
+        )

@@ -5,9 +5,10 @@ from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 
-from pgcidl._console import Warnings, log
+from pgcidl._console import log
 from pgcidl._errors import PgcidlError
 from pgcidl._names import id_key, some_of, without_suffix
+from pgcidl._notices import Notices
 from pgcidl._options import as_paths
 from pgcidl.dataset.cohort import Cohort
 from pgcidl.dataset.tables.rows import parse_split
@@ -57,7 +58,7 @@ def _files_in(path: Path) -> list[Path]:
     return files
 
 
-def with_given_splits(cohort: Cohort, sheets: dict[str, Sheet], warnings: Warnings) -> Cohort:
+def with_given_splits(cohort: Cohort, sheets: dict[str, Sheet], notices: Notices) -> Cohort:
     """Give each slide its side in each fold, and leave out those that no file lists."""
     rows = [slide.row for slide in cohort.slides]
     if any(row.split or row.fold for row in rows):
@@ -70,14 +71,14 @@ def with_given_splits(cohort: Cohort, sheets: dict[str, Sheet], warnings: Warnin
     sides: dict[str, dict[str, str]] = defaultdict(dict)  # by slide, then by fold
     unknown: dict[str, None] = {}
     for fold, sheet in sheets.items():
-        for name, side in _listed(sheet, warnings):
+        for name, side in _listed(sheet, notices):
             key = id_key(without_suffix(name))
             if key not in known:
                 unknown[name] = None
             for slide_id in known.get(key, ()):
                 other = sides[slide_id].setdefault(fold, side)
                 if other != side:
-                    warnings.fault(
+                    notices.fault(
                         f"{sheet.path.name} has {slide_id} in both {other} and {side}. Keep one."
                     )
         if not any(by_fold.get(fold) == "test" for by_fold in sides.values()):
@@ -86,9 +87,9 @@ def with_given_splits(cohort: Cohort, sheets: dict[str, Sheet], warnings: Warnin
                 f"{some_of((row.slide_id for row in rows), 2)}. Check its ids, and that its "
                 "held-out slides are named test."
             )
-    warnings.about(list(unknown), "Names in --splits without a slide")
+    notices.about("split_without_slide", list(unknown), "Names in --splits without a slide")
     unlisted = [row.slide_id for row in rows if row.line and row.slide_id not in sides]
-    warnings.about(unlisted, "Slides that are in no split are left out")
+    notices.about("no_split", unlisted, "Slides that are in no split are left out")
     placed = []
     for row in rows:
         if by_fold := sides.get(row.slide_id):
@@ -97,7 +98,7 @@ def with_given_splits(cohort: Cohort, sheets: dict[str, Sheet], warnings: Warnin
     return cohort.with_rows(placed).only(sides)
 
 
-def _listed(sheet: Sheet, warnings: Warnings) -> list[tuple[str, str]]:
+def _listed(sheet: Sheet, notices: Notices) -> list[tuple[str, str]]:
     """The slides or patients in a file, each with its side."""
     names = sheet.cells["slide_id" if "slide_id" in sheet.cells else "patient_id"]
     listed = []
@@ -108,7 +109,7 @@ def _listed(sheet: Sheet, warnings: Warnings) -> list[tuple[str, str]]:
                 listed.append((name, side))
         except PgcidlError as fault:
             faults.append(f"line {line}: {fault}")
-    sheet.log_faults(faults, warnings)
+    sheet.log_faults(faults, notices)
     return listed
 
 

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pgcidl._console import Warnings
 from pgcidl._errors import PgcidlError
 from pgcidl._names import some_of
+from pgcidl._notices import Notice, Notices
 from pgcidl.dataset.folds import Fold
 from pgcidl.models.summary import BagSummary
 
@@ -31,7 +31,7 @@ class NearCopies(NamedTuple):
     suspected: list[list[str]]
 
 
-def check_copies(contents: Mapping[str, str], folds: Sequence[Fold], warnings: Warnings) -> None:
+def check_copies(contents: Mapping[str, str], folds: Sequence[Fold], notices: Notices) -> None:
     """Refuse identical slides on two sides of a split, and warn of any other copies.
 
     `contents` maps each slide id to a hash of the slide's content.
@@ -40,13 +40,43 @@ def check_copies(contents: Mapping[str, str], folds: Sequence[Fold], warnings: W
     for slide_id in sorted(contents):
         by_content[contents[slide_id]].append(slide_id)
     copies = [names for names in by_content.values() if len(names) > 1]
-    if divided := divided_copies(copies, folds):
+    _refuse(divided_copies(copies, folds), "Identical slides")
+    notices.about("copies", map(" = ".join, copies), "Identical slides count twice")
+
+
+def check_near_copies(
+    summaries: Mapping[str, BagSummary],
+    patient_of: Mapping[str, str],
+    folds: Sequence[Fold],
+    notices: Notices,
+) -> None:
+    """Refuse the same tiles on two sides of a split, and warn of what may be the same tissue."""
+
+    def leaking(copies: list[list[str]]) -> list[list[str]]:
+        strangers = [ids for ids in copies if len({patient_of[name] for name in ids}) > 1]
+        return divided_copies(strangers, folds)
+
+    found = near_copies(summaries)
+    _refuse(leaking(found.certain), "Copies of a slide, with its tiles reordered or rounded,")
+    if suspected := leaking(found.suspected):
+        notice = Notice(
+            "near_copies",
+            "Slides on two sides of a split look like copies or rescans of each other. If they "
+            "are, the scores are too good.",
+            "Look at them, and give such slides one patient_id.",
+            "caution",
+            tuple(map(" = ".join, suspected)),
+            about_model=True,
+        )
+        notices.add(notice)
+
+
+def _refuse(divided: Sequence[list[str]], what: str) -> None:
+    if divided:
         raise PgcidlError(
-            "Identical slides are on two sides of a split, which would flatter the metrics: "
+            f"{what} are on two sides of a split, which would flatter the metrics: "
             f"{some_of(map(' = '.join, divided))}. Keep one of each."
         )
-    if copies:
-        warnings.add(f"Identical slides count twice: {some_of(map(' = '.join, copies))}.")
 
 
 def divided_copies(copies: Sequence[list[str]], folds: Sequence[Fold]) -> list[list[str]]:

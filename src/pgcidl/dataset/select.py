@@ -5,42 +5,43 @@ from collections import defaultdict
 from dataclasses import replace
 from typing import TypeVar
 
-from pgcidl._console import Warnings, log
+from pgcidl._console import log
 from pgcidl._errors import PgcidlError
 from pgcidl._names import some_of
+from pgcidl._notices import Notices
 from pgcidl._options import as_names, as_path
 from pgcidl.dataset.cohort import Cohort
 from pgcidl.dataset.discover import discover
 from pgcidl.dataset.folds import check_assignments
 from pgcidl.dataset.given_splits import labels_of, read_splits, with_given_splits
-from pgcidl.outlines import masks
+from pgcidl.dataset.tables.columns import ColumnSpec
 from pgcidl.outlines.files import SUFFIXES, find_by_slide
-from pgcidl.outlines.marks import parse_meanings
-from pgcidl.settings import SplitSettings, StudySettings, TargetSettings, TrainSettings
-from pgcidl.targets.base import Target
-from pgcidl.targets.registry import kind_of
+from pgcidl.outlines.marks import MASK_SUFFIXES, parse_meanings
+from pgcidl.settings import StudySettings, TrainSettings
+from pgcidl.targets.base import Labels
+from pgcidl.targets.registry import check_target_options, kind_of
 
-S = TypeVar("S", bound=SplitSettings)
+S = TypeVar("S", bound=StudySettings)
 
 
-def discover_study(settings: StudySettings, warnings: Warnings) -> Cohort:
+def discover_study(settings: StudySettings, notices: Notices) -> Cohort:
     """Discover the slides of `train` or `compare`, with any folds that `--splits` gives them."""
-    kind_of(settings).check_settings(settings)
-    if settings.splits and settings.split_by != "patient":
+    check_target_options(settings)
+    given = settings.split.splits
+    if given and settings.split.split_by != "patient":
         raise PgcidlError("--splits and --split-by each make the folds. Leave one out.")
-    sheets = read_splits(settings.splits) if settings.splits else {}
+    sheets = read_splits(given) if given else {}
     cohort = discover(
-        settings.inputs,
-        settings.labels,
         settings,
-        warnings,
+        ColumnSpec.of(settings.table, settings.outcome, settings.target.covariates),
+        notices,
         need_labels=True,
-        prefer_pixels=settings.end_to_end,
-        own_labels=labels_of(sheets),
+        prefer_pixels=settings.fit.end_to_end,
+        split_labels=labels_of(sheets),
     )
-    if settings.end_to_end and cohort.are_features:
+    if settings.fit.end_to_end and cohort.are_features:
         raise PgcidlError("--end-to-end needs pixels. Give the slides, not their feature files.")
-    return with_given_splits(cohort, sheets, warnings) if sheets else cohort
+    return with_given_splits(cohort, sheets, notices) if sheets else cohort
 
 
 def with_outlines(cohort: Cohort, settings: TrainSettings) -> Cohort:
@@ -51,76 +52,88 @@ def with_outlines(cohort: Cohort, settings: TrainSettings) -> Cohort:
         return cohort
     parse_meanings(as_names(settings.mask_values))
     inputs = {path.resolve() for s in cohort.discovered for path in (s.path, s.backdrop) if path}
-    suffixes, folder = (*SUFFIXES, *masks.SUFFIXES), as_path(settings.outlines)
+    suffixes = (*SUFFIXES, *MASK_SUFFIXES)
+    folder = as_path(settings.outlines)
     files = find_by_slide(folder, cohort.by_id, suffixes, "--outlines", "outline", inputs)
     return cohort.updated(replace(s, outline=files.get(s.slide_id)) for s in cohort.slides)
 
 
 def at_level(settings: S, cohort: Cohort) -> S:
     """The settings, at the level of patients if the outcome is survival and they are known."""
-    if settings.time_column and any(slide.row.patient_id for slide in cohort.slides):
-        return replace(settings, level="patient")
+    if settings.outcome.time_column and any(slide.row.patient_id for slide in cohort.slides):
+        return settings.changed(level="patient")
     return settings
 
 
-def training_cohort(cohort: Cohort, settings: SplitSettings, warnings: Warnings) -> Cohort:
+def training_cohort(cohort: Cohort, settings: StudySettings, notices: Notices) -> Cohort:
     """The labelled slides, once their given splits are checked."""
     kind = kind_of(settings)
-    if settings.level == "patient":
+    target = settings.target
+    if settings.split.level == "patient":
         labels = [slide.row.label for slide in cohort.slides if slide.row.split != "test"]
-        labels = [label for label in labels if label and kind.wants(label, settings)]
+        labels = [label for label in labels if label and kind.is_wanted(label, target)]
         # Only grades have a rule for slides that differ, and it needs their order.
-        grades = settings.ordinal and kind.from_labels(labels, settings, Warnings(shown=False))
-        cohort = share_labels(cohort, grades or kind, warnings)
-    cohort = labelled(cohort, settings, warnings)
+        known = kind.learn(labels, target, Notices(shown=False)) if target.ordinal else kind
+        cohort = share_labels(cohort, known, notices)
+    cohort = _labelled(cohort, settings, notices)
     rows = [slide.row for slide in cohort.slides]
-    with warnings.noting_fault():
-        check_assignments(rows, allow_overlap=settings.allow_patient_overlap)
-    if settings.folds and any(row.split or row.fold or row.sides for row in rows):
-        warnings.add("--folds is not used, because the table has its own split or fold column.")
+    with notices.noting_fault():
+        check_assignments(rows, allow_overlap=settings.split.allow_patient_overlap)
+    if settings.split.folds and any(row.split or row.fold or row.sides for row in rows):
+        text = "--folds is not used, because the table has its own split or fold column."
+        notices.note("folds_unused", text)
     return cohort
 
 
-def share_labels(cohort: Cohort, target: Target | type[Target], warnings: Warnings) -> Cohort:
+def share_labels(cohort: Cohort, kind: Labels | type[Labels], notices: Notices) -> Cohort:
     """Give each patient's label to all of the patient's slides."""
-    rows, lines = [slide.row for slide in cohort.slides], defaultdict[str, dict[str, int]](dict)
+    rows = [slide.row for slide in cohort.slides]
     if unknown := [row.slide_id for row in rows if row.line and not row.patient_id]:
         raise PgcidlError(
             "With --level patient, and for survival, each slide needs a patient_id, and there is "
             f"none for {some_of(unknown)}. Fill it in."
         )
-    for row in (row for row in rows if row.label):
-        lines[row.patient].setdefault(row.label, row.line)
-    labels, graded = {patient: min(own) for patient, own in lines.items()}, {}
-    for row in (row for row in rows if len(lines.get(row.patient, ())) > 1):
-        own = lines[row.patient]
-        if isinstance(target, Target) and (worst := target.worst(own)):
-            labels[row.patient] = graded[row.patient_id] = worst
+    lines: dict[str, dict[str, int]] = defaultdict(dict)  # of each patient's labels
+    for row in rows:
+        if row.label:
+            lines[row.patient_id].setdefault(row.label, row.line)
+    labels = {}
+    graded = []
+    for patient, found in lines.items():
+        labels[patient] = min(found)
+        if len(found) == 1:
             continue
-        found = " and ".join(target.spoken(label) for label in sorted(own))
-        warnings.fault(
-            f"The slides of {row.patient_id} have the labels {found}, on lines "
-            f"{' and '.join(str(own[label]) for label in sorted(own))}. With --level patient, and "
-            "for survival, give them the patient's one label."
+        if isinstance(kind, Labels) and kind.worst(found):
+            labels[patient] = kind.worst(found)
+            graded.append(patient)
+            continue
+        notices.fault(
+            f"The slides of {patient} have the labels "
+            f"{' and '.join(map(kind.display_label, sorted(found)))}, on lines "
+            f"{' and '.join(str(found[label]) for label in sorted(found))}. With --level patient, "
+            "and for survival, give them the patient's one label."
         )
-    warnings.about(list(graded), "Patients whose slides differ get the grade of the worst")
-    return cohort.with_rows(replace(row, label=labels.get(row.patient, "")) for row in rows)
+    notices.about("worst_grade", graded, "Patients whose slides differ get the grade of the worst")
+    return cohort.with_rows(replace(row, label=labels.get(row.patient_id, "")) for row in rows)
 
 
-def labelled(cohort: Cohort, settings: TargetSettings, warnings: Warnings) -> Cohort:
+def _labelled(cohort: Cohort, settings: StudySettings, notices: Notices) -> Cohort:
     """Keep slides with a wanted label, and test slides without one, which can be predicted."""
-    kind, chosen, unlabelled, unwanted = kind_of(settings), [], [], []
+    kind = kind_of(settings)
+    chosen = []
+    unlabelled = []
+    unwanted = []
     for slide in cohort.slides:
-        if slide.row.label and not kind.wants(slide.row.label, settings):
+        if slide.row.label and not kind.is_wanted(slide.row.label, settings.target):
             unwanted.append(slide.slide_id)
         elif slide.row.label or slide.row.split == "test":
             chosen.append(slide)
         elif slide.row.line:
             unlabelled.append(slide.slide_id)
-    warnings.about(unlabelled, "Slides with an empty label are left out")
-    warnings.about(unwanted, "Slides outside --classes are left out")
+    notices.about("empty_label", unlabelled, "Slides with an empty label are left out")
+    notices.about("outside_classes", unwanted, "Slides outside --classes are left out")
     if not chosen:
-        warnings.stop_on_faults()
+        notices.stop_on_faults()
         raise PgcidlError("No slide has a label to train on. Check the label column and --classes.")
     return replace(cohort, slides=tuple(chosen))
 
@@ -132,8 +145,10 @@ def shard_of(cohort: Cohort, shard: str | None) -> Cohort:
     found = re.fullmatch(r"([0-9]{1,9})/([1-9][0-9]{0,8})", shard.strip())
     if not found or int(found[1]) > int(found[2]):
         raise PgcidlError(f"--shard cannot be {shard!r}. Write it as 3/10: part 3 of 10.")
-    part, parts = int(found[1]), int(found[2])
-    own = set(sorted({slide.row.patient for slide in cohort.slides})[(part - 1) % parts :: parts])
-    if not (slides := tuple(slide for slide in cohort.slides if slide.row.patient in own)):
+    part, parts = map(int, found.groups())
+    patients = sorted({slide.row.patient for slide in cohort.slides})
+    chosen = set(patients[(part - 1) % parts :: parts])
+    slides = tuple(slide for slide in cohort.slides if slide.row.patient in chosen)
+    if not slides:
         log.info(f"Part {shard} has no slide.")
     return Cohort(slides, slides)

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pgcidl._errors import PgcidlError
-from pgcidl._launch import ranks
 from pgcidl._units import Microns, TilePx, Tiling
 from pgcidl.encoders import convnext, hub, presets, swin
 from pgcidl.encoders.hub import Description, network_from, read_settings, read_weights
@@ -125,11 +124,6 @@ def untrained_encoder(
 
 def module_spec(module: nn.Module) -> EncoderSpec:
     """The spec of a user's module. It gets pixels in [0, 1], or as timm's `pretrained_cfg` says."""
-    if ranks().world_size > 1:
-        raise PgcidlError(
-            "A module cannot be sent to torchrun's other processes. Use one process, or save the "
-            "model in timm's or transformers' layout and give its folder."
-        )
     stated: dict[str, Any] = _PLAIN_PIXELS | getattr(module, "pretrained_cfg", {})
 
     def copied(*_: object) -> nn.Module:

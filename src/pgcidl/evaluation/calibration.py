@@ -1,15 +1,17 @@
 """Probabilities, sets of classes and a threshold, from slides that the model did not train on."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from scipy.special import softmax
 
-from pgcidl.evaluation.metrics import Values
+from pgcidl._notices import Notice
+from pgcidl.evaluation.intervals import Values
+from pgcidl.results.answers import SURE
 
 _TEMPERATURES = np.geomspace(1 / 150, 150, 1001)
 _TEMPERATURE_BATCHES = 20  # so that memory stays small with many slides
@@ -23,6 +25,14 @@ class LabelledLogits:
 
     logits: list[float]
     label: Any
+
+
+@dataclass(frozen=True)
+class CalibrationSource:
+    """Which `slides` calibrated, and whether their hospitals were new to the model as well."""
+
+    slides: Literal["inner folds", "validation slides", "test slides"]
+    has_new_sites: bool
 
 
 @dataclass(frozen=True)
@@ -102,11 +112,16 @@ class Calibration:
         """The split-conformal set of classes, or None if the calibration slides are too few.
 
         It has each class whose logit trails the top one by no more than the true class's did on
-        all but `error_rate` of the calibration slides.
+        all but `error_rate` of the calibration slides. A model that errs less often than that would
+        never be uncertain, so the likeliest classes also join until their probability is `SURE`.
         """
         if self._allowed_gap is None:
             return None
-        return np.flatnonzero(logits.max() - logits <= self._allowed_gap).tolist()
+        is_member = logits.max() - logits <= self._allowed_gap
+        ranked = np.argsort(-logits)
+        totals = self.probabilities(logits)[ranked].cumsum()
+        is_member[ranked[: np.searchsorted(totals, SURE) + 1]] = True
+        return np.flatnonzero(is_member).tolist()
 
     def decide(self, logits: Values) -> int:
         """The predicted class: the likeliest, unless the operating point moves it."""
@@ -141,30 +156,31 @@ class Calibration:
             return None
         return float(self.probabilities(np.array([0, self.least_margin]))[1])
 
-    def shortfalls(self) -> list[str]:
-        """Warnings about what the calibration slides are too few to give."""
-        messages = []
+    def shortfalls(self) -> Iterator[Notice]:
+        """What the calibration slides are too few to give."""
         if not self.slides:
-            messages.append("There are no validation slides, so probabilities are not calibrated.")
+            text = "There are no validation slides, so probabilities are not calibrated."
+            yield Notice("not_calibrated", text, about_model=True)
         if self._allowed_gap is None:
             what = "say which predictions are uncertain"
-            messages.append(too_few_slides(what, self.error_rate, len(self.slides)))
+            yield too_few_slides(what, self.error_rate, len(self.slides))
         sensitivity = self.point.sensitivity
         false_alarms = self.point.false_alarms
-        positives = len(self._margins(of_negatives=False))
+        positives = sum(slide.label != self.negative for slide in self.slides)
         negatives = len(self.slides) - positives
         if sensitivity is not None and self.least_margin is None:
-            messages.append(
+            text = (
                 f"A threshold for a sensitivity of {sensitivity:g} needs "
                 f"{_needed(1 - sensitivity)} positive calibration slides, and there are "
                 f"{positives}. None is given."
             )
+            yield Notice("no_threshold", text, about_model=True)
         if sensitivity is None and false_alarms and negatives < _needed(false_alarms):
-            messages.append(
+            text = (
                 f"Holding false alarms to {false_alarms:g} needs {_needed(false_alarms)} normal "
                 f"calibration slides, and there are {negatives}. Expect more of them."
             )
-        return messages
+            yield Notice("few_normal_slides", text, about_model=True)
 
     @property
     def _log_prior(self) -> Values | float:
@@ -173,17 +189,17 @@ class Calibration:
         return np.log(np.multiply(self.frequencies, len(self.frequencies)))
 
     @cached_property
-    def _shifted(self) -> list[LabelledLogits]:
-        return [LabelledLogits(np.add(s.logits, self.shift).tolist(), s.label) for s in self.slides]
+    def _shifted(self) -> list[tuple[Values, int]]:
+        return [(np.add(slide.logits, self.shift), slide.label) for slide in self.slides]
 
     @cached_property
     def _allowed_gap(self) -> float | None:
-        gaps = [max(slide.logits) - slide.logits[slide.label] for slide in self._shifted]
+        gaps = [float(logits.max() - logits[label]) for logits, label in self._shifted]
         return conformal_bound(gaps, self.error_rate)
 
     def _margins(self, of_negatives: bool) -> list[float]:
-        slides = (s for s in self._shifted if (s.label == self.negative) == of_negatives)
-        return [self._margin(np.array(slide.logits)) for slide in slides]
+        wanted = [row for row, label in self._shifted if (label == self.negative) == of_negatives]
+        return list(map(self._margin, wanted))
 
     def _margin(self, logits: Values) -> float:
         return float(np.delete(logits, self.negative).max() - logits[self.negative])
@@ -195,12 +211,12 @@ def conformal_bound(values: list[float], error_rate: float) -> float | None:
     return sorted(values)[-min(from_top, len(values))] if from_top and values else None
 
 
-def too_few_slides(what: str, error_rate: float, count: int) -> str:
-    return (
+def too_few_slides(what: str, error_rate: float, count: int) -> Notice:
+    text = (
         f"The cohort is too small to {what}. At an error rate of {error_rate:g}, that needs "
-        f"{_needed(error_rate)} calibration slides, and there are {count}. Add slides, or raise "
-        "--error-rate."
+        f"{_needed(error_rate)} calibration slides, and there are {count}."
     )
+    return Notice("no_sets", text, "Add slides, or raise --error-rate.", about_model=True)
 
 
 def _needed(error_rate: float) -> int:

@@ -5,8 +5,7 @@ import math
 import numpy as np
 from scipy.special import gammaln, ndtr, ndtri, stdtr
 
-from pgcidl.evaluation.intervals import Estimate
-from pgcidl.evaluation.metrics import Indices, Values, sums_by
+from pgcidl.evaluation.intervals import Estimate, Indices, Values, sums_by
 
 LEVEL = 0.05
 Z = float(ndtri(1 - LEVEL / 2))

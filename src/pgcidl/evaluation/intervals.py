@@ -2,14 +2,18 @@
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
-from typing import TypedDict
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypedDict
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from scipy.special import ndtr, ndtri, stdtrit
 
-from pgcidl.evaluation.metrics import Indices, Metric, Values
+Values = NDArray[np.float64]
+Indices = NDArray[np.int64]
+# From `counts` (R, N), how often each of N rows occurs in each of R resamples, and the rows' truths
+# and values (N, outputs). It returns (R,), with NaN where it is undefined.
+Statistic = Callable[[Values, NDArray[Any], Values], Values]
 
 RESAMPLES = 2000
 _COUNTS_AT_ONCE = 100_000  # so that a batch of resamples stays in the CPU's cache
@@ -23,7 +27,7 @@ class Estimate(TypedDict):
 
 
 def estimate(
-    metrics: Mapping[str, Metric], truth: Indices, probabilities: Values, patients: Indices
+    metrics: Mapping[str, Statistic], truth: Indices, probabilities: Values, patients: Indices
 ) -> dict[str, Estimate]:
     """Each metric's value and 95% interval. `patients` numbers each slide's patient from 0."""
     if not len(truth):
@@ -67,7 +71,7 @@ def _resamples(patients: int) -> NDArray[np.uint8]:
 
 
 def estimate_gap(
-    metric: Metric, truth: Indices, first: Values, second: Values, patients: Indices
+    metric: Statistic, truth: Indices, first: Values, second: Values, patients: Indices
 ) -> Estimate:
     """How much higher the `second` values score than the `first`, with a paired interval."""
 
@@ -131,3 +135,18 @@ def estimate_ratio(rows: Sequence[tuple[str, float, float]]) -> Estimate:
         return counts @ terms[:, 0] / (counts @ terms[:, 1])
 
     return estimate({"ratio": ratio}, patients, terms, patients)["ratio"]
+
+
+def ratio(numerator: Values, denominator: Values) -> Values:
+    undefined = np.full_like(numerator, np.nan)
+    return np.divide(numerator, denominator, out=undefined, where=denominator > 0)
+
+
+def mean_of_defined(scores: ArrayLike) -> Values:
+    """The mean over the first axis, of what is not NaN."""
+    return ratio(np.nansum(np.asarray(scores), axis=0), (~np.isnan(scores)).sum(0))
+
+
+def sums_by(groups: Indices, values: NDArray[Any]) -> Values:
+    """Add up the rows (N, C) of each group, where groups are numbered from 0: (G, C)."""
+    return np.column_stack([np.bincount(groups, column) for column in values.T])

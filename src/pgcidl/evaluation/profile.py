@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from pgcidl.evaluation.metrics import Values
+from pgcidl.evaluation.intervals import Values
 
 _AXES = 8
 _SLIDES_AN_AXIS = 4

@@ -20,8 +20,8 @@ from pgcidl.encoders.cell_code import CellCode, CodeShape
 from pgcidl.encoders.spec import EncoderIdentity
 from pgcidl.features import arrays
 from pgcidl.formats import FEATURES
-from pgcidl.slides.left_out import LeftOut
-from pgcidl.slides.stain import StainMap
+from pgcidl.slides.colour import StainMap
+from pgcidl.slides.tileset import LeftOut
 
 _HEADER = "pgcidl"
 _CELLS = "cell_"  # starts the name of each array of the cells' code

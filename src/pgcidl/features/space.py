@@ -13,11 +13,8 @@ from typing import TYPE_CHECKING
 
 from pgcidl._errors import PgcidlError
 from pgcidl._options import as_path
-from pgcidl._tensor_file import read_tensor_record, write_tensors
 from pgcidl._units import TilePx, Tiling
-from pgcidl.encoders.described import Description
-from pgcidl.encoders.hub import WEIGHTS_FILES
-from pgcidl.encoders.own_module import module_spec
+from pgcidl.encoders.hub import WEIGHTS_FILES, Description
 from pgcidl.encoders.registry import (
     DEFAULT_ENCODER,
     PRESETS,
@@ -25,10 +22,11 @@ from pgcidl.encoders.registry import (
     find_encoder,
     holds_weights,
     local_encoder,
+    module_spec,
 )
 from pgcidl.encoders.spec import TUNED, EncoderIdentity, EncoderSpec, Rgb, is_users_own
 from pgcidl.features.file import FeatureHeader
-from pgcidl.formats import ENCODER
+from pgcidl.formats import ENCODER, read_tensor_record, write_tensors
 from pgcidl.settings import EncoderChoice, Module, TileSettings
 
 if TYPE_CHECKING:

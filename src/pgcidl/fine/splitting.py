@@ -13,9 +13,10 @@ from pgcidl.encoders.cell_code import WHITE
 from pgcidl.fine.map import MICROENVIRONMENT, NOT_ANALYSED, OTHER, TUMOUR, FineMap, Labels
 from pgcidl.fine.raster import CellRaster, Mask, Plane
 from pgcidl.models.abilities import CellRows
-from pgcidl.models.ensemble import Explanation, Values
+from pgcidl.models.classifier import Explanation
+from pgcidl.models.maps import Values
 from pgcidl.models.pgcidl.number import NEUTRAL_SDS
-from pgcidl.models.pgcidl.reading import SlideScores
+from pgcidl.models.pgcidl.scores import SlideScores
 
 _SIGMA = 2.0  # in cells
 _GLASS_UM = Microns(150)  # a gap between these two widths may be fat, an alveolus or a lumen
@@ -149,7 +150,7 @@ def map_by_slopes(
     scores = cells.evidence(shown)
     contributions = _contributions(cells, gains, totals)
     weights = None
-    if cells.rows.paints:
+    if cells.rows.has_tissue_classifier:
         factors, scores = _painted(cells)
     elif tiles.factor_map is None:
         nowhere = np.zeros(scores.shape, bool)

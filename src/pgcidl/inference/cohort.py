@@ -1,129 +1,111 @@
-"""Predicting a cohort into a run's folder, for `train` and `predict` alike."""
+"""From a model and checked inputs to each slide's result: `predict` writes, and `load` returns."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import closing
-from functools import partial
+from dataclasses import dataclass
+from functools import cache, partial
+from pathlib import Path
 
-from pgcidl._console import Advance, Warnings, progress
+import numpy as np
+
+from pgcidl._console import Advance, progress
 from pgcidl._errors import SlideError, out_of_memory
-from pgcidl._names import some_of
+from pgcidl._notices import Notices
 from pgcidl.compute.devices import is_out_of_memory
+from pgcidl.compute.executors import Workload
 from pgcidl.compute.runtime import Runtime
-from pgcidl.dataset.check import encode
+from pgcidl.dataset.check import encode, too_large
 from pgcidl.dataset.cohort import Cohort, SlideInput
-from pgcidl.features.bags import BagFile, precision_of
+from pgcidl.evaluation.intervals import Values
+from pgcidl.features.bags import BagFile
 from pgcidl.features.extractor import Extractor
 from pgcidl.features.file import read_cells
 from pgcidl.features.space import FeatureSpace, StoredEncoder
-from pgcidl.inference.covariates import predict_with_covariates
-from pgcidl.inference.fine import wants_fine_maps, within_cell_limit
-from pgcidl.inference.predictor import Predictor
-from pgcidl.models.abilities import Spatial
-from pgcidl.reporting.slide_files import pixels_of, write_slide
-from pgcidl.runs.folder import Run
+from pgcidl.inference.fine import within_cell_limit
+from pgcidl.inference.predictor import Predictor, SlideFeatures
+from pgcidl.reporting.slide_files import write_slide
+from pgcidl.results.slide import SlideResult
 from pgcidl.runs.layout import SLIDE_FILE, slide_folder
-from pgcidl.runs.origins import SlideOrigin, write_origins
+from pgcidl.runs.model import ModelFolder
+from pgcidl.runs.run import Run
+from pgcidl.settings import MapChoice
 
 Files = dict[int, BagFile]  # a slide's feature file for each fold that predicts it
-PendingBag = Sequence[tuple[SlideInput, Files]]
+EncodedBag = Sequence[tuple[SlideInput, Files]]
+ExtractorOf = Callable[[int], Extractor | None]  # by the fold
 
 
-def predict_cohort(
-    run: Run,
-    predictor: Predictor,
-    encoder: StoredEncoder,
-    frozen: Extractor | None,
+@dataclass(frozen=True)
+class EncodedCohort:
+    """A cohort, with the `files` of the slides that are to be predicted."""
+
+    cohort: Cohort
+    files: Mapping[str, Files]
+    has_fine_maps: bool
+
+    @property
+    def predicted(self) -> Cohort:
+        """The slides that have not failed, and that some fold predicts."""
+        return Cohort(self.cohort.only(self.files).usable)
+
+    def bags(self, model: ModelFolder) -> list[EncodedBag]:
+        bags = self.predicted.bags(model.card.level)
+        return [[(slide, self.files[slide.slide_id]) for slide in bag] for bag in bags]
+
+
+def extractors(
+    encoder: StoredEncoder, frozen: Extractor | None, wants_cells: bool, runtime: Runtime
+) -> ExtractorOf:
+    """A fold's trained encoder is loaded when it is asked for. Otherwise all share `frozen`."""
+    if not encoder.trained:
+        return lambda fold: frozen
+    tiling = encoder.space.tiling
+    return lambda fold: (
+        FeatureSpace.load(encoder.spec(fold), tiling, runtime, wants_cells).extractor
+    )
+
+
+def within_tile_limit(cohort: Cohort, model: ModelFolder) -> Cohort:
+    """Fail the slides of each bag that has more tiles than the model takes."""
+    faults: dict[Path, SlideError | None] = {}
+    for bag in cohort.bags(model.card.level):
+        fault = too_large(bag, model.card.model, model.kind.traits.max_tiles)
+        faults |= {slide.path: fault for slide in bag}
+    return cohort.failing(lambda slide: faults[slide.path])
+
+
+def encode_for(
+    model: ModelFolder,
+    extractor_of: ExtractorOf,
     cohort: Cohort,
     slides_by_fold: Sequence[Collection[str]],
-    runtime: Runtime,
-    warnings: Warnings,
-) -> Cohort:
-    """Write the folder of each slide that some fold is given, and return the cohort with failures.
-
-    A slide that is given to several folds gets their joint answer. `frozen` encodes the slides
-    unless the encoder was trained.
-    """
-    wants_cells = wants_fine_maps(predictor.model.card, bool(run.settings.get("fine")))
-    cohort, files = _feature_files(cohort, slides_by_fold, encoder, frozen, wants_cells, runtime)
-    run.has_fine_maps = wants_cells and _have_cells(files, warnings)
-    level, maps = predictor.model.card.level, run.settings["maps"]
-    bags = cohort.only(files).bags(level)
-    joined = dict.fromkeys(tuple(files[bag[0].slide_id]) for bag in bags)
-    shortfalls = (predictor.calibration(folds).shortfalls() for folds in joined)
-    for shortfall in max(shortfalls, key=len, default=[]):  # the other folds would repeat them
-        warnings.add(shortfall)
-
-    pending = [  # an interrupted run may already have written some
-        [(slide, files[slide.slide_id]) for slide in bag]
-        for bag in bags
-        if not all((slide_folder(run.folder, s.slide_id) / SLIDE_FILE).is_file() for s in bag)
-    ]
-    failed: list[SlideInput] = []
-    job, largest = partial(_predict_bag, predictor, run), cohort.only(files).largest_bag(level)
-    processes = runtime.processes_for(len(bags), largest)
-    with (
-        progress("Predicting", len(pending)) as advance,
-        closing(runtime.each(job, pending, advance, processes=processes)) as outcomes,
-    ):
-        for bag, outcome in zip(pending, outcomes, strict=True):
-            if isinstance(outcome, SlideError):  # its worker on the cluster died
-                outcome = {slide.slide_id: outcome for slide, _ in bag}
-            failed += (cohort.by_id[name].failed(error) for name, error in outcome.items())
-    done = (cohort := cohort.updated(failed)).only(files).usable
-
-    _warn_of_doubts({slide.slide_id: files[slide.slide_id] for slide in done}, predictor, warnings)
-    folds_of = {slide.slide_id: tuple(files[slide.slide_id]) for slide in done}
-    predict_with_covariates(run, predictor, cohort.only(folds_of).bags(level), folds_of)
-    card = predictor.model.card
-    point = card.operating_point
-    # A stored pgcidl-v2 holds its map, and not its answer, to the option of that name.
-    false_alarms = point.false_alarms if point.moves_answer else card.options.get("false_alarms")
-    run.map_caveat = predictor.classifiers[0].head.traits.map_caveat
-    run.map_follows_answer = point.moves_answer and run.target.has_normal_label
-    run.false_alarms = false_alarms if run.target.has_normal_label else None
-    run.feature_precision = precision_of(f for s in done for f in files[s.slide_id].values())
-    origins = {
-        slide.slide_id: SlideOrigin.of(pixels_of(slide, runtime.cache, maps), files[slide.slide_id])
-        for slide in done
-    }
-    write_origins(run.folder, predictor.model.path, origins)
-    return cohort
-
-
-def _feature_files(
-    cohort: Cohort,
-    slides_by_fold: Sequence[Collection[str]],
-    encoder: StoredEncoder,
-    frozen: Extractor | None,
     wants_cells: bool,
     runtime: Runtime,
-) -> tuple[Cohort, dict[str, Files]]:
-    """Encode what training has not. Return the cohort with failures, and each slide's files."""
+    notices: Notices,
+) -> EncodedCohort:
+    """Encode what training has not. Folds that are given the same slide answer together."""
 
-    def encoded(slides: Cohort, extractor: Extractor | None) -> Cohort:
+    def encoded(slide_ids: Collection[str], fold: int) -> Cohort:
+        slides = cohort.only(slide_ids)
+        extractor = extractor_of(fold) if slides.slides else None
         if wants_cells:
             slides = within_cell_limit(slides, extractor)
-        if encoder.trained or len(slides.features) < len(slides.usable):
-            return encode(slides, extractor, runtime)
-        return slides
+        if model.card.end_to_end or len(slides.features) < len(slides.usable):
+            slides = encode(slides, extractor, runtime)
+        return cohort.updated(slides.slides)
 
-    if not encoder.trained:
-        predicted = {slide_id for slide_ids in slides_by_fold for slide_id in slide_ids}
-        cohort = cohort.updated(encoded(cohort.only(predicted), frozen).slides)
+    if not model.card.end_to_end:
+        cohort = encoded({name for slide_ids in slides_by_fold for name in slide_ids}, 0)
     files: dict[str, Files] = {}
-    for fold_index, slide_ids in enumerate(slides_by_fold):
-        slides = cohort.only(slide_ids)
-        if encoder.trained and slides.slides:
-            spec = encoder.spec(fold_index)
-            space = FeatureSpace.load(spec, encoder.space.tiling, runtime, wants_cells)
-            slides = encoded(slides, space.extractor)
-            cohort = cohort.updated(slides.slides)
-        for slide_id, file in slides.features.items():
-            files.setdefault(slide_id, {})[fold_index] = file
-    return cohort, files
+    for fold, slide_ids in enumerate(slides_by_fold):
+        if model.card.end_to_end:
+            cohort = encoded(slide_ids, fold)
+        for slide_id, file in cohort.only(slide_ids).features.items():
+            files.setdefault(slide_id, {})[fold] = file
+    return EncodedCohort(cohort, files, wants_cells and _have_cells(files, notices))
 
 
-def _have_cells(files: Mapping[str, Files], warnings: Warnings) -> bool:
+def _have_cells(files: Mapping[str, Files], notices: Notices) -> bool:
     """Whether all slides have cells. A run's maps are of one kind, so that its areas compare."""
     lacking = [
         slide_id
@@ -131,7 +113,8 @@ def _have_cells(files: Mapping[str, Files], warnings: Warnings) -> bool:
         if not all(file.header.cells for file in by_fold.values())
     ]
     if 0 < len(lacking) < len(files):
-        warnings.about(
+        notices.about(
+            "no_cells",
             lacking,
             "All maps are of whole tiles, because some feature files have no cells",
             "For fine maps, make those again with `pgcidl extract --fine`.",
@@ -139,61 +122,111 @@ def _have_cells(files: Mapping[str, Files], warnings: Warnings) -> bool:
     return bool(files) and not lacking
 
 
-def _predict_bag(
-    predictor: Predictor, run: Run, runtime: Runtime, bag: PendingBag, advance: Advance
-) -> dict[str, SlideError]:
-    """Write the folders of one bag's slides, and return the errors of those that failed."""
-    failed = {}
+def results(
+    predictor: Predictor,
+    bag: EncodedBag,
+    runtime: Runtime,
+    *,
+    is_fine: bool,
+    for_maps: bool = True,
+    by_fold: bool = False,
+) -> Iterator[tuple[str, SlideResult | SlideError]]:
+    """Each slide's result or error, by its id. The keywords are as in `Predictor.predict`."""
     readable = []
-    features = {}
-    cells = {}
     for slide, files in bag:
         try:
-            arrays = {file: file.read(runtime.memory) for file in set(files.values())}
-            if run.has_fine_maps:
-                codes = {file: read_cells(file.path) for file in arrays}
-                cells[slide.slide_id] = {fold: codes[file] for fold, file in files.items()}
+            readable.append(_read(slide, files, is_fine, runtime))
         except SlideError as error:
-            failed[slide.slide_id] = error.without_traceback()
-            continue
-        header = slide.own_header(file := next(iter(files.values())))
-        features[slide.slide_id] = header, {fold: arrays[own] for fold, own in files.items()}
-        readable.append((slide, file))
-    wanted = {"for_maps": run.settings["maps"] != "none", "by_fold": run.has_given_splits}
+            yield slide.slide_id, error.without_traceback()
+    if not readable:
+        return
     try:
-        results = (
-            predictor.predict(features, runtime.device, **wanted, cells=cells) if features else []
-        )
+        found = [*predictor.predict(readable, runtime.device, for_maps=for_maps, by_fold=by_fold)]
     except (MemoryError, RuntimeError) as error:
         if not is_out_of_memory(error):
             raise
+        yield from ((slide.slide_id, out_of_memory(slide.path.name)) for slide, _ in bag)
+    else:
+        yield from ((result.slide_id, result) for result in found)
+
+
+def _read(slide: SlideInput, files: Files, is_fine: bool, runtime: Runtime) -> SlideFeatures:
+    """Folds with a frozen encoder share one file, which is read once."""
+    arrays = {file: file.read(runtime.memory) for file in set(files.values())}
+    codes = {file: read_cells(file.path) for file in arrays if is_fine}
+    return SlideFeatures(
+        slide.slide_id,
+        slide.own_header(next(iter(files.values()))),
+        {fold: arrays[file] for fold, file in files.items()},
+        {fold: codes[file] for fold, file in files.items()} if is_fine else None,
+    )
+
+
+@dataclass(frozen=True)
+class ResultWriter:
+    """Writes the slides' folders of a run. With `by_fold`, each fold's own answer is kept too."""
+
+    predictor: Predictor
+    run: Run
+    maps: MapChoice
+    by_fold: bool = False
+
+    def write(self, encoded: EncodedCohort, runtime: Runtime) -> EncodedCohort:
+        """Predict what an interrupted run has not, and return the cohort with its failures."""
+        model = self.predictor.model
+        bags = encoded.bags(model)
+        pending = [bag for bag in bags if not all(self._is_done(slide) for slide, _ in bag)]
+        for bag in bags:  # before any fork, so that each is fitted once
+            self.predictor.calibrator(tuple(bag[0][1])).shortfalls()
+        largest = encoded.predicted.largest_bag(model.card.level)
+        executor = runtime.executor(Workload(len(bags), largest))
+        job = partial(self._write_bag, encoded.has_fine_maps)
+        failed = []
+        with (
+            progress("Predicting", len(pending)) as advance,
+            closing(executor.map(job, pending, advance)) as outcomes,
+        ):
+            for bag, errors in zip(pending, outcomes, strict=True):
+                if isinstance(errors, SlideError):  # its worker on the cluster died
+                    errors = {slide.slide_id: errors for slide, _ in bag}
+                failed += [encoded.cohort.by_id[name].failed(e) for name, e in errors.items()]
+        return EncodedCohort(encoded.cohort.updated(failed), encoded.files, encoded.has_fine_maps)
+
+    def _is_done(self, slide: SlideInput) -> bool:
+        return (slide_folder(self.run.folder, slide.slide_id) / SLIDE_FILE).is_file()
+
+    def _write_bag(
+        self, is_fine: bool, runtime: Runtime, bag: EncodedBag, advance: Advance
+    ) -> dict[str, SlideError]:
+        inputs = {slide.slide_id: (slide, next(iter(files.values()))) for slide, files in bag}
+        wanted = {"is_fine": is_fine, "for_maps": self.maps != "none", "by_fold": self.by_fold}
+        errors = {}
+        for slide_id, result in results(self.predictor, bag, runtime, **wanted):
+            if isinstance(result, SlideError):
+                errors[slide_id] = result
+                continue
+            try:
+                write_slide(self.run, self.maps, result, *inputs[slide_id], runtime)
+            except SlideError as error:
+                errors[slide_id] = error.without_traceback()
         advance(1)
-        return {slide.slide_id: out_of_memory(slide.path.name) for slide, _ in bag}
-    for (slide, file), result in zip(readable, results, strict=True):
-        try:
-            write_slide(run, result, slide, file, runtime)
-        except SlideError as error:
-            failed[slide.slide_id] = error.without_traceback()
-    advance(1)
-    return failed
+        return errors
 
 
-def _warn_of_doubts(files: Mapping[str, Files], predictor: Predictor, warnings: Warnings) -> None:
-    seen, unplaced = [], []
-    for slide_id, by_fold in files.items():
-        if any(file.header.encoder_saw_slide for file in by_fold.values()):
-            seen.append(slide_id)
-        heads = (predictor.classifiers[fold].head for fold in by_fold)
-        smooths = any(isinstance(head, Spatial) and head.uses_positions() for head in heads)
-        if smooths and not all(file.header.geometry for file in by_fold.values()):
-            unplaced.append(slide_id)
-    if seen:
-        warnings.add(
-            f"The encoder was trained or validated on {len(seen)} of the predicted slides: "
-            f"{some_of(seen)}. Their predictions, and any metrics of them, are too good."
-        )
-    if unplaced:
-        warnings.add(
-            "The model learnt to share evidence between neighbouring tiles, and some slides "
-            f"have no positions: {some_of(unplaced)}. Their probabilities are unreliable."
-        )
+def from_covariates(
+    predictor: Predictor, encoded: EncodedCohort, records: Mapping[str, SlideResult]
+) -> dict[str, Values]:
+    """Each slide's values (2, outputs): from the model's covariates alone, and with the slides."""
+    columns = predictor.model.card.columns["covariates"]
+    model_of = cache(predictor.model.covariates)
+    found: dict[str, Values] = {}
+    for bag in encoded.bags(predictor.model):
+        first, files = bag[0]
+        calibrator = predictor.calibrator(tuple(files))
+        cells = [[[slide.row.cell(name) for name in columns] for slide, _ in bag]]
+        shifted = np.array([list(records[first.slide_id].answer.logits.values())])
+        logits = (shifted - calibrator.shift) / calibrator.gain
+        by_fold = [(m.alone(cells)[0], m.together(cells, logits)[0]) for m in map(model_of, files)]
+        values = calibrator.uncalibrated_values(np.mean(by_fold, axis=0))
+        found |= {slide.slide_id: values for slide, _ in bag}
+    return found

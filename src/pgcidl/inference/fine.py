@@ -15,20 +15,20 @@ from pgcidl.features.extractor import Extractor
 from pgcidl.features.space import FeatureSpace, StoredEncoder
 from pgcidl.fine.map import OTHER
 from pgcidl.fine.measurements import Measurements
-from pgcidl.fine.tile_raster import raster_of
+from pgcidl.fine.raster import raster_of
 from pgcidl.models import registry
 from pgcidl.models.abilities import Linear
-from pgcidl.runs.model import ModelCard
+from pgcidl.runs.card import ModelCard
+from pgcidl.runs.model import ModelFolder
 
 MAX_CELLS = 60_000_000  # twice those of a whole glass slide
 _MEASURED_PX = 4000
 _MEASURED_PARTS = 8  # the most along a tile's side
 
 
-def wants_fine_maps(card: ModelCard, is_asked: bool = False) -> bool:
+def wants_fine_maps(model: ModelFolder, is_asked: bool = False) -> bool:
     """Whether a model draws fine maps of inputs that have cells. It does if it had fine tiles."""
-    is_linear = issubclass(registry.model_class(card.model, card.target.is_number), Linear)
-    return is_linear and (is_asked or card.tiling.fine)
+    return issubclass(model.kind, Linear) and (is_asked or model.card.tiling.fine)
 
 
 def check_fine(cohort: Cohort, model: str | None, is_number: bool) -> None:
@@ -110,7 +110,8 @@ def measure_tiles(
     if geometry is None or coords is None:
         tumour, microenvironment, other = np.bincount(labels, minlength=4)[1:].tolist()
         return Measurements((tumour, microenvironment, other), False)
-    side, longest = geometry.side_px, max(geometry.width_px, geometry.height_px)
+    side = geometry.side_px
+    longest = max(geometry.width_px, geometry.height_px)
     is_whole = (
         not (coords % side).any()
         and (coords + side <= (geometry.width_px, geometry.height_px)).all()

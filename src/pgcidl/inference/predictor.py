@@ -1,35 +1,64 @@
 """From a stored model and a bag's features to each slide's result. It reads the model only."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
+from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
+from numpy.typing import NDArray
 
+from pgcidl._notices import Notice
 from pgcidl.encoders.cell_code import CellCode
-from pgcidl.evaluation.metrics import Values
-from pgcidl.evaluation.predictions import Answer
+from pgcidl.evaluation.intervals import Values
 from pgcidl.features.bags import BagArrays
 from pgcidl.features.file import FeatureHeader
 from pgcidl.features.loading import on_device
-from pgcidl.fine.cells import Cells
 from pgcidl.fine.map import FineMap
 from pgcidl.fine.measurements import Measurements
 from pgcidl.fine.raster import CellRaster
-from pgcidl.fine.slopes import PAINTED_SCORE, map_by_slopes
-from pgcidl.fine.splitting import fine_map
+from pgcidl.fine.splitting import PAINTED_SCORE, Cells, fine_map, map_by_slopes
 from pgcidl.inference.fine import measure_tiles
-from pgcidl.inference.tile_table import choose_examples, tile_table
+from pgcidl.models.abilities import Spatial
 from pgcidl.models.classifier import Ensemble, Explanation, FactorMap, mean_cell_rows
 from pgcidl.models.maps import Masks, removal_curves
 from pgcidl.models.summary import sampled_moments
+from pgcidl.results.answers import Answer
+from pgcidl.results.slide import HIGHEST, LOWEST, Example, Factor, SlideResult
 from pgcidl.runs.model import ModelFolder
-from pgcidl.runs.slide import Factor, SlideResult
 from pgcidl.targets.base import Calibrator, Target
 
 ByFold = Mapping[int, BagArrays]  # a slide's features for each fold that predicts it
-Codes = Mapping[int, CellCode]  # and its cells
+
+_EXTREMES = 4
+_TYPICAL = 0.5, 0.25, 0.75
+_NO_POSITIONS = Notice(
+    "no_positions",
+    "The model learnt to share evidence between neighbouring tiles, and these have no positions.",
+    "Their probabilities are unreliable.",
+    "grave",
+)
+_ENCODER_SAW = Notice(
+    "encoder_saw_slide",
+    "The encoder was trained or validated on the predicted tissue, so the results are too good.",
+    severity="grave",
+)
+
+
+@dataclass(frozen=True)
+class SlideFeatures:
+    """One slide as each fold that predicts it sees it. With `cells`, its map is fine."""
+
+    slide_id: str
+    header: FeatureHeader
+    arrays: ByFold
+    cells: Mapping[int, CellCode] | None = None
+
+    @property
+    def coords(self) -> NDArray[np.int64] | None:
+        return next(iter(self.arrays.values())).coords
 
 
 @dataclass(frozen=True)
@@ -37,19 +66,13 @@ class LoadedBag:
     """One bag on a device, with the folds' classifiers that predict it together."""
 
     ensemble: Ensemble
-    target: Target
-    calibration: Calibrator
-
-    def answer(self, logits: Values) -> Answer:
-        return self.target.answer(logits, self.calibration)
+    calibrator: Calibrator
 
     def explain(self) -> Explanation:
         """The explanation of the shifted logits, with the map of the answer that they give."""
-        calibration = self.calibration
-        found = self.ensemble.explain(
-            lambda logits: self.target.decide(_shifted(logits, calibration), calibration)
-        )
-        return found.shifted(calibration.shift, calibration.gain)
+        calibrator = self.calibrator
+        found = self.ensemble.explain(lambda logits: calibrator.decide(calibrator.shifted(logits)))
+        return found.shifted(calibrator.shift, calibrator.gain)
 
     def fine_map(self, cells: Cells, tiles: Explanation, rows: slice, shown: int) -> FineMap:
         """The fine map of the slide that has these `rows` of the bag's tiles."""
@@ -60,186 +83,234 @@ class LoadedBag:
 
     @cached_property
     def _gains(self) -> Values:
-        return self.calibration.gain * self.ensemble.gains()
+        return self.calibrator.gain * self.ensemble.gains()
 
     def logits_from(self, kept: Masks) -> Values:
         """The shifted logits if the bag had only the tiles of each mask: (M, N) -> (M, C)."""
-        return _shifted(self.ensemble.logits_of_parts(kept), self.calibration)
-
-    def values_from(self, kept: Masks) -> Values:
-        """The calibrated values, such as probabilities, in the same way."""
-        return self.target.calibrated(self.logits_from(kept), self.calibration)
+        return self.calibrator.shifted(self.ensemble.logits_of_parts(kept))
 
 
 class Predictor:
-    """A stored model, loaded and ready to answer."""
+    """A stored model, loaded and ready to answer. Every result repeats its `caveats`."""
 
-    def __init__(self, model: ModelFolder) -> None:
-        self.model, folds = model, range(model.card.members)
-        self.classifiers = [
-            model.classifier(fold_index).requires_grad_(False) for fold_index in folds
-        ]
-        self._profiles = [model.profile(fold_index) for fold_index in folds]
+    def __init__(self, model: ModelFolder, caveats: Sequence[Notice] = ()) -> None:
+        folds = range(model.card.members)
+        self.model = model
+        self.classifiers = [model.classifier(fold).requires_grad_(False) for fold in folds]
+        self._caveats = caveats
+        self._profiles = [model.profile(fold) for fold in folds]
         self._score_limit = model.score_limit()
-        self._calibrations: dict[tuple[int, ...], Calibrator] = {}
+        self._calibrators: dict[tuple[int, ...], Calibrator] = {}
 
-    def calibration(self, folds: tuple[int, ...]) -> Calibrator:
-        if folds not in self._calibrations:
-            self._calibrations[folds] = self.model.calibration(folds)
-        return self._calibrations[folds]
+    def calibrator(self, folds: tuple[int, ...]) -> Calibrator:
+        if folds not in self._calibrators:
+            self._calibrators[folds] = self.model.calibration(folds)
+        return self._calibrators[folds]
 
     def load(self, slides: Sequence[ByFold], device: torch.device) -> LoadedBag:
         """Join the slides' tiles into one bag. Folds with a frozen encoder share one copy."""
-        folds, card = tuple(slides[0]), self.model.card
-        distinct = folds if card.end_to_end else folds[:1]
+        folds = tuple(slides[0])
+        distinct = folds if self.model.card.end_to_end else folds[:1]
         bags = [on_device([slide[fold] for slide in slides], device) for fold in distinct]
         classifiers = [self.classifiers[fold].to(device) for fold in folds]
         bags *= len(folds) // len(bags)
-        return LoadedBag(Ensemble(classifiers, bags), card.target, self.calibration(folds))
+        return LoadedBag(Ensemble(classifiers, bags), self.calibrator(folds))
 
     def predict(
         self,
-        slides: Mapping[str, tuple[FeatureHeader, ByFold]],
+        slides: Sequence[SlideFeatures],
         device: torch.device,
         *,
         for_maps: bool = True,
         by_fold: bool = False,
-        cells: Mapping[str, Codes] | None = None,
-    ) -> list[SlideResult]:
-        """Predict one bag, which is one slide or a patient's slides, by their ids.
+    ) -> Iterator[SlideResult]:
+        """Predict one bag, which is one slide or a patient's slides.
 
         If it is not `for_maps`, there is no table of tiles, and no model runs again for the curves.
         With `by_fold`, folds that predict together also each give their own answer.
-        With each slide's `cells`, the results have fine maps.
         """
-        bag = self.load([arrays for _, arrays in slides.values()], device)
+        target = self.model.card.target
+        folds = tuple(slides[0].arrays)
+        bag = self.load([slide.arrays for slide in slides], device)
+        calibrator = bag.calibrator
         whole = bag.explain()
-        target = bag.target
-        shown = target.heatmap_output(whole.logits, bag.calibration)
+        traits = whole.traits
+        shown = calibrator.heatmap_output(whole.logits)
+        score_name = traits.score_name.format(label=target.number_name or target.outputs[shown])
+        unit = traits.even_score(len(whole.scores))
         curves = None
-        if for_maps or self.classifiers[0].head.traits.scores_tiles_alone:
-            curves = removal_curves(whole.scores[:, shown], lambda k: bag.values_from(k)[:, shown])
-        folds = tuple(next(iter(slides.values()))[1])
+        if for_maps or traits.scores_tiles_alone:
+            curves = removal_curves(
+                whole.scores[:, shown],
+                lambda kept: calibrator.values(bag.logits_from(kept))[:, shown],
+            )
         apart = self._answers_apart(bag, folds) if by_fold and len(folds) > 1 else None
-        unit = self.classifiers[0].head.traits.even_score(len(whole.scores))
-        results = []
         start = 0
-        for slide_id, (header, arrays) in slides.items():
+        for slide in slides:
+            header = slide.header
             rows = slice(start, start + header.tiles)
             start = rows.stop
-            own = whole.of_tiles(rows)
-            geometry = header.geometry
-            coords = next(iter(arrays.values())).coords
-            score_name = own.traits.score_name.format(
-                label=target.output_name(target.outputs[shown])
-            )
-            fine = fine_px = fine_score_name = None
+            tiles = whole.of_tiles(rows)
+            found = tiles.factor_map
+            cells = self._decoded(slide, slide.cells) if slide.cells else None
+            fine = fine_score_name = None
             if cells:
-                decoded = self._decoded(header, arrays, cells[slide_id])
-                fine = bag.fine_map(decoded, own, rows, shown)
-                fine_px = decoded.raster.cell_px
-                fine_score_name = (
-                    PAINTED_SCORE if decoded.rows.has_tissue_classifier else score_name
-                )
-                measured = Measurements.of_map(fine.factors, decoded.cell_um)
+                fine = bag.fine_map(cells, tiles, rows, shown)
+                fine_score_name = PAINTED_SCORE if cells.rows.has_tissue_classifier else score_name
+                measured = Measurements.of_map(fine.factors, cells.cell_um)
             else:
-                by_tile = own.factor_map.factors if own.factor_map else None
-                measured = measure_tiles(geometry, coords, by_tile, header.tiles)
+                factors = found.factors if found else None
+                measured = measure_tiles(header.geometry, slide.coords, factors, header.tiles)
             result = SlideResult(
-                slide_id=slide_id,
-                source=header.source,
-                width=geometry.width_px if geometry else None,
-                height=geometry.height_px if geometry else None,
-                mpp=geometry.mpp if geometry else None,
-                tile_size=geometry.side_px if geometry else None,
-                in_microns=bool(geometry and geometry.in_microns),
-                has_partial_tiles=bool(geometry and geometry.has_partial_tiles),
-                bounds_origin=header.bounds_origin,
-                tile_um=header.tiling.tile_um,
-                tile_px=header.tiling.tile_px or None,
-                tiles=header.tiles,
-                damaged_tiles=header.damaged_tiles,
-                stain=header.stain,
-                unlikeness=self._unlikeness(arrays),
-                bag=tuple(slides),
-                models=len(arrays),
-                answer=bag.answer(own.logits),
-                bias=None if own.bias is None else target.by_output(own.bias),
+                slide_id=slide.slide_id,
+                **_provenance(header),
+                unlikeness=self._unlikeness(slide.arrays),
+                bag=tuple(other.slide_id for other in slides),
+                models=len(folds),
+                answer=calibrator.answer(tiles.logits),
+                bias=None if tiles.bias is None else _by_output(target, tiles.bias),
                 score_class=target.outputs[shown],
                 score_name=score_name,
-                scores_are_signed=own.traits.scores_are_signed,
+                scores_are_signed=traits.scores_are_signed,
+                scores_are_evidence=traits.score_kind == "evidence",
                 score_limit=self._score_limit and self._score_limit * unit,
-                score_threshold=target.score_threshold(shown, bag.calibration),
+                score_threshold=calibrator.score_threshold(shown),
                 faithfulness=curves.area if curves else None,
                 removal_curves=curves,
-                factors=_factors(own.factor_map, fine, measured, bag) if own.factor_map else None,
-                examples=choose_examples(own, shown, target),
-                vector=own.vector.tolist(),
+                factors=_factors(found, fine, measured, target, calibrator) if found else None,
+                examples=_examples(tiles, shown, target),
+                vector=tiles.vector.tolist(),
+                caveats=(*self._caveats, *self._doubts(slide), *calibrator.shortfalls()),
                 by_fold=apart,
                 measurements=measured,
-                left_out=header.left_out,
                 fine=fine,
-                fine_px=fine_px,
+                fine_px=cells.raster.cell_px if cells else None,
                 fine_score_name=fine_score_name,
             )
             if for_maps:
-                table = tile_table(own, shown, target, geometry, coords)
-                result = replace(result, table=table)
-            results.append(result)
-        return results
+                result = replace(result, table=_tile_table(tiles, shown, target, slide))
+            yield result
 
-    def _decoded(self, header: FeatureHeader, slide: ByFold, codes: Codes) -> Cells:
+    def _doubts(self, slide: SlideFeatures) -> Iterator[Notice]:
+        if slide.header.encoder_saw_slide:
+            yield _ENCODER_SAW
+        heads = [self.classifiers[fold].head for fold in slide.arrays]
+        smooths = any(isinstance(head, Spatial) and head.uses_positions() for head in heads)
+        if smooths and not slide.header.geometry:
+            yield _NO_POSITIONS
+
+    def _decoded(self, slide: SlideFeatures, codes: Mapping[int, CellCode]) -> Cells:
         """A slide's cells, with the mean evidence of the folds that predict it."""
-        first = next(iter(slide))
-        joint = mean_cell_rows([self.classifiers[fold] for fold in slide])
+        arrays = slide.arrays
+        first = next(iter(arrays))
+        joint = mean_cell_rows([self.classifiers[fold] for fold in arrays])
         rows = {first: joint.rows}  # folds with a frozen encoder share one code
         if self.model.card.end_to_end:
-            rows = {fold: self.classifiers[fold].cell_rows().rows / len(slide) for fold in slide}
-        planes = (codes[f].evidence(slide[f].features, rows[f].float().numpy()) for f in rows)
-        geometry = header.geometry
-        coords = slide[first].coords
-        assert geometry and geometry.mpp and coords is not None
-        raster = CellRaster(geometry, coords, codes[first].shape.side)
+            rows = {fold: self.classifiers[fold].cell_rows().rows / len(arrays) for fold in arrays}
+        planes = (codes[f].evidence(arrays[f].features, rows[f].float().numpy()) for f in rows)
+        geometry = slide.header.geometry
+        assert geometry and geometry.mpp and slide.coords is not None
+        raster = CellRaster(geometry, slide.coords, codes[first].shape.side)
         cell_um = raster.cell_px * geometry.mpp
         return Cells(raster, reduce(np.add, planes), codes[first].paleness, joint, cell_um)
 
     def _answers_apart(self, bag: LoadedBag, folds: tuple[int, ...]) -> dict[int, Answer]:
         answers = {}
         for fold, logits in zip(folds, bag.ensemble.logits_by_member(), strict=True):
-            calibration = self.calibration((fold,))
-            answers[fold] = bag.target.answer(_shifted(logits, calibration), calibration)
+            calibrator = self.calibrator((fold,))
+            answers[fold] = calibrator.answer(calibrator.shifted(logits))
         return answers
 
     def _unlikeness(self, slide: ByFold) -> float | None:
         """How far the slide is out of distribution, as the mean over the folds."""
-        distances = [
-            profile.unlikeness(sampled_moments(arrays.features))
-            for fold, arrays in slide.items()
-            if (profile := self._profiles[fold])
-        ]
+        distances = []
+        for fold, arrays in slide.items():
+            if profile := self._profiles[fold]:
+                distances.append(profile.unlikeness(sampled_moments(arrays.features)))
         return float(np.mean(distances)) if distances else None
 
 
-def _shifted(logits: Values, calibration: Calibrator) -> Values:
-    return calibration.gain * logits + calibration.shift
+def _provenance(header: FeatureHeader) -> dict[str, Any]:
+    """The fields of a result that say where its tiles came from."""
+    geometry = header.geometry
+    return {
+        "source": header.source,
+        "width": geometry and geometry.width_px,
+        "height": geometry and geometry.height_px,
+        "mpp": geometry and geometry.mpp,
+        "tile_size": geometry and geometry.side_px,
+        "in_microns": bool(geometry and geometry.in_microns),
+        "has_partial_tiles": bool(geometry and geometry.has_partial_tiles),
+        "bounds_origin": header.bounds_origin,
+        "tile_um": header.tiling.tile_um,
+        "tile_px": header.tiling.tile_px or None,
+        "tiles": header.tiles,
+        "damaged_tiles": header.damaged_tiles,
+        "stain": header.stain,
+        "left_out": header.left_out,
+    }
+
+
+def _by_output(target: Target, values: Values) -> dict[str, float]:
+    return dict(zip(target.outputs, values.tolist(), strict=True))
 
 
 def _factors(
-    found: FactorMap, fine: FineMap | None, measured: Measurements, bag: LoadedBag
+    found: FactorMap,
+    fine: FineMap | None,
+    measured: Measurements,
+    target: Target,
+    calibrator: Calibrator,
 ) -> dict[str, Factor]:
     """Each factor's record. Its area and weight are those of the map that is shown."""
     weights = found.weights if fine is None or fine.weights is None else fine.weights
     factors = {}
-    for index, name in enumerate(bag.target.factors):
-        own = found.factors == index
+    for index, name in enumerate(target.factors):
+        inside = found.factors == index
         without = found.logits_without[index]
-        tiles = int(own.sum())
         factors[name] = Factor(
-            tiles=tiles,
+            tiles=int(inside.sum()),
             area_mm2=measured.amounts[index] if measured.is_scaled else None,
             effect=float(found.effects[index]),
             weight=float(weights[index]),
-            without=None if without is None else bag.answer(without),
-            agreement=float(found.agreement[own].mean()) if tiles else None,
+            without=None if without is None else calibrator.answer(without),
+            agreement=float(found.agreement[inside].mean()) if inside.any() else None,
         )
     return factors
+
+
+def _tile_table(
+    tiles: Explanation, shown: int, target: Target, slide: SlideFeatures
+) -> pd.DataFrame:
+    """The columns of `tiles.csv`. `shown` is the heatmap's output. What is unknown is None."""
+    found = tiles.factor_map
+    coords = slide.coords
+    columns: dict[str, Any] = {
+        "x": None if coords is None else coords[:, 0],
+        "y": None if coords is None else coords[:, 1],
+        "size": slide.header.geometry and slide.header.geometry.side_px,
+        "factor": found and np.take(target.factors, found.factors),
+        "score": tiles.scores[:, shown],
+    }
+    parts = tiles.contributions
+    for index, name in enumerate(target.outputs):
+        columns[f"contribution_{name}"] = None if parts is None else parts[:, index]
+    columns["agreement"] = found and found.agreement
+    columns |= {f"score_{name}": tiles.scores[:, n] for n, name in enumerate(target.outputs)}
+    return pd.DataFrame(columns)
+
+
+def _examples(tiles: Explanation, shown: int, target: Target) -> tuple[Example, ...]:
+    """The heatmap's extremes, and each factor's tiles at the quartiles of its scores."""
+    scores = tiles.scores[:, shown]
+    falling = np.argsort(-scores, kind="stable")
+    high = scores > 0 if tiles.traits.scores_are_signed else scores >= np.median(scores)
+    chosen = {
+        HIGHEST: falling[high[falling]][:_EXTREMES],
+        LOWEST: falling[~high[falling]][::-1][:_EXTREMES],
+    }
+    for index, name in enumerate(target.factors):
+        rows = falling[tiles.factor_map.factors[falling] == index] if tiles.factor_map else ()
+        if len(rows):
+            chosen[name] = np.take(rows, [*dict.fromkeys(int(q * len(rows)) for q in _TYPICAL)])
+    return tuple(Example(role, tile) for role, rows in chosen.items() for tile in rows.tolist())

@@ -14,7 +14,7 @@ from pgcidl.models.abilities import CellRows, FollowsAnswer, Joint, Linear, Sepa
 from pgcidl.models.bag import Bag
 from pgcidl.models.contract import Grouping, SlideModel, SlideOutput, Traits
 from pgcidl.models.maps import FACTORS, Masks, Values
-from pgcidl.models.pgcidl.reading import ScoredOutput, SlideScores
+from pgcidl.models.pgcidl.scores import ScoredOutput, SlideScores
 from pgcidl.models.summary import BagSummary
 
 # A feature that is all but constant in training must not be blown up at prediction.

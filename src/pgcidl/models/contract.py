@@ -180,6 +180,7 @@ class Traits:
     """The fixed facts about a kind of model."""
 
     citation: str = ""  # in short, for the methods text
+    fitting: str = ""  # for the methods: how a model without a recipe finds its weights
     score_name: str = "Evidence for {label}"
     score_kind: ScoreKind = "evidence"
     map_caveat: str = ""  # what the report tells a reader before the maps

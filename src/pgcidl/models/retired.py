@@ -13,7 +13,7 @@ from torch.nn import functional
 from pgcidl.models.abilities import CellRows
 from pgcidl.models.contract import Grouping, SlideModel, SlideOutput, Task, Traits
 from pgcidl.models.maps import FACTORS, Values
-from pgcidl.models.pgcidl.regions import factors_of, grown
+from pgcidl.models.pgcidl.scores import factors_of, grown
 from pgcidl.models.pgcidl.smoothing import GAIN, Smoother, grid_of, smoothed
 
 # The first three are in standard deviations of normal tissue.

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 
 from shapely.geometry.base import BaseGeometry
 
-from pgcidl._console import Warnings
 from pgcidl._errors import PgcidlError
 from pgcidl._names import some_of, spelling_key
+from pgcidl._notices import Notices
 from pgcidl.outlines.shapes import Shape, joined
 
 # `_0`, `_1` and `_2` are CAMELYON16's groups.
@@ -17,16 +17,22 @@ _NOT_TUMOUR = {"normal", "benign", "stroma", "immune cells", "region*", "ignore*
 
 
 def lesions_of(
-    shapes: Mapping[str, Sequence[Shape]], tumour_classes: list[str] | None, warnings: Warnings
+    shapes: Mapping[str, Sequence[Shape]], tumour_classes: list[str] | None, notices: Notices
 ) -> dict[str, BaseGeometry]:
     """Merge each slide's tumour shapes into one area, less its exclusions. Both are by slide id."""
     everything = [shape for drawn in shapes.values() for shape in drawn]
     names = {spelling_key(s.class_name): s.class_name for s in everything if not s.area.is_empty}
     tumour = _chosen(tumour_classes, names) if tumour_classes else _recognised(names)
     if others := [name for key, name in names.items() if key not in tumour | CUT_OUT]:
-        warnings.add(f"These outline classes are not counted as tumour: {some_of(others, 20)}.")
+        notices.note(
+            "other_outline_classes",
+            f"These outline classes are not counted as tumour: {some_of(others, 20)}.",
+        )
     if open_marks := sum(area.is_empty for area in _areas(everything, tumour)):
-        warnings.add(f"Tumour marks without an area, such as lines, are left out ({open_marks}).")
+        notices.note(
+            "outlines_without_area",
+            f"Tumour marks without an area, such as lines, are left out ({open_marks}).",
+        )
     return {
         slide_id: joined(_areas(drawn, tumour), without=_areas(drawn, CUT_OUT - tumour))
         for slide_id, drawn in shapes.items()

@@ -10,13 +10,15 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
-from pgcidl.evaluation.intervals import Estimate
-from pgcidl.evaluation.metrics import Indices, Values, confidence_bins, roc_curve
-from pgcidl.reporting.page import data_url
-from pgcidl.reporting.style import figure_style
-from pgcidl.runs.history import Epoch
+from pgcidl.evaluation.classification import confidence_bins, roc_curve
+from pgcidl.evaluation.intervals import Estimate, Indices, Values
+from pgcidl.evaluation.survival import kaplan_meier
+from pgcidl.reporting.story import Story
+from pgcidl.reporting.style import FACTOR_COLOURS, data_url, figure_style
+from pgcidl.runs.run import Epoch
 
 _MOST_IN_A_LEGEND = 10
+_MAX_VECTOR_POINTS = 2000
 _SQUARE_INCHES = 4.6, 4.4
 
 
@@ -37,7 +39,9 @@ def roc_chart(truth: Indices, probabilities: Values, aucs: Mapping[str, Estimate
 @figure_style()
 def roc_figure(truth: Indices, probabilities: Values, aucs: Mapping[str, Estimate]) -> Figure:
     """An ROC curve for each class against the rest. `aucs` is in the order of the classes."""
-    axes, lines, labels = square_axes("1 − specificity", "Sensitivity", diagonal=True), [], []
+    axes = square_axes("1 − specificity", "Sensitivity", diagonal=True)
+    lines = []
+    labels = []
     for index, (name, auc) in enumerate(aucs.items()):
         if auc["value"] is not None:
             curve = roc_curve(truth == index, probabilities[:, index])
@@ -50,13 +54,17 @@ def roc_figure(truth: Indices, probabilities: Values, aucs: Mapping[str, Estimat
 
 @figure_style()
 def reliability_chart(truth: Indices, probabilities: Values) -> str:
-    confidence, right = probabilities.max(1), probabilities.argmax(1) == truth
+    confidence = probabilities.max(1)
+    right = probabilities.argmax(1) == truth
     axes = square_axes("Probability of the predicted class", "Share right", diagonal=True)
     bins = confidence_bins(confidence)
-    for inside in (bins == number for number in np.unique(bins)):
-        point, count = (float(confidence[inside].mean()), float(right[inside].mean())), inside.sum()
+    for number in np.unique(bins):
+        inside = bins == number
+        point = float(confidence[inside].mean()), float(right[inside].mean())
         axes.plot(*point, "o", color="C0")
-        axes.annotate(str(count), point, xytext=(0, 6), textcoords="offset points", ha="center")
+        axes.annotate(
+            str(inside.sum()), point, xytext=(0, 6), textcoords="offset points", ha="center"
+        )
     return svg_url(axes)
 
 
@@ -88,13 +96,14 @@ def learning_chart(history: Mapping[str, Sequence[Epoch]]) -> str:
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         for colour, epochs in enumerate(history.values()):
             points = [(n, e) for n, e in enumerate(epochs, 1) if getattr(e, key) is not None]
-            numbers, values = [n for n, _ in points], [getattr(e, key) for _, e in points]
+            numbers = [number for number, _ in points]
+            values = [getattr(epoch, key) for _, epoch in points]
             kept = [at for at, (_, epoch) in enumerate(points) if epoch.kept][-1:]
             axes.plot(numbers, values, color=f"C{colour}", marker="o", markevery=kept)
             if tuned := [n for n, epoch in enumerate(epochs, 1) if epoch.end_to_end]:
                 axes.axvspan(tuned[0] - 0.5, tuned[-1] + 0.5, color="0.92", zorder=0)
     if len(history) > 1:
-        entries = [Line2D([], [], color=f"C{n}", label=f"Round {k}") for n, k in enumerate(history)]
+        entries = [Line2D([], [], color=f"C{n}", label=f"Fold {k}") for n, k in enumerate(history)]
         figure.legend(handles=entries, loc="outside right center")
     return svg_url(axes)
 
@@ -114,3 +123,74 @@ def svg_url(axes: Axes) -> str:
     """The whole figure that these axes are part of."""
     cast(Figure, axes.figure).savefig(svg := io.BytesIO(), format="svg", metadata={"Date": None})
     return data_url("svg+xml", svg.getvalue())
+
+
+@figure_style()
+def scatter_chart(truth: Values, values: Values, name: str) -> str:
+    return svg_url(scatter_figure(truth, values, name).axes[0])
+
+
+@figure_style()
+def scatter_figure(truth: Values, values: Values, name: str) -> Figure:
+    axes = square_axes(f"True {name}", f"Predicted {name}", diagonal=False)
+    ends = min(truth.min(), values.min()), max(truth.max(), values.max())
+    axes.plot(ends, ends, color="0.7", linestyle=":")
+    is_many = len(truth) > _MAX_VECTOR_POINTS
+    axes.plot(truth, values[:, 0], "o", markersize=3.5, alpha=0.6, mew=0, rasterized=is_many)
+    return cast(Figure, axes.figure)
+
+
+@figure_style()
+def survival_chart(outcomes: Values, risks: Values, time_name: str) -> str:
+    return svg_url(survival_figure(outcomes, risks, time_name).axes[0])
+
+
+@figure_style()
+def survival_figure(outcomes: Values, risks: Values, time_name: str) -> Figure:
+    """Kaplan-Meier curves of the two risk groups, above their numbers at risk."""
+    figure = NotebookFigure(figsize=(5.8, 4.8), layout="constrained")
+    axes, table = figure.subplots(2, sharex=True, height_ratios=(6, 1))
+    last = outcomes[:, 0].max()
+    is_high = risks[:, 0] > 0
+    ticks = [t for t in MaxNLocator(6, steps=[1, 2, 5, 10]).tick_values(0, last) if 0 <= t <= last]
+    groups = {"High risk": outcomes[is_high], "Low risk": outcomes[~is_high]}
+    for row, ((name, group), colour) in enumerate(
+        zip(groups.items(), FACTOR_COLOURS, strict=False)
+    ):
+        for time in ticks:
+            table.text(time, -row, str((group[:, 0] >= time).sum()), ha="center", va="center")
+        if len(group):
+            curve = kaplan_meier(group)
+            censored = np.unique(group[group[:, 1] == 0, 0])
+            axes.step(curve.times, curve.survival, where="post", color=colour, label=name)
+            axes.plot(censored, curve.at(censored), "|", color=colour, markersize=4, mew=0.6)
+    axes.set(ylim=(0, 1.03), ylabel="Share without an event", xlabel=time_name, xticks=ticks)
+    axes.tick_params(labelbottom=True)
+    axes.legend()
+    table.set(ylim=(-1.5, 0.5), yticks=[0, -1], yticklabels=list(groups))
+    table.set_title("Number at risk", loc="left", fontsize=10)
+    table.tick_params(length=0, labelbottom=False)
+    table.spines[:].set_visible(False)
+    return figure
+
+
+@figure_style()
+def horizon_chart(groups: Sequence[Mapping[str, Any]]) -> str:
+    axes = square_axes("Predicted chance of no event", "Observed share", diagonal=True)
+    for group in groups:
+        if not group["observed"]["ci"]:
+            continue
+        axes.plot([group["predicted"]] * 2, group["observed"]["ci"], color="C0", linewidth=1)
+        axes.plot(group["predicted"], group["observed"]["value"], "o", color="C0")
+    return svg_url(axes)
+
+
+def main_chart(story: Story) -> Figure:
+    """The one chart that shows how well a run did."""
+    run = story.run
+    truth, values = run.target.scores.arrays(story.scored_rows())
+    if run.target.labels.family == "survival":
+        return survival_figure(truth, values, run.label_column or "Time")
+    if run.target.is_number:
+        return scatter_figure(truth, values, run.label_column or "label")
+    return roc_figure(truth, values, story.metrics["auc_by_class"])

@@ -13,15 +13,20 @@ from pgcidl._console import log
 from pgcidl._errors import PgcidlError, SlideError
 from pgcidl._names import CONTACT_SHEET_MARK, is_contact_sheet, some_of
 from pgcidl.dataset.cohort import SlideInput
-from pgcidl.fine.tile_raster import tile_raster
-from pgcidl.reporting.left_out import draw_left_out
-from pgcidl.slides.left_out import REASONS
+from pgcidl.fine.raster import tile_raster
+from pgcidl.reporting.contours import draw_left_out
 from pgcidl.slides.reader import SlideReader
+from pgcidl.slides.tileset import REASONS
 
 PANEL_PX = 380
-_COLUMNS, _PER_SHEET = 5, 40
-_GAP_PX, _TEXT_PX, _LINE_PX = 12, 14, 20
-_OUTLINE, _VEIL, _VEIL_OPACITY = (0, 150, 60), (150, 150, 150), 0.35
+_COLUMNS = 5
+_PER_SHEET = 40
+_GAP_PX = 12
+_TEXT_PX = 14
+_LINE_PX = 20
+_OUTLINE = 0, 150, 60
+_VEIL = 150, 150, 150
+_VEIL_OPACITY = 0.35
 _LEGEND = (
     "Inside the green line: used. Greyed: left out. Orange: pen. Blue: blur. Dark green: a fold."
 )
@@ -45,9 +50,9 @@ def write_contact_sheets(paths: Sequence[Path], slides: Sequence[SlideInput]) ->
     mark = PngImagePlugin.PngInfo()
     mark.add_text("Software", CONTACT_SHEET_MARK)
     for number, path in enumerate(paths):
-        own = slides[number * _PER_SHEET : (number + 1) * _PER_SHEET]
+        shown = slides[number * _PER_SHEET : (number + 1) * _PER_SHEET]
         with atomic_path(path) as partial:
-            _sheet(own).save(partial, "PNG", pnginfo=mark)
+            _sheet(shown).save(partial, "PNG", pnginfo=mark)
     log.info(f"The tiles are drawn in {some_of(map(str, paths), 3)}.")
 
 
@@ -55,13 +60,17 @@ def _sheet(slides: Sequence[SlideInput]) -> Image.Image:
     from matplotlib.font_manager import findfont
 
     font = ImageFont.truetype(findfont("DejaVu Sans"), _TEXT_PX)
-    across, down, top = PANEL_PX + _GAP_PX, PANEL_PX + 2 * _LINE_PX + _GAP_PX, 2 * _LINE_PX
-    columns, rows = max(2, min(_COLUMNS, len(slides))), math.ceil(len(slides) / _COLUMNS)
+    across = PANEL_PX + _GAP_PX
+    down = PANEL_PX + 2 * _LINE_PX + _GAP_PX
+    top = 2 * _LINE_PX
+    columns = max(2, min(_COLUMNS, len(slides)))
+    rows = math.ceil(len(slides) / _COLUMNS)
     sheet = Image.new("RGB", (columns * across + _GAP_PX, top + rows * down), "white")
     draw = ImageDraw.Draw(sheet)
     draw.text((_GAP_PX, _GAP_PX), _LEGEND, "black", font)
     for number, slide in enumerate(slides):
-        x, y = _GAP_PX + number % _COLUMNS * across, top + number // _COLUMNS * down
+        x = _GAP_PX + number % _COLUMNS * across
+        y = top + number // _COLUMNS * down
         name = slide.slide_id
         caption = slide.status if slide.error else f"{slide.facts.tiles:,} tiles"
         caption += "".join(
@@ -80,9 +89,8 @@ def _sheet(slides: Sequence[SlideInput]) -> Image.Image:
 
 def _picture(slide: SlideInput) -> Image.Image | None:
     """The slide with its chosen tiles outlined, if it has pixels that can be read."""
-    if slide.is_tile_folder or not (
-        path := slide.backdrop if slide.is_feature_file else slide.path
-    ):
+    path = slide.backdrop if slide.is_feature_file else slide.path
+    if slide.is_tile_folder or not path:
         return None
     try:
         with SlideReader(path) as reader:

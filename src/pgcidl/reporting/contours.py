@@ -1,19 +1,24 @@
-"""A map of factors as contours and a tint, under which the tissue stays readable; and outlines."""
+"""Drawing over a picture of a slide: a map as contours and a tint, outlines, and left-out tiles."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageColor, ImageDraw
 
+from pgcidl._units import Geometry
 from pgcidl.fine.map import MICROENVIRONMENT, OTHER, TUMOUR, Labels
+from pgcidl.fine.raster import tile_raster
+from pgcidl.slides.tileset import REASONS, LeftOut
 
 Mask = NDArray[np.bool_]
 Coat = tuple[Mask, str, float]  # where, in which colour, and how opaque
 
 _TINTS = {OTHER: 0.3, MICROENVIRONMENT: 0.45, TUMOUR: 0.5}
 _DASH_PX = 5
+LEFT_OUT_COLOURS = {"ink": "#e69f00", "blur": "#56b4e9", "folds": "#004d40"}
+_LEFT_OUT_OPACITY = 150
 
 
 def contoured(
@@ -83,3 +88,19 @@ def _grown(mask: Mask) -> Mask:
     """Dilate by one pixel, to each one's four neighbours."""
     padded = np.pad(mask, 1)
     return mask | padded[2:, 1:-1] | padded[:-2, 1:-1] | padded[1:-1, 2:] | padded[1:-1, :-2]
+
+
+def legend_of(name: str, lost: LeftOut) -> str:
+    return f"{REASONS[name]}: {lost.share:.1%} left out"
+
+
+def draw_left_out(
+    picture: Image.Image, geometry: Geometry, left_out: Mapping[str, LeftOut]
+) -> dict[str, str]:
+    """Tint them on a picture of the whole slide, and return each legend with its colour."""
+    found = {name: lost for name, lost in left_out.items() if lost.runs}
+    for name, lost in found.items():
+        where = tile_raster(geometry, lost.coords(geometry), max(picture.size)) >= 0
+        mask = Image.fromarray(where * np.uint8(_LEFT_OUT_OPACITY)).resize(picture.size)
+        picture.paste(LEFT_OUT_COLOURS[name], mask=mask)
+    return {legend_of(name, lost): LEFT_OUT_COLOURS[name] for name, lost in found.items()}

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
-from pgcidl._atomic import write_text
 from pgcidl._names import counted, listed
-from pgcidl._units import NEWEST_FILTERS
+from pgcidl._notices import LEAKS
 from pgcidl.encoders.registry import PRESETS
 from pgcidl.evaluation.intervals import RESAMPLES
 from pgcidl.formats import Record
-from pgcidl.runs.folder import Run
+from pgcidl.reporting.story import Story
+from pgcidl.runs.run import FinishedRun, TrainingDone, Tuning
 
 _REASONS = {
     "no_label": "no label",
@@ -23,34 +23,13 @@ _REASONS = {
     "bad_scale": "an impossible scale",
     "no_tissue": "no tissue",
 }
-_CITATIONS = {
-    "pgcidl": "based on PG-CIDL; Li, Bozorgtabar, Ping, Huang and Qin",
-    "abmil": "Ilse et al. 2018",
-    "clam": "Lu et al. 2021",
-    "transmil": "Shao et al. 2021",
-    "dtfd": "Zhang et al. 2022",
-    "dsmil": "Li et al. 2021",
-    "ibmil": "Lin et al. 2023",
-    "ilra": "Xiang and Zhang 2023",
-    "s4mil": "Fillioux et al. 2023",
-    "frmil": "Chikontwe et al. 2022",
-    "dgr": "Zhu et al. 2024",
-    "acmil": "Zhang et al. 2024",
-    "rrt": "Tang et al. 2024",
-    "mfc": "Cui et al. 2025",
-}
-_GROUPS = {
-    "site": "folds that kept each site whole",
-    "leave-one-site-out": "folds that each left one site out",
-}
+_FILTERS = {"ink": "pen marks", "blur": "blur", "folds": "tissue folds"}
 
 
-def write_methods(run: Run, metrics: Record) -> None:
-    """Write `methods.txt`. `metrics` is the content of `metrics.json`."""
-    lines = (f"{count:>6}  {what}" for what, count in flow_lines(metrics["flow"]))
-    write_text(
-        run.folder / "methods.txt", "\n".join([methods_paragraph(run, metrics), "", *lines, ""])
-    )
+def methods_text(story: Story) -> str:
+    """The content of `methods.txt`."""
+    lines = (f"{count:>6}  {what}" for what, count in flow_lines(story.metrics["flow"]))
+    return "\n".join([methods_paragraph(story), "", *lines, ""])
 
 
 def flow_lines(flow: Record) -> list[tuple[str, int]]:
@@ -66,175 +45,188 @@ def flow_lines(flow: Record) -> list[tuple[str, int]]:
     ]
 
 
-def methods_paragraph(run: Run, metrics: Record) -> str:
-    training = _training(run, metrics) if run.command == "train" else _applying(run)
-    parts = _slides(metrics["flow"]), _tiles(run, metrics), training, _scoring(run, metrics)
-    return " ".join(filter(None, [run.note, *(sentence for part in parts for sentence in part)]))
+def methods_paragraph(story: Story) -> str:
+    run = story.run
+    sentences = [
+        _slides(story.metrics["flow"]),
+        *_tiles(run, story.metrics["flow"]),
+        *(_training(story, run.training) if run.training else [_applying(run)]),
+        *_calibration(run),
+        *(_scoring(story) if story.metrics["n"] else ()),
+        *_map_scoring(story.metrics),
+        *(notice.sentence for notice in story.notices if notice.severity != "note"),
+        f"The software was pgcidl {run.versions['pgcidl']} with PyTorch {run.versions['torch']}.",
+    ]
+    return " ".join(filter(None, sentences))
 
 
 def _reason(status: str) -> str:
     return _REASONS.get(status, status.replace("_", " "))
 
 
-def _slides(flow: Record) -> Iterator[str]:
-    reasons = "; ".join(f"{_reason(status)}: {count}" for status, count in flow["excluded"].items())
-    excluded = f" ({reasons})" if reasons else ""
-    yield (
-        f"Of {counted(flow['given'], 'slide')}, {flow['given'] - flow['analysed'] or 'none'} "
-        f"{'was' if flow['given'] - flow['analysed'] < 2 else 'were'} excluded{excluded}, "
-        f"leaving {flow['analysed']} for analysis with pgcidl."
-    )
+def _slides(flow: Record) -> str:
+    count = flow["given"] - flow["analysed"]
+    excluded = "none was excluded"
+    if count:
+        reasons = "; ".join(f"{_reason(status)}: {n}" for status, n in flow["excluded"].items())
+        excluded = f"{count} {'was' if count == 1 else 'were'} excluded ({reasons})"
+    given = counted(flow["given"], "slide")
+    return f"Of {given}, {excluded}, leaving {flow['analysed']} for analysis with pgcidl."
 
 
-def _tiles(run: Run, metrics: Record) -> Iterator[str]:
-    settings, count = run.settings, f"{metrics['flow']['tiles']:,}"
-    if not settings["tile_px"]:
-        yield f"The features of {count} tiles came from another tool ({settings['encoder']})."
+def _tiles(run: FinishedRun, flow: Record) -> Iterator[str]:
+    features = run.features
+    if not features.tile_px:
+        yield f"Another tool gave the features of {flow['tiles']:,} tiles ({features.encoder})."
         return
-    size = f"{settings['tile_um']:g} µm" if settings["tile_um"] else "unstated size"
-    yield f"The usable slides gave {count} tiles of {size}, resized to {settings['tile_px']} px."
-    if run.has_fine_maps:
-        yield "For the maps, each tile's linear evidence was split among its tokens, and smoothed."
-    if stain := settings.get("stain"):
-        yield f"Colours were normalised by {stain.title()}'s method, fitted once to each slide."
-    if settings.get("filters") == NEWEST_FILTERS:
-        marks = {"keep_ink": "pen marks", "keep_blur": "blur", "keep_folds": "tissue folds"}
-        if left_out := [what for name, what in marks.items() if not settings.get(name)]:
-            yield f"Tiles with {listed(left_out, 'or')} were left out."
-    state = (
-        "trained further, end to end" if settings["end_to_end"] else "used without further training"
+    size = f"{features.tile_um:g} µm" if features.tile_um else "unstated size"
+    yield (
+        f"The usable slides gave {flow['tiles']:,} tiles of {size}, resized to "
+        f"{features.tile_px} px."
     )
-    preset = PRESETS.get(settings["encoder"])
+    if features.masked:
+        yield f"The tissue of {counted(features.masked, 'slide')} was given as a mask."
+    for count in sorted(set(features.filters.values()), reverse=True):
+        marks = [_FILTERS.get(name, name) for name, n in features.filters.items() if n == count]
+        where = f" on {counted(count, 'slide')}" if count < features.slides else ""
+        yield f"Tiles with {listed(marks, 'or')} were left out{where}."
+    if features.has_edge_tiles:
+        yield "Tiles that overhung a slide's edge were completed by mirroring."
+    if features.stain:
+        method = features.stain.title()
+        yield f"Colours were normalised by {method}'s method, fitted once to each slide."
+    preset = PRESETS.get(features.encoder)
     source = (
         f" (pretrained weights from {preset.repository})" if preset and preset.repository else ""
     )
-    yield f"The tile encoder was {settings['encoder']}{source}, {state}."
-    if precision := run.feature_precision:
-        yield f"Features were computed in {precision}."
-
-
-def _training(run: Run, metrics: Record) -> Iterator[str]:
-    settings, folds = run.settings, run.splits
-    level, column = settings["level"], f"; column {run.label_column}" * bool(run.label_column)
-    yield (
-        f"The multiple-instance model {settings['model']}{_citation(settings['model'])} learnt "
-        f"one label a {level} ({run.target}{column}), with seed {settings['seed']}."
+    state = (
+        "trained further, end to end" if run.model.end_to_end else "used without further training"
     )
-    if run.optimiser and max(map(len, run.history.values())) > 1:
-        yield f"On fixed features it was optimised by {run.optimiser}."
+    yield f"The tile encoder was {features.encoder}{source}, {state}."
+    if features.precision:
+        yield f"Features were computed in {features.precision}."
+    if run.model.has_fine_maps:
+        yield "For the maps, each tile's linear evidence was split among its tokens, and smoothed."
+
+
+def _training(story: Story, training: TrainingDone) -> Iterator[str]:
+    run = story.run
+    level = run.model.level
+    citation = f" ({training.citation})" if training.citation else ""
+    column = f"; column {run.label_column}" if run.label_column else ""
+    yield (
+        f"The multiple-instance model {run.model.name}{citation} learnt one label a {level} "
+        f"({run.target}{column}), with seed {training.seed}."
+    )
     if level == "patient":
         yield "A patient's slides formed one bag."
-    if run.target.family == "survival":
+    yield run.target.objective.description
+    yield training.fitting
+    if training.outlined_bags:
         yield (
-            "It maximised a proportional-hazards likelihood with the training patients' "
-            "Nelson-Aalen hazard as the baseline. Each model's risks were standardised by its "
-            "training patients, whose median divided the low from the high risk group."
+            f"Outlines of {counted(training.outlined_bags, level)} joined the labels, in the folds "
+            "that trained on them."
         )
-    if run.outlined_slides:
-        yield (
-            f"Outlines of {run.outlined_slides} {level}s joined the labels, in the folds that "
-            "trained on them."
-        )
-    if run.cross_validates:
-        yield "Its penalty, threshold and map were set by inner folds of the training slides."
-    if run.ignored_sites:
+    if training.damped_sites:
         yield "It could give less weight to features that differed between the training hospitals."
-    if run.false_alarms and run.target.has_normal_label:
-        called = "be called lesions" if run.map_follows_answer else "show tumour"
-        yield (
-            "A threshold was set on held-out training slides, so that at most about "
-            f"{100 * run.false_alarms:g}% of normal slides would {called}."
-        )
-    if settings.get("class_weighting"):
+    if training.class_weighting:
         yield "All classes counted equally; calibration restored their true frequencies."
-    if run.has_given_splits and len(folds) > 1:
-        yield f"It was trained and tested on each of {len(folds)} given splits."
-    elif metrics["folds"]:
-        kind = _GROUPS.get(settings["split_by"], "folds")
-        yield f"It was cross-validated in {len(folds)} {kind}, and the predictions were pooled."
-    elif len(folds) > 1:
-        yield f"{len(folds)} folds' models together predicted {len(folds[0].test)} test slides."
-    else:
-        train, val, test = (len(getattr(folds[0], side)) for side in ("train", "val", "test"))
-        if run.is_calibrated_within:
-            yield f"{train + val} slides trained the model and {test} tested it."
-        else:
-            yield f"{train} slides trained the model, {val} validated it and {test} tested it."
-    if not run.divided_patients:  # the run's note says that
-        yield (
-            "No patient was on two sides of a split."
-            if run.knows_patients
-            else "Patients were not all known, so one may have been on two sides of a split."
-        )
-    yield from _epochs(run)
+    yield story.design
+    if not any(notice.code in LEAKS for notice in story.notices):
+        yield "No patient was on two sides of a split."
+    yield from _epochs(run, training)
 
 
-def _citation(model: str) -> str:
-    found = next((own for name, own in _CITATIONS.items() if model.startswith(name)), "")
-    return f" ({found})" * bool(found)
-
-
-def _epochs(run: Run) -> Iterator[str]:
-    last_kept = [[e for e in epochs if e.kept][-1] for epochs in run.history.values()]
-    numbers = ", ".join(dict.fromkeys(str(epoch.epoch) for epoch in last_kept))
-    is_warm = run.settings["end_to_end"] and run.settings["second_pass"] is None
-    if is_warm:
-        steps = run.settings["steps"]
-        length = f"{steps} steps" if steps else f"{run.settings['epochs']} epochs"
-        yield (
-            f"Starting from the model on fixed features, the encoder was trained for {length}, on "
-            f"a few tiles of {run.settings['slides_per_step']} slides at a time, and was held to "
-            "that model by a second loss."
-        )
-    elif run.settings["epochs"] and (
-        max(map(len, run.history.values())) > 1 or not run.target.is_number
-    ):
-        yield f"The weights were those of epoch {numbers}{' (by fold)' * (',' in numbers)}."
-    frozen = sum(not epoch.end_to_end for epoch in last_kept)
-    if run.settings["end_to_end"] and frozen:
-        where = f" in {frozen} of the folds" if len(last_kept) > 1 else ""
+def _epochs(run: FinishedRun, training: TrainingDone) -> Iterator[str]:
+    kept = [[epoch for epoch in epochs if epoch.kept][-1] for epochs in run.history.values()]
+    numbers = list(dict.fromkeys(str(epoch.epoch) for epoch in kept))
+    frozen = sum(not epoch.end_to_end for epoch in kept)
+    if training.tuning and training.tuning.recipe == "warm":
+        yield _warm_recipe(training.tuning)
+    elif max(map(len, run.history.values())) > 1:
+        by_fold = " (by fold)" if len(numbers) > 1 else ""
+        yield f"The weights were those of epoch {', '.join(numbers)}{by_fold}."
+    if training.tuning and frozen:
+        where = f" in {frozen} of the folds" if len(kept) > 1 else ""
         yield f"Training the encoder did not lower the validation loss{where}, and was undone."
-    if run.target.family == "regression":
-        yield "Prediction intervals were split-conformal, from the errors on validation slides."
-    elif run.is_calibrated_within:
-        yield "Probabilities were calibrated on the inner folds' held-out slides."
-    elif all(fold.val for fold in run.splits) and not run.target.is_number:
-        slides = "held-out training slides" if is_warm and frozen else "validation slides"
-        yield f"Probabilities were calibrated by a temperature on {slides}."
-    if frozen and not run.is_calibrated_within and any(fold.val_is_borrowed for fold in run.splits):
+    if frozen and not training.has_inner_folds and any(f.val_is_borrowed for f in run.splits):
         yield "On fixed features, the model was then fitted again with the validation slides."
 
 
-def _applying(run: Run) -> Iterator[str]:
-    settings = run.settings
-    bags = ", with a patient's slides as one bag" if settings.get("level") == "patient" else ""
-    yield f"A trained {settings['model']} model was applied without any change{bags}."
+def _warm_recipe(tuning: Tuning) -> str:
+    length = f"{tuning.steps} steps" if tuning.steps else f"{tuning.epochs} epochs"
+    return (
+        f"Starting from the model on fixed features, the encoder was trained for {length}, on a "
+        f"few tiles of {tuning.slides_per_step} slides at a time, and was held to that model by a "
+        "second loss."
+    )
 
 
-def _scoring(run: Run, metrics: Record) -> Iterator[str]:
-    if metrics["n"]:
-        level, patients = metrics["level"], metrics["n_patients"]
-        of = f" of {patients} patients" if patients < metrics["n"] else ""
+def _applying(run: FinishedRun) -> str:
+    bags = ", with a patient's slides as one bag" if run.model.level == "patient" else ""
+    return f"A trained {run.model.name} model was applied without any change{bags}."
+
+
+def _calibration(run: FinishedRun) -> Iterator[str]:
+    model = run.model
+    what = run.target.objective.calibrated
+    if what and model.calibration:
+        whose = "hospitals" if model.calibration.has_new_sites else "patients"
         yield (
-            f"Metrics were computed on {metrics['n']} {level}s{of}, with 95% bias-corrected and "
-            f"accelerated intervals from {RESAMPLES:,} bootstrap resamples of the "
-            f"{'patients' if of or level == 'patient' else 'slides'}."
+            f"{what} were calibrated on the training cohort's {model.calibration.slides}, from "
+            f"{whose} that the predicting copy of the model had not learnt from."
         )
-        if any((metrics[name]["value"] in (0, 1)) for name in run.target.headlines):
-            yield "A perfect score has an exact binomial interval."
-        if level != run.settings.get("level", "slide") and level == "patient":
-            yield f"A patient's answer was the {run.target.patient_rule}."
-        if metrics.get("log_rank"):
-            yield (
-                "Risk groups were compared by the log-rank test, and by a Cox model with Efron's "
-                "handling of ties."
-            )
-            if run.scoring.cross_validated:
-                yield "To allow for cross-validation, the log-rank statistic was halved."
-        if found := metrics.get("covariates"):
-            yield (
-                f"A ridge model of {', '.join(found['columns'])} was fitted on the training "
-                "slides, and joined to the slide model with weights from the validation slides."
-            )
-    versions = run.versions
-    yield f"The software was pgcidl {versions['pgcidl']} with PyTorch {versions['torch']}."
+    if model.false_alarms:
+        called = "be called lesions" if model.map_follows_answer else "show tumour"
+        yield (
+            "A threshold was set on held-out training slides, so that at most about "
+            f"{100 * model.false_alarms:g}% of normal slides would {called}."
+        )
+
+
+def _scoring(story: Story) -> Iterator[str]:
+    metrics = story.metrics
+    scores = story.run.target.scores
+    title = scores.main_title
+    level = metrics["level"]
+    has_patients = metrics["n_patients"] < metrics["n"]
+    whom = counted(metrics["n"], level)
+    if has_patients:
+        whom += f" of {counted(metrics['n_patients'], 'patient')}"
+    if metrics["table"]:
+        whom += ", against a table of labels that was given after the run"
+    yield (
+        f"Metrics were computed on {whom}, with 95% bias-corrected and accelerated intervals from "
+        f"{RESAMPLES:,} bootstrap resamples of the {'patient' if has_patients else level}s."
+    )
+    if any(metrics[name]["value"] in (0, 1) for name in scores.headlines):
+        yield "A perfect score has an exact binomial interval."
+    if level == "patient" and story.run.model.level == "slide":
+        yield f"A patient's answer was the {scores.patient_rule}."
+    if metrics["p_against_chance"] is not None:
+        doubled = ", with its variance doubled for cross-validation"
+        yield (
+            f"The {title} was tested against chance by a two-sided test of rank correlation over "
+            f"patients{doubled if story.scoring.cross_validated else ''}; where that test and the "
+            "interval disagreed, the more cautious one set both."
+        )
+    if metrics["within_sites"]:
+        yield f"The {title} within sites pooled the comparisons of {level}s of the same site."
+    if metrics.get("log_rank"):
+        yield (
+            "Risk groups were compared by the log-rank test, and by a Cox model with Efron's "
+            "handling of ties and Wald intervals. Kaplan-Meier intervals were on the log-log scale."
+        )
+        if story.scoring.cross_validated:
+            yield "The variances of the log-rank test and the hazard ratios were doubled alike."
+    if metrics["covariates"]:
+        yield (
+            f"A ridge model of {', '.join(metrics['covariates']['columns'])} was fitted on the "
+            "training slides, and joined to the slide model with weights from held-out ones."
+        )
+
+
+def _map_scoring(metrics: Record) -> Iterator[str]:
+    if "dice" in metrics:
+        outlined = counted(metrics["n_with_lesion"], "slide")
+        yield f"Maps were compared with given outlines, by Dice's overlap of area on {outlined}."

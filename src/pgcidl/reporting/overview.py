@@ -14,13 +14,13 @@ from shapely.geometry.base import BaseGeometry
 
 from pgcidl._atomic import write_bytes
 from pgcidl.fine.map import OTHER, Labels
-from pgcidl.fine.tile_raster import picture_size, tile_raster
+from pgcidl.fine.raster import picture_size, tile_raster
 from pgcidl.reporting import style
-from pgcidl.reporting.contours import contoured, draw_outline
-from pgcidl.reporting.left_out import draw_left_out
+from pgcidl.reporting.contours import contoured, draw_left_out, draw_outline
 from pgcidl.reporting.panel_row import PANEL_PX, PanelRow
+from pgcidl.reporting.story import grave_warning
+from pgcidl.results.slide import SlideResult
 from pgcidl.runs.layout import OVERVIEW_FILE, THUMBNAIL_FILE
-from pgcidl.runs.slide import SlideResult
 from pgcidl.targets.base import Target
 
 _TALLEST = 1.35  # a panel, in widths
@@ -56,7 +56,7 @@ def overview_png(
     colours, limits = heatmap_scale(slide)
     panels = {f"Slide, {slide.tiles:,} tiles": thumbnail}
     if slide.factors:
-        together = f" of {slide.models} models together" * (slide.models > 1)
+        together = f" of {slide.models} models together" if slide.models > 1 else ""
         title = f"{'Fine map' if slide.fine else 'Map'}{together}"
         is_unsure = slide.answer.is_unsure
         title += ", hatched: the answer is unsure" if is_unsure else ""
@@ -71,11 +71,12 @@ def overview_png(
         scale = np.divide(size, (geometry.width_px, geometry.height_px))
         rings = [ring * scale for ring in style.outline_rings(outline)]
         draw_outline(list(panels.values()), rings, style.OUTLINE_COLOUR)
+        legends[style.OUTLINE_LEGEND] = style.OUTLINE_COLOUR
 
     row = PanelRow(panels)
-    row.write_title(_title(slide, target.spoken(label)))
+    row.write_title(_title(slide, target.labels.display_label(label)), grave_warning(slide.notices))
     row.draw_scale_bar(geometry)
-    if legends := legends | ({style.OUTLINE_LEGEND: style.OUTLINE_COLOUR} if has_outline else {}):
+    if legends:
         row.draw_legend(0, legends, first_line=max(0, 3 - len(legends)))
     if slide.factors:
         row.draw_legend(1, _factor_legends(slide, target))
@@ -87,7 +88,7 @@ def overview_png(
 
 
 def _title(slide: SlideResult, label: str) -> str:
-    answer = slide.answer.describe(", uncertain" * (len(slide.answer.could_be) > 1))
+    answer = slide.answer.describe(", uncertain" if len(slide.answer.could_be) > 1 else "")
     whose = f", one of its patient's {len(slide.bag)} slides" if len(slide.bag) > 1 else ""
     return f"{slide.slide_id}{whose}: predicted {answer}" + (f", labelled {label}" if label else "")
 

@@ -1,26 +1,42 @@
-"""Pictures of one size in a row, with a title, headings, and legends below them."""
+"""Pictures of one size in a row, with a title, headings and legends, as a PNG."""
 
 import functools
+import struct
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 
+import imagecodecs
 import matplotlib
 import numpy as np
 from matplotlib import font_manager
 from matplotlib.ft2font import FT2Font
 from matplotlib.ticker import MaxNLocator
+from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
 from pgcidl._units import Geometry
-from pgcidl.reporting.png import png_bytes
 from pgcidl.reporting.style import scale_bar
 
 # The layout and the sizes of text, in pixels.
-PANEL_PX, _GAP, _ABOVE, _BELOW = 506, 22, 80, 92
-_TEXT, _HEADING, _TITLE, _LINE = 15, 18, 20, 23
+PANEL_PX = 506
+_GAP = 22
+_ABOVE = 80
+_BELOW = 92
+_TEXT = 15
+_HEADING = 18
+_TITLE = 20
+_LINE = 23
 _SMALLEST_TEXT = 9
-_SWATCH, _SWATCH_GAP, _BAR = (30, 12), 12, (354, 15)
+_SWATCH = 30, 12
+_SWATCH_GAP = 12
+_BAR = 354, 15
+_WARNING_COLOUR = "#b2182b"
 _FACE = "DejaVuSans"
+_SIGNATURE = b"\x89PNG\r\n\x1a\n"
+_BITS = 8
+_RGB = 2  # the colour type
+_UP = 2  # the filter that stores each row as its difference from the one above
 
 
 class PanelRow:
@@ -36,17 +52,22 @@ class PanelRow:
             self._image.paste(panel, (_middle(column) - self._width // 2, _ABOVE))
             self._write(heading, _middle(column), _ABOVE - 9, "ms", _HEADING)
 
-    def write_title(self, text: str) -> None:
-        width = self._image.width
-        self._write(text, width // 2, 32, "ms", _TITLE, width - _GAP, f"{_FACE}-Bold")
+    def write_title(self, text: str, warning: str) -> None:
+        middle = self._image.width // 2
+        room = self._image.width - _GAP
+        bold = f"{_FACE}-Bold"
+        self._write(text, middle, 24 if warning else 32, "ms", _TITLE, room, bold)
+        if warning:
+            self._write(warning, middle, 46, "ms", _TEXT, room, bold, _WARNING_COLOUR)
 
     def draw_scale_bar(self, geometry: Geometry) -> None:
         """Draw it under the first panel, if the slide's scale is known."""
         if bar := scale_bar(geometry):
-            (share, text), left, top = bar, _middle(0) - self._width // 2, self._bottom + 12
-            self._draw.rectangle(
-                (left, top, left + max(0, round(share * self._width) - 1), top + 4), "black"
-            )
+            share, text = bar
+            left = _middle(0) - self._width // 2
+            right = left + max(0, round(share * self._width) - 1)
+            top = self._bottom + 12
+            self._draw.rectangle((left, top, right, top + 4), "black")
             self._write(text, left, top + 10, "la")
 
     def draw_legend(self, column: int, colours: Mapping[str, str], first_line: int = 0) -> None:
@@ -68,10 +89,13 @@ class PanelRow:
         threshold: float | None,
     ) -> None:
         """Draw the colours that run from one limit to the other, with ticks and a name."""
-        (width, height), (low, high) = _BAR, limits
-        left, top = _middle(column) - width // 2, self._bottom + 14
+        width, height = _BAR
+        low, high = limits
+        left = _middle(column) - width // 2
+        top = self._bottom + 14
+        bottom = top + height
         self._image.paste(ramp.resize(_BAR), (left, top))
-        self._draw.rectangle((left, top, left + width, bottom := top + height), outline="black")
+        self._draw.rectangle((left, top, left + width, bottom), outline="black")
         for tick in MaxNLocator(5, steps=[1, 2, 5, 10]).tick_values(low, high):
             if low <= tick <= high:
                 x = left + round(width * (tick - low) / (high - low))
@@ -96,10 +120,11 @@ class PanelRow:
         size: int = _TEXT,
         room: int = PANEL_PX,
         face: str = _FACE,
+        colour: str = "black",
     ) -> None:
         """Write one line at Pillow's `anchor`, in smaller letters if it is wider than `room`."""
         letters, left, top = _lettering(text, anchor, size, room, face)
-        self._image.paste("black", (x + left, y + top), letters)
+        self._image.paste(colour, (x + left, y + top), letters)
 
 
 @functools.lru_cache(maxsize=256)
@@ -110,7 +135,8 @@ def _lettering(
     text = " ".join(text.encode(errors="backslashreplace").decode().split())
     if not text.isascii():
         face, text = _legible(face, text)
-    if (width := _font(face, size).getlength(text)) > room:
+    width = _font(face, size).getlength(text)
+    if width > room:
         size = max(_SMALLEST_TEXT, int(size * room / width))
     font = _font(face, size)
     left, top, right, bottom = map(int, font.getbbox(text, anchor=anchor))
@@ -128,8 +154,9 @@ def _legible(face: str, text: str) -> tuple[str, str]:
     codes = set(map(ord, text))
     if codes <= _letters(face):
         return face, text
-    for other in (path for path in _system_fonts() if codes <= _letters(path)):
-        return other, text
+    for path in _system_fonts():
+        if codes <= _letters(path):
+            return path, text
     return face, "".join(c if ord(c) in _letters(face) else f"[U+{ord(c):04X}]" for c in text)
 
 
@@ -148,11 +175,9 @@ def _letters(face: str) -> frozenset[int]:
 
 def _path(face: str) -> Path:
     """One of the fonts that come with Matplotlib, so that all figures look alike; or any font's."""
-    return (
-        Path(face)
-        if Path(face).is_absolute()
-        else Path(matplotlib.get_data_path(), "fonts", "ttf", f"{face}.ttf")
-    )
+    if Path(face).is_absolute():
+        return Path(face)
+    return Path(matplotlib.get_data_path(), "fonts", "ttf", f"{face}.ttf")
 
 
 @functools.cache
@@ -160,3 +185,25 @@ def _font(face: str, size: int) -> ImageFont.FreeTypeFont:
     # As bytes, because forked processes would share an open file's position.
     with _path(face).open("rb") as file:
         return ImageFont.truetype(file, size)
+
+
+def png_bytes(pixels: NDArray[np.uint8]) -> bytes:
+    """Encode RGB pixels (H, W, 3) without loss.
+
+    Pillow and libpng take two to ten times as long at their quickest settings: one tries every
+    filter on each row, and the other has plain zlib.
+    """
+    height, width, _ = pixels.shape
+    rows = pixels.reshape(height, -1)
+    filtered = np.empty((height, 1 + rows.shape[1]), np.uint8)
+    filtered[:, 0] = _UP
+    filtered[0, 1:] = rows[0]
+    np.subtract(rows[1:], rows[:-1], out=filtered[1:, 1:])
+    header = struct.pack(">IIBB3x", width, height, _BITS, _RGB)
+    data = bytes(imagecodecs.zlibng_encode(filtered, level=1))  # type: ignore[arg-type]
+    return b"".join([_SIGNATURE, _chunk(b"IHDR", header), _chunk(b"IDAT", data), _chunk(b"IEND")])
+
+
+def _chunk(name: bytes, data: bytes = b"") -> bytes:
+    checksum = zlib.crc32(data, zlib.crc32(name))
+    return b"".join([len(data).to_bytes(4), name, data, checksum.to_bytes(4)])

@@ -11,10 +11,10 @@ from PIL import ImageColor
 from shapely.geometry.base import BaseGeometry
 
 from pgcidl._atomic import write_text
-from pgcidl.outlines.contours import traced
+from pgcidl.outlines.shapes import traced
 from pgcidl.reporting.style import factor_colours, factor_legends
+from pgcidl.results.slide import SlideResult
 from pgcidl.runs.layout import REGIONS_FILE
-from pgcidl.runs.slide import SlideResult
 from pgcidl.targets.base import Target
 
 Feature = dict[str, Any]
@@ -35,7 +35,8 @@ def factor_features(slide: SlideResult, target: Target, origin: tuple[int, int])
     features = []
     doubt = " (unsure)" if slide.answer.is_unsure else ""
     for index, factor in enumerate((slide.factors or {}).values()):
-        if (region := _region(slide, index, origin)).is_empty:
+        region = _region(slide, index, origin)
+        if region.is_empty:
             continue
         measurements = {
             "Tiles": None if slide.fine else factor.tiles,
@@ -46,8 +47,7 @@ def factor_features(slide: SlideResult, target: Target, origin: tuple[int, int])
         for label, chance in getattr(factor.without, "probabilities", {}).items():
             measurements[f"P({label}) without it"] = chance
         if target.is_number and factor.without:
-            name = target.output_name(target.outputs[0]).title()
-            measurements[f"{name} without it"] = factor.without.values[0]
+            measurements[f"{target.number_name.title()} without it"] = factor.without.values[0]
         features.append(
             _feature(
                 region.__geo_interface__,
@@ -77,7 +77,9 @@ def _region(slide: SlideResult, factor: int, origin: tuple[int, int]) -> BaseGeo
 
 def tile_features(slide: SlideResult, target: Target, origin: tuple[int, int]) -> list[Feature]:
     classes = _classes(target)
-    side, factors, features = slide.map_geometry.side_px, slide.tile_factors, []
+    side = slide.map_geometry.side_px
+    factors = slide.tile_factors
+    features = []
     columns = {f"pgcidl {name}": values for name, values in slide.measures.items()}
     for row, (x, y) in enumerate((slide.coords - origin).tolist()):
         ring = [[x, y], [x + side, y], [x + side, y + side], [x, y + side], [x, y]]

@@ -1,71 +1,91 @@
-"""`report.html`: one file that opens offline.
+"""The pages of a run: `report.html`, which is one file that opens offline, and the model card.
 
 The template that is named after the target's family extends `report.html.j2`.
 """
 
 import base64
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from importlib.resources import files
-from typing import Any
 
 from pgcidl._atomic import write_text
-from pgcidl.evaluation import pixels
+from pgcidl._names import counted
+from pgcidl.encoders.registry import PRESETS
+from pgcidl.encoders.spec import TUNED
 from pgcidl.evaluation.intervals import RESAMPLES
-from pgcidl.evaluation.predictions import OK, Prediction
-from pgcidl.reporting import charts, number_charts
-from pgcidl.reporting.methods import flow_lines, methods_paragraph, write_methods
-from pgcidl.reporting.page import rendered
-from pgcidl.reporting.slide_entries import gallery, slide_entries
-from pgcidl.reporting.style import area_text, factor_colours, factor_legends
-from pgcidl.reporting.triage import errors_by
-from pgcidl.reporting.verdict import gravest_first, headline, slide_trust
-from pgcidl.runs.folder import Run
-from pgcidl.runs.layout import REPORT_FILE
-from pgcidl.runs.records import SlideRecords
-from pgcidl.runs.scoring import Scoring
+from pgcidl.evaluation.maps import PIXEL_TITLES
+from pgcidl.reporting import charts
+from pgcidl.reporting.methods import flow_lines, methods_paragraph
+from pgcidl.reporting.slide_entries import errors_by, gallery, slide_entries
+from pgcidl.reporting.story import Story, slide_trust
+from pgcidl.reporting.style import (
+    area_text,
+    factor_colours,
+    factor_legends,
+    markdown_text,
+    rendered,
+)
+from pgcidl.results.answers import OK, Prediction
+from pgcidl.runs.card import ModelCard
+from pgcidl.runs.layout import MODEL_FOLDER, REPORT_FILE
+from pgcidl.runs.slides import SlideRecords
+
+CARD_PAGE = "README.md"
 
 
-def write_report(
-    run: Run,
-    metrics: Mapping[str, Any],
-    predictions: Sequence[Prediction],
-    scoring: Scoring,
-    records: SlideRecords | None = None,
-) -> None:
-    """Write the report and `methods.txt`. `metrics` is the content of `metrics.json`."""
-    entries = slide_entries(run, records or SlideRecords(run), predictions)
+def write_report(story: Story, predictions: Sequence[Prediction], records: SlideRecords) -> None:
+    run = story.run
+    target = run.target
+    entries = slide_entries(target, records, predictions)
     script = files("pgcidl.reporting").joinpath("slide_table.js").read_text()
-    truth, values = run.target.arrays(scoring.scored(predictions))
-    legends = zip(factor_legends(run.target), factor_colours(run.target), strict=True)
+    truth, values = target.scores.arrays(story.scoring.scored(predictions))
+    legends = zip(factor_legends(target), factor_colours(target), strict=True)
     page = rendered(
-        f"{run.target.family}.html.j2",
+        f"{target.labels.family}.html.j2",
+        story=story,
         run=run,
-        target=run.target,
-        metrics=metrics,
+        target=target,
+        metrics=story.metrics,
         truth=truth,
         values=values,
         charts=charts,
-        pixel_titles=pixels.TITLES,
-        number_charts=number_charts,
-        cross_validated=scoring.cross_validated,
+        pixel_titles=PIXEL_TITLES,
         resamples=RESAMPLES,
-        methods=methods_paragraph(run, metrics),
-        flow=flow_lines(metrics["flow"]),
+        methods=methods_paragraph(story),
+        flow=flow_lines(story.metrics["flow"]),
         name=run.folder.resolve().name,
-        headline=headline(run, metrics),
-        warnings=gravest_first([*run.warnings, *metrics["warnings"]]),
-        meaning=run.target.meaning,
         slide_trust=slide_trust,
         area_text=area_text,
         errors={column: errors_by(column, predictions) for column in ("patient_id", "site")},
         slides=[row for row in predictions if row.status == OK],
         failed=[row for row in predictions if row.status != OK],
         entries=entries,
-        gallery=gallery(run, entries),
-        factors=dict(zip(run.target.factors, legends, strict=True)),
+        gallery=gallery(target, records, entries),
+        factors=dict(zip(target.factors, legends, strict=True)),
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
-    write_methods(run, metrics)
     write_text(run.folder / REPORT_FILE, page)
+
+
+def write_model_card(story: Story) -> None:
+    """Write a page into the model's folder, for whoever is given it. It names no one."""
+    run = story.run
+    card = ModelCard.read(run.folder / MODEL_FOLDER)
+    if story.metrics["table"]:
+        story = replace(story, metrics={**story.metrics, "table": "a later table"})
+    preset = PRESETS.get(card.encoder.name.removesuffix(TUNED))
+    learnt = {name for fold in run.splits for name in fold.train + fold.val}
+    page = rendered(
+        "model_card.md.j2",
+        story=story,
+        run=run,
+        card=card,
+        metrics=story.metrics,
+        methods=methods_paragraph(story),
+        learnt=counted(len(learnt), "slide"),
+        licence=preset and preset.licence,
+        text=markdown_text,
+    )
+    write_text(run.folder / MODEL_FOLDER / CARD_PAGE, page)

@@ -1,5 +1,6 @@
-"""The report's entry for each slide, and its gallery of typical tiles."""
+"""The report's entry for each slide, what a reader should look at first, and the gallery."""
 
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -9,14 +10,12 @@ import imagecodecs
 import numpy as np
 from PIL import Image
 
-from pgcidl.evaluation.predictions import OK, Prediction
-from pgcidl.reporting.page import data_url, jpeg_url
-from pgcidl.reporting.threads import in_threads
-from pgcidl.reporting.triage import example_titles, flags_of, in_reading_order
-from pgcidl.runs.folder import Run
-from pgcidl.runs.layout import EXAMPLES_FILE, OVERVIEW_FILE, slide_folder
-from pgcidl.runs.records import SlideRecords
-from pgcidl.runs.slide import SlideResult
+from pgcidl.compute.threads import in_threads
+from pgcidl.reporting.style import data_url, jpeg_url
+from pgcidl.results.answers import OK, Prediction
+from pgcidl.results.slide import HIGHEST, LOWEST, SlideResult
+from pgcidl.runs.layout import EXAMPLES_FILE, OVERVIEW_FILE
+from pgcidl.runs.slides import SlideRecords
 from pgcidl.targets.base import Target
 
 _PICTURE_BYTES = 14_000_000  # mail adds a third, and most servers take 25 MB
@@ -38,7 +37,7 @@ class SlideEntry:
 
 
 def slide_entries(
-    run: Run, records: SlideRecords, predictions: Sequence[Prediction]
+    target: Target, records: SlideRecords, predictions: Sequence[Prediction]
 ) -> list[SlideEntry]:
     entries = [SlideEntry(row, flags_of(row)) for row in in_reading_order(predictions)]
     predicted = [entry for entry in entries if entry.row.status == OK]
@@ -46,7 +45,7 @@ def slide_entries(
         entry.stored = records[entry.row.slide_id]
     pictured = []
     for entry in predicted:
-        folder = slide_folder(run.folder, entry.row.slide_id)
+        folder = records.folder(entry.row.slide_id)
         entry.is_cut = any((folder / name).is_file() for name in (OVERVIEW_FILE, EXAMPLES_FILE))
         if entry.is_cut and entry.stored:
             pictured.append((entry, entry.stored, folder))
@@ -55,7 +54,7 @@ def slide_entries(
 
     def images(item: tuple[SlideEntry, SlideResult, Path]) -> tuple[str, dict[str, list[str]]]:
         _, slide, folder = item
-        return _overview_url(folder, png_limit), _tile_urls(slide, folder, run.target)
+        return _overview_url(folder, png_limit), _tile_urls(slide, folder, target)
 
     room = _PICTURE_BYTES
     with closing(in_threads(images, pictured)) as found:
@@ -89,15 +88,17 @@ def _tile_urls(slide: SlideResult, folder: Path, target: Target) -> dict[str, li
     return tiles
 
 
-def gallery(run: Run, entries: Sequence[SlideEntry]) -> dict[str, list[tuple[Prediction, str]]]:
+def gallery(
+    target: Target, records: SlideRecords, entries: Sequence[SlideEntry]
+) -> dict[str, list[tuple[Prediction, str]]]:
     """Typical tiles of each factor, from slides in proportion to how many they have."""
     pictured = [
         (entry.row, entry.stored)
         for entry in sorted(entries, key=lambda entry: (entry.row.label, entry.row.slide_id))
-        if entry.stored and (slide_folder(run.folder, entry.row.slide_id) / EXAMPLES_FILE).is_file()
+        if entry.stored and (records.folder(entry.row.slide_id) / EXAMPLES_FILE).is_file()
     ]
     tiles: dict[str, list[tuple[Prediction, str]]] = {}
-    for factor in run.target.factors:
+    for factor in target.factors:
         counts = [slide.factors[factor].tiles if slide.factors else 0 for _, slide in pictured]
         if not any(counts):
             continue
@@ -105,11 +106,9 @@ def gallery(run: Run, entries: Sequence[SlideEntry]) -> dict[str, list[tuple[Pre
         drawn = np.searchsorted(np.cumsum(counts), draws)
         for index, count in zip(*np.unique(drawn, return_counts=True), strict=True):
             row, slide = pictured[index]
-            strip = zip(
-                slide.examples, _example_tiles(slide_folder(run.folder, row.slide_id)), strict=True
-            )
-            own = [image for example, image in strip if example.role == factor]
-            tiles.setdefault(factor, []).extend((row, jpeg_url(image)) for image in own[:count])
+            strip = zip(slide.examples, _example_tiles(records.folder(row.slide_id)), strict=True)
+            images = [image for example, image in strip if example.role == factor]
+            tiles.setdefault(factor, []).extend((row, jpeg_url(image)) for image in images[:count])
     return tiles
 
 
@@ -120,3 +119,47 @@ def _example_tiles(folder: Path) -> list[Image.Image]:
     with Image.open(folder / EXAMPLES_FILE, formats=["JPEG"]) as strip:
         side = strip.height
         return [strip.crop((left, 0, left + side, side)) for left in range(0, strip.width, side)]
+
+
+def flags_of(row: Prediction) -> list[str]:
+    flags = {
+        row.answer.error_name if row.answer else "": row.is_wrong,
+        "failed": row.status != OK,
+        "uncertain": row.is_uncertain,
+        "unlike training": row.unlike,
+        "seen in training": row.seen,
+    }
+    return [name for name, applies in flags.items() if applies]
+
+
+def in_reading_order(rows: Sequence[Prediction]) -> list[Prediction]:
+    """Sort confident errors first, then failed slides, then the others from the least sure."""
+
+    def place(row: Prediction) -> tuple[int, float]:
+        confidence = row.answer.confidence if row.answer else 0
+        if row.is_wrong:
+            return 0, -confidence
+        if row.status != OK:
+            return 1, confidence
+        return 2 if row.is_uncertain else 3, confidence
+
+    return sorted(rows, key=place)
+
+
+def errors_by(column: str, rows: Sequence[Prediction]) -> list[tuple[str, int, int]]:
+    """Each patient or site with an error: its name, errors and labelled slides, the worst first."""
+    rows = [row for row in rows if row.answer and row.label and getattr(row, column)]
+    slides = Counter(getattr(row, column) for row in rows)
+    errors = Counter(getattr(row, column) for row in rows if row.is_wrong)
+    return [(name, count, slides[name]) for name, count in errors.most_common()]
+
+
+def example_titles(slide: SlideResult, target: Target) -> dict[str, str]:
+    """Titles for the extreme tiles. Attention argues neither way."""
+    if slide.scores_are_evidence and target.is_number:
+        name = target.number_name
+        return {HIGHEST: f"Raise the {name} most", LOWEST: f"Lower the {name} most"}
+    if slide.scores_are_evidence:
+        words = {HIGHEST: "for", LOWEST: "against"}
+        return {role: f"Argue most {word} {slide.score_class}" for role, word in words.items()}
+    return {HIGHEST: "Highest in the heatmap", LOWEST: "Lowest in the heatmap"}

@@ -15,55 +15,53 @@ from pgcidl.compute.runtime import Runtime
 from pgcidl.dataset.cohort import SlideInput
 from pgcidl.features.bags import BagFile
 from pgcidl.features.file import read_coords, read_thumbnail
-from pgcidl.fine.tile_raster import silhouette
+from pgcidl.fine.raster import silhouette
 from pgcidl.reporting.overview import write_overview
 from pgcidl.reporting.regions import write_factor_regions
 from pgcidl.reporting.style import factor_colours
-from pgcidl.runs.folder import Run
-from pgcidl.runs.layout import EXAMPLES_FILE, THUMBNAIL_FILE, slide_folder
-from pgcidl.runs.slide import SlideResult
+from pgcidl.results.slide import SlideResult
+from pgcidl.runs.layout import EXAMPLES_FILE, THUMBNAIL_FILE, TILES_FILE, slide_folder
+from pgcidl.runs.run import Run
+from pgcidl.runs.slides import write_record, write_tiles
 from pgcidl.settings import MapChoice
 from pgcidl.slides.pyramid import Pixels
 from pgcidl.slides.reader import THUMBNAIL_PX, SlideReader
-from pgcidl.slides.stream import Tiles
-from pgcidl.slides.tile_folder import TileFolder
-from pgcidl.targets.base import Target
+from pgcidl.slides.stream import TileFolder, Tiles
 
 EXAMPLE_PX = TilePx(160)
 
 
 def write_slide(
-    run: Run, result: SlideResult, slide: SlideInput, file: BagFile, runtime: Runtime
-) -> None:
-    """Write the folder. `file` has the slide's features, and with them its thumbnail."""
-    folder, maps = slide_folder(run.folder, slide.slide_id), run.settings["maps"]
-    label = run.target.spelling(slide.row.label)
-    if maps == "all" or (maps == "errors" and label and result.answer.is_wrong(label)):
-        result.write_table(folder)
-        if result.fine:
-            result.fine.write(folder, factor_colours(run.target))
-        _write_pictures(folder, result, run.target, slide, file, runtime)
-        if result.geometry:
-            write_factor_regions(folder, result, run.target)
-    result.write(folder)  # last, because it marks the slide as done
-
-
-def _write_pictures(
-    folder: Path,
+    run: Run,
+    maps: MapChoice,
     result: SlideResult,
-    target: Target,
     slide: SlideInput,
     file: BagFile,
     runtime: Runtime,
+) -> None:
+    """Write the folder. `file` has the slide's features, and with them its thumbnail."""
+    folder = slide_folder(run.folder, slide.slide_id)
+    label = run.target.labels.spelling(slide.row.label)
+    if maps == "all" or (maps == "errors" and label and result.answer.is_wrong(label)):
+        write_tiles(folder / TILES_FILE, result.table)
+        if result.fine:
+            result.fine.write(folder, factor_colours(run.target))
+        _write_examples(folder, result, slide, file, runtime)
+        if result.geometry:
+            write_bytes(folder / THUMBNAIL_FILE, thumbnail_jpeg(result, slide, file))
+            write_overview(folder, result, run.target, label)
+            write_factor_regions(folder, result, run.target)
+    write_record(folder, result)  # last, because it marks the slide as done
+
+
+def _write_examples(
+    folder: Path, result: SlideResult, slide: SlideInput, file: BagFile, runtime: Runtime
 ) -> None:
     with suppress(SlideError):  # a slide that is only drawn must not fail the prediction
         if tiles := _tiles_to_show(pixels_of(slide, runtime.cache, "all"), file, result):
             examples = tiles[np.array([example.tile for example in result.examples])]
             strip = _without_padding(runtime.worker.read([examples]).pixels, examples, result)
             write_bytes(folder / EXAMPLES_FILE, _jpeg(Image.fromarray(np.hstack(list(strip)))))
-    if result.geometry:
-        write_bytes(folder / THUMBNAIL_FILE, _thumbnail(slide, file, result))
-        write_overview(folder, result, target, target.spelling(slide.row.label))
 
 
 def _without_padding(pixels: Pixels, tiles: Tiles, result: SlideResult) -> Pixels:
@@ -103,7 +101,7 @@ def _tiles_to_show(pixels: Path | None, file: BagFile, result: SlideResult) -> T
     return None
 
 
-def _thumbnail(slide: SlideInput, file: BagFile, result: SlideResult) -> bytes:
+def thumbnail_jpeg(result: SlideResult, slide: SlideInput, file: BagFile) -> bytes:
     if file.is_own:
         return read_thumbnail(file.path)
     if slide.backdrop is None:

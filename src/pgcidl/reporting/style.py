@@ -1,25 +1,41 @@
-"""Colours, names, the scale bar and Matplotlib's settings, shared by all figures."""
+"""What all pages and figures share: templates, colours, names, and Matplotlib's settings."""
 
+import base64
+import io
 import math
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import date
 from typing import Any
 
+import jinja2
 import matplotlib
 import numpy as np
 import shapely
 from numpy.typing import NDArray
+from PIL import Image
 from shapely.geometry.base import BaseGeometry
 
+from pgcidl._names import counted
 from pgcidl._units import Geometry
+from pgcidl.reporting.story import interval_text
 from pgcidl.targets.base import Target
 
 # Red, blue and green as in the paper, and far apart in lightness for colour-blind readers.
 FACTOR_COLOURS = ("#b2182b", "#4393c3", "#b8e186")
 _NEUTRAL_COLOUR = "#e0e0e0"
 MAP_OPACITY = 0.7
-OUTLINE_COLOUR, OUTLINE_LEGEND = "#ffe600", "Given outline"
+OUTLINE_COLOUR = "#ffe600"
+OUTLINE_LEGEND = "Given outline"
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader("pgcidl.reporting", "."),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
 
 
 def factor_legends(target: Target) -> tuple[str, str, str]:
@@ -28,8 +44,7 @@ def factor_legends(target: Target) -> tuple[str, str, str]:
     Without normal slides or outlines, a model marks only what tells the classes apart.
     """
     if target.is_number:
-        name = target.output_name(target.outputs[0])
-        return f"Raises the {name}", f"Lowers the {name}", "Neutral"
+        return f"Raises the {target.number_name}", f"Lowers the {target.number_name}", "Neutral"
     if target.shows_tumour:
         return "Tumour", "Microenvironment", "Other tissue"
     return "Class marker", "Weaker marker", "Other tissue"
@@ -70,7 +85,8 @@ def scale_bar(geometry: Geometry) -> tuple[float, str] | None:
     if geometry.mpp is None:
         return None
     width_um = geometry.width_px * geometry.mpp
-    power = 10.0 ** math.floor(math.log10(room_um := width_um / 3))
+    room_um = width_um / 3
+    power = 10.0 ** math.floor(math.log10(room_um))
     length_um = max((step * power for step in (2, 5) if step * power <= room_um), default=power)
     text = f"{length_um / 1000:g} mm" if length_um >= 1000 else f"{length_um:g} µm"
     return length_um / width_um, text
@@ -79,3 +95,24 @@ def scale_bar(geometry: Geometry) -> tuple[float, str] | None:
 def outline_rings(outline: BaseGeometry) -> list[NDArray[np.float64]]:
     """The corners (n, 2) of each closed line of an outline."""
     return [np.asarray(ring.coords) for ring in shapely.get_rings(shapely.get_parts(outline))]
+
+
+_TEMPLATES.globals.update(interval_text=interval_text, count=counted)
+
+
+def rendered(template: str, **values: Any) -> str:
+    return _TEMPLATES.get_template(template).render(today=date.today(), **values)
+
+
+def data_url(image_type: str, content: bytes) -> str:
+    return f"data:image/{image_type};base64,{base64.b64encode(content).decode()}"
+
+
+def jpeg_url(image: Image.Image) -> str:
+    image.save(jpeg := io.BytesIO(), "JPEG", quality=80)
+    return data_url("jpeg", jpeg.getvalue())
+
+
+def markdown_text(words: object) -> str:
+    """A user's text on one line, with all that Markdown would interpret escaped."""
+    return re.sub(r"([\\`*_\[\]<>|&~$#])", r"\\\1", " ".join(str(words).split()))

@@ -1,10 +1,9 @@
 """A run's `model/` folder: all that prediction needs. It names no slide and no path."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,61 +12,23 @@ from safetensors.torch import load_file, save
 
 from pgcidl._atomic import write_bytes
 from pgcidl._errors import PgcidlError
-from pgcidl._units import Tiling
+from pgcidl._notices import DIVIDED_PATIENTS, Notice
 from pgcidl.encoders.encoder import Encoder
-from pgcidl.encoders.spec import EncoderIdentity
-from pgcidl.evaluation.calibration import HeldOut, LabelledLogits, OperatingPoint
+from pgcidl.evaluation.calibration import CalibrationSource, HeldOut, LabelledLogits, OperatingPoint
 from pgcidl.evaluation.profile import Profile
-from pgcidl.features.encoder_file import write_encoder
-from pgcidl.features.space import FeatureSpace, StoredEncoder
+from pgcidl.features.space import FeatureSpace, StoredEncoder, write_encoder
 from pgcidl.formats import MODEL
 from pgcidl.models.abilities import FollowsAnswer
 from pgcidl.models.classifier import Classifier
+from pgcidl.models.contract import SlideModel
 from pgcidl.models.covariates import CovariateModel
-from pgcidl.models.registry import build_model, model_class
-from pgcidl.runs.fingerprints import Fingerprints
+from pgcidl.models.registry import model_class
+from pgcidl.runs.card import CARD_FILE, TESTED_FILE, ModelCard, Tested
 from pgcidl.runs.layout import MODEL_FOLDER, refuse_several_targets
-from pgcidl.runs.scoring import Score
-from pgcidl.settings import Level
-from pgcidl.targets.base import Calibrator, Target
-from pgcidl.targets.registry import stored_target, stored_values
+from pgcidl.settings import ComputeSettings
+from pgcidl.targets.base import Calibrator
 
-_CARD_FILE, _TESTED_FILE, _FORMAT_KEY = "model.json", "tested.json", "pgcidl_format"
-
-
-@dataclass(frozen=True)
-class ModelCard:
-    """The content of `model.json`. `members` is the number of folds, each with its own head.
-
-    `encoder` is the one that training was given. End to end, each fold stores a trained copy.
-    `columns` has the options that named the table's columns, by the options' names.
-    """
-
-    model: str
-    options: dict[str, Any]
-    target: Target
-    encoder: EncoderIdentity
-    tiling: Tiling
-    end_to_end: bool
-    members: int
-    error_rate: float
-    sensitivity: float | None
-    level: Level = "slide"
-    precision: str = "float32"  # of the features that it learnt from
-    trained_on: Fingerprints = field(default_factory=Fingerprints)
-    columns: dict[str, Any] = field(default_factory=dict)
-    divided_patients: int = 0  # by its splits, which flatters its run's scores
-
-    @property
-    def operating_point(self) -> OperatingPoint:
-        if not issubclass(model_class(self.model, self.target.is_number), FollowsAnswer):
-            return OperatingPoint(self.sensitivity)
-        false_alarms = None if self.sensitivity else self.options.get("false_alarms")
-        return OperatingPoint(self.sensitivity, false_alarms, moves_answer=True)
-
-    def untrained_classifier(self) -> Classifier:
-        task = self.target.task(self.encoder.width)
-        return Classifier(build_model(self.model, task, self.options))
+_FORMAT_KEY = "pgcidl_format"
 
 
 @dataclass(frozen=True)
@@ -75,8 +36,8 @@ class HeldOutLogits:
     """One fold's logits on slides that it had not trained on, for calibration.
 
     `validation` calibrates the fold alone, and all folds' `out_of_fold` calibrate them together.
-    `score_limit` ends its heatmaps' colour scale, unless it was stored in format 1. The others are
-    as in `HeldOut`.
+    `score_limit` ends its heatmaps' colour scale. It and the sources are None in format 1, and a
+    source also if there are no such slides. The others are as in `HeldOut`.
     """
 
     validation: list[LabelledLogits]
@@ -84,6 +45,8 @@ class HeldOutLogits:
     frequencies: list[float] | None
     training: list[LabelledLogits]
     score_limit: float | None
+    validation_source: CalibrationSource | None
+    out_of_fold_source: CalibrationSource | None
 
 
 @dataclass(frozen=True)
@@ -97,19 +60,30 @@ class ModelFolder:
     def open(cls, run: Path) -> "ModelFolder":
         """Open the output folder of `train`, or its `model` folder alone."""
         for path in (run / MODEL_FOLDER, run):
-            if (file := path / _CARD_FILE).is_file():
-                card = MODEL.read(file, ModelCard, lambda c: c | {"target": stored_target(c)})
-                return cls(path, card)
+            if (path / CARD_FILE).is_file():
+                return cls(path, ModelCard.read(path))
         refuse_several_targets(run)
         raise PgcidlError(
             f"{run} holds no finished model. Name the --out folder of `pgcidl train`; if that "
             "command was interrupted, run it again to finish."
         )
 
-    def save_card(self) -> None:
-        """Call this after all folds are saved, so that a folder with a card is whole."""
-        content = {name: value for name, value in asdict(self.card).items() if name != "target"}
-        MODEL.write(self.path / _CARD_FILE, content | stored_values(self.card.target))
+    @property
+    def kind(self) -> type[SlideModel]:
+        return model_class(self.card.model, self.card.target.is_number)
+
+    @property
+    def operating_point(self) -> OperatingPoint:
+        sensitivity = self.card.sensitivity
+        if not issubclass(self.kind, FollowsAnswer):
+            return OperatingPoint(sensitivity)
+        false_alarms = None if sensitivity else self.card.options.get("false_alarms")
+        return OperatingPoint(sensitivity, false_alarms, moves_answer=True)
+
+    def matching(self, compute: ComputeSettings) -> ComputeSettings:
+        """A model that learnt from float32 features gets them, unless others are asked for."""
+        is_open = not compute.precision and self.card.precision == "float32"
+        return replace(compute, precision="float32") if is_open else compute
 
     def save_fold(
         self, fold_index: int, head: Classifier, logits: HeldOutLogits, profile: Profile | None
@@ -119,13 +93,20 @@ class ModelFolder:
         MODEL.write(self._file("calibration", fold_index), asdict(logits))
         _save(self._file("head", fold_index), head.state_dict())  # last: it marks the fold as done
 
-    def save_tested(self, score: Score | None) -> None:
-        if score:
-            MODEL.write(self.path / _TESTED_FILE, asdict(score))
-
-    def tested(self) -> Score | None:
+    def tested(self) -> Tested | None:
         """Its held-out score, which a model of the first release does not have."""
-        return MODEL.read(path, Score) if (path := self.path / _TESTED_FILE).is_file() else None
+        path = self.path / TESTED_FILE
+        return MODEL.read(path, Tested) if path.is_file() else None
+
+    def caveats(self) -> list[Notice]:
+        """What its training and its test said against relying on it."""
+        tested = self.tested()
+        found = [DIVIDED_PATIENTS] if self.card.divided_patients else []
+        found += tested.caveats if tested else ()
+        return [
+            replace(caveat, text=f"A warning from the model's training: {caveat.text}", remedy="")
+            for caveat in {caveat.code: caveat for caveat in found}.values()
+        ]
 
     def save_covariates(self, fold_index: int, model: CovariateModel) -> None:
         MODEL.write(self._file("covariates", fold_index), asdict(model))
@@ -137,7 +118,7 @@ class ModelFolder:
         """Whether all its files are there and whole."""
         try:
             self.classifier(fold_index), self.profile(fold_index)
-            MODEL.read(self._file("calibration", fold_index), HeldOutLogits)
+            self._held_out([fold_index])
         except (PgcidlError, OSError):
             return False
         return True
@@ -148,13 +129,16 @@ class ModelFolder:
 
     def files(self) -> list[Path]:
         """The card and all weights, or an error if one is missing."""
-        parts = ("head", "calibration", "profile", *(["encoder"] if self.card.end_to_end else []))
-        parts += ("covariates",) * ("covariates" in self.card.columns)
+        parts = ["head", "calibration", "profile"]
+        if self.card.end_to_end:
+            parts.append("encoder")
+        if "covariates" in self.card.columns:
+            parts.append("covariates")
         weights = [self._file(part, n) for n in range(self.card.members) for part in parts]
         for path in weights:
             if not path.is_file():
                 raise PgcidlError(f"{path} is missing. Copy the whole model folder again.")
-        return [self.path / _CARD_FILE, *weights]
+        return [self.path / CARD_FILE, *weights]
 
     @property
     def encoder(self) -> StoredEncoder:
@@ -173,20 +157,32 @@ class ModelFolder:
         with _reading(self._file("profile", fold_index)) as tensors:
             return Profile(**{name: t.numpy() for name, t in tensors.items()}) if tensors else None
 
+    def _held_out(self, fold_indices: Iterable[int]) -> list[HeldOutLogits]:
+        return [MODEL.read(self._file("calibration", n), HeldOutLogits) for n in fold_indices]
+
+    def calibration_source(self, groups: Iterable[Sequence[int]]) -> CalibrationSource | None:
+        """What can be said of the calibration of all these groups of folds."""
+        sources = [
+            fold.validation_source if len(group) == 1 else fold.out_of_fold_source
+            for group in groups
+            for fold in self._held_out(group)
+        ]
+        return min(filter(None, sources), key=lambda source: source.has_new_sites, default=None)
+
     def calibration(self, fold_indices: Sequence[int]) -> Calibrator:
         """The calibration for a slide that these folds predict together."""
-        folds = [MODEL.read(self._file("calibration", n), HeldOutLogits) for n in fold_indices]
+        folds = self._held_out(fold_indices)
         together = [slide for fold in folds for slide in fold.out_of_fold]
         slides = folds[0].validation if len(folds) == 1 else together
         shares = [fold.frequencies for fold in folds if fold.frequencies]
-        card, frequencies = self.card, np.mean(shares, axis=0).tolist() if shares else None
+        frequencies = np.mean(shares, axis=0).tolist() if shares else None
         held_out = HeldOut(slides, frequencies, [bag for fold in folds for bag in fold.training])
-        return card.target.calibrate(held_out, card.error_rate, card.operating_point)
+        objective = self.card.target.objective
+        return objective.calibrate(held_out, self.card.error_rate, self.operating_point)
 
     def score_limit(self) -> float | None:
         """Where the colour scale of all the folds' heatmaps ends."""
-        files = (self._file("calibration", index) for index in range(self.card.members))
-        limits = [MODEL.read(file, HeldOutLogits).score_limit for file in files]
+        limits = [fold.score_limit for fold in self._held_out(range(self.card.members))]
         return float(f"{np.mean(np.array(limits)):.2g}") if all(limits) else None
 
     def _file(self, part: str, fold_index: int | None) -> Path:

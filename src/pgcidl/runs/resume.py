@@ -1,8 +1,9 @@
 """Starting a run in a folder, or going on with the one that the same command left there."""
 
 import itertools
-from collections.abc import Collection
-from dataclasses import asdict
+import shlex
+from collections.abc import Callable, Collection
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,98 +13,121 @@ from pgcidl import formats
 from pgcidl._atomic import PARTIAL_FILES
 from pgcidl._console import log, progress
 from pgcidl._errors import PgcidlError
+from pgcidl._options import as_path
 from pgcidl.compute.cache import Cache
 from pgcidl.compute.runtime import Runtime
-from pgcidl.dataset.check import encode
 from pgcidl.dataset.cohort import Cohort
-from pgcidl.features.extractor import Extractor
-from pgcidl.runs.folder import Run
-from pgcidl.runs.layout import (
-    BEFORE_RETRY,
-    RUN_FILE,
-)
+from pgcidl.encoders.registry import PRESETS
+from pgcidl.models.registry import RETIRED
+from pgcidl.runs.layout import BEFORE_RETRY, RUN_FILE, TARGETS_FOLDER
+from pgcidl.runs.run import Command, Digests, FinishedRun, Run
+from pgcidl.runs.tables import read_failures
+from pgcidl.settings import TrainSettings
 from pgcidl.targets.base import Target
 
 _LOCK_FILE = ".lock"
 _REMEDY = "Choose another --out, or delete that folder; cached features are reused either way."
 
 
+@dataclass(frozen=True)
+class Request:
+    """What a command wants in `out`. `weights` has the digests of its encoder or model files."""
+
+    out: Path
+    command: Command
+    settings: dict[str, Any]
+    target: Target
+    cohort: Cohort
+    weights: str | list[str] = ""
+
+
+def lock_folder(out: Path, runtime: Runtime) -> None:
+    """Hold the folder and all within it until the command ends."""
+    out.mkdir(parents=True, exist_ok=True)
+    try:
+        runtime.held.enter_context(FileLock(out / _LOCK_FILE, timeout=0))
+    except Timeout:
+        raise PgcidlError(
+            f"Another pgcidl command is writing to {out}. Wait for it, or choose another --out."
+        ) from None
+    runtime.check_shared([out / _LOCK_FILE])
+    for leftover in out.rglob(PARTIAL_FILES):
+        leftover.unlink()
+
+
 def start_or_resume(
-    out: Path,
-    command: str,
-    settings: dict[str, Any],
-    target: Target,
-    cohort: Cohort,
-    weights: str | list[str],
+    request: Request,
     runtime: Runtime,
-    extractor: Extractor | None = None,
+    retry: Callable[[Cohort], Cohort] = lambda failed: failed,
+    is_locked: bool = False,
 ) -> Run:
     """Lock the folder, and return its earlier run if that has results to keep, or else a new one.
 
-    `weights` has the digests of the encoder or the model files that the command reads. Slides that
-    failed in a finished run are tried again, in training with the `extractor`.
+    `retry` tries again the slides that failed in a finished run.
     """
+    out = request.out
     earlier = Run.read(out)
-    by_bytes = bool(earlier and earlier.hashes_feature_files and run_with_results(out))
-    digest = _inputs_digest(cohort, runtime.cache, weights, by_bytes)
-    failed = earlier.failures() if earlier and earlier.finished else {}
-    if not earlier or not earlier.finished or failed:
-        out.mkdir(parents=True, exist_ok=True)
-        try:
-            runtime.held.enter_context(FileLock(out / _LOCK_FILE, timeout=0))
-        except Timeout:
-            raise PgcidlError(
-                f"Another pgcidl command is writing to {out}. Wait for it, or choose another --out."
-            ) from None
-        check_out_folder(out, command, settings)
-        if runtime.cluster:
-            runtime.cluster.check_shared([out / _LOCK_FILE])
-        for leftover in out.rglob(PARTIAL_FILES):
-            leftover.unlink()
-    if earlier and failed:
-        others = _inputs_digest(_without(cohort, failed), runtime.cache, "", by_bytes)
-        is_same = others == earlier.others_sha256 and weights == earlier.weights
-        if is_same or digest == earlier.inputs_sha256:
-            _reopen(earlier, digest, encode(cohort.only(failed), extractor, runtime))
-    if (run := run_with_results(out)) is None:
-        if by_bytes:  # the earlier results were moved aside
-            digest = _inputs_digest(cohort, runtime.cache, weights, by_bytes=False)
-        run = Run(out, command, settings, target, digest, str(runtime), weights=weights)
-        run.save()
-    elif run.inputs_sha256 != digest:
+    failed = read_failures(out) if isinstance(earlier, FinishedRun) else {}
+    if not is_locked and (failed or not isinstance(earlier, FinishedRun)):
+        lock_folder(out, runtime)
+    check_out_folder(out, request.command, request.settings)
+
+    def digest(by_bytes: bool) -> str:
+        return _inputs_digest(request.cohort, runtime.cache, request.weights, by_bytes)
+
+    run = run_with_results(out)
+    if run:
+        before = run.digests
+        inputs = digest(before.hashes_feature_files)
+        if failed:
+            others = _others_digest(request.cohort, failed, runtime.cache, before)
+            is_same = others == before.others and request.weights == before.weights
+            if is_same or inputs == before.inputs:
+                run = replace(run, digests=replace(before, inputs=inputs))
+                run = _taking_in(retry(request.cohort.only(failed)), run)
+    if run is None:
+        return Run(
+            folder=out,
+            target=request.target,
+            command=request.command,
+            settings=request.settings,
+            digests=Digests(digest(by_bytes=False), request.weights),
+            device=str(runtime),
+        ).saved()
+    if run.digests.inputs != inputs:
         raise PgcidlError(f"{out} holds a run on other slides, labels or weights. {_REMEDY}")
-    elif run.finished:
+    if isinstance(run, FinishedRun):
         log.info(f"{out} already holds this run, finished. Nothing was changed.")
     return run
 
 
-def close(run: Run, cohort: Cohort, cache: Cache) -> None:
-    """Mark a run as finished. It remembers enough to take in a failed slide that is mended."""
-    if cohort.failures:
-        others = _without(cohort, cohort.failures)
-        run.others_sha256 = _inputs_digest(others, cache, "", run.hashes_feature_files)
-    run.finished = True
-    run.save()
+def save_finished(run: FinishedRun, cohort: Cohort, cache: Cache) -> FinishedRun:
+    """Store a digest of the other slides too, so that a rerun can retry the failed ones."""
+    others = _others_digest(cohort, cohort.failures, cache, run.digests) if cohort.failures else ""
+    return run.saved(digests=replace(run.digests, others=others))
 
 
-def _without(cohort: Cohort, slide_ids: Collection[str]) -> Cohort:
-    return cohort.only(cohort.by_id.keys() - slide_ids)
+def _others_digest(cohort: Cohort, failed: Collection[str], cache: Cache, made: Digests) -> str:
+    others = cohort.only(cohort.by_id.keys() - failed)
+    return _inputs_digest(others, cache, "", made.hashes_feature_files)
 
 
-def _reopen(run: Run, digest: str, failed: Cohort) -> None:
-    """Go on with a finished run if a slide that `failed` in it is now usable."""
-    run.inputs_sha256, run.finished = digest, not failed.usable
+def _taking_in(retried: Cohort, run: Run) -> Run | None:
+    """A finished run, reopened if a slide that failed in it is now usable. None starts anew."""
+    if not retried.usable:
+        return run
     split = {name for fold in run.splits for name in fold.train + fold.val + fold.test}
-    if not run.splits or all(slide.slide_id in split for slide in failed.usable):
-        run.save()
-        return
+    if not run.splits or all(slide.slide_id in split for slide in retried.usable):
+        return run.reopened().saved()
     # One more slide changes the folds, so all is trained again.
     names = (run.folder / f"{BEFORE_RETRY}{number}" for number in itertools.count(1))
-    (aside := next(name for name in names if not name.exists())).mkdir()
+    aside = next(name for name in names if not name.exists())
+    aside.mkdir()
     log.info(f"Slides that had failed can now be used. The earlier results move to {aside}.")
     for path in sorted(run.folder.glob("[!.]*"), key=lambda path: path.name == RUN_FILE):
         if not path.name.startswith(BEFORE_RETRY):
             path.rename(aside / path.name)
+    return None
 
 
 def check_out_folder(out: Path, command: str, settings: dict[str, Any]) -> None:
@@ -112,7 +136,8 @@ def check_out_folder(out: Path, command: str, settings: dict[str, Any]) -> None:
         raise PgcidlError(f"{out} is a file. Give --out a new or empty folder.")
     if not (out / RUN_FILE).is_file() and any(out.glob("[!.]*")):
         raise PgcidlError(f"{out} already holds other files. Give --out a new or empty folder.")
-    if (earlier := run_with_results(out)) is None:
+    earlier = run_with_results(out)
+    if earlier is None:
         return
     if earlier.command != command:
         raise PgcidlError(f"{out} holds the output of `pgcidl {earlier.command}`. {_REMEDY}")
@@ -154,3 +179,46 @@ def run_with_results(out: Path) -> Run | None:
     """Models and maps are in subfolders, so a run without any has nothing to lose."""
     run = Run.read(out)
     return run if run and any(path.is_dir() for path in out.glob("[!.]*")) else None
+
+
+def refuse_retired_run(settings: TrainSettings) -> None:
+    """Refuse a run of a model that can no longer be trained, and say how to train it anew."""
+    out = as_path(settings.out)
+    folders = [out, *sorted((out / TARGETS_FOLDER).glob("*"))]
+    earlier = next(filter(None, map(_retired_run, folders)), None)
+    if earlier is None:
+        return
+    anew = settings.changed(out=f"{out}-new")
+    if settings.model in RETIRED:
+        anew = anew.changed(model="pgcidl")
+    # The default encoder has changed, and the cached features are those of the run's own.
+    if settings.encoder is None and earlier.settings["encoder"] in PRESETS:
+        anew = anew.changed(encoder=earlier.settings["encoder"])
+    raise PgcidlError(
+        f"{_described(earlier)} To train anew, with the features that are cached, run: "
+        + shlex.join(["pgcidl", "train", *anew.as_flags()])
+    )
+
+
+def refuse_retired_entry(settings: TrainSettings) -> None:
+    """Refuse an entry of a comparison whose folder holds a run of such a model."""
+    if earlier := _retired_run(as_path(settings.out)):
+        raise PgcidlError(
+            f"{_described(earlier)} In --models, leave that entry out, or write {settings.model} "
+            "for its model, which then gets a folder of its own."
+        )
+
+
+def _retired_run(folder: Path) -> Run | None:
+    run = run_with_results(folder) if folder.is_dir() else None
+    if run and run.command == "train" and run.settings["model"] in RETIRED:
+        return run
+    return None
+
+
+def _described(run: Run) -> str:
+    state = "a finished" if isinstance(run, FinishedRun) else "an unfinished"
+    return (
+        f"{run.folder} holds {state} run of {run.settings['model']}, which can no longer be "
+        "trained. It is left as it is."
+    )

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageCms
 
 from pgcidl._errors import SlideError
+from pgcidl._notices import Notice
 from pgcidl._units import StainMethod
 from pgcidl.slides.pyramid import Pixels
 
@@ -109,13 +110,15 @@ def to_srgb(profile: bytes | None, name: str) -> Callable[[Pixels], Pixels]:
     return lambda pixels: np.asarray(transform.apply(Image.fromarray(pixels)))
 
 
-def profile_notices(profile: bytes | None, is_used: bool, name: str) -> list[tuple[str, str]]:
+def profile_notices(profile: bytes | None, is_used: bool, name: str) -> list[Notice]:
     """Say if a profile is missing, or is ignored though it would change the colours."""
     if is_used:
         to_srgb(profile, name)  # so that a damaged one fails before any long work
-        return [] if profile else [("Slides without a colour profile are taken to be sRGB", "")]
+        text = "Slides without a colour profile are taken to be sRGB"
+        return [] if profile else [Notice("no_profile", text)]
     if profile and _changes_colours(profile):
-        return [("Slides whose colour profile is ignored", "To apply it, train with --icc.")]
+        text = "Slides whose colour profile is ignored"
+        return [Notice("profile_ignored", text, "To apply it, train with --icc.")]
     return []
 
 

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from pgcidl._errors import SlideError
+from pgcidl._notices import Notice
 
 Pixels = NDArray[np.uint8]
 Mask = NDArray[np.bool_]
@@ -27,7 +28,7 @@ class Pyramid(ABC):
 
     `sizes` and `factors` give each level's size and downsampling, the finest first. `stated_mpp` is
     the file's µm/px across and down. `bounds_origin` is the top-left corner of the scanned area.
-    `scenes` has each one's x, width and height. `notices` are warnings, as (what, remedy).
+    `scenes` has each one's x, width and height.
     `reading` names whatever makes the pixels differ from the first release's, for the cache.
     """
 
@@ -35,7 +36,7 @@ class Pyramid(ABC):
     stated_mpp: tuple[float, float] | None = None
     bounds_origin: Point = (0, 0)
     scenes: tuple[tuple[int, int, int], ...] = ()
-    notices: tuple[tuple[str, str], ...] = ()
+    notices: tuple[Notice, ...] = ()
     icc_profile: bytes | None = None
     reading = ""
 

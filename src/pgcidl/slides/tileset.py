@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from pgcidl._notices import Notice
 from pgcidl._units import Geometry, SlidePx, Tiling
 from pgcidl.formats import tiles_digest
 from pgcidl.slides.colour import StainMap
@@ -46,7 +47,7 @@ class TileSet:
     geometry: Geometry | None
     side_px: SlidePx
     bits: dict[str, bytes]
-    notices: tuple[tuple[str, str], ...] = ()
+    notices: tuple[Notice, ...] = ()
     stain: StainMap | None = None
     bounds_origin: Point = (0, 0)
     reading: str = ""

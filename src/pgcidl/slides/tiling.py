@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from pgcidl._errors import SlideError
+from pgcidl._notices import Notice
 from pgcidl._units import FIRST_FILTERS, MAX_TILES, NEWEST_FILTERS, Geometry, SlidePx, Tiling
 from pgcidl.slides.colour import profile_notices
 from pgcidl.slides.filters import tissue
@@ -20,7 +21,8 @@ from pgcidl.slides.tileset import TileSet
 
 _MIN_SIDE_PX = 4
 _MUCH = 0.25
-_MUCH_LEFT_OUT = (
+_MUCH_LEFT_OUT = Notice(
+    "much_left_out",
     f"Slides that lose over {_MUCH:.0%} of their tissue to pen, blur or folds",
     "Look at them with `inspect --preview`. --keep-ink, --keep-blur and --keep-folds keep it.",
 )

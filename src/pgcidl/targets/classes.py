@@ -1,84 +1,39 @@
-"""Classes as the target: each slide has one of several unordered labels."""
+"""Classes as the target: each slide has one of several labels, which may be grades in an order."""
 
 from __future__ import annotations
 
 import json
 import math
+import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, ClassVar, Self
 
 import numpy as np
 from scipy.special import log_softmax, softmax
 
-from pgcidl._console import Warnings
 from pgcidl._errors import PgcidlError
 from pgcidl._names import MISSING_MARKS, is_missing, some_of, spelling_key
+from pgcidl._notices import Notice, Notices
 from pgcidl._options import as_names
 from pgcidl.evaluation.calibration import Calibration, HeldOut, LabelledLogits, OperatingPoint
-from pgcidl.evaluation.intervals import Estimate, estimate, estimate_ratio, exact_if_perfect
-from pgcidl.evaluation.metrics import (
-    CLASS_METRICS,
-    METRICS,
-    OF_PREDICTIONS,
-    Indices,
-    Metric,
-    Values,
-)
-from pgcidl.evaluation.predictions import Answer, Prediction, patient_numbers
+from pgcidl.evaluation.classification import ClassScores, GradeScores
+from pgcidl.evaluation.intervals import Values
+from pgcidl.results.answers import ClassAnswer
 from pgcidl.settings import TargetSettings
-from pgcidl.targets.base import Target, Validation
+from pgcidl.targets.base import Calibrator, Labels, Objective, Target, Validation
 
 if TYPE_CHECKING:
     from pgcidl.models.contract import Task
 
-MAX_CLASSES, _FEW_NUMBERS = 100, 12
-_SURE = 0.75  # the probability below which an answer's map is hatched
+MAX_CLASSES = 100
+_FEW_NUMBERS = 12
 _NORMAL_NAMES = ("normal", "negative", "benign")
 
 
-@dataclass(frozen=True, kw_only=True)
-class ClassAnswer(Answer):
-    """The predicted class and each class's probability, with the conformal set of classes.
-
-    `threshold_call` is the class by the `threshold` for a wanted sensitivity. A value that the
-    calibration slides were too few to give is None.
-    """
-
-    prediction: str
-    probabilities: dict[str, float]
-    temperature: float | None = None
-    conformal_set: tuple[str, ...] | None = None
-    uncertain: bool | None = None
-    threshold: float | None = None
-    threshold_call: str | None = None
-
-    @property
-    def values(self) -> tuple[float, ...]:
-        return tuple(self.probabilities.values())
-
-    @property
-    def could_be(self) -> tuple[str, ...]:
-        return self.conformal_set or ()
-
-    @property
-    def confidence(self) -> float:
-        return self.probabilities[self.prediction]
-
-    @property
-    def is_unsure(self) -> bool:
-        return bool(self.uncertain) or self.confidence < _SURE
-
-    def is_wrong(self, label: str) -> bool:
-        return self.prediction != label and label in self.probabilities
-
-    def describe(self, note: str = "") -> str:
-        return f"{self.prediction} ({self.probabilities[self.prediction]:.2f}{note})"
-
-
 @dataclass(frozen=True)
-class Classes(Target):
+class Classes(Labels):
     """The classes in the order of the logits, and the one that means no lesion, if any."""
 
     classes: tuple[str, ...]
@@ -86,50 +41,46 @@ class Classes(Target):
     is_outlined: bool = False  # some training slides had outlines
 
     family = "classification"
-    answer_type = ClassAnswer
-    metrics: ClassVar[Mapping[str, Metric]] = METRICS
-    headlines: ClassVar[dict[str, str]] = {
-        "auc": "AUC",
-        "accuracy": "Accuracy",
-        "weighted_f1": "Weighted F1",
-        "balanced_accuracy": "Balanced accuracy",
-    }
-    compared = ("accuracy", "weighted_f1", "auc")
-    meaning = "AUC says how well the slides are ranked: 0.5 is chance and 1 is perfect."
+    options: ClassVar[tuple[str, ...]] = ("classes", "normal_class", "class_weighting")
+    is_number = False
     title: ClassVar[str] = "Classes"
 
     def __str__(self) -> str:
         return ", ".join(self.classes)
 
     @classmethod
-    def wants(cls, label: str, settings: TargetSettings) -> bool:
-        wanted = as_names(settings.classes)
-        return not wanted or _as_class(label, wanted) in wanted
-
-    @classmethod
-    def from_labels(cls, labels: list[str], settings: TargetSettings, warnings: Warnings) -> Self:
-        classes = _choose_classes(labels, as_names(settings.classes), warnings)
+    def learn(cls, labels: list[str], settings: TargetSettings, notices: Notices) -> Self:
+        classes = _choose_classes(labels, as_names(settings.classes), notices)
         if settings.normal_class is not None:
             return cls(classes, _find(settings.normal_class, classes, "--normal-class"))
         normal = [name for name in classes if spelling_key(name) in _NORMAL_NAMES]
         return cls(classes, normal[0] if len(normal) == 1 else None)
 
-    def truth(self, label: str) -> int | None:
+    def target(self) -> Target:
+        return Target(
+            self,
+            CrossEntropy(self),
+            ClassScores(self.classes),
+            ClassAnswer,
+            outputs=self.classes,
+            normal_class=self.normal_class,
+            shows_tumour=self.normal_class is not None or self.is_outlined,
+        )
+
+    @property
+    def normal_index(self) -> int | None:
+        return self.parse(self.normal_class) if self.normal_class else None
+
+    def parse(self, label: str) -> int | None:
         return self.classes.index(label) if label in self.classes else None
 
     def spelling(self, label: str) -> str:
         return _as_class(label, self.classes)
 
-    @property
-    def has_normal_label(self) -> bool:
-        return self.normal_class is not None
-
-    @property
-    def shows_tumour(self) -> bool:
-        return self.has_normal_label or self.is_outlined
-
-    def means_no_lesion(self, label: str) -> bool:
-        return label == self.normal_class
+    @classmethod
+    def is_wanted(cls, label: str, settings: TargetSettings) -> bool:
+        wanted = as_names(settings.classes)
+        return not wanted or _as_class(label, wanted) in wanted
 
     def count(self, labels: Sequence[str]) -> str:
         counts = Counter(labels)
@@ -142,86 +93,9 @@ class Classes(Target):
         else:
             yield "No class is taken to mean no lesion. If one does, name it with --normal-class."
 
-    @property
-    def outputs(self) -> tuple[str, ...]:
-        return self.classes
-
-    def task(self, in_features: int) -> Task:
-        from pgcidl.models.contract import Task
-
-        normal = self.truth(self.normal_class) if self.normal_class else None
-        return Task(in_features, len(self.classes), normal, is_outlined=self.is_outlined)
-
-    def validate(self, slides: Sequence[LabelledLogits], criterion: Sequence[str]) -> Validation:
-        logits, truth = np.array([s.logits for s in slides]), np.array([s.label for s in slides])
-        losses = -log_softmax(logits, axis=1)[range(len(truth)), truth]
-        once, probabilities = np.ones((1, len(truth))), softmax(logits, axis=1)
-        # An undefined metric counts as 0, and leaves the choice to the loss.
-        merit = np.nansum([self.metrics[name](once, truth, probabilities) for name in criterion])
-        return Validation(*map(float, (losses.mean(), np.mean(logits.argmax(1) == truth), merit)))
-
-    def frequencies(self, truths: Sequence[int]) -> list[float]:
-        counts = np.bincount(truths, minlength=len(self.classes)).clip(1)
-        return (counts / counts.sum()).tolist()
-
-    def check_sensitivity(self, sensitivity: float | None) -> None:
-        if len(self.classes) != 2:
-            super().check_sensitivity(sensitivity)
-
-    def calibrate(self, held_out: HeldOut, error_rate: float, point: OperatingPoint) -> Calibration:
-        normal = self.truth(self.normal_class) if self.normal_class else None
-        if normal is None:
-            point = replace(point, false_alarms=None)
-        return Calibration(held_out.slides, error_rate, point, normal or 0, held_out.frequencies)
-
-    def decide(self, logits: Values, calibration: Calibration) -> int:
-        return calibration.decide(logits)
-
-    def score_threshold(self, output: int, calibration: Calibration) -> float | None:
-        if not (self.has_normal_label and calibration.point.moves_answer):
-            return None
-        shifts = np.broadcast_to(calibration.shift, len(self.classes))
-        return (calibration.least_margin or 0) - float(
-            shifts[output] - shifts[calibration.negative]
-        )
-
-    def answer(self, logits: Values, calibration: Calibration) -> ClassAnswer:
-        predicted = calibration.decide(logits)
-        could_be = calibration.class_set(logits)
-        call = calibration.call(logits) if calibration.point.sensitivity else None
-        return self._answer(
-            self.classes[predicted],
-            calibration.probabilities(logits),
-            [self.classes[index] for index in sorted({*could_be, predicted})] if could_be else (),
-            threshold_call=None if call is None else self.classes[call],
-            logits=self.by_output(logits),
-            temperature=calibration.temperature,
-            threshold=calibration.threshold,
-        )
-
-    def calibrated(self, logits: Values, calibration: Calibration) -> Values:
-        return calibration.probabilities(logits)
-
-    def plain_values(self, logits: Values, calibration: Calibration) -> Values:
-        return softmax(logits, axis=-1)
-
-    def _answer(
-        self, prediction: str, probabilities: Values, could_be: Sequence[str], **more: Any
-    ) -> ClassAnswer:
-        return ClassAnswer(
-            prediction=prediction,
-            probabilities=self.by_output(probabilities),
-            conformal_set=tuple(could_be) or None,
-            uncertain=len(could_be) > 1 if could_be else None,
-            **more,
-        )
-
-    def heatmap_output(self, logits: Values, calibration: Calibration) -> int:
-        """The predicted class or, if that is normal, the likeliest other: hot means suspect."""
-        ranked = [calibration.decide(logits), *np.argsort(-logits).tolist()]
-        return next(index for index in ranked if self.classes[index] != self.normal_class)
-
-    def cells(self, answer: ClassAnswer | None, *, of_patient: bool = False) -> dict[str, object]:
+    def cells(
+        self, label: str, answer: ClassAnswer | None, of_patient: bool = False
+    ) -> dict[str, object]:
         cells = {"prediction": answer and answer.prediction, **self._number_cells(answer)}
         if not of_patient:
             could_be = answer and answer.conformal_set
@@ -233,98 +107,110 @@ class Classes(Target):
     def _number_cells(self, answer: ClassAnswer | None) -> dict[str, object]:
         return {f"prob_{name}": answer and answer.probabilities[name] for name in self.classes}
 
-    def read_cells(self, row: Mapping[str, str]) -> ClassAnswer:
-        probabilities = np.array([float(row[f"prob_{name}"]) for name in self.classes])
-        if not math.isclose(probabilities.sum(), 1, abs_tol=1e-4):
+    def read_answer(self, row: Mapping[str, str]) -> ClassAnswer:
+        probabilities = {name: float(row[f"prob_{name}"]) for name in self.classes}
+        if not math.isclose(sum(probabilities.values()), 1, abs_tol=1e-4):
             raise ValueError(f"the probabilities of {row['slide_id']} do not sum to 1")
         if row["prediction"] not in self.classes:
             raise ValueError(f"the prediction of {row['slide_id']} is not a class")
         could_be = json.loads(row.get("conformal_set") or "[]")
         call = row.get("threshold_call") or None
-        return self._answer(row["prediction"], probabilities, could_be, threshold_call=call)
+        return ClassAnswer.of(row["prediction"], probabilities, could_be, threshold_call=call)
 
-    def joined(self, answers: Sequence[ClassAnswer]) -> ClassAnswer:
-        """The mean of the probabilities, with all else on which the slides agree."""
-        values = [answer.values for answer in answers]
-        sets = {answer.conformal_set for answer in answers if answer.conformal_set}
-        calls = {answer.threshold_call for answer in answers if answer.threshold_call}
-        predictions = {answer.prediction for answer in answers}
-        mean = np.mean(values if len(set(values)) > 1 else values[:1], axis=0)
-        return self._answer(
-            predictions.pop() if len(predictions) == 1 else self.classes[int(mean.argmax())],
-            mean,
-            sets.pop() if len(sets) == 1 else (),
-            threshold_call=calls.pop() if len(calls) == 1 else None,
+
+@dataclass(frozen=True)
+class CrossEntropy(Objective):
+    """The objective for classes, and for grades if they are `ordinal`."""
+
+    labels: Classes
+    ordinal: bool = False
+
+    calibrated = "Probabilities (by a temperature) and conformal sets of classes"
+
+    def task(self, in_features: int) -> Task:
+        from pgcidl.models.contract import Task
+
+        labels = self.labels
+        count = len(labels.classes)
+        return Task(
+            in_features, count, labels.normal_index, self.ordinal, is_outlined=labels.is_outlined
         )
 
+    def validate(self, slides: Sequence[LabelledLogits], criterion: Sequence[str]) -> Validation:
+        logits = np.array([slide.logits for slide in slides])
+        truth = np.array([slide.label for slide in slides])
+        loss = -log_softmax(logits, axis=1)[range(len(truth)), truth].mean()
+        scored = np.ones((1, len(truth))), truth, softmax(logits, axis=1)
+        # An undefined metric counts as 0, and leaves the choice to the loss.
+        merit = np.nansum([ClassScores.metrics[name].statistic(*scored) for name in criterion])
+        return Validation(float(loss), float(np.mean(logits.argmax(1) == truth)), float(merit))
+
+    def frequencies(self, truths: Sequence[int]) -> list[float]:
+        counts = np.bincount(truths, minlength=len(self.labels.classes)).clip(1)
+        return (counts / counts.sum()).tolist()
+
+    def calibrate(self, held_out: HeldOut, error_rate: float, point: OperatingPoint) -> Calibrator:
+        normal = self.labels.normal_index
+        if normal is None:
+            point = replace(point, false_alarms=None)
+        fitted = Calibration(held_out.slides, error_rate, point, normal or 0, held_out.frequencies)
+        return ClassCalibrator(self.labels, fitted)
+
+
+@dataclass(frozen=True)
+class ClassCalibrator(Calibrator):
+    """Gives the classes' names to what a `Calibration` says of their logits."""
+
+    labels: Classes
+    calibration: Calibration
+
     @property
-    def patient_rule(self) -> str:
-        return "mean of the slides' probabilities"
+    def shift(self) -> Values | float:
+        return self.calibration.shift
 
-    def residuals(self, truth: Indices) -> Values:
-        """Weighted so that each class counts as it does in the AUC."""
-        has_class = truth[:, None] == np.arange(len(self.classes))
-        shares = has_class.mean(0)
-        return (has_class - shares) / (shares * (1 - shares)).clip(1e-12)
+    def answer(self, logits: Values) -> ClassAnswer:
+        classes = self.labels.classes
+        calibration = self.calibration
+        predicted = self.decide(logits)
+        could_be = calibration.class_set(logits)
+        call = calibration.call(logits) if calibration.point.sensitivity else None
+        return ClassAnswer.of(
+            classes[predicted],
+            dict(zip(classes, self.values(logits).tolist(), strict=True)),
+            [classes[index] for index in sorted({*could_be, predicted})] if could_be else (),
+            threshold_call=None if call is None else classes[call],
+            logits=dict(zip(classes, logits.tolist(), strict=True)),
+            temperature=calibration.temperature,
+            threshold=calibration.threshold,
+        )
 
-    def arrays_for(self, metric: str, rows: Sequence[Prediction]) -> tuple[Indices, Values]:
-        truth, probabilities = self.arrays(rows)
-        if metric not in OF_PREDICTIONS:
-            return truth, probabilities
-        return truth, np.eye(len(self.classes))[[self.classes.index(r.prediction) for r in rows]]
+    def values(self, logits: Values) -> Values:
+        return self.calibration.probabilities(logits)
 
-    def estimate(
-        self, metrics: Mapping[str, Metric], rows: Sequence[Prediction]
-    ) -> dict[str, Estimate]:
-        """A perfect accuracy rests on all patients, and other scores on the rarest class's."""
-        patients = Counter(label for label, _ in {(row.label, row.patient) for row in rows})
-        rarest, everyone = min(patients.values(), default=0), len({row.patient for row in rows})
-        found: dict[str, Estimate] = {}
-        for of_predictions, example in ((True, "accuracy"), (False, "auc")):
-            alike = {n: m for n, m in metrics.items() if (n in OF_PREDICTIONS) == of_predictions}
-            found |= estimate(alike, *self.arrays_for(example, rows), patient_numbers(rows))
-        for name in found.keys() & METRICS.keys() - {"brier", "calibration_error"}:
-            found[name] = exact_if_perfect(found[name], everyone if name == "accuracy" else rarest)
-        return {name: found[name] for name in metrics}
+    def uncalibrated_values(self, logits: Values) -> Values:
+        return softmax(logits, axis=-1)
 
-    def _by_class(self, key: str, rows: Sequence[Prediction]) -> dict[str, Estimate]:
-        by_class = {name: CLASS_METRICS[key](index) for index, name in enumerate(self.classes)}
-        found = estimate(by_class, *self.arrays_for(key, rows), patient_numbers(rows))
-        for name in self.classes:
-            own, others = (len({r.patient for r in rows if (r.label == name) == k}) for k in (1, 0))
-            patients = {"sensitivity": own, "specificity": others}.get(key, min(own, others))
-            found[name] = exact_if_perfect(found[name], patients)
-        return found
+    def decide(self, logits: Values) -> int:
+        return self.calibration.decide(logits)
 
-    def details(self, rows: Sequence[Prediction], cross_validated: bool) -> dict[str, Any]:
-        pairs = Counter((row.label, row.prediction) for row in rows)
-        details = {f"{key}_by_class": self._by_class(key, rows) for key in CLASS_METRICS}
-        sets = [row for row in rows if row.could_be]
-        calls = [(r, call) for r in rows if (call := getattr(r.answer, "threshold_call", None))]
-        recall = {
-            name: estimate_ratio([(r.patient, c == name, 1) for r, c in calls if r.label == name])
-            for name in self.classes
-        }
-        return details | {
-            "classes": self.classes,
-            "confusion": [
-                [pairs[label, given] for given in self.classes] for label in self.classes
-            ],
-            "conformal": {
-                "n": len(sets),
-                "coverage": estimate_ratio([(r.patient, r.label in r.could_be, 1) for r in sets]),
-                "uncertain": estimate_ratio([(r.patient, r.is_uncertain, 1) for r in sets]),
-            },
-            "threshold": {"n": len(calls), "recall": recall} if calls else None,
-        }
+    def heatmap_output(self, logits: Values) -> int:
+        """The predicted class or, if that is normal, the likeliest other: hot means suspect."""
+        ranked = [self.decide(logits), *np.argsort(-logits).tolist()]
+        return next(index for index in ranked if index != self.labels.normal_index)
 
-    def doubts(self, rows: Sequence[Prediction]) -> Iterator[str]:
-        if absent := [name for name in self.classes if all(row.label != name for row in rows)]:
-            yield f"No scored slide is {some_of(absent)}, so the AUC is undefined."
+    def score_threshold(self, output: int) -> float | None:
+        normal = self.labels.normal_index
+        if normal is None or not self.calibration.point.moves_answer:
+            return None
+        shifts = np.broadcast_to(self.shift, len(self.labels.classes))
+        return (self.calibration.least_margin or 0) - float(shifts[output] - shifts[normal])
+
+    def shortfalls(self) -> list[Notice]:
+        return list(self.calibration.shortfalls())
 
 
 def _choose_classes(
-    labels: Sequence[str], wanted: list[str] | None, warnings: Warnings
+    labels: Sequence[str], wanted: list[str] | None, notices: Notices
 ) -> tuple[str, ...]:
     """The wanted classes as the training labels spell them, or else all labels, sorted."""
     present = sorted(set(labels) - {""}, key=spelling_key)
@@ -347,7 +233,7 @@ def _choose_classes(
             "Check that the label column holds classes, and not ids or measurements."
         )
     if not wanted:
-        _check_for_accidents(classes, warnings)
+        _check_for_accidents(classes, notices)
     return tuple(classes)
 
 
@@ -374,14 +260,15 @@ def _find(name: str, classes: Sequence[str], option: str) -> str:
     return found
 
 
-def _check_for_accidents(classes: list[str], warnings: Warnings) -> None:
+def _check_for_accidents(classes: list[str], notices: Notices) -> None:
     """Catch labels that mean "missing", and two spellings of one label, such as 1 and 1.0."""
     meanings: dict[float | str, str] = {}
     for name in classes:
         if spelling_key(name) in MISSING_MARKS:
-            warnings.add(
+            notices.note(
+                "label_may_be_missing",
                 f"The label {name!r} is taken as a class. If it means that the label is missing, "
-                "empty those cells or leave it out of --classes."
+                "empty those cells or leave it out of --classes.",
             )
         try:
             meaning: float | str = float(name.replace(",", "."))
@@ -392,3 +279,58 @@ def _check_for_accidents(classes: list[str], warnings: Warnings) -> None:
                 f"The labels {other!r} and {name!r} seem to be the same. Spell them alike or, "
                 "if they are different classes, list all classes with --classes."
             )
+
+
+@dataclass(frozen=True)
+class Grades(Classes):
+    """Classes from the lowest grade to the highest.
+
+    With `worst_slide`, a patient has the label and the answer of their slide of the highest grade.
+    """
+
+    worst_slide: bool = False
+
+    options = (*Classes.options, "ordinal", "worst_slide")
+    title = "Grades, from the lowest"
+
+    def __str__(self) -> str:
+        return " < ".join(self.classes)
+
+    @classmethod
+    def learn(cls, labels: list[str], settings: TargetSettings, notices: Notices) -> Self:
+        """Without `--classes`, order the labels by their numbers, so that 10 comes after 9."""
+        grades = replace(super().learn(labels, settings, notices), worst_slide=settings.worst_slide)
+        if settings.classes:
+            return grades
+        if numbers := _numbers_in(grades.classes):
+            pairs = sorted(zip(numbers, grades.classes, strict=True))
+            return replace(grades, classes=tuple(name for _, name in pairs))
+        notices.note(
+            "grade_order",
+            f"The grades are taken in the alphabet's order: {grades}. If that is wrong, give "
+            "their order with --classes.",
+        )
+        return grades
+
+    def target(self) -> Target:
+        scores = GradeScores(self.classes, self.worst_slide)
+        return replace(super().target(), objective=CrossEntropy(self, ordinal=True), scores=scores)
+
+    def worst(self, labels: Collection[str]) -> str:
+        grades = set(map(self.spelling, labels))
+        return max(grades, key=self.classes.index, default="") if grades <= {*self.classes} else ""
+
+    def _number_cells(self, answer: ClassAnswer | None) -> dict[str, object]:
+        """Add the expected grade: in the labels' numbers if those rise, and else from 0."""
+        numbers = _numbers_in(self.classes)
+        values = numbers if numbers and numbers == sorted(numbers) else range(len(self.classes))
+        expected = answer and float(np.dot(answer.values, values))
+        return super()._number_cells(answer) | {"expected_grade": expected}
+
+
+def _numbers_in(classes: Sequence[str]) -> list[float]:
+    """Each label's number, if the labels differ only by a number. Otherwise the list is empty."""
+    parts = [re.split(r"((?:^-)?[0-9]+(?:[.,][0-9]+)?)", spelling_key(name)) for name in classes]
+    if {len(part) for part in parts} != {3} or len({(p[0], p[2]) for p in parts}) > 1:
+        return []
+    return [float(part[1].replace(",", ".")) for part in parts]

@@ -5,14 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
-from pgcidl._console import Warnings
 from pgcidl._errors import PgcidlError
 from pgcidl._names import number_text
+from pgcidl._notices import Notice, Notices
 from pgcidl.evaluation.calibration import (
     HeldOut,
     LabelledLogits,
@@ -20,12 +19,11 @@ from pgcidl.evaluation.calibration import (
     conformal_bound,
     too_few_slides,
 )
-from pgcidl.evaluation.intervals import estimate_ratio
-from pgcidl.evaluation.metrics import Metric, Values
-from pgcidl.evaluation.number_metrics import NUMBER_METRICS
-from pgcidl.evaluation.predictions import Answer, Prediction
+from pgcidl.evaluation.intervals import Values
+from pgcidl.evaluation.regression import NumberScores, pearson_r
+from pgcidl.results.answers import NumberAnswer
 from pgcidl.settings import TargetSettings
-from pgcidl.targets.numeric import Numeric
+from pgcidl.targets.base import NUMBER_OUTPUT, Calibrator, Labels, NumberObjective, Target
 
 if TYPE_CHECKING:
     from pgcidl.models.contract import Task
@@ -33,98 +31,34 @@ if TYPE_CHECKING:
 _QUARTERS = "lowest quarter", "second quarter", "third quarter", "highest quarter"
 
 
-@dataclass(frozen=True, kw_only=True)
-class NumberAnswer(Answer):
-    """A number and its conformal interval, which is None if calibration had too few slides."""
-
-    prediction: float
-    interval: tuple[float, float] | None = None
-
-    error_name = "outside its interval"
-
-    @property
-    def values(self) -> tuple[float, ...]:
-        return (self.prediction,)
-
-    @property
-    def text(self) -> str:
-        return number_text(self.prediction)
-
-    def is_wrong(self, label: str) -> bool:
-        return bool(self.interval and not self.interval[0] <= float(label) <= self.interval[1])
-
-    def describe(self, note: str = "") -> str:
-        ends = " to ".join(map(number_text, self.interval or ()))
-        return f"{self.text} ({ends})" if ends else self.text
-
-
 @dataclass(frozen=True)
-class LabelScale:
-    """Takes a model's standardised output back to the unit of the training labels."""
-
-    held_out: HeldOut
-    error_rate: float
-
-    @cached_property
-    def _scale(self) -> tuple[float, float]:
-        return _mean_and_spread([slide.label for slide in self.held_out.training])
-
-    @property
-    def shift(self) -> float:
-        return self._scale[0]
-
-    @property
-    def gain(self) -> float:
-        return self._scale[1]
-
-    @cached_property
-    def reach(self) -> float | None:
-        """Half an interval's width: an error that `error_rate` of the held-out slides exceed."""
-        errors = [self.gain * abs(s.logits[0] - s.label) for s in self.held_out.slides]
-        return conformal_bound(errors, self.error_rate)
-
-    def shortfalls(self) -> list[str]:
-        what, count = "give each prediction an interval", len(self.held_out.slides)
-        return [too_few_slides(what, self.error_rate, count)] if self.reach is None else []
-
-
-@dataclass(frozen=True)
-class Regression(Numeric):
+class Numbers(Labels):
     """Each label is a number."""
 
-    family = noun = "regression"
-    answer_type = NumberAnswer
-    metrics: ClassVar[Mapping[str, Metric]] = NUMBER_METRICS
-    headlines: ClassVar[dict[str, str]] = {
-        "pearson_r": "Pearson r",
-        "r2": "R²",
-        "mean_absolute_error": "Mean absolute error",
-    }
-    compared = ("mean_absolute_error", "r2", "pearson_r")
-    meaning = (
-        "Pearson r says how closely the predictions follow the labels: 0 is chance and 1 is "
-        "perfect."
-    )
-    chance = 0.0
+    family = "regression"
 
     def __str__(self) -> str:
         return "a number"
 
     @classmethod
-    def from_labels(cls, labels: list[str], settings: TargetSettings, warnings: Warnings) -> Self:
+    def learn(cls, labels: list[str], settings: TargetSettings, notices: Notices) -> Self:
         if len(set(labels)) == 2:
-            warnings.add("The labels take only two values. For two classes, drop --regression.")
+            text = "The labels take only two values. For two classes, drop --regression."
+            notices.note("two_numbers", text)
         return cls()
 
-    def truth(self, label: str) -> float | None:
+    def target(self) -> Target:
+        objective = SquaredError(pearson_r)
+        return Target(self, objective, NumberScores(), NumberAnswer, number_name="value")
+
+    def parse(self, label: str) -> float | None:
         return float(label) if label else None
 
     @classmethod
     def strata(cls, labels: Sequence[str]) -> list[str]:
         numbers = np.array(labels, float)
-        return [
-            _QUARTERS[n] for n in np.searchsorted(np.quantile(numbers, [0.25, 0.5, 0.75]), numbers)
-        ]
+        quartiles = np.quantile(numbers, [0.25, 0.5, 0.75])
+        return [_QUARTERS[index] for index in np.searchsorted(quartiles, numbers)]
 
     def check_fold(self, title: str, training: Sequence[str], test: Sequence[str] | None) -> None:
         if len(set(training)) < 2:
@@ -134,10 +68,31 @@ class Regression(Numeric):
             )
 
     def count(self, labels: Sequence[str]) -> str:
-        if not (numbers := [float(label) for label in labels if label]):
+        numbers = [float(label) for label in labels if label]
+        if not numbers:
             return "none"
         low, median, high = map(number_text, np.quantile(numbers, [0, 0.5, 1]))
         return f"{len(numbers)} numbers from {low} to {high}, with a median of {median}"
+
+    def cells(
+        self, label: str, answer: NumberAnswer | None, of_patient: bool = False
+    ) -> dict[str, object]:
+        low, high = (answer and answer.interval) or (None, None)
+        return {"prediction": answer and answer.prediction, "low": low, "high": high}
+
+    def read_answer(self, row: Mapping[str, str]) -> NumberAnswer:
+        value = float(row["prediction"])
+        if not math.isfinite(value):
+            raise ValueError(f"the prediction of {row['slide_id']} is {value}")
+        interval = (float(row["low"]), float(row["high"])) if row["low"] else None
+        return NumberAnswer(prediction=value, interval=interval)
+
+
+class SquaredError(NumberObjective):
+    """The objective for numbers, which the model learns standardised."""
+
+    description = "It minimised the squared error of the standardised labels."
+    calibrated = "Conformal prediction intervals"
 
     def task(self, in_features: int) -> Task:
         from pgcidl.models.contract import Task, squared_errors
@@ -148,7 +103,7 @@ class Regression(Numeric):
         mean, spread = _mean_and_spread(training)
         return [(truth - mean) / spread for truth in truths]
 
-    def remembered(
+    def training_logits(
         self, truths: Sequence[float], logits: Callable[[], Sequence[list[float]]]
     ) -> list[LabelledLogits]:
         return [LabelledLogits([], truth) for truth in sorted(truths)]
@@ -156,43 +111,38 @@ class Regression(Numeric):
     def calibrate(self, held_out: HeldOut, error_rate: float, point: OperatingPoint) -> LabelScale:
         return LabelScale(held_out, error_rate)
 
-    def answer(self, logits: Values, calibration: LabelScale) -> NumberAnswer:
-        value, reach = float(logits[0]), calibration.reach
+
+class LabelScale(Calibrator):
+    """Takes a model's standardised output back to the unit of the training labels."""
+
+    def __init__(self, held_out: HeldOut, error_rate: float) -> None:
+        self._mean, self._spread = _mean_and_spread([bag.label for bag in held_out.training])
+        self._error_rate = error_rate
+        self._errors = [self._spread * abs(bag.logits[0] - bag.label) for bag in held_out.slides]
+        self._half_width = conformal_bound(self._errors, error_rate)
+
+    @property
+    def gain(self) -> float:
+        return self._spread
+
+    @property
+    def shift(self) -> float:
+        return self._mean
+
+    def answer(self, logits: Values) -> NumberAnswer:
+        value = float(logits[0])
+        reach = self._half_width
         interval = None if reach is None else (value - reach, value + reach)
-        return NumberAnswer(prediction=value, interval=interval, logits=self.by_output(logits))
+        return NumberAnswer(prediction=value, interval=interval, logits={NUMBER_OUTPUT: value})
 
-    def plain_values(self, logits: Values, calibration: LabelScale) -> Values:
-        return calibration.gain * logits + calibration.shift
+    def uncalibrated_values(self, logits: Values) -> Values:
+        return self.shifted(logits)
 
-    def cells(self, answer: NumberAnswer | None, *, of_patient: bool = False) -> dict[str, object]:
-        low, high = (answer and answer.interval) or (None, None)
-        return {"prediction": answer and answer.prediction, "low": low, "high": high}
-
-    def read_cells(self, row: Mapping[str, str]) -> NumberAnswer:
-        if not math.isfinite(value := float(row["prediction"])):
-            raise ValueError(f"the prediction of {row['slide_id']} is {value}")
-        interval = (float(row["low"]), float(row["high"])) if row["low"] else None
-        return NumberAnswer(prediction=value, interval=interval)
-
-    def joined(self, answers: Sequence[NumberAnswer]) -> NumberAnswer:
-        answers = answers if len({answer.prediction for answer in answers}) > 1 else answers[:1]
-        intervals = [answer.interval for answer in answers if answer.interval]
-        return NumberAnswer(
-            prediction=float(np.mean([answer.prediction for answer in answers])),
-            interval=tuple(np.mean(intervals, axis=0).tolist()) if intervals else None,
-        )
-
-    def residuals(self, truth: Values) -> Values:
-        return truth[:, None] - truth.mean()
-
-    def details(self, rows: Sequence[Prediction], cross_validated: bool) -> dict[str, Any]:
-        found = [(row, ends) for row in rows if (ends := getattr(row.answer, "interval", None))]
-        conformal = {
-            "n": len(found),
-            "coverage": estimate_ratio([(row.patient, not row.is_wrong, 1) for row, _ in found]),
-            "width": estimate_ratio([(row.patient, high - low, 1) for row, (low, high) in found]),
-        }
-        return {"conformal": conformal}
+    def shortfalls(self) -> list[Notice]:
+        if self._half_width is not None:
+            return []
+        what = "give each prediction an interval"
+        return [too_few_slides(what, self._error_rate, len(self._errors))]
 
 
 def _mean_and_spread(labels: Sequence[float]) -> tuple[float, float]:

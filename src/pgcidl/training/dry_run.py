@@ -14,7 +14,6 @@ import torch
 from pgcidl._console import duration, log
 from pgcidl._errors import SlideError
 from pgcidl._names import counted
-from pgcidl._options import as_path
 from pgcidl.compute.devices import activation_budget
 from pgcidl.compute.executors import Workload
 from pgcidl.compute.runtime import Runtime
@@ -25,7 +24,6 @@ from pgcidl.features.extractor import Extractor
 from pgcidl.features.loading import as_bag
 from pgcidl.models.classifier import Classifier
 from pgcidl.models.maps import REMOVED
-from pgcidl.runs.result import Result
 from pgcidl.slides.stream import Tiles
 from pgcidl.slides.tileset import TileSet
 from pgcidl.training.head import HeadTrainer
@@ -57,7 +55,7 @@ class _TileCost(NamedTuple):
     graph_bytes: int
 
 
-def dry_run(training: TrainRun, runtime: Runtime) -> Result:
+def dry_run(training: TrainRun, runtime: Runtime) -> dict[str, Any]:
     """The splits, and what the run would cost. It writes nothing to `--out`."""
     cohort = training.cohort
     splits = training.splits
@@ -67,7 +65,7 @@ def dry_run(training: TrainRun, runtime: Runtime) -> Result:
         return {
             "slides": list(slide_ids),
             "patients": len({row.patient for row in rows}),
-            "classes": splits.target.count([row.label for row in rows]),
+            "classes": splits.target.labels.count([row.label for row in rows]),
             "sites": sorted({row.site for row in rows} - {""}),
         }
 
@@ -75,13 +73,12 @@ def dry_run(training: TrainRun, runtime: Runtime) -> Result:
         parts = {part: describe(getattr(fold, part)) for part in ("train", "val", "test")}
         return {"name": fold.name, **parts}
 
-    plan = {
+    return {
         "splits": [describe_fold(fold) for fold in splits.folds],
         "slides": len(cohort.usable),
         "tiles": sum(slide.facts.tiles for slide in cohort.usable),
         **_costs(training, runtime),
     }
-    return Result(out=as_path(training.settings.out), plan=plan, failed=cohort.failures)
 
 
 def _costs(training: TrainRun, runtime: Runtime) -> dict[str, int]:
@@ -90,7 +87,7 @@ def _costs(training: TrainRun, runtime: Runtime) -> dict[str, int]:
     folds = training.splits.folds
     recipe = training.recipe
     tiles = {slide.slide_id: slide.facts.tiles for slide in cohort.usable}
-    bags = cohort.bag_sizes(settings.level)
+    bags = cohort.bag_sizes(settings.split.level)
     tile_bytes = 4 * training.space.identity.width
     classifier = training.card(runtime.cache).untrained_classifier().to(runtime.device)
     cost = _try_head(training, classifier, sum(bags) // len(bags))
@@ -137,14 +134,14 @@ def _costs(training: TrainRun, runtime: Runtime) -> dict[str, int]:
     if extractor := training.space.extractor:
         tilesets = [slide.tileset for slide in cohort.usable if slide.tileset]
         new = [tileset for tileset in tilesets if not extractor.cached(tileset)]
-        if settings.end_to_end:
+        if settings.fit.end_to_end:
             seconds += announce_time(training, runtime)
             encoder = 4 * sum(parameter.numel() for parameter in extractor.encoder.parameters())
             memory += (2 + _COPIES) * encoder + activation_budget(runtime.device)
             run_bytes += (len(folds) + 2 * _COPIES) * encoder  # with two checkpoints
         elif new:
             seconds += _encoding_seconds(extractor, new, runtime)
-    cached = tile_bytes * (_WITH_CELLS if settings.fine else 1)
+    cached = tile_bytes * (_WITH_CELLS if settings.tiles.fine else 1)
     return {
         "seconds": round(seconds),
         "memory_bytes": psutil.Process().memory_info().rss + memory,

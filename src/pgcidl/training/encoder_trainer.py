@@ -16,20 +16,20 @@ from torch import Tensor, nn
 
 from pgcidl._console import Advance, quietly
 from pgcidl._errors import PgcidlError
-from pgcidl._tensor_file import read_tensor_record, write_tensors
 from pgcidl.compute.two_pass import PLAIN, View
 from pgcidl.compute.worker import Worker
 from pgcidl.encoders.encoder import Encoder
 from pgcidl.evaluation.calibration import LabelledLogits
 from pgcidl.features.loading import as_bag, one_by_one
-from pgcidl.formats import CHECKPOINT
-from pgcidl.models.abilities import Remeasures
+from pgcidl.formats import CHECKPOINT, read_tensor_record, write_tensors
+from pgcidl.models.abilities import MapsTissue
 from pgcidl.models.bag import Bag
 from pgcidl.models.classifier import Classifier
 from pgcidl.models.contract import Progress
-from pgcidl.runs.history import Epoch
+from pgcidl.results.answers import Truth
+from pgcidl.runs.run import Epoch
 from pgcidl.slides.stream import Tiles
-from pgcidl.targets.base import Target, Truth, Validation
+from pgcidl.targets.base import Target, Validation
 from pgcidl.training import steps
 from pgcidl.training.recipes import EndToEndRecipe
 

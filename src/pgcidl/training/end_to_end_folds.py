@@ -9,20 +9,21 @@ from pathlib import Path
 from typing import Any
 
 from pgcidl import formats
-from pgcidl._console import Advance, Warnings, progress
+from pgcidl._console import Advance, progress
 from pgcidl._errors import PgcidlError
+from pgcidl._notices import Notices
 from pgcidl.compute.executors import HEAVY
 from pgcidl.compute.runtime import Runtime
 from pgcidl.dataset.check import encode
 from pgcidl.dataset.folds import Fold
 from pgcidl.encoders.encoder import Encoder
-from pgcidl.evaluation.metrics import Values
+from pgcidl.evaluation.intervals import Values
 from pgcidl.features.extractor import Extractor
 from pgcidl.features.file import read_coords
 from pgcidl.features.loading import BagReader, one_by_one
 from pgcidl.models.classifier import Classifier
 from pgcidl.models.summary import moments, sampled_moments, sampled_rows
-from pgcidl.runs.history import Epoch
+from pgcidl.runs.run import Epoch
 from pgcidl.slides.stream import Tiles
 from pgcidl.training.encoder_trainer import Checkpoint, EncoderTrainer
 from pgcidl.training.fine_tuning import FineTuner
@@ -125,7 +126,7 @@ class EndToEndFoldRunner(FoldRunner):
             "worker": runtime.worker,
             "checkpoint": Checkpoint(folder),
             "seed": int(rng.integers(2**62)),
-            "balanced": self.training.settings.class_weighting,
+            "balanced": self.training.settings.target.class_weighting,
         }
         if not self.recipe.starts_warm:
             return WholeSlideTrainer(**shared)
@@ -143,20 +144,22 @@ class EndToEndFoldRunner(FoldRunner):
         )
 
 
-def warn_of_outcome(history: Mapping[str, list[Epoch]], warnings: Warnings) -> None:
+def warn_of_outcome(history: Mapping[str, list[Epoch]], notices: Notices) -> None:
     for name, epochs in history.items():
         where = f"In round {name}" if len(history) > 1 else "In training,"
         if not _encoder_learnt(epochs):
-            warnings.add(
+            notices.note(
+                "encoder_kept",
                 f"{where} the trained encoder did clearly worse on the validation slides, so the "
-                "encoder was kept as it came."
+                "encoder was kept as it came.",
             )
         # A trained encoder can lower PG-CIDL's loss merely by making its vectors longer.
         growth = max(epoch.feature_norm for epoch in epochs) / (epochs[0].feature_norm or 1)
         if growth > _MAX_GROWTH:
-            warnings.add(
+            notices.note(
+                "vectors_grew",
                 f"{where} the encoder's vectors grew {growth:.1f} times longer, so the training "
-                "loss may have fallen for that reason alone. Go by the validation loss."
+                "loss may have fallen for that reason alone. Go by the validation loss.",
             )
 
 

@@ -27,8 +27,9 @@ from pgcidl.models.abilities import MapsTissue
 from pgcidl.models.bag import Bag
 from pgcidl.models.classifier import Classifier
 from pgcidl.models.contract import Progress
+from pgcidl.results.answers import Truth
 from pgcidl.slides.stream import among
-from pgcidl.targets.base import Target, Truth
+from pgcidl.targets.base import Target
 from pgcidl.training import steps
 from pgcidl.training.encoder_trainer import EncoderTrainer
 from pgcidl.training.outlines import MarkedTiles, draw_marked
@@ -311,8 +312,8 @@ def is_clearly_worse(
 
     if len(tuned) < 2:
         return False
-    after = [target.validate([slide], ()).loss for slide in tuned]
-    before = [target.validate([slide], ()).loss for slide in frozen]
+    after = [target.objective.validate([slide], ()).loss for slide in tuned]
+    before = [target.objective.validate([slide], ()).loss for slide in frozen]
     rises = np.array(after) - np.array(before)
     error = rises.std(ddof=1) / np.sqrt(len(rises))
     return bool(rises.mean() > error * stats.t.ppf(_HARM_CONFIDENCE, len(rises) - 1))

@@ -1,8 +1,10 @@
 """Training one classifier on frozen features. It is given training and validation slides only."""
 
+import copy
 import dataclasses
 import math
 import time
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -10,18 +12,20 @@ import numpy as np
 import torch
 
 from pgcidl._console import Advance
-from pgcidl.compute.hardware import denormals_as_zero
 from pgcidl.evaluation.calibration import LabelledLogits
 from pgcidl.features.loading import BagLoader, BagReader, one_by_one
 from pgcidl.models.classifier import Classifier
 from pgcidl.models.contract import LabelledBags, Progress, Recipe
 from pgcidl.models.summary import BagSummary
-from pgcidl.runs.history import Epoch
-from pgcidl.targets.base import Target, Truth
+from pgcidl.models.training_set import real_imbalance
+from pgcidl.results.answers import Truth
+from pgcidl.runs.run import Epoch
+from pgcidl.targets.base import Target
 from pgcidl.training import steps
 
 _USUAL_SLIDES = 80  # joining bags leaves an epoch at least the steps of a cohort of this size
 _JOINED_TILES = 320  # beyond this, a step's arithmetic outweighs its fixed cost
+_TINY_CLASS = 4  # bags, so that holding one out changes the class's share by a fifth or more
 
 
 @dataclass
@@ -50,6 +54,8 @@ class HeadTrainer:
             self.train = dict(sorted(self.train.items()))  # the order of shared passes
         self.history: list[Epoch] = []
         self.inner: dict[str, LabelledLogits] = {}  # if the model cross-validates itself
+        self.validation: list[LabelledLogits] = []  # by the weights that are kept
+        self._unused_rng = copy.deepcopy(self.rng)
 
     def fit(self) -> list[Epoch]:
         """Fit the classifier. One that solves for its weights has a history of one entry."""
@@ -67,14 +73,17 @@ class HeadTrainer:
         self.classifier.eval()
         return self.history
 
-    def refit(self, untrained: Classifier, slides: Mapping[str, Truth]) -> None:
-        """Fit `untrained` on `slides`, for as many epochs as validation chose."""
-        recipe = self.recipe
-        if recipe:
+    def refit(self, untrained: Classifier, slides: Mapping[str, Truth]) -> "HeadTrainer":
+        """The trainer that fitted `untrained` on `slides`, for the epochs that validation chose."""
+        final = dataclasses.replace(self, classifier=untrained, train=slides, val={})
+        if self.recipe:
             epochs = max(epoch.epoch for epoch in self.history if epoch.kept)
-            self.advance((recipe.epochs - epochs) * len(slides))
-            recipe = dataclasses.replace(recipe, epochs=epochs)
-        dataclasses.replace(self, classifier=untrained, recipe=recipe, train=slides, val={}).fit()
+            self.advance((self.recipe.epochs - epochs) * len(slides))
+            final.recipe = dataclasses.replace(self.recipe, epochs=epochs)
+        else:
+            final.rng = self._unused_rng  # for the very fit that it has without validation
+        final.fit()
+        return final
 
     @property
     def sizes(self) -> list[int]:
@@ -93,8 +102,8 @@ class HeadTrainer:
 
     def _as_one_epoch(self, seconds: float) -> Epoch:
         """The record of a fit without epochs. Its training loss is not worth another pass."""
-        logits = steps.labelled_logits(self.classifier, self.read, self.val)
-        loss, accuracy, _ = steps.validate(self.target, logits)
+        self.validation = steps.labelled_logits(self.classifier, self.read, self.val)
+        loss, accuracy, _ = steps.validate(self.target, self.validation)
         norm = float(np.mean([self.summaries[name].norm for name in self.train]))
         return Epoch(1, 1, None, loss, accuracy, norm, True, seconds=seconds)
 
@@ -105,7 +114,9 @@ class HeadTrainer:
         )
         history: list[Epoch] = []
         first_choice = min(int(recipe.chooses_from * recipe.epochs), recipe.epochs - 1)
-        best, best_merit, best_weights = 0, (-math.inf, -math.inf), {}
+        best = 0
+        best_merit = -math.inf, -math.inf
+        best_weights = {}
         for epoch in range(recipe.epochs):
             started = time.perf_counter()
             train_loss, norm = self._train_epoch(recipe, optimiser, epoch)
@@ -117,7 +128,9 @@ class HeadTrainer:
             )
             merit = score, epoch if loss is None else -loss
             if epoch <= first_choice or merit > best_merit:
-                best, best_merit = epoch, merit
+                best = epoch
+                best_merit = merit
+                self.validation = validation
                 best_weights = steps.copy_of_weights(self.classifier)
             if epoch - best >= (recipe.patience or math.inf) and epoch + 1 >= recipe.min_epochs:
                 break
@@ -127,13 +140,12 @@ class HeadTrainer:
         history[best] = dataclasses.replace(history[best], kept=True)
         return history
 
-    @denormals_as_zero()
     def _train_epoch(
         self, recipe: Recipe, optimiser: torch.optim.Optimizer, epoch: int
     ) -> tuple[float, float]:
         head = self.classifier.train().head
         size = recipe.slides_per_step * (self._joining() if recipe.joins_small_bags else 1)
-        plan = steps.epoch_plan(head, self.train, size, self.rng, self.balanced)
+        plan = steps.epoch_plan(head, self.train, size, self.rng, self._draws_classes_evenly())
         losses: list[float] = []
         norms: list[float] = []
         for number, chosen in enumerate(plan):
@@ -149,6 +161,13 @@ class HeadTrainer:
             optimiser.step()
             self.advance(len(self.train) / len(plan))
         return float(np.mean(losses)), float(np.mean(norms))
+
+    def _draws_classes_evenly(self) -> bool:
+        """Whether asked to, or tiny classes differ only by chance. `shrunk_shares` says why."""
+        if self.balanced or self.target.is_number:
+            return self.balanced
+        counts = list(Counter(self.train.values()).values())
+        return min(counts) <= _TINY_CLASS and len(set(counts)) > 1 and not real_imbalance(counts)
 
     def _joining(self) -> int:
         """How many of the recipe's steps become one. A step on a small bag is mostly overhead."""

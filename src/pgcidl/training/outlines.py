@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from pgcidl._console import Warnings, log, progress
+from pgcidl._console import log, progress
 from pgcidl._errors import PgcidlError
+from pgcidl._notices import Notices
 from pgcidl._options import as_names
 from pgcidl.compute.runtime import Runtime
 from pgcidl.dataset.cohort import SlideInput
@@ -82,7 +83,7 @@ class _TileMarks:
         return torch.cat([self.cells(part, _POINTS).mean((2, 3)) for part in parts]).numpy()
 
 
-def check_outlines(training: TrainRun, warnings: Warnings) -> None:
+def check_outlines(training: TrainRun, notices: Notices) -> None:
     """Read each training slide's file before any long work, and say what the files mark."""
     target = training.splits.target
     slides = _outlined(training)
@@ -97,11 +98,20 @@ def check_outlines(training: TrainRun, warnings: Warnings) -> None:
         marked += found
         if not found.any():
             empty.append(slide.slide_id)
-        if found[0] and target.means_no_lesion(slide.row.label):
+        if found[0] and slide.row.label == target.normal_class:
             contradicted.append(slide.slide_id)
-    warnings.about(empty, "Outlines that mark no tile", "Check their scale, and --mask-values.")
-    warnings.about(contradicted, "Slides that are labelled normal have tumour in their outlines")
-    if not marked[0] or not (target.has_normal_label or marked[1:].any()):
+    notices.about(
+        "empty_outlines",
+        empty,
+        "Outlines that mark no tile",
+        "Check their scale, and --mask-values.",
+    )
+    notices.about(
+        "normal_with_outline",
+        contradicted,
+        "Slides that are labelled normal have tumour in their outlines",
+    )
+    if not marked[0] or not (target.normal_class or marked[1:].any()):
         lack = "other tissue, and no class is normal" if marked[0] else "tumour"
         raise PgcidlError(
             f"The outlines of the training slides mark no {lack}. Add some, or check --mask-values."
@@ -109,7 +119,11 @@ def check_outlines(training: TrainRun, warnings: Warnings) -> None:
     drawn = {slide.slide_id for slide in slides}
     folds = training.splits.folds
     without = [fold.name for fold in folds if drawn.isdisjoint(fold.train + fold.val)]
-    warnings.about(without, "Folds that test on all outlined slides, and so learn from none")
+    notices.about(
+        "folds_without_outlines",
+        without,
+        "Folds that test on all outlined slides, and so learn from none",
+    )
     counts = ", ".join(f"{name} on {count}" for name, count in zip(FACTORS, marked, strict=True))
     log.info(f"The training slides' outlines mark {counts}. Other tissue is unlabelled.")
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
@@ -15,7 +16,7 @@ from pgcidl.encoders.encoder import Encoder
 from pgcidl.models import registry
 from pgcidl.models.abilities import MapsTissue
 from pgcidl.models.contract import OptimiserFactory, Progress, SlideModel
-from pgcidl.settings import EndToEndSettings, FitSettings, TrainSettings
+from pgcidl.settings import EndToEndSettings, TrainSettings
 from pgcidl.targets.registry import kind_of
 from pgcidl.targets.survival import NO_ERRORS_IN_SURVIVAL
 
@@ -75,30 +76,36 @@ class EndToEndRecipe:
 def with_defaults(settings: TrainSettings) -> TrainSettings:
     """Fill in the model's full name, its options, the epochs and the recipe, and check them."""
     model = registry.full_name(settings.model)
-    kind = kind_of(settings)
-    if settings.maps == "errors" and settings.time_column:
+    is_number = kind_of(settings).is_number
+    if settings.maps == "errors" and settings.outcome.time_column:
         raise PgcidlError(NO_ERRORS_IN_SURVIVAL)
-    if settings.outlines and kind.is_number:
+    if settings.outlines and is_number:
         raise PgcidlError("--outlines needs classes as labels.")
-    if settings.outlines and settings.recipe == "paper":
+    if settings.outlines and settings.tuning.recipe == "paper":
         raise PgcidlError("The paper's recipe cannot learn from --outlines. Use --recipe warm.")
     if settings.outlines and not issubclass(registry.MODELS[model], MapsTissue):
         raise PgcidlError(f"{model} cannot learn from --outlines. Use --model pgcidl.")
-    options = asdict(registry.model_options(model, settings.model_options or {}, kind.is_number))
+    options = asdict(registry.model_options(model, settings.model_options or {}, is_number))
     settings = replace(settings, model=model, model_options=options)
-    if settings.end_to_end:
+    if settings.fit.end_to_end:
         recipe = end_to_end_recipe(settings)
-        if recipe.starts_warm and settings.second_pass:
+        if recipe.starts_warm and settings.tuning.second_pass:
             log.info("--second-pass is for --recipe paper. The warm recipe encodes few tiles.")
-        names = settings.values(FitSettings).keys() - {"end_to_end"}
-        return replace(settings, **{name: getattr(recipe, name) for name in names})
-    refuse_encoder_options(settings)
+        return settings.changed(**{name: getattr(recipe, name) for name in _options(settings)})
+    refuse_encoder_options(settings.tuning)
     usual = model_class(settings).recipe
     if usual is None:
-        if settings.epochs or settings.slides_per_step:
+        if settings.fit.epochs or settings.fit.slides_per_step:
             log.info(f"{model} solves for its weights, so it needs no epochs or steps.")
-        return replace(settings, epochs=None, slides_per_step=None)
-    return replace(settings, epochs=settings.epochs or usual.epochs)
+        return settings.changed(epochs=None, slides_per_step=None)
+    return settings.changed(epochs=settings.fit.epochs or usual.epochs)
+
+
+def _options(settings: TrainSettings) -> dict[str, Any]:
+    """The options that an end-to-end recipe has under the same names."""
+    options = settings.fit.options() | settings.tuning.options()
+    del options["end_to_end"]
+    return options
 
 
 def model_class(settings: TrainSettings) -> type[SlideModel]:
@@ -106,7 +113,7 @@ def model_class(settings: TrainSettings) -> type[SlideModel]:
 
 
 def refuse_encoder_options(settings: EndToEndSettings) -> None:
-    for name, value in settings.values(EndToEndSettings).items():
+    for name, value in settings.options().items():
         if value is not None:
             flag = name.replace("_", "-")
             raise PgcidlError(f"--{flag} is for training the encoder. Add --end-to-end.")
@@ -115,12 +122,13 @@ def refuse_encoder_options(settings: EndToEndSettings) -> None:
 def end_to_end_recipe(settings: TrainSettings, fastest: str = "float32") -> EndToEndRecipe:
     """The model's recipe with the given options. `fastest` is the devices' best precision."""
     kind = model_class(settings)
-    if settings.steps and settings.epochs:
+    given = _options(settings)
+    if settings.tuning.steps and settings.fit.epochs:
         raise PgcidlError("--steps and --epochs both say how long to train. Give one of them.")
-    if (settings.recipe or kind.traits.end_to_end_recipes[0]) == "warm":
+    if (settings.tuning.recipe or kind.traits.end_to_end_recipes[0]) == "warm":
         recipe = EndToEndRecipe(
             "warm",
-            steps=None if settings.epochs else _STEPS,
+            steps=None if settings.fit.epochs else _STEPS,
             head_lr=kind.recipe.learning_rate / 20 if kind.recipe else 2e-5,
             encoder_lr=None,
             augment=True,
@@ -129,10 +137,10 @@ def end_to_end_recipe(settings: TrainSettings, fastest: str = "float32") -> EndT
             schedule=_warm_up_then_decay,
             max_gradient_norm=1.0,
         )
-        settings = replace(settings, second_pass=None)
+        del given["second_pass"]
     elif "paper" not in kind.traits.end_to_end_recipes:
         raise PgcidlError("This model first learns with the encoder as it is. Use --recipe warm.")
-    elif settings.steps:
+    elif settings.tuning.steps:
         raise PgcidlError("The paper's recipe counts --epochs, not --steps. Use --recipe warm.")
     else:
         recipe = EndToEndRecipe(
@@ -146,9 +154,9 @@ def end_to_end_recipe(settings: TrainSettings, fastest: str = "float32") -> EndT
             slides_per_step=1,
             second_pass="sampled",
         )
-    precision = fastest if settings.precision in (None, "auto") else settings.precision
-    given = settings.values(FitSettings)
-    del given["end_to_end"]
+    precision = (
+        fastest if settings.compute.precision in (None, "auto") else settings.compute.precision
+    )
     given["precision"] = "bfloat16" if precision == "bfloat16" else "float32"
     return replace(recipe, **{name: value for name, value in given.items() if value is not None})
 

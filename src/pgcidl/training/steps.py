@@ -16,8 +16,9 @@ from pgcidl.models.abilities import ClipsApart, PlansSteps, shuffled_steps
 from pgcidl.models.bag import Bag, batches
 from pgcidl.models.classifier import Classifier
 from pgcidl.models.contract import LabelledBags, Progress, SlideModel
-from pgcidl.runs.history import Epoch
-from pgcidl.targets.base import Target, Truth, Validation
+from pgcidl.results.answers import Truth
+from pgcidl.runs.run import Epoch
+from pgcidl.targets.base import Target, Validation
 
 _SLIDES_FOR_SCALE = 12
 
@@ -149,7 +150,7 @@ def labelled_logits(
 def validate(
     target: Target, slides: Sequence[LabelledLogits], criterion: Sequence[str] = ()
 ) -> Validation:
-    return target.validate(slides, criterion) if slides else Validation()
+    return target.objective.validate(slides, criterion) if slides else Validation()
 
 
 def copy_of_weights(module: nn.Module) -> dict[str, Tensor]:

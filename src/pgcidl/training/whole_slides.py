@@ -10,7 +10,7 @@ from pgcidl._console import Advance, log, progress
 from pgcidl.compute.two_pass import View, draws_for, sample_rows
 from pgcidl.models.bag import Bag
 from pgcidl.models.contract import Progress
-from pgcidl.runs.history import Epoch
+from pgcidl.runs.run import Epoch
 from pgcidl.slides.stream import among
 from pgcidl.training import steps
 from pgcidl.training.encoder_trainer import EncoderTrainer

@@ -6,18 +6,19 @@ from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from pgcidl._console import Warnings
 from pgcidl._errors import PgcidlError
 from pgcidl._names import is_feature_file, slide_id_of, spelling_key
+from pgcidl._notices import Notices
 from pgcidl.compute.cache import Cache
 from pgcidl.dataset.files import find_files
-from pgcidl.evaluation.predictions import OK, Prediction
 from pgcidl.formats import COMPARISON
-from pgcidl.reporting.triage import in_reading_order
-from pgcidl.runs.evaluated import with_last_labels
-from pgcidl.runs.folder import Run
+from pgcidl.reporting.slide_entries import in_reading_order
+from pgcidl.reporting.story import Story
+from pgcidl.results.answers import OK, Prediction
 from pgcidl.runs.layout import COMPARISON_FILE
-from pgcidl.runs.origins import Origins, SlideOrigin, read_origins, size_of
+from pgcidl.runs.run import FinishedRun
+from pgcidl.runs.slides import Origins, SlideOrigin, SlideRecords, read_origins, size_of
+from pgcidl.runs.tables import read_predictions
 from pgcidl.slides.formats.dicom import one_path_per_slide
 
 
@@ -27,16 +28,23 @@ class ViewedRun:
 
     label: str
     folder: Path
-    record: Run
+    story: Story
     rows: dict[str, Prediction]
+    slides: SlideRecords
     origins: Origins
 
     @classmethod
     def open(cls, folder: Path, label: str = "") -> "ViewedRun":
-        run = Run.read_finished(folder)
-        rows = with_last_labels(folder, run.predictions())
-        by_id = {row.slide_id: row for row in in_reading_order(rows)}
-        return cls(label or run.settings["model"], folder, run, by_id, read_origins(folder))
+        story = Story.open(folder)
+        run = story.run
+        rows = {row.slide_id: row for row in in_reading_order(read_predictions(run))}
+        return cls(
+            label or run.model.name, folder, story, rows, SlideRecords(run), read_origins(folder)
+        )
+
+    @property
+    def record(self) -> FinishedRun:
+        return self.story.run
 
     def row(self, slide_id: str) -> Prediction:
         absent = Prediction(slide_id, status="absent", message="This model did not predict it.")
@@ -58,7 +66,7 @@ class Finder:
     def __init__(self, folders: Sequence[Path], cache: Cache) -> None:
         self.cache = cache
         self._given: dict[tuple[str, bool], list[Path]] = defaultdict(list)
-        files = find_files(folders, Warnings()) if folders else []
+        files = find_files(folders, Notices()) if folders else []
         for path in one_path_per_slide(files):
             self._given[_key(path.name)].append(path)
 

@@ -18,7 +18,7 @@ from pgcidl._names import safe_name, spelling_key
 from pgcidl.formats import REVIEW
 from pgcidl.outlines.corrections import Stroke, marks_of, read_strokes, write_strokes
 from pgcidl.outlines.marks import UNMARKED
-from pgcidl.runs.slide import SlideResult
+from pgcidl.results.slide import SlideResult
 from pgcidl.viewer.catalogue import ViewedRun
 
 REVIEWS_FILE = "reviews.csv"

@@ -84,7 +84,7 @@ class SlideImages:
         if not runs:
             raise PgcidlError(self._runs[0].row(slide_id).message)
         folder = slide_folder(runs[0].folder, slide_id)
-        geometry = runs[0].record.slide(slide_id).geometry
+        geometry = runs[0].slides[slide_id].geometry
         if geometry is None:
             raise PgcidlError("This slide's tiles have no positions, so there is nothing to draw.")
         if geometry.in_microns:

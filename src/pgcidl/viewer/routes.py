@@ -22,16 +22,16 @@ from starlette.staticfiles import StaticFiles
 
 from pgcidl._atomic import write_text
 from pgcidl._errors import PgcidlError
-from pgcidl.evaluation.predictions import OK
 from pgcidl.fine.map import FACTORS_FILE, NOT_ANALYSED, FineMap
-from pgcidl.reporting.left_out import COLOURS, legend_of
+from pgcidl.reporting.contours import LEFT_OUT_COLOURS, legend_of
 from pgcidl.reporting.overview import coloured, heatmap_scale
+from pgcidl.reporting.slide_entries import example_titles, flags_of
 from pgcidl.reporting.slide_files import EXAMPLE_PX
 from pgcidl.reporting.style import factor_colours, factor_legends
-from pgcidl.reporting.triage import example_titles, flags_of
-from pgcidl.runs.evaluated import read_outline
-from pgcidl.runs.layout import TILES_FILE, slide_folder
-from pgcidl.runs.slide import SlideResult
+from pgcidl.results.answers import OK
+from pgcidl.results.slide import SlideResult
+from pgcidl.runs.layout import slide_folder
+from pgcidl.runs.slides import read_outline
 from pgcidl.viewer import feedback
 from pgcidl.viewer.catalogue import ViewedRun
 from pgcidl.viewer.images import OVERLAP_PX, TILE_PX, SlideImages
@@ -115,7 +115,7 @@ class Routes:
     def _fine_picture(self, slide: int, model: int, layer: str) -> Response:
         """A fine map's factors or heatmap as a PNG, with a pixel for each cell."""
         run = self._runs[model]
-        result = run.record.slide_with_map(self._ids[slide])
+        result = run.slides.with_map(self._ids[slide])
         if not result.fine or layer not in ("factors", "score"):
             raise LookupError
         if layer == "factors":
@@ -138,14 +138,14 @@ class Routes:
         return {"factor": factor - 1, "score": float(fine.scores[row, column])}
 
     def _read_fine_map(self, slide: int, model: int) -> FineMap | None:
-        return self._runs[model].record.slide_with_map(self._ids[slide]).fine
+        return self._runs[model].slides.with_map(self._ids[slide]).fine
 
     def _correct(self, slide: int, model: int, body: bytes) -> dict[str, Any]:
         """Apply a change to a reader's strokes, save them, and answer with them and a preview."""
         run = self._runs[model]
         slide_id = self._ids[slide]
         change = _STROKE_CHANGE.validate_json(body)
-        result = run.record.slide_with_map(slide_id)
+        result = run.slides.with_map(slide_id)
         if not result.factors or run.record.target.is_number:
             raise PgcidlError("This model's map has no tumour to correct.")
         path = feedback.strokes_path(self._folder, change.reader, slide_id)
@@ -210,18 +210,22 @@ def overview(folder: Path, runs: list[ViewedRun], slide_ids: list[str]) -> dict[
         words = [row.patient_id, row.site]  # what else the search finds it by
         if origin := first.origins.slides.get(slide_id):
             words.append(Path(origin.path or next(iter(origin.features.values()), "")).name)
-        return {"id": slide_id, "label": target.spoken(row.label), "words": " ".join(words)}
+        return {
+            "id": slide_id,
+            "label": target.labels.display_label(row.label),
+            "words": " ".join(words),
+        }
 
     def model_entry(run: ViewedRun) -> dict[str, Any]:
         rows = map(run.row, slide_ids)
         answers = [{"prediction": row.prediction, "flags": flags_of(row)} for row in rows]
-        return {"label": run.label, "caveat": run.record.map_caveat, "answers": answers}
+        return {"label": run.label, "caveat": run.record.model.map_caveat, "answers": answers}
 
     return {
         "name": folder.resolve().name,
-        "note": first.record.note,
+        "note": " ".join(n.sentence for n in first.story.notices if n.severity != "note"),
         "classes": target.outputs,
-        "numberName": target.output_name(target.outputs[0]) if target.is_number else None,
+        "numberName": target.number_name or None,
         "factors": [{"key": key, "name": name, "colour": colour} for key, name, colour in factors],
         "slides": list(map(slide_entry, slide_ids)),
         "models": list(map(model_entry, runs)),
@@ -234,10 +238,9 @@ def _reasons(run: ViewedRun, slide_id: str) -> dict[str, Any]:
     if row.status != OK:
         raise PgcidlError(row.message)
     target = run.record.target
-    slide = run.record.slide(slide_id)
+    slide = run.slides[slide_id]
     folder = slide_folder(run.folder, slide_id)
-    has_map = slide.geometry and (folder / TILES_FILE).is_file()
-    mapped = slide.with_table(folder) if has_map else None
+    mapped = run.slides.with_map(slide_id) if run.slides.has_map(slide_id) else None
     fine = {"cell": slide.fine_px, "name": slide.fine_score_name}
     poles = ("lowers", "raises") if target.is_number else ("against", "for")
     return {
@@ -277,6 +280,6 @@ def _left_out_tiles(slide: SlideResult) -> list[dict[str, Any]]:
     for name, left_out in slide.left_out.items():
         x, y = left_out.coords(slide.map_geometry).T.tolist()
         if x:
-            legend = {"name": legend_of(name, left_out), "colour": COLOURS[name]}
+            legend = {"name": legend_of(name, left_out), "colour": LEFT_OUT_COLOURS[name]}
             layers.append({**legend, "side": slide.tile_size, "x": x, "y": y})
     return layers

@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from pgcidl._console import quietly
 from pgcidl._errors import PgcidlError
 from pgcidl._launch import worker_count
+from pgcidl.compute.devices import FULL, fastest_precision
+from pgcidl.compute.executors import succeeded
 from pgcidl.compute.pipeline import Pipeline
-from pgcidl.compute.precision import FULL, fastest_precision
-from pgcidl.compute.runtime import succeeded
 from pgcidl.encoders.encoder import load_pretrained
 from pgcidl.features.bags import BagArrays, BagFile
 from pgcidl.inference.predictor import LoadedBag, Predictor
@@ -44,8 +44,8 @@ class WhatIf:
             kept[0, [rows[row] for row in without]] = False
             if not kept.any():
                 raise PgcidlError("No tile is left, so there is no prediction.")
-            answer = bag.answer(bag.logits_from(kept)[0])
-            values = dict(zip(bag.target.outputs, answer.values, strict=True))
+            answer = bag.calibrator.answer(bag.logits_from(kept)[0])
+            values = dict(zip(run.record.target.outputs, answer.values, strict=True))
             return {"probabilities": values, "prediction": answer.text}
 
     def features(self, run: ViewedRun, slide_id: str) -> NDArray[np.float32]:
@@ -57,7 +57,7 @@ class WhatIf:
     def _load(self, run: ViewedRun, slide_id: str) -> tuple[LoadedBag, range]:
         """The slide's bag, which may be its patient's, and the rows of its tiles in that."""
         model = self._open_model(run)
-        slide = run.record.slide(slide_id)
+        slide = run.slides[slide_id]
         folds = list(run.origins.slides[slide_id].features)
         features = []
         for name in slide.bag:
@@ -91,9 +91,11 @@ class WhatIf:
 
     def _has_weights(self, model: ModelFolder, run: ViewedRun) -> bool:
         """Whether the model's files are those that `predict` read. `train` records no such list."""
-        if not isinstance(run.record.weights, list):
+        if not isinstance(run.record.digests.weights, list):
             return True
-        return run.record.weights == list(map(self._finder.cache.content_hash, model.files()))
+        return run.record.digests.weights == list(
+            map(self._finder.cache.content_hash, model.files())
+        )
 
     def _features(self, run: ViewedRun, slide_id: str, model: ModelFolder, fold: int) -> BagArrays:
         """Read a slide's features or, if their file is gone, encode its tiles again."""
@@ -104,16 +106,16 @@ class WhatIf:
             raise PgcidlError(
                 f"{origin.features[fold]} is gone. Start again with --slides and its folder."
             )
-        stored = run.record.slide_with_map(slide_id)
+        stored = run.slides.with_map(slide_id)
         path = self._finder.slide(slide_id, origin)
         tile_px = model.card.tiling.tile_px
         tiles = Tiles(path, stored.map_geometry.side_px, tile_px, True, stored.coords, stored.stain)
         encoder = load_pretrained(model.encoder.spec(fold), tile_px)
         fastest = fastest_precision(_CPU)
-        precision = fastest if run.record.feature_precision == fastest else FULL
+        precision = fastest if run.record.features.precision == fastest else FULL
         pipeline = Pipeline(encoder, [_CPU], precision, worker_count(None))
-        (features,) = pipeline.encode([tiles], quietly)
-        return BagArrays(succeeded(features), tiles.coords, tiles.cells)
+        (encoded,) = pipeline.encode([tiles], quietly)
+        return BagArrays(succeeded(encoded).features, tiles.coords, tiles.cells)
 
 
 def _all_tiles(bag: LoadedBag) -> Masks:

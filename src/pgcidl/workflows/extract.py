@@ -4,20 +4,21 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from pgcidl._console import Warnings, log
+from pgcidl._console import log
 from pgcidl._errors import PgcidlError, SlideError
 from pgcidl._names import FEATURE_SUFFIX, safe_name
+from pgcidl._notices import Notices
 from pgcidl._options import as_path, as_paths, command
-from pgcidl.compute.runtime import Runtime, running_on
-from pgcidl.compute.torchrun import on_first_rank
+from pgcidl.compute.runtime import Runtime, on_first_rank, running_on
 from pgcidl.dataset.check import check, choose_space, encode
 from pgcidl.dataset.cohort import SlideInput
 from pgcidl.dataset.discover import discover
 from pgcidl.dataset.select import shard_of
+from pgcidl.dataset.tables.columns import ColumnSpec
 from pgcidl.features.file import copy_feature_file, read_header
 from pgcidl.features.space import FeatureSpace
-from pgcidl.runs.result import Result
-from pgcidl.settings import ExtractSettings
+from pgcidl.settings import ExtractSettings, OutcomeSettings
+from pgcidl.workflows.results import Result
 
 
 @command(ExtractSettings)
@@ -36,24 +37,27 @@ def extract(settings: ExtractSettings) -> Result:
     >>> [path.name for path in result.out.iterdir()]
     ['new.h5']
     """
-    out, warnings = as_path(settings.out), Warnings()
-    cohort = discover(settings.inputs, settings.labels, settings, warnings, prefer_pixels=True)
+    out = as_path(settings.out)
+    notices = Notices()
+    spec = ColumnSpec.of(settings.table, OutcomeSettings())
+    cohort = discover(settings, spec, notices, prefer_pixels=True)
     if cohort.are_features:
         raise PgcidlError("The input is already feature files. Give slides to extract.")
-    if not (cohort := shard_of(cohort, settings.shard)).slides:
+    cohort = shard_of(cohort, settings.shard)
+    if not cohort.slides:
         return Result(out=out)
-    with running_on(settings, as_paths(settings.inputs)) as runtime:
-        cohort, space = choose_space(cohort, settings.encoder, settings, runtime, warnings)
-        cohort = check(cohort, space, runtime, warnings)
-        if settings.fine and cohort.usable and not _stores_cells(cohort.usable[0], space):
+    with running_on(settings.compute, as_paths(settings.inputs)) as runtime:
+        cohort, space = choose_space(cohort, settings.encoder, settings.tiles, runtime, notices)
+        cohort = check(cohort, space, runtime, notices)
+        if settings.tiles.fine and cohort.usable and not _stores_cells(cohort.usable[0], space):
             log.warning(
                 "The files will give maps of whole tiles only. Fine maps need slides, and an "
                 "encoder that pools a grid of tokens."
             )
         pending = [
-            s.slide_id for s in cohort.usable if not _is_done(s, out, space, runtime, warnings)
+            s.slide_id for s in cohort.usable if not _is_done(s, out, space, runtime, notices)
         ]
-        warnings.stop_on_faults()
+        notices.stop_on_faults()
         if pending:
             out.mkdir(parents=True, exist_ok=True)
         cohort = cohort.updated(encode(cohort.only(pending), space.extractor, runtime).slides)
@@ -78,10 +82,11 @@ def _stores_cells(slide: SlideInput, space: FeatureSpace) -> bool:
 
 
 def _is_done(
-    slide: SlideInput, out: Path, space: FeatureSpace, runtime: Runtime, warnings: Warnings
+    slide: SlideInput, out: Path, space: FeatureSpace, runtime: Runtime, notices: Notices
 ) -> bool:
     """Whether these very features are there. Any other file in their place is a fault."""
-    if not (path := _path(out, slide.slide_id)).exists() or not slide.tileset:
+    path = _path(out, slide.slide_id)
+    if not path.exists() or not slide.tileset:
         return False
     wanted = space.identity, space.tiling, slide.fingerprint(runtime.cache), slide.tileset.sha256
     fault = "is not from this slide with these settings"
@@ -92,5 +97,5 @@ def _is_done(
             if header.cells or not _stores_cells(slide, space):
                 return True
             fault = "has no cells for fine maps"
-    warnings.fault(f"{path} exists, and {fault}. Choose another --out, or delete that file.")
+    notices.fault(f"{path} exists, and {fault}. Choose another --out, or delete that file.")
     return False

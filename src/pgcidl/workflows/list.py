@@ -16,7 +16,7 @@ def list(settings: ListSettings) -> tuple[Rows, Rows]:
     defaults = ALIASES["pgcidl"], DEFAULT_ENCODER
 
     def marked(name: str) -> str:
-        return name + " (default)" * (name in defaults)
+        return f"{name} (default)" if name in defaults else name
 
     def summary(kind: type) -> str:
         return (inspect.getdoc(kind) or "").partition("\n")[0]

@@ -1,53 +1,124 @@
-"""`pgcidl.load`: a trained model that answers in memory."""
+"""`pgcidl.load`: a trained model that answers in memory, and its answer for one slide."""
 
+import base64
 import html
 import io
+import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from numbers import Real
 from pathlib import Path
-from typing import TypeVar
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
-from numpy.typing import ArrayLike
+from matplotlib.figure import Figure
+from numpy.typing import ArrayLike, NDArray
 from PIL import Image
 
-from pgcidl._console import Warnings, progress
+from pgcidl._console import log, progress
 from pgcidl._errors import PgcidlError, SlideError
+from pgcidl._notices import Notices
 from pgcidl._options import as_path
 from pgcidl._units import MAX_MPP, MIN_MPP
+from pgcidl.compute.executors import succeeded
 from pgcidl.compute.runtime import Runtime, running_on
-from pgcidl.dataset.check import check_space
-from pgcidl.dataset.cohort import Cohort, SlideInput
+from pgcidl.dataset.check import check
+from pgcidl.dataset.cohort import Cohort
 from pgcidl.dataset.discover import discover
-from pgcidl.dataset.examine import examine
-from pgcidl.encoders.cell_code import CellCode
+from pgcidl.dataset.tables.columns import ColumnSpec
 from pgcidl.features import arrays
 from pgcidl.features.bags import BagArrays
 from pgcidl.features.extractor import Extractor
-from pgcidl.features.file import FeatureHeader, read_cells, read_thumbnail
-from pgcidl.features.foreign import Foreign
-from pgcidl.features.placing import place_tiles
-from pgcidl.features.space import FeatureSpace
-from pgcidl.inference.answer import SlideAnswer
-from pgcidl.inference.fine import wants_fine_maps, within_cell_limit
-from pgcidl.inference.predictor import Predictor
-from pgcidl.inference.request import within_limit
-from pgcidl.reporting.verdict import tested_sentence
+from pgcidl.features.file import FeatureHeader
+from pgcidl.features.foreign import Foreign, place_tiles
+from pgcidl.fine.raster import silhouette
+from pgcidl.inference.cohort import encode_for, extractors, results, within_tile_limit
+from pgcidl.inference.fine import wants_fine_maps
+from pgcidl.inference.predictor import Predictor, SlideFeatures
+from pgcidl.reporting.charts import NotebookFigure
+from pgcidl.reporting.overview import overview_png
+from pgcidl.reporting.slide_files import thumbnail_jpeg
+from pgcidl.reporting.story import grave_warning, slide_trust, tested_sentence
+from pgcidl.results.slide import SlideResult
 from pgcidl.runs.model import ModelFolder
-from pgcidl.settings import ComputeSettings, EncoderChoice, PathLike, Paths, SlideSettings
-from pgcidl.slides.reader import THUMBNAIL_PX, SlideReader
-from pgcidl.slides.tileset import TileSet
+from pgcidl.settings import ComputeSettings, EncoderChoice, InspectSettings, PathLike, Paths
+from pgcidl.slides.reader import THUMBNAIL_PX
+from pgcidl.targets.base import Target
 
-T = TypeVar("T")
+_DPI = 130
+
+
+class SlideAnswer:
+    """What a model says of one slide.
+
+    Attributes
+    ----------
+    prediction
+        The predicted class, or the same as `value`.
+    probabilities
+        Each class's calibrated probability. None for survival and numbers.
+    value
+        The predicted number, or the risk. None for classes.
+    details
+        The answer's other columns of `predictions.csv`, such as an interval.
+    warnings
+        What `predict` would warn of for this slide, the gravest first.
+    tiles
+        A DataFrame with the columns of `tiles.csv`.
+    vector
+        The slide's vector, from which the model decided. Several folds give their mean.
+    """
+
+    def __init__(
+        self, result: SlideResult, target: Target, thumbnail: Image.Image | None = None
+    ) -> None:
+        answer = result.answer
+        self._result = result
+        self._target = target
+        self._thumbnail = thumbnail
+        self.prediction: str | float = answer.prediction
+        self.value: float | None = answer.values[0] if target.is_number else None
+        by_class = dict(zip(target.outputs, answer.values, strict=True))
+        self.probabilities: dict[str, float] | None = None if target.is_number else by_class
+        self.details: dict[str, Any] = {
+            n: v for n, v in target.labels.cells("", answer).items() if n not in ("time", "event")
+        }
+        self.details["unlike_training"] = result.is_unlike
+        self.warnings: list[str] = list(map(str, result.notices))
+        self.tiles: pd.DataFrame = result.table
+        self.vector: NDArray[np.float64] = np.reshape(result.vector, (result.models, -1)).mean(0)
+
+    def plot(self) -> Figure:
+        """Draw the slide, its map and its heatmap as a Matplotlib figure."""
+        pixels = np.asarray(Image.open(io.BytesIO(self._png())))
+        figure = NotebookFigure((pixels.shape[1] / _DPI, len(pixels) / _DPI), _DPI)
+        figure.add_axes((0, 0, 1, 1), frame_on=False, xticks=[], yticks=[]).imshow(pixels)
+        return figure
+
+    def _png(self) -> bytes:
+        geometry = self._result.geometry
+        if not geometry:
+            raise PgcidlError("These tiles have no positions, so there is no map. Give `coords`.")
+        thumbnail = self._thumbnail or silhouette(geometry, self._result.coords, THUMBNAIL_PX)
+        return overview_png(thumbnail, self._result, self._target, "")
+
+    def __repr__(self) -> str:
+        return f"{self._result.slide_id}: predicted {self._result.answer.describe()}"
+
+    def _repr_html_(self) -> str:
+        trust = slide_trust(self._result.answer, self._result.notices)
+        page = f"<p><b>{html.escape(repr(self))}</b><br>{html.escape(trust)}</p>"
+        if self._result.geometry:
+            png = base64.b64encode(self._png()).decode()
+            page += f'<img src="data:image/png;base64,{png}" alt="The slide and its maps">'
+        return page
 
 
 def load(run: PathLike, *, device: str = "auto", encoder: EncoderChoice | None = None) -> "Model":
-    """Load a trained model, to call it on slides, feature files or arrays. It writes nothing.
+    """Load a trained model, to call it on slides, feature files or arrays. It leaves no file.
 
     Parameters
     ----------
@@ -72,9 +143,15 @@ class Model:
 
     def __init__(self, folder: ModelFolder, device: str, encoder: EncoderChoice | None) -> None:
         folder.files()  # to name one that is missing
-        self._predictor, self._card, self._device = Predictor(folder), folder.card, device
-        self._encoder, self._tested = folder.encoder.given(encoder), folder.tested()
-        self._extractors: list[Extractor] = []
+        self._folder = folder
+        self._tested = folder.tested()
+        self._caveats = folder.caveats()
+        self._predictor = Predictor(folder, self._caveats)
+        self._encoder = folder.encoder.given(encoder)
+        self._extractors: list[Extractor | None] = []  # by fold, from the first slide on
+        self._temporary = tempfile.TemporaryDirectory()
+        self._cache = Path(self._temporary.name, "cache")
+        self._compute = folder.matching(ComputeSettings(device=device, cache=self._cache))
 
     def __call__(
         self,
@@ -97,106 +174,92 @@ class Model:
         _check_mpp(mpp)
         with self._running() as runtime:
             if not isinstance(slide, str | Path):
-                return self._of_array(slide, coords, mpp, runtime)
+                return self._answer(self._of_array(slide, coords, mpp, runtime), None)
             if coords is not None:
                 raise PgcidlError("`coords` is for an array. A file has its own positions.")
             cohort = self._checked(slide, mpp, runtime)
             if len(cohort.slides) != 1:
                 raise PgcidlError(f"{slide} holds several slides. Give one, or use pgcidl.predict.")
-            if wants_fine_maps(self._card):
-                cohort = within_cell_limit(cohort, next(iter(self._extractors), None))
-            return self._of_input(cohort.slides[0], runtime, is_drawn=True)
+            return self._answer(*self._of_input(cohort, runtime, is_drawn=True))
 
     def vectors(self, inputs: Paths, *, mpp: float | None = None) -> pd.DataFrame:
         """The vector of each slide or feature file under these paths, as a row by its id."""
         _check_mpp(mpp)
+        rows = {}
         with self._running() as runtime:
-            slides, rows = self._checked(inputs, mpp, runtime).slides, {}
-            with progress("Predicting", len(slides)) as advance:
-                for slide in sorted(slides, key=lambda slide: not slide.error):  # fail early
-                    rows[slide.slide_id] = self._of_input(slide, runtime, is_drawn=False).vector
+            cohort = self._checked(inputs, mpp, runtime)
+            with progress("Predicting", len(cohort.slides)) as advance:
+                for slide in cohort.slides:
+                    result, _ = self._of_input(Cohort((slide,)), runtime, is_drawn=False)
+                    rows[slide.slide_id] = SlideAnswer(result, self._folder.card.target).vector
                     advance(1)
         return pd.DataFrame.from_dict(rows, "index").rename_axis("slide_id")
 
     def __repr__(self) -> str:
-        card = self._card
-        return (
-            f"{card.model} for {card.target}, on {self._encoder.space}. "
-            f"{tested_sentence(self._tested)}"
-        )
+        card = self._folder.card
+        what = f"{card.model} for {card.target}, on {self._encoder.space}."
+        return f"{what} {tested_sentence(self._tested)} {grave_warning(self._caveats)}".strip()
 
     def _repr_html_(self) -> str:
         return f"<p>{html.escape(repr(self))}</p><p>For research, not for diagnosis.</p>"
 
     @contextmanager
     def _running(self) -> Iterator[Runtime]:
-        """A runtime whose cache, which gets only a lock, is gone when the call returns."""
-        settings = ComputeSettings(device=self._device)
-        if self._card.precision == "float32":
-            settings = replace(settings, precision="float32")
-        with (
-            tempfile.TemporaryDirectory() as cache,
-            running_on(replace(settings, cache=cache)) as runtime,
-        ):
-            try:
+        """A runtime whose cache is gone when the call returns."""
+        try:
+            with running_on(self._compute) as runtime:
                 yield runtime
-            except SlideError as error:
-                raise PgcidlError(error.message) from None
+        except SlideError as error:
+            raise PgcidlError(error.message) from None
+        finally:
+            shutil.rmtree(self._cache, ignore_errors=True)
 
     def _checked(self, inputs: Paths, mpp: float | None, runtime: Runtime) -> Cohort:
-        warnings, space = Warnings(), self._encoder.space
-        pixels = not space.identity.is_other_tools
-        cohort = discover(
-            inputs, None, SlideSettings(slide_mpp=mpp), warnings, prefer_pixels=pixels
-        )
-        warnings.stop_on_faults()
+        """The inputs, or the error of the first that cannot be used."""
+        notices = Notices()
+        encoder = self._encoder
+        settings = InspectSettings.of(inputs=inputs, slide_mpp=mpp)
+        pixels = not encoder.space.identity.is_other_tools
+        cohort = discover(settings, ColumnSpec(), notices, prefer_pixels=pixels)
+        notices.stop_on_faults()
         if cohort.are_features:
-            self._encoder.space_for(True, runtime)  # it refuses where pixels are needed
+            encoder.space_for(True, runtime)  # it refuses where pixels are needed
         elif not self._extractors:
-            loaded = self._encoder.space_for(False, runtime)
-            folds = range(len(self._encoder.trained))
-            spaces = [
-                FeatureSpace.load(self._encoder.spec(n), space.tiling, runtime) for n in folds
-            ]
-            self._extractors = [own.extractor for own in spaces or [loaded] if own.extractor]
-        cohort = examine(cohort, space.tiling, runtime.workers, warnings)
-        return within_limit(check_space(cohort, space, warnings), self._card)
+            frozen = encoder.space_for(False, runtime).extractor
+            extractor_of = extractors(encoder, frozen, wants_fine_maps(self._folder), runtime)
+            self._extractors = list(map(extractor_of, range(self._folder.card.members)))
+        cohort = within_tile_limit(check(cohort, encoder.space, runtime, notices), self._folder)
+        return _without_failures(cohort)
 
-    def _of_input(self, slide: SlideInput, runtime: Runtime, is_drawn: bool) -> SlideAnswer:
-        if slide.error:
-            raise slide.error
-        thumbnail = _thumbnail(slide) if is_drawn else None
-        is_fine = is_drawn and wants_fine_maps(self._card)
-        if slide.tileset:
-            header, bags, codes = self._encoded(slide.tileset, is_fine, runtime)
-        else:
-            assert slide.features
-            header = slide.features.header
-            bags = [slide.features.read()]
-            codes = [read_cells(slide.path)] if is_fine and header.cells else []
-        return self._answer(slide.slide_id, header, bags, codes, thumbnail, runtime)
-
-    def _encoded(
-        self, slide: TileSet, is_fine: bool, runtime: Runtime
-    ) -> tuple[FeatureHeader, list[BagArrays], list[CellCode]]:
-        """What each encoder's feature file would hold."""
-        bags = []
-        codes = []
-        for extractor in self._extractors:
-            layout = extractor.layout_for(slide) if is_fine else None
-            (outcome,) = extractor.encode([slide.tiles], runtime, layout=layout)
-            tiles, encoded = extractor.without_damage(slide, outcome, runtime)
-            features = arrays.features_in(slide.path, encoded.features)
-            bags.append(BagArrays(features, tiles.coords if tiles.placed else None, tiles.cells))
-            if is_fine and encoded.cells:
-                codes.append(encoded.cells)
-        header = replace(self._header(len(tiles)), geometry=slide.geometry, left_out=slide.left_out)
-        return header, bags, codes
+    def _of_input(
+        self, cohort: Cohort, runtime: Runtime, is_drawn: bool
+    ) -> tuple[SlideResult, Image.Image | None]:
+        """The result for a cohort of one slide and, if it `is_drawn`, its thumbnail."""
+        model = self._folder
+        encoded = encode_for(
+            model,
+            lambda fold: None if cohort.are_features else self._extractors[fold],
+            cohort,
+            [cohort.by_id] * model.card.members,
+            is_drawn and wants_fine_maps(model),
+            runtime,
+            Notices(),
+        )
+        _without_failures(encoded.cohort)
+        (bag,) = encoded.bags(model)
+        ((_, outcome),) = results(self._predictor, bag, runtime, is_fine=encoded.has_fine_maps)
+        result = succeeded(outcome)
+        ((slide, files),) = bag
+        if not (is_drawn and result.geometry and files[0].is_own):
+            return result, None
+        return result, Image.open(io.BytesIO(thumbnail_jpeg(result, slide, files[0])))
 
     def _of_array(
         self, given: ArrayLike, coords: ArrayLike | None, mpp: float | None, runtime: Runtime
-    ) -> SlideAnswer:
-        identity, name = self._encoder.space_for(True, runtime).identity, Path("The array")
+    ) -> SlideResult:
+        card = self._folder.card
+        identity = self._encoder.space_for(True, runtime).identity
+        name = Path("The array")
         features = arrays.features_in(name, _as_array(given))
         if features.shape[1] != identity.width:
             raise PgcidlError(
@@ -206,31 +269,27 @@ class Model:
         points = (
             None if coords is None else arrays.points_in(name, _as_array(coords), len(features))
         )
-        bag = Foreign("array", features, points, tile_um=self._card.tiling.tile_um)
+        bag = Foreign("array", features, points, tile_um=card.tiling.tile_um)
         placed = place_tiles(bag, mpp)
-        header = replace(self._header(len(features)), geometry=placed.geometry if placed else None)
-        return self._answer("Slide", header, [BagArrays.of(bag, placed)], [], None, runtime)
+        geometry = placed.geometry if placed else None
+        header = FeatureHeader(card.encoder, "", card.tiling, geometry, len(features), "", "")
+        by_fold = dict.fromkeys(range(card.members), BagArrays.of(bag, placed))
+        (result,) = self._predictor.predict(
+            [SlideFeatures("Slide", header, by_fold)], runtime.device
+        )
+        return result
 
-    def _header(self, tiles: int) -> FeatureHeader:
-        return FeatureHeader(self._card.encoder, "", self._card.tiling, None, tiles, "", "")
+    def _answer(self, result: SlideResult, thumbnail: Image.Image | None) -> SlideAnswer:
+        for notice in result.notices:
+            log.warning(str(notice))
+        return SlideAnswer(result, self._folder.card.target, thumbnail)
 
-    def _for_all_folds(self, by_encoder: list[T]) -> dict[int, T]:
-        return dict(enumerate(by_encoder * (self._card.members // len(by_encoder))))
 
-    def _answer(
-        self,
-        name: str,
-        header: FeatureHeader,
-        bags: list[BagArrays],
-        codes: list[CellCode],
-        thumbnail: Image.Image | None,
-        runtime: Runtime,
-    ) -> SlideAnswer:
-        """Predict from each encoder's bag. With their `codes`, the map is fine."""
-        slides = {name: (header, self._for_all_folds(bags))}
-        cells = {name: self._for_all_folds(codes)} if codes else None
-        (result,) = self._predictor.predict(slides, runtime.device, cells=cells)
-        return SlideAnswer(result, self._card.target, thumbnail)
+def _without_failures(cohort: Cohort) -> Cohort:
+    for slide in cohort.slides:
+        if slide.error:
+            raise slide.error
+    return cohort
 
 
 def _check_mpp(mpp: float | None) -> None:
@@ -244,12 +303,3 @@ def _as_array(values: ArrayLike) -> np.ndarray:
     if isinstance(values, torch.Tensor):
         return values.detach().cpu().double().numpy()
     return np.asarray(values)
-
-
-def _thumbnail(slide: SlideInput) -> Image.Image | None:
-    if slide.tileset and slide.tileset.geometry:
-        with SlideReader(slide.path) as reader:
-            return Image.fromarray(reader.thumbnail(THUMBNAIL_PX))
-    if slide.features and slide.features.is_own and slide.features.header.geometry:
-        return Image.open(io.BytesIO(read_thumbnail(slide.path)))
-    return None

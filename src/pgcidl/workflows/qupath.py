@@ -11,31 +11,28 @@ from pgcidl._names import safe_name, some_of
 from pgcidl._options import as_path, command
 from pgcidl.formats import QUPATH_INDEX
 from pgcidl.reporting.regions import factor_features, tile_features, write_features
-from pgcidl.runs.folder import Run
-from pgcidl.runs.layout import TILES_FILE, slide_folder
-from pgcidl.runs.origins import read_origins
-from pgcidl.runs.result import Result
+from pgcidl.runs.run import FinishedRun
+from pgcidl.runs.slides import SlideRecords, read_origins
+from pgcidl.runs.tables import read_predictions
 from pgcidl.settings import QupathSettings
 from pgcidl.slides.reader import SlideReader
+from pgcidl.workflows.results import Result
 
-_INDEX_FILE, _SCRIPT = "pgcidl-slides.json", "import_pgcidl.groovy"
+_INDEX_FILE = "pgcidl-slides.json"
+_SCRIPT = "import_pgcidl.groovy"
 
 
 @command(QupathSettings)
 def qupath(settings: QupathSettings) -> Result:
     """Write a run's maps as GeoJSON, with a script that adds them to a QuPath project."""
-    run, out = Run.read_finished(as_path(settings.folder)), as_path(settings.out)
-    rows = run.predictions()
+    run = FinishedRun.open(as_path(settings.folder))
+    out = as_path(settings.out)
+    rows = read_predictions(run)
     if any(out.glob("[!.]*")) and not (out / _SCRIPT).is_file():
         raise PgcidlError(f"{out} already holds other files. Give --out a new or empty folder.")
-    results = {
-        slide_folder(run.folder, r.slide_id): run.slide(r.slide_id) for r in rows if r.answer
-    }
-    slides = {
-        place: slide
-        for place, slide in results.items()
-        if (place / TILES_FILE).is_file() and slide.geometry and not slide.in_microns
-    }
+    records = SlideRecords(run)
+    mapped = [row.slide_id for row in rows if row.answer and records.has_map(row.slide_id)]
+    slides = {name: records[name] for name in mapped if not records[name].in_microns}
     if not slides:
         raise PgcidlError(
             f"{run.folder} has no maps in slide pixels. Predict again with --maps all, and with "
@@ -44,28 +41,23 @@ def qupath(settings: QupathSettings) -> Result:
     if not settings.tiles and not any(slide.factors for slide in slides.values()):
         raise PgcidlError("This model has a heatmap, but no factors. Export it with --tiles.")
     write_bytes(out / _SCRIPT, files("pgcidl.reporting").joinpath(_SCRIPT).read_bytes())
-    origins, index = read_origins(run.folder).slides, []
+    origins = read_origins(run.folder).slides
+    index = []
     with progress("Exporting", len(slides)) as advance:
-        for place, slide in slides.items():
-            stem, slide_map = safe_name(slide.slide_id), slide.with_table(place)
+        for slide_id in slides:
+            stem = safe_name(slide_id)
+            slide = records.with_map(slide_id)
             kinds = {f"regions/{stem}.geojson": factor_features} if slide.factors else {}
             kinds |= {f"tiles/{stem}.geojson": tile_features} if settings.tiles else {}
             for name, features in kinds.items():
                 origin = slide.bounds_origin if settings.crop else (0, 0)
-                write_features(out / name, features(slide_map, run.target, origin))
+                write_features(out / name, features(slide, run.target, origin))
             path = as_path(origins[slide.slide_id].path or slide.source)
-            index.append(
-                {
-                    "name": path.name,
-                    "path": str(path),
-                    "files": list(kinds),
-                    "scenes": _scenes(path),
-                }
-            )
+            entry = {"name": path.name, "path": str(path), "files": list(kinds)}
+            index.append(entry | {"scenes": _scenes(path)})
             advance(1)
     QUPATH_INDEX.write(out / _INDEX_FILE, {"slides": index})
-    exported = {slide.slide_id for slide in slides.values()}
-    if without := [row.slide_id for row in rows if row.slide_id not in exported]:
+    if without := [row.slide_id for row in rows if row.slide_id not in slides]:
         log.warning(f"Slides without a map are left out ({len(without)}): {some_of(without)}.")
     log.info(f"In QuPath, open your project and run {out / _SCRIPT}.")
     return Result(out=out)

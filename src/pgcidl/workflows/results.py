@@ -1,36 +1,52 @@
 """What the workflows return in Python: their tables as DataFrames, and their main figure."""
 
-import functools
+from __future__ import annotations
+
 import html
-from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import ParamSpec
+from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote
 
 import pandas as pd
-from matplotlib.figure import Figure
 
 from pgcidl._csv import read_csv
 from pgcidl._errors import PgcidlError
-from pgcidl.reporting.main_chart import main_chart
-from pgcidl.reporting.verdict import headline
+from pgcidl.reporting.story import Story
 from pgcidl.runs import layout
-from pgcidl.runs.evaluated import with_last_labels
-from pgcidl.runs.folder import Run
-from pgcidl.runs.result import Result
+from pgcidl.runs.run import FinishedRun
+from pgcidl.runs.tables import read_failures
 
-P = ParamSpec("P")
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
 _TEXT = "slide_id", "patient_id", "site", "fold", "status", "message", "seen_in_training", "rule"
 _CLASSES = "label", "prediction", "conformal_set", "threshold_call"
 
 
-class Results(Result):
-    """The outcome of `train`, `predict`, `evaluate` or `compare`.
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    """The outcome of a command.
 
     `out` is the output folder, `report` its page, `metrics` its scores, and `failed` has a message
-    for each slide that failed. A comparison's and several targets' tables have a column `run` more.
+    for each slide or model that failed. A comparison's and several targets' tables have a column
+    `run` more. A dry run has only a `plan`.
     """
+
+    out: Path
+    report: Path | None = None
+    metrics: dict[str, Any] | None = None
+    plan: dict[str, Any] | None = None
+    failed: dict[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, run: FinishedRun) -> Result:
+        return cls.in_folder(run.folder, run.metrics(), read_failures(run.folder))
+
+    @classmethod
+    def in_folder(cls, out: Path, metrics: dict[str, Any], failed: dict[str, str]) -> Result:
+        return cls(out=out, report=out / layout.REPORT_FILE, metrics=metrics, failed=failed)
 
     @property
     def predictions(self) -> pd.DataFrame:
@@ -44,23 +60,25 @@ class Results(Result):
 
     def plot(self) -> Figure:
         """Draw the ROC curves, the survival curves, or the predictions against the labels."""
+        from pgcidl.reporting.charts import main_chart
+
         if self._runs() != [self.out] or not (self.metrics or {}).get("n"):
             raise PgcidlError("Only one model's scored predictions can be drawn. See the report.")
-        run = Run.read_finished(self.out)
-        rows = run.scoring.scored(with_last_labels(self.out, run.predictions()))
-        return main_chart(run, self.metrics or {}, rows)
+        return main_chart(Story.open(self.out))
 
     def _runs(self) -> list[Path]:
-        if (self.out / layout.PREDICTIONS_FILE).is_file():
+        name = layout.PREDICTIONS_FILE
+        if (self.out / name).is_file():
             return [self.out]
-        patterns = (f"{depth}/{layout.PREDICTIONS_FILE}" for depth in ("*", "*/*"))
-        found = (path.parent for pattern in patterns for path in self.out.glob(pattern))
-        return sorted(own for own in found if not own.name.startswith(layout.BEFORE_RETRY))
+        found = [*self.out.glob(f"*/{name}"), *self.out.glob(f"*/*/{name}")]
+        return sorted(p.parent for p in found if not p.parent.name.startswith(layout.BEFORE_RETRY))
 
     def _table(self, name: str) -> pd.DataFrame:
         tables = []
-        for folder in (folder for folder in self._runs() if (folder / name).is_file()):
-            text = _TEXT + _CLASSES * (not Run.read_finished(folder).target.is_number)
+        for folder in self._runs():
+            if not (folder / name).is_file():
+                continue
+            text = _TEXT if FinishedRun.open(folder).target.is_number else _TEXT + _CLASSES
             table = pd.DataFrame(read_csv(folder / name))
             for column in table.columns.difference(list(text)):
                 table[column] = _typed(table[column])
@@ -72,13 +90,13 @@ class Results(Result):
     def _repr_html_(self) -> str:
         lines = [f"{name}: {message}" for name, message in self.failed.items()]
         if self.metrics and self._runs() == [self.out]:
-            lines[:0] = headline(Run.read_finished(self.out), self.metrics)
+            lines[:0] = Story.open(self.out).headline
         lines.append(f"The results are in {self.report or self.out}.")
         page = "".join(f"<p>{html.escape(line)}</p>" for line in lines)
         return page + (self.predictions.to_html(max_rows=10, index=False) if self._runs() else "")
 
 
-def _typed(cells: "pd.Series[str]") -> "pd.Series":
+def _typed(cells: pd.Series[str]) -> pd.Series:
     filled = cells.where(cells != "")
     if set(cells) - {""} and set(cells) <= {"true", "false", ""}:
         return filled.map({"true": True, "false": False}).astype("boolean")
@@ -86,11 +104,3 @@ def _typed(cells: "pd.Series[str]") -> "pd.Series":
         # pandas' own parser may lose a digit.
         return cells.astype(int) if cells.str.isdecimal().all() else filled.astype(float)
     return cells
-
-
-def with_tables(workflow: Callable[P, Result]) -> Callable[P, Results]:
-    @functools.wraps(workflow)
-    def call(*args: P.args, **kwargs: P.kwargs) -> Results:
-        return Results(**vars(workflow(*args, **kwargs)))
-
-    return call

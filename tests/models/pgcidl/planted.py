@@ -12,7 +12,7 @@ from sklearn.metrics import f1_score
 from pgcidl.models.bag import Bag
 from pgcidl.models.classifier import Classifier
 from pgcidl.models.contract import Task
-from pgcidl.models.pgcidl.regions import TUMOUR
+from pgcidl.models.pgcidl.scores import TUMOUR
 from pgcidl.models.registry import build_model
 from pgcidl.models.summary import Origin
 from pgcidl.targets.classes import Classes

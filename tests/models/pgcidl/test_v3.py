@@ -9,7 +9,7 @@ from scipy.special import log_softmax, logsumexp, softmax
 from pgcidl.models.bag import Bag
 from pgcidl.models.classifier import Classifier, Ensemble
 from pgcidl.models.contract import Progress, Task
-from pgcidl.models.pgcidl.regions import BACKGROUND, TUMOUR
+from pgcidl.models.pgcidl.scores import BACKGROUND, TUMOUR
 from pgcidl.models.registry import build_model
 
 TASKS = {

@@ -20,7 +20,7 @@ from torch.nn import functional
 
 from pgcidl.models.bag import Outline
 from pgcidl.models.contract import Task
-from pgcidl.models.pgcidl.regions import BACKGROUND, MICROENVIRONMENT, TUMOUR
+from pgcidl.models.pgcidl.scores import BACKGROUND, MICROENVIRONMENT, TUMOUR
 
 OUTLINED = Task(WIDTH, 2, normal_class=0, is_outlined=True)
 # It goes with the label as surely as the lesion does, so only outlines can tell the two apart.

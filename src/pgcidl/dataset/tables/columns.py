@@ -9,7 +9,14 @@ from typing import Any, Self
 from pgcidl._errors import PgcidlError
 from pgcidl._names import some_of, spelling_key
 from pgcidl._options import as_list, as_names
-from pgcidl.settings import OutcomeSettings, TableSettings
+from pgcidl.settings import (
+    EvaluateSettings,
+    Names,
+    OutcomeSettings,
+    PredictSettings,
+    StudySettings,
+    TableSettings,
+)
 
 Chosen = Mapping[str, str]  # from --label-column and the like: our name -> the table's name
 Lines = dict[int, list[str]]  # a file's non-empty rows: line number -> cells
@@ -59,37 +66,41 @@ class ColumnSpec:
     other_targets: tuple[str, ...] = ()  # of the models that the same command applies
 
     @classmethod
-    def of(cls, settings: TableSettings) -> Self:
+    def of(
+        cls, table: TableSettings, outcome: OutcomeSettings, covariates: Names | None = None
+    ) -> Self:
         """The columns that the options name."""
-        _check_outcome(settings)
-        labels = as_list(settings.time_column or settings.label_column)
-        event = settings.event_column or settings.censored_column or ""
-        covariates = as_names(getattr(settings, "covariates", None)) or []
+        _check_outcome(table, outcome)
+        labels = as_list(outcome.time_column or table.label_column)
+        event = outcome.event_column or outcome.censored_column or ""
+        covariates = as_names(covariates) or []
         _check_distinct([*labels, event, *covariates] if event else [*labels, *covariates])
         names = {
-            "slide_id": settings.slide_column,
+            "slide_id": table.slide_column,
             "label": labels[0] if labels else None,
-            "patient_id": settings.patient_column,
-            "site": settings.site_column,
-            "split": settings.split_column,
+            "patient_id": table.patient_column,
+            "site": table.site_column,
+            "split": table.split_column,
         }
         return cls(
             named={column: name for column, name in names.items() if name},
             targets=tuple(labels) if len(labels) > 1 else (),
             event=event,
-            event_means_censored=bool(settings.censored_column),
-            are_numbers=settings.regression or bool(event),
+            event_means_censored=bool(outcome.censored_column),
+            are_numbers=outcome.regression or bool(event),
             covariates=tuple(covariates),
         )
 
     @classmethod
-    def for_model(cls, settings: TableSettings, task: str, columns: Mapping[str, Any]) -> Self:
+    def for_model(
+        cls, settings: PredictSettings | EvaluateSettings, task: str, columns: Mapping[str, Any]
+    ) -> Self:
         """The columns that the options name, or else those that a model has from `columns_of`."""
-        is_named = any(getattr(settings, name) for name in _OUTCOME_SETTINGS)
-        if is_named and bool(settings.time_column) != (task == "survival"):
+        is_named = any(settings.options()[name] for name in _OUTCOME_SETTINGS)
+        if is_named and bool(settings.outcome.time_column) != (task == "survival"):
             flags = "--time-column and its event" if task == "survival" else "--label-column"
             raise PgcidlError(f"This is a model for {task}. Name its labels with {flags}.")
-        if settings.regression and task != "regression":
+        if settings.outcome.regression and task != "regression":
             raise PgcidlError(f"This is a model for {task}. Leave out --regression.")
         remembered = {ours: columns[name] for ours, name in _ID_SETTINGS.items() if name in columns}
         outcome = {name: columns[name] for name in _OUTCOME_SETTINGS if name in columns}
@@ -97,7 +108,8 @@ class ColumnSpec:
             outcome = {}
         elif columns.get("accepts_usual_label"):
             remembered["label"] = outcome.pop("label_column")
-        spec = cls.of(replace(settings, regression=task == "regression", **outcome))
+        settings = settings.changed(regression=task == "regression", **outcome)
+        spec = cls.of(settings.table, settings.outcome)
         if spec.targets:
             raise PgcidlError("This model predicts one target. Give --label-column once.")
         covariates = tuple(columns.get("covariates", ()))
@@ -123,28 +135,28 @@ class ColumnSpec:
         return {**self.named, **{EXTRA + name: name for name in extra if name}}
 
 
-def columns_of(settings: TableSettings, *, is_one_of_several: bool) -> dict[str, Any]:
+def columns_of(settings: StudySettings, *, is_one_of_several: bool) -> dict[str, Any]:
     """The names of the columns that a model learnt from, for it to find them in a new table."""
     columns: dict[str, Any] = {}
     for name in (*_OUTCOME_SETTINGS, *_ID_SETTINGS.values()):
-        if values := as_list(getattr(settings, name)):
+        if values := as_list(settings.options()[name]):
             columns[name] = values[0]
-    if covariates := as_names(getattr(settings, "covariates", None)):
+    if covariates := as_names(settings.target.covariates):
         columns["covariates"] = covariates
     # Only for a lone target of classes is a column called "label" likely to hold its labels.
-    if settings.label_column and not (is_one_of_several or settings.regression):
+    if settings.table.label_column and not (is_one_of_several or settings.outcome.regression):
         columns["accepts_usual_label"] = True
     return columns
 
 
-def _check_outcome(settings: OutcomeSettings) -> None:
+def _check_outcome(table: TableSettings, settings: OutcomeSettings) -> None:
     events = [name for name in (settings.event_column, settings.censored_column) if name]
     if len(events) != (1 if settings.time_column else 0):
         raise PgcidlError(
             "Survival needs --time-column, and one of --event-column (1 means that it happened) "
             "and --censored-column (1 means that it did not)."
         )
-    if settings.time_column and (settings.label_column or settings.regression):
+    if settings.time_column and (table.label_column or settings.regression):
         raise PgcidlError("With --time-column, leave out --label-column and --regression.")
 
 

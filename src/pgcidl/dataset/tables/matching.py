@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
-from pgcidl._console import Warnings
 from pgcidl._errors import PgcidlError
 from pgcidl._names import id_key, is_feature_file, slide_id_of, some_of, spelling_key
+from pgcidl._notices import Notices
 from pgcidl.dataset.tables.rows import Row
 from pgcidl.dataset.tables.table import Table
 
@@ -15,22 +15,22 @@ _ByName = dict[str, list[Path]]
 
 
 def match_files(
-    files: Sequence[Path], table: Table | None, warnings: Warnings
+    files: Sequence[Path], table: Table | None, notices: Notices
 ) -> list[tuple[Path, Row]]:
     """Pair every file with its row, sorted by slide id. A file without a row gets an empty one.
 
     The slide's id is the file's name, unless the row gives a path.
     """
-    matched = _match_rows(table, by_name(files), warnings) if table else {}
+    matched = _match_rows(table, by_name(files), notices) if table else {}
     pairs: dict[str, tuple[Path, Row]] = {}
     for file in files:
         row = matched.get(file) or Row(slide_id_of(file.name))
         other, _ = pairs.setdefault(spelling_key(row.slide_id), (file, row))
         if other != file:
-            warnings.fault(two_files(row.slide_id, other, file))
+            notices.fault(two_files(row.slide_id, other, file))
     if table and len(matched) < len(files):
         unlisted = [file.name for file in files if file not in matched]
-        warnings.about(unlisted, "Files without a row in the table")
+        notices.about("no_row", unlisted, "Files without a row in the table")
     return [pairs[key] for key in sorted(pairs)]
 
 
@@ -42,7 +42,7 @@ def by_name(files: Iterable[Path]) -> _ByName:
     return found
 
 
-def _match_rows(table: Table, files: _ByName, warnings: Warnings) -> dict[Path, Row]:
+def _match_rows(table: Table, files: _ByName, notices: Notices) -> dict[Path, Row]:
     """Find each row's file. Two files for a row, or two rows for a file, are a fault."""
     matched: dict[Path, Row] = {}
     missing = []
@@ -57,24 +57,24 @@ def _match_rows(table: Table, files: _ByName, warnings: Warnings) -> dict[Path, 
             if candidates:
                 row = replace(row, slide_id=slide_id_of(candidates[0].name))
         if len(candidates) > 1:
-            warnings.fault(two_files(row.slide_id, *candidates[:2]))
+            notices.fault(two_files(row.slide_id, *candidates[:2]))
         if not candidates:
             missing.append(row.path or row.slide_id)
             continue
         other = matched.setdefault(candidates[0], row)
         if other is not row:
-            warnings.fault(
+            notices.fault(
                 f"Lines {other.line} and {row.line} of {table.path.name} both mean "
                 f"{candidates[0]}. Keep one of them."
             )
     if not matched:
-        warnings.stop_on_faults()
+        notices.stop_on_faults()
         raise PgcidlError(
             f"No row of {table.path.name} matches a file: it lists {some_of(missing, 3)}, while "
             f"the files have names like {next(iter(files.values()))[0].name}. Use the file names "
             "as slide_id."
         )
-    warnings.about(missing, "Rows without a file")
+    notices.about("no_file", missing, "Rows without a file")
     return matched
 
 

@@ -9,9 +9,10 @@ from pathlib import Path
 
 import pandas as pd
 
-from pgcidl._console import Warnings, log
+from pgcidl._console import log
 from pgcidl._errors import PgcidlError
 from pgcidl._names import slide_id_of, some_of, spelling_key
+from pgcidl._notices import Notices
 from pgcidl.dataset.tables.columns import (
     HEADER_WITHIN,
     LIKE_SPLIT,
@@ -43,11 +44,11 @@ class Sheet:
     def without(self, columns: list[str]) -> "Sheet":
         return replace(self, cells=self.cells.drop(columns=columns, errors="ignore"))
 
-    def log_faults(self, faults: Sequence[str], warnings: Warnings) -> None:
+    def log_faults(self, faults: Sequence[str], notices: Notices) -> None:
         """Report what is wrong with some of its rows, all at once."""
         if faults:
             listed = some_of((f"\n  {fault}" for fault in faults), 50, separator="")
-            warnings.fault(f"{self.path.name} cannot be used:{listed}")
+            notices.fault(f"{self.path.name} cannot be used:{listed}")
 
 
 def read_header(path: Path, spec: ColumnSpec) -> list[str]:

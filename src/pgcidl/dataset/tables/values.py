@@ -9,8 +9,9 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
-from pgcidl._console import Warnings, log
+from pgcidl._console import log
 from pgcidl._names import is_missing, is_portal_mark, some_of, spelling_key
+from pgcidl._notices import Notices
 from pgcidl.dataset.tables.columns import EXTRA, ColumnSpec, plain
 from pgcidl.dataset.tables.sheet import Sheet
 
@@ -41,7 +42,7 @@ _NUMBER_BY_DECIMAL_MARK = {
 }
 
 
-def with_plain_values(sheet: Sheet, spec: ColumnSpec, warnings: Warnings) -> Sheet:
+def with_plain_values(sheet: Sheet, spec: ColumnSpec, notices: Notices) -> Sheet:
     """The sheet with numbers in plain digits, events as 1 or 0, and marks such as NA emptied.
 
     A cell that cannot be read is logged as a fault, with its line.
@@ -50,7 +51,9 @@ def with_plain_values(sheet: Sheet, spec: ColumnSpec, warnings: Warnings) -> She
     for column in FREE_TEXT:
         if marks := [text for text in dict.fromkeys(cells.get(column, [])) if is_portal_mark(text)]:
             name = spec.chosen.get(column, column)
-            warnings.add(f"In {name}, {some_of(map(repr, marks))} is read as an empty cell.")
+            notices.note(
+                "read_as_empty", f"In {name}, {some_of(map(repr, marks))} is read as an empty cell."
+            )
             cells[column] = cells[column].mask(cells[column].isin(marks), "")
     columns = [column for column in spec.chosen if column.startswith(EXTRA)]
     if spec.are_numbers and not spec.targets:
@@ -58,16 +61,16 @@ def with_plain_values(sheet: Sheet, spec: ColumnSpec, warnings: Warnings) -> She
     faults = []
     for column in columns:
         if column in cells:
-            parsed, causes = _parse_column(column, list(cells[column]), spec, warnings)
+            parsed, causes = _parse_column(column, list(cells[column]), spec, notices)
             faults += [f"line {n}: {causes[t]}" for n, t in cells[column].items() if t in causes]
             values = [parsed.get(text, "") for text in cells[column]]
             cells[column] = pd.Series(values, cells.index, object)
-    sheet.log_faults(faults, warnings)
+    sheet.log_faults(faults, notices)
     return replace(sheet, cells=cells)
 
 
 def _parse_column(
-    column: str, texts: list[str], spec: ColumnSpec, warnings: Warnings
+    column: str, texts: list[str], spec: ColumnSpec, notices: Notices
 ) -> tuple[dict[str, str], dict[str, str]]:
     """The plain form of each text that has a value, and the cause for each that cannot be read."""
     name = spec.chosen.get(column, column)
@@ -75,7 +78,7 @@ def _parse_column(
     if marks := [repr(text) for text in texts if is_missing(text)]:
         log.info(f"In {name}, {some_of(marks)} is read as an empty cell.")
     texts = [text for text in texts if not is_missing(text)]
-    parse = _parser_for(column, texts, spec, warnings)
+    parse = _parser_for(column, texts, spec, notices)
     parsed = {}
     causes = {}
     for text in texts:
@@ -84,12 +87,12 @@ def _parse_column(
         except ValueError as cause:
             causes[text] = f"in {name}, {text!r} {cause}."
     if column == EXTRA + spec.event and not causes:
-        _announce_events(parsed, spec, warnings)
+        _announce_events(parsed, spec, notices)
     return parsed, causes
 
 
 def _parser_for(
-    column: str, texts: list[str], spec: ColumnSpec, warnings: Warnings
+    column: str, texts: list[str], spec: ColumnSpec, notices: Notices
 ) -> Callable[[str], str]:
     """A function that spells a text plainly, or raises a `ValueError` that says what is wrong."""
     if column == EXTRA + spec.event:
@@ -98,18 +101,18 @@ def _parser_for(
         return partial(_parse_time, mark=_decimal_mark(texts))
     are_numbers = spec.are_numbers
     if column != "label" and spec.chosen[column] in spec.covariates:
-        are_numbers = _is_numeric_covariate(spec.chosen[column], texts, warnings)
+        are_numbers = _is_numeric_covariate(spec.chosen[column], texts, notices)
     return partial(_parse_number, mark=_decimal_mark(texts)) if are_numbers else str
 
 
-def _is_numeric_covariate(name: str, texts: list[str], warnings: Warnings) -> bool:
+def _is_numeric_covariate(name: str, texts: list[str], notices: Notices) -> bool:
     """True unless the column has only a few numbers beside words, as a stage may."""
     numbers = [text for text in texts if _readings(text)]
     if len(numbers) == len(texts) or len(numbers) > _MAX_CODES:
         return True
     count = len(set(map(spelling_key, texts)))
     if count > MAX_CATEGORIES:
-        warnings.fault(
+        notices.fault(
             f"The covariate {name} has {count} different values, and the limit for categories is "
             f"{MAX_CATEGORIES}. Group them, or leave it out."
         )
@@ -167,14 +170,15 @@ def _parse_event(text: str, means_censored: bool) -> str:
     raise ValueError("is neither yes nor no. Use 1 and 0, yes and no, or Dead and Alive")
 
 
-def _announce_events(parsed: dict[str, str], spec: ColumnSpec, warnings: Warnings) -> None:
+def _announce_events(parsed: dict[str, str], spec: ColumnSpec, notices: Notices) -> None:
     events = some_of(repr(text) for text in parsed if parsed[text] == EVENT) or "nothing"
     censored = some_of(repr(text) for text in parsed if parsed[text] == CENSORED) or "nothing"
     log.info(f"In {spec.event}, {events} is read as an event, and {censored} as censored.")
     is_coded = any(plain(text)[:1] in _ANSWERS and plain(text) not in _OUTCOMES for text in parsed)
     says_absent = re.search("censor|alive|living|survived", plain(spec.event))
     if is_coded and says_absent and not spec.event_means_censored:
-        warnings.add(
+        notices.note(
+            "event_may_be_censored",
             f"In {spec.event}, {events} is read as an event. If it means that there was none, give "
-            "the column to --censored-column."
+            "the column to --censored-column.",
         )

@@ -1,1 +1,3 @@
-"""Private. The two PG-CIDL models, and their grouping, effects, smoothing and whitening."""
+"""Private. The PG-CIDL models: `v3` for classes, `number`, and the published one in `paper`."""
+
+CITATION = "based on PG-CIDL; Li, Bozorgtabar, Ping, Huang and Qin"

@@ -1,4 +1,4 @@
-"""What PG-CIDL knows of its training slides, and how it divides them into inner folds."""
+"""What PG-CIDL knows of its training slides: their labels, inner folds and hospitals."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -10,22 +10,23 @@ from torch import Tensor
 
 from pgcidl.models.bag import Bag
 from pgcidl.models.contract import LabelledBags
-from pgcidl.models.pgcidl.hospitals import site_directions
 from pgcidl.models.pgcidl.samples import Sample, Sampler, sample_outlines
 from pgcidl.models.summary import Origin
+from pgcidl.models.training_set import folds_by_patient, folds_by_site
 
-INNER_FOLDS = 5
+_NEGLIGIBLE = 1e-10  # beside the largest variance: it is rounding
 
 
 @dataclass(frozen=True)
 class Cohort:
-    """B training slides: their `labels` (B,), `origins`, and mean features `means` (B, D).
+    """B training slides: their `labels`, `sites` and inner `folds` (B,), and `means` (B, D).
 
     The tiles' second moment has the eigenvalues `variances` (D,), along the columns of `axes`.
     """
 
     labels: Tensor
-    origins: Sequence[Origin]
+    sites: Sequence[str]
+    folds: Tensor
     means: Tensor
     variances: Tensor
     axes: Tensor
@@ -54,7 +55,8 @@ class Cohort:
         variances, axes = torch.linalg.eigh(tiles.second_moment())
         cohort = cls(
             labels=torch.tensor(labels),
-            origins=origins,
+            sites=[origin.site for origin in origins],
+            folds=torch.tensor(folds_by_site(origins, labels) or folds_by_patient(origins, labels)),
             means=tiles.by_slide(tiles.vectors),
             variances=variances.clamp(min=0),
             axes=axes,
@@ -62,22 +64,6 @@ class Cohort:
             outlines=sample_outlines(outlined),
         )
         return cohort, tiles
-
-    @property
-    def sites(self) -> list[str]:
-        return [origin.site for origin in self.origins]
-
-    def folds_by_patient(self) -> Tensor:
-        return self._dealt([origin.patient for origin in self.origins])
-
-    def folds_by_site(self) -> Tensor:
-        """Whole sites, if each class has enough. Only they show what holds in a new hospital."""
-        site_of = {origin.patient: origin.site or origin.patient for origin in self.origins}
-        known = {pair for pair in zip(self.labels.tolist(), self.sites, strict=True) if pair[1]}
-        counts = Counter(label for label, _ in known)
-        if min(counts[label] for label in self.labels.tolist()) < INNER_FOLDS:
-            return self.folds_by_patient()
-        return self._dealt([site_of[origin.patient] for origin in self.origins])
 
     def weights(self, labels: Tensor, learns: Tensor, evens_sites: bool) -> Tensor:
         """Each slide's weight in each copy that `learns` (B, copies) from it, with a sum of 1.
@@ -101,11 +87,36 @@ class Cohort:
             self._by_site[sites] = site_directions(self.means, self.labels.tolist(), sites).float()
         return self._by_site[sites]
 
-    def _dealt(self, groups: Sequence[str]) -> Tensor:
-        """Each slide's fold. Groups are dealt in turn, class by class and from the largest."""
-        labels = defaultdict(list)
-        for group, label in zip(groups, self.labels.tolist(), strict=True):
-            labels[group].append(label)
-        order = sorted(labels, key=lambda group: (min(labels[group]), -len(labels[group]), group))
-        fold_of = {group: place % INNER_FOLDS for place, group in enumerate(order)}
-        return torch.tensor([fold_of[group] for group in groups])
+
+def site_directions(means: Tensor, labels: Sequence[int], sites: Sequence[str]) -> Tensor:
+    """Rows F (R, D) such that FᵀF is the covariance of each site's mean about its class's.
+
+    `means` (n, D) are the slides'. Sites are compared within a class, so what marks the class is
+    not taken for the site. A small site's mean differs mostly by chance, so a site counts by the
+    root of its size, and what chance explains is taken off. Slides with the site "" are left out.
+    """
+    rows: dict[int, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
+    for row, (label, site) in enumerate(zip(labels, sites, strict=True)):
+        if site:
+            rows[label][site].append(row)
+    means = means.double()
+    if not rows:
+        return means[:0]
+    between = []
+    within = []
+    sizes: list[int] = []
+    for by_site in rows.values():
+        groups = [means[slides] for slides in by_site.values()]
+        centres = torch.stack([group.mean(0) for group in groups])
+        weights = means.new_tensor([*map(len, groups)]).sqrt()
+        between.append(weights.sqrt()[:, None] * (centres - weights @ centres / weights.sum()))
+        within += [group - centre for group, centre in zip(groups, centres, strict=True)]
+        sizes += map(len, groups)
+    by_chance = sum(size**-0.5 for size in sizes) / max(1, sum(sizes) - len(sizes))
+    signs = means.new_tensor([1.0] * len(sizes) + [-by_chance] * sum(sizes))
+    # The covariance lies in the span of the slides, which may be far fewer than the features.
+    basis, parts = torch.linalg.qr(torch.cat(between + within).T)
+    variances, axes = torch.linalg.eigh(parts * signs @ parts.T)
+    is_real = variances > _NEGLIGIBLE * variances.abs().max()
+    total = sum(size**0.5 for size in sizes)
+    return (basis @ axes[:, is_real] * (variances[is_real] / total).sqrt()).T

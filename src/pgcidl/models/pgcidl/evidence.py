@@ -9,10 +9,12 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from pgcidl.models.minimising import minimised
-from pgcidl.models.pgcidl.cohort import INNER_FOLDS, Cohort
+from pgcidl.models.pgcidl.cohort import Cohort
 from pgcidl.models.pgcidl.samples import Sample
+from pgcidl.models.training_set import INNER_FOLDS
 
 WHOLE = INNER_FOLDS  # the copy that learns from all slides
+KNEE = 2.0  # partial whitening spares directions with less variance than this; a feature has 1
 _USUAL_CURVATURE = 0.1  # of the loss, for each unit of a direction's variance
 _STEPS = 25
 _TOLERANCE = 1e-4

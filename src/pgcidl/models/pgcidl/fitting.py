@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -12,14 +11,14 @@ from torch import Tensor
 from pgcidl.models.bag import Bag, project
 from pgcidl.models.contract import Task, Training
 from pgcidl.models.options import chosen, non_negative, one_of
-from pgcidl.models.pgcidl.cohort import INNER_FOLDS, Cohort
+from pgcidl.models.pgcidl.cohort import Cohort
 from pgcidl.models.pgcidl.evidence import WHOLE, Evidence, Penalty, fit_evidence, untrained
-from pgcidl.models.pgcidl.mapping import Mapping
+from pgcidl.models.pgcidl.mapping import Mapping, TumourLearner
 from pgcidl.models.pgcidl.questions import Question
-from pgcidl.models.pgcidl.reading import Layout, Settings, has_marks, lesion_logits
 from pgcidl.models.pgcidl.samples import Sample, Sampler, tiles_per_slide
+from pgcidl.models.pgcidl.scores import Layout, Settings, has_marks, lesion_logits
 from pgcidl.models.pgcidl.smoothing import gain_from_layout, lesions_lie_together
-from pgcidl.models.pgcidl.tumour import TumourLearner
+from pgcidl.models.training_set import INNER_FOLDS, shrunk_shares
 
 # The sizes of penalty that are tried, each with its whitening. The first is the plainest model.
 _PENALTIES = (0.5, 0.0), (0.1, 0.0), (0.05, 0.5), (0.02, 0.0), (0.005, 1.0)
@@ -53,24 +52,12 @@ class Fitted(NamedTuple):
     out_of_fold: Tensor
 
 
-class Scores(NamedTuple):
+class _ScaledRows(NamedTuple):
     """K rows in the logits' units, their `sharpness` (K,), and the slides' `pooled` (B, K)."""
 
     evidence: Evidence
     sharpness: Tensor
     pooled: Tensor
-
-
-class Starts(NamedTuple):
-    """Where the fits begin, for inner folds of patients and for those of whole sites."""
-
-    by_patient: Evidence
-    by_site: Evidence
-
-    def each(self, fit: Callable[[Evidence], Evidence]) -> "Starts":
-        by_patient = fit(self.by_patient)
-        is_same = torch.equal(self.by_site.folds, by_patient.folds)
-        return Starts(by_patient, by_patient if is_same else fit(self.by_site))
 
 
 def sample_size(task: Task, sizes: Sequence[int]) -> int:
@@ -93,33 +80,32 @@ class Fitting:
         count = sample_size(task, training.sizes)
         self._sampler = Sampler(training.sizes, count, task.in_features, training.rng)
         self._cohort, self._tiles = Cohort.surveyed(training.bags(), self._sampler)
-        self._folds = self._cohort.folds_by_patient()
         self._is_sampled = max(training.sizes) > count
         self._smooths = False
 
     def fit(self) -> Fitted:
         task = self.task
-        starts = self._choose_smoothing_and_tiles()
-        parts: list[Scores] = []
+        start = self._choose_smoothing_and_tiles()
+        parts: list[_ScaledRows] = []
         tumour_row = None
         if task.shows_tumour:
-            evidence = self._tumour(starts)
+            evidence = self._tumour(start)
             tumour_row = evidence.rows[0, WHOLE, 0]
-            parts.append(self._tumour_scores(evidence))
+            parts.append(self._scaled_tumour(evidence))
         if len(task.lesion_classes) > 1:
             question = Question.of_class(task, self._cohort.labels, self.options.order_weight)
             if tumour_row is not None:
-                starts = self._zeros(question)
+                start = self._zeros(question.rows)
                 if self._is_sampled:
-                    pilot = self._pilot(question, self._tiles, starts.by_patient, tumour_row)
+                    pilot = self._pilot(question, self._tiles, start, tumour_row)
                     self._resample(pilot.plus(tumour_row))
-            evidence, _ = self._answer(question, starts, tumour_row)
-            parts.append(self._scores(question, evidence))
+            evidence, _ = self._answer(question, start, tumour_row)
+            parts.append(self._scaled(question, evidence))
 
         scores = Evidence(
             torch.cat([part.evidence.rows for part in parts], 2),
             torch.cat([part.evidence.biases for part in parts], 2),
-            self._folds,
+            self._cohort.folds,
         )
         mapping = Mapping(
             self.training.bags, self._cohort, task, scores, self._smooths, self._tiles
@@ -134,7 +120,7 @@ class Fitting:
             out_of_fold=task.by_class(lesion_logits(pooled, Layout.of(task))),
         )
 
-    def _choose_smoothing_and_tiles(self) -> Starts:
+    def _choose_smoothing_and_tiles(self) -> Evidence:
         """Fit the pilot, and let it decide on smoothing and draw the sample that is learnt from.
 
         All training slides must be scored alike, so one without positions rules smoothing out.
@@ -146,13 +132,13 @@ class Fitting:
         question = Question.of_class(task, cohort.labels, 0)
         if task.shows_tumour:
             question = Question.of_tumour(task, cohort.labels)
-        starts = self._zeros(question)
+        start = self._zeros(question.rows)
         if self._is_sampled:
             # At their true weights, the few tiles of a small lesion would not be noticed.
-            starts = starts.each(partial(self._pilot, question, self._tiles.evened()))
-            self._resample(starts.by_patient)
-            starts = starts.each(partial(self._second_pilot, question))
-        pilot = starts.by_patient
+            start = self._pilot(question, self._tiles.evened(), start)
+            self._resample(start)
+            start = self._second_pilot(question, start)
+        pilot = start
         if smoothing == "auto" and not self._is_sampled:
             pilot = self._pilot(question, self._tiles, pilot)
         self._smooths = smoothing == "on"
@@ -160,43 +146,42 @@ class Fitting:
             self._smooths = self._gains_from_smoothing(pilot, has_marks(cohort.labels, task))
         if self._is_sampled or self._smooths:
             self._resample(pilot)
-        return starts
+        return start
 
     def _gains_from_smoothing(self, pilot: Evidence, marks: Tensor) -> bool:
         """Whether smoothing brings out lesions clearly more than it does other tissue."""
         gains: list[tuple[float, bool]] = []
-        for bag, copy, has in zip(self._bags(), self._folds, marks.tolist(), strict=True):
+        for bag, copy, has in zip(self._bags(), self._cohort.folds, marks.tolist(), strict=True):
             if bag.cells is not None:
                 values = project([bag], pilot.rows[0, copy].to(bag.stored))
                 gains += zip(gain_from_layout(values, bag.cells).tolist(), has, strict=True)
         return lesions_lie_together(gains)
 
-    def _tumour(self, starts: Starts) -> Evidence:
+    def _tumour(self, start: Evidence) -> Evidence:
         """Find the tumour from the slides' labels, and then learn it again tile by tile."""
         if self.task.normal_class is None:
-            start = untrained(1, self.task.in_features, self._folds)
             learner = TumourLearner(self._cohort, self._tiles, self._penalties()[0])
-            return learner.from_outlines(start)
+            return learner.from_outlines(self._zeros(1))
         question = Question.of_tumour(self.task, self._cohort.labels)
-        start, penalty = self._answer(question, starts)
+        evidence, penalty = self._answer(question, start)
         learner = TumourLearner(self._cohort, self._tiles, penalty)
-        return learner.from_own_map(start, question.labels == 1)
+        return learner.from_own_map(evidence, question.labels == 1)
 
-    def _tumour_scores(self, evidence: Evidence) -> Scores:
+    def _scaled_tumour(self, evidence: Evidence) -> _ScaledRows:
         if self.task.normal_class is not None:
-            return self._scores(Question.of_tumour(self.task, self._cohort.labels), evidence)
+            return self._scaled(Question.of_tumour(self.task, self._cohort.labels), evidence)
         pooled = self._tiles.pooled(evidence.held_out(self._tiles))
-        return Scores(evidence, torch.ones(1), pooled[:, 0])
+        return _ScaledRows(evidence, torch.ones(1), pooled[:, 0])
 
     def _answer(
-        self, question: Question, starts: Starts, within: Tensor | None = None
+        self, question: Question, start: Evidence, within: Tensor | None = None
     ) -> tuple[Evidence, Penalty]:
         """Fit the rows at the mean of the penalties, each weighed by its out-of-fold likelihood."""
         penalties = self._penalties()
-        trials = starts.by_site.inner_copies(len(penalties))
+        trials = start.inner_copies(len(penalties))
         loss = self._loss(question, self._tiles, trials, within)
         trials = fit_evidence(loss, trials, penalties, self._cohort, is_rough=True).plus(within)
-        losses = question.decide(self._tiles, trials.held_out(self._tiles), balanced=True).loss
+        losses = question.decide(self._tiles, trials.held_out(self._tiles)).loss
         sizes, whitenings, sites = losses.new_tensor(penalties).T
         if within is None:  # these rows draw the map
             is_plainest = (sizes == sizes.max()) & (whitenings == 0)
@@ -204,12 +189,11 @@ class Fitting:
         credit = (-losses).softmax(0)
         means = (credit @ sizes.log()).exp(), credit @ whitenings, credit @ sites
         penalty = Penalty(*map(float, means))
-        loss = self._loss(question, self._tiles, starts.by_patient, within)
-        return fit_evidence(loss, starts.by_patient, [penalty], self._cohort).plus(within), penalty
+        loss = self._loss(question, self._tiles, start, within)
+        return fit_evidence(loss, start, [penalty], self._cohort).plus(within), penalty
 
-    def _zeros(self, question: Question) -> Starts:
-        both = self._folds, self._cohort.folds_by_site()
-        return Starts(*(untrained(question.rows, self.task.in_features, folds) for folds in both))
+    def _zeros(self, rows: int) -> Evidence:
+        return untrained(rows, self.task.in_features, self._cohort.folds)
 
     def _second_pilot(self, question: Question, first: Evidence) -> Evidence:
         """The better, out of fold, of going on from the first pilot and of starting anew.
@@ -219,7 +203,7 @@ class Fitting:
         rows = torch.cat([first.rows, torch.zeros_like(first.rows)])
         biases = torch.cat([first.biases, torch.zeros_like(first.biases)])
         both = self._pilot(question, self._tiles, Evidence(rows, biases, first.folds))
-        losses = question.decide(self._tiles, both.held_out(self._tiles), balanced=True).loss
+        losses = question.decide(self._tiles, both.held_out(self._tiles)).loss
         best = losses.argmin(keepdim=True, dim=0)
         return Evidence(both.rows[best], both.biases[best], first.folds)
 
@@ -244,21 +228,25 @@ class Fitting:
 
         return loss
 
-    def _scores(self, question: Question, evidence: Evidence) -> Scores:
-        held_out = evidence.held_out(self._tiles)
-        decision = question.decide(self._tiles, held_out, self.training.balanced)
+    def _scaled(self, question: Question, evidence: Evidence) -> _ScaledRows:
+        emphasis = None
+        if not self.training.balanced:
+            counts = self._cohort.labels.bincount()
+            shares = torch.from_numpy(shrunk_shares(counts.numpy()))
+            emphasis = (shares / counts)[self._cohort.labels]
+        decision = question.decide(self._tiles, evidence.held_out(self._tiles), emphasis)
         gain = float(decision.gain)
         biases = gain * evidence.biases + decision.biases.float()
         scaled = Evidence(gain * evidence.rows, biases, evidence.folds)
-        return Scores(
-            scaled, decision.sharpness.float().expand(question.rows), decision.pooled[:, 0]
-        )
+        sharpness = decision.sharpness.float().expand(question.rows)
+        return _ScaledRows(scaled, sharpness, decision.pooled[:, 0])
 
     def _penalties(self) -> list[Penalty]:
         given = self.options.penalty
         shapes: Iterable[tuple[float, float]] = _PENALTIES
         if given is not None:
-            shapes = dict.fromkeys((max(given, _LEAST_PENALTY), own) for _, own in _PENALTIES)
+            size = max(given, _LEAST_PENALTY)
+            shapes = dict.fromkeys((size, whitening) for _, whitening in _PENALTIES)
         sites = [0.0, _SITE_PENALTY]
         if self.options.site_penalty is not None:
             sites = [self.options.site_penalty]

@@ -1,8 +1,8 @@
-"""PG-CIDL for a risk or a number."""
+"""PG-CIDL for a risk or a number: ridge regression on the slides' partly whitened means."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -21,12 +21,18 @@ from pgcidl.models.contract import (
     Training,
     Traits,
 )
-from pgcidl.models.pgcidl.ridge import fit_ridge
-from pgcidl.models.pgcidl.whitening import partial_whitening, sampled_tiles, second_moment
+from pgcidl.models.minimising import minimised
+from pgcidl.models.pgcidl import CITATION
+from pgcidl.models.pgcidl.evidence import KNEE
+from pgcidl.models.summary import Origin
+from pgcidl.models.training_set import folds_by_patient, folds_by_site
 
 RAISES, LOWERS, NEUTRAL = range(3)
 NEUTRAL_SDS = 0.5  # this makes the three groups about equally large in the training slides
-_INNER_FOLDS = 10
+_FOLDS_BY_PATIENT = 10
+_SAMPLED_TILES = 200  # of a slide, which are enough for the whitening
+# From almost none to one that leaves almost nothing, as multiples of the inputs' mean variance.
+_PENALTIES = 3.0 ** torch.arange(-5, 6, dtype=torch.float64)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,13 +51,15 @@ class PgcidlNumber(SlideModel):
     """
 
     traits = Traits(
-        citation="based on PG-CIDL; Li, Bozorgtabar, Ping, Huang and Qin",
+        citation=CITATION,
+        fitting="It was a ridge model, with a penalty set by inner folds of the training slides.",
         score_name="Raises (+) or lowers (−) the {label}; average tissue scores 0",
         map_caveat=(
             "Red tissue raises the answer and blue tissue lowers it, against the average training "
             "tile. The model learnt this from slide labels alone: it marks whatever goes with them."
         ),
         scores_tiles_alone=True,
+        cross_validates=True,
     )
     whitening: Tensor
     spread: Tensor
@@ -76,10 +84,13 @@ class PgcidlNumber(SlideModel):
             evidence = features @ (self.weight @ self.whitening)
         return _output(evidence, self.spread, self.bias, features.mean(0))
 
-    def combine(self, outputs: Sequence[Any]) -> SlideOutput:
+    def combine(self, outputs: Sequence[NumberOutput]) -> SlideOutput:
         """Average the evidence and group once, so that each tile's group has its sign."""
-        names = "evidence", "spread", "bias", "vector"
-        return _output(*(torch.stack([getattr(o, n) for o in outputs]).mean(0) for n in names))
+
+        def mean(name: str) -> Tensor:
+            return torch.stack([getattr(output, name) for output in outputs]).mean(0)
+
+        return _output(mean("evidence"), mean("spread"), mean("bias"), mean("vector"))
 
     def logits(self, bags: Sequence[Bag]) -> Tensor:
         with torch.autocast(self.weight.device.type, enabled=False):
@@ -95,21 +106,25 @@ class PgcidlNumber(SlideModel):
         return super().loss(bags, labels, progress) + self.penalty * self.weight.square().sum() / 2
 
     @torch.no_grad()
-    def fit(self, training: Training) -> None:
+    def fit(self, training: Training) -> Tensor:
         """Fit the whitening matrix, and then the weights to the bags' means."""
-        means, labels, patients = [], [], []
-
-        def samples() -> Iterable[Tensor]:
-            for number, (bag, label) in enumerate(training.bags()):
-                yield sampled_tiles(bag)
-                means.append(bag.mean)
-                labels.append(label)
-                patients.append(bag.origin.patient if bag.origin else number)
-
-        moment = second_moment(samples())
+        means = []
+        labels = []
+        origins = []
+        products = torch.zeros_like(self.whitening, dtype=torch.float64)
+        count = 0
+        for number, (bag, label) in enumerate(training.bags()):
+            tiles = replace(bag, stored=bag.stored[:: 1 + bag.tiles // _SAMPLED_TILES]).features
+            products += tiles.T @ tiles
+            count += len(tiles)
+            means.append(bag.mean)
+            labels.append(label)
+            origins.append(bag.origin or Origin(str(number)))
+        moment = products / count
         whitening = partial_whitening(moment)
-        fold_of = {patient: n % _INNER_FOLDS for n, patient in enumerate(dict.fromkeys(patients))}
-        folds = torch.tensor([fold_of[patient] for patient in patients], device=moment.device)
+        classes = [0] * len(origins)
+        by_patient = folds_by_patient(origins, classes, _FOLDS_BY_PATIENT)
+        folds = torch.tensor(folds_by_site(origins, classes) or by_patient, device=moment.device)
         inputs = torch.stack(means).double() @ whitening
         assert self.task.number_losses
         ridge = fit_ridge(inputs, inputs.new_tensor(labels), folds, self.task.number_losses)
@@ -119,10 +134,12 @@ class PgcidlNumber(SlideModel):
         self.penalty.copy_(ridge.penalty)
         row = ridge.weight @ whitening
         self.spread.fill_(float(row @ moment @ row) ** 0.5 or 1.0)
+        return ridge.out_of_fold[:, None]
 
 
 def _output(evidence: Tensor, spread: Tensor, bias: Tensor, vector: Tensor) -> NumberOutput:
-    scores, parts = evidence / spread, evidence[:, None] / len(evidence)
+    scores = evidence / spread
+    parts = evidence[:, None] / len(evidence)
     factors = torch.where(scores > 0, RAISES, LOWERS).where(scores.abs() > NEUTRAL_SDS, NEUTRAL)
     effects = parts[:, 0] @ functional.one_hot(factors, 3).to(parts.dtype)
     return NumberOutput(
@@ -136,3 +153,58 @@ def _output(evidence: Tensor, spread: Tensor, bias: Tensor, vector: Tensor) -> N
         evidence=evidence,
         spread=spread,
     )
+
+
+class Ridge(NamedTuple):
+    """A fit. `out_of_fold` (n,) has each input's value by the copy that never learnt from it."""
+
+    weight: Tensor
+    bias: Tensor
+    penalty: Tensor
+    out_of_fold: Tensor
+
+
+def fit_ridge(
+    inputs: Tensor, labels: Tensor, folds: Tensor, losses: Callable[[Tensor, Tensor], Tensor]
+) -> Ridge:
+    """Minimise the mean loss of `inputs` (n, D), plus a penalty times half the squared weights.
+
+    Each penalty is also tried without each of the `folds` (n,), all in one optimisation. The fits
+    are averaged by their likelihood on the folds left out, which is steadier than taking the best.
+    """
+    inputs = inputs.double()
+    labels = labels.double()
+    centre = inputs.mean(0)
+    left, sizes, axes = torch.linalg.svd(inputs - centre, full_matrices=False)
+    variances = sizes.square() / len(inputs)
+    rotated = left * sizes
+    penalties = _PENALTIES.to(inputs.device) * variances.sum().clamp(min=1e-12) / inputs.shape[1]
+    # In these units every direction has about the same curvature, so a few steps are enough.
+    units = (variances + penalties[:, None, None]).rsqrt()
+    copies = torch.arange(int(folds.max()) + 2, device=folds.device)  # the last learns from all
+    learns = (folds != copies[:, None]).double()
+    shares = learns / learns.sum(1, keepdim=True).clamp(min=1)
+
+    def outputs(values: Tensor) -> Tensor:
+        return values[..., :1] + (values[..., 1:] * units) @ rotated.T
+
+    def cost(values: Tensor) -> Tensor:
+        lengths = (values[..., 1:] * units).square().sum(2)
+        return (losses(outputs(values), labels) * shares).sum(2) + penalties[:, None] * lengths / 2
+
+    found = minimised(cost, inputs.new_zeros(len(penalties), len(copies), 1 + len(sizes)))
+    held_out = (outputs(found) * (1 - learns)).sum(1)
+    credit = (-losses(held_out, labels).sum(1)).softmax(0)
+    weight = credit @ (found[:, -1, 1:] * units[:, 0]) @ axes
+    bias = credit @ found[:, -1, 0] - weight @ centre
+    return Ridge(weight, bias, (credit @ penalties.log()).exp(), credit @ held_out)
+
+
+def partial_whitening(moment: Tensor) -> Tensor:
+    """The matrix (I + Σ / knee)^-½, (D, D), from the tiles' second `moment` Σ.
+
+    It damps stain and tissue type, which vary more than lesions do. Full whitening would
+    enlarge the faint directions, which a few slides cannot pin down.
+    """
+    variances, axes = torch.linalg.eigh(moment)
+    return (axes * (1 + variances / KNEE).rsqrt()) @ axes.T

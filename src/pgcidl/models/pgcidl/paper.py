@@ -1,20 +1,55 @@
-"""PG-CIDL as published."""
+"""PG-CIDL as published: grouping by k-means, the groups' effects, and the model."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from pgcidl.models.bag import Bag
 from pgcidl.models.contract import Grouping, Progress, Recipe, SlideModel, SlideOutput, Task, Traits
 from pgcidl.models.options import at_least_one, checked, non_negative, one_of, require
-from pgcidl.models.pgcidl import effects, grouping
-from pgcidl.models.pgcidl.effects import DIVERGENCES
-from pgcidl.models.pgcidl.grouping import GROUPS, group_sums
+from pgcidl.models.pgcidl import CITATION
 
+GROUPS = 3
 _FIXED_WEIGHTS = 0.6, 0.3, 0.1
+_MAX_ITERATIONS = 30  # a large bag with no clusters would drift on for hundreds
+# Equal tiles can be projected to points that differ by float32 rounding; that is no structure.
+_ROUNDING = 1e-5
+_VANISHED = 1e-12  # below this total effect, float64 rounding would decide the weights
+
+
+def kullback_leibler(whole: Tensor, without: Tensor) -> Tensor:
+    """The Kullback–Leibler divergence, Σ_c P (log P − log Q)."""
+    return (whole.exp() * (whole - without)).sum(-1)
+
+
+def jensen_shannon(whole: Tensor, without: Tensor) -> Tensor:
+    """The Jensen–Shannon divergence: the mean of KL(P ‖ M) and KL(Q ‖ M), M = (P + Q) / 2."""
+    middle = torch.logaddexp(whole, without) - math.log(2)
+    return (kullback_leibler(whole, middle) + kullback_leibler(without, middle)) / 2
+
+
+def hellinger(whole: Tensor, without: Tensor) -> Tensor:
+    """The Hellinger distance, ‖√P − √Q‖ / √2."""
+    return ((whole / 2).exp() - (without / 2).exp()).norm(dim=-1) / math.sqrt(2)
+
+
+def cosine(whole: Tensor, without: Tensor) -> Tensor:
+    """The cosine distance, as half the squared distance of unit vectors to avoid cancellation."""
+    gap = functional.normalize(whole.exp(), dim=-1) - functional.normalize(without.exp(), dim=-1)
+    return gap.square().sum(-1) / 2
+
+
+# Each maps log-probabilities of the whole slide (C,), and without each group (K, C), to (K,).
+DIVERGENCES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "kl": kullback_leibler,
+    "cosine": cosine,
+    "hellinger": hellinger,
+    "jensen-shannon": jensen_shannon,
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,7 +92,7 @@ class PaperPgcidl(SlideModel):
 
     options: Options
     traits = Traits(
-        citation="based on PG-CIDL; Li, Bozorgtabar, Ping, Huang and Qin",
+        citation=CITATION,
         map_caveat=(
             "Red here is the group of tiles whose removal changes the prediction most. Every "
             "slide has such a group, a normal slide too, and a large group is favoured whatever it "
@@ -69,18 +104,19 @@ class PaperPgcidl(SlideModel):
     recipe = Recipe(
         epochs=10,
         optimiser=torch.optim.AdamW,
-        learning_rate=2e-3,
         optimiser_name="AdamW",
+        learning_rate=2e-3,
         schedule=lambda progress: 1 - progress.done,
         max_gradient_norm=5.0,
     )
 
     def __init__(self, task: Task, options: Options) -> None:
         super().__init__(task, options)
-        width, learned = task.in_features, options.grouping == "learned"
+        width = task.in_features
         self.classifier = nn.Linear(width, task.classes)
         rank = max(1, min(options.rank, width - 1))
-        self.metric = grouping.LearnedMetric(width, rank) if learned else grouping.euclidean_metric
+        is_learned = options.grouping == "learned"
+        self.metric = LearnedMetric(width, rank) if is_learned else euclidean_metric
 
     def forward(self, features: Tensor, cells: Tensor | None = None) -> PaperOutput:
         self.check_bag(features)
@@ -90,12 +126,15 @@ class PaperPgcidl(SlideModel):
 
     def _reason(self, features: Tensor) -> PaperOutput:
         with torch.no_grad():
-            groups = grouping.k_means(self.metric(features))
+            groups = k_means(self.metric(features))
         sums, counts = (total.double() for total in group_sums(features, groups))
         effect = self._effects(sums, counts)
-        order = effects.by_falling_effect(effect, counts > 0)
+        # Tumour has the largest effect and background the least, and empty groups come last.
+        order = effect.detach().masked_fill(counts == 0, -1).argsort(descending=True, stable=True)
         # From here on, row k belongs to factor k.
-        sums, counts, effect = sums[order], counts[order], effect[order]
+        sums = sums[order]
+        counts = counts[order]
+        effect = effect[order]
         factors = order.argsort()[groups]
         weights = self._weights(effect, counts > 0)
         vector = weights @ sums / len(features)
@@ -117,16 +156,18 @@ class PaperPgcidl(SlideModel):
 
     def _effects(self, sums: Tensor, counts: Tensor) -> Tensor:
         whole = self._logits(sums.sum(0) / counts.sum()).log_softmax(-1)
-        without = self._logits(effects.leave_one_out_means(sums, counts)).log_softmax(-1)
+        without = self._logits(leave_one_out_means(sums, counts)).log_softmax(-1)
         return DIVERGENCES[self.options.effect](whole, without).clamp(min=0) * (counts > 0)
 
     def _weights(self, effect: Tensor, occupied: Tensor) -> Tensor:
+        """w_k = D_k / Σ D, (K,). If all effects vanish, the occupied groups share equally."""
         if self.options.weighting == "fixed":
             effect = effect.new_tensor(self.options.fixed_weights) * occupied
-        return effects.normalised(effect, occupied)
+        effect = torch.where(effect.sum() > _VANISHED, effect, occupied.to(effect.dtype))
+        return effect / effect.sum()
 
     def _separation(self, sums: Tensor, counts: Tensor) -> Tensor:
-        gap = sums[0] / counts[0] - effects.leave_one_out_means(sums, counts)[0]
+        gap = sums[0] / counts[0] - leave_one_out_means(sums, counts)[0]
         has_other_tiles = counts[1] > 0
         return self.metric(gap).norm() * has_other_tiles
 
@@ -135,3 +176,81 @@ class PaperPgcidl(SlideModel):
         logits = torch.stack([output.logits for output in outputs])
         separation = torch.stack([output.separation for output in outputs]).mean()
         return self.task.loss(logits, labels) - self.options.gamma * separation
+
+
+class LearnedMetric(nn.Module):
+    """The projection z -> Az, (..., D) -> (..., r): ‖Aa − Ab‖ is the distance under W = AᵀA.
+
+    A is used at unit Frobenius norm. Otherwise scaling it up would lower the loss for ever.
+    """
+
+    def __init__(self, in_features: int, rank: int) -> None:
+        super().__init__()
+        self.matrix = nn.Parameter(torch.randn(rank, in_features) / in_features**0.5)
+
+    def forward(self, vectors: Tensor) -> Tensor:
+        return vectors @ (self.matrix / self.matrix.norm()).to(vectors.dtype).T
+
+
+def euclidean_metric(vectors: Tensor) -> Tensor:
+    """The ablation of `LearnedMetric`: A is the identity, at the same unit norm."""
+    return vectors / vectors.shape[-1] ** 0.5
+
+
+@torch.no_grad()
+def k_means(points: Tensor) -> Tensor:
+    """Cluster points into three groups, whatever their order: (N, r) -> (N,).
+
+    Lloyd's iterations, started from equal cuts of the range along the first principal axis.
+    A group that is empty stays empty.
+    """
+    # In float64 the order of summation is too slight to move a point across a boundary.
+    centred = points.to(torch.float64, copy=True)
+    centred -= centred.mean(0)
+    scatter = centred.T @ centred
+    # Written so that values that are not finite end here too, and show in the logits.
+    if not scatter.trace().sqrt() > _ROUNDING * points.norm():
+        return points.new_zeros(len(points), dtype=torch.long)
+    axis = torch.linalg.eigh(scatter).eigenvectors[:, -1]
+    # The solver may return either sign, and that would number the groups the other way round.
+    along = centred @ (axis * axis[axis.abs().argmax()].sign())
+    low, high = along.aminmax()
+    groups = ((along - low) / (high - low) * GROUPS).long().clamp(max=GROUPS - 1)
+    sums, counts = group_sums(centred, groups)
+    columns = centred.to(points.dtype).T
+    membership = torch.eye(GROUPS, dtype=sums.dtype, device=sums.device)
+    for _ in range(_MAX_ITERATIONS):
+        nearest = _nearest_centre(columns, sums, counts)
+        (moved,) = (nearest != groups).nonzero(as_tuple=True)
+        if not len(moved):
+            break
+        change = membership[nearest[moved]] - membership[groups[moved]]
+        sums.addmm_(change.T, centred[moved])
+        counts += change.sum(0)
+        groups = nearest
+    return groups
+
+
+def _nearest_centre(columns: Tensor, sums: Tensor, counts: Tensor) -> Tensor:
+    """The index of each point's nearest centre: (r, N), (K, r), (K,) -> (N,)."""
+    centres = (sums / counts.clamp(min=1)[:, None]).to(columns.dtype)
+    # ‖p − c‖² without ‖p‖², which is the same for every centre.
+    offsets = centres.square().sum(1).masked_fill(counts == 0, torch.inf)
+    first, second, third = torch.addmm(offsets[:, None], centres, columns, alpha=-2)
+    # Several times quicker than argmin over so short an axis.
+    return (second < first).long().masked_fill(third < first.minimum(second), 2)
+
+
+def group_sums(vectors: Tensor, groups: Tensor) -> tuple[Tensor, Tensor]:
+    """Each group's sum (K, D) and count (K,), from `vectors` (N, D) and `groups` (N,).
+
+    It is a matrix product, because scattering is not deterministic on a GPU.
+    """
+    members = functional.one_hot(groups, GROUPS).to(vectors.dtype)
+    return members.T @ vectors, members.sum(0)
+
+
+def leave_one_out_means(sums: Tensor, counts: Tensor) -> Tensor:
+    """Mean of the bag without each group in turn: (K, D), (K,) -> (K, D)."""
+    remaining = (counts.sum() - counts).clamp(min=1)
+    return (sums.sum(0) - sums) / remaining[:, None]

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from pgcidl.models.contract import Task
 from pgcidl.models.minimising import minimised
-from pgcidl.models.pgcidl.reading import has_marks
 from pgcidl.models.pgcidl.samples import Sample
+from pgcidl.models.pgcidl.scores import has_marks
 
 _USUAL_STEEPNESS = 2.0
 _WRONG_LABELS = 0.05
@@ -63,11 +63,16 @@ class Question:
             losses = losses + self.order_weight * distances
         return losses
 
-    def decide(self, tiles: Sample, evidence: Tensor, balanced: bool) -> Decision:
-        """The most probable decision, given the tiles' out-of-fold `evidence` (S, P, K)."""
+    def decide(self, tiles: Sample, evidence: Tensor, emphasis: Tensor | None = None) -> Decision:
+        """The most probable decision, given the tiles' out-of-fold `evidence` (S, P, K).
+
+        The slides count by their `emphasis` (B,). Without one, all classes count equally.
+        """
         evidence = evidence.double()
         truth = self._truth.double()
-        weights = truth @ (1 / truth.sum(0).clamp(min=1)) if balanced else truth.sum(1)
+        if emphasis is None:
+            emphasis = truth @ (1 / truth.sum(0).clamp(min=1))
+        weights = emphasis * truth.sum(1)
         weights = weights * truth.sum() / weights.sum()
 
         def decided(values: Tensor) -> Decision:

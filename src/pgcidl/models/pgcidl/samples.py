@@ -195,14 +195,11 @@ def _mean_vector(bag: Bag, grid: Smoother | None) -> Tensor:
 
 def sample_outlines(outlines: Mapping[int, Outline]) -> Sample | None:
     """The marked tissue, by slide number. A slide's weights sum to its share that is marked."""
-    vectors, slides, weights, factors = [], [], [], []
+    parts = []
     for number, outline in outlines.items():
         if outline.shares.any():
             marked = outline.shares.sum(1)
-            vectors.append(outline.vectors)
-            slides.append(torch.full((len(marked),), number))
-            weights.append(marked / marked.sum() * outline.tiles.sum(1).mean())
-            factors.append(outline.shares / marked[:, None])
-    if not vectors:
-        return None
-    return Sample(*(torch.cat(parts) for parts in (vectors, slides, weights, factors)))
+            slides = torch.full((len(marked),), number)
+            weights = marked / marked.sum() * outline.tiles.sum(1).mean()
+            parts.append((outline.vectors, slides, weights, outline.shares / marked[:, None]))
+    return Sample(*map(torch.cat, zip(*parts, strict=True))) if parts else None

@@ -44,14 +44,14 @@ class Smoother:
     @property
     def has_shared_cells(self) -> bool:
         """Whether two tiles lie in one cell, as other tools' may. `within` cannot take that."""
-        own = self._neighbours[:, _OFFSETS.index((0, 0))]
-        return not torch.equal(own, torch.arange(len(own), device=own.device))
+        centres = self._neighbours[:, _OFFSETS.index((0, 0))]
+        return not torch.equal(centres, torch.arange(len(centres), device=centres.device))
 
     def touching(self) -> Tensor:
         """The tiles that touch each one's sides, with itself for one that is absent: (N, 4)."""
         taps = [n for n, step in enumerate(_OFFSETS) if sum(map(abs, step)) == 1]
-        own = torch.arange(len(self._kernels), device=self._kernels.device)[:, None]
-        return torch.where(self._kernels[:, taps] > 0, self._neighbours[:, taps], own)
+        itself = torch.arange(len(self._kernels), device=self._kernels.device)[:, None]
+        return torch.where(self._kernels[:, taps] > 0, self._neighbours[:, taps], itself)
 
     def means_around(self, values: Tensor, tiles: Tensor) -> tuple[Tensor, Tensor]:
         """The weighted means (T, C) around some `tiles` (T,), and the gains (T, 1) of smoothing."""
@@ -137,6 +137,7 @@ def lesions_lie_together(gains: Iterable[tuple[float, bool]]) -> bool:
         sides[has_lesion].append(gain)
     if min(map(len, sides.values())) < 2:
         return False
-    lesion, other = torch.tensor(sides[True]), torch.tensor(sides[False])
+    lesion = torch.tensor(sides[True])
+    other = torch.tensor(sides[False])
     error = (lesion.var() / len(lesion) + other.var() / len(other)).sqrt()
     return bool(lesion.mean() - other.mean() > _MIN_STANDARD_ERRORS * error)

@@ -9,8 +9,16 @@ from torch.nn import functional
 
 from pgcidl.models.contract import Task
 from pgcidl.models.minimising import minimised
-from pgcidl.models.pgcidl.reading import Layout, SlideScores, has_marks, lesion_logits
-from pgcidl.models.pgcidl.regions import BACKGROUND, MICROENVIRONMENT, TUMOUR, tumour_edge
+from pgcidl.models.pgcidl.scores import (
+    BACKGROUND,
+    MICROENVIRONMENT,
+    TUMOUR,
+    Layout,
+    SlideScores,
+    has_marks,
+    lesion_logits,
+    tumour_edge,
+)
 
 MICROENVIRONMENT_GAIN = 4.0  # its row gives about ±1/2, which this turns into log-odds
 _MICROENVIRONMENT_WEIGHT = 0.25

@@ -10,9 +10,10 @@ from torch.nn import functional
 from pgcidl.models.abilities import CellRows
 from pgcidl.models.bag import Bag, project
 from pgcidl.models.contract import LabelledBags, SlideModel, Task, Training, Traits
-from pgcidl.models.pgcidl import tuning
+from pgcidl.models.pgcidl import CITATION, tuning
 from pgcidl.models.pgcidl.fitting import Fitting, PgcidlOptions, sample_size
-from pgcidl.models.pgcidl.reading import (
+from pgcidl.models.pgcidl.scores import (
+    EDGE_HEIGHT,
     FoldScores,
     Layout,
     ScoredOutput,
@@ -20,7 +21,6 @@ from pgcidl.models.pgcidl.reading import (
     SlideScores,
     has_marks,
 )
-from pgcidl.models.pgcidl.regions import EDGE_HEIGHT
 from pgcidl.models.pgcidl.smoothing import grid_of
 
 _TUMOUR_CAVEAT = (
@@ -50,7 +50,8 @@ class PgcidlV3(SlideModel):
     Options = PgcidlOptions
     options: PgcidlOptions
     traits = Traits(
-        citation="based on PG-CIDL; Li, Bozorgtabar, Ping, Huang and Qin",
+        citation=CITATION,
+        fitting="Its penalty, threshold and map were set by inner folds of the training slides.",
         score_name="Log-odds of {label}",
         map_caveat=_TUMOUR_CAVEAT,
         scores_tiles_alone=True,
@@ -156,7 +157,9 @@ class PgcidlV3(SlideModel):
     @torch.no_grad()
     def remeasure(self, bags: LabelledBags, balanced: bool) -> None:
         """Find the threshold again, and the usual score of tissue without each mark."""
-        pooled, means, found = [], [], []
+        pooled = []
+        means = []
+        found = []
         for bag, label in bags:
             slide = self._read(bag)
             pooled.append(slide.pooled)

@@ -9,13 +9,18 @@ from PIL import Image, ImageChops
 
 from pgcidl._errors import PgcidlError, SlideError
 from pgcidl._names import TILE_SUFFIXES
+from pgcidl._notices import Notice
 from pgcidl.outlines.files import SUFFIXES, find_by_slide, read_shapes
 from pgcidl.outlines.lesions import all_that_is_drawn
 from pgcidl.outlines.marks import open_mask
 from pgcidl.slides.filters.overview import Overview
 from pgcidl.slides.pyramid import Mask
 
-_NOTICE = "Slides whose mask covers mostly glass", "In a mask, tissue must be white on black."
+_NOTICE = Notice(
+    "mask_on_glass",
+    "Slides whose mask covers mostly glass",
+    "In a mask, tissue must be white on black.",
+)
 
 
 def find_masks(folder: Path, slides: Mapping[str, Path]) -> dict[str, Path]:

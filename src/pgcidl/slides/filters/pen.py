@@ -3,6 +3,7 @@
 import numpy as np
 from scipy import ndimage
 
+from pgcidl._notices import Notice
 from pgcidl.slides.filters.overview import Overview, long_parts, strokes, within
 from pgcidl.slides.filters.tissue import glass_colour
 from pgcidl.slides.pyramid import Mask, Pixels
@@ -15,8 +16,11 @@ _RED_STROKE_UM = 2000
 _RED_STREAK_UM = 250
 _RED_GAP_UM = 80
 _WIDEST_RED_UM = 1500
-_NOTICE = "Slides whose pen marks are left out", "If that is the stain itself, use --keep-ink."
-_FIRST_NOTICE = (
+_NOTICE = Notice(
+    "pen", "Slides whose pen marks are left out", "If that is the stain itself, use --keep-ink."
+)
+_FIRST_NOTICE = Notice(
+    "pen",
     "Slides whose pen marks or black areas are left out",
     "If the stain itself is blue or green, use --keep-ink.",
 )
@@ -72,7 +76,7 @@ def leave_out_pen_by_hue(overview: Overview) -> None:
     _leave_out(overview, marks, ink, _FIRST_NOTICE)
 
 
-def _leave_out(overview: Overview, marks: Mask, ink: Mask, notice: tuple[str, str]) -> None:
+def _leave_out(overview: Overview, marks: Mask, ink: Mask, notice: Notice) -> None:
     """Leave out each tile that touches a mark, and paint all ink as glass for later filters."""
     overview.image[ink | marks] = glass_colour(overview.image)
     overview.leave_out("ink", overview.share(marks) > 0)

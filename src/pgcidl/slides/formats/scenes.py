@@ -10,6 +10,7 @@ import numpy as np
 from PIL import Image
 from scipy import ndimage
 
+from pgcidl._notices import Notice
 from pgcidl.slides.pyramid import DamageError, Pixels, Point, Pyramid, Size
 
 _NO_SCAN = re.compile(r"(?<![a-z])(macro|label|overview|preview|thumbnail)(?![a-z])", re.IGNORECASE)
@@ -17,9 +18,15 @@ _STEP_PX = 1024  # a scene starts at a multiple of this, and at least this far f
 _SAMPLE_PX = 256
 _SAMPLES = 6
 _SURVEYED_PX = 4_000_000
-_SCENES = "Slides with several scenes, which are laid side by side from left to right", ""
-_PLANES = "Slides with several planes, of which the sharpest is used", ""
-_OTHERS = "Slides with further images at another scale, which are left out", "Export them apart."
+_SCENES = Notice(
+    "scenes", "Slides with several scenes, which are laid side by side from left to right"
+)
+_PLANES = Notice("planes", "Slides with several planes, of which the sharpest is used")
+_OTHERS = Notice(
+    "other_images",
+    "Slides with further images at another scale, which are left out",
+    "Export them apart.",
+)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,71 @@
+"""What a model takes from its training slides' labels and sites: inner folds, and class shares."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from pgcidl.models.summary import Origin
+
+INNER_FOLDS = 5
+FEWEST_SITES = 3  # a model that learnt from one site says little about one that learnt from two
+_MOST_OF_A_CLASS = 0.75  # in one fold, or the model without it has too little to learn from
+
+
+def folds_by_patient(
+    origins: Sequence[Origin], classes: Sequence[int], count: int = INNER_FOLDS
+) -> list[int]:
+    return _assigned([origin.patient for origin in origins], classes, count)
+
+
+def folds_by_site(origins: Sequence[Origin], classes: Sequence[int]) -> list[int] | None:
+    """Folds of whole sites, or None if the sites are too few or one fold has most of a class.
+
+    No patient is divided, and one without a site is assigned alone.
+    """
+    if len({origin.site for origin in origins} - {""}) < FEWEST_SITES:
+        return None
+    group_of = {origin.patient: origin.site or origin.patient for origin in origins}
+    folds = _assigned([group_of[origin.patient] for origin in origins], classes, INNER_FOLDS)
+    totals = Counter(classes)
+    counts = Counter(zip(classes, folds, strict=True))
+    if any(count > _MOST_OF_A_CLASS * totals[label] for (label, _), count in counts.items()):
+        return None
+    return folds
+
+
+def keeps_sites_whole(origins: Sequence[Origin], folds: Sequence[int]) -> bool:
+    """Whether every bag's site is known, and no site is in two folds."""
+    sites = [origin.site for origin in origins]
+    return all(sites) and len(set(zip(sites, folds, strict=True))) == len(set(sites))
+
+
+def _assigned(groups: Sequence[str], classes: Sequence[int], count: int) -> list[int]:
+    """Assign the groups to the folds in turn, class by class and from the largest."""
+    labels = defaultdict(list)
+    for group, label in zip(groups, classes, strict=True):
+        labels[group].append(label)
+    order = sorted(labels, key=lambda group: (min(labels[group]), -len(labels[group]), group))
+    fold_of = {group: place % count for place, group in enumerate(order)}
+    return [fold_of[group] for group in groups]
+
+
+def real_imbalance(counts: ArrayLike) -> float:
+    """The share of the differences between the classes' `counts` that chance does not explain.
+
+    It is James and Stein's factor, 1 − degrees of freedom / χ², or else 0.
+    """
+    present = np.extract(counts, counts)
+    chi_squared = len(present) * present.var() / present.mean()
+    return max(0.0, 1 - (len(present) - 1) / chi_squared) if chi_squared else 0.0
+
+
+def shrunk_shares(counts: ArrayLike) -> NDArray[np.float64]:
+    """Each class's share, made more equal as far as chance explains the `counts`.
+
+    Holding a patient out makes their class rarer in training. With small classes, the plain shares
+    would therefore count against the true class of every held-out patient.
+    """
+    shares = np.sign(counts) * np.power(counts, real_imbalance(counts), dtype=float)
+    return shares / shares.sum()

@@ -1,0 +1,127 @@
+"""Scoring a run and writing all that tells of it, for `train`, `predict`, `evaluate` and `compare`.
+
+It needs no PyTorch.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from pgcidl import formats
+from pgcidl._atomic import write_text
+from pgcidl._console import log
+from pgcidl._csv import read_csv
+from pgcidl._notices import Notice, Notices, gravest_first
+from pgcidl.compute.threads import with_progress
+from pgcidl.evaluation.annotations import Annotations, score_maps
+from pgcidl.evaluation.checks import CHECKS
+from pgcidl.evaluation.scores import Scoring
+from pgcidl.evaluation.summary import LabelSource, Predicted, summarise
+from pgcidl.reporting.methods import methods_text
+from pgcidl.reporting.overview import write_overview
+from pgcidl.reporting.report import write_model_card, write_report
+from pgcidl.reporting.story import Story
+from pgcidl.results.answers import Prediction
+from pgcidl.runs import layout, tables
+from pgcidl.runs.card import TESTED_FILE
+from pgcidl.runs.run import FinishedRun
+from pgcidl.runs.slides import SlideRecords, read_outline, write_outline
+
+
+def own_table(run: FinishedRun) -> LabelSource:
+    if not run.training:
+        return LabelSource()
+    return LabelSource(
+        divided=run.training.divided_patients, lacks_patients=not run.training.knows_patients
+    )
+
+
+def write_tables(run: FinishedRun, rows: Sequence[Prediction], records: SlideRecords) -> None:
+    """Write each table that has the slides' labels, patients or sites."""
+    tables.write_measurements(run, rows, records)
+    if by_fold := _by_fold(run, rows, records):
+        tables.write_slide_rows(run.folder / layout.FOLD_PREDICTIONS_FILE, by_fold, run.target)
+    tables.write_predictions(run, rows)
+
+
+def score_and_report(
+    run: FinishedRun,
+    rows: Sequence[Prediction],
+    records: SlideRecords,
+    source: LabelSource,
+    scoring: Scoring,
+    *,
+    map_scores: Mapping[str, Any] | None = None,
+    shown: Sequence[Notice] = (),
+) -> None:
+    """Write the metrics and the pages. `shown` has the command's notices so far."""
+    predicted = Predicted(
+        scoring=scoring,
+        source=source,
+        rows=rows,
+        slides=records,
+        inputs=read_csv(run.folder / layout.INPUTS_FILE),
+        by_fold=_by_fold(run, rows, records),
+        covariates=tables.read_covariates(run),
+        covariate_columns=run.model.columns.get("covariates", ()),
+        has_patient_bags=run.model.level == "patient",
+        normal_class=run.target.normal_class,
+        false_alarms=run.model.false_alarms,
+        map_follows_answer=run.model.map_follows_answer,
+    )
+    metrics = summarise(predicted) | dict(map_scores or {})
+    found = gravest_first(notice for check in CHECKS for notice in check(predicted, metrics))
+    for notice in found:
+        if notice not in shown:
+            log.warning(str(notice))
+    found = gravest_first([*found, *(notice for notice in shown if notice not in run.notices)])
+    metrics |= {"notices": found, "warnings": list(map(str, found))}
+    formats.METRICS.write(run.folder / layout.METRICS_FILE, metrics)
+    story = Story(run, run.metrics())
+    tables.write_warnings(run.folder, story.notices)
+    write_text(run.folder / layout.METHODS_FILE, methods_text(story))
+    write_report(story, rows, records)
+    model = run.folder / layout.MODEL_FOLDER
+    if run.training and model.is_dir():
+        write_model_card(story)
+        if story.tested:
+            formats.MODEL.write(model / TESTED_FILE, formats.entries(story.tested))
+
+
+def _by_fold(
+    run: FinishedRun, rows: Sequence[Prediction], records: SlideRecords
+) -> list[Prediction]:
+    """For several given splits, a row for each fold's own answer on each of its test slides."""
+    if not (run.training and run.training.has_given_splits and len(run.splits) > 1):
+        return []
+    answered = {row.slide_id: row for row in rows if row.answer}
+    found = []
+    for index, fold in enumerate(run.splits):
+        for row in filter(None, map(answered.get, fold.test)):
+            apart = records[row.slide_id].by_fold or {}
+            found.append(replace(row, fold=fold.name, answer=apart.get(index, row.answer)))
+    return found
+
+
+def score_outlines(
+    run: FinishedRun,
+    rows: Collection[Prediction],
+    records: SlideRecords,
+    annotations: Annotations,
+    notices: Notices,
+) -> dict[str, Any]:
+    """The maps' scores. The outlines are drawn last, so that a faulty file changes nothing."""
+    by_id = {row.slide_id: row for row in rows}
+    slides = {name: records[name] for name in by_id}
+    normal = run.target.normal_class
+    scores, outlines = score_maps(annotations, [*rows], slides, records.with_map, normal, notices)
+
+    def draw(name: str) -> None:
+        folder = records.folder(name)
+        if not outlines[name].is_empty or read_outline(folder):
+            slide = records.with_map(name)
+            write_overview(folder, slide, run.target, by_id[name].label, outlines[name])
+            write_outline(folder, outlines[name])
+
+    with_progress("Drawing outlines", draw, list(outlines))
+    return scores
