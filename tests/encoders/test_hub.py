@@ -23,7 +23,7 @@ def test_missing_weights_fail_with_their_cause_before_tiling(
         raise kind.__new__(kind)
 
     monkeypatch.setattr("huggingface_hub.hf_hub_download", refuse)
-    monkeypatch.setattr("pgcidl.dataset.examine.tile_slide", None)
+    monkeypatch.setattr("pgcidl.dataset.check.tile_slide", None)
     with pytest.raises(PgcidlError, match=f"{cause}.*--encoder FOLDER"):
         pgcidl.train(cohort.slides, cohort.labels, tmp_path)
 

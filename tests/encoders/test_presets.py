@@ -15,7 +15,7 @@ from torch.nn import functional
 
 import pgcidl
 from pgcidl import PgcidlError
-from pgcidl.encoders import presets, swin
+from pgcidl.encoders import hierarchical, presets
 from pgcidl.encoders.encoder import load_pretrained
 from pgcidl.encoders.hub import read_weights
 from pgcidl.encoders.registry import PRESETS, find_encoder
@@ -260,7 +260,7 @@ def test_ctranspath_is_microsofts_swin_after_a_convolutional_stem(tmp_path, is_a
     original = transformers.SwinModel(transformers.SwinConfig()).eval()
     original.save_pretrained(tmp_path / "swin")
     saved = load_file(tmp_path / "swin" / "model.safetensors")
-    weights = swin.convert_weights({f"swin.{key}": own for key, own in saved.items()}, 7)
+    weights = hierarchical.convert_weights({f"swin.{key}": own for key, own in saved.items()}, 7)
     layers = []
     for inputs, outputs in ((3, 12), (12, 24)):
         convolution = torch.nn.Conv2d(inputs, outputs, 3, 2, 1, bias=False)

@@ -6,7 +6,7 @@ from pgcidl import create_model
 from pgcidl.models.bag import Bag
 from pgcidl.models.classifier import Classifier, Ensemble
 from pgcidl.models.registry import MODELS
-from pgcidl.models.summary import BagSummary
+from pgcidl.models.training_set import BagSummary
 
 SCORE_TILES_ALONE = [name for name, model in MODELS.items() if model.traits.scores_tiles_alone]
 

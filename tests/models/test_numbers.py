@@ -8,7 +8,7 @@ from pgcidl.models import registry
 from pgcidl.models.bag import Bag
 from pgcidl.models.contract import Progress, Task, hazard_losses, squared_errors
 from pgcidl.models.covariates import CovariateModel
-from pgcidl.models.pgcidl import ridge
+from pgcidl.models.pgcidl import number
 from pgcidl.training.steps import epoch_plan
 
 FOR_CLASSES = {"pgcidl-paper", "clam-mb", "dsmil", "ibmil-ds", "frmil", "dgr-mil"}
@@ -36,17 +36,17 @@ def test_each_model_learns_a_risk_with_a_heatmap_or_refuses_by_name(name):
 
 
 def test_ridge_equals_scikit_learns_for_both_losses(monkeypatch):
-    monkeypatch.setattr(ridge, "_PENALTIES", torch.tensor([0.3], dtype=torch.float64))
+    monkeypatch.setattr(number, "_PENALTIES", torch.tensor([0.3], dtype=torch.float64))
     rng, folds = np.random.default_rng(0), torch.arange(80) % 4
     inputs, exposures = rng.normal(1, 2, (80, 5)), rng.uniform(0.1, 2, 80)
     events = 1.0 * (inputs[:, 0] + rng.normal(size=80) > 1)
-    found = ridge.fit_ridge(torch.tensor(inputs), torch.tensor(events), folds, squared_errors)
+    found = number.fit_ridge(torch.tensor(inputs), torch.tensor(events), folds, squared_errors)
     expected = Ridge(80 * float(found.penalty)).fit(inputs, events)
     assert [found.bias, *found.weight] == pytest.approx(
         [expected.intercept_, *expected.coef_], abs=2e-3
     )
     labels = torch.tensor(np.c_[exposures, events])
-    found = ridge.fit_ridge(torch.tensor(inputs), labels, folds, hazard_losses)
+    found = number.fit_ridge(torch.tensor(inputs), labels, folds, hazard_losses)
     expected = PoissonRegressor(alpha=float(found.penalty) / exposures.mean(), tol=1e-8)
     expected.fit(inputs, events / exposures, exposures)
     assert [found.bias, *found.weight] == pytest.approx(
@@ -57,7 +57,7 @@ def test_ridge_equals_scikit_learns_for_both_losses(monkeypatch):
 def test_the_penalty_is_large_for_noise_and_small_for_a_signal():
     inputs, folds = torch.randn(100, 40), torch.arange(100) % 10
     noise, signal = (
-        ridge.fit_ridge(inputs, labels, folds, squared_errors)
+        number.fit_ridge(inputs, labels, folds, squared_errors)
         for labels in (torch.randn(100), inputs[:, 0])
     )
     assert noise.penalty > 3 and signal.penalty < 0.3 and signal.weight[0] > 0.7

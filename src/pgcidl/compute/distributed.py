@@ -97,7 +97,7 @@ class DistributedWorker(Worker):
         self, encoder: Encoder, tiles: AnyTiles, view: View = PLAIN, advance: Advance = quietly
     ) -> Tensor:
         shares = self._exchange(encoder, tiles, view, None, advance)
-        return torch.from_numpy(np.concatenate(shares)).to(encoder.device)
+        return torch.cat([torch.from_numpy(share) for share in shares]).to(encoder.device)
 
     def backpropagate(
         self, encoder: Encoder, tiles: AnyTiles, view: View, gradients: Tensor

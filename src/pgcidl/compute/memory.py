@@ -9,15 +9,16 @@ import shutil
 import tempfile
 import threading
 import weakref
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 import psutil
 from numpy.typing import NDArray
+
+Mapped = Callable[[], NDArray[Any] | None]  # maps an array from its file, unless that is lost
 
 # A mapping holds its file open, and one step may take hundreds of small bags.
 WORTH_MAPPING_BYTES = 2**20
@@ -26,22 +27,6 @@ _SHARE_FOR_BAGS = 0.25  # fitting needs the rest, and the system caches the othe
 _MALLOC_MB = {-1: 256, -2: 64, -3: 32}  # M_TRIM_THRESHOLD, M_TOP_PAD and M_MMAP_THRESHOLD
 _CONTROL_GROUPS = Path("/sys/fs/cgroup")
 _OWN_GROUPS = Path("/proc/self/cgroup")
-
-
-@dataclass(frozen=True)
-class Copy:
-    """Where an array lies in a scratch file."""
-
-    file: IO[bytes]
-    offset: int
-    dtype: np.dtype[Any]
-    shape: tuple[int, ...]
-
-    def mapped(self) -> NDArray[Any] | None:
-        """The array. None if the file has been given up."""
-        if self.file.closed:
-            return None
-        return map_array(self.file, self.offset, self.dtype, self.shape)
 
 
 class Scratch:
@@ -53,7 +38,7 @@ class Scratch:
         self._owner = os.getpid()
         self._lock = threading.Lock()
 
-    def copy(self, array: NDArray[Any]) -> Copy | None:
+    def copy(self, array: NDArray[Any]) -> Mapped | None:
         """Write the array, if there is room. A fork would write over the others' arrays."""
         with self._lock:
             if os.getpid() != self._owner or (self._file and self._file.closed):
@@ -65,7 +50,7 @@ class Scratch:
                     self._file.raw.close()  # type: ignore[attr-defined]
                 return None
 
-    def _appended(self, array: NDArray[Any]) -> Copy | None:
+    def _appended(self, array: NDArray[Any]) -> Mapped | None:
         if self._file is None:
             self._file = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
             weakref.finalize(self, self._file.close)
@@ -75,7 +60,7 @@ class Scratch:
         offset = self._file.seek(end + -end % mmap.PAGESIZE)  # the start of the next page
         self._file.write(array.data)
         self._file.flush()
-        return Copy(self._file, offset, array.dtype, array.shape)
+        return functools.partial(map_array, self._file, offset, array.dtype, array.shape)
 
 
 class Memory:
@@ -137,8 +122,10 @@ def _group_limits() -> Iterator[int]:
 
 def map_array(
     file: IO[bytes], offset: int, dtype: np.dtype[Any], shape: tuple[int, ...]
-) -> NDArray[Any]:
-    """An array in a file, which costs far less than reading it. The file may be closed."""
+) -> NDArray[Any] | None:
+    """An array in a file, which costs far less than reading it, and outlives the file's closing."""
+    if file.closed:  # a scratch file that has been given up
+        return None
     size = dtype.itemsize * int(np.prod(shape))
     before = offset % mmap.ALLOCATIONGRANULARITY
     access = mmap.ACCESS_COPY  # PyTorch wants to be able to write

@@ -18,7 +18,6 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from PIL import Image
-from torch import Tensor, nn
 
 from pgcidl._console import Advance
 from pgcidl._errors import PgcidlError, SlideError
@@ -96,16 +95,13 @@ class Replica:
 
     def _vectors(self, tiles: Pixels) -> Features:
         pixels = self._encoder.pixels(tiles)
-        return self._run(self._network, self._encoder.normalised(pixels)).cpu().numpy()
+        with self._inferring():
+            return self._network(self._encoder.normalised(pixels)).float().cpu().numpy()
 
     def _cells(self, layout: CellLayout, tiles: Pixels) -> TileCells:
         pixels = self._encoder.pixels(tiles)
         with self._inferring():
             return tile_cells(self._network, layout, pixels, self._encoder.normalised(pixels))
-
-    def _run(self, network: nn.Module, pixels: Tensor) -> Tensor:
-        with self._inferring():
-            return network(pixels).float()
 
     @contextmanager
     def _inferring(self) -> Iterator[None]:
@@ -129,7 +125,8 @@ class Replica:
             if cause := missing_instructions(self._dtype):
                 return cause
             packed = for_inference(self._network, self._dtype)
-            both = self._run(packed, tile), self._run(self._network, tile)
+            with self._inferring():
+                both = packed(tile).float(), self._network(tile).float()
             cosine = float(torch.cosine_similarity(*both))
         except (RuntimeError, AttributeError, TypeError) as error:
             return log_fallback(_PACKED_LAYERS, error)
@@ -147,17 +144,21 @@ class _Slide:
         self.error: SlideError | None = None
         self.features = np.empty((len(tiles), width), np.float32)
         self._coder = coder
-        with self._recording_error():
+        try:
             self._read = self.files.enter_context(batch_reader(tiles))
+        except SlideError as error:
+            self.error = error
 
     def fill(self, rows: slice, idle: Callable[[], AbstractContextManager[Replica]]) -> None:
         """Read these tiles, and then encode them as soon as a replica is `idle`."""
         if self.error:
             return
-        with self._recording_error():
+        try:
             tiles = self._read(rows)
             with idle() as replica:
                 self._encode(rows.start, tiles, replica)
+        except SlideError as error:
+            self.error = error
 
     def outcome(self) -> Encoded | SlideError:
         return self.error or Encoded(self.features, self._coder.code if self._coder else None)
@@ -171,13 +172,6 @@ class _Slide:
             self.features[start:stop] = part.vectors.cpu().numpy()
             self._coder.add(start, part)
             start = stop
-
-    @contextmanager
-    def _recording_error(self) -> Iterator[None]:
-        try:
-            yield
-        except SlideError as error:
-            self.error = error
 
 
 class Pipeline:

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
 
-from pgcidl.encoders.cells import cell_layout, cell_vectors, row_parts, tile_cells
+from pgcidl.encoders.cells import cell_layout, cell_vectors, tile_cells
 from pgcidl.encoders.encoder import Encoder, exact_convolutions
 
 Batches = Iterable[NDArray[np.uint8]]
@@ -85,27 +85,20 @@ def _rows_for_coding(encoder: Encoder, pixels: Tensor) -> Tensor:
         return tile_cells(encoder.network, layout, pixels, normalised).as_rows()
 
 
-def _shape_of_tile(encoder: Encoder, view: View) -> list[int]:
-    """The shape of what one tile gives in this view."""
-    layout = cell_layout(encoder) if view.cells or view.for_coding else None
-    if layout is None:
-        return [encoder.width]
-    if view.cells:
-        return [layout.side, layout.side, encoder.width]
-    return [sum(row_parts(layout, encoder.width))]
-
-
 @torch.no_grad()
 def first_pass(encoder: Encoder, batches: Batches, coords: NDArray[np.int64], view: View) -> Tensor:
     """Encode all tiles without a graph, giving (N, ..., D).
 
     The result is allocated once: many small results between large activations would pin the heap.
     """
-    features = encoder.mean.new_empty(len(coords), *_shape_of_tile(encoder, view))
+    features = encoder.mean.new_empty(0)  # a rank's share may have no tiles
     start = 0
     for tiles in batches:
         rows = slice(start, start + len(tiles))
-        features[rows] = vectors(encoder, tiles, coords[rows], view)
+        found = vectors(encoder, tiles, coords[rows], view)
+        if not start:
+            features = features.new_empty(len(coords), *found.shape[1:])
+        features[rows] = found
         start = rows.stop
     return features
 

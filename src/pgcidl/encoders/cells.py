@@ -54,7 +54,7 @@ class TileCells(NamedTuple):
 
     @classmethod
     def of_rows(cls, rows: Tensor, layout: CellLayout, width: int) -> "TileCells":
-        vectors, places, paleness = rows.split(row_parts(layout, width), 1)
+        vectors, places, paleness = rows.tensor_split([width, -(layout.side**2)], 1)
         return cls(
             vectors,
             places.unflatten(1, (layout.places, layout.places, width)),
@@ -63,11 +63,6 @@ class TileCells(NamedTuple):
 
 
 _LAYOUTS: WeakKeyDictionary[Encoder, CellLayout | None] = WeakKeyDictionary()
-
-
-def row_parts(layout: CellLayout, width: int) -> list[int]:
-    """How many values each part of `TileCells` has for one tile."""
-    return [width, layout.places**2 * width, layout.side**2]
 
 
 def cells_a_side(encoder: Encoder) -> int | None:

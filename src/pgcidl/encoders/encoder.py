@@ -32,16 +32,13 @@ def exact_convolutions() -> AbstractContextManager[Any]:
 class Encoder(nn.Module):
     """A network with its pixel normalisation: RGB bytes in, `width` values for each tile out."""
 
-    mean: Tensor
-    std: Tensor
-
     def __init__(self, spec: EncoderSpec, network: nn.Module, tile_px: TilePx) -> None:
         super().__init__()
         self.spec = spec
         self.network = network
         self.tile_px = tile_px
-        self.register_buffer("mean", torch.tensor(spec.mean).view(3, 1, 1), persistent=False)
-        self.register_buffer("std", torch.tensor(spec.std).view(3, 1, 1), persistent=False)
+        self.mean = nn.Buffer(torch.tensor(spec.mean).view(3, 1, 1), persistent=False)
+        self.std = nn.Buffer(torch.tensor(spec.std).view(3, 1, 1), persistent=False)
         self.eval()
         with torch.no_grad():
             vectors = self(np.zeros((1, tile_px, tile_px, 3), np.uint8))

@@ -1,24 +1,29 @@
 """The encoders that have a short name. Pathology models get their usual tiles at 20×."""
 
-from __future__ import annotations
-
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pgcidl._units import Microns, TilePx, Tiling
-from pgcidl.encoders import convnext, hub, swin
+from pgcidl.encoders import hub
+from pgcidl.encoders.hierarchical import convnext, ctranspath, cut_swin, swin
 from pgcidl.encoders.hub import Description, network_from, read_description, read_weights
 from pgcidl.encoders.spec import IMAGENET, EncoderSpec, Rgb
 
-if TYPE_CHECKING:
-    from torch import nn
+_Network = Callable[[TilePx, Any], Any]  # for a tile size, with a repository's weights or None
 
 _CLIP = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
 _H_OPTIMUS = (0.707223, 0.578729, 0.703617), (0.211883, 0.230117, 0.177517)
 _HIBOU = (0.7068, 0.5755, 0.722), (0.195, 0.2316, 0.1816)
 _HALVES = (0.5, 0.5, 0.5), (0.5, 0.5, 0.5)
 _CONCH_1_5_FILE = "pytorch_model_vision.bin"
+_SWIN = "microsoft/swin-tiny-patch4-window7-224"
+_SWIN_22K = "timm/swin_tiny_patch4_window7_224.ms_in22k"
+# CTransPath's authors publish this file outside any hub. The repository is a third party's.
+_CTRANSPATH_FILE = "ctranspath.pth"
+_CTRANSPATH_FILES = (*hub.WEIGHTS_FILES, _CTRANSPATH_FILE)
+_CTRANSPATH = "1aurent/swin_tiny_patch4_window7_224.CTransPath"
 _NON_COMMERCIAL = "non-commercial"
 _NO_DERIVATIVES = "CC BY-NC-ND 4.0"
 _APACHE = "Apache-2.0"
@@ -30,27 +35,27 @@ def _preset(
     repository: str,
     licence: str,
     tile_um: float,
-    description: Description | None = None,
+    network: _Network | Description | None = None,
     tile_px: int = 224,
     colours: tuple[Rgb, Rgb] = IMAGENET,
     files: Sequence[str] = hub.WEIGHTS_FILES,
 ) -> EncoderSpec:
-    """The spec of a preset. A `description` without an architecture adds to the config.json."""
+    """The spec of a preset. A description without an architecture adds to the config.json."""
 
-    def described(folder: Path | None) -> Description:
-        if description and description.keys() & {"architecture", "model_type"}:
-            return description
-        return read_description(repository, folder) | (description or {})
-
-    def pretrained(_: TilePx, folder: Path | None) -> nn.Module:
-        return network_from(described(folder), read_weights(repository, folder, files))
+    def network_in(folder: Path | None) -> _Network:
+        if callable(network):
+            return network
+        description = network or {}
+        if not description.keys() & {"architecture", "model_type"}:
+            description = read_description(repository, folder) | description
+        return lambda _, weights: network_from(description, weights)
 
     return EncoderSpec(
         name,
         Tiling(Microns(tile_um), TilePx(tile_px)),
         *colours,
-        build=lambda _: network_from(described(None)),
-        pretrained=pretrained,
+        build=lambda px: network_in(None)(px, None),
+        pretrained=lambda px, path: network_in(path)(px, read_weights(repository, path, files)),
         repository=repository,
         licence=licence,
     )
@@ -98,18 +103,19 @@ _THREE_STAGES = {"architecture": "resnet50", "without": "layer4"}
 _GIGAPATH = {"crop": 224 / 256} | _vit("vit_giant_patch14_dinov2", patch_size=16)
 
 _GENERAL = (
-    convnext.CONVNEXT_TINY_MID,
-    swin.SWIN_TINY,
-    swin.SWIN_TINY_MID,
-    swin.SWIN_TINY_SHORT,
-    swin.SWIN_TINY_22K,
+    _preset("convnext-tiny-mid", "timm/convnext_tiny.fb_in22k", _APACHE, 96.0, convnext, 96),
+    _preset("swin-tiny", _SWIN, _APACHE, 96.0, swin, 96),
+    _preset("swin-tiny-mid", _SWIN, _APACHE, 96.0, partial(cut_swin, 6), 96),
+    _preset("swin-tiny-short", _SWIN, _APACHE, 96.0, partial(cut_swin, 2), 96),
+    # The PG-CIDL paper scales pixels to [−1, 1].
+    _preset("swin-tiny-22k", _SWIN_22K, "MIT", 96.0, swin, 96, _HALVES),
     _preset("resnet18", "timm/resnet18.a1_in1k", _APACHE, 128.0, {"architecture": "resnet18"}),
     _preset("resnet50", "timm/resnet50.a1_in1k", _APACHE, 128.0, {"architecture": "resnet50"}),
     _preset("resnet50-trunc", "timm/resnet50.tv_in1k", "BSD-3-Clause", 128.0, _THREE_STAGES),
     _preset("dinov2-small", "facebook/dinov2-small", _APACHE, 112.0),
 )
 PATHOLOGY = (
-    swin.CTRANSPATH,
+    _preset("ctranspath", _CTRANSPATH, "GPL-3.0", 256.0, ctranspath, files=_CTRANSPATH_FILES),
     _preset("plip", "vinid/plip", _NON_COMMERCIAL, 112.0, colours=_CLIP),
     _preset("phikon", "owkin/phikon", _NON_COMMERCIAL, 112.0),
     _preset("phikon-v2", "owkin/phikon-v2", _NON_COMMERCIAL, 112.0),
@@ -139,4 +145,4 @@ PATHOLOGY = (
 )
 ALL = _GENERAL + PATHOLOGY
 # A file of one of these names tells which preset a folder holds.
-BY_FILE = {_CONCH_1_5_FILE: "conch-1.5", swin.CTRANSPATH_FILE: "ctranspath"}
+BY_FILE = {_CONCH_1_5_FILE: "conch-1.5", _CTRANSPATH_FILE: "ctranspath"}

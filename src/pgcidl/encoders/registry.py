@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from pgcidl._errors import PgcidlError
 from pgcidl._units import Microns, TilePx, Tiling
-from pgcidl.encoders import convnext, hub, presets, swin
+from pgcidl.encoders import hub, presets
 from pgcidl.encoders.hub import Description, network_from, read_settings, read_weights
 from pgcidl.encoders.spec import LOCAL, MODULE, TUNED, Build, EncoderSpec, Pretrained, Rgb
 
@@ -21,9 +21,10 @@ if TYPE_CHECKING:
 
 _Input = tuple[TilePx, Rgb, Rgb]  # a network's tile size, and its pixels' mean and deviation
 
-DEFAULT_ENCODER = convnext.CONVNEXT_TINY_MID.name
+DEFAULT_ENCODER = "convnext-tiny-mid"
 PRESETS = {spec.name: spec for spec in presets.ALL}
 _NOT_FOR_ITS_REPOSITORY = "resnet50-trunc"  # whoever names that repository means the whole network
+_SWIN_TINY = {"embed_dim": 96, "depths": [2, 2, 6, 2], "window_size": 7}  # a config's defaults
 _PLAIN_PIXELS = {"input_size": (3, 224, 224), "mean": (0.0, 0.0, 0.0), "std": (1.0, 1.0, 1.0)}
 _AT_20X = 0.5  # µm/px
 _PATHOLOGY = re.compile(
@@ -93,9 +94,13 @@ def _preset_in(folder: Path, config: Description) -> str | None:
     for spec in presets.PATHOLOGY:
         if named.name.rpartition("--")[2].lower() == spec.repository.partition("/")[2].lower():
             return spec.name
-    if not config or swin.is_tiny(config):
-        return swin.SWIN_TINY_MID.name
-    return convnext.CONVNEXT_TINY_MID.name if convnext.is_tiny(config) else None
+    is_swin_tiny = config.get("model_type") == "swin" and all(
+        config.get(name, value) == value for name, value in _SWIN_TINY.items()
+    )
+    if is_swin_tiny or not config:
+        return "swin-tiny-mid"
+    model = config.get("architecture"), config.get("pretrained_cfg", {}).get("tag")
+    return "convnext-tiny-mid" if model == ("convnext_tiny", "fb_in22k") else None
 
 
 def find_architecture(name: str, description: Description | None) -> Build:

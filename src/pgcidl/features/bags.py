@@ -4,6 +4,7 @@ import hashlib
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,12 +14,12 @@ from numpy.typing import NDArray
 from pgcidl._errors import SlideError
 from pgcidl._names import is_tensor_file
 from pgcidl._units import OTHER_TOOLS_TILING
-from pgcidl.compute.memory import Copy, Memory, map_array
+from pgcidl.compute.memory import Mapped, Memory, map_array
 from pgcidl.encoders.spec import EncoderIdentity
 from pgcidl.features.arrays import dataset, opened, reporting_damage
 from pgcidl.features.file import FeatureHeader, is_own, read_bag, read_header
 from pgcidl.features.foreign import FEATURE_KEYS, Foreign, Placed, place_tiles, read_foreign
-from pgcidl.models.summary import BagSummary, sampled_moments
+from pgcidl.models.training_set import BagSummary, sampled_moments
 
 _OWN = "features"
 _BLOCK_BYTES = 500  # about what it takes to remember where a bag is mapped from
@@ -121,7 +122,7 @@ class BagFile:
             return found
         size += _BLOCK_BYTES
         if memory.used_bytes + size <= memory.budget_bytes:
-            plain: _Block | Copy | None = _Block.find(self.path)
+            plain = _plain_rows(self.path)
             if not plain and memory.scratch:  # chunked and compressed files are decoded once
                 plain = memory.scratch.copy(features)
             if plain:
@@ -132,7 +133,7 @@ class BagFile:
         """The arrays, from `memory` or else from the file. They must not be changed."""
         if kept := memory and memory.get((self.path, self.mpp)):
             features, *positions = kept
-            features = features if isinstance(features, np.ndarray) else features.mapped()
+            features = features if isinstance(features, np.ndarray) else features()
             if features is not None:
                 return BagArrays(features, *positions)
         self._check_unchanged()
@@ -164,35 +165,24 @@ def precision_of(files: Iterable[BagFile]) -> str:
     return " and ".join(sorted({file.header.precision for file in files}))
 
 
-@dataclass(frozen=True)
-class _Block:
-    """Where an HDF5 file has its features as plain rows of floats. `state` is the file's then."""
-
-    path: Path
-    offset: int
-    dtype: np.dtype[Any]
-    shape: tuple[int, ...]
-    state: tuple[int, ...]
-
-    @classmethod
-    def find(cls, path: Path) -> "_Block | None":
-        """None if they are stored in another way: in chunks, compressed, or in a `.pt` file."""
-        if is_tensor_file(path.name):
+def _plain_rows(path: Path) -> Mapped | None:
+    """Where the file has its features as plain rows. Chunked, compressed and `.pt` files do not."""
+    if is_tensor_file(path.name):
+        return None
+    with opened(path) as file:
+        stored = dataset(file, next(key for key in FEATURE_KEYS if key in file))
+        offset = stored.id.get_offset()
+        dtype = stored.dtype
+        if offset is None or dtype not in (np.float16, np.float32) or offset % dtype.itemsize:
             return None
-        with opened(path) as file:
-            stored = dataset(file, next(key for key in FEATURE_KEYS if key in file))
-            offset = stored.id.get_offset()
-            dtype = stored.dtype
-            if offset is None or dtype not in (np.float16, np.float32) or offset % dtype.itemsize:
-                return None
-            return cls(path, offset, dtype, stored.shape[-2:], _state(path))
+        return partial(_mapped, path, _state(path), offset, dtype, stored.shape[-2:])
 
-    def mapped(self) -> NDArray[Any] | None:
-        """The features, for as long as the array lives. None if the file has changed."""
-        with reporting_damage(self.path), self.path.open("rb") as file:
-            if _state(self.path) != self.state:  # after opening, so that it is this file's
-                return None
-            return map_array(file, self.offset, self.dtype, self.shape)
+
+def _mapped(path: Path, state: tuple[int, ...], *place: Any) -> NDArray[Any] | None:
+    """The array at this `place` in the file, unless that has left its `state`."""
+    with reporting_damage(path), path.open("rb") as file:
+        # The state is read after opening, so that it is this file's.
+        return map_array(file, *place) if _state(path) == state else None
 
 
 def _state(path: Path) -> tuple[int, ...]:

@@ -93,7 +93,7 @@ class Extractor:
                 pairs = zip(slides, cached, strict=True)
                 return [_reported(slide, path or next(made)) for slide, path in pairs]
 
-    def without_damage(
+    def _without_damage(
         self, slide: TileSet, outcome: Encoded | SlideError, runtime: Runtime
     ) -> tuple[Tiles, Encoded]:
         """The slide's readable tiles and their encoding, given the `outcome` of encoding all.
@@ -104,7 +104,17 @@ class Extractor:
         if isinstance(outcome, SlideError):
             tiles = undamaged(tiles, slide.damaged)
             (outcome,) = self.encode([tiles], runtime, layout=self.layout_for(slide))
-        return tiles, self._finite(slide, succeeded(outcome))
+        encoded = succeeded(outcome)
+        parts = [encoded.features]
+        if encoded.cells:
+            parts.append(encoded.cells.directions)
+        if not np.isfinite([(part.min(), part.max()) for part in parts]).all():
+            raise SlideError(
+                "bad_features",
+                f"{self.identity} gave values that are not finite for {slide.path.name}. "
+                "Try --precision float32, or another encoder.",
+            )
+        return tiles, encoded
 
     def encode(
         self,
@@ -130,21 +140,9 @@ class Extractor:
         with closing(self.encode((s.tiles for s in slides), runtime, advance, layout)) as outcomes:
             for slide in slides:
                 try:
-                    yield self._store(slide, *self.without_damage(slide, next(outcomes), runtime))
+                    yield self._store(slide, *self._without_damage(slide, next(outcomes), runtime))
                 except SlideError as error:
                     yield error.without_traceback()
-
-    def _finite(self, slide: TileSet, encoded: Encoded) -> Encoded:
-        parts = [encoded.features]
-        if encoded.cells:
-            parts.append(encoded.cells.directions)
-        if not np.isfinite([(part.min(), part.max()) for part in parts]).all():
-            raise SlideError(
-                "bad_features",
-                f"{self.identity} gave values that are not finite for {slide.path.name}. "
-                "Try --precision float32, or another encoder.",
-            )
-        return encoded
 
     def _choose_precision(self, runtime: Runtime) -> str:
         """The fastest precision whose features stay close to those of float32.

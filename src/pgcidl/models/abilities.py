@@ -64,14 +64,6 @@ class FollowsAnswer(Protocol):
 
 
 @runtime_checkable
-class Separable(Protocol):
-    """It can answer for a part of a slide from its folds' `outputs` for the whole."""
-
-    def logits_of_parts(self, outputs: Sequence[Any], kept: Tensor) -> Tensor | None:
-        """The logits (M, C) from the tiles of each mask (M, N). None means to run again."""
-
-
-@runtime_checkable
 class MapsTissue(Protocol):
     """Its map learns from outlines, and trains an encoder by standardised `cells` (B, n, n, D)."""
 

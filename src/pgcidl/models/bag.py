@@ -1,18 +1,16 @@
 """A slide's tiles as tensors, and several slides' as one batch."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from pgcidl.models.summary import Origin
+from pgcidl.models.training_set import Origin
 
 _JOINED_VALUES = 2**20  # copying this many costs less than a product for each bag
 _TILES_AT_ONCE = 10_000
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -26,11 +24,6 @@ class Outline:
     tiles: Tensor
     vectors: Tensor
     shares: Tensor
-
-    def scaled_as(self, bag: "Bag") -> "Outline":
-        """The outline with its vectors standardised like the bag's features."""
-        vectors = Bag(self.vectors.to(bag.stored), scaling=bag.scaling).features
-        return Outline(self.tiles, vectors.cpu(), self.shares)
 
 
 @dataclass(frozen=True)
@@ -54,21 +47,25 @@ class Bag:
     @property
     def mean(self) -> Tensor:
         """The mean of `features` (D,), without their copy."""
-        return Bag(self.stored.mean(0), scaling=self.scaling).features
+        return self.scaled(self.stored.mean(0))
 
     @cached_property
     def features(self) -> Tensor:
+        return self.scaled(self.stored)
+
+    def scaled(self, vectors: Tensor) -> Tensor:
+        """Any vectors (..., D), standardised like the features."""
         if self.scaling is None:
-            return self.stored
+            return vectors
         mean, std = self.scaling
-        return (self.stored - mean).div_(std)
+        return (vectors - mean).div_(std)
 
 
 def joined(bags: Sequence[Bag]) -> Tensor:
     """All tiles' features, bag after bag: (ΣN, D). The bags must share one scaling."""
     if len(bags) == 1:
         return bags[0].features
-    return Bag(torch.cat([bag.stored for bag in bags]), scaling=bags[0].scaling).features
+    return bags[0].scaled(torch.cat([bag.stored for bag in bags]))
 
 
 def project(bags: Sequence[Bag], directions: Tensor) -> Tensor:
@@ -97,13 +94,13 @@ def padded(bags: Sequence[Bag], *tables: Tensor) -> tuple[Sequence[Tensor], Tens
     return rows.split([table.shape[1] for table in tables], 2), present
 
 
-def batches(slides: Iterable[T], tiles_of: Callable[[T], int]) -> Iterator[list[T]]:
+def batches(slides: Iterable[Bag]) -> Iterator[list[Bag]]:
     """Group slides in their order. Each counts as its group's largest, as it may be padded."""
-    batch: list[T] = []
+    batch: list[Bag] = []
     largest = 0
     for slide in slides:
         batch.append(slide)
-        largest = max(largest, tiles_of(slide))
+        largest = max(largest, slide.tiles)
         if largest * len(batch) >= _TILES_AT_ONCE:
             yield batch
             batch = []

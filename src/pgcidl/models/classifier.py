@@ -10,12 +10,12 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
 
-from pgcidl.models.abilities import CellRows, FollowsAnswer, Joint, Linear, Separable
+from pgcidl.models.abilities import CellRows, FollowsAnswer, Joint, Linear
 from pgcidl.models.bag import Bag
 from pgcidl.models.contract import Grouping, SlideModel, SlideOutput, Traits
 from pgcidl.models.maps import FACTORS, Masks, Values
 from pgcidl.models.pgcidl.scores import ScoredOutput, SlideScores
-from pgcidl.models.summary import BagSummary
+from pgcidl.models.training_set import BagSummary
 
 # A feature that is all but constant in training must not be blown up at prediction.
 _MIN_SHARE_OF_MEAN_STD = 0.01
@@ -26,14 +26,11 @@ _NEGLIGIBLE = 1e-5  # beside the largest value: it is rounding
 class Classifier(nn.Module):
     """Standardises each feature, and then applies the slide model `head`."""
 
-    mean: Tensor
-    std: Tensor
-
     def __init__(self, head: SlideModel) -> None:
         super().__init__()
         self.head = head
-        self.register_buffer("mean", torch.zeros(head.task.in_features))
-        self.register_buffer("std", torch.ones(head.task.in_features))
+        self.mean = nn.Buffer(torch.zeros(head.task.in_features))
+        self.std = nn.Buffer(torch.ones(head.task.in_features))
 
     def fit_standardisation(self, training: Iterable[BagSummary]) -> None:
         """Take each feature's mean and standard deviation over all tiles of the training bags."""
@@ -158,7 +155,7 @@ class Ensemble:
         """`decide` picks the answer that a map follows. Without it, that is the highest logit."""
         head = self.classifiers[0].head
         by_fold = self._by_fold
-        outputs = self._joined(by_fold)
+        outputs = self._outputs
         logits = _mean(output.logits for output in outputs)
         if isinstance(head, FollowsAnswer):
             answer = decide(logits) if decide else int(logits.argmax())
@@ -208,9 +205,9 @@ class Ensemble:
         return slopes * (np.abs(slopes) > _NEGLIGIBLE * largest)
 
     def _without_running(self, kept: Tensor) -> Tensor | None:
-        head = self.classifiers[0].head
-        if isinstance(head, Separable):
-            return head.logits_of_parts(self._by_fold, kept)
+        joint = self._outputs[0]
+        if isinstance(joint, ScoredOutput):
+            return joint.slide.logits_of_parts(kept)
         parts = [output.pooling.logits(kept) for output in self._by_fold if output.pooling]
         return torch.stack(parts).double().mean(0) if parts else None
 
@@ -228,6 +225,10 @@ class Ensemble:
     @torch.no_grad()
     def _by_fold(self) -> list[SlideOutput]:
         return [model(bag) for model, bag in zip(self.classifiers, self.bags, strict=True)]
+
+    @cached_property
+    def _outputs(self) -> list[SlideOutput]:
+        return self._joined(self._by_fold)
 
     def _joined(self, by_fold: list[SlideOutput]) -> list[SlideOutput]:
         """The outputs to average: the models' own joint one, if they can make it."""

@@ -202,15 +202,12 @@ class Traits:
 class Training(Protocol):
     """What a model's `fit` is given. If `balanced`, all classes are to count equally."""
 
-    @property
-    def balanced(self) -> bool: ...
+    balanced: bool
+    rng: np.random.Generator
 
     @property
     def sizes(self) -> Sequence[int]:
         """Each training bag's number of tiles."""
-
-    @property
-    def rng(self) -> np.random.Generator: ...
 
     def bags(self) -> LabelledBags:
         """One pass over the standardised training bags, always in the same order."""

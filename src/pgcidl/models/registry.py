@@ -8,10 +8,9 @@ from pgcidl.models.baselines.abmil import Abmil, GatedAbmil
 from pgcidl.models.baselines.acmil import AcmilGated, AcmilMultiHead
 from pgcidl.models.baselines.clam import ClamMultiBranch, ClamSingleBranch
 from pgcidl.models.baselines.dgr import Dgr
-from pgcidl.models.baselines.dsmil import Dsmil
+from pgcidl.models.baselines.dsmil import Dsmil, Ibmil
 from pgcidl.models.baselines.dtfd import Dtfd
 from pgcidl.models.baselines.frmil import Frmil
-from pgcidl.models.baselines.ibmil import Ibmil
 from pgcidl.models.baselines.ilra import Ilra
 from pgcidl.models.baselines.mfc import Mfc
 from pgcidl.models.baselines.pooling import MaxPooling, MeanPooling
@@ -113,7 +112,8 @@ def create_model(
 
 
 def build_model(name: str, task: Task, options: Mapping[str, object]) -> SlideModel:
-    return model_class(name, task.is_number)(task, model_options(name, options, task.is_number))
+    given = {} if name in RETIRED else options  # they only steered its training
+    return model_class(name, task.is_number)(task, model_options(name, given, task.is_number))
 
 
 def model_options(name: str, given: Mapping[str, object], is_number: bool = False) -> Any:

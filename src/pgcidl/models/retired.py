@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from pgcidl.models.abilities import CellRows
-from pgcidl.models.contract import Grouping, SlideModel, SlideOutput, Task, Traits
+from pgcidl.models.contract import Grouping, NoOptions, SlideModel, SlideOutput, Task, Traits
 from pgcidl.models.maps import FACTORS, Values
+from pgcidl.models.pgcidl import OUTLINED_CAVEAT
 from pgcidl.models.pgcidl.scores import factors_of, grown
 from pgcidl.models.pgcidl.smoothing import GAIN, Smoother, grid_of, smoothed
 
@@ -24,10 +25,6 @@ _FALSE_SHARE = 0.35
 _BIAS_GAIN = 10  # v1's bias is stored at a tenth of its size
 _COPIES = 6  # of v2's rows, of which the last learnt from all slides
 _GROWTH = 0.375  # of a slide's peak
-_OUTLINED_CAVEAT = (
-    "The model learnt its map from the slides' labels and from the outlines that it was given. "
-    "Tissue of a kind that those did not cover may get the wrong colour."
-)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +33,10 @@ class _Output(SlideOutput):
 
     terms: Sequence[Tensor]
     grid: Smoother | None
+
+
+def _stored(*shape: int) -> Tensor:
+    return nn.Buffer(torch.ones(shape))
 
 
 class _Retired(SlideModel):
@@ -49,9 +50,11 @@ class _Retired(SlideModel):
         scores_tiles_alone=True,
         needs_classes=True,
     )
-    smooths: Tensor
-    whitening: Tensor
-    spread: Tensor
+
+    def __init__(self, task: Task, options: NoOptions) -> None:
+        super().__init__(task, options)
+        self.smooths = _stored()
+        self.whitening = _stored(task.in_features, task.in_features)
 
     @abstractmethod
     def decide(self, terms: Sequence[Tensor], grid: Smoother | None) -> _Output:
@@ -70,12 +73,6 @@ class _Retired(SlideModel):
 class PgcidlV1(_Retired):
     """PG-CIDL with a linear score for each lesion class, and groups anchored at normal tissue."""
 
-    @dataclass(frozen=True)
-    class Options:
-        smoothing: str = "auto"
-        penalty: float = 0.15
-        order_weight: float = 4.0
-
     traits = replace(
         _Retired.traits,
         map_caveat=(
@@ -84,17 +81,15 @@ class PgcidlV1(_Retired):
             "labels alone: it marks whatever tells the classes apart."
         ),
     )
-    bias: Tensor
-    centre: Tensor
 
-    def __init__(self, task: Task, options: Options) -> None:
+    def __init__(self, task: Task, options: NoOptions) -> None:
         super().__init__(task, options)
         lesions = len(task.lesion_classes)
         self.classifier = nn.Linear(task.in_features, lesions, bias=False)
-        self.register_buffer("smooths", torch.tensor(True))
-        self.register_buffer("whitening", torch.eye(task.in_features))
-        for name in ("bias", "ungrouped_bias", "centre", "spread"):
-            self.register_buffer(name, torch.ones(lesions))
+        self.bias = _stored(lesions)
+        self.ungrouped_bias = _stored(lesions)
+        self.centre = _stored(lesions)
+        self.spread = _stored(lesions)
 
     def forward(self, features: Tensor, cells: Tensor | None = None) -> _Output:
         self.check_bag(features)
@@ -190,14 +185,6 @@ class _V2Terms(NamedTuple):
 class PgcidlV2(_Retired):
     """PG-CIDL whose map has its own threshold, and whose logit counts the peak and the groups."""
 
-    @dataclass(frozen=True)
-    class Options:
-        smoothing: str = "auto"
-        penalty: float = 0.05
-        order_weight: float = 4.0
-        false_alarms: float = 0.04
-        site_penalty: float = 3.0
-
     traits = replace(
         _Retired.traits,
         map_caveat=(
@@ -207,37 +194,26 @@ class PgcidlV2(_Retired):
             "the label."
         ),
     )
-    weight: Tensor
-    microenvironment: Tensor
-    offsets: Tensor
-    drift: Tensor
-    level: Tensor
-    rise: Tensor
-    decision: Tensor
-    tissue_rows: Tensor
-    tissue: Tensor
 
-    def __init__(self, task: Task, options: Options) -> None:
+    def __init__(self, task: Task, options: NoOptions) -> None:
         super().__init__(task, options)
         if task.is_outlined:
-            self.traits = replace(self.traits, map_caveat=_OUTLINED_CAVEAT)
+            self.traits = replace(self.traits, map_caveat=OUTLINED_CAVEAT)
         self._marks = task.classes if task.normal_class is None else 1
         self._grades = 0 if task.normal_class is None or task.classes == 2 else task.classes - 1
         width = task.in_features
-        shapes = {
-            "weight": (_COPIES, self._marks + self._grades, width),
-            "bias": (_COPIES, self._marks + self._grades),
-            "whitening": (width, width),
-            "microenvironment": (width,),
-            "offsets": (self._marks + 1,),
-            "decision": (3 + task.classes + self._grades,),
-            "tissue_rows": (3 if task.is_outlined else 0, width),
-            "tissue": (4 if task.is_outlined else 0,),
-            **dict.fromkeys(("spread", "drift", "level", "rise"), (self._marks,)),
-            **dict.fromkeys(("smooths", "is_finished"), ()),
-        }
-        for name, shape in shapes.items():
-            self.register_buffer(name, torch.ones(shape))
+        self.weight = _stored(_COPIES, self._marks + self._grades, width)
+        self.bias = _stored(_COPIES, self._marks + self._grades)
+        self.microenvironment = _stored(width)
+        self.offsets = _stored(self._marks + 1)
+        self.decision = _stored(3 + task.classes + self._grades)
+        self.tissue_rows = _stored(3 if task.is_outlined else 0, width)
+        self.tissue = _stored(4 if task.is_outlined else 0)
+        self.spread = _stored(self._marks)
+        self.drift = _stored(self._marks)
+        self.level = _stored(self._marks)
+        self.rise = _stored(self._marks)
+        self.is_finished = _stored()
 
     def forward(self, features: Tensor, cells: Tensor | None = None) -> _Output:
         self.check_bag(features)

@@ -99,7 +99,7 @@ def test_frmil_takes_a_slide_of_each_class_and_weighs_its_three_terms():
 def test_dgr_adds_its_terms_and_reaches_its_full_rate_in_the_tenth_epoch():
     model, bag = create_model("dgr-mil", 8, 2).eval(), torch.randn(12, 8)
     ninth, tenth = (loss_of(model, [bag], [1], Progress(epoch, 200, 0)) for epoch in (8, 9))
-    vectors = model(bag).global_vectors
+    vectors = model.embedded(bag)[1]
     negative, positive = (functional.cosine_similarity(vectors, c[None]) for c in model.centres)
     volume = torch.linalg.svdvals(functional.normalize(vectors)).prod()
     wanted = 0.1 * ((1 - positive + negative).relu().mean() - 2 * volume.log())

@@ -14,7 +14,7 @@ from pgcidl.models.classifier import Classifier
 from pgcidl.models.contract import Task
 from pgcidl.models.pgcidl.scores import TUMOUR
 from pgcidl.models.registry import build_model
-from pgcidl.models.summary import Origin
+from pgcidl.models.training_set import Origin
 from pgcidl.targets.classes import Classes
 from pgcidl.training.head import HeadTrainer
 

@@ -8,7 +8,7 @@ from pgcidl.models.bag import Bag
 from pgcidl.models.pgcidl.cohort import Cohort, site_directions
 from pgcidl.models.pgcidl.evidence import Penalty, fit_evidence, untrained
 from pgcidl.models.pgcidl.samples import Sampler
-from pgcidl.models.summary import Origin
+from pgcidl.models.training_set import Origin
 
 
 def surveyed(bags, labels):

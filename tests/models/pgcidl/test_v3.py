@@ -187,7 +187,7 @@ def test_the_logits_of_a_part_are_those_of_a_run_on_its_tiles(task):
     kept = torch.rand(8, 250) < torch.rand(8, 1)
     kept[:, 0] = True
     wanted = torch.stack([head(features[rows], cells[rows]).logits for rows in kept])
-    found = head.logits_of_parts([head(features, cells)], kept)
+    found = head(features, cells).slide.logits_of_parts(kept)
     np.testing.assert_allclose(found, wanted, atol=1e-4)
 
 

@@ -25,7 +25,7 @@ from sklearn.metrics import f1_score, roc_auc_score
 from pgcidl.models.bag import Bag
 from pgcidl.models.contract import Task
 from pgcidl.models.pgcidl.scores import BACKGROUND, MICROENVIRONMENT, TUMOUR
-from pgcidl.models.summary import Origin
+from pgcidl.models.training_set import Origin
 
 
 @pytest.fixture(scope="module")

@@ -1,1 +1,1 @@
-"""Private. The models that PG-CIDL is compared with, one in a file, and their shared layers."""
+"""Private. The models that PG-CIDL is compared with, and their shared layers."""

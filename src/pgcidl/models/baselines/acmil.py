@@ -1,6 +1,7 @@
 """Attention-challenging multiple instance learning."""
 
 import math
+from abc import abstractmethod
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -12,14 +13,6 @@ from pgcidl.models.baselines.base import Baseline, cosine
 from pgcidl.models.baselines.layers import HEADS, Gate, pooled_values, query_products
 from pgcidl.models.contract import Progress, Recipe, SlideOutput, Task
 from pgcidl.models.options import at_least_one, checked
-
-
-@dataclass(frozen=True, kw_only=True)
-class _Output(SlideOutput):
-    """An output with each branch's vector (J, w) and attention (heads, J, N)."""
-
-    branch_vectors: Tensor
-    attention: Tensor
 
 
 class _Acmil(Baseline):
@@ -52,6 +45,13 @@ class _Acmil(Baseline):
         )
         self.classifier = nn.Linear(self.width, task.classes)
 
+    @abstractmethod
+    def branched(self, hidden: Tensor) -> tuple[SlideOutput, Tensor, Tensor]:
+        """The output, and each branch's vector (J, w) and attention (heads, J, N)."""
+
+    def read(self, features: Tensor) -> SlideOutput:
+        return self.branched(self.embed(features))[0]
+
     def challenged(self, scores: Tensor) -> Tensor:
         """Softmax over the tiles (..., N). Training hides some of each row's highest scores."""
         if self.training:
@@ -62,15 +62,14 @@ class _Acmil(Baseline):
         return scores.softmax(-1)
 
     def slide_loss(self, features: Tensor, label: Tensor, progress: Progress) -> Tensor:
-        output = self.read(features)
-        assert isinstance(output, _Output)
+        output, vectors, attention = self.branched(self.embed(features))
         loss = self.task_loss(output.logits, label)
         branches = self.options.branches
         if branches == 1:
             return loss
-        pairs = zip(self.branch_classifiers, output.branch_vectors, strict=True)
+        pairs = zip(self.branch_classifiers, vectors, strict=True)
         logits = torch.stack([classifier(vector) for classifier, vector in pairs])
-        directions = functional.normalize(output.attention, dim=-1)
+        directions = functional.normalize(attention, dim=-1)
         likeness = (directions @ directions.mT).mean(0).triu(1).sum() / math.comb(branches, 2)
         return loss + self.task_loss(logits, label) + likeness
 
@@ -92,20 +91,14 @@ class AcmilGated(_Acmil):
         super().__init__(task, options)
         self.attend = Gate(self.width, 128, options.branches)
 
-    def read(self, features: Tensor) -> _Output:
-        hidden = self.embed(features)
+    def branched(self, hidden: Tensor) -> tuple[SlideOutput, Tensor, Tensor]:
         attention = self.challenged(self.attend(hidden).T)
         vectors = attention @ hidden
+        vector = vectors.mean(0)
         mean = attention.mean(0)
-        return _Output(
-            self.classifier(vectors.mean(0)),
-            vectors.mean(0),
-            mean,
-            self.classifier.bias,
-            mean[:, None] * (hidden @ self.classifier.weight.T),
-            branch_vectors=vectors,
-            attention=attention[None],
-        )
+        parts = mean[:, None] * (hidden @ self.classifier.weight.T)
+        output = SlideOutput(self.classifier(vector), vector, mean, self.classifier.bias, parts)
+        return output, vectors, attention[None]
 
 
 class _Readout(nn.Module):
@@ -149,15 +142,9 @@ class AcmilMultiHead(_Acmil):
         self.readouts = nn.ModuleList(_Readout(self.width) for _ in range(options.branches))
         self.readout = _Readout(self.width)
 
-    def read(self, features: Tensor) -> _Output:
-        hidden = self.embed(features)
+    def branched(self, hidden: Tensor) -> tuple[SlideOutput, Tensor, Tensor]:
         attention = self.challenged(torch.stack([ask(hidden) for ask in self.questions], 1))
         vector = self.readout(attention.mean(1), hidden)
         branches = [readout(attention[:, n], hidden) for n, readout in enumerate(self.readouts)]
-        return _Output(
-            self.classifier(vector),
-            vector,
-            attention.mean((0, 1)),
-            branch_vectors=torch.stack(branches),
-            attention=attention,
-        )
+        output = SlideOutput(self.classifier(vector), vector, attention.mean((0, 1)))
+        return output, torch.stack(branches), attention

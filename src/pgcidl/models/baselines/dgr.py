@@ -19,13 +19,6 @@ _WARM_UP_SHARE = 0.05
 _SGD = partial(torch.optim.SGD, momentum=0.9, weight_decay=1e-4, fused=True)
 
 
-@dataclass(frozen=True, kw_only=True)
-class _Output(SlideOutput):
-    sigmoid_logits: Tensor
-    mean_tile: Tensor
-    global_vectors: Tensor
-
-
 def _peak_epoch(progress: Progress) -> int:
     """The epoch in which the warm-up reaches the full learning rate."""
     return max(0, round(_WARM_UP_SHARE * progress.epochs) - 1)
@@ -58,7 +51,6 @@ class Dgr(Baseline):
         vectors: int = at_least_one(5)
 
     depends_on_order = True
-    centres: Tensor  # negative, then positive
     traits = replace(Baseline.traits, citation="Zhu et al. 2024", needs_classes=True)
     recipe = Recipe(200, _SGD, 5e-4, optimiser_name="SGD", schedule=_schedule)
 
@@ -76,42 +68,42 @@ class Dgr(Baseline):
         self.query, self.key, self.value, self.out = (nn.Linear(WIDTH, WIDTH) for _ in range(4))
         self.neck = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.LayerNorm(WIDTH))
         self.classifier = nn.Linear(WIDTH, task.classes)
-        self.register_buffer("centres", torch.randn(2, WIDTH))
+        self.centres = nn.Buffer(torch.randn(2, WIDTH))  # negative, then positive
         for layer in (self.query, self.key, self.value):
             nn.init.xavier_uniform_(layer.weight, 1 / math.sqrt(2))
         nn.init.xavier_uniform_(self.out.weight)
         nn.init.zeros_(self.out.bias)
 
-    def read(self, features: Tensor) -> _Output:
-        embedded: Tensor = features
+    def read(self, features: Tensor) -> SlideOutput:
+        vector, attention = self._pooled(*self.embedded(features))
+        return SlideOutput(log_mean_sigmoid(self.classifier(vector)), vector, attention)
+
+    def embedded(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """The tiles and the global vectors, after the layers that they share."""
         vectors: Tensor = self.global_vectors
         for layer in self.embed:
-            embedded = self.row_dropout(layer(embedded).relu())
+            features = self.row_dropout(layer(features).relu())
             vectors = layer(vectors).relu()
+        return features, vectors
+
+    def _pooled(self, embedded: Tensor, vectors: Tensor) -> tuple[Tensor, Tensor]:
         tiles = self.tile_norm(self.tile_layer(embedded)[0])
         (token,), _ = self.global_layer(torch.cat([self.token, vectors]), first_only=True)
         products = query_products(self.query(self.global_norm(token)), self.key, tiles)
         attention = (products / math.sqrt(WIDTH // HEADS)).softmax(1)
         pooled = pooled_values(self.attention_dropout(attention), self.value, tiles)
-        vector = self.neck(self.out(pooled))
-        logits = self.classifier(vector)
-        return _Output(
-            log_mean_sigmoid(logits),
-            vector,
-            attention.mean(0),
-            sigmoid_logits=logits,
-            mean_tile=embedded.detach().mean(0),
-            global_vectors=vectors,
-        )
+        return self.neck(self.out(pooled)), attention.mean(0)
 
     def slide_loss(self, features: Tensor, label: Tensor, progress: Progress) -> Tensor:
-        output = self.read(_resampled(features) if self.training else features)
+        embedded, vectors = self.embedded(_resampled(features) if self.training else features)
         if self.training:
-            self.centres[int(label != self.negative_class)].lerp_(output.mean_tile, _CENTRE_STEP)
-        loss = one_hot_bce(output.sigmoid_logits, label)
+            mean_tile = embedded.detach().mean(0)
+            self.centres[int(label != self.negative_class)].lerp_(mean_tile, _CENTRE_STEP)
+        vector, _ = self._pooled(embedded, vectors)
+        loss = one_hot_bce(self.classifier(vector), label)
         if progress.epoch < _peak_epoch(progress):
             return loss
-        directions = functional.normalize(output.global_vectors.double())
+        directions = functional.normalize(vectors.double())
         negative, positive = functional.normalize(self.centres.double()) @ directions.T
         triplet = (1 - positive + negative).relu().mean()
         gram = directions @ directions.T + 1e-10 * torch.diag(torch.ones_like(positive))

@@ -17,14 +17,6 @@ from pgcidl.models.contract import Progress, Recipe, SlideOutput, Task, Training
 from pgcidl.models.options import non_negative, one_of
 
 
-@dataclass(frozen=True, kw_only=True)
-class _Output(SlideOutput):
-    """An output with the critical tile's logit, `suspicion`, and the mean shift's length."""
-
-    suspicion: Tensor
-    magnitude: Tensor
-
-
 class Frmil(Baseline):
     """FRMIL: attention pooling of the tiles' differences from the most suspicious one.
 
@@ -53,8 +45,6 @@ class Frmil(Baseline):
         score_kind="suspicion",
         needs_classes=True,
     )
-    class_sizes: Tensor
-    largest_bag: Tensor
     recipe = Recipe(200, adam(5e-4), 1e-3, schedule=drop_halfway(0.05))
 
     def __init__(self, task: Task, options: Options) -> None:
@@ -67,10 +57,15 @@ class Frmil(Baseline):
         nn.init.xavier_uniform_(next(self.position.parameters()))
         self.query, self.key, self.value, self.feed = (nn.Linear(width, width) for _ in range(4))
         self.classifier = nn.Linear(width, task.classes)
-        self.register_buffer("class_sizes", torch.ones(task.classes))
-        self.register_buffer("largest_bag", torch.tensor(0))
+        self.class_sizes = nn.Buffer(torch.ones(task.classes))
+        self.largest_bag = nn.Buffer(torch.tensor(0))
 
-    def read(self, features: Tensor) -> _Output:
+    def read(self, features: Tensor) -> SlideOutput:
+        vector, suspicions, _ = self._pooled(features)
+        return SlideOutput(self.classifier(vector), vector, suspicions.sigmoid())
+
+    def _pooled(self, features: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The slide's vector, each tile's logit of suspicion, and the mean shift's length."""
         width = features.shape[1]
         features = self.dropout(features)
         suspicions = self.suspect(features)[:, 0]
@@ -80,14 +75,7 @@ class Frmil(Baseline):
         query = self.query(critical)
         products = query_products(query, self.key, tokens, math.gcd(HEADS, width))
         vector = query + pooled_values((products / math.sqrt(width)).softmax(1), self.value, tokens)
-        vector = vector + self.feed(vector).relu()
-        return _Output(
-            self.classifier(vector),
-            vector,
-            suspicions.sigmoid(),
-            suspicion=suspicions.max(),
-            magnitude=shifted.mean(0).norm(),
-        )
+        return vector + self.feed(vector).relu(), suspicions, shifted.mean(0).norm()
 
     def fit(self, training: Training) -> None:
         self.largest_bag.fill_(max(training.sizes))
@@ -108,10 +96,10 @@ class Frmil(Baseline):
         slides = [self.in_order(bag) for bag in bags]
         if self.options.padding == "on":
             slides = [functional.pad(tiles, (0, 0, 0, largest - len(tiles))) for tiles in slides]
-        outputs = [self.read(tiles) for tiles in slides]
-        logits = torch.stack([output.logits for output in outputs])
-        suspicions = torch.stack([output.suspicion for output in outputs])
-        magnitudes = torch.stack([output.magnitude for output in outputs])
+        vectors, by_tile, lengths = zip(*map(self._pooled, slides), strict=True)
+        logits = torch.stack([self.classifier(vector) for vector in vectors])
+        suspicions = torch.stack([of_slide.max() for of_slide in by_tile])
+        magnitudes = torch.stack(lengths)
         positive = labels != self.negative_class
         negatives = self.class_sizes[self.negative_class]
 

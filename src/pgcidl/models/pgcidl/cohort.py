@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import torch
@@ -11,8 +11,7 @@ from torch import Tensor
 from pgcidl.models.bag import Bag
 from pgcidl.models.contract import LabelledBags
 from pgcidl.models.pgcidl.samples import Sample, Sampler, sample_outlines
-from pgcidl.models.summary import Origin
-from pgcidl.models.training_set import folds_by_patient, folds_by_site
+from pgcidl.models.training_set import Origin, folds_by_patient, folds_by_site
 
 _NEGLIGIBLE = 1e-10  # beside the largest variance: it is rounding
 
@@ -48,7 +47,8 @@ class Cohort:
                 origins.append(bag.origin or Origin(str(number)))
                 are_placed.append(bag.cells is not None or bag.tiles == 1)
                 if bag.outline:
-                    outlined[number] = bag.outline.scaled_as(bag)
+                    vectors = bag.scaled(bag.outline.vectors.to(bag.stored)).cpu()
+                    outlined[number] = replace(bag.outline, vectors=vectors)
                 yield bag
 
         tiles = sampler.draw(bags())

@@ -16,7 +16,7 @@ from pgcidl.models.pgcidl.evidence import WHOLE, Evidence, Penalty, fit_evidence
 from pgcidl.models.pgcidl.mapping import Mapping, TumourLearner
 from pgcidl.models.pgcidl.questions import Question
 from pgcidl.models.pgcidl.samples import Sample, Sampler, tiles_per_slide
-from pgcidl.models.pgcidl.scores import Layout, Settings, has_marks, lesion_logits
+from pgcidl.models.pgcidl.scores import Layout, has_marks, lesion_logits
 from pgcidl.models.pgcidl.smoothing import gain_from_layout, lesions_lie_together
 from pgcidl.models.training_set import INNER_FOLDS, shrunk_shares
 
@@ -37,19 +37,6 @@ class PgcidlOptions:
     order_weight: float = non_negative(4.0)
     false_alarms: float | None = chosen(lambda share: 0 < share < 1, "between 0 and 1")
     site_penalty: float | None = chosen(lambda size: 0 <= size < torch.inf, "0 or more")
-
-
-class Fitted(NamedTuple):
-    """A model's `rows` (R, D) and `offsets` (R,), in the order of their `Layout`.
-
-    `out_of_fold` (B, C) has the training slides' logits from the copies that never saw them.
-    """
-
-    rows: Tensor
-    offsets: Tensor
-    smooths: bool
-    settings: Settings
-    out_of_fold: Tensor
 
 
 class _ScaledRows(NamedTuple):
@@ -83,15 +70,16 @@ class Fitting:
         self._is_sampled = max(training.sizes) > count
         self._smooths = False
 
-    def fit(self) -> Fitted:
+    def fit(self) -> tuple[dict[str, Tensor], Tensor]:
+        """The model's state, and the slides' logits (B, C) from the copies that never saw them."""
         task = self.task
         start = self._choose_smoothing_and_tiles()
         parts: list[_ScaledRows] = []
         tumour_row = None
         if task.shows_tumour:
-            evidence = self._tumour(start)
+            evidence, scaled = self._tumour(start)
             tumour_row = evidence.rows[0, WHOLE, 0]
-            parts.append(self._scaled_tumour(evidence))
+            parts.append(scaled)
         if len(task.lesion_classes) > 1:
             question = Question.of_class(task, self._cohort.labels, self.options.order_weight)
             if tumour_row is not None:
@@ -111,14 +99,15 @@ class Fitting:
             self.training.bags, self._cohort, task, scores, self._smooths, self._tiles
         )
         settings, rows, offsets = mapping.fit(torch.cat([part.sharpness for part in parts]))
+        state = settings._asdict() | {
+            "weight": scores.rows[0, WHOLE],
+            "bias": scores.biases[0, WHOLE],
+            "microenvironment": rows,
+            "microenvironment_offsets": offsets,
+            "smooths": torch.tensor(self._smooths),
+        }
         pooled = torch.cat([part.pooled for part in parts], 1)
-        return Fitted(
-            rows=torch.cat([scores.rows[0, WHOLE], rows]),
-            offsets=torch.cat([scores.biases[0, WHOLE], offsets]),
-            smooths=self._smooths,
-            settings=settings,
-            out_of_fold=task.by_class(lesion_logits(pooled, Layout.of(task))),
-        )
+        return state, task.by_class(lesion_logits(pooled, Layout.of(task)))
 
     def _choose_smoothing_and_tiles(self) -> Evidence:
         """Fit the pilot, and let it decide on smoothing and draw the sample that is learnt from.
@@ -157,21 +146,18 @@ class Fitting:
                 gains += zip(gain_from_layout(values, bag.cells).tolist(), has, strict=True)
         return lesions_lie_together(gains)
 
-    def _tumour(self, start: Evidence) -> Evidence:
+    def _tumour(self, start: Evidence) -> tuple[Evidence, _ScaledRows]:
         """Find the tumour from the slides' labels, and then learn it again tile by tile."""
         if self.task.normal_class is None:
             learner = TumourLearner(self._cohort, self._tiles, self._penalties()[0])
-            return learner.from_outlines(self._zeros(1))
+            evidence = learner.from_outlines(self._zeros(1))
+            pooled = self._tiles.pooled(evidence.held_out(self._tiles))
+            return evidence, _ScaledRows(evidence, torch.ones(1), pooled[:, 0])
         question = Question.of_tumour(self.task, self._cohort.labels)
         evidence, penalty = self._answer(question, start)
         learner = TumourLearner(self._cohort, self._tiles, penalty)
-        return learner.from_own_map(evidence, question.labels == 1)
-
-    def _scaled_tumour(self, evidence: Evidence) -> _ScaledRows:
-        if self.task.normal_class is not None:
-            return self._scaled(Question.of_tumour(self.task, self._cohort.labels), evidence)
-        pooled = self._tiles.pooled(evidence.held_out(self._tiles))
-        return _ScaledRows(evidence, torch.ones(1), pooled[:, 0])
+        evidence = learner.from_own_map(evidence, question.labels == 1)
+        return evidence, self._scaled(question, evidence)
 
     def _answer(
         self, question: Question, start: Evidence, within: Tensor | None = None

@@ -186,7 +186,7 @@ class Mapping:
             is_near = beside(slide.tumour(mark), slide.grid)
             if is_near.any():
                 mean = (is_near / is_near.sum()).to(bag.stored) @ bag.stored
-                found[mark].append(replace(bag, stored=mean).features.cpu())
+                found[mark].append(bag.scaled(mean).cpu())
         return [torch.stack(means).mean(0) if means else None for means in found]
 
     def _slides_with_marks(self, settings: Settings) -> Iterator[tuple[Bag, int, SlideScores]]:

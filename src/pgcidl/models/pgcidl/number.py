@@ -1,7 +1,7 @@
 """PG-CIDL for a risk or a number: ridge regression on the slides' partly whitened means."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -24,8 +24,7 @@ from pgcidl.models.contract import (
 from pgcidl.models.minimising import minimised
 from pgcidl.models.pgcidl import CITATION
 from pgcidl.models.pgcidl.evidence import KNEE
-from pgcidl.models.summary import Origin
-from pgcidl.models.training_set import folds_by_patient, folds_by_site
+from pgcidl.models.training_set import Origin, folds_by_patient, folds_by_site
 
 RAISES, LOWERS, NEUTRAL = range(3)
 NEUTRAL_SDS = 0.5  # this makes the three groups about equally large in the training slides
@@ -61,17 +60,14 @@ class PgcidlNumber(SlideModel):
         scores_tiles_alone=True,
         cross_validates=True,
     )
-    whitening: Tensor
-    spread: Tensor
-    penalty: Tensor
 
     def __init__(self, task: Task, options: NoOptions) -> None:
         super().__init__(task, options)
         self.weight = nn.Parameter(torch.randn(task.in_features) * 1e-3)
         self.bias = nn.Parameter(torch.zeros(1))
-        self.register_buffer("whitening", torch.eye(task.in_features))
-        self.register_buffer("spread", torch.tensor(1.0))
-        self.register_buffer("penalty", torch.tensor(0.0))
+        self.whitening = nn.Buffer(torch.eye(task.in_features))
+        self.spread = nn.Buffer(torch.tensor(1.0))
+        self.penalty = nn.Buffer(torch.tensor(0.0))
 
     @staticmethod
     def fitting_bytes(task: Task, bags: Sequence[int]) -> int:
@@ -114,7 +110,7 @@ class PgcidlNumber(SlideModel):
         products = torch.zeros_like(self.whitening, dtype=torch.float64)
         count = 0
         for number, (bag, label) in enumerate(training.bags()):
-            tiles = replace(bag, stored=bag.stored[:: 1 + bag.tiles // _SAMPLED_TILES]).features
+            tiles = bag.scaled(bag.stored[:: 1 + bag.tiles // _SAMPLED_TILES])
             products += tiles.T @ tiles
             count += len(tiles)
             means.append(bag.mean)

@@ -217,10 +217,10 @@ def k_means(points: Tensor) -> Tensor:
     low, high = along.aminmax()
     groups = ((along - low) / (high - low) * GROUPS).long().clamp(max=GROUPS - 1)
     sums, counts = group_sums(centred, groups)
-    columns = centred.to(points.dtype).T
+    rounded = centred.to(points.dtype)
     membership = torch.eye(GROUPS, dtype=sums.dtype, device=sums.device)
     for _ in range(_MAX_ITERATIONS):
-        nearest = _nearest_centre(columns, sums, counts)
+        nearest = _nearest_centre(rounded, sums, counts)
         (moved,) = (nearest != groups).nonzero(as_tuple=True)
         if not len(moved):
             break
@@ -231,14 +231,12 @@ def k_means(points: Tensor) -> Tensor:
     return groups
 
 
-def _nearest_centre(columns: Tensor, sums: Tensor, counts: Tensor) -> Tensor:
-    """The index of each point's nearest centre: (r, N), (K, r), (K,) -> (N,)."""
-    centres = (sums / counts.clamp(min=1)[:, None]).to(columns.dtype)
+def _nearest_centre(points: Tensor, sums: Tensor, counts: Tensor) -> Tensor:
+    """The index of each point's nearest centre: (N, r), (K, r), (K,) -> (N,)."""
+    centres = (sums / counts.clamp(min=1)[:, None]).to(points.dtype)
     # ‖p − c‖² without ‖p‖², which is the same for every centre.
     offsets = centres.square().sum(1).masked_fill(counts == 0, torch.inf)
-    first, second, third = torch.addmm(offsets[:, None], centres, columns, alpha=-2)
-    # Several times quicker than argmin over so short an axis.
-    return (second < first).long().masked_fill(third < first.minimum(second), 2)
+    return torch.addmm(offsets, points, centres.T, alpha=-2).argmin(1)
 
 
 def group_sums(vectors: Tensor, groups: Tensor) -> tuple[Tensor, Tensor]:

@@ -180,17 +180,17 @@ def _unusualness(features: Tensor) -> Tensor:
 
 def _vectors(bag: Bag, chosen: Tensor, grid: Smoother | None) -> Tensor:
     if grid is None:
-        return replace(bag, stored=bag.stored.index_select(0, chosen)).features
+        return bag.scaled(bag.stored.index_select(0, chosen))
     means, gains = grid.means_around(bag.stored, chosen)
-    return replace(bag, stored=means).features * (gains / GAIN)
+    return bag.scaled(means) * (gains / GAIN)
 
 
 def _mean_vector(bag: Bag, grid: Smoother | None) -> Tensor:
     """The mean of `_vectors` over all tiles."""
     if grid is None:
-        return replace(bag, stored=_mean(bag.stored)).features
+        return bag.scaled(_mean(bag.stored))
     weights = grid.transposed(bag.stored.new_full((bag.tiles,), 1 / (GAIN * bag.tiles)))
-    return replace(bag, stored=weights / weights.sum() @ bag.stored).features * weights.sum()
+    return bag.scaled(weights / weights.sum() @ bag.stored) * weights.sum()
 
 
 def sample_outlines(outlines: Mapping[int, Outline]) -> Sample | None:

@@ -80,8 +80,6 @@ class SlideScores:
 
     @cached_property
     def settings(self) -> Settings:
-        if len(self.folds) == 1:
-            return Settings(*(setting.double() for setting in self.folds[0].settings))
         by_setting = zip(*(fold.settings for fold in self.folds), strict=True)
         return Settings(*(torch.stack(values).mean(0).double() for values in by_setting))
 
@@ -128,8 +126,10 @@ class SlideScores:
         ratios = self.logits / (sharpness * self.logits).expm1()
         return -torch.where(self.logits == 0, 1 / sharpness, ratios) / len(self.marks)
 
-    def logits_of_parts(self, kept: Tensor) -> Tensor:
-        """The logits if the slide had only the tiles of each mask: (P, N) -> (P, C)."""
+    def logits_of_parts(self, kept: Tensor) -> Tensor | None:
+        """The logits (P, C) from the tiles of each mask (P, N). None means to run again."""
+        if any(fold.smooths for fold in self.folds) and self.grid and self.grid.has_shared_cells:
+            return None
         sharpness = self.settings.sharpness
         exponents = sharpness * self._averaged(kept)[..., : len(sharpness)]
         totals = exponents.masked_fill(~kept[..., None], -torch.inf).logsumexp(1)

@@ -1,14 +1,21 @@
-"""These download the real weights once, about 110 MB."""
+"""These download the real weights once."""
 
 import copy
 
 import numpy as np
 import pytest
+import timm
 import torch
 
 from pgcidl import PgcidlError
 from pgcidl.encoders.encoder import load_pretrained
-from pgcidl.encoders.swin import REPOSITORY, SWIN_TINY, SWIN_TINY_MID, SWIN_TINY_SHORT
+from pgcidl.encoders.registry import DEFAULT_ENCODER, find_encoder
+
+CONVNEXT_TINY_MID = find_encoder("convnext-tiny-mid")
+SWIN_TINY = find_encoder("swin-tiny")
+SWIN_TINY_MID = find_encoder("swin-tiny-mid")
+SWIN_TINY_SHORT = find_encoder("swin-tiny-short")
+REPOSITORY = SWIN_TINY.repository
 
 
 @pytest.fixture(scope="module")
@@ -81,3 +88,26 @@ def test_a_local_folder_with_missing_or_damaged_weights_is_named(tmp_path):
     (tmp_path / "model.safetensors").write_text("junk")
     with pytest.raises(PgcidlError, match="Check the weights file"):
         load_pretrained(SWIN_TINY, 96, tmp_path)
+
+
+@torch.no_grad()
+def test_convnext_is_the_mean_of_each_of_timms_first_three_stages():
+    network = timm.create_model("convnext_tiny.fb_in22k", pretrained=True).eval()
+    mean, std = (torch.tensor(network.pretrained_cfg[name]) for name in ("mean", "std"))
+    tiles = np.random.default_rng(0).integers(0, 256, (2, 96, 96, 3), np.uint8)
+    pixels = ((torch.from_numpy(tiles) / 255 - mean) / std).permute(0, 3, 1, 2)
+    stages = network.forward_intermediates(pixels, [0, 1, 2], intermediates_only=True)
+    wanted = torch.cat([stage.mean((2, 3)) for stage in stages], 1)
+    assert wanted.shape == (2, 672)
+    found = load_pretrained(CONVNEXT_TINY_MID, 96).encode([tiles])
+    torch.testing.assert_close(found, wanted, atol=1e-4, rtol=1e-4)
+
+
+def test_convnext_is_the_default_encoder():
+    assert find_encoder(DEFAULT_ENCODER).repository == CONVNEXT_TINY_MID.repository
+
+
+@pytest.mark.parametrize("tile_px", [8, 100, 104])
+def test_a_size_whose_edges_convnext_would_cut_off_is_refused(tile_px):
+    with pytest.raises(PgcidlError, match="multiple of 16"):
+        CONVNEXT_TINY_MID.build(tile_px)
