@@ -1,4 +1,7 @@
-"""Write reference.md from the options' declarations and the public docstrings."""
+"""Write the second part of reference.md from the options' declarations and the public docstrings.
+
+The first part, down to `MARK`, is edited by hand and kept.
+"""
 
 import inspect
 from pathlib import Path
@@ -8,17 +11,19 @@ from pgcidl.settings import COMMANDS
 from pgcidl.workflows.load import Model, SlideAnswer
 from pgcidl.workflows.results import Result
 
-INTRODUCTION = """# Reference
-
-`python docs/make_reference.py` writes this page from the source. In Python, an option has `_` for
-`-`, and a flag is `True`.
-"""
+PAGE = Path(__file__).with_name("reference.md")
+MARK = (
+    "<!-- `python docs/make_reference.py` writes all below this line. "
+    "Edit only what is above it. -->\n"
+)
+OPTIONS = "## Commands\n\nIn Python, an option has `_` for `-`, and a flag is `True`.\n"
 
 
 def command(name: str) -> str:
     lines = [f"### pgcidl {name}", "", COMMANDS[name].__doc__, ""]
     declared = COMMANDS[name].declarations()
-    lines += ["| Option | Meaning |", "|---|---|"] * bool(declared)
+    if declared:
+        lines += ["| Option | Meaning |", "|---|---|"]
     for declaration in declared.values():
         option = declaration.option
         usage = option.metavar if option.argument else f"{declaration.flag} {option.metavar}"
@@ -43,10 +48,9 @@ def reference() -> str:
         **{f"result.{n}": getattr(Result, n) for n in ("predictions", "measurements", "plot")},
     }
     python = (documented(name, thing) for name, thing in things.items())
-    return "\n".join(
-        [INTRODUCTION, "## Commands\n", *map(command, COMMANDS), "## Python\n", *python]
-    )
+    by_hand, _ = PAGE.read_text(encoding="utf-8").split(MARK)
+    return "\n".join([by_hand + MARK, OPTIONS, *map(command, COMMANDS), "## Python\n", *python])
 
 
 if __name__ == "__main__":
-    Path(__file__).with_name("reference.md").write_text(reference(), encoding="utf-8")
+    PAGE.write_text(reference(), encoding="utf-8")

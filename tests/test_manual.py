@@ -1,6 +1,7 @@
 import re
 import runpy
 import shlex
+import tomllib
 
 import nbformat
 import pytest
@@ -12,6 +13,7 @@ from pgcidl.cli.app import app
 from pgcidl.settings import COMMANDS
 
 DOCS = ROOT / "docs"
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(DOCS.glob("*.md"))]
 
 
 def test_the_reference_is_current():
@@ -19,22 +21,43 @@ def test_the_reference_is_current():
     assert (DOCS / "reference.md").read_text() == wanted, "run python docs/make_reference.py"
 
 
-@pytest.mark.parametrize(
-    "page", [ROOT / "README.md", *sorted(DOCS.glob("*.md"))], ids=lambda p: p.name
-)
-def test_every_link_leads_somewhere(page):
+def anchors_of(page):
+    prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+    headings = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading).replace(" ", "-").lower() for heading in headings]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_link_leads_to_one_place(page):
     for file, anchor in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", page.read_text()):
         target = page.parent / file if file else page
         assert target.exists(), file
         if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-            assert anchor in [
-                re.sub(r"[^\w -]", "", own).replace(" ", "-").lower() for own in headings
-            ]
+            assert anchors_of(target).count(anchor) == 1, f"{file}#{anchor}"
+
+
+def test_the_readme_lists_every_page():
+    listed = re.findall(
+        r"^\| \[.*?\]\(docs/(.*?)\)", (ROOT / "README.md").read_text(), re.MULTILINE
+    )
+    assert sorted(listed) == sorted(page.name for page in DOCS.glob("*.md"))
+
+
+def test_every_page_that_the_code_names_exists():
+    sources = [*ROOT.glob("src/**/*.py"), *ROOT.glob("benchmarks/*.py"), *ROOT.glob("recipes/*")]
+    named = {name for path in sources for name in re.findall(r"docs/(\S+\.md)", path.read_text())}
+    assert named
+    assert named <= {page.name for page in DOCS.glob("*.md")}
+
+
+def test_the_changelog_and_the_citation_have_this_version():
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    assert re.search(r"^## (.*)", (ROOT / "CHANGELOG.md").read_text(), re.MULTILINE)[1] == version
+    assert f"\nversion: {version}\n" in (ROOT / "CITATION.cff").read_text()
 
 
 def documented_commands():
-    for page in (ROOT / "README.md", *DOCS.glob("*.md")):
+    for page in PAGES:
         for block in re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL):
             yield from re.findall(r"^pgcidl (.*)", block, re.MULTILINE)
 
