@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
+from support import messages
 
 from pgcidl import PgcidlError
-from pgcidl._console import Warnings
+from pgcidl._notices import Notices
 from pgcidl.dataset.folds import Fold
 from pgcidl.dataset.leaks import check_copies, near_copies
 from pgcidl.models.summary import BagSummary
@@ -15,7 +16,7 @@ CONTENTS = {"a": "same", "b": "same", "c": "other"}
 )
 def test_copies_on_two_sides_of_a_split_are_refused(fold):
     with pytest.raises(PgcidlError, match=r"two sides of a split.*a = b"):
-        check_copies(CONTENTS, [fold], Warnings())
+        check_copies(CONTENTS, [fold], Notices())
 
 
 @pytest.mark.parametrize(
@@ -23,8 +24,8 @@ def test_copies_on_two_sides_of_a_split_are_refused(fold):
     [Fold("0", ("c",), (), ("a", "b")), Fold("0", ("a",), ("b",), ("c",), val_is_borrowed=True)],
 )
 def test_copies_on_one_side_or_in_borrowed_validation_slides_give_a_warning(fold):
-    check_copies(CONTENTS, [fold], warnings := Warnings())
-    assert warnings == ["Identical slides count twice: a = b."]
+    check_copies(CONTENTS, [fold], notices := Notices())
+    assert messages(notices) == ["Identical slides count twice (1): a = b."]
 
 
 def bags(count, width, tiles, spread=0.7):
@@ -66,6 +67,12 @@ def test_a_rescan_is_suspected(width):
 @pytest.mark.parametrize("spread", [0, 0.7])
 def test_different_slides_are_no_copies_however_close_their_means(shape, spread):
     assert found_in(bags(*shape, spread)) == ([], [])
+
+
+def test_uniform_slides_that_differ_by_less_than_rounding_would_are_no_copies():
+    uniform = {name: 1000 + bag for name, bag in bags(30, 16, 36, spread=0).items()}
+    assert found_in(uniform) == ([], [])
+    assert found_in(uniform | {"again": uniform["s0"][::-1]}).certain == [["again", "s0"]]
 
 
 def test_bags_that_were_each_centred_are_not_certain_copies():

@@ -14,6 +14,7 @@ from pgcidl.dataset.folds import Fold
 from pgcidl.models.summary import BagSummary
 
 _ROUNDING = 2**-8  # the largest relative error of bfloat16; that of float16 is smaller
+_MAX_SHARE_OF_SCATTER = 1e-3  # different slides' sums differ by about twice their tiles' scatter
 _SEARCH_WIDTH = 256
 _ROWS_AT_ONCE = 256
 _NEIGHBOURS = 20
@@ -155,6 +156,9 @@ def _differ_by_rounding(first: BagSummary, second: BagSummary) -> bool:
     if first.tiles != second.tiles:
         return False
     bound = _ROUNDING**2 * first.sums[1].sum()
+    if first.tiles > 1:  # the tiles of uniform tissue may vary by less than rounding would
+        scatter = np.sum(first.sums[1] - first.sums[0] ** 2 / first.tiles)
+        bound = min(bound, _MAX_SHARE_OF_SCATTER * max(scatter, 0))
     if np.square(first.sums[0] - second.sums[0]).sum() > bound:
         return False
     roots = np.sqrt(first.sums[1]) - np.sqrt(second.sums[1])
