@@ -2,12 +2,15 @@
 
 import json
 import shlex
+import shutil
 import tarfile
 from pathlib import Path
 
 import pytest
+from browsing import ask, slide_path, viewing
 from support import contents_of, json_of, rows_of
 
+import pgcidl
 from pgcidl.cli.app import main
 from pgcidl.results.answers import SURE
 
@@ -61,3 +64,36 @@ def assert_same_answers(found, wanted):
             if new[name] != cell:
                 assert name.startswith(_NUMBERS)
                 assert float(new[name]) == pytest.approx(float(cell), abs=1e-4)
+
+
+def finished_runs():
+    """Each finished run in the unpacked archive."""
+    return {str(path.parent) for path in Path().rglob("run.json") if json_of(path)["finished"]}
+
+
+def assert_shown_and_scored_again(folder, table, inputs):
+    """The viewer has the stored answers, and `evaluate` changes neither them nor the score."""
+    folder = Path(folder)
+    rows = rows_of(folder / "predictions.csv")
+    slide_id = rows[-1]["slide_id"]
+    stored = json_of(folder / "slides" / slide_id / "slide.json")
+    before = json_of(folder / "metrics.json")
+    assert_shown(folder, inputs, stored)
+    kept = shutil.copy(folder / "predictions.csv", "kept.csv")
+    metrics = pgcidl.evaluate(folder, table).metrics
+    assert json_of(folder / "metrics.json")["format"] == 2
+    assert metrics["n"] == (before["n"] or len(rows))
+    for name in {"auc", "accuracy", "c_index", "pearson_r"} & before.keys() if before["n"] else ():
+        assert metrics[name]["value"] == pytest.approx(before[name]["value"])
+    if before["n"]:
+        assert_same_answers(folder / "predictions.csv", kept)
+    assert (folder / "methods.txt").read_text()
+    assert slide_id in (folder / "report.html").read_text()
+    assert_shown(folder, inputs, stored)
+
+
+def assert_shown(folder, inputs, stored):
+    with viewing(folder, slides=list(map(Path, inputs)), cache=Path("cache")) as link:
+        shown = ask(link, f"{slide_path(link, stored['slide_id'])}/models/0")
+    number = {"value": stored.get("risk", stored["prediction"])}
+    assert shown["probabilities"] == stored.get("probabilities", number)

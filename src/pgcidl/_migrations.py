@@ -27,6 +27,7 @@ _FIRST_METRICS = dict.fromkeys(
 ) | {"n_divided_patients": 0}
 _DIVIDED = "The splits divide some patients, so the scores are too good."
 _AT_CHANCE = "The predictions are not clearly better than chance."
+_REACHES_CHANCE = "The test score, or its 95% interval, reaches down to chance."  # it has no p
 
 
 def run_as_records(run: Content) -> Content:
@@ -65,9 +66,13 @@ def _features_used(run: Content, settings: Content) -> Content:
 
 
 def _model_used(run: Content, settings: Content) -> Content:
+    columns = run["columns"]
+    if run["label_column"] and not columns.keys() & {"label_column", "time_column"}:
+        columns = columns | {"label_column": run["label_column"], "accepts_usual_label": True}
     return {
         **_picked(settings, "level", "end_to_end", "error_rate", "sensitivity"),
-        **_picked(run, "false_alarms", "map_caveat", "columns", "trained_on"),
+        **_picked(run, "false_alarms", "map_caveat", "trained_on"),
+        "columns": columns,
         "name": settings["model"],
         "calibration": None,
         "map_follows_answer": False,
@@ -114,7 +119,7 @@ def metrics_with_notices(metrics: Content) -> Content:
 def _tested_with_caveats(tested: Content) -> Content:
     chance = 0 if tested["name"] == "Pearson r" else 0.5
     is_at_chance = (tested["ci"] or [tested["value"]])[0] <= chance
-    return tested | {"caveats": [_grave("at_chance", _AT_CHANCE)] if is_at_chance else []}
+    return tested | {"caveats": [_grave("at_chance", _REACHES_CHANCE)] if is_at_chance else []}
 
 
 def _grave(code: str, text: str) -> Content:

@@ -12,7 +12,15 @@ import tifffile
 from browsing import ask, request, slide_path, viewing
 from glands import stored_token_spec
 from PIL import Image
-from stored import assert_same_answers, refusal_of, run_advised, run_again, unpack
+from stored import (
+    assert_same_answers,
+    assert_shown_and_scored_again,
+    finished_runs,
+    refusal_of,
+    run_advised,
+    run_again,
+    unpack,
+)
 from support import json_of, rows_of
 
 import pgcidl
@@ -69,7 +77,8 @@ def test_the_advised_command_trains_anew_with_the_same_settings(folder, capsys):
         name for name, value in new["settings"].items() if old["settings"].get(name) != value
     }
     assert changed <= {"model", "model_options", "epochs", "filters"}
-    assert new["trained_on"] == old["trained_on"]
+    cards = [json_of(Path(name, "model/model.json")) for name in (folder, f"{folder}-new")]
+    assert cards[0]["trained_on"] == cards[1]["trained_on"]
     assert inputs_of(f"{folder}-new") == inputs_of(folder)
 
 
@@ -143,6 +152,25 @@ def test_scoring_again_gives_the_stored_metrics(folder):
         assert metrics["across_folds"][main] == pytest.approx(stored["across_folds"][main])
 
 
+FINISHED = [*RUNS, "painted", "targets/targets/BRAF", "targets/targets/old"]
+
+
+@pytest.mark.parametrize("folder", FINISHED)
+def test_every_finished_run_is_shown_and_scored_again(folder):
+    assert finished_runs() == set(FINISHED)
+    if folder in ("fine", "outlined", "end-to-end", "painted"):
+        assert_shown_and_scored_again(folder, "labels.csv", ["slides"])
+    else:
+        assert_shown_and_scored_again(folder, "outcomes.csv", ["bags"])
+
+
+def test_stored_targets_are_scored_again_together():
+    stored = json_of(Path("targets/targets.json"))["targets"]
+    found = pgcidl.evaluate("targets", "outcomes.csv").metrics["targets"]
+    assert [row["target"] for row in found] == ["BRAF", "old"]
+    assert [row["auc"] for row in found] == pytest.approx([row["auc"] for row in stored])
+
+
 def test_stored_corrections_are_shown_and_learnt_from():
     with viewing(Path("fine"), slides=[Path("slides")], cache=Path("cache")) as link:
         model = f"{slide_path(link, 'g21')}/models/0"
@@ -169,9 +197,9 @@ def test_the_viewer_and_qupath_give_a_stored_fine_map_the_measured_area():
 
 def test_a_stored_model_still_states_how_often_its_map_shows_tumour_on_normal_slides():
     pgcidl.predict("fine", "slides/g21.tiff", "out", maps="none", device="cpu", cache="empty")
-    run = json_of(Path("out/run.json"))
-    assert run["false_alarms"] == json_of(Path("fine/run.json"))["false_alarms"] == 0.04
-    assert not run["map_follows_answer"]
+    model = json_of(Path("out/run.json"))["model"]
+    assert model["false_alarms"] == json_of(Path("fine/run.json"))["false_alarms"] == 0.04
+    assert not model["map_follows_answer"]
 
 
 def test_a_baselines_run_on_other_tools_features_is_still_the_same_run(capsys):

@@ -14,8 +14,16 @@ import h5py
 import pytest
 from browsing import ask, request, slide_path, viewing
 from shapely.geometry import shape
-from stored import assert_same_answers, refusal_of, run_advised, run_again, unpack
-from support import contents_of, json_of, rows_of
+from stored import (
+    assert_same_answers,
+    assert_shown_and_scored_again,
+    finished_runs,
+    refusal_of,
+    run_advised,
+    run_again,
+    unpack,
+)
+from support import contents_of, json_of, rows_of, write_table
 
 import pgcidl
 from pgcidl.cli.app import main
@@ -112,9 +120,43 @@ def test_scoring_again_gives_the_stored_metrics():
     metrics = pgcidl.evaluate("pgcidl-v1", "split.csv", annotations="outlines").metrics
     for name in ("auc", "brier", "dice", "tile_auc", "faithfulness"):
         assert metrics[name]["value"] == pytest.approx(stored[name]["value"])
-    stored["warnings"] = [text.replace(" 1 patients", " 1 patient") for text in stored["warnings"]]
-    for name in ("flow", "confusion", "warnings", "outlines_sha256"):
+    assert metrics["warnings"] == [
+        "The predictions are not clearly better than chance. The maps may mean nothing.",
+        *(text.replace(" 1 patients", " 1 patient") for text in stored["warnings"]),
+    ]
+    for name in ("flow", "confusion", "outlines_sha256"):
         assert metrics[name] == stored[name]
+
+
+TABLES = {
+    **dict.fromkeys(("pgcidl-v1", "baseline", "end-to-end"), "split.csv"),
+    **dict.fromkeys(("comparison/mean", "comparison/pgcidl"), "split.csv"),
+    **{"pgcidl-paper": "labels.csv", "grades": "grades.csv", "predicted": "new.csv"},
+}
+
+
+@pytest.mark.parametrize("folder", TABLES)
+def test_every_finished_run_is_shown_and_scored_again(folder):
+    assert finished_runs() == TABLES.keys()
+    write_table(Path("new.csv"), [{"slide_id": "new", "label": "tumour"}])
+    inputs = {"grades": ["other-features"], "baseline": ["slides", "features"]}
+    places = inputs.get(folder, ["slides", "new-slides"])
+    assert_shown_and_scored_again(folder, TABLES[folder], places)
+
+
+def shown_labels():
+    with viewing(Path("pgcidl-v1"), slides=[Path("slides")]) as link:
+        return {slide["id"]: slide["label"] for slide in ask(link, "overview")["slides"]}
+
+
+def test_the_labels_of_an_earlier_evaluate_hold_until_the_next():
+    path = Path("pgcidl-v1/evaluated.json")
+    assert json_of(path) == {"format": 1, "labels": {"s14": "normal", "s15": "tumour"}}
+    path.write_text(path.read_text().replace('"normal"', '"tumour"'))  # as a corrected table did
+    assert shown_labels() == {"s14": "tumour", "s15": "tumour"}
+    assert pgcidl.evaluate("pgcidl-v1", "split.csv").metrics["confusion"] == [[1, 0], [0, 1]]
+    assert not path.exists()
+    assert shown_labels() == {"s14": "normal", "s15": "tumour"}
 
 
 @pytest.mark.usefixtures("no_comparison_figures")
