@@ -9,9 +9,9 @@ import argparse
 import logging
 import time
 from pathlib import Path
-from unittest.mock import patch
 
 import pandas as pd
+from no_pictures import no_pictures
 from sklearn.metrics import f1_score
 
 import pgcidl
@@ -19,7 +19,7 @@ import pgcidl
 
 def measure(cohort: Path, model: str, out: Path, workers: int | None) -> dict[str, float]:
     started, scores = time.perf_counter(), []
-    with patch("pgcidl.reporting.slide_files._write_pictures"):  # only the numbers are wanted
+    with no_pictures():
         inputs = cohort / "features", cohort / "labels.csv"
         run = pgcidl.train(*inputs, out, model=model, workers=workers)
     seconds = time.perf_counter() - started

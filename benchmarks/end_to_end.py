@@ -8,10 +8,10 @@ import argparse
 import logging
 import time
 from pathlib import Path
-from unittest.mock import patch
 
 import pandas as pd
 from fields import GRADES
+from no_pictures import no_pictures
 from ocelot import MASK_VALUES, map_scores
 from sklearn.metrics import roc_auc_score
 
@@ -51,8 +51,7 @@ def ebhi(fields: Path, out: Path, row: str, **options) -> pd.DataFrame:
 def mosaics(cohort: Path, out: Path, row: str, **options) -> pd.DataFrame:
     labels = cohort / "labels.csv"
     pgcidl.train(cohort / "slides", labels, out, **options)
-    with patch("pgcidl.reporting.annotations.write_overview"):
-        metrics = pgcidl.evaluate(out, labels, annotations=cohort / "annotations").metrics
+    metrics = pgcidl.evaluate(out, labels, annotations=cohort / "annotations").metrics
     return pd.DataFrame([{n: metrics[n]["value"] for n in ("auc", "dice", "tumour_on_normal")}])
 
 
@@ -66,12 +65,12 @@ def main() -> None:
     parser.add_argument("--work", type=Path, required=True)
     args = parser.parse_args()
     logging.getLogger("pgcidl").setLevel(logging.ERROR)
-    patch("pgcidl.reporting.slide_files._write_pictures").start()  # only the numbers are wanted
     for row in args.rows:
         for mode in ("frozen", "end-to-end"):
             out = args.work / f"{args.kind}-{row}-{mode}"
             started = time.perf_counter()
-            scores = kinds[args.kind](args.cohort, out, row, end_to_end=mode != "frozen")
+            with no_pictures():
+                scores = kinds[args.kind](args.cohort, out, row, end_to_end=mode != "frozen")
             print(f"{row}, {mode}, {time.perf_counter() - started:.0f} s")
             scores.loc["mean"] = scores.mean()
             print(scores.T.round(3).to_string(), flush=True)

@@ -15,18 +15,15 @@ from unittest import mock
 import numpy as np
 from scipy.stats import false_discovery_control
 
-from pgcidl.evaluation import paired, survival
+from pgcidl.evaluation import comparing, survival
 from pgcidl.evaluation.calibration import Calibration, LabelledLogits
 from pgcidl.evaluation.chance import LEVEL, p_against_chance, reconcile
-from pgcidl.evaluation.comparing import one_way_anova, principal_plane
+from pgcidl.evaluation.classification import ClassScores, macro_auc
 from pgcidl.evaluation.intervals import estimate, exact_if_perfect, widen_near_perfect
-from pgcidl.evaluation.regression import pearson_r
-from pgcidl.evaluation.scores import site_alone, within_sites
-from pgcidl.evaluation.survival import c_index
-from pgcidl.formats import METRICS
+from pgcidl.evaluation.regression import NumberScores
+from pgcidl.evaluation.scores import Scores, site_alone
 
 FOLDS = 5
-SCORES = METRICS | {"c_index": c_index, "pearson_r": pearson_r}
 
 
 @dataclass(frozen=True)
@@ -51,8 +48,10 @@ class Design:
         return f"{self.name}; external"
 
     @property
-    def chance(self) -> float:
-        return 0.0 if self.score == "pearson_r" else 0.5
+    def scores(self) -> Scores:
+        classes = ClassScores(tuple(map(str, range(self.classes))))
+        kinds = classes, NumberScores(), survival.SurvivalScores(horizon=1)
+        return next(kind for kind in kinds if kind.main == self.score)
 
     def in_folds(self, width: int = 128) -> "Design":
         return replace(self, width=max(width, self.classes), cross_validated=True)
@@ -170,8 +169,8 @@ def interval(
 
     def metric(cohort: Cohort) -> Callable:
         if is_within:
-            return within_sites(design.score, cohort.sites)
-        return SCORES[name or design.score]
+            return design.scores.within(cohort.sites)
+        return design.scores.metrics[name or design.score].statistic
 
     cohort = draw(design, rng)
     values, models = predict(design, cohort, rng)
@@ -182,14 +181,14 @@ def interval(
     if design.score != "pearson_r":
         score = widen_near_perfect(score, design.patients)
     if not name and not is_within:
-        score, _ = reconcile(score, chance_p(design, cohort, values), design.chance)
-    true = design.chance
+        score, _ = reconcile(score, chance_p(design, cohort, values), design.scores.chance)
+    true = design.scores.chance
     if design.effect:
         new = population(design)
         once = np.ones((1, len(new.truth)))
         true = np.mean([metric(new)(once, new.truth, new.features @ model) for model in models])
     low, high = score["ci"]
-    return Outcome(low > design.chance, not low <= true <= high)
+    return Outcome(low > design.scores.chance, not low <= true <= high)
 
 
 def between_models(design: Design, rng: np.random.Generator, share_of_effect: float = 0) -> Outcome:
@@ -202,12 +201,12 @@ def between_models(design: Design, rng: np.random.Generator, share_of_effect: fl
         features[:, :2] += share * signal
         values.append(predict(design, cohort._replace(features=features), rng)[0])
     shared = cohort.patients, design.cross_validated
-    with mock.patch.object(paired, "PERMUTATIONS", 400):
+    with mock.patch.object(comparing, "PERMUTATIONS", 400):
         gaps = [
-            paired.paired_difference(METRICS["auc"], cohort.truth, values[0], other, *shared)
+            comparing.paired_difference(macro_auc, cohort.truth, values[0], other, *shared)
             for other in values[1:]
         ]
-    found = min(paired.holm([gap.p for gap in gaps])) < LEVEL
+    found = min(comparing.holm([gap.p for gap in gaps])) < LEVEL
     return Outcome(missed=found) if share_of_effect == 1 else Outcome(found)
 
 
@@ -250,14 +249,14 @@ def site_test(design: Design, rng: np.random.Generator) -> Outcome:
     sites = cohort.sites
     if not design.effect:
         sites = rng.integers(design.sites, size=design.patients)[cohort.patients]
-    found = site_alone(design.score, cohort.truth, cohort.residuals, sites, cohort.patients)
+    found = site_alone(design.scores, cohort.truth, sites, cohort.patients)
     return Outcome(bool(found and found.p < LEVEL))
 
 
 def anova(design: Design, rng: np.random.Generator) -> Outcome:
     cohort = draw(design, rng)
-    line = principal_plane(cohort.features)[:, 0]
-    return Outcome(one_way_anova(line, cohort.truth, cohort.patients).p < LEVEL)
+    line = comparing.principal_plane(cohort.features)[:, 0]
+    return Outcome(comparing.one_way_anova(line, cohort.truth, cohort.patients).p < LEVEL)
 
 
 def conformal_sets(design: Design, rng: np.random.Generator) -> Outcome:

@@ -4,9 +4,9 @@ import argparse
 import logging
 import shutil
 from pathlib import Path
-from unittest.mock import patch
 
 import pandas as pd
+from no_pictures import no_pictures
 
 import pgcidl
 
@@ -27,8 +27,8 @@ def main() -> None:
             shutil.copy(drawn / f"{name}.geojson", five)
         for name, outlines in (("none", None), ("five", five)):
             out, options = args.work / f"{name}-{seed}", {"seed": seed, "workers": args.workers}
-            pgcidl.train(args.cohort / "slides", labels, out, outlines=outlines, **options)
-            with patch("pgcidl.reporting.annotations.write_overview"):
+            with no_pictures():
+                pgcidl.train(args.cohort / "slides", labels, out, outlines=outlines, **options)
                 found = pgcidl.evaluate(out, labels, annotations=drawn).metrics
             scores = (f"{n} {found[n]['value']:.3f}" for n in ("auc", "dice", "tumour_on_normal"))
             print(f"seed {seed}, {name}:", *scores, flush=True)

@@ -9,16 +9,16 @@ import json
 import logging
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack
 from itertools import product
 from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
+from no_pictures import no_pictures
 from scipy.stats import rankdata
 
 import pgcidl
-from pgcidl.evaluation import maps
+from pgcidl.evaluation import annotations, maps
 
 MID = "convnext-tiny-mid"
 FINAL = "swin-tiny"
@@ -77,14 +77,10 @@ def measure(work: Path, cohort: Path, variant: str, seed: int) -> dict[str, floa
         return json.loads(saved.read_text())
     settings = VARIANTS[variant]
     features, labels = work / cohort.name / settings.get("encoder", MID), cohort / "labels.csv"
-    with ExitStack() as stack:
-        stack.enter_context(patch("pgcidl.reporting.annotations.write_overview"))
-        for name in ("write_factor_regions", "_write_pictures"):
-            stack.enter_context(patch(f"pgcidl.reporting.slide_files.{name}"))
-        stack.enter_context(patch("pgcidl.reporting.finish.write_report"))
-        summarise = stack.enter_context(
-            patch("pgcidl.reporting.annotations.summarise_maps", wraps=maps.summarise_maps)
-        )
+    with (
+        no_pictures(),
+        patch.object(annotations, "summarise_maps", wraps=maps.summarise_maps) as summarise,
+    ):
         pgcidl.train(features, labels, out, seed=seed, device="cpu", workers=1, **settings)
         metrics = pgcidl.evaluate(out, labels, annotations=cohort / "annotations").metrics
     metrics["coverage"] = metrics["conformal"]["coverage"]

@@ -52,8 +52,7 @@ def shuffles(data: Path, work: Path, workers: int | None, patients: int = 120) -
         out = work / "shuffled" / str(seed)
         found = pgcidl.train(inputs, labels, out, maps="none", workers=workers, **SURVIVAL).metrics
         called["against chance"] += found["p_against_chance"] < 0.05
-        called["log-rank, corrected"] += found["log_rank"]["p_corrected"] < 0.05
-        called["log-rank, as usual"] += found["log_rank"]["p"] < 0.05
+        called["log-rank"] += found["log_rank"]["p"] < 0.05
         called["interval above 0.5"] += found["c_index"]["ci"][0] > 0.5
     print("Significant of 100:", dict(called))
 

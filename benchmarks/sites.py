@@ -8,9 +8,9 @@ import argparse
 import csv
 import logging
 from pathlib import Path
-from unittest.mock import patch
 
 import numpy as np
+from no_pictures import no_pictures
 
 import pgcidl
 from pgcidl.slides.reader import SlideReader
@@ -30,6 +30,7 @@ def write_other_site(cohort: Path, folder: Path) -> None:
                 write_pyramid(path, shifted.clip(0, 255).astype(np.uint8), reader.stated_mpp[0])
 
 
+@no_pictures()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cohort", type=Path)
@@ -39,8 +40,6 @@ def main() -> None:
     cohort, labels, other = args.cohort, args.cohort / "labels.csv", args.work / "other-site"
     logging.getLogger("pgcidl").setLevel(logging.ERROR)
     write_other_site(cohort, other)
-    for module in ("slide_files", "annotations"):
-        patch(f"pgcidl.reporting.{module}.write_overview").start()
     for stain in (None, "macenko", "reinhard"):
         run, moved = args.work / f"{stain}-same", args.work / f"{stain}-other"
         pgcidl.train(cohort / "slides", labels, run, stain=stain, workers=args.workers)

@@ -21,8 +21,9 @@ import pgcidl
 from pgcidl.compute.pipeline import Encoded
 from pgcidl.features.file import read_bag
 from pgcidl.reporting.report import write_report
-from pgcidl.runs.run import Run
-from pgcidl.runs.slides import read_origins
+from pgcidl.reporting.story import Story
+from pgcidl.runs.slides import SlideRecords, read_origins
+from pgcidl.runs.tables import read_predictions
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from browsing import LAPTOP, chromium, opened, settle, viewing
@@ -51,11 +52,13 @@ def time_viewer(browser, run: Path, slide: Path, work: Path) -> None:
 
 
 def time_report(browser, run: Path, out: Path) -> None:
-    record, rows = Run.read_finished(run), []
-    for number, row in zip(range(1000), itertools.cycle(record.predictions())):
+    story = Story.open(run)
+    rows = []
+    for number, row in zip(range(1000), itertools.cycle(read_predictions(story.run))):
         shutil.copytree(run / "slides" / row.slide_id, out / "slides" / f"copy-{number}")
         rows.append(dataclasses.replace(row, slide_id=f"copy-{number}"))
-    write_report(dataclasses.replace(record, folder=out), record.metrics(), rows, record.scoring)
+    copy = dataclasses.replace(story.run, folder=out)
+    write_report(Story(copy, story.metrics), rows, SlideRecords(copy))
     started = time.perf_counter()
     with opened(browser, (out / "report.html").as_uri()) as page:
         page.screenshot()
