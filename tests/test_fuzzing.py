@@ -24,7 +24,9 @@ from pgcidl.features.bags import BagFile
 from pgcidl.inference.predictor import Predictor
 from pgcidl.outlines.marks import read_marks
 from pgcidl.runs.model import ModelFolder
-from pgcidl.runs.run import Run
+from pgcidl.runs.run import FinishedRun
+from pgcidl.runs.slides import SlideRecords
+from pgcidl.runs.tables import read_predictions
 
 COUNT = int(os.environ.get("PGCIDL_FUZZ", "30"))
 WORDS = [
@@ -167,8 +169,8 @@ def test_stored_runs(trained, tmp_path, name):
 
     def read():
         if name.startswith("model"):
-            return Predictor(ModelFolder.open(out)).calibration((0,))
-        run = Run.read_finished(out)
-        return run.predictions(), run.scoring, run.slide_with_map("s17")
+            return Predictor(ModelFolder.open(out)).calibrator((0,))
+        run = FinishedRun.open(out)
+        return read_predictions(run), run.scoring, SlideRecords(run).with_map("s17")
 
     fuzz(out / name, read)

@@ -1,15 +1,18 @@
 """Flags, TOML, Python and `run.json` must agree on every option."""
 
-import dataclasses
 import doctest
 import importlib
 import inspect
 import json
+import re
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
-from support import LESION, json_of, scene, tiny_spec, write_slide
+import shapely
+from other_tools import SIDE_PX
+from support import LESION, contents_of, scene, tiny_spec, write_slide, write_table
 
 import pgcidl
 from pgcidl.cli.app import main
@@ -43,6 +46,7 @@ REQUIRED = {
     "compare": "in --out out",
     "predict": "run in --out out",
 }
+TRAINING = COMMANDS["train"].declarations()
 FUNCTIONS = [name for name in pgcidl.__all__ if name != "PgcidlError"]
 
 
@@ -67,13 +71,81 @@ def test_flags_and_toml_reach_the_function_under_its_own_names(command, tmp_path
     assert len(calls) == 2
 
 
-def test_run_json_has_every_option_that_can_change_a_result_and_no_other(trained):
-    unrecorded = {"inputs", "labels", "out", "masks", "tile_folders", "dry_run"}
-    unrecorded |= {"device", "workers", "cache", "ray", "memory_gb"}
-    unrecorded |= {"covariates", "splits", "outlines"}  # the digest of the inputs covers them
-    unrecorded |= {"allow_patient_overlap"}
-    names = {n for n in inspect.signature(pgcidl.train).parameters if not n.endswith("_column")}
-    assert json_of(trained / "run.json")["settings"].keys() == names - unrecorded | {"filters"}
+def test_extract_refuses_an_option_of_training(capsys):
+    with pytest.raises(SystemExit, match=r"^2$"):
+        main(["extract", "in", "--out=out", "--regression"])
+    assert "No such option" in capsys.readouterr().err
+    with pytest.raises(pgcidl.PgcidlError, match="no setting named 'regression'"):
+        pgcidl.extract("in", "out", regression=True)
+
+
+@pytest.fixture(scope="module")
+def study(outcomes, tmp_path_factory):
+    """A finished run's options, and `changes` that can be trained with, by the option they try."""
+    folder = tmp_path_factory.mktemp("study")
+    given = [row for row in outcomes.rows if row["slide_id"].endswith("a")][:24]
+    rows = [
+        {"slide_id": row["slide_id"], "label": row["BRAF"], "patient_id": row["patient_id"]}
+        | {"other_id": given[number - 1]["slide_id"], "odd": number % 2, "pair": number // 2}
+        | {"ward": number % 3, "side": "test" if number < 8 else "train"}
+        | {name: row[name] for name in ("months", "died", "age")}
+        for number, row in enumerate(given)
+    ]
+    sides = [{"slide_id": row["slide_id"], "split": row["side"]} for row in rows]
+    outlines = folder / "outlines"
+    outlines.mkdir()
+    area = shapely.box(0, 0, 2 * SIDE_PX, 4 * SIDE_PX).__geo_interface__
+    lesion = json.dumps(
+        {"type": "Feature", "geometry": area, "properties": {"classification": "Tumor"}}
+    )
+    for row in rows:
+        if row["label"]:
+            (outlines / f"{row['slide_id']}.geojson").write_text(lesion)
+    options = {
+        "inputs": [outcomes.bags / f"{row['slide_id']}.h5" for row in rows],
+        "labels": write_table(folder / "labels.csv", rows),
+        **{"folds": 2, "maps": "all", "workers": 1, "normal_class": "0"},
+    }
+    values = {
+        "inputs": options["inputs"][1:],
+        "labels": write_table(folder / "odd.csv", [row | {"label": row["odd"]} for row in rows]),
+        **{"label_column": "odd", "slide_column": "other_id", "patient_column": "pair"},
+        **{"site_column": "ward", "split_column": "side", "covariates": "age"},
+        "splits": write_table(folder / "split.csv", sides),
+        **{"outlines": outlines, "allow_patient_overlap": True},
+        **{"device": "cpu", "workers": 2, "cache": folder / "cache", "memory_gb": 0},
+    }
+    changes = {name: {name: value} for name, value in values.items()}
+    for name in ("event_column", "censored_column"):
+        changes[name] = {"time_column": "months", name: "died", "normal_class": None}
+    changes["time_column"] = changes["event_column"] | {"time_column": "age"}
+    out = pgcidl.train(**options, out=folder / "run").out
+    return SimpleNamespace(out=out, options=options, changes=changes)
+
+
+def results_of(out):
+    tables = {name: (out / name).read_bytes() for name in ("predictions.csv", "metrics.json")}
+    return tables, contents_of(out / "model"), contents_of(out / "slides")
+
+
+# A dry run has no result, and tests/compute compares a cluster's with one machine's.
+@pytest.mark.parametrize("name", sorted(TRAINING.keys() - {"out", "dry_run", "ray"}))
+def test_a_finished_folder_refuses_a_changed_option_unless_it_changes_no_result(
+    name, study, tmp_path
+):
+    options = study.options | {"out": shutil.copytree(study.out, tmp_path / "run")}
+    other = {**VALUES, "model": "mean", "model_options": {"smoothing": "off"}, "normal_class": "1"}
+    options |= study.changes.get(name) or {name: other[name]}
+    try:
+        pgcidl.train(**options)
+    except pgcidl.PgcidlError as error:
+        # So that no option escapes by a value that would be refused in any folder.
+        is_guarded = TRAINING[name].option.recorded or name in ("masks", "tile_folders")
+        assert is_guarded or "holds a run" in str(error)
+    else:
+        afresh = pgcidl.train(**options | {"out": tmp_path / "afresh"})
+        assert results_of(afresh.out) == results_of(study.out)
+    assert contents_of(tmp_path / "run") == contents_of(study.out)
 
 
 @pytest.mark.parametrize("command", COMMANDS)
@@ -82,10 +154,10 @@ def test_help_states_each_default_that_is_a_value(command, capsys, monkeypatch):
     with pytest.raises(SystemExit, match=r"^0$"):
         main([command, "--help"])
     lines = capsys.readouterr().out.splitlines()
-    for field in dataclasses.fields(COMMANDS[command]):
-        if type(field.default) in (str, int, float):
-            (line,) = [line for line in lines if f" --{field.name.replace('_', '-')} " in line]
-            assert f"Default: {field.default}." in line
+    for declared in COMMANDS[command].declarations().values():
+        if type(declared.default) in (str, int, float):
+            (line,) = [line for line in lines if re.match(rf"\W*{declared.flag} ", line)]
+            assert f"Default: {declared.default}." in line
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)

@@ -3,7 +3,7 @@ import os
 import pytest
 
 from pgcidl import PgcidlError
-from pgcidl._console import Warnings
+from pgcidl._notices import Notices
 from pgcidl.dataset.files import find_files
 
 
@@ -13,7 +13,7 @@ def found(tmp_path):
         for name in names:
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).touch()
-        paths = find_files([tmp_path], Warnings(), **options)
+        paths = find_files([tmp_path], Notices(), **options)
         return [path.relative_to(tmp_path).as_posix() for path in paths]
 
     return find
@@ -48,6 +48,6 @@ def test_what_scanners_and_tools_write_beside_the_inputs_is_left_out(found, want
 
 def test_a_missing_or_empty_folder_is_named(tmp_path):
     with pytest.raises(PgcidlError, match="does not exist"):
-        find_files([tmp_path / "typo"], Warnings())
+        find_files([tmp_path / "typo"], Notices())
     with pytest.raises(PgcidlError, match="no slides or feature files"):
-        find_files([tmp_path], Warnings())
+        find_files([tmp_path], Notices())

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pgcidl import PgcidlError
-from pgcidl._console import Warnings
+from pgcidl._notices import Notices
 from pgcidl.dataset.folds import make_folds
 from pgcidl.dataset.tables.rows import Row
 
@@ -19,7 +19,7 @@ def table(count, **columns):
 
 
 def folds_of(rows, folds=5, seed=0):
-    return make_folds(rows, folds, seed, Warnings())
+    return make_folds(rows, folds, seed, Notices())
 
 
 @given(seed=st.integers(0, 10**6), patients=st.integers(12, 40), count=st.integers(2, 6))
@@ -71,10 +71,10 @@ def test_beside_a_test_split_the_folds_are_the_validation_sets():
 
 
 def test_a_rare_class_and_a_missing_patient_column_are_told_up_front():
-    warnings = Warnings()
-    folds = make_folds(table(22, label=lambda i: "abc"[i // 10]), 5, 0, warnings)
-    assert "no patient_id" in warnings[0]
-    assert "c (2)" in warnings[1]
+    notices = Notices()
+    folds = make_folds(table(22, label=lambda i: "abc"[i // 10]), 5, 0, notices)
+    assert "Not every slide has a patient_id" in str(notices[0])
+    assert "c (2)" in str(notices[1])
     assert all({"020", "021"} & set(fold.train) for fold in folds)
 
 
@@ -110,7 +110,7 @@ def seven_sites():
 def test_folds_keep_each_site_whole(split_by, folds, count):
     rows = seven_sites()
     site = {row.slide_id: row.site for row in rows}
-    plan = make_folds(rows, folds, 0, Warnings(), split_by)
+    plan = make_folds(rows, folds, 0, Notices(), split_by)
     assert len(plan) == count
     for fold in plan:
         assert not {site[s] for s in fold.test} & {site[s] for s in fold.train + fold.val}
@@ -123,11 +123,11 @@ def test_folds_keep_each_site_whole(split_by, folds, count):
 def test_folds_by_site_need_one_site_for_each_patient(change, message):
     first, *rest = seven_sites()
     with pytest.raises(PgcidlError, match=message):
-        make_folds([dataclasses.replace(first, **change), *rest], 3, 0, Warnings(), "site")
+        make_folds([dataclasses.replace(first, **change), *rest], 3, 0, Notices(), "site")
 
 
 def test_a_single_fold_by_site_tests_on_the_smallest_part():
-    (fold,) = make_folds(table(14, site=lambda i: "xy"[i < 4]), 1, 0, Warnings(), "site")
+    (fold,) = make_folds(table(14, site=lambda i: "xy"[i < 4]), 1, 0, Notices(), "site")
     assert fold.test == ("000", "001", "002", "003")
 
 

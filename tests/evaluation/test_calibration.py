@@ -64,7 +64,7 @@ def test_too_few_slides_promise_nothing():
     calibration = Calibration(slides(np.random.default_rng(0), 8), 0.1, OperatingPoint(0.95))
     assert calibration.class_set(np.zeros(2)) is None
     assert calibration.call(np.zeros(2)) is None
-    sets, threshold = calibration.shortfalls()
+    sets, threshold = map(str, calibration.shortfalls())
     assert "needs 9 calibration slides, and there are 8" in sets
     assert "needs 19 positive" in threshold
     assert Calibration([], 0.1).temperature == 1
@@ -125,7 +125,7 @@ def test_with_too_few_normal_slides_the_highest_sets_the_threshold_and_a_warning
     normal = [LabelledLogits([0, margin], 0) for margin in np.linspace(-3, 2, 10)]
     calibration = Calibration(normal, 0.1, OperatingPoint(false_alarms=0.02))
     assert calibration.least_margin == pytest.approx(2)
-    (warning,) = calibration.shortfalls()
+    (warning,) = map(str, calibration.shortfalls())
     assert "needs 49 normal calibration slides, and there are 10" in warning
 
 

@@ -5,9 +5,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from pgcidl.evaluation.number_metrics import NUMBER_METRICS
 from scipy import optimize, stats
-from sklearn import metrics as reference
 
 from pgcidl.evaluation import survival
 from pgcidl.evaluation.survival import c_index
@@ -41,7 +39,7 @@ def test_the_c_index_counts_pairs_as_harrell_does_in_any_resample(seed, count, a
     outcomes, risks = sample(seed, count)
     counts = np.random.default_rng(seed).integers(3, size=count)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("pgcidl.evaluation.number_metrics._COMPARED_AT_ONCE", at_once)
+        patch.setattr("pgcidl.evaluation.survival._COMPARED_AT_ONCE", at_once)
         found = c_index(np.array([np.ones(count), counts]), outcomes, risks[:, None])
     resample = harrell(outcomes.repeat(counts, 0), risks.repeat(counts))
     assert found == pytest.approx([harrell(outcomes, risks), resample], nan_ok=True)
@@ -136,17 +134,3 @@ def test_what_cannot_be_estimated_is_undefined():
     assert survival.log_rank(outcomes, np.ones(4, bool), False) is None
     assert survival.kaplan_meier(outcomes).estimate(5)["value"] is None
     assert survival.kaplan_meier(outcomes[2:]).estimate(3)["value"] == 1
-
-
-def test_metrics_of_numbers_equal_scikit_learns():
-    rng = np.random.default_rng(0)
-    truth = 1e6 + rng.normal(size=30)
-    values, counts = truth + rng.normal(size=30), rng.integers(3, size=30)
-    expected = {
-        "pearson_r": stats.pearsonr(truth.repeat(counts), values.repeat(counts)).statistic,
-        "r2": reference.r2_score(truth, values, sample_weight=counts),
-        "mean_absolute_error": reference.mean_absolute_error(truth, values, sample_weight=counts),
-    }
-    found = {n: m(1.0 * counts[None], truth, values[:, None])[0] for n, m in NUMBER_METRICS.items()}
-    assert found == pytest.approx(expected)
-    assert np.isnan(NUMBER_METRICS["pearson_r"](np.ones((1, 30)), truth, np.full((30, 1), 0.1)))

@@ -41,4 +41,4 @@ def test_a_model_predicts_in_the_precision_that_it_learnt_from(train, trained, c
     assert "computed in bfloat16" in (lower / "methods.txt").read_text()
     for run, wanted in ((lower, "bfloat16"), (trained, "float32")):
         out = pgcidl.predict(run, cohort.test_slides[0], tmp_path / wanted, maps="none").out
-        assert json_of(out / "run.json")["feature_precision"] == wanted
+        assert json_of(out / "run.json")["features"]["precision"] == wanted

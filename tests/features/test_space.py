@@ -48,11 +48,11 @@ def test_a_model_on_a_trained_encoder_takes_it_along(train, tuned, cohort, tmp_p
 def test_slides_that_trained_the_encoder_are_known_by_content(train, tuned, cohort, tmp_path):
     renamed = shutil.copy(cohort.slides / "s03.tiff", tmp_path / "new name.tiff")
     out = pgcidl.predict(tuned, [renamed, cohort.test_slides[0]], tmp_path / "a", maps="none").out
-    assert "on 1 of the predicted slides: new name." in leak_warnings(out)[0]
+    assert "too good (1): new name." in leak_warnings(out)[0]
 
     features = pgcidl.extract(cohort.slides, tmp_path / "features", encoder=tuned, **QUICK).out
     run = train(tmp_path / "b", features, cohort.unsplit, encoder=None, folds=2).out
-    assert "on 16 of the predicted slides" in leak_warnings(run)[0]
+    assert "too good (16)" in leak_warnings(run)[0]
     with pytest.raises(PgcidlError, match="Give --encoder the run that trained it"):
         pgcidl.predict(run, renamed, tmp_path / "c")
     assert leak_warnings(pgcidl.predict(run, renamed, tmp_path / "c", encoder=tuned).out)

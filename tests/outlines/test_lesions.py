@@ -1,9 +1,10 @@
 import pytest
 import shapely
 from outlines.helpers import HOLED, asap, feature, square
+from support import messages
 
 from pgcidl import PgcidlError
-from pgcidl._console import Warnings
+from pgcidl._notices import Notices
 from pgcidl.outlines.lesions import all_that_is_drawn, lesions_of
 from pgcidl.outlines.shapes import Shape
 
@@ -25,10 +26,10 @@ def test_an_unknown_class_is_a_question(lesion, content, name):
 
 
 def test_other_classes_and_marks_without_an_area_are_reported():
-    warnings, area = Warnings(shown=False), shapely.box(0, 0, 9, 9)
+    notices, area = Notices(shown=False), shapely.box(0, 0, 9, 9)
     shapes = [Shape("Tumor", shapely.Polygon()), Shape("Stroma", area), Shape("Exclusion", area)]
-    assert lesions_of({"a": shapes}, None, warnings)["a"].is_empty
-    assert list(warnings) == [
+    assert lesions_of({"a": shapes}, None, notices)["a"].is_empty
+    assert messages(notices) == [
         "These outline classes are not counted as tumour: Stroma.",
         "Tumour marks without an area, such as lines, are left out (1).",
     ]

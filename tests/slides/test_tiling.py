@@ -23,6 +23,7 @@ from support import (
 
 import pgcidl
 from pgcidl._errors import SlideError
+from pgcidl._notices import Notice
 from pgcidl._units import NEWEST_FILTERS, Tiling
 from pgcidl.slides.reader import SlideReader
 from pgcidl.slides.tiling import _FILTERS, tile_slide
@@ -82,7 +83,7 @@ def leave_out_left_edge(overview):
     tiles = overview.kept.copy()
     tiles[:, 3:] = False
     overview.leave_out("left edge", tiles)
-    overview.notices.append(("Slides with a left edge", "Turn them."))
+    overview.notices.append(Notice("left_edge", "Slides with a left edge", "Turn them."))
 
 
 def test_one_more_filter_in_the_list_adds_a_layer_and_a_notice(tmp_path, monkeypatch):
@@ -93,7 +94,7 @@ def test_one_more_filter_in_the_list_adds_a_layer_and_a_notice(tmp_path, monkeyp
     assert after.layers.keys() - before.layers.keys() == {"left edge"}
     assert marked(after.layers["left edge"]) == cells(1, 1, 3, 7)
     assert cells_of(after) == cells(3, 1, 9, 7)
-    assert after.notices == (("Slides with a left edge", "Turn them."),)
+    assert after.notices == (Notice("left_edge", "Slides with a left edge", "Turn them."),)
     assert after.sha256 != before.sha256
 
 

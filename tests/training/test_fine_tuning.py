@@ -25,7 +25,7 @@ from pgcidl.training.fine_tuning import (
     is_clearly_worse,
 )
 
-CLASSES = Classes(("normal", "tumour"), "normal")
+CLASSES = Classes(("normal", "tumour"), "normal").target()
 
 
 def tuned(steps):

@@ -50,7 +50,7 @@ def test_test_slides_of_known_sites_do_not_calibrate_the_folds_together(
     confounded, tmp_path, options, slides
 ):
     result = pgcidl.train(*confounded, tmp_path, folds=3, **options, **QUICK)
-    together = ModelFolder.open(tmp_path).calibration(range(3)).slides
+    together = ModelFolder.open(tmp_path).calibration(range(3)).calibration.slides
     accuracy = np.mean([np.argmax(slide.logits) == slide.label for slide in together])
     assert accuracy < 0.7 < result.metrics["auc"]["value"]
     assert sources(tmp_path) == [(slides, True)] * 2

@@ -20,7 +20,7 @@ from pgcidl.training import steps
 from pgcidl.training.head import HeadTrainer
 
 TASK = Task(16, 2, normal_class=0)
-TARGET = Classes(("normal", "other"), "normal")
+TARGET = Classes(("normal", "other"), "normal").target()
 TRAIN = {f"t{index}": index % 2 for index in range(16)}
 VAL = {f"v{index}": index % 2 for index in range(6)}
 ENCODER, TILING = EncoderIdentity.of_other_tool("planted", 16), Tiling(32.0, 32)
@@ -71,7 +71,7 @@ def test_every_model_learns_a_planted_signal_and_survives_storage(name, tmp_path
 
     folder = ModelFolder(tmp_path, card)
     folder.save_fold(0, fitted.classifier, HeldOutLogits([], [], None, [], None, None, None), None)
-    folder.save_card()
+    card.write(tmp_path)
     bag = fitted.load("v1")
     found, wanted = ModelFolder.open(tmp_path).classifier(0)(bag), fitted.classifier(bag)
     assert torch.equal(found.logits, wanted.logits) and torch.equal(found.scores, wanted.scores)
@@ -137,21 +137,17 @@ def test_the_schedule_scales_the_learning_rate():
     assert history[0].val_loss > history[1].val_loss == history[2].val_loss == history[3].val_loss
 
 
-@pytest.mark.parametrize("threads", [1, 2])
 @pytest.mark.parametrize("callers_mode", [False, True])
-def test_one_thread_trains_without_denormals_and_the_caller_keeps_its_mode(
-    monkeypatch, request, threads, callers_mode
-):
+def test_training_leaves_the_rounding_of_denormals_to_the_caller(request, callers_mode):
     def flushes():
         return (torch.tensor(1e-30) * 1e-10).item() == 0
 
     request.addfinalizer(lambda: torch.set_flush_denormal(False))
     if not torch.set_flush_denormal(callers_mode):
         pytest.skip("this CPU has no such mode")
-    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     seen = set()
     trainer(epochs=1, schedule=lambda progress: seen.add(flushes()) or 1.0).fit()
-    assert seen == {callers_mode or threads == 1}
+    assert seen == {callers_mode}
     assert flushes() == callers_mode
 
 

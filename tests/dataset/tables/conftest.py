@@ -16,8 +16,8 @@ def file(tmp_path):
 def read(tmp_path_factory):
     path = tmp_path_factory.mktemp("tables") / "labels.csv"
 
-    def rows(content, warnings=None):
+    def rows(content, notices=None):
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return read_rows(path, warnings=warnings)
+        return read_rows(path, notices=notices)
 
     return rows

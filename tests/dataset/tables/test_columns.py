@@ -3,11 +3,11 @@ import pytest
 from support import read_rows
 
 from pgcidl import PgcidlError
-from pgcidl._console import Warnings
+from pgcidl._notices import Notices
 from pgcidl.dataset.discover import read_table
 from pgcidl.dataset.tables.columns import ColumnSpec, columns_of
 from pgcidl.dataset.tables.rows import Row
-from pgcidl.settings import TableSettings
+from pgcidl.settings import PredictSettings, TrainSettings
 
 
 def test_a_column_is_chosen_where_two_could_be_meant_or_none_is_known(file):
@@ -45,7 +45,8 @@ def test_a_row_whose_values_are_column_names_is_not_the_header(read):
 
 
 def trained_with(is_one_of_several=False, **options):
-    return columns_of(TableSettings(**options), is_one_of_several=is_one_of_several)
+    settings = TrainSettings.of(inputs="", labels="", out="", **options)
+    return columns_of(settings, is_one_of_several=is_one_of_several)
 
 
 SUBTYPE = trained_with(label_column="subtype")
@@ -53,13 +54,13 @@ SURVIVAL = trained_with(time_column="months", event_column="died")
 
 
 def read_for(columns, *tables, task="classification", need_labels=False, **options):
-    """The rows and warnings for a model: in `predict` or, with `need_labels`, in `evaluate`."""
-    settings = TableSettings(**options)
+    """The rows and notices for a model: in `predict` or, with `need_labels`, in `evaluate`."""
+    settings = PredictSettings.of(run="", inputs="", out="", **options)
     spec = ColumnSpec.for_model(settings, task, columns)
-    warnings = Warnings()
-    table = read_table(tables, settings, warnings, spec, need_labels=need_labels)
-    warnings.stop_on_faults()
-    return list(table.rows), warnings
+    notices = Notices()
+    table = read_table(tables, spec, notices, need_labels=need_labels)
+    notices.stop_on_faults()
+    return list(table.rows), notices
 
 
 def test_a_models_columns_are_read_as_in_training_from_whichever_table_has_them(file):
@@ -74,10 +75,12 @@ def test_a_models_columns_are_read_as_in_training_from_whichever_table_has_them(
 
 def test_usual_names_serve_where_no_table_has_the_models_and_that_is_announced(file):
     columns = trained_with(label_column="tumour", slide_column="Scan", patient_column="MRN")
-    rows, warnings = read_for(columns, file("a.csv", "slide;Class;case\na;tumour;p1\n"))
+    rows, notices = read_for(columns, file("a.csv", "slide;Class;case\na;tumour;p1\n"))
     assert rows == [Row("a", "tumour", "p1")]
-    assert "no tumour column, which the model was trained with, so 'Class' is used" in warnings[0]
-    assert "no MRN column" in warnings[1] and "--patient-column" in warnings[1]
+    assert "no tumour column, which the model was trained with, so 'Class' is used" in str(
+        notices[0]
+    )
+    assert "no MRN column" in str(notices[1]) and "--patient-column" in str(notices[1])
 
 
 def test_the_worksheet_with_the_models_column_wins_and_else_that_with_a_usual_name(tmp_path):
@@ -117,9 +120,9 @@ def test_a_table_that_gives_a_model_nothing_is_refused(file, columns, name):
 def test_a_table_without_labels_serves_only_predict_and_only_for_another_column(file, column):
     path = file("a.csv", f"slide_id,{column}\na,1\n")
     columns = SUBTYPE | {"covariates": ["age"]}
-    (row,), warnings = read_for(columns, path)
+    (row,), notices = read_for(columns, path)
     assert not row.label
-    assert "nothing will be scored" in warnings[0] and "--label-column" in warnings[0]
+    assert "nothing will be scored" in str(notices[0]) and "--label-column" in str(notices[0])
     with pytest.raises(PgcidlError, match="no subtype column"):
         read_for(columns, path, need_labels=True)
 

@@ -1,7 +1,8 @@
 import pytest
+from support import messages
 
 from pgcidl import PgcidlError
-from pgcidl._console import Warnings
+from pgcidl._notices import Notices
 from pgcidl.dataset.files import find_files
 from pgcidl.dataset.tables.matching import match_files
 from pgcidl.dataset.tables.rows import Row
@@ -14,23 +15,23 @@ def match(tmp_path):
         for name in names:
             (tmp_path / name).parent.mkdir(exist_ok=True)
             (tmp_path / name).touch()
-        warnings = Warnings()
+        notices = Notices()
         table = Table(tmp_path / "labels.csv", tuple(rows)) if rows else None
-        pairs = match_files(find_files([tmp_path], warnings), table, warnings)
-        warnings.stop_on_faults()
+        pairs = match_files(find_files([tmp_path], notices), table, notices)
+        notices.stop_on_faults()
         found = {path.relative_to(tmp_path).as_posix(): (r.slide_id, r.label) for path, r in pairs}
-        return found, warnings
+        return found, notices
 
     return matched
 
 
 def test_case_and_accents_match_but_leading_zeros_do_not(match):
-    found, warnings = match(
+    found, notices = match(
         ["test_001.tif", "e\u0301.svs", "007.svs"],
         [Row("Test_001", "x"), Row("é", "y"), Row("7", "z")],
     )
     assert [label for _, label in found.values()] == ["", "x", "y"]
-    assert warnings == [
+    assert messages(notices) == [
         "Rows without a file (1): 7.",
         "Files without a row in the table (1): 007.svs.",
     ]

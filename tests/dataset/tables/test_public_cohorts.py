@@ -10,7 +10,7 @@ from support import read_rows
 
 import pgcidl
 from pgcidl import PgcidlError
-from pgcidl._console import Warnings
+from pgcidl._notices import Notices
 
 
 def table(folder, text, name="labels.csv"):
@@ -30,9 +30,9 @@ def bags(folder, names):
 def test_a_split_is_found_in_a_column_of_any_name_also_far_down(tmp_path, column):
     sides = ["Training"] * 70 + ["Validation", "NA", "Testing"]
     text = f"slide,label,{column}\n" + "".join(f"s{n},a,{side}\n" for n, side in enumerate(sides))
-    rows = read_rows(table(tmp_path, text), warnings=(warnings := Warnings()))
+    rows = read_rows(table(tmp_path, text), notices=(notices := Notices()))
     assert [row.split for row in rows] == ["train"] * 70 + ["val", "", "test"]
-    assert column in warnings[0]
+    assert column in str(notices[0])
 
 
 @pytest.mark.parametrize(
@@ -43,9 +43,9 @@ def test_a_split_is_found_in_a_column_of_any_name_also_far_down(tmp_path, column
     ],
 )
 def test_a_doubtful_split_is_named_and_not_used(tmp_path, text):
-    rows = read_rows(table(tmp_path, text), warnings=(said := Warnings()))
+    rows = read_rows(table(tmp_path, text), notices=(said := Notices()))
     assert not any(row.split for row in rows)
-    assert "--split-column" in said[0]
+    assert "--split-column" in str(said[0])
 
 
 def test_the_tables_own_split_comes_first(tmp_path):
@@ -55,9 +55,9 @@ def test_the_tables_own_split_comes_first(tmp_path):
 
 def test_a_portals_marks_are_empty_cells_and_are_announced(tmp_path):
     text = "slide,label,patient,site\na,[Not Available],p,'--\nb,yes,--,[Unknown]\n"
-    rows = read_rows(table(tmp_path, text), warnings=(warnings := Warnings()))
+    rows = read_rows(table(tmp_path, text), notices=(notices := Notices()))
     assert [(r.label, r.patient_id, r.site) for r in rows] == [("", "p", ""), ("yes", "", "")]
-    assert "[Not Available]" in warnings[0]
+    assert "[Not Available]" in str(notices[0])
 
 
 def test_the_patient_column_may_have_a_usual_name_in_the_other_table(tmp_path):

@@ -9,7 +9,7 @@ import pytest
 from support import read_rows, shared_file
 
 from pgcidl import PgcidlError
-from pgcidl._console import Warnings
+from pgcidl._notices import Notices
 from pgcidl.dataset.tables import lines, sheet
 from pgcidl.dataset.tables.columns import ColumnSpec
 from pgcidl.dataset.tables.rows import Row
@@ -150,10 +150,10 @@ def test_clams_real_table_with_either_form_of_its_splits(name):
         row[split]: split for row in lists for split in ("train", "val", "test") if row[split]
     }
     tables = (shared_file(f"tables/{n}") for n in ("tumor_vs_normal_dummy_clean.csv", name))
-    rows = read_rows(*tables, warnings=(warnings := Warnings()))
+    rows = read_rows(*tables, notices=(notices := Notices()))
     assert {row.slide_id: row.split for row in rows} == wanted
     assert all(row.label and row.patient_id for row in rows)
-    assert f"in no split are left out ({500 - len(wanted)})" in warnings[0]
+    assert f"in no split are left out ({500 - len(wanted)})" in str(notices[0])
 
 
 def test_the_real_fold_of_transmil():
@@ -206,7 +206,7 @@ def test_folders_that_do_not_show_the_classes_are_refused(file, tmp_path, names,
 def test_several_roots_are_the_classes_even_if_file_names_are_not_unicode(file):
     roots = [file(f"{name}/note").parent for name in ("normal", "tumour")]
     sheet = sheet_of_folders(roots, [roots[0] / "\udce8.svs", roots[1] / "\udce9.svs"])
-    rows = make_table([sheet], ColumnSpec(), Warnings(), need_labels=True).rows
+    rows = make_table([sheet], ColumnSpec(), Notices(), need_labels=True).rows
     assert [(row.slide_id, row.label) for row in rows] == [
         ("\udce8", "normal"),
         ("\udce9", "tumour"),

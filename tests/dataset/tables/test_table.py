@@ -2,7 +2,7 @@ import pytest
 from support import read_rows
 
 from pgcidl import PgcidlError
-from pgcidl._console import Warnings
+from pgcidl._notices import Notices
 from pgcidl.dataset.tables.columns import ColumnSpec
 from pgcidl.dataset.tables.rows import Row
 from pgcidl.dataset.tables.sheet import read_sheet
@@ -10,10 +10,10 @@ from pgcidl.dataset.tables.table import Table, make_table
 
 
 def test_spellings_of_one_label_are_merged_and_announced(read):
-    warnings = Warnings()
-    rows = read("slide_id,label\na,Tumor\nb,tumor\nc,tumor \nd,ｔｕｍｏｒ\n", warnings)
+    notices = Notices()
+    rows = read("slide_id,label\na,Tumor\nb,tumor\nc,tumor \nd,ｔｕｍｏｒ\n", notices)
     assert [row.label for row in rows] == ["tumor"] * 4
-    assert "'tumor' = 'Tumor'" in warnings[0]
+    assert "'tumor' = 'Tumor'" in str(notices[0])
 
 
 def test_all_faults_of_the_tables_are_listed_at_once(file):
@@ -42,7 +42,7 @@ def test_tables_fill_each_others_gaps_in_order_and_are_left_unchanged(file):
     first = file("a.csv", "slide_id,label,mpp\nz,x,\nb,,0.5\n")
     second = file("sub/b.csv", "slide_id,label,path\na,y,\nB,y,b.svs\n")
     sheets = [read_sheet(path, {}) for path in (first, second)]
-    table = make_table(sheets, ColumnSpec(), Warnings(), need_labels=True)
+    table = make_table(sheets, ColumnSpec(), Notices(), need_labels=True)
     assert table == Table(
         second,
         (Row("z", "x"), Row("b", "y", "", "", "b.svs", 0.5), Row("a", "y")),
@@ -65,16 +65,16 @@ def test_a_second_table_that_does_not_fit_the_first_is_refused(file, text, messa
 
 
 def test_repeated_rows_and_a_patient_called_na_are_announced(read):
-    rows = read("slide_id,label,patient\na,x,NA\nA,x,NA\n", warnings := Warnings())
+    rows = read("slide_id,label,patient\na,x,NA\nA,x,NA\n", notices := Notices())
     assert rows == [Row("a", "x", "NA")]
-    assert "'NA' is taken as one patient" in warnings[0]
-    assert warnings[1] == "Repeated rows count once (1): A."
+    assert "'NA' is taken as one patient" in str(notices[0])
+    assert str(notices[1]) == "Repeated rows count once (1): A."
 
 
 def test_a_table_knows_its_columns_even_if_their_cells_are_empty(file):
     path = file("a.csv", "slide_id,label,agegroup,note\na,x,,n\n")
     spec = ColumnSpec({"site": "agegroup"})
-    table = make_table([read_sheet(path, spec.chosen)], spec, Warnings(), need_labels=True)
+    table = make_table([read_sheet(path, spec.chosen)], spec, Notices(), need_labels=True)
     assert table.columns == {"slide_id", "label", "site"}
 
 
@@ -82,5 +82,5 @@ def test_extra_columns_keep_the_order_of_the_options_whichever_table_has_them(fi
     paths = file("a.csv", "slide_id,label,stage\na,x,II\n"), file("b.csv", "slide_id,age\na,7\n")
     spec = ColumnSpec(covariates=("age", "stage"))
     sheets = [read_sheet(path, spec.chosen) for path in paths]
-    (row,) = make_table(sheets, spec, Warnings(), need_labels=True).rows
+    (row,) = make_table(sheets, spec, Notices(), need_labels=True).rows
     assert row.extra == (("age", "7"), ("stage", "II"))

@@ -2,7 +2,7 @@ import pytest
 from support import read_rows
 
 from pgcidl import PgcidlError
-from pgcidl._console import Warnings
+from pgcidl._notices import Notices
 
 SURVIVAL = {"time_column": "t", "event_column": "e"}
 
@@ -59,9 +59,9 @@ def test_a_censored_column_turns_answers_round_but_not_outcomes(tmp_path):
     cells = ["1;1", "2;no", "3;Dead", "4;censored"]
     found = labels_of(tmp_path, "t;e", cells, time_column="t", censored_column="e")
     assert found == ["1+", "2", "3", "4+"]
-    columns = {"time_column": "t", "event_column": "censorship", "warnings": (log := Warnings())}
+    columns = {"time_column": "t", "event_column": "censorship", "notices": (log := Notices())}
     labels_of(tmp_path, "t;censorship", cells[:1], **columns)
-    assert "--censored-column" in log[0]
+    assert "--censored-column" in str(log[0])
 
 
 @pytest.mark.parametrize(

@@ -17,11 +17,16 @@ from support import (
 )
 
 from pgcidl._errors import SlideError
+from pgcidl._notices import Notice
 from pgcidl.slides.filters.mask import find_masks
 from pgcidl.slides.reader import SlideReader
 from pgcidl.slides.tiling import tile_slide
 
-GLASS_NOTICE = "Slides whose mask covers mostly glass", "In a mask, tissue must be white on black."
+GLASS_NOTICE = Notice(
+    "mask_on_glass",
+    "Slides whose mask covers mostly glass",
+    "In a mask, tissue must be white on black.",
+)
 
 
 def outline(folder, *corners):

@@ -14,6 +14,8 @@ from support import (
     STROMA,
 )
 
+from pgcidl._notices import Notice
+
 PENS = {
     "green": (30, 130, 70),
     "teal": (20, 120, 130),
@@ -49,7 +51,8 @@ def test_a_blue_stain_is_reported_as_ink_and_can_be_kept(tmp_path):
     assert cells_of(slide) == marked(slide.layers["tissue"]) == cells(2, 2, 6, 6)
     assert marked(slide.layers["ink"]) == cells(7, 1, 13, 7)  # with a margin
     assert slide.notices == (
-        (
+        Notice(
+            "pen",
             "Slides whose pen marks are left out",
             "If that is the stain itself, use --keep-ink.",
         ),

@@ -111,7 +111,7 @@ def test_only_the_blurred_half_is_left_out_unless_it_is_kept(tmp_path, skin):
     found, every = (tiles_of(tmp_path, half, keep_blur=keep) for keep in (False, True))
     assert cells_of(found) == {(x, y) for x, y in cells_of(every) if y < 8}
     assert found.left_out["blur"].share == pytest.approx(1 - len(found) / len(every), abs=1e-4)
-    assert "lose over 25%" in found.notices[0][0]
+    assert "lose over 25%" in found.notices[0].text
     assert len(tiles_of(tmp_path, half, filters=1)) == len(every)
     with pytest.raises(SlideError, match="--keep-blur"):
         tiles_of(tmp_path, soft[:1400])

@@ -36,7 +36,7 @@ def test_every_scene_is_tiled_and_announced(tmp_path):
     slide = tiled(write_ome(tmp_path / "a.ome.tif", (IMAGE, SCALE), (other, SCALE)))
     assert sorted(slide.coords.tolist()) == sorted(TISSUE + [[x + 2048, y] for x, y in TISSUE])
     assert (pixels(slide)[-1] == other[192:224, 256:288]).all()
-    assert "several scenes" in slide.notices[0][0]
+    assert "several scenes" in slide.notices[0].text
 
 
 @pytest.mark.parametrize(

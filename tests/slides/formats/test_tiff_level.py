@@ -16,23 +16,9 @@ from pgcidl.slides.reader import SlideReader
 
 PICTURE = scene(0, LESION)
 SCALE = {"resolution": (1e4, 1e4), "resolutionunit": "CENTIMETER"}
-CODECS = (
-    None,
-    "zlib",
-    "lzw",
-    "zstd",
-    "packbits",
-    "lzma",
-    "png",
-    "jpeg",
-    "jpeg2000",
-    "webp",
-    "jpegxl",
-    "jpegxr",
-    33003,
-    33005,
-)
-CAUSES = "not RGB of 8 or 16 bits|not in red, green and blue|subsampled"
+LOSSLESS = None, "zlib", "lzw", "zstd", "packbits", "lzma"  # these can hold any samples
+CODECS = *LOSSLESS, "png", "jpeg", "jpeg2000", "webp", "jpegxl", "jpegxr", 33003, 33005
+CAUSES = "not RGB of 8 or 16 bits|not in red, green and blue"
 
 
 def converted(mode):
@@ -51,7 +37,7 @@ def with_fourth(value, kind):
 
 
 RGB = {"photometric": "rgb"}
-SPACES = {
+READ_SPACES = {
     "rgb": (PICTURE, RGB),
     "ycbcr": (converted("YCbCr"), {"photometric": "ycbcr"}),
     "palette": paletted(257),
@@ -60,6 +46,8 @@ SPACES = {
     "premultiplied": with_fourth(255, "assocalpha"),
     "a fourth channel": with_fourth(0, "unspecified"),
     **{f"{n} bits in 16": (PICTURE.astype("u2") << n - 8, RGB) for n in (8, 10, 12, 14, 16)},
+}
+REFUSED_SPACES = {
     "float": (PICTURE.astype("f4") / 255, RGB),
     "signed": (PICTURE.astype("i2"), RGB),
     "cmyk": (converted("CMYK"), {"photometric": "separated"}),
@@ -72,34 +60,42 @@ def whole(path):
         return reader.thumbnail(10_000).astype(int)
 
 
-@pytest.mark.parametrize("space", SPACES)
-def test_every_space_codec_and_layout_gives_the_same_colours_or_names_the_cause(tmp_path, space):
-    samples, options = SPACES[space]
-    wrong, read = [], 0
+def written(path, samples, options):
+    """Write the file with each codec and layout that can hold the samples, and yield which."""
+    codecs = set()
     for codec, tile, planar, ome in itertools.product(CODECS, (None, (64, 64)), (0, 1), (0, 1)):
         data = np.moveaxis(samples, 2, 0) if planar and samples.ndim == 3 else samples
         layout = {"planarconfig": ("contig", "separate")[planar], "tile": tile, "ome": bool(ome)}
         try:
-            tifffile.imwrite(
-                path := tmp_path / "a.tif", data, compression=codec, **layout, **options
-            )
+            tifffile.imwrite(path, data, compression=codec, **layout, **options)
             stored = tifffile.imread(path)
         except (ValueError, RuntimeError, NotImplementedError, KeyError):
             continue
-        if space != "ycbcr" and (
+        if options["photometric"] != "ycbcr" and (
             stored.shape != data.shape
             or np.abs(stored - data.astype(float)).mean() > data.max() / 50
         ):
             continue  # the codec itself has lost the picture
-        try:
-            error = np.abs(whole(path) - PICTURE).mean()
-            read += 1
-            wrong += [(codec, tile, planar, ome, round(error))] * bool(error > 3)
-        except SlideError as refusal:
-            assert refusal.status in ("unreadable", "not_brightfield")
-            assert any(cause in str(refusal) for cause in CAUSES.split("|")), (codec, layout)
-    assert not wrong
-    assert read > 20 or space in ("float", "signed", "cmyk", "lab")
+        codecs.add(codec)
+        yield codec, layout
+    assert codecs >= set(LOSSLESS)
+    assert samples is not PICTURE or codecs == set(CODECS)
+
+
+@pytest.mark.parametrize("space", READ_SPACES)
+def test_these_spaces_give_the_same_colours_in_every_codec_and_layout(tmp_path, space):
+    path = tmp_path / "a.tif"
+    for stored_as in written(path, *READ_SPACES[space]):
+        assert np.abs(whole(path) - PICTURE).mean() <= 3, stored_as
+
+
+@pytest.mark.parametrize("space", REFUSED_SPACES)
+def test_the_other_spaces_are_always_refused_with_the_cause(tmp_path, space):
+    path = tmp_path / "a.tif"
+    for stored_as in written(path, *REFUSED_SPACES[space]):
+        with pytest.raises(SlideError, match=CAUSES) as refusal:
+            whole(path)
+        assert refusal.value.status in ("unreadable", "not_brightfield"), stored_as
 
 
 @pytest.mark.parametrize("name", ["bioformats-jpeg2000.ome.tif", "bioformats-planar-jpeg.ome.tif"])
@@ -137,6 +133,6 @@ def test_a_colour_profile_is_applied_on_request_and_else_named(tmp_path):
         tifffile.imwrite(tmp_path / f"{name}.tif", PICTURE, tile=(64, 64), iccprofile=profile)
     for suffix in ("png", "tif"):
         plain, ignored = (tiled(tmp_path / f"{name}.{suffix}") for name in ("usual", "swapped"))
-        assert not plain.notices and "--icc" in ignored.notices[0][1]
+        assert not plain.notices and "--icc" in ignored.notices[0].remedy
         applied = tiled(ignored.path, tiling=Tiling(32.0, 32, icc=True))
         assert np.abs(pixels(applied) - pixels(ignored)[..., ::-1].astype(int)).max() <= 1

@@ -2,13 +2,21 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from pgcidl.evaluation.metrics import CLASS_METRICS, GRADE_METRICS
 from scipy import stats
 from sklearn import metrics as sk
 
-from pgcidl.evaluation.classification import class_auc, roc_curve
+from pgcidl.evaluation.classification import (
+    ClassScores,
+    GradeScores,
+    class_auc,
+    roc_curve,
+    sensitivity,
+    specificity,
+)
 from pgcidl.evaluation.intervals import estimate, exact_if_perfect, widen_near_perfect
-from pgcidl.formats import METRICS
+
+METRICS = {name: metric.statistic for name, metric in ClassScores.metrics.items()}
+GRADE_METRICS = {name: metric.statistic for name, metric in GradeScores.metrics.items()}
 
 
 def predictions(seed, slides, classes):
@@ -50,7 +58,7 @@ def test_metrics_of_a_resample_equal_scikit_learns_on_the_repeated_slides(seed, 
         "brier": sk.brier_score_loss(y, p),
         "calibration_error": binned_gap(p.max(1), p.argmax(1) == y),
     }
-    metrics = {name: of(1) for name, of in CLASS_METRICS.items()} | METRICS | GRADE_METRICS
+    metrics = GRADE_METRICS | {"sensitivity": sensitivity(1), "specificity": specificity(1)}
     found = {n: f(counts[None].astype(float), truth, probabilities)[0] for n, f in metrics.items()}
     assert found == pytest.approx(wanted)
 
@@ -86,7 +94,7 @@ def test_copies_of_a_patients_slide_do_not_narrow_the_interval():
 @pytest.mark.parametrize("name", ["auc", "weighted_f1", "balanced_accuracy", "quadratic_kappa"])
 def test_one_class_alone_has_no_score_that_compares_classes(name):
     truth, probabilities = predictions(0, 30, 3)
-    metric = (METRICS | GRADE_METRICS)[name]
+    metric = GRADE_METRICS[name]
     assert np.isnan(metric(np.ones((1, 30)), 0 * truth, probabilities))
     assert np.isnan(metric(1.0 * (truth == 0)[None], truth, probabilities))
 

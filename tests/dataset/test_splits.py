@@ -10,4 +10,4 @@ def test_the_warning_comes_before_any_tile_is_encoded(train, cohort, tmp_path, m
     rows = [row | {"site": row["label"], "patient_id": ""} for row in cohort.rows]
     with pytest.raises(ZeroDivisionError):
         train(tmp_path / "run", labels=write_table(tmp_path / "labels.csv", rows))
-    assert "The site alone predicts the label, with an AUC of 1.00" in caplog.text
+    assert "The site alone predicts the labels of held-out patients: AUC 1.00" in caplog.text

@@ -5,7 +5,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pgcidl.evaluation.scores import site_alone, within_sites
+from pgcidl.evaluation.classification import ClassScores
+from pgcidl.evaluation.regression import NumberScores
+from pgcidl.evaluation.scores import site_alone
+from pgcidl.evaluation.survival import SurvivalScores
+
+TWO_CLASSES = ClassScores(("a", "b"))
+SURVIVAL = SurvivalScores(horizon=1)
 
 
 def concordance(pairs, scores):
@@ -47,24 +53,24 @@ def test_scores_within_sites_equal_plain_ones_in_any_resample(seed, count, site_
     rows = np.arange(count).repeat(counts)
     values = 1.0 * rng.integers(5, size=(count, 3))
     labels = rng.integers(3, size=count)
-    for name, plain, truth, given_values in (
-        ("auc", plain_auc, labels, values),
-        ("c_index", plain_c_index, 1.0 * np.c_[labels, rng.random(count) < 0.6], values[:, :1]),
-        ("pearson_r", plain_r, 1.0 * labels, values[:, :1]),
+    for scores, plain, truth, given_values in (
+        (ClassScores(("a", "b", "c")), plain_auc, labels, values),
+        (SURVIVAL, plain_c_index, 1.0 * np.c_[labels, rng.random(count) < 0.6], values[:, :1]),
+        (NumberScores(), plain_r, 1.0 * labels, values[:, :1]),
     ):
-        found = within_sites(name, sites)(1.0 * counts[None], truth, given_values)[0]
+        found = scores.within(sites)(1.0 * counts[None], truth, given_values)[0]
         wanted = plain(truth[rows], given_values[rows], sites[rows])
         assert found == pytest.approx(wanted, nan_ok=True, abs=1e-9)
 
 
 def test_sites_with_one_class_each_have_no_auc_within():
     truth = np.arange(20) % 2
-    assert np.isnan(within_sites("auc", truth)(np.ones((1, 20)), truth, np.eye(2)[truth]))
+    assert np.isnan(TWO_CLASSES.within(truth)(np.ones((1, 20)), truth, np.eye(2)[truth]))
 
 
 def of_classes(truth, sites, patients=None):
     patients = np.arange(len(truth)) if patients is None else patients
-    return site_alone("auc", truth, np.eye(2)[truth] - 0.5, sites, patients)
+    return site_alone(TWO_CLASSES, truth, sites, patients)
 
 
 def test_the_site_alone_has_the_auc_that_it_would_have_on_new_patients():
@@ -92,7 +98,7 @@ def test_the_site_alone_predicts_numbers_and_survival():
     patients = np.arange(200)
     sites = patients % 4
     numbers = rng.normal(sites)
-    found = site_alone("pearson_r", numbers, numbers[:, None], sites, patients)
+    found = site_alone(NumberScores(), numbers, sites, patients)
     assert found.value == pytest.approx(np.corrcoef(numbers, sites)[0, 1], abs=0.03)
     outcomes = np.c_[np.exp(-numbers), np.ones(200)]
-    assert site_alone("c_index", outcomes, numbers[:, None], sites, patients).value > 0.7
+    assert site_alone(SURVIVAL, outcomes, sites, patients).value > 0.7
