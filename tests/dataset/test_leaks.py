@@ -6,7 +6,7 @@ from pgcidl import PgcidlError
 from pgcidl._notices import Notices
 from pgcidl.dataset.folds import Fold
 from pgcidl.dataset.leaks import check_copies, near_copies
-from pgcidl.models.summary import BagSummary
+from pgcidl.models.training_set import BagSummary
 
 CONTENTS = {"a": "same", "b": "same", "c": "other"}
 

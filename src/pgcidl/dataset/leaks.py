@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ from pgcidl._errors import PgcidlError
 from pgcidl._names import some_of
 from pgcidl._notices import Notice, Notices
 from pgcidl.dataset.folds import Fold
-from pgcidl.models.summary import BagSummary
+from pgcidl.models.training_set import BagSummary
 
 _ROUNDING = 2**-8  # the largest relative error of bfloat16; that of float16 is smaller
 _MAX_SHARE_OF_SCATTER = 1e-3  # different slides' sums differ by about twice their tiles' scatter
@@ -23,6 +24,22 @@ _FEWEST_FOR_RESCANS = 16
 _FALSE_FINDS = 0.01  # about this share of cohorts has two different slides within the limit
 _MAX_SHARE_OF_DISTANCE = 0.4
 _MAX_SHARE_OF_VARIANCE = 0.05  # the closest different patients in four TCGA cohorts have 0.12
+_CERTAIN = Notice(
+    "near_copies",
+    "Copies of a slide, with its tiles reordered or rounded, are on two sides of a split, so the "
+    "scores are too good.",
+    "Keep one of each, or give them one patient_id.",
+    "grave",
+    about_model=True,
+)
+_SUSPECTED = Notice(
+    "near_copies",
+    "Slides on two sides of a split look like copies or rescans of each other. If they are, the "
+    "scores are too good.",
+    "Look at them, and give such slides one patient_id.",
+    "caution",
+    about_model=True,
+)
 
 
 class NearCopies(NamedTuple):
@@ -41,7 +58,11 @@ def check_copies(contents: Mapping[str, str], folds: Sequence[Fold], notices: No
     for slide_id in sorted(contents):
         by_content[contents[slide_id]].append(slide_id)
     copies = [names for names in by_content.values() if len(names) > 1]
-    _refuse(divided_copies(copies, folds), "Identical slides")
+    if divided := divided_copies(copies, folds):
+        raise PgcidlError(
+            "Identical slides are on two sides of a split, which would flatter the metrics: "
+            f"{some_of(map(' = '.join, divided))}. Keep one of each."
+        )
     notices.about("copies", map(" = ".join, copies), "Identical slides count twice")
 
 
@@ -51,33 +72,11 @@ def check_near_copies(
     folds: Sequence[Fold],
     notices: Notices,
 ) -> None:
-    """Refuse the same tiles on two sides of a split, and warn of what may be the same tissue."""
-
-    def leaking(copies: list[list[str]]) -> list[list[str]]:
+    """Name the slides of different patients that put the same tissue on two sides of a split."""
+    for notice, copies in zip((_CERTAIN, _SUSPECTED), near_copies(summaries), strict=True):
         strangers = [ids for ids in copies if len({patient_of[name] for name in ids}) > 1]
-        return divided_copies(strangers, folds)
-
-    found = near_copies(summaries)
-    _refuse(leaking(found.certain), "Copies of a slide, with its tiles reordered or rounded,")
-    if suspected := leaking(found.suspected):
-        notice = Notice(
-            "near_copies",
-            "Slides on two sides of a split look like copies or rescans of each other. If they "
-            "are, the scores are too good.",
-            "Look at them, and give such slides one patient_id.",
-            "caution",
-            tuple(map(" = ".join, suspected)),
-            about_model=True,
-        )
-        notices.add(notice)
-
-
-def _refuse(divided: Sequence[list[str]], what: str) -> None:
-    if divided:
-        raise PgcidlError(
-            f"{what} are on two sides of a split, which would flatter the metrics: "
-            f"{some_of(map(' = '.join, divided))}. Keep one of each."
-        )
+        if divided := divided_copies(strangers, folds):
+            notices.add(replace(notice, slides=tuple(map(" = ".join, divided))))
 
 
 def divided_copies(copies: Sequence[list[str]], folds: Sequence[Fold]) -> list[list[str]]:

@@ -18,7 +18,7 @@ from pgcidl.dataset.leaks import check_copies
 from pgcidl.dataset.tables.rows import Row
 from pgcidl.evaluation.chance import LEVEL
 from pgcidl.evaluation.scores import numbered, site_alone
-from pgcidl.models.summary import Origin
+from pgcidl.models.training_set import Origin
 from pgcidl.outlines.corrections import is_corrections
 from pgcidl.results.answers import Truth
 from pgcidl.settings import SplitSettings, StudySettings

@@ -24,7 +24,7 @@ from pgcidl.inference.fine import measure_tiles
 from pgcidl.models.abilities import Spatial
 from pgcidl.models.classifier import Ensemble, Explanation, FactorMap, mean_cell_rows
 from pgcidl.models.maps import Masks, removal_curves
-from pgcidl.models.summary import sampled_moments
+from pgcidl.models.training_set import sampled_moments
 from pgcidl.results.answers import Answer
 from pgcidl.results.slide import HIGHEST, LOWEST, Example, Factor, SlideResult
 from pgcidl.runs.model import ModelFolder

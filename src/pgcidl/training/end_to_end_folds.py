@@ -22,7 +22,7 @@ from pgcidl.features.extractor import Extractor
 from pgcidl.features.file import read_coords
 from pgcidl.features.loading import BagReader, one_by_one
 from pgcidl.models.classifier import Classifier
-from pgcidl.models.summary import moments, sampled_moments, sampled_rows
+from pgcidl.models.training_set import moments, sampled_moments, sampled_rows
 from pgcidl.runs.run import Epoch
 from pgcidl.slides.stream import Tiles
 from pgcidl.training.encoder_trainer import Checkpoint, EncoderTrainer

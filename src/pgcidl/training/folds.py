@@ -17,8 +17,7 @@ from pgcidl.features.loading import BagLoader, BagReader, bag_loader, one_by_one
 from pgcidl.models.bag import Bag, Outline
 from pgcidl.models.classifier import Classifier
 from pgcidl.models.covariates import Cells, CovariateModel
-from pgcidl.models.summary import BagSummary
-from pgcidl.models.training_set import folds_by_site, keeps_sites_whole, shrunk_shares
+from pgcidl.models.training_set import BagSummary, folds_by_site, keeps_sites_whole, shrunk_shares
 from pgcidl.runs.model import HeldOutLogits, ModelFolder
 from pgcidl.runs.run import Epoch
 from pgcidl.training import steps

@@ -16,8 +16,7 @@ from pgcidl.evaluation.calibration import LabelledLogits
 from pgcidl.features.loading import BagLoader, BagReader, one_by_one
 from pgcidl.models.classifier import Classifier
 from pgcidl.models.contract import LabelledBags, Progress, Recipe
-from pgcidl.models.summary import BagSummary
-from pgcidl.models.training_set import real_imbalance
+from pgcidl.models.training_set import BagSummary, real_imbalance
 from pgcidl.results.answers import Truth
 from pgcidl.runs.run import Epoch
 from pgcidl.targets.base import Target

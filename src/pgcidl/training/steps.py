@@ -138,7 +138,7 @@ def labelled_logits(
 ) -> list[LabelledLogits]:
     classifier.eval()
     names = sorted(labels)  # the order of shared passes
-    grouped = batches(read(names), lambda bag: bag.tiles)
+    grouped = batches(read(names))
     rows = [row for bags in grouped for row in classifier.logits(bags).tolist()]
     logits = dict(zip(names, rows, strict=True))
     for name in labels:
