@@ -60,9 +60,9 @@ def _print_result(result: Result) -> None:
         from pgcidl.reporting.story import Story
 
         story = Story.open(result.out)
+        print(*filter(None, story.headline), sep="\n")
         if not story.run.training:
             _print_answers(story)
-        print(*filter(None, story.headline), sep="\n")
         if story.metrics["n"]:
             _print_scores(story)
     return _print_path_and_failures(result, "Slides that failed")
@@ -100,24 +100,38 @@ def _print_scores(story: Story) -> None:
 
 
 def _print_targets(result: Result) -> None:
-    from pgcidl.comparison.target_summary import summary_table
+    from pgcidl.comparison.target_summary import summary_table, trained_targets
+    from pgcidl.reporting.story import Story, shared_warning
+    from pgcidl.runs.layout import target_folder
 
     summary = result.metrics or {}
+    columns = trained_targets(result.out)
+    stories = {column: Story.open(target_folder(result.out, column)) for column in columns}
+    if warning := shared_warning(stories.values()):
+        print(warning)
     if any(row["n"] for row in summary["targets"]):
         table = summary_table(summary)
         _print_columns([table.header, *table.cells])
+    else:
+        for column, story in stories.items():
+            print(f"{column}:")
+            _print_answers(story)
     _print_path_and_failures(result, "Targets and slides that failed")
 
 
 def _print_comparison(result: Result) -> None:
     from pgcidl.comparison.tables import readable_tables
-    from pgcidl.runs.run import Run
+    from pgcidl.reporting.story import Story, shared_warning
 
-    run = Run.read(result.out)
-    assert run and result.metrics
-    scores = readable_tables(result.metrics["models"], run.target)[0]
+    models = (result.metrics or {})["models"]
+    folders = [row["folder"] for row in models if row["status"] == "ok"]
+    stories = [Story.open(result.out / folder) for folder in folders]
+    if warning := shared_warning(stories):
+        print(warning)
+    target = stories[0].run.target
+    scores = readable_tables(models, target)[0]
     rows = scores.header, *scores.cells
-    _print_columns([[row[0], *row[len(run.target.scores.compared) :]] for row in rows])
+    _print_columns([[row[0], *row[len(target.scores.compared) :]] for row in rows])
     _print_path_and_failures(result, "Models and slides that failed")
 
 

@@ -29,7 +29,7 @@ from pgcidl.evaluation.comparing import MIN_SLIDES, one_way_anova, principal_pla
 from pgcidl.evaluation.scores import Scores, numbered
 from pgcidl.formats import COMPARISON
 from pgcidl.reporting.methods import methods_paragraph
-from pgcidl.reporting.story import grave_warning, shared_notices
+from pgcidl.reporting.story import shared_notices, shared_warning
 from pgcidl.reporting.style import figure_style, rendered
 from pgcidl.results.answers import Prediction
 from pgcidl.runs import layout
@@ -83,7 +83,7 @@ def write_comparison(
         tables=readable_tables(rows, target),
         name=out.resolve().name,
         headline=_headline(rows, target.scores),
-        warning=grave_warning(shared),
+        warning=shared_warning(model.story for model in models),
         meaning=target.scores.metrics[target.scores.main].meaning,
         methods=_methods(models),
         models=models,

@@ -17,7 +17,7 @@ from pgcidl.evaluation.intervals import Estimate
 from pgcidl.evaluation.scores import Scores
 from pgcidl.formats import TARGETS, Record
 from pgcidl.reporting.methods import methods_paragraph
-from pgcidl.reporting.story import Story, grave_warning, shared_notices
+from pgcidl.reporting.story import Story, shared_notices, shared_warning
 from pgcidl.reporting.style import figure_style, rendered
 from pgcidl.results.answers import OK
 from pgcidl.runs.layout import REPORT_FILE, TARGETS_FILE, TARGETS_FOLDER, target_folder
@@ -137,7 +137,7 @@ def _write_report(
         methods=methods_paragraph(first),
         forest=forest,
         folder=TARGETS_FOLDER,
-        warning=grave_warning(shared),
+        warning=shared_warning(stories.values()),
         notices=shared,
         by_run=by_target,
     )

@@ -15,7 +15,7 @@ from pgcidl._notices import DIVIDED_PATIENTS, NO_PATIENTS, Notice
 from pgcidl.evaluation.chance import LEVEL
 from pgcidl.evaluation.summary import Predicted
 from pgcidl.formats import Record
-from pgcidl.results.answers import SEEN_PATIENT, SEEN_SLIDE
+from pgcidl.results.answers import OK, SEEN_PATIENT, SEEN_SLIDE
 from pgcidl.results.slide import UNLIKE
 
 Check = Callable[[Predicted, Record], Iterator[Notice]]  # it is given the metrics too
@@ -46,6 +46,12 @@ def unlike_training(predicted: Predicted, metrics: Record) -> Iterator[Notice]:
     answered = [row for row in predicted.rows if row.answer]
     if slides := [row.slide_id for row in answered if row.unlike]:
         yield UNLIKE.among(slides, len(answered))
+
+
+def most_failed(predicted: Predicted, metrics: Record) -> Iterator[Notice]:
+    if metrics["n_failed"] > sum(row["status"] == OK for row in predicted.inputs):
+        text = "Most slides failed, so the others may not stand for the cohort."
+        yield Notice("most_failed", text, "Mend them, and run the same command again.", "grave")
 
 
 def at_chance(predicted: Predicted, metrics: Record) -> Iterator[Notice]:
@@ -153,6 +159,7 @@ def folds_disagree(predicted: Predicted, metrics: Record) -> Iterator[Notice]:
 CHECKS: list[Check] = [
     leaks,
     unlike_training,
+    most_failed,
     at_chance,
     between_sites,
     labels,

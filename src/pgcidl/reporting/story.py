@@ -55,9 +55,10 @@ class Story:
     def notices(self) -> list[Notice]:
         """All notices, the gravest first. A test on new slides outranks the model's earlier one."""
         found = [as_record(notice, Notice) for notice in self.metrics["notices"]]
+        score = self.metrics[self.run.target.scores.main]["value"]
+        is_tested_anew = not self.run.training and score is not None
         for notice in self.run.notices:
-            is_outranked = notice.about_model and not self.run.training and self.metrics["n"]
-            if is_outranked and notice.is_grave:
+            if is_tested_anew and notice.about_model and notice.is_grave:
                 notice = replace(notice, severity="caution")
             found.append(notice)
         return gravest_first(found)
@@ -85,7 +86,8 @@ class Story:
     def headline(self) -> tuple[str, str]:
         """The result and how far to trust it. If it cannot be relied on, that comes first."""
         if warning := grave_warning(self.notices):
-            return warning, self._result()
+            earlier = "" if self.run.training else tested_sentence(self.run.model.tested)
+            return warning, f"{self._result()} {earlier}".strip()
         return self._result(), self._trust()
 
     @property
@@ -139,10 +141,8 @@ class Story:
 
     def _result(self) -> str:
         metrics = self.metrics
-        flow = metrics["flow"]
         if self.tested is None:
-            unscored = sum(n for why, n in flow["excluded"].items() if why.startswith("seen_"))
-            answered = flow["analysed"] - flow["training_only"] + unscored
+            answered = sum(bool(row.answer) for row in read_predictions(self.run))
             sentences = [f"The model answered for {counted(answered, 'slide')}."]
         else:
             sentences = [self._score_sentence(self.tested), self._within_sites()]
@@ -204,6 +204,16 @@ def grave_warning(notices: Iterable[Notice]) -> str:
     """The sentences that say why a result cannot be relied on, or "" if nothing does."""
     causes = dict.fromkeys(notice.sentence for notice in notices if notice.is_grave)
     return " ".join(["Do not rely on it.", *causes]) if causes else ""
+
+
+def shared_warning(stories: Iterable[Story]) -> str:
+    """The grave warning that holds for each of several runs, though for slides of its own."""
+    first, *others = stories
+    shared = first.notices
+    for story in others:
+        causes = {notice.text for notice in story.notices if notice.is_grave}
+        shared = [notice for notice in shared if notice.text in causes]
+    return grave_warning(shared)
 
 
 def shared_notices(

@@ -49,7 +49,8 @@ def predict_and_finish(
     _gather_caveats(encoded.predicted, records, notices)
     damage = Notices(shown=False)  # each slide's was shown as it was met
     warn_of_damage(cohort, damage)
-    rescored = DIVIDED_PATIENTS.code, NO_PATIENTS.code
+    # Each table that is scored decides these anew. In `predict` they are the model's, and stay.
+    rescored = (DIVIDED_PATIENTS.code, NO_PATIENTS.code) if training else ()
     run = writer.run.finished(
         features=_features_used(predictor, encoded),
         model=_model_used(predictor, encoded, is_applied=not training),

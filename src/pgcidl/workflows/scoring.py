@@ -42,6 +42,9 @@ def write_tables(run: FinishedRun, rows: Sequence[Prediction], records: SlideRec
     if by_fold := _by_fold(run, rows, records):
         tables.write_slide_rows(run.folder / layout.FOLD_PREDICTIONS_FILE, by_fold, run.target)
     tables.write_predictions(run, rows)
+    kept = run.folder / layout.FIRST_PREDICTIONS_FILE
+    if kept.is_file() and rows == tables.read_first_predictions(run):
+        kept.unlink()
 
 
 def score_and_report(
@@ -86,6 +89,8 @@ def score_and_report(
         write_model_card(story)
         if story.tested:
             formats.MODEL.write(model / TESTED_FILE, formats.entries(story.tested))
+        else:
+            (model / TESTED_FILE).unlink(missing_ok=True)
 
 
 def _by_fold(
