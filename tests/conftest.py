@@ -14,6 +14,7 @@ from pgcidl.encoders.encoder import Encoder
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
+pytest.register_assert_rewrite("agreement")
 
 
 def pytest_collection_modifyitems(items):

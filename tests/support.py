@@ -13,9 +13,11 @@ import numpy as np
 import pytest
 import tifffile
 import torch
+from other_tools import SIDE_PX, write_h5
 from PIL import Image
 from torch import nn
 
+import pgcidl
 from pgcidl._notices import Notices
 from pgcidl._units import Tiling
 from pgcidl.cli.app import main
@@ -149,6 +151,23 @@ def write_table(path, rows):
         writer.writeheader()
         writer.writerows(rows)
     return path
+
+
+def write_bags(folder, rows, bags):
+    """Write each row's features (tiles, width) as s000 and so on. Return the folder and table."""
+    tiling = {"coords": {"patch_size": SIDE_PX, "patch_level": 0}}
+    named = []
+    for number, (row, features) in enumerate(zip(rows, bags, strict=True)):
+        name = f"s{number:03d}"
+        corners = np.stack(np.divmod(np.arange(len(features)), 4), 1) * SIDE_PX
+        write_h5(folder / f"bags/{name}.h5", {"features": features, "coords": corners}, tiling)
+        named.append({"slide_id": name, "patient_id": f"p{number:03d}"} | row)
+    return folder / "bags", write_table(folder / "labels.csv", named)
+
+
+def train_on_bags(folder, rows, bags, **options):
+    quick = {"maps": "none", "device": "cpu", "workers": 1}
+    return pgcidl.train(*write_bags(folder, rows, bags), folder / "run", **quick | options)
 
 
 def read_rows(*tables, notices=None, need_labels=True, covariates=None, **columns):

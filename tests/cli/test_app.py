@@ -2,10 +2,10 @@ import json
 import shutil
 import subprocess
 import sys
-from functools import partial
 from pathlib import Path
 
 import pytest
+from agreement import assert_outputs_agree
 from support import json_of, probabilities_of, tiny_spec
 
 import pgcidl
@@ -38,6 +38,7 @@ def test_the_commands_in_turn(command):
     assert "32 µm at 32 px (1 µm/px)" in err
     status, out, err = command("train features --labels labels.csv --out run --maps none")
     assert (status, out.splitlines()[-1]) == (0, str(Path("run/report.html").absolute()))
+    assert_outputs_agree(Path("run"), out)
     assert "'normal' is taken to mean no lesion" in err
     assert command("predict run slides/s17.tiff slides/s18.tiff --out new --maps none")[0] == 0
     assert probabilities_of(Path("new"))["s17"] == pytest.approx(
@@ -45,6 +46,7 @@ def test_the_commands_in_turn(command):
     )
     status, out, _ = command("evaluate new --labels labels.csv")
     assert status == 0 and "2 slides scored, with 95% intervals:" in out.splitlines()
+    assert_outputs_agree(Path("new"), out)
 
 
 def test_a_failed_slide_is_named_with_status_1_for_as_long_as_it_fails(command):
@@ -112,14 +114,17 @@ def test_a_users_mistake_gets_a_message_and_status_2(command, extra, toml, messa
     assert not Path("run").exists()
 
 
-def test_the_demo_says_that_its_slides_are_synthetic(command, monkeypatch):
+def test_the_demo_uses_the_defaults_and_says_that_its_slides_are_synthetic(command, monkeypatch):
     monkeypatch.setitem(registry.PRESETS, registry.DEFAULT_ENCODER, tiny_spec())
     monkeypatch.setattr(demo, "_TRAINING_SLIDES", 6)
-    monkeypatch.setattr(demo, "train", partial(pgcidl.train, maps="errors"))
     status, out, _ = command("demo --out demo")
     assert status == 0
     assert "synthetic drawings" in Path(out.splitlines()[-1]).read_text()
     assert len(probabilities_of(Path("demo/predicted"))) == 2
+    assert_outputs_agree(Path("demo/run"), out)
+    assert_outputs_agree(Path("demo/predicted"))
+    plain = "train demo/synthetic-slides --labels demo/synthetic-labels.csv --out demo/run"
+    assert command(plain)[:2] == (0, out)  # it would refuse a run with other settings
     assert command("demo --out slides")[0] == 2
     assert command("demo --out demo")[0] == 0
 

@@ -14,10 +14,10 @@ def test_groups_stand_for_the_papers_rows():
     every = [choice.model for choice in choices("all")]
     assert every[0] == "pgcidl-v3" and sorted(every) == sorted(MODELS)
     assert len(choices("baselines")) == 16
-    assert [choice.end_to_end for choice in choices("end-to-end-baselines")] == [True] * 7
+    assert [choice.fit.end_to_end for choice in choices("end-to-end-baselines")] == [True] * 7
     effects = [choice.model_options["effect"] for choice in choices("ablation-effects")]
     assert effects == ["kl", "cosine", "hellinger", "jensen-shannon"]
-    assert {choice.epochs for choice in choices("ablation-steps:epochs=3")} == {3}
+    assert {choice.fit.epochs for choice in choices("ablation-steps:epochs=3")} == {3}
 
 
 def test_commas_inside_an_option_do_not_start_another_model():

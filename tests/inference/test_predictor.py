@@ -8,12 +8,13 @@ from support import probabilities_of, write_table
 
 import pgcidl
 from pgcidl.features.bags import BagFile
-from pgcidl.inference.predictor import Predictor
+from pgcidl.inference.predictor import Predictor, SlideFeatures
 from pgcidl.models.bag import Bag
 from pgcidl.models.classifier import Classifier
 from pgcidl.models.maps import FACTORS
 from pgcidl.runs.model import ModelFolder
-from pgcidl.runs.run import Run
+from pgcidl.runs.run import FinishedRun
+from pgcidl.runs.slides import SlideRecords
 
 CPU = torch.device("cpu")
 
@@ -29,9 +30,11 @@ def slide(cohort, tmp_path_factory):
 
 def test_the_record_in_memory_is_the_one_that_training_stored(trained, slide):
     header, arrays = slide
-    (result,) = Predictor(ModelFolder.open(trained)).predict({"s17": (header, {0: arrays})}, CPU)
-    stored = Run.read(trained).slide_with_map("s17")
-    assert result == stored
+    features = SlideFeatures("s17", header, {0: arrays})
+    (result,) = Predictor(ModelFolder.open(trained)).predict([features], CPU)
+    records = SlideRecords(FinishedRun.open(trained))
+    assert result == records.read("s17")
+    stored = records.with_map("s17")
     assert result.measures == {
         n: pytest.approx(own, rel=1e-6) for n, own in stored.measures.items()
     }
@@ -40,7 +43,7 @@ def test_the_record_in_memory_is_the_one_that_training_stored(trained, slide):
 
 
 def test_each_factor_has_its_tiles_count_and_area(trained):
-    result = Run.read(trained).slide_with_map("s17")
+    result = SlideRecords(FinishedRun.open(trained)).with_map("s17")
     for name in FACTORS:
         tiles = (result.table["factor"] == name).sum()
         assert result.factors[name].tiles == tiles
@@ -53,19 +56,20 @@ def test_a_part_of_a_bag_gets_the_networks_answer_for_that_part(train, slide, tm
     bag = Predictor(model).load([{0: arrays}], CPU)
     logits = model.classifier(0)(Bag(torch.tensor(arrays.features[kept]))).logits.detach().numpy()
     assert bag.logits_from(kept[None])[0] == pytest.approx(logits.tolist(), abs=1e-5)
-    wanted = softmax(logits / bag.calibration.temperature)
-    assert bag.values_from(kept[None])[0] == pytest.approx(wanted, abs=1e-5)
+    wanted = softmax(logits / bag.calibrator.calibration.temperature)
+    assert bag.calibrator.values(bag.logits_from(kept[None]))[0] == pytest.approx(wanted, abs=1e-5)
 
 
 def test_a_whole_bag_gets_the_same_answer_again_after_class_weighting(
     train, cohort, slide, tmp_path
 ):
-    uneven = [row for n, row in enumerate(cohort.rows) if n not in (1, 3, 5)]
+    uneven = [row for n, row in enumerate(cohort.rows) if n not in (1, 3, 5, 7, 9)]
     table = write_table(tmp_path / "labels.csv", uneven)
     out = train(tmp_path / "run", labels=table, model="mean", class_weighting=True).out
     bag = Predictor(ModelFolder.open(out)).load([{0: slide[1]}], CPU)
-    assert np.ptp(bag.calibration.shift) > 0.01
-    assert bag.values_from(np.ones((1, 48), bool))[0] == pytest.approx(probabilities_of(out)["s17"])
+    assert np.ptp(bag.calibrator.shift) > 0.01
+    logits = bag.logits_from(np.ones((1, 48), bool))
+    assert bag.calibrator.values(logits)[0] == pytest.approx(probabilities_of(out)["s17"])
 
 
 def test_end_to_end_each_fold_sees_its_own_encoders_features(cross_validated, slide):
@@ -82,6 +86,6 @@ def test_without_maps_no_model_runs_twice(train, tmp_path, monkeypatch, model, h
     assert (run.metrics["faithfulness"]["value"] is not None) == has_curves
     assert ("Is the heatmap the real reason?" in run.report.read_text()) == has_curves
     monkeypatch.setattr(Classifier, "forward", lambda *a: runs.append(a) or forward(*a))
-    source = Run.read(run.out).slide("s17").source
+    source = SlideRecords(FinishedRun.open(run.out))["s17"].source
     pgcidl.predict(run.out, source, tmp_path / "out", maps="none", device="cpu")
     assert len(runs) == 1

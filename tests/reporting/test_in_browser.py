@@ -55,7 +55,7 @@ def test_it_opens_with_the_answer_stands_alone_fits_a_phone_and_prints_whole(bro
     with browser.new_page(viewport={"width": 390, "height": 844}) as page:
         page.goto(path.as_uri())
         assert name in page.title()
-        assert page.locator(".answer").bounding_box()["y"] < 300
+        assert page.locator(".answer").first.bounding_box()["y"] < 300
         assert not page.locator("a:not([href^='#'])").count()
         assert page.evaluate(OVERFLOW) <= 0
         assert not inaccessible(page)

@@ -14,7 +14,7 @@ def doctor(capsys, status):
 
 def test_a_sound_installation_without_weights_or_packed_layers(capsys, monkeypatch, tmp_path):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
-    monkeypatch.setattr("pgcidl.compute.diagnosis._TRIAL_S", 0)
+    monkeypatch.setattr("pgcidl.workflows.doctor._TRIAL_S", 0)
     monkeypatch.setattr("torch.ops.mkldnn", object())  # as if PyTorch had dropped its private calls
     text = doctor(capsys, 0)
     for topic in ("Readers", "Devices", "Precision", "Weights", "Cache", "Extras"):
@@ -26,7 +26,7 @@ def test_a_sound_installation_without_weights_or_packed_layers(capsys, monkeypat
 
 def test_a_missing_reader_is_named_and_the_other_checks_go_on(capsys, monkeypatch):
     monkeypatch.setitem(sys.modules, "wsidicom", None)
-    monkeypatch.setattr("pgcidl.compute.diagnosis.check_speed", lambda device: iter(()))
+    monkeypatch.setattr("pgcidl.workflows.doctor.check_speed", lambda device: iter(()))
     assert re.search(
         r"BROKEN +Readers .*wsidicom.*\n +Install pgcidl again(?s:.*)Cache", doctor(capsys, 1)
     )

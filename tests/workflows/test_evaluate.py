@@ -3,9 +3,10 @@ import shutil
 
 import numpy as np
 import pytest
+from agreement import console_of, lead_of, text_of
 from PIL import Image
 from sklearn.metrics import f1_score
-from support import contents_of, json_of, rows_of, write_table
+from support import contents_of, json_of, rows_of, train_on_bags, write_table
 
 import pgcidl
 from pgcidl import PgcidlError
@@ -16,19 +17,22 @@ def test_predictions_scored_later_get_the_metrics_that_training_gave(trained, co
     assert unscored.metrics["n"] == 0
     assert "ROC curves" not in unscored.report.read_text()
     result = pgcidl.evaluate(tmp_path, cohort.labels)
-    assert result.metrics | {"flow": None} == json_of(trained / "metrics.json") | {"flow": None}
+    wanted = json_of(trained / "metrics.json") | {"table": "labels.csv", "flow": None}
+    assert result.metrics | {"flow": None} == wanted
     assert (result.metrics["flow"]["given"], result.metrics["flow"]["scored"]) == (4, 4)
     assert "ROC curves" in result.report.read_text()
 
 
-def test_other_labels_change_only_the_metrics_the_titles_and_the_report(trained, cohort, tmp_path):
+def test_other_labels_change_all_that_has_a_label_or_a_score(trained, cohort, tmp_path):
     out = shutil.copytree(trained, tmp_path / "run")
     swapped = [r | {"label": "Normal" if r["label"] == "tumour" else "tumour"} for r in cohort.rows]
     result = pgcidl.evaluate(out, write_table(tmp_path / "swapped.csv", swapped))
     assert result.metrics["auc"]["value"] == 0
     changed = dict(contents_of(out).items() - contents_of(trained).items())
     pictures = {f"slides/s{number}/overview.png" for number in range(16, 20)}
-    assert set(changed) == {"evaluated.json", "metrics.json", "report.html", *pictures}
+    tables = {"predictions.csv", "predictions_before_evaluate.csv", "warnings.csv"}
+    pages = {"metrics.json", "report.html", "methods.txt", "model/README.md", "model/tested.json"}
+    assert set(changed) == tables | pages | pictures
 
 
 def test_a_table_for_other_slides_loses_nothing(trained, cohort, tmp_path):
@@ -89,7 +93,7 @@ def test_a_missing_outline_is_not_taken_for_no_lesion(trained, cohort, tmp_path)
     out, folder = shutil.copytree(trained, tmp_path / "run"), outline(tmp_path / "outlines", "s17")
     metrics = pgcidl.evaluate(out, cohort.labels, annotations=folder).metrics
     assert (metrics["n_with_lesion"], metrics["n_without_lesion"]) == (1, 2)
-    assert "left out of the map scores (1): s19" in metrics["warnings"][0]
+    assert any("left out of the map scores (1): s19" in text for text in metrics["warnings"])
     with pytest.raises(PgcidlError, match="s17 lies mostly outside"):
         pgcidl.evaluate(out, cohort.labels, annotations=outline(folder, "s17", left=5000))
 
@@ -97,3 +101,68 @@ def test_a_missing_outline_is_not_taken_for_no_lesion(trained, cohort, tmp_path)
 def test_a_run_without_maps_cannot_be_scored_against_outlines(cross_validated, cohort, tmp_path):
     with pytest.raises(PgcidlError, match="--maps all"):
         pgcidl.evaluate(cross_validated, cohort.labels, annotations=outline(tmp_path, "s17"))
+
+
+def corrected(rows):
+    return [rows[0] | {"label": "tumour"}, *rows[1:]]
+
+
+@pytest.mark.parametrize(
+    ("change", "scored"),
+    [(corrected, 20), (lambda rows: rows[:8], 8), (lambda rows: rows[::2], 10)],
+    ids=["a corrected label", "a subgroup", "one class"],
+)
+def test_another_table_is_named_and_the_runs_own_restores_everything(
+    train, cross_validated, cohort, tmp_path, change, scored
+):
+    out = shutil.copytree(cross_validated, tmp_path / cross_validated.name)
+    rows = change(rows_of(cohort.unsplit))
+    result = pgcidl.evaluate(out, write_table(tmp_path / "later.csv", rows))
+    assert (result.metrics["n"], result.metrics["flow"]["excluded"]) == (scored, {})
+    labelled = [row for row in rows_of(out / "predictions.csv") if row["label"]]
+    assert [row["label"] for row in labelled] == [row["label"] for row in rows]
+    kept = out / "predictions_before_evaluate.csv"
+    assert kept.read_bytes() == (cross_validated / "predictions.csv").read_bytes()
+
+    train(out, labels=cohort.unsplit, folds=3)
+    assert "The labels are from later.csv" in console_of(out)
+    assert "a later table" in (out / "model/README.md").read_text()
+
+    pgcidl.evaluate(out, cohort.unsplit)
+    found = contents_of(out)
+    wanted = contents_of(cross_validated)
+    assert text_of(found.pop("report.html").decode()) == text_of(wanted.pop("report.html").decode())
+    assert found == wanted
+
+
+def test_patients_that_a_mended_table_divides_are_named(tmp_path):
+    rows = [{"label": "ab"[n % 2], "patient_id": f"P{n}"} for n in range(24)]
+    bags = np.random.default_rng(0).normal(size=(24, 8, 4))
+    bags[1::2] += 3
+    out = train_on_bags(tmp_path, rows, bags, folds=2).out
+    assert not lead_of(out).startswith("Do not rely")
+    mended = [
+        row | {"patient_id": f"P{n % 12}"} for n, row in enumerate(rows_of(tmp_path / "labels.csv"))
+    ]
+    pgcidl.evaluate(out, write_table(tmp_path / "mended.csv", mended))
+
+    folds = [row["fold"] for row in rows_of(out / "predictions.csv")]
+    divided = {f"P{n}" for n in range(12) if folds[n] != folds[n + 12]}
+    assert divided
+    assert {row["name"] for row in rows_of(out / "warnings.csv")} == divided
+    assert lead_of(out).startswith("Do not rely on it. The splits divide some patients")
+    assert "divide some patients" in repr(pgcidl.load(out))
+
+
+def test_an_empty_cell_of_another_site_column_stays_empty(tmp_path):
+    rows = [
+        {"label": "ab"[n % 2], "site": f"H{n % 3}", "agegroup": ("young", "old", "")[n // 6]}
+        for n in range(18)
+    ]
+    bags = np.random.default_rng(0).normal(size=(18, 8, 4))
+    out = train_on_bags(tmp_path, rows, bags, folds=2).out
+    metrics = pgcidl.evaluate(out, tmp_path / "labels.csv", site_column="agegroup").metrics
+    assert list(metrics["sites"]) == ["old", "young"]
+    assert [row["site"] for row in rows_of(out / "predictions.csv")] == [
+        row["agegroup"] for row in rows
+    ]

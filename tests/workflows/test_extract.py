@@ -26,7 +26,9 @@ def test_feature_files_train_as_their_slides_do(train, features, tmp_path):
 
 def test_feature_files_predict_and_draw_as_their_slides_do(trained, cohort, features, tmp_path):
     options = {"labels": cohort.labels, "device": "cpu", "workers": 1}
-    out = pgcidl.predict(trained, features / "s17.h5", tmp_path, **options).out
+    model = shutil.copytree(trained / "model", tmp_path / "model")
+    (model / "tested.json").unlink()  # or the test's caveats would join the slide's files
+    out = pgcidl.predict(model, features / "s17.h5", tmp_path / "out", **options).out
     assert contents_of(out / "slides" / "s17") == contents_of(trained / "slides" / "s17")
 
 

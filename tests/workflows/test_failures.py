@@ -72,7 +72,7 @@ def test_a_bag_that_exhausts_the_memory_fails_alone(trained, cohort, tmp_path, m
     predict = Predictor.predict
 
     def greedy(self, slides, *others, **options):
-        if "s17" in slides:
+        if slides[0].slide_id == "s17":
             torch.empty(2**60, dtype=torch.uint8)
         return predict(self, slides, *others, **options)
 

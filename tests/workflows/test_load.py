@@ -7,7 +7,8 @@ import pandas as pd
 import pytest
 import torch
 from matplotlib.figure import Figure
-from support import contents_of, json_of, probabilities_of, rows_of, write_table
+from other_tools import write_h5
+from support import contents_of, json_of, probabilities_of, rows_of, train_on_bags, write_table
 
 import pgcidl
 from pgcidl import PgcidlError
@@ -72,7 +73,9 @@ def test_results_hold_tables_and_draw_themselves(train, trained, fit, tmp_path):
     assert [*table] == [*rows_of(trained / "predictions.csv")[0]]
     assert table.prob_tumour.tolist() == [own[1] for own in probabilities_of(trained).values()]
     assert (result.measurements.tumour_mm2 > 0).tolist() == (table.label == "tumour").tolist()
-    assert "right on 4 of 4 slides" in result._repr_html_()
+    assert (
+        "right on 2 of 2 slides labelled normal and 2 of 2 labelled tumour" in result._repr_html_()
+    )
     assert result.plot()._repr_png_().startswith(b"\x89PNG")
     ages = fit(tmp_path / "run", label_column="age", regression=True)
     assert ages.predictions.label.dtype.kind in "if"
@@ -108,3 +111,18 @@ def test_corrected_labels_give_one_story(trained, cohort, tmp_path):
     assert result.metrics["dice"] == dice == json_of(run / "metrics.json")["dice"]
     assert (run / "slides/s16/overview.png").read_bytes() != before
     assert "misclassified" not in result.report.read_text()
+
+
+def test_an_array_without_positions_gets_the_answer_and_the_notices_of_predict(tmp_path):
+    bags = np.random.default_rng(0).normal(size=(41, 64, 4))
+    bags[1::2, :16, 0] += 2  # faint and in one piece, so that neighbours help
+    rows = [{"label": ("normal", "tumour")[n % 2]} for n in range(40)]
+    run = train_on_bags(tmp_path, rows, bags[:40], folds=2).out
+    file = write_h5(tmp_path / "new.h5", {"features": bags[40]})
+    out = pgcidl.predict(run, file, tmp_path / "out", maps="none").out
+    answer = pgcidl.load(run)(bags[40])
+    assert [*answer.probabilities.values()] == pytest.approx(probabilities_of(out)["new"])
+    assert "these have no positions" in answer.warnings[0]
+    warned = [text.replace(" (1): new", "") for text in json_of(out / "run.json")["warnings"]]
+    assert set(answer.warnings) <= set(warned)
+    assert not pgcidl.load(run)(tmp_path / "bags/s000.h5").warnings

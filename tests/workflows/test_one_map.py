@@ -16,7 +16,8 @@ from support import GLASS, LESION, json_of, rows_of, write_slide, write_table
 import pgcidl
 from pgcidl.reporting.overview import heatmap_scale
 from pgcidl.reporting.panel_row import PanelRow
-from pgcidl.runs.run import Run
+from pgcidl.runs.run import FinishedRun
+from pgcidl.runs.slides import SlideRecords
 from pgcidl.workflows.qupath import qupath
 
 POINTS = {
@@ -74,8 +75,9 @@ def legends(monkeypatch):
 
 
 def slides_of(out):
-    run = Run.read_finished(out)
-    return [run.slide_with_map(row.slide_id) for row in run.predictions() if row.answer]
+    records = SlideRecords(FinishedRun.open(out))
+    rows = rows_of(out / "predictions.csv")
+    return [records.with_map(row["slide_id"]) for row in rows if row["status"] == "ok"]
 
 
 def called_lesions(out):
@@ -220,7 +222,7 @@ def test_a_models_heatmaps_share_one_scale_that_holds_the_threshold(faint, faint
 
 
 def test_the_report_the_viewer_and_qupath_give_the_fine_maps_area(fine_run, tmp_path):
-    slide = Run.read(fine_run).slide_with_map("g17")
+    slide = SlideRecords(FinishedRun.open(fine_run)).with_map("g17")
     area = (slide.fine.factors == 1).sum() * (slide.fine_px / 1000) ** 2
     assert area != pytest.approx(slide.factors["tumour"].tiles * 0.032**2)
     row = next(row for row in rows_of(fine_run / "measurements.csv") if row["slide_id"] == "g17")
@@ -240,7 +242,7 @@ def test_the_report_the_viewer_and_qupath_give_the_fine_maps_area(fine_run, tmp_
 
 def test_load_gives_a_fine_models_fine_map(fine_run, glands):
     answer = pgcidl.load(fine_run)(glands.slides / "g17.tiff")
-    stored = Run.read(fine_run).slide_with_map("g17")
+    stored = SlideRecords(FinishedRun.open(fine_run)).with_map("g17")
     assert (answer._result.fine.factors == stored.fine.factors).all()
     pd.testing.assert_series_equal(answer.tiles["score"], stored.table["score"], atol=1e-4)
 

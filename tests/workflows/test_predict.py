@@ -2,7 +2,9 @@ import dataclasses
 import json
 import shutil
 
+import numpy as np
 import pytest
+from agreement import console_of, lead_of
 from safetensors.torch import load_file, save_file
 from support import (
     LESION,
@@ -11,6 +13,8 @@ from support import (
     rows_of,
     scene,
     tiny_spec,
+    train_on_bags,
+    write_bags,
     write_slide,
     write_table,
 )
@@ -19,6 +23,7 @@ import pgcidl
 from pgcidl import PgcidlError
 from pgcidl.encoders import registry
 from pgcidl.models.registry import MODELS, full_name
+from pgcidl.reporting.panel_row import PanelRow
 
 
 def predict(run, inputs, out, **options):
@@ -147,3 +152,84 @@ def test_a_bag_beyond_the_models_limit_is_refused_before_any_encoding(
     with pytest.raises(PgcidlError, match=r"s00\.tiff has 48 tiles, and \S+ takes 47"):
         train(tmp_path / "run", cache=tmp_path / "cache")
     assert not encoded_tiles
+
+
+@pytest.fixture
+def picture_warnings(monkeypatch):
+    """The line under the title of each `overview.png` that is drawn."""
+    drawn = []
+    write = PanelRow.write_title
+
+    def recording(self, text, warning):
+        drawn.append(warning)
+        write(self, text, warning)
+
+    monkeypatch.setattr(PanelRow, "write_title", recording)
+    return drawn
+
+
+def two_classes(count, gap=3, seed=0):
+    """Rows and bags, in which every other slide has a lesion that lies `gap` from the rest."""
+    bags = np.random.default_rng(seed).normal(size=(count, 16, 6))
+    bags[1::2, :8, 0] += gap
+    return [{"subtype": ("normal", "tumour")[n % 2]} for n in range(count)], bags
+
+
+@pytest.fixture(scope="module")
+def sound(tmp_path_factory):
+    """A model without a caveat."""
+    folder = tmp_path_factory.mktemp("sound")
+    return train_on_bags(folder, *two_classes(40), label_column="subtype", folds=2).out
+
+
+def new_cohort(folder, rows, bags):
+    return write_bags(folder, [row | {"patient_id": ""} for row in rows], bags)
+
+
+def test_the_runs_own_label_column_is_scored(sound, tmp_path):
+    bags, labels = new_cohort(tmp_path, *two_classes(12, seed=1))
+    out = predict(sound, bags, tmp_path / "out", labels=labels)
+    assert lead_of(out).startswith("The model was right on 6 of 6 slides labelled normal")
+
+
+@pytest.mark.parametrize(
+    ("failing", "shift", "cause"),
+    [(5, 20, "The tissue is unlike the training data"), (7, 0, "Most slides failed")],
+)
+def test_that_most_slides_failed_or_are_unlike_the_training_slides_comes_first(
+    sound, tmp_path, picture_warnings, failing, shift, cause
+):
+    rows, features = two_classes(11, seed=1)
+    features[..., 1:] += shift
+    bags, labels = new_cohort(tmp_path, rows, features)
+    for path in sorted(bags.iterdir())[:failing]:
+        path.write_text("cut off")
+    out = predict(sound, bags, tmp_path / "out", labels=labels, maps="all")
+    warning = f"Do not rely on it. {cause}"
+    assert console_of(out).startswith(warning) and lead_of(out).startswith(warning)
+    assert f"{failing} slides failed" in lead_of(out)
+    # A picture speaks of its own slide, which the others' failure does not put in doubt.
+    assert [text.startswith(warning) for text in picture_warnings] == [shift > 0] * (11 - failing)
+
+
+@pytest.mark.parametrize("caveat", ["not clearly better than chance", "divide some patients"])
+def test_a_caveat_of_training_travels_with_the_model(tmp_path, picture_warnings, caveat):
+    is_divided = "divide" in caveat
+    rows, bags = two_classes(40, gap=3 if is_divided else 0)
+    for number, row in enumerate(rows):
+        row["split"] = "train" if number < 20 else "test"
+        row["patient_id"] = f"p{number % 38 if is_divided else number}"
+    options = {"label_column": "subtype", "allow_patient_overlap": is_divided}
+    run = train_on_bags(tmp_path, rows, bags, **options).out
+    model = shutil.copytree(run / "model", tmp_path / "given")
+
+    new, labels = new_cohort(tmp_path / "new", *two_classes(2, seed=1))
+    out = predict(model, new / "s000.h5", tmp_path / "out", maps="all")
+    answer = pgcidl.load(model)(new / "s000.h5")
+    for said in (console_of(out), lead_of(out), *picture_warnings, answer._repr_html_()):
+        assert "Do not rely on it" in said and caveat in said
+        assert "confident" not in said and "had not learnt" not in said
+    assert caveat in answer.warnings[0] and caveat in repr(pgcidl.load(model))
+
+    pgcidl.evaluate(out, labels)  # one label is no new test of the model
+    assert lead_of(out).startswith("Do not rely on it") and caveat in lead_of(out)

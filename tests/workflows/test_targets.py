@@ -1,5 +1,8 @@
+import re
+
 import pandas as pd
 import pytest
+from agreement import console_of
 from support import json_of, rows_of, run_documented, write_table
 
 import pgcidl
@@ -35,6 +38,7 @@ def test_several_targets_share_folds_and_reading_and_get_a_summary(
 
     new = pgcidl.predict(run.out, outcomes.bags, tmp_path / "new", maps="none", include_seen=True)
     assert [row["n"] for row in new.metrics["targets"]] == [0, 0]
+    assert re.search(r"BRAF:\ns00a +[01] \(.*KRAS:\ns00a +[01] \(", console_of(new.out), re.S)
     scored = pgcidl.evaluate(new.out, outcomes.labels).metrics["targets"]
     assert [row["n"] for row in scored] == [66, 54] and scored[0]["auc"] > 0.9
 
@@ -109,8 +113,9 @@ def test_splits_that_divide_a_patient_are_refused_or_else_owned_up_to(fit, outco
     with pytest.raises(PgcidlError, match="one bag"):
         fit(tmp_path / "run", **options, allow_patient_overlap=True, level="patient")
     out = fit(tmp_path / "run", **options, allow_patient_overlap=True).out
-    for name in ("report.html", "methods.txt", "predictions.csv", "patients.csv", "run.json"):
-        assert "given splits divide" in (out / name).read_text()
+    tables = "predictions.csv", "patients.csv", "warnings.csv"
+    for name in ("report.html", "methods.txt", "metrics.json", "model/README.md", *tables):
+        assert "The splits divide" in (out / name).read_text()
     assert "No patient was on two sides" not in (out / "methods.txt").read_text()
     assert json_of(out / "metrics.json")["n_divided_patients"] == 1
     assert json_of(out / "model/model.json")["divided_patients"] == 1

@@ -33,7 +33,7 @@ def test_a_run_holds_the_test_slides_predictions_and_their_metrics(trained):
     assert [row["patient_id"] for row in rows_of(trained / "patients.csv")] == ["p8", "p9"]
     truth, scores = [r["label"] == "tumour" for r in rows], [float(r["prob_tumour"]) for r in rows]
     assert metrics["auc"]["value"] == roc_auc_score(truth, scores) == 1
-    assert (metrics["format"], metrics["level"], metrics["n"]) == (1, "slide", 4)
+    assert (metrics["format"], metrics["level"], metrics["n"]) == (2, "slide", 4)
     run = json_of(trained / "run.json")
     assert (run["settings"]["model"], run["normal_class"]) == (ALIASES["pgcidl"], "normal")
     assert not set(run["splits"][0]["val"]) & {row["slide_id"] for row in rows}

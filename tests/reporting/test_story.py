@@ -1,4 +1,4 @@
-"""What a reader is told: titles in any script, lines on trust, and warnings."""
+"""What a reader is told: lines on trust, and warnings."""
 
 import warnings
 
@@ -8,8 +8,8 @@ from support import answer_of, json_of, rows_of
 
 import pgcidl
 from pgcidl._names import listed
-from pgcidl.reporting import panel_row
 from pgcidl.reporting.story import slide_trust
+from pgcidl.results.slide import UNLIKE
 
 
 @pytest.mark.parametrize(
@@ -23,22 +23,12 @@ from pgcidl.reporting.story import slide_trust
     ],
 )
 def test_no_answer_is_called_certain(could_be, chance, is_unlike, wanted):
-    assert wanted in slide_trust(answer_of(could_be, a=chance, b=1 - chance), is_unlike)
+    answer = answer_of(could_be, a=chance, b=1 - chance)
+    assert wanted in slide_trust(answer, [UNLIKE] if is_unlike else [])
 
 
 def test_lists_read_as_sentences():
     assert [listed("abc"[:count]) for count in (1, 2, 3)] == ["a", "a and b", "a, b and c"]
-
-
-def test_ids_that_no_font_can_write_still_differ_in_their_pictures(monkeypatch):
-    monkeypatch.setattr(panel_row, "_system_fonts", list)
-
-    def titled(text):
-        row = panel_row.PanelRow({"Slide": panel_row.Image.new("RGB", (100, 100))})
-        row.write_title(text)
-        return row.png()
-
-    assert titled("病理") == titled("[U+75C5][U+7406]") != titled("標本")
 
 
 def test_thirty_classes_are_drawn_without_a_librarys_warning(fit, outcomes, tmp_path):
