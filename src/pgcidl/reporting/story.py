@@ -80,6 +80,7 @@ class Story:
             patients=metrics["n_patients"],
             level=metrics["level"],
             caveats=tuple(replace(notice, slides=()) for notice in caveats),
+            has_later_table=bool(metrics["table"]),
         )
 
     @property
@@ -252,7 +253,8 @@ def score_text(score: Tested) -> str:
 def tested_sentence(score: Tested | None) -> str:
     if score is None:
         return "The model does not record how well it did when it was tested."
-    return f"When it was tested, the model had {score_text(score)}."
+    table = ", by a table that was given after training" if score.has_later_table else ""
+    return f"When it was tested, the model had {score_text(score)}{table}."
 
 
 def slide_trust(answer: Answer, notices: Iterable[Notice]) -> str:

@@ -66,7 +66,8 @@ def _hidden(patient_id: str, salt: str) -> str:
 class Tested:
     """A run's main score by its title, on `count` slides or patients as `level` says.
 
-    `caveats` are the notices about the model that its test gave.
+    `caveats` are the notices about the model that its test gave. With `has_later_table`, the
+    labels were those of `evaluate`.
     """
 
     name: str
@@ -76,6 +77,7 @@ class Tested:
     patients: int
     level: str
     caveats: tuple[Notice, ...] = ()
+    has_later_table: bool = False
 
 
 @dataclass(frozen=True)
