@@ -17,7 +17,8 @@ from pgcidl._names import (
     data_folder_of,
 )
 from pgcidl.slides.formats import dicom
-from pgcidl.slides.formats.arrays import open_microscope_file, open_ome_zarr
+from pgcidl.slides.formats.arrays import open_ome_zarr, open_with_slideio
+from pgcidl.slides.formats.czi import open_czi
 from pgcidl.slides.formats.plain import PlainPyramid
 from pgcidl.slides.formats.tiff import misleads_openslide, open_tiff
 from pgcidl.slides.formats.vendor import VendorPyramid
@@ -64,11 +65,10 @@ def _open_by_format(path: Path) -> Pyramid:
     name = path.name.lower()
     if name.endswith(ZARR_SUFFIXES):
         return open_ome_zarr(path)
-    if name.endswith(".czi"):  # OpenSlide reads those that are uncompressed or zstd
-        with suppress(openslide.OpenSlideError):
-            return VendorPyramid(path)
-    if name.endswith((".czi", ".vsi")):
-        return open_microscope_file(path)
+    if name.endswith(".czi"):
+        return open_czi(path)
+    if name.endswith(".vsi"):
+        return open_with_slideio(path)
     if path.is_dir() or dicom.is_dicom(path):
         files = dicom.series_files(path)
         with suppress(openslide.OpenSlideError):

@@ -11,7 +11,7 @@ from slides.helpers import IMAGE, TISSUE, inspected, pixels, tiled
 from support import scene, shared_file, write_slide
 
 import pgcidl
-from pgcidl.slides.formats.arrays import open_microscope_file
+from pgcidl.slides.formats.arrays import open_with_slideio
 from pgcidl.slides.reader import SlideReader
 
 SCALE = {"PhysicalSizeX": 1.0, "PhysicalSizeY": 1.0}
@@ -93,9 +93,7 @@ def test_ome_zarr_is_one_slide_with_its_scale_colours_and_sharpest_plane(tmp_pat
         assert [slide[name] for name in ("slide_id", "mpp", "tiles")] == ["case", 1, len(TISSUE)]
 
 
-@pytest.mark.parametrize(
-    ("name", "extra"), [("a.zarr", "zarr"), ("a.czi", "slideio"), ("a.vsi", "slideio")]
-)
+@pytest.mark.parametrize(("name", "extra"), [("a.zarr", "zarr"), ("a.vsi", "slideio")])
 def test_a_missing_reader_gives_the_install_command(tmp_path, monkeypatch, name, extra):
     monkeypatch.setitem(sys.modules, extra, None)
     (tmp_path / name).mkdir() if extra == "zarr" else (tmp_path / name).write_bytes(b"pixels")
@@ -115,11 +113,12 @@ def test_a_file_that_is_not_read_is_named_and_dicom_needs_no_suffix(tmp_path):
     assert found == {"case": "ok", "good": "ok"}
 
 
-def test_slideio_gives_a_czi_files_scenes_in_red_green_and_blue(tmp_path):
-    with czi.create_czi(str(path := tmp_path / "label 1.czi")) as file:
+def test_slideio_gives_a_files_scenes_side_by_side(tmp_path):
+    """No library writes VSI, so a CZI stands in for it."""
+    with czi.create_czi(str(path := tmp_path / "a.czi")) as file:
         for scene_index, left in enumerate((100, 900)):
-            file.write(IMAGE[..., ::-1].copy(), location=(left, 50), scene=scene_index)
+            file.write(IMAGE, location=(left, 50), scene=scene_index)
         file.write_metadata(scale_x=5e-7, scale_y=5e-7)
-    slide = open_microscope_file(path)
+    slide = open_with_slideio(path)
     assert (slide.stated_mpp, slide.scenes) == ((0.5, 0.5), ((0, 320, 256), (2048, 320, 256)))
     assert (slide.resampled(0, (2048, 0, 2368, 256), (320, 256)) == IMAGE).all()

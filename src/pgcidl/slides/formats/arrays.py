@@ -1,4 +1,4 @@
-"""Formats whose libraries give arrays of samples: OME-Zarr, and CZI and VSI through slideio."""
+"""Formats whose libraries give arrays of samples: OME-Zarr, and Olympus VSI through slideio."""
 
 import functools
 import importlib
@@ -62,18 +62,23 @@ def as_bytes(samples: NDArray[Any], depth: int) -> Pixels:
     return samples if samples.itemsize == 1 else (samples >> (depth - 8)).clip(0, 255).astype("u1")
 
 
-def open_microscope_file(path: Path) -> Pyramid:
-    """Open Zeiss CZI with JPEG XR, or Olympus VSI."""
+def rgb_order(colours: Sequence[str]) -> list[int]:
+    """The red, green and blue channels, by their stated hex `colours` or else in file order."""
+    colours = [colour.upper() for colour in colours]
+    return [*map(colours.index, _RGB)] if sorted(colours) == sorted(_RGB) else [0, 1, 2]
+
+
+def open_with_slideio(path: Path) -> Pyramid:
+    """Open a file with the slideio driver that its extension names."""
     slideio = _extra("slideio", path)
     kind = path.suffix[1:].lower()
     slide = slideio.open_slide(str(path), kind.upper())
     lock = threading.Lock()
 
-    def read(scene: Any, plane: int, level: int, corner: Point, size: Size) -> NDArray[Any]:
+    def read(scene: Any, plane: int, level: int, corner: Point, size: Size) -> Any:
         block = tuple(length * 2**level for length in (*corner, *size))
         with lock:
-            samples = scene.read_block(block, size=size, slices=(plane, plane + 1))
-        return samples[..., ::-1] if kind == "czi" else samples  # Zeiss stores blue first
+            return scene.read_block(block, size=size, slices=(plane, plane + 1))
 
     def planes(scene: Any) -> list[Pyramid]:
         if scene.num_channels != 3 or scene.get_channel_data_type(0) not in ("u1", "u2"):
@@ -88,9 +93,7 @@ def open_microscope_file(path: Path) -> Pyramid:
     for scene in map(slide.get_scene, range(slide.num_scenes)):
         across, down = (1e6 * metres for metres in scene.resolution)
         mpp = (across, down) if across and down else None
-        # A CZI scene's name starts with the file's, which may have any word in it.
-        name = "" if kind == "czi" else scene.name
-        images.append(StoredImage(name, scene.size, mpp, functools.partial(planes, scene)))
+        images.append(StoredImage(scene.name, scene.size, mpp, functools.partial(planes, scene)))
     return Scenes(kind, images, slide.close)
 
 
@@ -122,8 +125,7 @@ def _zarr_image(name: str, group: Any) -> StoredImage:
     sizes = [(level.shape[x], level.shape[y]) for level in levels]
     extent = dict(zip(axes, levels[0].shape, strict=True))
     channels = _metadata(group).get("omero", {}).get("channels", ())
-    colours = [str(channel.get("color")).upper() for channel in channels]
-    rgb = [*map(colours.index, _RGB)] if sorted(colours) == sorted(_RGB) else [0, 1, 2]
+    rgb = rgb_order([str(channel.get("color")) for channel in channels])
     image_axes = [axis for axis in axes if axis in ("y", "x", "c")]
 
     def read(plane: int, level: int, corner: Point, size: Size) -> NDArray[Any]:

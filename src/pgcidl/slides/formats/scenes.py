@@ -31,12 +31,16 @@ _OTHERS = Notice(
 
 @dataclass(frozen=True)
 class StoredImage:
-    """What a file says of one of its images. `planes` opens it at each depth of focus."""
+    """What a file says of one of its images. `planes` opens it at each depth of focus.
+
+    `may_be_level` is false where the format tells its scenes from its pyramid levels.
+    """
 
     name: str
     size: Size
     mpp: tuple[float, float] | None
     planes: Callable[[], Sequence[Pyramid]]
+    may_be_level: bool = True
 
     @property
     def scale(self) -> float:
@@ -48,7 +52,7 @@ class Scenes(Pyramid):
 
     def __init__(self, kind: str, images: Sequence[StoredImage], close: Callable[[], None]) -> None:
         named = [image for image in images if not _NO_SCAN.search(image.name)] or images
-        scans = [image for image in named if not _is_reduced(image, named)]
+        scans = [image for image in named if not (image.may_be_level and _is_reduced(image, named))]
         finest = min(scans, key=lambda image: (image.scale, -math.prod(image.size)))
         chosen = [image for image in scans if math.isclose(image.scale, finest.scale, rel_tol=0.02)]
         self._planes = [image.planes() for image in chosen]
