@@ -1,7 +1,10 @@
 """Finding outline files, and reading each format."""
 
 import contextlib
+import json
 import math
+import struct
+import sys
 from xml.etree import ElementTree
 
 import numpy as np
@@ -199,3 +202,110 @@ def test_a_label_image_marks_the_tiles_of_its_labels(tmp_path, kind):
     else:
         mask.convert("P" if kind == "palette" else "RGB").save(path := tmp_path / "mask.png")
     assert cells_of(tiled(write_slide(tmp_path / "a.tiff", IMAGE), mask=path)) == cells(2, 2, 5, 4)
+
+
+@pytest.mark.parametrize(
+    ("in_layer", "in_region", "text", "name"),
+    [
+        ("", [("1", "Benign")], "", "Benign"),
+        ("", [("1", "1.5e+003"), ("2", "Grade 3")], "", "Grade 3"),
+        ("", [("1", "Benign")], "Tumor", "Tumor"),
+        ([("Description", "Stroma")], [("1", "")], "", "Stroma"),
+        ([("Epithelial", "")], "", "", "Epithelial"),
+        ([("Description", "")], "", "", "layer 7"),
+    ],
+)
+def test_an_unnamed_imagescope_layer_has_its_class_elsewhere(
+    tmp_path, in_layer, in_region, text, name
+):
+    def attributes(pairs):
+        body = "".join(f'<Attribute Name="{key}" Value="{value}"/>' for key, value in pairs)
+        return f"<Attributes>{body}</Attributes>"
+
+    content = imagescope((f'Text="{text}"', square(0, 10)))
+    content = content.replace('Name="tumour">', f'Id="7" Name="">{attributes(in_layer)}')
+    content = content.replace("<Vertices>", f"{attributes(in_region)}<Vertices>")
+    (path := tmp_path / "a.xml").write_text(content)
+    assert [shape.class_name for shape in read_shapes(path)] == [name]
+
+
+def ndpa(ring):
+    points = "".join(f"<point><x>{x}</x><y>{y}</y></point>" for x, y in ring)
+    drawn = f'<annotation type="freehand"><pointlist>{points}</pointlist></annotation>'
+    return f"<annotations><ndpviewstate>{drawn}</ndpviewstate></annotations>"
+
+
+def write_ndpi(path, start, high_half=0):
+    """The tags of a 320 × 256 scan at 0.5 µm/px, from byte `start` of a sparse file."""
+    low, high = start % 2**32, start // 2**32
+    tags = [(256, 4, 320, 0), (257, 4, 256, 0), (273, 4, low, high), (279, 4, 8, 0)]
+    tags += [(282, 5, low, high), (283, 5, low, high), (296, 3, 3, 0), (65420, 4, 1, 0)]
+    tags += [(65422, 9, 5000, 0), (65423, 9, 2**32 - 9000, high_half)]
+    with path.open("wb") as file:
+        file.write(struct.pack("<2sHQ", b"II", 42, start + 8))
+        file.seek(start)
+        file.write(struct.pack("<IIH", 20_000, 1, len(tags)))
+        file.writelines(struct.pack("<HHII", code, kind, 1, value) for code, kind, value, _ in tags)
+        file.write(bytes(8))
+        file.writelines(struct.pack("<I", tag[3]) for tag in tags)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="its files are not sparse by default")
+@pytest.mark.parametrize("high_half", [0, 2**32 - 1])
+@pytest.mark.parametrize("start", [16, 2**31 + 16, 2**32 + 16, 2**34])
+def test_ndpa_is_placed_on_an_ndpi_of_any_size(tmp_path, start, high_half):
+    write_ndpi(tmp_path / "a.ndpi", start, high_half)
+    path = tmp_path / "a.ndpi.ndpa"
+    path.write_text(ndpa([(5000, -9000), (15000, -9000), (15000, -4000)]))
+    assert read_shapes(path)[0].area.bounds == pytest.approx((160, 128, 180, 138))
+
+
+def test_a_damaged_ndpi_is_blamed_and_not_its_outlines(tmp_path):
+    (tmp_path / "a.ndpi").write_text("junk")
+    (path := tmp_path / "a.ndpi.ndpa").write_text(ndpa(square(0, 10)))
+    with pytest.raises(PgcidlError, match=r"because a\.ndpi is damaged"):
+        read_shapes(path)
+
+
+def braid(crossings):
+    there = [(10 * n, 10 * (n % 2)) for n in range(crossings + 1)]
+    return there + [(x, 10 - y) for x, y in reversed(there)]
+
+
+@pytest.mark.parametrize(
+    ("name", "written"),
+    [
+        ("a.geojson", lambda ring: json.dumps(feature([ring]))),
+        ("a.json", lambda ring: json.dumps(feature([square(0, 9999), ring]))),
+        ("a.xml", lambda ring: asap(("Tumor", ring))),
+        ("a.annotations", lambda ring: imagescope(('Type="0"', ring))),
+        ("a.ndpi.ndpa", ndpa),
+    ],
+)
+def test_self_crossings_have_a_limit_in_every_format(tmp_path, monkeypatch, name, written):
+    monkeypatch.setattr("pgcidl.outlines.shapes.MAX_CROSSINGS", 100)
+    write_ndpi(tmp_path / "a.ndpi", 16)
+    path = tmp_path / name
+    path.write_text(written([point for point in braid(100) for _ in range(2)]))
+    assert read_shapes(path)[0].area.area > 0
+    path.write_text(written(braid(101)))
+    with pytest.raises(PgcidlError, match=f"{name}: .* limit of 100 self-crossings"):
+        read_shapes(path)
+
+
+@pytest.mark.parametrize("depth", [40, 30_000])
+@pytest.mark.parametrize(
+    ("name", "opening", "closing"),
+    [
+        ("a.geojson", "[", "]"),
+        ("a.geojson", '{"type": "GeometryCollection", "geometries": [', "]}"),
+        ("a.xml", "<ASAP_Annotations>", "</ASAP_Annotations>"),
+        ("a.annotations", "<Annotations><Annotation>", "</Annotation></Annotations>"),
+        ("a.ndpi.ndpa", "<ndpviewstate>", "</ndpviewstate>"),
+    ],
+)
+def test_nesting_has_a_limit_in_every_format(tmp_path, name, opening, closing, depth):
+    write_ndpi(tmp_path / "a.ndpi", 16)
+    (path := tmp_path / name).write_text(opening * depth + closing * depth)
+    with pytest.raises(PgcidlError, match=f"{name} .* deeper than the limit of 32"):
+        read_shapes(path)

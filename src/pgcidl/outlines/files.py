@@ -1,8 +1,11 @@
 """Finding each slide's outline file, and reading those of QuPath, ASAP and scanners' viewers."""
 
+import ctypes
+import io
 import json
 import re
 from collections.abc import Container, Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 from xml.etree.ElementTree import Element
@@ -17,16 +20,27 @@ from shapely.geometry.base import BaseGeometry
 
 from pgcidl._errors import PgcidlError
 from pgcidl._names import some_of, spelling_key, without_suffix
-from pgcidl.outlines.shapes import UNCLASSIFIED, Shape, ellipse, joined, polygon
+from pgcidl.outlines.shapes import (
+    UNCLASSIFIED,
+    Shape,
+    TangledOutlineError,
+    ellipse,
+    joined,
+    polygon,
+)
 
 MAX_BYTES = 200_000_000
 MAX_VERTICES = 2_000_000
+MAX_NESTING = 32
+_TOO_DEEP = f"it is nested deeper than the limit of {MAX_NESTING} levels"
 _XML_SUFFIXES = (".xml", ".ndpa", ".annotations")
 SUFFIXES = (".geojson", ".json", *_XML_SUFFIXES)
-_PARSING_ERRORS = ValueError, SyntaxError, RecursionError, OverflowError, GEOSException
+_PARSING_ERRORS = ValueError, SyntaxError, OverflowError, GEOSException
 _LAYOUT_ERRORS = LookupError, TypeError, AttributeError  # from walking a tree of another shape
 _IMAGESCOPE_KINDS = {"0": "Polygon", "1": "Rectangle", "2": "Ellipse"}  # HALO has the words
+_NUMBER = re.compile(r"[-+.,\d]*(e[-+]?\d+)?", re.IGNORECASE)  # or nothing
 _NDPI_CENTRE_TAGS = 65422, 65423  # where the scan's centre lies on the glass
+_PLAIN_TIFF_BYTES = 2**32  # a larger NDPI needs the high halves of its offsets, which TIFF lacks
 _NANOMETRES_A_CM = 1e7
 
 
@@ -79,6 +93,8 @@ def read_shapes(
         if path.suffix.lower() == ".ndpa":
             return _read_ndpa(content, path, slide)
         return _read_xml(content) if is_xml else _read_geojson(content, bounds_origin)
+    except TangledOutlineError as error:
+        raise PgcidlError(f"{path.name}: {error}") from error
     except (*_PARSING_ERRORS, *_LAYOUT_ERRORS) as error:
         raise PgcidlError(
             f"{path.name} is damaged, or is not from QuPath, ASAP, ImageScope, HALO or NDP.view "
@@ -86,11 +102,36 @@ def read_shapes(
         ) from error
 
 
+def _parse_json(content: bytes) -> Any:
+    try:
+        root = json.loads(content)
+    except RecursionError:
+        raise ValueError(_TOO_DEEP) from None
+    level = [root] if isinstance(root, list | dict) else []
+    for _ in range(MAX_NESTING):
+        children = chain.from_iterable(n.values() if isinstance(n, dict) else n for n in level)
+        level = [child for child in children if isinstance(child, (list, dict))]
+    if level:
+        raise ValueError(_TOO_DEEP)
+    return root
+
+
+def _parse_xml(content: bytes) -> Element:
+    depth = 0
+    events = ElementTree.iterparse(io.BytesIO(content), ("start", "end"))
+    for event, _ in events:
+        depth += 1 if event == "start" else -1
+        if depth > MAX_NESTING:
+            raise ValueError(_TOO_DEEP)
+    root: Element = events.root
+    return root
+
+
 def _read_geojson(content: bytes, bounds_origin: tuple[int, int]) -> list[Shape]:
     """Read QuPath's GeoJSON, which counts pixels from `bounds_origin`."""
     return [
         Shape(_class_name(feature), translate(_geojson_area(feature["geometry"]), *bounds_origin))
-        for feature in _features(json.loads(content))
+        for feature in _features(_parse_json(content))
     ]
 
 
@@ -129,7 +170,7 @@ def _geojson_area(geometry: dict[str, Any]) -> BaseGeometry:
 
 
 def _read_xml(content: bytes) -> list[Shape]:
-    root = ElementTree.fromstring(content)
+    root = _parse_xml(content)
     if root.tag == "ASAP_Annotations":
         return [_asap_shape(annotation) for annotation in root.iter("Annotation")]
     if root.tag == "Annotations":
@@ -146,13 +187,24 @@ def _asap_shape(annotation: Element) -> Shape:
 
 
 def _imagescope_shapes(layer: Element) -> Iterator[Shape]:
-    """Read an ImageScope or HALO layer. Its name is the class, and negative regions are holes."""
+    """Read an ImageScope or HALO layer. Negative regions are holes in its others."""
     regions = list(layer.iter("Region"))
     holes = joined(_imagescope_area(r) for r in regions if r.get("NegativeROA") == "1")
+    fallback = _attribute(layer) or f"layer {layer.get('Id', 1)}"
     for region in regions:
         if region.get("NegativeROA") != "1":
-            name = layer.get("Name") or region.get("Text") or f"layer {layer.get('Id', 1)}"
+            name = layer.get("Name") or region.get("Text") or _attribute(region) or fallback
             yield Shape(name, _imagescope_area(region).difference(holes))
+
+
+def _attribute(owner: Element) -> str:
+    """The first word among a layer's or region's attributes: a value, or a name without one."""
+    for attribute in owner.iterfind("Attributes/Attribute"):
+        text = attribute.get("Value", "").strip() or attribute.get("Name", "").strip()
+        # Measurements are numbers, and every layer starts with an empty Description.
+        if text != "Description" and not _NUMBER.fullmatch(text):
+            return text
+    return ""
 
 
 def _imagescope_area(region: Element) -> BaseGeometry:
@@ -181,14 +233,21 @@ def _read_ndpa(content: bytes, path: Path, slide: Path) -> list[Shape]:
         raise PgcidlError(
             f"{path.name} cannot be placed without its NDPI slide. Put it beside that."
         )
-    with tifffile.TiffFile(scans[0], is_ndpi=False) as tiff:
-        page = tiff.pages.first
-        stored = np.array([page.tags[code].value for code in _NDPI_CENTRE_TAGS], np.int64)
-        centre = stored.astype(np.int32)  # it is signed, whatever the tags' type
-        scale = np.divide(page.resolution, _NANOMETRES_A_CM)
-        middle = np.array([page.imagewidth, page.imagelength]) / 2
+    try:
+        is_large = scans[0].stat().st_size > _PLAIN_TIFF_BYTES
+        with tifffile.TiffFile(scans[0], is_ndpi=is_large) as tiff:
+            page = tiff.pages.first
+            # The centre is signed, whatever the tags' type and their high halves.
+            centre = [ctypes.c_int32(page.tags[code].value).value for code in _NDPI_CENTRE_TAGS]
+            scale = np.divide(page.resolution, _NANOMETRES_A_CM)
+            middle = np.array([page.imagewidth, page.imagelength]) / 2
+    except Exception as error:  # on a damaged file, the parser can fail in any way
+        raise PgcidlError(
+            f"{path.name} cannot be placed, because {scans[0].name} is damaged or does not state "
+            f"where it lies on the glass ({error}). Copy the slide again."
+        ) from error
     shapes = []
-    for state in ElementTree.fromstring(content).iter("ndpviewstate"):
+    for state in _parse_xml(content).iter("ndpviewstate"):
         name = state.findtext("title", "").strip() or UNCLASSIFIED
         for drawn in state.iter("annotation"):
             area = shapely.transform(_ndpa_area(drawn), lambda xy: (xy - centre) * scale + middle)

@@ -1,5 +1,6 @@
 """The shape that every outline format is read into, operations on polygons, and tracing."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,9 +11,17 @@ import shapely
 from numpy.typing import ArrayLike, NDArray
 from shapely.geometry.base import BaseGeometry
 
+from pgcidl._errors import PgcidlError
+
 UNCLASSIFIED = "unclassified"
+MAX_CROSSINGS = 10_000
+_SIDES_AT_ONCE = 16  # each may cross all the others
 _FARTHEST_PX = 1e9
 _ROUNDING = 1e-6
+
+
+class TangledOutlineError(PgcidlError):
+    """A ring crosses itself so often that merging it with others would take minutes."""
 
 
 @dataclass(frozen=True)
@@ -30,7 +39,27 @@ def polygon(vertices: Sequence[Sequence[float]]) -> BaseGeometry:
         raise ValueError("a coordinate is not a number, or lies on no slide")
     if len(points) < 3:
         return shapely.Polygon()
-    return shapely.make_valid(shapely.Polygon(points), method="structure", keep_collapsed=False)
+    area = shapely.Polygon(points)
+    if math.comb(len(points), 2) > MAX_CROSSINGS and not area.exterior.is_simple:
+        _check_crossings(shapely.get_coordinates(area))
+    return shapely.make_valid(area, method="structure", keep_collapsed=False)
+
+
+def _check_crossings(ring: NDArray[np.float64]) -> None:
+    """Refuse a closed ring (M, 2) if too many pairs of its sides meet, other than neighbours."""
+    ends = np.stack([ring[:-1], ring[1:]], 1)
+    sides = np.asarray(shapely.linestrings(ends[(ring[:-1] != ring[1:]).any(1)]))
+    tree = shapely.STRtree(sides)
+    crossings = 0
+    for first in range(0, len(sides), _SIDES_AT_ONCE):
+        these, others = tree.query(sides[first : first + _SIDES_AT_ONCE], "intersects")
+        apart = others - (first + these)
+        crossings += int(np.count_nonzero((apart > 1) & (apart < len(sides) - 1)))
+        if crossings > MAX_CROSSINGS:
+            raise TangledOutlineError(
+                f"An outline is over the limit of {MAX_CROSSINGS:,} self-crossings. Simplify it, "
+                "or draw it again."
+            )
 
 
 def ellipse(centre: ArrayLike, radii: ArrayLike) -> BaseGeometry:
@@ -39,7 +68,12 @@ def ellipse(centre: ArrayLike, radii: ArrayLike) -> BaseGeometry:
 
 
 def joined(areas: Iterable[BaseGeometry], without: Iterable[BaseGeometry] = ()) -> BaseGeometry:
-    return shapely.union_all(list(areas)).difference(shapely.union_all(list(without)))
+    return _union(list(areas)).difference(_union(list(without)))
+
+
+def _union(areas: list[BaseGeometry]) -> BaseGeometry:
+    # GEOS would take even a single area apart and join its parts again, which is slow.
+    return areas[0] if len(areas) == 1 else shapely.union_all(areas)
 
 
 def traced(cells: NDArray[np.bool_], cell_px: tuple[float, float]) -> BaseGeometry:
