@@ -12,6 +12,7 @@ from pgcidl.outlines.shapes import Shape, joined
 # `_0`, `_1` and `_2` are CAMELYON16's groups.
 TUMOUR = {"tumor", "tumour", "malignant", "metastasis", "metastases", "_0", "_1"}
 CUT_OUT = {"_2", "exclusion"}
+_LEFT_OUT = {*CUT_OUT, "ignore*"}
 _OUR_OTHERS = {"microenvironment", "other tissue", "other", "background"}
 _NOT_TUMOUR = {"normal", "benign", "stroma", "immune cells", "region*", "ignore*", *_OUR_OTHERS}
 
@@ -42,8 +43,13 @@ def lesions_of(
 def all_that_is_drawn(shapes: Sequence[Shape]) -> BaseGeometry:
     """Merge shapes of every class into one area, less those marked as excluded or ignored."""
     classes = {spelling_key(shape.class_name) for shape in shapes}
-    left_out = {*CUT_OUT, "ignore*"}
-    return joined(_areas(shapes, classes - left_out), without=_areas(shapes, left_out))
+    return joined(_areas(shapes, classes - _LEFT_OUT), without=_areas(shapes, _LEFT_OUT))
+
+
+def lone_exclusions(shapes: Sequence[Shape]) -> BaseGeometry | None:
+    """The excluded or ignored area, if no other area is drawn."""
+    classes = {spelling_key(shape.class_name) for shape in shapes if not shape.area.is_empty}
+    return joined(_areas(shapes, classes)) if classes and classes <= _LEFT_OUT else None
 
 
 def _areas(shapes: Sequence[Shape], classes: set[str]) -> list[BaseGeometry]:

@@ -1,9 +1,11 @@
 """What a slide's outlines or mask say of each place: one of the three factors, or nothing."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import shapely
@@ -13,7 +15,7 @@ from PIL import Image
 from shapely.geometry.base import BaseGeometry
 
 from pgcidl._errors import PgcidlError
-from pgcidl._images import IMAGE_ERRORS, open_image
+from pgcidl._images import IMAGE_ERRORS, MAX_UNTILED_PIXELS, check_size, open_image
 from pgcidl._names import some_of, spelling_key
 from pgcidl._units import Geometry
 from pgcidl.outlines.files import read_shapes
@@ -179,7 +181,7 @@ def read_marks(
 def open_mask(path: Path, slide: Geometry) -> Image.Image:
     """Decode a mask image, and check that it has the shape of its slide."""
     try:
-        image = _pyramid_level(path)
+        image = _large_tiff(path)
         if image is None:
             with open_image(path) as image:
                 image.load()
@@ -187,8 +189,7 @@ def open_mask(path: Path, slide: Geometry) -> Image.Image:
         raise PgcidlError(
             f"The mask {path.name} cannot be read ({error}). Save it as PNG."
         ) from error
-    aspect = slide.height_px / slide.width_px
-    if abs(image.width * aspect - image.height) > 1 + aspect + _SHAPE_TOLERANCE * image.height:
+    if not _has_shape(image.size, slide.height_px / slide.width_px):
         raise PgcidlError(
             f"The mask {path.name} has {image.width} × {image.height} pixels, not the shape of its "
             f"slide of {slide.width_px} × {slide.height_px}. Check that it is this slide's, and "
@@ -197,17 +198,53 @@ def open_mask(path: Path, slide: Geometry) -> Image.Image:
     return image
 
 
-def _pyramid_level(path: Path) -> Image.Image | None:
+def _has_shape(size: tuple[int, int], aspect: float) -> bool:
+    width, height = size
+    return abs(width * aspect - height) <= 1 + aspect + _SHAPE_TOLERANCE * height
+
+
+def _large_tiff(path: Path) -> Image.Image | None:
+    """A TIFF that is pyramidal or too large to decode whole, at a bounded size. Otherwise None."""
     if path.suffix.lower() not in (".tif", ".tiff"):
         return None
-    with tifffile.TiffFile(path) as tiff:
-        levels = tiff.series[0].levels
-        small = [level for level in levels if level.keyframe.size <= _MAX_MASK_PIXELS]
-        if len(levels) == 1 or not small:
+    with tifffile.TiffFile(path, _multifile=False) as tiff:
+        # tifffile takes a level for an image of its own unless the step to it is 2, 3 or 4.
+        pages = [level.keyframe for series in tiff.series for level in series.levels]
+        full = tiff.pages.first
+        reduced = [page for page in pages if _is_level_of(page, full)]
+        if not reduced and _pixels(full) <= MAX_UNTILED_PIXELS:
             return None
-        page = small[0].keyframe
-        values = page.asarray()
-        return Image.fromarray(np.moveaxis(values, 0, -1) if page.axes == "SYX" else values)
+        levels = sorted([full, *reduced], key=_pixels, reverse=True)
+        page = next((level for level in levels if level.size <= _MAX_MASK_PIXELS), levels[-1])
+        return Image.fromarray(_thinned(page, path.name))
+
+
+def _pixels(page: tifffile.TiffPage) -> int:
+    return page.imagewidth * page.imagelength
+
+
+def _is_level_of(page: tifffile.TiffPage, full: tifffile.TiffPage) -> bool:
+    """Whether `page` is a smaller copy of `full`, unlike a label or a thumbnail in colour."""
+    if (page.dtype, page.samplesperpixel) != (full.dtype, full.samplesperpixel):
+        return False
+    size = page.imagewidth, page.imagelength
+    return _pixels(page) < _pixels(full) and _has_shape(size, full.imagelength / full.imagewidth)
+
+
+def _thinned(page: tifffile.TiffPage, name: str) -> NDArray[Any]:
+    """Every n-th row and column, as many as the limit allows, read a tile or strip at a time."""
+    check_size(name, (page.tilewidth or page.imagewidth, page.tilelength or page.rowsperstrip))
+    step = math.ceil(math.sqrt(page.size / _MAX_MASK_PIXELS))
+    planes, _, height, width, samples = page.shaped
+    shape = math.ceil(height / step), math.ceil(width / step), planes, samples
+    values = np.zeros(shape, page.dtype)
+    for piece, (plane, _, y, x, _), _ in page.segments(maxworkers=1):
+        if piece is not None:  # an empty tile need not be stored
+            part = piece[0, -y % step : height - y : step, -x % step : width - x : step]
+            top, left = math.ceil(y / step), math.ceil(x / step)
+            values[top : top + part.shape[0], left : left + part.shape[1], plane] = part
+    channels = values.reshape(*shape[:2], -1)
+    return channels[..., 0] if page.samplesperpixel == 1 else channels
 
 
 def _mask_values(path: Path, slide: Geometry) -> NDArray[np.integer]:

@@ -10,7 +10,7 @@ from pgcidl._notices import Notice
 from pgcidl._units import FIRST_FILTERS, MAX_TILES, NEWEST_FILTERS, Geometry, SlidePx, Tiling
 from pgcidl.slides.colour import profile_notices
 from pgcidl.slides.filters import tissue
-from pgcidl.slides.filters.mask import keep_masked
+from pgcidl.slides.filters.mask import keep_masked, warn_of_glass
 from pgcidl.slides.filters.overview import Overview
 from pgcidl.slides.filters.pen import leave_out_pen, leave_out_pen_by_hue
 from pgcidl.slides.filters.quality import leave_out_blur, leave_out_damage, leave_out_folds
@@ -30,16 +30,23 @@ _MUCH_LEFT_OUT = Notice(
 # last, because its limit is a share of the tiles that the others keep.
 _FILTERS = {
     NEWEST_FILTERS: (
+        keep_masked,
         tissue.clear_glass,
         leave_out_pen,
         tissue.keep,
-        keep_masked,
+        warn_of_glass,
         leave_out_folds,
         leave_out_blur,
         leave_out_damage,
     ),
     # Only for the stored models that were trained with them.
-    FIRST_FILTERS: (leave_out_pen_by_hue, tissue.keep_with_smears, keep_masked, leave_out_damage),
+    FIRST_FILTERS: (
+        keep_masked,
+        leave_out_pen_by_hue,
+        tissue.keep_with_smears,
+        warn_of_glass,
+        leave_out_damage,
+    ),
 }
 
 

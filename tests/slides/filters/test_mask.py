@@ -1,6 +1,10 @@
+import json
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import shapely
+import tifffile
 from PIL import Image
 from slides.helpers import (
     TILING,
@@ -18,6 +22,7 @@ from support import (
 
 from pgcidl._errors import SlideError
 from pgcidl._notices import Notice
+from pgcidl._units import FIRST_FILTERS, NEWEST_FILTERS
 from pgcidl.slides.filters.mask import find_masks
 from pgcidl.slides.reader import SlideReader
 from pgcidl.slides.tiling import tile_slide
@@ -98,3 +103,48 @@ def test_a_qupath_outline_counts_from_the_scanned_bounds(tmp_path):
         reader.bounds_origin = 2 * SIDE, SIDE
         slide = tile_slide(reader, 1.0, TILING, outline(tmp_path, 0, 0, 3, 3))
     assert cells_of(slide) == cells(2, 1, 5, 4)
+
+
+@pytest.mark.parametrize("filters", [FIRST_FILTERS, NEWEST_FILTERS])
+@pytest.mark.parametrize("name", ["Ignore*", "Exclusion", "_2"])
+def test_exclusions_alone_are_taken_from_what_the_usual_filters_keep(tmp_path, name, filters):
+    image = scene().copy()
+    image[64:96, 100:300] = 30, 130, 70
+    path = write_slide(tmp_path / "a.tiff", image)
+    tiling = replace(TILING, filters=filters)
+    box = shapely.box(0, 4.5 * SIDE, 3 * SIDE, 8 * SIDE).__geo_interface__
+    mask = tmp_path / "a.geojson"
+    mask.write_text(json.dumps({"type": "Feature", "geometry": box, "properties": {"name": name}}))
+    usual = tiled(path, tiling=tiling)
+    slide = tiled(path, tiling=tiling, mask=mask)
+    assert usual.count("ink")
+    assert cells_of(slide) == cells_of(usual) - cells(0, 4, 3, 8) != cells_of(usual)
+    assert slide.notices == usual.notices
+
+
+@pytest.mark.parametrize(
+    ("zooms", "options"),
+    [
+        ((8, 1), {"tile": (64, 64)}),
+        ((8, 1), {"tile": (64, 64), "subifds": 1}),
+        ((8, 4), {"tile": (64, 64)}),
+        ((8,), {"tile": (48, 48)}),
+        ((8,), {"rowsperstrip": 7}),
+        ((8,), {"tile": (64, 64), "photometric": "rgb", "planarconfig": "separate"}),
+    ],
+    ids=["a step of 8", "sub-IFD", "no small level", "one level", "strips", "planes"],
+)
+def test_a_mask_too_large_to_decode_whole_is_read(tmp_path, monkeypatch, zooms, options):
+    monkeypatch.setattr("pgcidl._images.MAX_UNTILED_PIXELS", 100_000)
+    monkeypatch.setattr("pgcidl.outlines.marks.MAX_UNTILED_PIXELS", 100_000)
+    monkeypatch.setattr("pgcidl.outlines.marks._MAX_MASK_PIXELS", 50_000)
+    labels = np.zeros((64, 80), np.uint8)
+    labels[16:32, 16:40] = 1
+    with tifffile.TiffWriter(mask := tmp_path / "mask.tif") as file:
+        for zoom in zooms:
+            level = labels.repeat(zoom, 0).repeat(zoom, 1)
+            level = np.array([level] * 3) if "planarconfig" in options else level
+            file.write(level, subfiletype=int(zoom < 8), metadata=None, **options)
+            options = {"tile": (64, 64)}
+    slide = tiled(write_slide(tmp_path / "a.tiff", scene()), mask=mask)
+    assert cells_of(slide) == cells(2, 2, 5, 4)

@@ -6,12 +6,13 @@ from pathlib import Path
 import numpy as np
 import shapely
 from PIL import Image, ImageChops
+from shapely.geometry.base import BaseGeometry
 
 from pgcidl._errors import PgcidlError, SlideError
 from pgcidl._names import TILE_SUFFIXES
 from pgcidl._notices import Notice
 from pgcidl.outlines.files import SUFFIXES, find_by_slide, read_shapes
-from pgcidl.outlines.lesions import all_that_is_drawn
+from pgcidl.outlines.lesions import all_that_is_drawn, lone_exclusions
 from pgcidl.outlines.marks import open_mask
 from pgcidl.slides.filters.overview import Overview
 from pgcidl.slides.pyramid import Mask
@@ -30,25 +31,47 @@ def find_masks(folder: Path, slides: Mapping[str, Path]) -> dict[str, Path]:
 
 
 def keep_masked(overview: Overview) -> None:
-    """Keep the tiles in the mask, and warn if most of its readable ones show no tissue."""
+    """Keep the tiles in the mask. It runs before the filters that a mask replaces."""
     if not overview.mask:
         return
-    draw = _from_outline if overview.mask.suffix.lower() in SUFFIXES else _from_image
     try:
-        pixels = overview.mirrored(draw(overview.mask, overview))
+        if overview.mask.suffix.lower() in SUFFIXES:
+            tiles = _from_outline(overview.mask, overview)
+        else:
+            tiles = _covered(_from_image(overview.mask, overview), overview)
     except PgcidlError as error:
         raise SlideError("bad_mask", str(error)) from error
-    overview.layers["mask"] = overview.share(pixels) >= overview.least_share
-    overview.kept &= overview.layers["mask"]
+    overview.layers["mask"] = tiles
+    overview.kept &= tiles
+
+
+def warn_of_glass(overview: Overview) -> None:
+    """Warn if the detector found no tissue in most of the mask's readable tiles."""
+    if not overview.mask:
+        return
     readable = overview.kept & (overview.share(overview.unreadable) == 0)
     if (readable & ~overview.layers["tissue"]).sum() > readable.sum() / 2:
         overview.notices.append(_NOTICE)
 
 
+def _covered(pixels: Mask, overview: Overview) -> Mask:
+    return overview.share(overview.mirrored(pixels)) >= overview.least_share
+
+
 def _from_outline(path: Path, overview: Overview) -> Mask:
-    """Rasterise a GeoJSON or XML outline at the overview's size: (H, W)."""
+    """The tiles that an outline file allows: (rows, columns)."""
+    shapes = read_shapes(path, overview.reader.bounds_origin, overview.reader.path)
+    excluded = lone_exclusions(shapes)
+    if excluded is None:
+        return _covered(_rasterised(all_that_is_drawn(shapes), path, overview), overview)
+    # Exclusions alone do not say where the tissue is, so the other filters run as without a mask.
+    overview.mask = None
+    return overview.share(overview.mirrored(_rasterised(excluded, path, overview))) == 0
+
+
+def _rasterised(area: BaseGeometry, path: Path, overview: Overview) -> Mask:
+    """Draw an area of the mask file `path` at the overview's size: (H, W)."""
     slide = overview.geometry
-    area = all_that_is_drawn(read_shapes(path, overview.reader.bounds_origin, overview.reader.path))
     if area.intersection(shapely.box(0, 0, slide.width_px, slide.height_px)).area < area.area / 2:
         raise PgcidlError(
             f"The mask {path.name} lies mostly outside its slide of {slide.width_px} × "
