@@ -139,3 +139,15 @@ def test_help_does_not_wait_for_heavy_libraries():
 
 def test_every_public_name_resolves_and_is_documented():
     assert all(getattr(pgcidl, name).__doc__ for name in pgcidl.__all__)
+
+
+@pytest.mark.parametrize("flag", ["--tile-um", "--slide-mpp", "--patient-column"])
+def test_a_flag_with_two_values_is_refused(cohort, capsys, flag):
+    with pytest.raises(SystemExit, match=r"^2$"):
+        main(["inspect", str(cohort.slides), flag, "8", flag, "16"])
+    assert f"{flag} is given as 8" in capsys.readouterr().err
+
+
+def test_a_flag_may_repeat_its_one_value(cohort):
+    with pytest.raises(SystemExit, match=r"^0$"):
+        main(["inspect", str(cohort.test_slides[0]), "--tile-um=32", "--tile-um=32.0"])

@@ -178,9 +178,15 @@ def test_stored_corrections_are_shown_and_learnt_from():
         assert request(link, f"api/{model}/fine/factors").content.startswith(b"\x89PNG")
     assert stroke["factor"] == "tumour" and set(stroke["ring"]) == {100, 170}
     (strokes,) = Path("fine/corrections").iterdir()
-    run_again("fine", f"--outlines={strokes}", "--maps=none", "--device=cpu", out="taught")
+    run_again("fine", f"--outlines={strokes}", "--device=cpu", out="taught")
     uses = {row["slide_id"]: row["used_for"] for row in rows_of(Path("taught/inputs.csv"))}
     assert "train" in uses["g21"]
+    rows = {row["slide_id"]: row for row in rows_of(Path("taught/predictions.csv"))}
+    assert rows["g21"]["seen_in_training"] == "slide"
+    assert Path("taught/slides/g21/fine-factors.png").is_file()
+    flow = json_of(Path("taught/metrics.json"))["flow"]
+    assert "seen_slide" not in flow["excluded"]
+    assert flow["scored"] == sum(not row["seen_in_training"] for row in rows.values())
 
 
 def test_the_viewer_and_qupath_give_a_stored_fine_map_the_measured_area():

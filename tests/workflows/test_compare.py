@@ -76,7 +76,10 @@ def test_a_failure_spares_the_rest_and_the_same_command_makes_up_for_it(
     with monkeypatch.context() as patch:
         patch.setattr(MODELS["max"], "read", lambda *_: 1 / 0)
         result = compare(tmp_path, "max,mean")
-    assert result.failed == {"max": "ZeroDivisionError: division by zero"}
+    assert list(result.failed) == ["max"]
+    assert result.failed["max"].startswith("ZeroDivisionError: division by zero. For a bug report")
+    assert str(tmp_path / "max.error.txt") in result.failed["max"]
+    assert "in <lambda>" in (tmp_path / "max.error.txt").read_text()
     rows = rows_of(tmp_path / "comparison.csv")
     assert [(r["status"], r["auc_verdict"]) for r in rows] == [("failed", ""), ("ok", "reference")]
     mean = contents_of(tmp_path / "mean")

@@ -4,6 +4,7 @@ import shapely
 from support import (
     LESION,
     STROMA,
+    contents_of,
     heeding_bounds,
     json_of,
     rows_of,
@@ -76,3 +77,12 @@ def test_a_run_without_maps_and_a_folder_in_use_are_refused(
     (tmp_path / "notes.txt").write_text("mine")
     assert export(bounded, tmp_path) == 2
     assert "already holds other files" in capsys.readouterr().err
+
+
+def test_only_the_same_run_is_exported_into_an_earlier_export(bounded, trained, tmp_path, capsys):
+    assert export(bounded, tmp_path) == 0
+    assert export(bounded, tmp_path, "--tiles") == 0
+    before = contents_of(tmp_path)
+    assert export(trained, tmp_path) == 2
+    assert "the export of another run" in capsys.readouterr().err
+    assert contents_of(tmp_path) == before

@@ -1,13 +1,15 @@
 import re
 
+import numpy as np
 import pandas as pd
 import pytest
 from agreement import console_of
-from support import json_of, rows_of, run_documented, write_table
+from support import contents_of, json_of, rows_of, run_documented, write_bags, write_table
 
 import pgcidl
 from pgcidl import PgcidlError
 from pgcidl.features import bags
+from pgcidl.runs.resume import locked
 
 
 def test_several_targets_share_folds_and_reading_and_get_a_summary(
@@ -151,3 +153,61 @@ def test_the_documented_commands_run(outcomes, tmp_path, monkeypatch):
     clam_splits(tmp_path / "splits", list(outcomes.marked), by_patient)
     run_documented("targets.md", "train", "--maps=none", "--epochs=1")
     run_documented("tables.md", "--splits", "--maps=none", "--epochs=1")
+
+
+@pytest.fixture
+def screen(tmp_path):
+    """Trains some of four columns into one folder. D labels patients whom A and B do not."""
+    rng = np.random.default_rng(0)
+    rows = [
+        dict(zip("ABCD", rng.permutation([0, 0, 1, 1]).tolist(), strict=True)) for _ in range(28)
+    ]
+    for row in rows[:4]:
+        row |= {"A": "", "B": ""}
+    inputs, labels = write_bags(tmp_path, rows, rng.normal(size=(28, 16, 8)))
+
+    def train(columns, inputs=inputs, labels=labels, **options):
+        quick = {"folds": 2, "maps": "none", "workers": 1, "label_column": list(columns)}
+        return pgcidl.train(inputs, labels, tmp_path / "screen", **quick | options)
+
+    return train
+
+
+@pytest.mark.parametrize(("later", "wanted"), [("ABC", "ABC"), ("CD", "ABCD")])
+def test_an_added_target_joins_the_others_on_their_folds(screen, later, wanted):
+    first = contents_of(screen("AB").out / "targets/A")
+    result = screen(later)
+    assert [(row["target"], row["status"]) for row in result.metrics["targets"]] == [
+        (column, "ok") for column in wanted
+    ]
+    assert not result.failed and contents_of(result.out / "targets/A") == first
+    folds = result.predictions.groupby("slide_id")["fold"].nunique()
+    assert len(folds) == 28 and set(folds) == {1}
+
+
+def test_a_folder_of_targets_has_the_guards_of_any_run(screen, tmp_path):
+    out = screen("AB").out
+    before = contents_of(out)
+    rows = rows_of(tmp_path / "labels.csv")
+    rows[9]["A"] = 1 - int(rows[9]["A"])
+    some = sorted((tmp_path / "bags").iterdir())[:20]
+    for change, message in [
+        ({"seed": 1}, "seed was 0"),
+        ({"inputs": some}, "other slides"),
+        ({"labels": write_table(tmp_path / "other.csv", rows)}, "other slides, labels"),
+    ]:
+        with pytest.raises(PgcidlError, match=message) as refusal:
+            screen("AC" if "labels" in change else "CD", **change)
+        assert "delete" not in str(refusal.value)
+    with pytest.raises(PgcidlError, match="output of `pgcidl train`"):
+        pgcidl.predict(out, tmp_path / "bags", out)
+    with locked(out), pytest.raises(PgcidlError, match="Another pgcidl command"):
+        screen("CD")
+    assert contents_of(out) == before
+
+    predicted = tmp_path / "predicted"
+    pgcidl.predict(out, some, predicted, label_column="A", maps="none")
+    with pytest.raises(PgcidlError, match="other slides"):
+        pgcidl.predict(out, some[:3], predicted, label_column="B", maps="none")
+    result = pgcidl.predict(out, some, predicted, label_column="B", maps="none")
+    assert [row["target"] for row in result.metrics["targets"]] == ["A", "B"]

@@ -23,22 +23,33 @@ from typer.core import TyperCommand, TyperGroup
 from pgcidl._console import log
 from pgcidl._errors import FirstRankError, PgcidlError
 from pgcidl._launch import ranks
+from pgcidl._names import listed
 from pgcidl._options import Declaration, Settings
 from pgcidl.cli import output
-from pgcidl.settings import COMMANDS
+from pgcidl.settings import COMMANDS, ComputeSettings
 
 
 def with_config_file(
     flags: dict[str, Any], config: Path | None, declared: dict[str, Declaration]
 ) -> dict[str, Any]:
     """The file's settings, overridden by the flags that were given. The workflow checks them."""
-    given = {name: value for name, value in flags.items() if value is not None}
+    given = {name: _once(v, declared[name]) for name, v in flags.items() if v is not None}
     settings = _read_toml(config, declared) if config else {}
     if pairs := given.pop("model_options", None):
         in_file = settings.get("model_options", {})
         if isinstance(in_file, dict):
             given["model_options"] = in_file | dict(map(_split_pair, pairs))
     return settings | given
+
+
+def _once(value: Any, declared: Declaration) -> Any:
+    """A flag's one value. Only those that describe the machine may override an earlier one."""
+    if declared.option.repeats or not isinstance(value, list):
+        return value
+    if len(set(value)) > 1 and declared.name not in ComputeSettings.declarations():
+        values = listed([*map(str, value)])
+        raise PgcidlError(f"{declared.flag} is given as {values}, and takes one value. Keep one.")
+    return value[-1]
 
 
 def _read_toml(path: Path, declared: dict[str, Declaration]) -> dict[str, Any]:
@@ -179,6 +190,8 @@ def _flag(declared: Declaration) -> tuple[Any, Any]:
     kind: Any = next((kind for kind in (bool, int, float) if declared.takes(kind)), str)
     if option.repeats:
         kind = list[str]
+    elif kind is not bool and not option.argument:  # so that a second value is noticed
+        kind = list[kind]
     if option.argument:
         return kind, typer.Argument(..., metavar=option.metavar, help=declared.help)
     is_required = declared.default is dataclasses.MISSING and not declared.takes(type(None))

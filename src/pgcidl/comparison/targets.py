@@ -4,16 +4,21 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from pgcidl._csv import read_csv
 from pgcidl._errors import PgcidlError
 from pgcidl._notices import Notices
 from pgcidl._options import as_list, as_path
+from pgcidl.comparison.target_summary import listed_targets
 from pgcidl.dataset.cohort import Cohort
-from pgcidl.dataset.folds import make_folds
+from pgcidl.dataset.folds import Fold, make_folds
 from pgcidl.dataset.select import training_cohort
 from pgcidl.dataset.tables.rows import Row
-from pgcidl.runs.layout import TARGETS_FILE, TARGETS_FOLDER, target_folder
+from pgcidl.runs.layout import INPUTS_FILE, TARGETS_FILE, TARGETS_FOLDER, target_folder
+from pgcidl.runs.run import Command, FinishedRun, Run
 from pgcidl.settings import TableSettings, TrainSettings
 from pgcidl.targets.registry import kind_of
+
+Sides = tuple[tuple[str, str], ...]  # as in a table's row
 
 
 @dataclass(frozen=True)
@@ -25,10 +30,41 @@ class TargetSpec:
     notices: Notices
 
 
-def check_targets_folder(out: Path) -> None:
+def earlier_runs(out: Path, command: Command) -> list[Run]:
+    """The runs in a folder of several targets. Refuse a folder that holds anything else."""
     is_ours = (out / TARGETS_FILE).is_file() or (out / TARGETS_FOLDER).is_dir()
     if out.is_file() or (not is_ours and any(out.glob("[!.]*"))):
         raise PgcidlError(f"{out} already holds other files. Give --out a new or empty folder.")
+    folders = sorted((out / TARGETS_FOLDER).glob("*/"))
+    runs = [run for run in map(Run.read, folders) if run]
+    if other := {run.command for run in runs} - {command}:
+        raise PgcidlError(
+            f"{out} holds the output of `pgcidl {other.pop()}`. Choose another --out."
+        )
+    return runs
+
+
+def check_same_slides(out: Path, runs: Sequence[Run], cohort: Cohort) -> None:
+    """A target may join a folder only on the slides that its other targets were given."""
+    given = {slide.slide_id for slide in cohort.discovered}
+    for run in runs:
+        if isinstance(run, FinishedRun):
+            stored = {row["slide_id"] for row in read_csv(run.folder / INPUTS_FILE)}
+            if stored != given:
+                raise PgcidlError(f"{out} holds runs on other slides. Choose another --out.")
+
+
+def joined_targets(
+    out: Path, columns: Sequence[str], failed: Mapping[str, str]
+) -> tuple[list[str], dict[str, str]]:
+    """The folder's earlier targets with these, and the cause for each that has no finished run."""
+    earlier, failed_earlier = listed_targets(out)
+    causes = {
+        column: cause
+        for column, cause in (failed_earlier | dict(failed)).items()
+        if not isinstance(Run.read(target_folder(out, column)), FinishedRun)
+    }
+    return list(dict.fromkeys([*earlier, *columns])), causes
 
 
 def chosen_targets(columns: list[str], settings: TableSettings) -> list[str]:
@@ -72,33 +108,51 @@ def _for_target(row: Row, column: str, columns: Sequence[str]) -> Row:
 
 
 def on_shared_folds(
-    specs: Mapping[str, TargetSpec], checked: Cohort, settings: TrainSettings
+    specs: Mapping[str, TargetSpec],
+    checked: Cohort,
+    settings: TrainSettings,
+    earlier: Sequence[Run],
 ) -> dict[str, TargetSpec]:
-    """Give each spec its slides of the `checked` cohort, and folds that stratify all targets."""
+    """Give each spec its slides of the `checked` cohort, and folds that stratify all targets.
+
+    Where the folder's `earlier` runs have placed a patient, or a site, it stays.
+    """
     rows = [slide.row for slide in checked.usable]
-    sides: dict[str, list[tuple[str, str]]] = {row.slide_id: [] for row in rows}
-    if settings.split.split_by != "patient" or not any(r.split or r.fold or r.sides for r in rows):
+    by_site = settings.split.split_by != "patient"
+    sides: dict[str, Sides] = {}
+    if by_site or not any(row.split or row.fold or row.sides for row in rows):
         strata = _strata(specs, settings)
-        for fold in make_folds(
+        folds = make_folds(
             rows,
             settings.fold_count,
             settings.split.seed,
             Notices(shown=False),
             settings.split.split_by,
             lambda some: [strata.get(row.slide_id, ()) for row in some],
-        ):
-            for side, slide_ids in (("train", fold.train + fold.val), ("test", fold.test)):
-                for slide_id in slide_ids:
-                    sides[slide_id].append((fold.name, side))
+        )
+        group_of = {row.slide_id: row.site if by_site else row.patient for row in rows}
+        of_group: dict[str | None, Sides] = {}
+        for splits in (folds, *(run.splits for run in earlier)):
+            of_group |= {group_of.get(name): found for name, found in _sides(splits).items()}
+        sides = {name: of_group[group] for name, group in group_of.items()}
 
     def placed(spec: TargetSpec) -> TargetSpec:
         slides = []
         for slide in spec.cohort.slides:
-            row = replace(slide.row, sides=slide.row.sides or tuple(sides.get(slide.slide_id, ())))
+            row = replace(slide.row, sides=slide.row.sides or sides.get(slide.slide_id, ()))
             slides.append(replace(checked.by_id[slide.slide_id], row=row))
         return replace(spec, cohort=spec.cohort.updated(slides))
 
     return {column: placed(spec) for column, spec in specs.items()}
+
+
+def _sides(folds: Sequence[Fold]) -> dict[str, Sides]:
+    sides: dict[str, Sides] = {}
+    for fold in folds:
+        for side, slide_ids in (("train", fold.train + fold.val), ("test", fold.test)):
+            for slide_id in slide_ids:
+                sides[slide_id] = (*sides.get(slide_id, ()), (fold.name, side))
+    return sides
 
 
 def _strata(specs: Mapping[str, TargetSpec], settings: TrainSettings) -> dict[str, list[str]]:

@@ -35,7 +35,7 @@ class Splits:
 
     `truths` has the parsed label of each slide outside the test split. `bag_of` names each slide's
     bag: its own id, or its patient's. `origins` are by those names. `divided` has the patients
-    whom the given splits were allowed to divide.
+    whom the given splits were allowed to divide. The `corrected` slides train every fold.
     """
 
     target: Target
@@ -44,6 +44,7 @@ class Splits:
     bag_of: Mapping[str, str]
     origins: Mapping[str, Origin]
     divided: tuple[str, ...] = ()
+    corrected: tuple[str, ...] = ()
 
     @cached_property
     def slides_of(self) -> Mapping[str, Sequence[str]]:
@@ -87,6 +88,7 @@ def split(cohort: Cohort, settings: StudySettings, notices: Notices) -> Splits:
         bag_of=bag_of,
         origins={bag_of[row.slide_id]: Origin(row.patient, row.site) for row in rows},
         divided=_divided(rows, settings.split, notices),
+        corrected=tuple(sorted(corrected)),
     )
 
 

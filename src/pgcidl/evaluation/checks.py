@@ -37,7 +37,7 @@ def leaks(predicted: Predicted, metrics: Record) -> Iterator[Notice]:
         if slides and predicted.scoring.include_seen and metrics["n"]:
             text = f"{whose} had trained the model, so the scores are too good."
             yield Notice(f"seen_{kind}", text, "Leave out --include-seen.", "grave", slides)
-        elif slides:
+        elif not predicted.learnt.issuperset(slides):  # training has named its own
             remedy = "They are left out of any metrics, unless you add --include-seen."
             yield Notice(f"seen_{kind}", f"{whose} had trained the model.", remedy, slides=slides)
 

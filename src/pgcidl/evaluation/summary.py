@@ -4,6 +4,7 @@ import statistics
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
@@ -52,6 +53,11 @@ class Predicted:
     normal_class: str | None
     false_alarms: float | None
     map_follows_answer: bool
+
+    @cached_property
+    def learnt(self) -> set[str]:
+        """The slides that this very run trained on, in any fold."""
+        return {row["slide_id"] for row in self.inputs if "train" in row["used_for"]}
 
     def tumours(self) -> list[tuple[Prediction, Factor]]:
         """Each held-out slide with the first factor of its map, if it has factors."""
@@ -175,6 +181,8 @@ def _slide_flow(predicted: Predicted, scored: list[Prediction]) -> dict[str, Any
     inputs = predicted.inputs
     excluded = Counter(row["status"] for row in inputs if row["status"] != OK)
     answered = [row for row in predicted.rows if row.status == OK]
+    if not scoring.include_seen:
+        answered = [row for row in answered if not (row.seen and row.slide_id in predicted.learnt)]
     units = set(map(scoring.unit_of, scored))
     scored_slides = 0
     # A slide that was predicted was analysed, even if it has no label to be scored against.

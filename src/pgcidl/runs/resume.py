@@ -3,6 +3,7 @@
 import itertools
 import shlex
 from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -26,7 +27,7 @@ from pgcidl.settings import TrainSettings
 from pgcidl.targets.base import Target
 
 _LOCK_FILE = ".lock"
-_REMEDY = "Choose another --out, or delete that folder; cached features are reused either way."
+_REMEDY = "Choose another --out; cached features are reused there."
 
 
 @dataclass(frozen=True)
@@ -41,15 +42,20 @@ class Request:
     weights: str | list[str] = ""
 
 
-def lock_folder(out: Path, runtime: Runtime) -> None:
-    """Hold the folder and all within it until the command ends."""
+def locked(out: Path) -> AbstractContextManager[object]:
+    """Hold the folder against other commands."""
     out.mkdir(parents=True, exist_ok=True)
     try:
-        runtime.held.enter_context(FileLock(out / _LOCK_FILE, timeout=0))
+        return FileLock(out / _LOCK_FILE).acquire(timeout=0)
     except Timeout:
         raise PgcidlError(
             f"Another pgcidl command is writing to {out}. Wait for it, or choose another --out."
         ) from None
+
+
+def lock_folder(out: Path, runtime: Runtime) -> None:
+    """Hold the folder and all within it until the command ends, and clear half-written files."""
+    runtime.held.enter_context(locked(out))
     runtime.check_shared([out / _LOCK_FILE])
     for leftover in out.rglob(PARTIAL_FILES):
         leftover.unlink()

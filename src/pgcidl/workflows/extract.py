@@ -97,5 +97,5 @@ def _is_done(
             if header.cells or not _stores_cells(slide, space):
                 return True
             fault = "has no cells for fine maps"
-    notices.fault(f"{path} exists, and {fault}. Choose another --out, or delete that file.")
+    notices.fault(f"{path} exists, and {fault}. Choose another --out.")
     return False

@@ -19,7 +19,7 @@ from pgcidl.inference.cohort import (
 )
 from pgcidl.inference.predictor import Predictor
 from pgcidl.reporting.slide_files import pixels_of
-from pgcidl.results.answers import Prediction, with_relatives_seen
+from pgcidl.results.answers import SEEN_SLIDE, Prediction, with_relatives_seen
 from pgcidl.runs import tables
 from pgcidl.runs.resume import save_finished
 from pgcidl.runs.run import FeaturesUsed, FinishedRun, ModelUsed, TrainingDone
@@ -140,6 +140,7 @@ def _rows(
         for slide_id in fold.test:
             folds_of[slide_id].append(fold.name)
     divided = set(own_table(run).divided)
+    tested = {slide_id for fold in run.splits for slide_id in fold.test}
     rows = []
     for slide in encoded.cohort.slides:
         folds = folds_of[slide.slide_id]
@@ -157,5 +158,7 @@ def _rows(
         elif slide.slide_id in encoded.files:
             result = records[slide.slide_id]
             seen = run.model.trained_on.overlap(slide.fingerprint(runtime.cache), row.patient_id)
+            if run.training and slide.slide_id not in tested:  # a reader corrected its map
+                seen = SEEN_SLIDE
             rows.append(replace(row, answer=result.answer, seen=seen, unlike=result.is_unlike))
     return with_relatives_seen(rows)

@@ -1,5 +1,6 @@
 """`pgcidl predict`."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -7,8 +8,13 @@ from pgcidl._console import saying_each_once
 from pgcidl._errors import PgcidlError
 from pgcidl._notices import Notices
 from pgcidl._options import as_path, as_paths, command
-from pgcidl.comparison.target_summary import trained_targets, write_summary
-from pgcidl.comparison.targets import check_targets_folder, chosen_targets
+from pgcidl.comparison.target_summary import listed_targets, write_summary
+from pgcidl.comparison.targets import (
+    check_same_slides,
+    chosen_targets,
+    earlier_runs,
+    joined_targets,
+)
 from pgcidl.compute.runtime import on_first_rank, running_on
 from pgcidl.dataset.check import check, check_stored_cells
 from pgcidl.dataset.cohort import Cohort
@@ -21,8 +27,8 @@ from pgcidl.inference.predictor import Predictor
 from pgcidl.runs.card import ModelCard
 from pgcidl.runs.layout import target_folder
 from pgcidl.runs.model import ModelFolder
-from pgcidl.runs.resume import Request, check_out_folder, start_or_resume
-from pgcidl.runs.run import FinishedRun
+from pgcidl.runs.resume import Request, check_out_folder, locked, start_or_resume
+from pgcidl.runs.run import FinishedRun, Run
 from pgcidl.settings import PredictSettings
 from pgcidl.targets.survival import NO_ERRORS_IN_SURVIVAL
 from pgcidl.workflows.finishing import predict_and_finish
@@ -50,27 +56,37 @@ def predict(settings: PredictSettings) -> Result:
     """
     run = as_path(settings.run)
     out = as_path(settings.out)
-    targets = trained_targets(run)
+    targets, untrained = listed_targets(run)
     if not targets:
         return predict_with(settings, Notices())
-    check_targets_folder(out)
-    columns = chosen_targets(targets, settings.table)
+    earlier = earlier_runs(out, "predict")
+    columns = chosen_targets([name for name in targets if name not in untrained], settings.table)
+    notices = Notices()
+    if not settings.table.label_column:
+        notices.about("untrained_targets", untrained, "Targets whose training failed are left out")
     failed: dict[str, str] = {}
-    with saying_each_once():
+    with saying_each_once(), locked(out):
         for column in columns:
             folders = {"run": target_folder(run, column), "out": target_folder(out, column)}
             alone = settings.changed(**folders, label_column=None)
-            result = predict_with(alone, Notices(), tuple(columns))
+            result = predict_with(alone, Notices(), tuple(columns), earlier)
             if not result.report:  # an empty shard
                 return Result(out=out)
             failed |= result.failed
-    return Result.in_folder(out, write_summary(out, columns, {}), failed)
+        summary = write_summary(out, *joined_targets(out, columns, {}), notices)
+    return Result.in_folder(out, summary, failed)
 
 
 def predict_with(
-    settings: PredictSettings, notices: Notices, targets: tuple[str, ...] = ()
+    settings: PredictSettings,
+    notices: Notices,
+    targets: tuple[str, ...] = (),
+    siblings: Sequence[Run] = (),
 ) -> Result:
-    """`predict` with one model, starting from some notices. `targets` has the command's others."""
+    """`predict` with one model, starting from some notices.
+
+    `targets` has the command's columns if it has several, and `siblings` their folder's runs.
+    """
     out = as_path(settings.out)
     model = _open_model(settings)
     card = model.card
@@ -78,6 +94,7 @@ def predict_with(
     cohort = _slides_to_predict(settings, card, notices, targets)
     if not cohort.slides:
         return Result(out=out)
+    check_same_slides(out.parent.parent, siblings, cohort)
     shared = [*as_paths(settings.inputs), as_path(settings.run)]
     with running_on(model.matching(settings.compute), shared) as runtime:
         weights = [runtime.cache.content_hash(path) for path in model.files()]

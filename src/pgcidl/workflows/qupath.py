@@ -3,13 +3,14 @@
 from contextlib import suppress
 from importlib.resources import files
 from pathlib import Path
+from typing import Any
 
 from pgcidl._atomic import write_bytes
 from pgcidl._console import log, progress
 from pgcidl._errors import PgcidlError, SlideError
 from pgcidl._names import safe_name, some_of
 from pgcidl._options import as_path, command
-from pgcidl.formats import QUPATH_INDEX
+from pgcidl.formats import QUPATH_INDEX, digest
 from pgcidl.reporting.regions import factor_features, tile_features, write_features
 from pgcidl.runs.run import FinishedRun
 from pgcidl.runs.slides import SlideRecords, read_origins
@@ -28,8 +29,8 @@ def qupath(settings: QupathSettings) -> Result:
     run = FinishedRun.open(as_path(settings.folder))
     out = as_path(settings.out)
     rows = read_predictions(run)
-    if any(out.glob("[!.]*")) and not (out / _SCRIPT).is_file():
-        raise PgcidlError(f"{out} already holds other files. Give --out a new or empty folder.")
+    identity = digest(run.digests.inputs, run.settings)
+    _check_folder(out, identity)
     records = SlideRecords(run)
     mapped = [row.slide_id for row in rows if row.answer and records.has_map(row.slide_id)]
     slides = {name: records[name] for name in mapped if not records[name].in_microns}
@@ -40,6 +41,7 @@ def qupath(settings: QupathSettings) -> Result:
         )
     if not settings.tiles and not any(slide.factors for slide in slides.values()):
         raise PgcidlError("This model has a heatmap, but no factors. Export it with --tiles.")
+    QUPATH_INDEX.write(out / _INDEX_FILE, {"run": identity, "slides": []})
     write_bytes(out / _SCRIPT, files("pgcidl.reporting").joinpath(_SCRIPT).read_bytes())
     origins = read_origins(run.folder).slides
     index = []
@@ -56,11 +58,21 @@ def qupath(settings: QupathSettings) -> Result:
             entry = {"name": path.name, "path": str(path), "files": list(kinds)}
             index.append(entry | {"scenes": _scenes(path)})
             advance(1)
-    QUPATH_INDEX.write(out / _INDEX_FILE, {"slides": index})
+    QUPATH_INDEX.write(out / _INDEX_FILE, {"run": identity, "slides": index})
     if without := [row.slide_id for row in rows if row.slide_id not in slides]:
         log.warning(f"Slides without a map are left out ({len(without)}): {some_of(without)}.")
     log.info(f"In QuPath, open your project and run {out / _SCRIPT}.")
     return Result(out=out)
+
+
+def _check_folder(out: Path, identity: str) -> None:
+    """Only the same run's export may be written over, or another's maps would stay among ours."""
+    index = out / _INDEX_FILE
+    if index.is_file() and QUPATH_INDEX.read(index, dict[str, Any]).get("run") == identity:
+        return
+    if any(out.glob("[!.]*")):
+        what = "the export of another run" if index.is_file() else "other files"
+        raise PgcidlError(f"{out} already holds {what}. Give --out a new or empty folder.")
 
 
 def _scenes(path: Path) -> list[list[int]]:

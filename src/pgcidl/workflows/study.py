@@ -1,10 +1,14 @@
 """The engine of `train` and `compare`: one run, or several on shared folds in one locked folder."""
 
+import traceback
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import TypeVar
 
+from pgcidl._atomic import write_text
 from pgcidl._console import Advance, log, progress, quietly, silence
 from pgcidl._errors import PgcidlError
 from pgcidl._notices import Notices
@@ -59,8 +63,7 @@ class _Started:
     runner: FoldRunner | None = None
 
     @classmethod
-    def of(cls, entry: Entry, runtime: Runtime, is_locked: bool) -> "_Started":
-        training = entry.plan(runtime)
+    def of(cls, entry: Entry, training: TrainRun, runtime: Runtime, is_locked: bool) -> "_Started":
         space = entry.space
         request = Request(
             as_path(entry.settings.out),
@@ -92,7 +95,7 @@ class _Started:
             writer,
             extractors(encoder, space.extractor, is_fine, runtime),
             runner.training.cohort,
-            [fold.test for fold in run.splits],
+            [fold.test + runner.training.splits.corrected for fold in run.splits],
             runtime,
             self.entry.notices,
             is_fine=is_fine,
@@ -101,7 +104,7 @@ class _Started:
 
 
 def train_one(entry: Entry, runtime: Runtime) -> FinishedRun:
-    return _Started.of(entry, runtime, is_locked=False).complete(runtime)
+    return _Started.of(entry, entry.plan(runtime), runtime, is_locked=False).complete(runtime)
 
 
 def train_several(
@@ -115,12 +118,16 @@ def train_several(
     started = {}
     for name, entry in entries.items():
         log.info(f"Planning the {noun} {name}, on {len(entry.cohort.slides)} slides.")
-        outcome = _attempted(partial(_start, entry, runtime, together))
-        if isinstance(outcome, str):
-            failed[name] = outcome
-        else:
-            started[name] = outcome
-    # A run whose fold fails here fails again by itself, and reports it then.
+        training = _attempted(entry, partial(entry.plan, runtime))
+        if isinstance(training, str):
+            failed[name] = training
+        else:  # a folder that holds another run stops them all
+            started[name] = _Started.of(entry, training, runtime, is_locked=True)
+    for name, run in started.items():
+        if together and not isinstance(run.run, FinishedRun) and run.training.goes_in_step(runtime):
+            with suppress(PgcidlError):
+                started[name] = replace(run, runner=run.prepared(runtime))
+    # A run that fails here fails again by itself, and reports it then.
     runners = [run.runner for run in started.values() if run.runner]
     fit_in_step([job for runner in runners for job in pending_jobs(runner, runtime)], runtime)
     # With fewer runs than cores, it is faster to let each spread its own work.
@@ -135,14 +142,6 @@ def train_several(
     return failed
 
 
-def _start(entry: Entry, runtime: Runtime, together: bool) -> _Started:
-    started = _Started.of(entry, runtime, is_locked=True)
-    is_pending = not isinstance(started.run, FinishedRun)
-    if together and is_pending and started.training.goes_in_step(runtime):
-        return replace(started, runner=started.prepared(runtime))
-    return started
-
-
 def _complete_all(
     noun: str, started: Mapping[str, _Started], workload: Workload, runtime: Runtime
 ) -> dict[str, str]:
@@ -154,7 +153,7 @@ def _complete_all(
     def complete(runtime: Runtime, name: str, advance: Advance) -> str:
         with silence(is_quiet):
             log.info(f"{noun.title()} {names.index(name) + 1} of {len(names)}: {name}.")
-            outcome = _attempted(partial(started[name].complete, runtime))
+            outcome = _attempted(started[name].entry, partial(started[name].complete, runtime))
         advance(1)
         return outcome if isinstance(outcome, str) else ""
 
@@ -163,7 +162,7 @@ def _complete_all(
         return {name: str(cause) for name, cause in zip(names, causes, strict=True) if cause}
 
 
-def _attempted(step: Callable[[], R]) -> R | str:
+def _attempted(entry: Entry, step: Callable[[], R]) -> R | str:
     """A step's result, or the cause of its failure."""
     try:
         return step()
@@ -172,4 +171,6 @@ def _attempted(step: Callable[[], R]) -> R | str:
     except PgcidlError as error:
         return str(error)
     except Exception as error:
-        return f"{type(error).__name__}: {error}"
+        path = Path(f"{as_path(entry.settings.out)}.error.txt")
+        write_text(path, traceback.format_exc())
+        return f"{type(error).__name__}: {error}. For a bug report, the traceback is in {path}."

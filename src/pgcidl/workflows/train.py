@@ -1,12 +1,19 @@
 """`pgcidl train`."""
 
 from dataclasses import replace
+from pathlib import Path
 
 from pgcidl._console import log, saying_each_once
 from pgcidl._notices import Notices
 from pgcidl._options import as_list, as_path, as_paths, command
 from pgcidl.comparison.target_summary import write_summary
-from pgcidl.comparison.targets import check_targets_folder, on_shared_folds, target_specs
+from pgcidl.comparison.targets import (
+    check_same_slides,
+    earlier_runs,
+    joined_targets,
+    on_shared_folds,
+    target_specs,
+)
 from pgcidl.compute.runtime import Runtime, on_first_rank, running_on
 from pgcidl.dataset.check import check, choose_space, encode
 from pgcidl.dataset.cohort import Cohort
@@ -58,7 +65,7 @@ def train_with(settings: TrainSettings, notices: Notices) -> Result:
         if len(as_list(settings.table.label_column)) > 1:
             return _train_targets(cohort, settings, runtime, notices)
         cohort = training_cohort(cohort, settings, notices)
-        cohort, space = _checked(cohort, [settings], runtime, notices)
+        cohort, space = _checked(cohort, settings, [as_path(settings.out)], runtime, notices)
         entry = Entry(settings, space, cohort, notices)
         if settings.dry_run:
             return _dry_run(entry, runtime)
@@ -70,10 +77,13 @@ def _train_targets(
 ) -> Result:
     """Check and encode the slides once, and then train a whole run for each label column."""
     out = as_path(settings.out)
-    check_targets_folder(out)
+    earlier = earlier_runs(out, "train")
+    check_same_slides(out, earlier, cohort)
     specs, failed = target_specs(cohort, settings, notices)
     cohort = cohort.only({name for spec in specs.values() for name in spec.cohort.by_id})
-    cohort, space = _checked(cohort, [spec.settings for spec in specs.values()], runtime, notices)
+    folders = [as_path(spec.settings.out) for spec in specs.values()]
+    folders += [run.folder for run in earlier]
+    cohort, space = _checked(cohort, settings, folders, runtime, notices)
     notices.stop_on_faults()
     if not settings.dry_run:  # before the folds are made, which a slide that fails here changes
         lock_folder(out, runtime)
@@ -81,29 +91,30 @@ def _train_targets(
         cohort = cohort.updated(encode(needed, space.extractor, runtime).slides)
     entries = {
         column: Entry(spec.settings, space, spec.cohort, Notices([*notices, *spec.notices]), True)
-        for column, spec in on_shared_folds(specs, cohort, settings).items()
+        for column, spec in on_shared_folds(specs, cohort, settings, earlier).items()
     }
     if settings.dry_run:
         log.info("The plan is for the first target. Each other takes as long, but for encoding.")
         return replace(_dry_run(next(iter(entries.values())), runtime), out=out)
     with saying_each_once():
         failed |= train_several("target", entries, runtime, together=True)
-    summary = write_summary(out, as_list(settings.table.label_column), failed, notices)
+    summary = write_summary(
+        out, *joined_targets(out, as_list(settings.table.label_column), failed), notices
+    )
     return Result.in_folder(out, summary, failed | cohort.failures)
 
 
 def _checked(
-    cohort: Cohort, runs: list[TrainSettings], runtime: Runtime, notices: Notices
+    cohort: Cohort, settings: TrainSettings, folders: list[Path], runtime: Runtime, notices: Notices
 ) -> tuple[Cohort, FeatureSpace]:
     """Choose the features of some runs, and check their folders before their slides."""
-    settings = runs[0]
     if settings.tiles.fine:
         check_fine(cohort, settings.model, kind_of(settings).is_number)
     cohort, space = choose_space(cohort, settings.encoder, settings.tiles, runtime, notices)
     if settings.tiles.fine and space.extractor:
         check_cells(space.extractor.encoder)
-    for run in runs:
-        check_out_folder(as_path(run.out), "train", recorded_settings(run, space))
+    for folder in folders:
+        check_out_folder(folder, "train", recorded_settings(settings, space))
     return check(cohort, space, runtime, notices), space
 
 
