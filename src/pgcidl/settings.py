@@ -127,8 +127,8 @@ class TileSettings(Settings):
         Option("PX", "A tile's side as the encoder sees it. Default: the encoder's."),
     ] = None
     keep_ink: Annotated[bool, Option("", "Do not look for pen: for blue or green stains.")] = False
-    keep_blur: Annotated[bool, Option("", "Keep tissue that is out of focus.")] = False
-    keep_folds: Annotated[bool, Option("", "Keep tissue that is folded.")] = False
+    keep_blur: Annotated[bool, Option("", "No effect: tissue out of focus is kept.")] = False
+    keep_folds: Annotated[bool, Option("", "No effect: folded tissue is kept.")] = False
     icc: Annotated[bool, Option("", "Convert colours to sRGB by each slide's own profile.")] = False
     fine: Annotated[
         bool,

@@ -29,7 +29,7 @@ def slide(tmp_path):
 def test_layers_counts_and_coords_agree(slide):
     assert {
         name: (layer.shape, layer.dtype) for name, layer in slide.layers.items()
-    } == dict.fromkeys(["ink", "tissue", "folds", "damage", "kept"], ((7, 9), bool))
+    } == dict.fromkeys(["ink", "tissue", "damage", "kept"], ((7, 9), bool))
     assert marked(slide.layers["kept"]) == cells(1, 1, 9, 7)
     assert slide.coords.tolist() == TISSUE
     assert (len(slide), slide.count("tissue"), slide.count("mask"), slide.damaged) == (48, 48, 0, 0)
@@ -56,19 +56,16 @@ def test_the_digest_depends_on_the_kept_tiles_and_on_no_other_layer(slide):
 @pytest.mark.parametrize(
     ("mpp", "tiling", "ran"),
     [
-        (1, Tiling(64, 32), {"ink", "folds", "blur"}),
-        (1, Tiling(64, 32, keep_ink=True), {"folds", "blur"}),
-        (1, Tiling(64, 32, keep_folds=True), {"ink", "blur"}),
-        (1, Tiling(64, 32, keep_blur=True), {"ink", "folds"}),
-        (1, Tiling(32, 32), {"ink", "folds"}),  # too small a tile to judge its focus
-        (4, Tiling(128, 32), {"ink", "folds"}),  # too coarse a scan
+        (1, Tiling(64, 32), {"ink"}),
+        (1, Tiling(64, 32, keep_ink=True), set()),
+        (1, Tiling(64, 32, keep_blur=True, keep_folds=True), {"ink"}),
         (1, Tiling(64, 32, filters=FIRST_FILTERS), {"ink"}),
     ],
 )
 def test_left_out_names_the_filters_that_ran_even_if_they_found_nothing(slide, mpp, tiling, ran):
     found = tiled(slide.path, mpp, tiling)
     assert found.left_out.keys() == ran
-    assert all(found.left_out[name].runs == "" for name in ran - {"blur"})
+    assert all(found.left_out[name].runs == "" for name in ran)
     assert "mask" not in found.bits
 
 

@@ -27,9 +27,7 @@ _LINE_PX = 20
 _OUTLINE = 0, 150, 60
 _VEIL = 150, 150, 150
 _VEIL_OPACITY = 0.35
-_LEGEND = (
-    "Inside the green line: used. Greyed: left out. Orange: pen. Blue: blur. Dark green: a fold."
-)
+_LEGEND = "Inside the green line: used. Greyed: left out. Orange: pen."
 
 
 def contact_sheet_paths(first: Path, slides: int) -> list[Path]:

@@ -10,10 +10,10 @@ from pgcidl._notices import Notice
 from pgcidl._units import FIRST_FILTERS, MAX_TILES, NEWEST_FILTERS, Geometry, SlidePx, Tiling
 from pgcidl.slides.colour import profile_notices
 from pgcidl.slides.filters import tissue
+from pgcidl.slides.filters.damage import leave_out_damage
 from pgcidl.slides.filters.mask import keep_masked, warn_of_glass
 from pgcidl.slides.filters.overview import Overview
 from pgcidl.slides.filters.pen import leave_out_pen, leave_out_pen_by_hue
-from pgcidl.slides.filters.quality import leave_out_blur, leave_out_damage, leave_out_folds
 from pgcidl.slides.pyramid import not_brightfield
 from pgcidl.slides.reader import SlideReader
 from pgcidl.slides.stream import TileFolder
@@ -23,8 +23,8 @@ _MIN_SIDE_PX = 4
 _MUCH = 0.25
 _MUCH_LEFT_OUT = Notice(
     "much_left_out",
-    f"Slides that lose over {_MUCH:.0%} of their tissue to pen, blur or folds",
-    "Look at them with `inspect --preview`. --keep-ink, --keep-blur and --keep-folds keep it.",
+    f"Slides that lose over {_MUCH:.0%} of their tissue to pen",
+    "Look at them with `inspect --preview`. --keep-ink keeps it.",
 )
 # In their order. Ink goes before the tissue detector, which would take it for stain. Damage is
 # last, because its limit is a share of the tiles that the others keep.
@@ -35,15 +35,13 @@ _FILTERS = {
         leave_out_pen,
         tissue.keep,
         warn_of_glass,
-        leave_out_folds,
-        leave_out_blur,
         leave_out_damage,
     ),
     # Only for the stored models that were trained with them.
     FIRST_FILTERS: (
         keep_masked,
         leave_out_pen_by_hue,
-        tissue.keep_with_smears,
+        tissue.keep_by_colour,
         warn_of_glass,
         leave_out_damage,
     ),
@@ -58,14 +56,12 @@ def tile_slide(
     # The scale is part of the digest, so it must be a plain float and not an int or NumPy's.
     geometry = _geometry(reader, float(mpp), tiling)
     overview = Overview(reader, geometry, tiling, mask)
-    if tissue.is_dark_field(overview.image):
+    if _is_fluorescence(overview):
         raise not_brightfield(name, "is mostly black")
     for apply in _FILTERS[tiling.filters]:
         apply(overview)
     if not overview.kept.any():
         cause = "has no whole tile in its mask" if mask else "shows no stained tissue"
-        if "blur" in overview.layers and overview.layers["blur"].any():
-            cause = "is out of focus throughout, which --keep-blur accepts"
         raise SlideError("no_tissue", f"{name} {cause}. Check it with `inspect --preview`.")
     layers = overview.layers | {"kept": overview.kept}
     bits = {layer: np.packbits(tiles).tobytes() for layer, tiles in layers.items()}
@@ -86,6 +82,13 @@ def tile_folder(path: Path, tiling: Tiling) -> TileSet:
         )
     bits = np.packbits(np.ones(len(folder), bool)).tobytes()
     return TileSet(path, tiling, None, folder.side_px(), {"kept": bits})
+
+
+def _is_fluorescence(overview: Overview) -> bool:
+    if not tissue.is_dark_field(overview.image):
+        return False
+    # The first filters would take a dense stain for pen.
+    return overview.tiling.filters == FIRST_FILTERS or not tissue.is_dense_stain(overview.image)
 
 
 def _geometry(reader: SlideReader, mpp: float, tiling: Tiling) -> Geometry:

@@ -20,6 +20,7 @@ from support import (
     write_slide,
 )
 
+from pgcidl._errors import SlideError
 from pgcidl._units import Tiling
 from pgcidl.slides.reader import SlideReader
 
@@ -61,9 +62,42 @@ def test_tiny_fragments_are_kept_and_dust_and_shadows_are_not(tmp_path):
     )
 
 
-@pytest.mark.parametrize("colour", [STROMA, (236, 218, 230)], ids=["eosin", "faded eosin"])
-def test_a_slide_that_is_all_tissue_keeps_every_tile(tmp_path, colour):
-    assert len(tiled_canvas(tmp_path, canvas(colour)[0])) == 20 * 16
+@pytest.mark.parametrize(
+    ("colour", "grain"),
+    [(STROMA, 0), ((236, 218, 230), 5), ((200, 200, 200), 20)],
+    ids=["eosin", "faded eosin", "grey"],
+)
+def test_a_slide_that_is_all_tissue_keeps_every_tile(tmp_path, colour, grain):
+    """A pale colour without any texture would be tinted glass."""
+    texture = np.random.default_rng(0).normal(0, grain, (128, 160, 1)).repeat(3, 0).repeat(3, 1)
+    image = Image.fromarray((colour + texture).clip(0, 255).astype(np.uint8))
+    assert len(tiled_canvas(tmp_path, image)) == 20 * 16
+
+
+@pytest.mark.parametrize("colour", [(228, 150, 150), (130, 190, 200), (110, 70, 160)])
+def test_single_cells_are_kept(tmp_path, colour):
+    image, draw = canvas()
+    draw.rectangle(box(1, 1, 5, 5), STROMA)
+    lone = {(x, y) for x in range(7, 20, 3) for y in range(1, 16, 3)}
+    for x, y in lone:
+        draw.circle(((x + 0.5) * TILE, (y + 0.5) * TILE), 3, colour)  # 28 µm across
+    assert cells_of(tiled_canvas(tmp_path, image)) == cells(1, 1, 5, 5) | lone
+
+
+@pytest.mark.parametrize(
+    "cast", [(1, 0.9, 0.7), (0.78, 0.9, 1), (0.8, 1, 0.85), (1, 0.88, 0.94), (0.5, 0.5, 0.5), None]
+)
+def test_the_tissue_is_the_same_whatever_the_glass(tmp_path, cast):
+    with SlideReader(shared_file("slides/cmu-1-small-region.svs")) as reader:
+        skin = reader.thumbnail(1483)  # at 1 µm/px
+
+    def found_in(image):
+        path = write_slide(tmp_path / "a.tiff", image.astype(np.uint8))
+        return cells_of(tiled(path, 1, Tiling(96, 96)))
+
+    changed = skin * cast if cast else skin * (skin.min(2, keepdims=True) <= 225)
+    usual = found_in(skin)
+    assert len(usual ^ found_in(changed)) <= len(usual) / 10
 
 
 @pytest.mark.parametrize(
@@ -99,7 +133,8 @@ def test_a_mosaic_of_real_tissue_is_kept(tmp_path, kind, share):
 
 def test_the_pale_fragments_of_a_real_slide_are_found_and_little_else():
     found = cells_of(tiled(shared_file("slides/1065626.svs"), 0.5026, Tiling(96, 96)))
-    centres = {(15, 9), (25, 33), (28, 34), (22, 36), (38, 37), (42, 38)}  # model-labelled
+    # Model-labelled. The last is a crumb of stained debris.
+    centres = {(15, 9), (25, 33), (28, 34), (22, 36), (38, 37), (42, 38), (6, 22)}
     assert centres <= found
     assert all(min(max(abs(x - a), abs(y - b)) for a, b in centres) <= 3 for x, y in found)
 
@@ -107,7 +142,7 @@ def test_the_pale_fragments_of_a_real_slide_are_found_and_little_else():
 @pytest.mark.parametrize("side", [96, 192, 384])
 def test_neither_shade_of_a_real_slides_glass_is_tissue(side):
     path = shared_file("slides/tcga-cr-7395-01a-01-ts1.svs")
-    found = cells_of(tiled(path, 96 / side, Tiling(96, 96, keep_blur=True)))
+    found = cells_of(tiled(path, 96 / side, Tiling(96, 96)))
     columns, rows = 4443 // side, 3567 // side
     with SlideReader(path) as reader:
         pixels, _ = reader.read_reduced((columns * side, rows * side), (columns * 24, rows * 24))
@@ -125,4 +160,14 @@ def test_a_real_slides_tiles_hold_its_stained_pixels():
     stained = whole[..., 0] - whole[..., 1] > 25
     inside = [stained[y : y + 192, x : x + 192].sum() for x, y in slide.coords]
     assert sum(inside) > 0.9 * stained.sum()
-    assert min(inside) > 0.02 * 192**2
+    is_dark = whole[..., 1] < 200  # a crumb at the edge is blue
+    assert min(is_dark[y : y + 192, x : x + 192].mean() for x, y in slide.coords) > 0.02
+
+
+@pytest.mark.parametrize("colour", [(31, 23, 90), (80, 30, 12)], ids=["haematoxylin", "DAB"])
+def test_a_field_full_of_a_dense_stain_is_no_fluorescence_but_spots_on_black_are(tmp_path, colour):
+    assert len(tiled_canvas(tmp_path, canvas(colour)[0])) == 20 * 16
+    image, draw = canvas((3, 3, 3))
+    draw.rectangle(box(0, 0, 10, 16), colour)
+    with pytest.raises(SlideError, match="mostly black"):
+        tiled_canvas(tmp_path, image)

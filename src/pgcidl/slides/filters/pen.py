@@ -1,14 +1,25 @@
-"""Tile filter that leaves out pen marks, which are often on the positive slides alone."""
+"""Tile filter that leaves out pen marks, which are often on the positive slides alone.
+
+Every colour of ink is also that of some stain. So a colour counts as ink only where it looks drawn.
+"""
 
 import numpy as np
 from scipy import ndimage
 
 from pgcidl._notices import Notice
 from pgcidl.slides.filters.overview import Overview, long_parts, strokes, within
-from pgcidl.slides.filters.tissue import glass_colour
+from pgcidl.slides.filters.tissue import glass_colour, is_brown, luma_of
 from pgcidl.slides.pyramid import Mask, Pixels
 
 _SHORTEST_MARK_UM = 110  # below this it may be pigment, or one odd patch of tissue
+_SHORTEST_COOL_STROKE_UM = 250
+_SHORTEST_BLACK_STROKE_UM = 400  # a fold is black in places
+_SPOT = 10  # how much lighter than its neighbours a gap in tissue is
+_MOST_SPOTS = 0.15  # as a share of a long mark. A shorter one must be evener, in proportion
+_LONG_MARK_UM = 1500
+_MIN_CONTRAST = 45  # in brightness, against what lies beside it
+_BESIDE_UM = 60
+_LEAST_DRAWN_SHARE = 0.25  # of a colour's area, for all of it to be ink
 _FRINGE_UM = 150  # how far from sure ink a doubtful colour is ink too
 _CROSSING_UM = 1000  # how far a stroke is followed across tissue
 _DEEP = 55  # the most red and green there
@@ -16,6 +27,8 @@ _RED_STROKE_UM = 2000
 _RED_STREAK_UM = 250
 _RED_GAP_UM = 80
 _WIDEST_RED_UM = 1500
+_SPATTER_TINT = 25
+_SPATTER_DARKENING = 12  # of the glass around it, on average
 _NOTICE = Notice(
     "pen", "Slides whose pen marks are left out", "If that is the stain itself, use --keep-ink."
 )
@@ -52,18 +65,26 @@ def leave_out_pen(overview: Overview) -> None:
     colours = _Colours(overview.image)
     red, green, blue = colours.rgb
     brightest = colours.brightest
-    sure = (red < 150) & (green - red > 25) | (red < 70) & (green - red > 10) & colours.cool
-    sure |= (blue - red > 85) & (blue > 160) & (red < 95) & (green > red - 5)
+    cool = (red < 150) & (green - red > 25) | (red < 70) & (green - red > 10) & colours.cool
+    cool |= (blue - red > 85) & (blue > 160) & (red < 95) & (green > red - 5)
+    ink = _ink(cool, overview, _SHORTEST_COOL_STROKE_UM)
+    is_all_cool_ink = ink.any() and np.array_equal(ink, cool)
     if not overview.has_black_ground:
-        sure |= colours.blackish | (brightest < 45) & (blue - red < 15)
-    marks = long_parts(sure, _SHORTEST_MARK_UM / mpp)
+        black = colours.blackish | (brightest < 45) & (blue - red < 15)
+        black[black] = ~is_brown(overview.image[black])
+        ink |= _ink(black, overview, _SHORTEST_BLACK_STROKE_UM)
+    marks = long_parts(ink, _SHORTEST_MARK_UM / mpp)
+    if is_all_cool_ink:  # then no stain has its paler shades either
+        ink |= colours.greenish
     if marks.any():  # where a stroke crosses tissue, it may be too dark to have a hue
         is_deep = (red < _DEEP) & (green < _DEEP) & within(marks, _CROSSING_UM / mpp)
         marks = ndimage.binary_propagation(marks, mask=is_deep)
     dusky = (brightest < 140) & (2 * colours.tint < brightest) | (brightest < 70)
     marks |= (colours.cool | dusky) & within(marks, _FRINGE_UM / mpp)
-    marks = within(marks, 1) | _red_marks(colours, mpp)
-    _leave_out(overview, marks, sure | colours.greenish, _NOTICE)
+    red_marks = _red_marks(colours, mpp)
+    if red_marks.any():
+        ink |= _red_spatter(colours, overview)
+    _leave_out(overview, within(marks, 1) | red_marks, ink, _NOTICE)
 
 
 def leave_out_pen_by_hue(overview: Overview) -> None:
@@ -84,6 +105,37 @@ def _leave_out(overview: Overview, marks: Mask, ink: Mask, notice: Notice) -> No
         overview.notices.append(notice)
 
 
+def _ink(coloured: Mask, overview: Overview, shortest_um: float) -> Mask:
+    """The ink among the pixels of one colour: the drawn patches, or all if much of it is drawn.
+
+    A stain is riddled with light spots, and fades into its surroundings. Ink is even, and stands
+    out.
+    """
+    drawn = np.zeros_like(coloured)
+    if not coloured.any():
+        return drawn
+    luma = luma_of(overview.image)
+    parts, _ = ndimage.label(coloured, np.ones((3, 3)))
+    margin = max(3, round(_BESIDE_UM / overview.mpp))
+    for number, box in enumerate(ndimage.find_objects(parts), 1):
+        length_um = max(parts[box].shape) * overview.mpp
+        if length_um < shortest_um:
+            continue
+        around = tuple(slice(max(0, side.start - margin), side.stop + margin) for side in box)
+        part = parts[around] == number
+        spots = ndimage.white_tophat(luma[around], 3)[part] >= _SPOT
+        is_even = spots.mean() <= _MOST_SPOTS * min(1, length_um / _LONG_MARK_UM)
+        if is_even and _contrast(part, luma[around], margin) >= _MIN_CONTRAST:
+            drawn[around] |= part
+    return coloured.copy() if drawn.sum() >= _LEAST_DRAWN_SHARE * coloured.sum() else drawn
+
+
+def _contrast(part: Mask, luma: Pixels, margin: int) -> float:
+    """How much darker a patch is than what lies within `margin` pixels of it."""
+    beside = luma[within(part, margin) & ~within(part, 1)]
+    return float(np.median(beside) - np.median(luma[part])) if len(beside) else 0
+
+
 def _red_marks(colours: _Colours, mpp: float) -> Mask:
     """Red pen has the colour of blood. It counts only on a slide with a long, solid red stroke."""
     red, green, blue = colours.rgb
@@ -95,3 +147,11 @@ def _red_marks(colours: _Colours, mpp: float) -> Mask:
     if drawn.any():
         drawn |= strokes(is_red, _RED_STREAK_UM / mpp, 2, _WIDEST_RED_UM / mpp, _RED_GAP_UM / mpp)
     return drawn | is_vivid & within(drawn, _FRINGE_UM / mpp)
+
+
+def _red_spatter(colours: _Colours, overview: Overview) -> Mask:
+    """The red specks that lie alone on the glass. They would pass for single cells."""
+    red, green, _ = colours.rgb
+    around = ndimage.uniform_filter(green, round(_FRINGE_UM / overview.mpp) | 1)
+    is_on_glass = around > int(glass_colour(overview.image)[1]) - _SPATTER_DARKENING
+    return is_on_glass & (red - green >= _SPATTER_TINT)
