@@ -51,3 +51,21 @@ def test_a_missing_or_empty_folder_is_named(tmp_path):
         find_files([tmp_path / "typo"], Notices())
     with pytest.raises(PgcidlError, match="no slides or feature files"):
         find_files([tmp_path], Notices())
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "is_slide"),
+    [
+        (".zattrs", '{"spatialdata_attrs": {}}', False),
+        ("zarr.json", '{"attributes": {"spatialdata_attrs": {}}}', False),
+        ("shapes/.zgroup", "{}", False),
+        ("zarr.json", "cut off", True),
+    ],
+)
+def test_lazyslides_store_beside_a_slide_is_no_slide(found, tmp_path, name, text, is_slide):
+    found("a.svs", f"a.zarr/{name}", "b.zarr/tables/.zgroup")
+    (tmp_path / "a.zarr" / name).write_text(text)
+    (tmp_path / "b.zarr/.zattrs").write_text('{"multiscales": []}')
+    wanted = ["a.svs", "a.zarr", "b.zarr"] if is_slide else ["a.svs", "b.zarr"]
+    assert found() == wanted
+    assert [path.name for path in find_files(list(tmp_path.iterdir()), Notices())] == wanted

@@ -1,11 +1,14 @@
 """Finding the slides, tile folders or feature files under the paths that a user gives."""
 
 import functools
+import json
 import os
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
+from pgcidl._console import log
 from pgcidl._errors import PgcidlError
 from pgcidl._images import CONVERT
 from pgcidl._names import (
@@ -18,6 +21,7 @@ from pgcidl._names import (
     data_folder_of,
     is_feature_file,
     slide_id_of,
+    some_of,
     without_suffix,
 )
 from pgcidl._notices import Notices
@@ -75,7 +79,27 @@ def find_files(
             f"There are no slides or feature files in {where}. Slides end in "
             f"{', '.join(READABLE_SUFFIXES)}, and feature files in {', '.join(FEATURE_SUFFIXES)}."
         )
+    stores = {path for path in found.values() if _is_spatial_data(path)}
+    if stores and len(stores) < len(found):
+        names = some_of(sorted(path.name for path in stores))
+        log.info(f"These hold results of LazySlide or SpatialData, and are left out: {names}.")
+        return sorted(set(found.values()) - stores)
     return sorted(found.values())
+
+
+def _is_spatial_data(path: Path) -> bool:
+    """Whether this is a Zarr store of outlines and tables about a slide, and no slide itself."""
+    if not _ends(path.name, ZARR_SUFFIXES):
+        return False
+    attributes = {}
+    with suppress(OSError, ValueError, TypeError, RecursionError):  # Zarr 2
+        attributes.update(json.loads((path / ".zattrs").read_bytes()))
+    with suppress(OSError, ValueError, TypeError, RecursionError, LookupError):  # Zarr 3
+        attributes.update(json.loads((path / "zarr.json").read_bytes())["attributes"])
+    if attributes.keys() & {"ome", "multiscales", "bioformats2raw.layout"}:
+        return False
+    has_elements = any((path / name).is_dir() for name in ("shapes", "tables", "images"))
+    return has_elements or "spatialdata_attrs" in attributes
 
 
 def _slides_and_bags(root: Path, folders: list[tuple[Path, list[str]]]) -> list[Path]:
