@@ -31,10 +31,21 @@ UNSUPPORTED_SUFFIXES = (".isyntax", ".i2syntax", ".kfb", ".sdpc", ".nd2", ".lif"
 SLIDE_SUFFIXES = READABLE_SUFFIXES + UNSUPPORTED_SUFFIXES
 
 CONTACT_SHEET_MARK = "pgcidl contact sheet"
-MISSING_MARKS = ("na", "n/a", "#n/a", "nan", "null", "?", "unknown")  # as people type "no value"
-# What TCGA's and cBioPortal's tables have for no value. None of these can be meant as a label.
-_PORTAL_MARKS = re.compile(
-    r"'?--|\[(not (available|applicable|evaluated|reported)|unknown|discrepancy|pending)\]"
+# As people type "no value". Any of these might also name a class.
+MISSING_MARKS = ("na", "n/a", "nan", "null", "?", "unknown", "missing")
+# What programs write for no value. Some count in one spelling only: "none" and "null" are findings.
+_EMPTY_MARKS = re.compile(
+    r"""
+    (?-i: NA | None | NULL | NaT | \\N )                        # R, Python, SQL
+    | n/a | [+-]?nan | np\.nan | NA_[a-z]+_ | [<(\[] (na|null) [>)\]]
+    | \.[a-z_]?                                                 # Stata, SAS, SPSS
+    | \# [¡¿]? [^\W\d] [\w/ .'-]* [!?]                          # a spreadsheet's errors
+    | \# ([^\W\d]/[^\W\d] | nv | yok | hiányzik | není_k_dispozici | getting_data | \#{2,})
+    | (err|erro|error|errore|fehler|fout|błąd|chyba|hiba|ошибка|错误|エラー) \ ?:\ ? 5[0-9]{2}
+    | '?-- | not\ (reported|allowed\ to\ collect)               # the GDC, TCGA, cBioPortal
+    | \[ (not\ (available|applicable|evaluated|reported) | unknown | discrepancy | pending) \]
+    """,
+    re.IGNORECASE | re.VERBOSE,
 )
 CENSORED_MARK = "+"  # after a time, as survival tables are printed
 
@@ -43,7 +54,8 @@ _KNOWN_SUFFIX = re.compile(rf"(?:{_SUFFIXES})\Z", re.IGNORECASE | re.ASCII)
 _UNSAFE_IN_A_FILE_NAME = re.compile(r'[\x00-\x1f/\\:*?"<>|%]|^\.|[. ]$')
 _WINDOWS_DEVICE = re.compile(r"(con|prn|aux|nul|(com|lpt)[0-9¹²³]) *(\.|\Z)", re.IGNORECASE)
 _LISTED_LETTERS = 20
-MAX_ID_BYTES = 255 - len(".geojson")
+MAX_NAME_BYTES = 255  # of a file or folder
+MAX_ID_BYTES = MAX_NAME_BYTES - len(".geojson")
 
 
 def without_suffix(name: str) -> str:
@@ -96,13 +108,14 @@ def id_key(text: str) -> str:
     return re.sub(r"\A([0-9]+)\.0+\Z", r"\1", spelling_key(text))
 
 
-def is_portal_mark(text: str) -> bool:
-    return bool(_PORTAL_MARKS.fullmatch(spelling_key(text)))
+def is_empty_mark(text: str) -> bool:
+    """Whether this is what a program writes for no value, such as NA, .a or #DIV/0!."""
+    return bool(_EMPTY_MARKS.fullmatch(" ".join(unicodedata.normalize("NFKC", text).split())))
 
 
 def is_missing(text: str) -> bool:
     """Whether this marks a missing value. In a column of classes, it might name one instead."""
-    return spelling_key(text) in (*MISSING_MARKS, "-", ".", "not reported") or is_portal_mark(text)
+    return spelling_key(text) in (*MISSING_MARKS, "-") or is_empty_mark(text)
 
 
 def natural_order(name: str) -> tuple[int, str]:

@@ -13,6 +13,7 @@ from pgcidl.dataset.cohort import Cohort, SlideInput
 from pgcidl.dataset.files import find_files
 from pgcidl.dataset.tables.columns import ColumnSpec
 from pgcidl.dataset.tables.matching import by_name, match_files, two_files
+from pgcidl.dataset.tables.numbers import NumberCheck
 from pgcidl.dataset.tables.rows import Row
 from pgcidl.dataset.tables.sheet import Sheet, read_header, read_sheet, sheet_of_folders
 from pgcidl.dataset.tables.table import Table, make_table
@@ -67,13 +68,15 @@ def discover(
             raise PgcidlError("The options name columns of a table. Give it with --labels.")
         source = "the split files" if split_labels else "the slides' folders"
         log.info(f"There is no --labels, so the classes are taken from {source}.")
-        spec = ColumnSpec(are_numbers=spec.are_numbers)
+        spec = replace(spec, named={})
         sheets = split_labels or [sheet_of_folders(roots, files)]
         table = make_table(sheets, spec, notices, need_labels=True)
     slides = [
         SlideInput(path, row, are_tiles, settings.slides.slide_mpp)
         for path, row in match_files(files, table, notices)
     ]
+    if table:
+        NumberCheck(spec, notices, is_strict=need_labels).covariates([s.row for s in slides])
     if backdrops:
         slides = _with_backdrops(slides, backdrops, table, notices)
     if masks:

@@ -1,39 +1,57 @@
-"""`--splits`: a paper's own split files, each of which is one fold."""
+"""`--splits`: a paper's own split files, which give each slide its side in each fold."""
 
 import re
 from collections import defaultdict
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 from pgcidl._console import log
 from pgcidl._errors import PgcidlError
-from pgcidl._names import id_key, some_of, without_suffix
+from pgcidl._names import id_key, is_empty_mark, some_of, without_suffix
 from pgcidl._notices import Notices
 from pgcidl._options import as_paths
 from pgcidl.dataset.cohort import Cohort
-from pgcidl.dataset.tables.rows import parse_split
+from pgcidl.dataset.tables.rows import parse_split, side_in_name
 from pgcidl.dataset.tables.sheet import Sheet, read_sheet
+from pgcidl.dataset.tables.sides import fold_columns, with_val_tested
 from pgcidl.settings import Paths
 
 _SUFFIXES = ".csv", ".tsv", ".xlsx"
 
 
-def read_splits(paths: Paths) -> dict[str, Sheet]:
-    """Each fold's file, by the fold's name: the number in the file's name, if all have one."""
-    files = [file for path in as_paths(paths) for file in _files_in(path)]
-    names = [_last_number(file.stem) for file in files]
-    if "" in names or len(set(names)) < len(files):
-        names = [file.stem for file in files]
-    if len(set(names)) < len(files):
-        names = [str(number) for number in range(len(files))]
-    sheets = {name: read_sheet(file, {}) for name, file in zip(names, files, strict=True)}
-    for sheet in sheets.values():
-        if "split" not in sheet.cells:
+def read_splits(paths: Paths) -> dict[str, list[Sheet]]:
+    """Each fold's sheets, by the fold's name: the number in the files' names, if all have one.
+
+    A fold is a file, a column such as fold_0, or tables such as train.csv and test.csv together.
+    """
+    folds: dict[Path, list[Sheet]] = defaultdict(list)
+    for file in [file for path in as_paths(paths) for file in _files_in(path)]:
+        sheet = read_sheet(file, {})
+        side, rest_of_name = side_in_name(file.stem)
+        if "split" in sheet.cells and side and sheet.cells["split"].nunique() == 1:
+            folds[file.parent / rest_of_name].append(sheet)
+        elif "split" in sheet.cells:
+            folds[file.with_suffix("")].append(sheet)
+        elif columns := fold_columns([sheet]):
+            for name, column in columns.items():
+                cells = sheet.cells.rename(columns={column: "split"})
+                folds[file / name].append(replace(sheet, cells=cells))
+        elif side:
+            cells = sheet.cells.assign(split=side)
+            folds[file.parent / rest_of_name].append(replace(sheet, cells=cells))
+        else:
             raise PgcidlError(
-                f"{sheet.path.name} is not a split file. It needs columns named train, val and "
-                "test, as CLAM's and TransMIL's have, or the columns slide_id and split."
+                f"{file.name} is not a split file. It needs columns named train, val and test, as "
+                "CLAM's and TransMIL's have, the columns slide_id and split, or train, val or "
+                "test in its name."
             )
-    return sheets
+    names = [_last_number(place.name) for place in folds]
+    if "" in names or len(set(names)) < len(folds):
+        names = [place.name for place in folds]
+    if "" in names or len(set(names)) < len(folds):
+        names = [str(number) for number in range(len(folds))]
+    return dict(zip(names, folds.values(), strict=True))
 
 
 def _last_number(stem: str) -> str:
@@ -42,10 +60,10 @@ def _last_number(stem: str) -> str:
 
 
 def _files_in(path: Path) -> list[Path]:
-    """A file itself, or a folder's tables without the two that CLAM writes beside each split."""
+    """A file itself, or the tables in a folder or one level down, without CLAM's by-products."""
     if not path.is_dir():
         return [path]
-    tables = [f for f in sorted(path.glob("[!.~]*")) if f.suffix.lower() in _SUFFIXES]
+    tables = _tables(path, "[!.~]*") or _tables(path, "[!.]*/[!.~]*")
     stems = {file.stem for file in tables}
     files = [
         file
@@ -58,10 +76,14 @@ def _files_in(path: Path) -> list[Path]:
     return files
 
 
-def with_given_splits(cohort: Cohort, sheets: dict[str, Sheet], notices: Notices) -> Cohort:
+def _tables(folder: Path, pattern: str) -> list[Path]:
+    return [file for file in sorted(folder.glob(pattern)) if file.suffix.lower() in _SUFFIXES]
+
+
+def with_given_splits(cohort: Cohort, folds: dict[str, list[Sheet]], notices: Notices) -> Cohort:
     """Give each slide its side in each fold, and leave out those that no file lists."""
     rows = [slide.row for slide in cohort.slides]
-    if any(row.split or row.fold for row in rows):
+    if any(row.is_placed for row in rows):
         log.info("The folds are those of --splits, and not the table's own split or fold column.")
     by_patient = defaultdict(list)
     for row in rows:
@@ -70,32 +92,34 @@ def with_given_splits(cohort: Cohort, sheets: dict[str, Sheet], notices: Notices
     known = by_patient | {id_key(row.slide_id): [row.slide_id] for row in rows}
     sides: dict[str, dict[str, str]] = defaultdict(dict)  # by slide, then by fold
     unknown: dict[str, None] = {}
-    for fold, sheet in sheets.items():
-        for name, side in _listed(sheet, notices):
+    for fold, sheets in folds.items():
+        source = " and ".join(sheet.path.name for sheet in sheets)
+        listed = [pair for sheet in sheets for pair in _listed(sheet, notices)]
+        for name, side in listed:
             key = id_key(without_suffix(name))
             if key not in known:
                 unknown[name] = None
             for slide_id in known.get(key, ()):
                 other = sides[slide_id].setdefault(fold, side)
                 if other != side:
-                    notices.fault(
-                        f"{sheet.path.name} has {slide_id} in both {other} and {side}. Keep one."
-                    )
-        if not any(by_fold.get(fold) == "test" for by_fold in sides.values()):
+                    notices.fault(f"{source} has {slide_id} in both {other} and {side}. Keep one.")
+        held_out = "test" if any(side == "test" for _, side in listed) else "val"
+        if not any(by_fold.get(fold) == held_out for by_fold in sides.values()):
             raise PgcidlError(
-                f"{sheet.path.name} has no test slide among the inputs, which have ids like "
+                f"{source} has no test slide among the inputs, which have ids like "
                 f"{some_of((row.slide_id for row in rows), 2)}. Check its ids, and that its "
                 "held-out slides are named test."
             )
     notices.about("split_without_slide", list(unknown), "Names in --splits without a slide")
     unlisted = [row.slide_id for row in rows if row.line and row.slide_id not in sides]
     notices.about("no_split", unlisted, "Slides that are in no split are left out")
-    placed = []
-    for row in rows:
-        if by_fold := sides.get(row.slide_id):
-            split = "test" if set(by_fold.values()) == {"test"} else ""
-            placed.append(replace(row, split=split, fold="", sides=tuple(by_fold.items())))
-    return cohort.with_rows(placed).only(sides)
+    placed = [row.with_sides(sides[row.slide_id]) for row in rows if row.slide_id in sides]
+    return cohort.with_rows(with_val_tested(placed, notices)).only(sides)
+
+
+def has_given_folds(cohort: Cohort) -> bool:
+    """Whether `--splits` or the table gave each slide its side in each fold."""
+    return any(slide.row.sides for slide in cohort.discovered)
 
 
 def _listed(sheet: Sheet, notices: Notices) -> list[tuple[str, str]]:
@@ -105,7 +129,8 @@ def _listed(sheet: Sheet, notices: Notices) -> list[tuple[str, str]]:
     faults = []
     for line, name, text in zip(sheet.cells.index, names, sheet.cells["split"], strict=True):
         try:
-            if side := parse_split(text):
+            side = parse_split(text)
+            if side and not is_empty_mark(name):  # R pads the shorter columns with NA
                 listed.append((name, side))
         except PgcidlError as fault:
             faults.append(f"line {line}: {fault}")
@@ -113,10 +138,11 @@ def _listed(sheet: Sheet, notices: Notices) -> list[tuple[str, str]]:
     return listed
 
 
-def labels_of(sheets: dict[str, Sheet]) -> list[Sheet]:
+def labels_of(folds: dict[str, list[Sheet]]) -> list[Sheet]:
     """The labels that TransMIL's files have beside their slides, as tables of their own."""
+    sheets = {sheet.path: sheet for sheet in chain(*folds.values())}
     return [
-        Sheet(sheet.path, sheet.cells[["slide_id", "label"]], sheet.header)
-        for sheet in sheets.values()
+        Sheet(path, sheet.cells.filter(["slide_id", "label", "patient_id"]), sheet.header)
+        for path, sheet in sheets.items()
         if {"slide_id", "label"} <= set(sheet.cells)
     ]

@@ -3,18 +3,21 @@
 import re
 from collections import defaultdict
 from dataclasses import replace
+from itertools import chain
 from typing import TypeVar
 
 from pgcidl._console import log
 from pgcidl._errors import PgcidlError
-from pgcidl._names import some_of
+from pgcidl._names import CENSORED_MARK, some_of
 from pgcidl._notices import Notices
-from pgcidl._options import as_names, as_path
+from pgcidl._options import as_names, as_path, as_paths
 from pgcidl.dataset.cohort import Cohort
 from pgcidl.dataset.discover import discover
 from pgcidl.dataset.folds import check_assignments
-from pgcidl.dataset.given_splits import labels_of, read_splits, with_given_splits
+from pgcidl.dataset.given_splits import has_given_folds, labels_of, read_splits, with_given_splits
 from pgcidl.dataset.tables.columns import ColumnSpec
+from pgcidl.dataset.tables.rows import is_a_split
+from pgcidl.dataset.tables.sheet import sides_of_folders
 from pgcidl.outlines.files import SUFFIXES, find_by_slide
 from pgcidl.outlines.marks import MASK_SUFFIXES, parse_meanings
 from pgcidl.settings import StudySettings, TrainSettings
@@ -31,9 +34,12 @@ def discover_study(settings: StudySettings, notices: Notices) -> Cohort:
     if given and settings.split.split_by != "patient":
         raise PgcidlError("--splits and --split-by each make the folds. Leave one out.")
     sheets = read_splits(given) if given else {}
+    target = settings.target
+    spec = ColumnSpec.of(settings.table, settings.outcome, target.covariates)
+    classes = (*(as_names(target.classes) or ()), target.normal_class or "")
     cohort = discover(
         settings,
-        ColumnSpec.of(settings.table, settings.outcome, settings.target.covariates),
+        replace(spec, classes=classes, has_given_splits=bool(given)),
         notices,
         need_labels=True,
         prefer_pixels=settings.fit.end_to_end,
@@ -41,7 +47,37 @@ def discover_study(settings: StudySettings, notices: Notices) -> Cohort:
     )
     if settings.fit.end_to_end and cohort.are_features:
         raise PgcidlError("--end-to-end needs pixels. Give the slides, not their feature files.")
-    return with_given_splits(cohort, sheets, notices) if sheets else cohort
+    if sheets:
+        return with_given_splits(cohort, sheets, notices)
+    if settings.split.split_by == "patient":
+        return cohort if settings.split.folds else _with_split_of_folders(cohort, settings, notices)
+    if has_given_folds(cohort):
+        raise PgcidlError("--split-by needs a table without a column for each fold. Remove those.")
+    return cohort
+
+
+def _with_split_of_folders(cohort: Cohort, settings: StudySettings, notices: Notices) -> Cohort:
+    """Take the split from folders such as training/ and testing/, if the table gives none."""
+    slides = [slide for slide in cohort.slides if slide.row.line]
+    if any(slide.row.is_placed for slide in slides):
+        return cohort
+    roots = [root.absolute() for root in as_paths(settings.inputs)]
+    shared = len(set.intersection(*({root, *root.parents} for root in roots)))  # folders
+    folders = {slide.slide_id: slide.path.absolute().parts[shared:-1] for slide in slides}
+    sides = sides_of_folders(set(chain(*folders.values())))
+    rows = []
+    for slide in slides:
+        split = next((sides[name] for name in folders[slide.slide_id] if name in sides), "")
+        rows.append(replace(slide.row, split=split))
+    splits = {row.split for row in rows}
+    if "test" not in splits or not is_a_split(splits):
+        return cohort
+    notices.note(
+        "named_split",
+        f"The split is taken from the slides' folders: {some_of(sorted(sides))}. Slides in any "
+        "other folder train. To make new folds, give --folds.",
+    )
+    return cohort.with_rows(replace(row, split=row.split or "train") for row in rows)
 
 
 def with_outlines(cohort: Cohort, settings: TrainSettings) -> Cohort:
@@ -75,14 +111,30 @@ def training_cohort(cohort: Cohort, settings: StudySettings, notices: Notices) -
         # Only grades have a rule for slides that differ, and it needs their order.
         known = kind.learn(labels, target, Notices(shown=False)) if target.ordinal else kind
         cohort = share_labels(cohort, known, notices)
+    if settings.outcome.time_column:
+        _check_censored_are_kept(cohort, notices)
     cohort = _labelled(cohort, settings, notices)
     rows = [slide.row for slide in cohort.slides]
     with notices.noting_fault():
         check_assignments(rows, allow_overlap=settings.split.allow_patient_overlap)
-    if settings.split.folds and any(row.split or row.fold or row.sides for row in rows):
+    if settings.split.folds and any(row.is_placed for row in rows):
         text = "--folds is not used, because the table has its own split or fold column."
         notices.note("folds_unused", text)
     return cohort
+
+
+def _check_censored_are_kept(cohort: Cohort, notices: Notices) -> None:
+    """Refuse a cohort in which all outcomes are events while many slides have none."""
+    rows = [slide.row for slide in cohort.slides if slide.row.split != "test"]
+    lacking = [row.slide_id for row in rows if not row.label]
+    if notices.faults or any(row.label.endswith(CENSORED_MARK) for row in rows):
+        return
+    if max(2, len(rows) / 10) < len(lacking) < len(rows):
+        notices.fault(
+            f"No patient is censored, and {len(lacking)} slides have no outcome: "
+            f"{some_of(lacking, 3)}. If those patients had no event, give them a row that says so, "
+            "with the time of their last follow-up. If not, leave their slides out of the input."
+        )
 
 
 def share_labels(cohort: Cohort, kind: Labels | type[Labels], notices: Notices) -> Cohort:

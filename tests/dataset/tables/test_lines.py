@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from support import read_rows
 
 from pgcidl import PgcidlError
+from pgcidl._names import is_empty_mark
 from pgcidl.dataset.tables import lines
 from pgcidl.dataset.tables.rows import Row
 
@@ -52,7 +53,7 @@ def test_an_unclosed_quote_is_not_closed_by_a_later_one(read):
 def test_a_label_survives_any_delimiter_and_quoting(read, label, delimiter):
     text = io.StringIO()
     csv.writer(text, delimiter=delimiter).writerows([("slide_id", "label"), ("a", label)])
-    assert read(text.getvalue()) == [Row("a", label.strip())]
+    assert read(text.getvalue()) == [Row("a", "" if is_empty_mark(label) else label.strip())]
 
 
 @pytest.mark.parametrize("delimiter", ",;\t")
@@ -80,7 +81,7 @@ def test_a_workbook_reads_as_excel_shows_it(tmp_path):
         [None, 7, 0, "p1", 0.2527, "a note"],
         [None, 7, 1.0, None, None],
         [],
-        [None, 1.1, " None ", 12, "0,5"],
+        [None, 1.1, " none ", 12, "0,5"],
         [None, "12E3", True, 12],
     ]
     book = save_book(path := tmp_path / "a.xlsx", notes=[["Read me"]], labels=rows)
@@ -92,7 +93,7 @@ def test_a_workbook_reads_as_excel_shows_it(tmp_path):
     assert read_rows(path) == [
         Row("007", "0", "p1", mpp=0.2527),
         Row("7", "1", "p1"),
-        Row("1.10", "None", "12", mpp=0.5),
+        Row("1.10", "none", "12", mpp=0.5),
         Row("12E3", "TRUE", "12"),
     ]
 

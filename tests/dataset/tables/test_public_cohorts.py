@@ -101,3 +101,30 @@ def test_many_different_numbers_are_no_classes(tmp_path, first):
 def test_a_split_file_with_a_column_twice_is_refused(tmp_path):
     with pytest.raises(PgcidlError, match="two train columns"):
         read_rows(table(tmp_path, "train,test,train\na,b,c\n"), need_labels=False)
+
+
+def test_cbioportals_four_lines_above_the_header_are_no_patients(tmp_path):
+    text = (
+        "#Patient ID\tAge\tOS Months\tOS Status\n#An id.\tIn years\tSince diagnosis\tAlive or not\n"
+        "#STRING\tNUMBER\tNUMBER\tSTRING\n#1\t1\t1\t1\nPATIENT_ID\tAGE\tOS_MONTHS\tOS_STATUS\n"
+        "P1\t61\t4.5\t1:DECEASED\nP2\t[Not Available]\t20\t0:LIVING\n"
+    )
+    slides = table(tmp_path, "slide_id,patient_id\na,P1\nb,P2\n")
+    options = {"time_column": "OS_MONTHS", "event_column": "OS_STATUS", "covariates": "AGE"}
+    rows = read_rows(table(tmp_path, text, "data_clinical_patient.txt"), slides, **options)
+    assert [(row.label, row.cell("AGE")) for row in rows] == [("4.5", "61"), ("20+", "")]
+
+
+def test_the_gdcs_rows_for_each_treatment_and_diagnosis_are_one_patient(tmp_path):
+    text = (
+        "case_id\tcase_submitter_id\tdays_to_death\tvital_status\tdays_to_last_follow_up\n"
+        "u1\tP1\t'--\tAlive\t'--\nu1\tP1\t'--\tAlive\t16.0\nu1\tP1\t'--\tAlive\t16.0\n"
+        "u2\tP2\t94\tDead\t'--\nu2\tP2\t94\tDead\t30.0\nu3\tP3\t'--\tNot Reported\t5\n"
+    )
+    slides = table(tmp_path, "slide_id,patient_id\na,P1\nb,P2\nc,P3\n")
+    tables = table(tmp_path, text, "clinical.tsv"), slides
+    options = {"time_column": "days_to_death", "event_column": "vital_status"}
+    rows = read_rows(*tables, **options, patient_column="case_submitter_id")
+    assert [row.label for row in rows] == ["16+", "94", ""]
+    with pytest.raises(PgcidlError, match=r"ids like u1, u2.*--patient-column"):
+        read_rows(*tables, **options)

@@ -4,7 +4,7 @@ from pgcidl import PgcidlError
 
 
 def test_ids_and_labels_are_kept_as_typed(read):
-    pairs = [("007", "0"), ("7", "1"), ("1.10", "None"), ("12E3", "NA"), ("TCGA-1.ab.c", "é")]
+    pairs = [("007", "0"), ("7", "1"), ("1.10", "none"), ("12E3", "null"), ("TCGA-1.ab.c", "é")]
     text = "slide_id,label\n" + "\n".join(map(",".join, pairs))
     assert [(row.slide_id, row.label) for row in read(text)] == pairs
 

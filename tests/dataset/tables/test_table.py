@@ -64,11 +64,40 @@ def test_a_second_table_that_does_not_fit_the_first_is_refused(file, text, messa
         read_rows(file("a.csv", "slide_id,label,patient,mpp\na,x,p1,0.5\n"), file("b.csv", text))
 
 
-def test_repeated_rows_and_a_patient_called_na_are_announced(read):
-    rows = read("slide_id,label,patient\na,x,NA\nA,x,NA\n", notices := Notices())
-    assert rows == [Row("a", "x", "NA")]
-    assert "'NA' is taken as one patient" in str(notices[0])
+def test_repeated_rows_and_a_patient_called_unknown_are_announced(read):
+    rows = read("slide_id,label,patient\na,x,unknown\nA,x,unknown\n", notices := Notices())
+    assert rows == [Row("a", "x", "unknown")]
+    assert "'unknown' is taken as one patient" in str(notices[0])
     assert str(notices[1]) == "Repeated rows count once (1): A."
+
+
+def test_part_filled_rows_of_one_record_are_joined(file):
+    text = (
+        "record_id,redcap_repeat_instrument,redcap_repeat_instance,label,site,slide_id\n"
+        "1,,,x,,\n1,visit,1,,north,\n1,scan,1,,,a\n1,scan,2,,,b\n2,,,y,,c\n2,visit,1,,south,c\n"
+        "3,,,y,,\n"
+    )
+    rows = read_rows(file("a.csv", text), patient_column="record_id")
+    assert rows == [
+        Row("a", "x", "1", "north"),
+        Row("b", "x", "1", "north"),
+        Row("c", "y", "2", "south"),
+    ]
+    with pytest.raises(
+        PgcidlError, match="lines 3 and 9 with different values of site: 'north' and"
+    ):
+        read_rows(file("a.csv", text + "1,visit,2,,east,\n"), patient_column="record_id")
+    with pytest.raises(PgcidlError, match="gives c the label 'x', and the slide's own row 'y'"):
+        read_rows(file("a.csv", text + "2,,,x,,\n"), patient_column="record_id")
+
+
+@pytest.mark.parametrize("name", ["x" * 256, "é" * 128, "%" * 86])
+def test_a_targets_name_that_cannot_name_a_folder_is_refused(file, name):
+    path = file("a.csv", f"slide_id,{'b' * 255},label,{name}\na,1,2,3\n")
+    with pytest.raises(PgcidlError, match="255 bytes"):
+        read_rows(path, label_column=["label", name])
+    assert read_rows(path, label_column=name)[0].label == "3"
+    assert read_rows(path, label_column=["label", "b" * 255])[0].cell("b" * 255) == "1"
 
 
 def test_a_table_knows_its_columns_even_if_their_cells_are_empty(file):

@@ -1,5 +1,6 @@
 """Which columns of a label table a command wants, and finding them in the table's header."""
 
+import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -7,7 +8,7 @@ from itertools import chain, islice
 from typing import Any, Self
 
 from pgcidl._errors import PgcidlError
-from pgcidl._names import some_of, spelling_key
+from pgcidl._names import MAX_NAME_BYTES, safe_name, some_of, spelling_key
 from pgcidl._options import as_list, as_names
 from pgcidl.settings import (
     EvaluateSettings,
@@ -23,6 +24,8 @@ Lines = dict[int, list[str]]  # a file's non-empty rows: line number -> cells
 
 EXTRA = "+"  # before the name of a column that has none of ours, such as a covariate's
 LIKE_SPLIT = "?"  # before the name of a column that may hold the split, under another name
+DEATH_TIME = "death_time"  # a further column of times, if the one that is named is of follow-up
+FOLLOW_UP_TIME = "follow_up_time"  # one, if the one that is named is of the event
 HEADER_WITHIN = 50  # non-empty rows; those above the header are titles
 # Each column's own name, then what other tools call it; compared without case or punctuation.
 SPELLINGS = {
@@ -47,6 +50,8 @@ OPTIONS = {
 }
 _OUTCOME_SETTINGS = "label_column", "time_column", "event_column", "censored_column"
 _ID_SETTINGS = {"slide_id": "slide_column", "patient_id": "patient_column", "site": "site_column"}
+_EVENT_WORDS = "death|recurrence|relapse|progression"
+_FOLLOW_UP_WORDS = "(?:last)?(?:followup|contact)|lastfu|lastknownalive"
 _ASCII_MARKS = {code: None for code in range(1, 128) if not chr(code).isalnum()}
 
 
@@ -64,6 +69,9 @@ class ColumnSpec:
     remembered: Chosen = field(default_factory=dict)  # by a model; if absent, usual names serve
     is_label_fixed: bool = False  # by a model; nothing stands in for it
     other_targets: tuple[str, ...] = ()  # of the models that the same command applies
+    classes: tuple[str, ...] = ()  # these are labels, even if one looks like a mark for no value
+    is_for_model: bool = False  # that is already trained
+    has_given_splits: bool = False  # from --splits
 
     @classmethod
     def of(
@@ -75,6 +83,8 @@ class ColumnSpec:
         event = outcome.event_column or outcome.censored_column or ""
         covariates = as_names(covariates) or []
         _check_distinct([*labels, event, *covariates] if event else [*labels, *covariates])
+        if len(labels) > 1:
+            _check_folder_names(labels)
         names = {
             "slide_id": table.slide_column,
             "label": labels[0] if labels else None,
@@ -93,7 +103,11 @@ class ColumnSpec:
 
     @classmethod
     def for_model(
-        cls, settings: PredictSettings | EvaluateSettings, task: str, columns: Mapping[str, Any]
+        cls,
+        settings: PredictSettings | EvaluateSettings,
+        task: str,
+        columns: Mapping[str, Any],
+        classes: Sequence[str] = (),
     ) -> Self:
         """The columns that the options name, or else those that a model has from `columns_of`."""
         is_named = any(settings.options()[name] for name in _OUTCOME_SETTINGS)
@@ -122,6 +136,8 @@ class ColumnSpec:
             optional=frozenset(optional),
             remembered=remembered,
             is_label_fixed=bool(outcome),
+            classes=tuple(classes),
+            is_for_model=True,
         )
 
     def for_header(self, header: Sequence[str]) -> Self:
@@ -171,6 +187,15 @@ def _check_distinct(names: list[str]) -> None:
         )
 
 
+def _check_folder_names(targets: list[str]) -> None:
+    for name in targets:
+        if len(os.fsencode(safe_name(name))) > MAX_NAME_BYTES:
+            raise PgcidlError(
+                f"The column {name[:40]}… has too long a name for its target's folder. Shorten it "
+                f"to {MAX_NAME_BYTES} bytes, of which a mark such as / or % takes three."
+            )
+
+
 def plain(name: str) -> str:
     """A name in lower case, without spaces or punctuation."""
     return re.sub(r"[\W_]", "", name.lower())
@@ -191,7 +216,8 @@ def has_column(header: Sequence[str], name: str) -> bool:
 def find_header(lines: Lines, choices: Sequence[Chosen]) -> tuple[list[int], int]:
     """Score and line number of the first row that names the most known columns; [], 0 if none.
 
-    The score has a count for each of the `choices` of names, so that later ones break ties.
+    The score has a count for each of the `choices` of names, so that later ones break ties. After
+    those, a row that starts with # gives way: cBioPortal has four such rows above its header.
     """
     known = {"train", *chain(*SPELLINGS.values())}
     known.update(plain(name) for chosen in choices for name in chosen.values())
@@ -204,7 +230,8 @@ def find_header(lines: Lines, choices: Sequence[Chosen]) -> tuple[list[int], int
             scores[line] = [2 for _ in choices]  # as good as slide_id and label
         elif {"slide_id", "patient_id", "path"} & set(chain(*found)):
             scores[line] = [len(columns) for columns in found]
-    best = max(scores, key=lambda line: scores[line])
+    comments = {line for line in scores if line and lines[line][0].startswith("#")}
+    best = max(scores, key=lambda line: (scores[line], line not in comments))
     return scores[best], best
 
 
@@ -231,6 +258,33 @@ def find_columns(table: str, header: list[str], chosen: Chosen) -> dict[str, int
     if ambiguities:
         raise PgcidlError("\n".join(ambiguities))
     return {ours: positions[0] for ours, positions in found.items()}
+
+
+def find_second_time(header: list[str], time: str) -> dict[str, int]:
+    """The position of the column that has the other outcome's times, if there is just one.
+
+    Its name differs only in the outcome, so the unit is the same: days_to_death has
+    days_to_last_follow_up. What comes before a dot, as the GDC's "diagnoses.", is passed over.
+    """
+    partners = (
+        (FOLLOW_UP_TIME, _EVENT_WORDS, _FOLLOW_UP_WORDS),
+        (DEATH_TIME, _FOLLOW_UP_WORDS, "death"),
+    )
+    for column, words, other_words in partners:
+        parts = re.split(words, plain(_without_prefix(time)))
+        if len(parts) != 2:
+            continue
+        partner = re.compile(f"{parts[0]}(?:{other_words}){parts[1]}")
+        names = [plain(_without_prefix(name)) for name in header]
+        found = [at for at, name in enumerate(names) if partner.fullmatch(name)]
+        if len(found) == 1:
+            return {column: found[0]}
+    return {}
+
+
+def _without_prefix(name: str) -> str:
+    """R writes days.to.death, so only a name with one dot has a prefix."""
+    return name.partition(".")[2] if name.count(".") == 1 and "_" in name else name
 
 
 def _candidates(header: list[str], chosen: Chosen) -> dict[str, list[int]]:

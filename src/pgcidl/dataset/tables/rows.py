@@ -2,7 +2,8 @@
 
 import re
 import unicodedata
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from pgcidl._errors import PgcidlError
@@ -15,6 +16,18 @@ SPLITS = {
     **dict.fromkeys(("val", "valid", "validation"), "val"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
+# In the name of a file or folder, where "set" or the like may follow without a space.
+_SIDE_NAMES = {
+    **SPLITS,
+    **dict.fromkeys(("trainval", "trainvalid"), "train"),
+    **dict.fromkeys(("dev", "tune", "tuning"), "val"),
+    **dict.fromkeys(("holdout", "heldout"), "test"),
+}
+_FILLERS = "sets?|data(?:set)?|split|cohort|slides|images|labels|features|wsis?"
+_SIDE_IN_NAME = re.compile(
+    rf"(?<![a-z])({'|'.join(_SIDE_NAMES)}|h[oe]ld[ _-]out)(?:[ _.-]?(?:{_FILLERS}))?(?![a-z])",
+    re.IGNORECASE,
+)
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x1f\u200b]")
 
 
@@ -53,6 +66,16 @@ class Row:
     def cell(self, column: str) -> str:
         return next((text for name, text in self.extra if name == column), "")
 
+    def with_sides(self, sides: Mapping[str, str]) -> Self:
+        """The row with its side in each given fold. If all test it, it is in the test split."""
+        split = "test" if set(sides.values()) == {"test"} else ""
+        return replace(self, split=split, fold="", sides=tuple(sides.items()))
+
+    @property
+    def is_placed(self) -> bool:
+        """Whether its place in the folds is given."""
+        return bool(self.split or self.fold or self.sides)
+
     @property
     def patient(self) -> str:
         return patient_key(self.patient_id, self.slide_id)
@@ -64,8 +87,12 @@ def parse_row(line: int, cells: dict[str, str]) -> Row:
         raise PgcidlError("a cell runs over several lines. Look above for an unclosed quote.")
     if any(_CONTROL.search(cell) for cell in cells.values()):
         raise PgcidlError("a cell holds an invisible control character. Type it again.")
-    if not cells.get("slide_id", cells.get("patient_id")):
-        raise PgcidlError("the slide_id is empty. Fill it in, or delete the row.")
+    is_patients_row = cells.get("patient_id") and not cells.get("path")
+    if not (cells.get("slide_id") or is_patients_row):
+        raise PgcidlError(
+            "the slide_id is empty. Fill it in, delete the row or, if the row is a patient's, "
+            "give it a patient_id."
+        )
     parsed = {
         "slide_id": without_suffix(cells.get("slide_id", "")),
         "split": parse_split(cells.get("split", "")),
@@ -80,6 +107,23 @@ def parse_split(text: str) -> str:
     if split and split.lower() not in SPLITS:
         raise PgcidlError(f"the split is {split!r}. Use train, val or test.")
     return SPLITS.get(split.lower(), "")
+
+
+def side_in_name(name: str) -> tuple[str, str]:
+    """The split that a file's or folder's name states, if any, and the rest of the name."""
+    spaced = re.sub("(?<=[a-z])(?=[A-Z])", " ", name)
+    words = [re.sub("[ _-]", "", word.lower()) for word in _SIDE_IN_NAME.findall(spaced)]
+    sides = {_SIDE_NAMES[word] for word in words}
+    if sides == {"train", "val"}:
+        sides = {"train"}
+    if len(sides) != 1:
+        return "", name
+    return sides.pop(), _SIDE_IN_NAME.sub("", spaced).strip(" _.-")
+
+
+def is_a_split(sides: set[str]) -> bool:
+    """Whether names with these sides are a split. One alone may be chance, as in her2_test."""
+    return "train" in sides and bool(sides & {"val", "test"})
 
 
 def _blank_if_missing(text: str) -> str:

@@ -21,11 +21,12 @@ from pgcidl.dataset.tables.columns import (
     Lines,
     find_columns,
     find_header,
+    find_second_time,
     is_split_header,
     plain,
 )
 from pgcidl.dataset.tables.lines import LineStream, is_workbook, read_lines, read_text
-from pgcidl.dataset.tables.rows import SPLITS
+from pgcidl.dataset.tables.rows import SPLITS, is_a_split, side_in_name
 
 _SIDES = ("train", "val", "test")
 _SPLIT_WORDS = {spelt for word in SPLITS for spelt in (word, word.title(), word.upper())}
@@ -78,6 +79,8 @@ def read_sheet(path: Path, chosen: Chosen) -> Sheet:
     if is_split_header(header):
         return Sheet(path, _melt_splits(path, header, body), tuple(header), is_split_file=True)
     positions = find_columns(path.name, header, chosen)
+    if "label" in positions:
+        positions |= find_second_time(header, header[positions["label"]])
     names = {column: header[at] for column, at in positions.items()}
     for at in sorted(_like_splits(header, early) - set(positions.values())):
         positions[LIKE_SPLIT + header[at]] = at
@@ -99,7 +102,8 @@ def _sheet_without_header(path: Path, lines: Lines) -> Sheet:
     first = some_of(repr(cell[:40]) for cell in lines[min(lines)]) if lines else "with nothing"
     raise PgcidlError(
         f"{path.name} has no slide_id column; it begins {first}. Name the column with "
-        "--slide-column, or add a header row with slide_id and label."
+        "--slide-column or, in a table of patients, --patient-column. Or add a header row with "
+        "slide_id and label."
     )
 
 
@@ -180,7 +184,8 @@ def _read_stamp_folds(path: Path) -> pd.DataFrame:
 def sheet_of_folders(roots: Sequence[Path], files: Sequence[Path]) -> Sheet:
     """Label each file with its first folder below the root or, of several roots, with its root.
 
-    A folder that is named train, val or test gives the split instead.
+    A folder whose name says train, val or test gives the split instead. If there is no other
+    folder, the rest of its name is the class, as in train_normal.
     """
     roots = [root.absolute() for root in roots if root.is_dir()]
     below = {
@@ -192,11 +197,14 @@ def sheet_of_folders(roots: Sequence[Path], files: Sequence[Path]) -> Sheet:
     if len(roots) > 1:
         _check_roots_are_classes(below.values())
     namesakes = Counter(spelling_key(slide_id_of(file.name)) for file in below)
+    first = 0 if len(roots) > 1 else 1
+    sides = sides_of_folders({name for path in below.values() for name in path.parts[first:-1]})
     rows = []
     for file, path in below.items():
-        folders = path.parts[:-1] if len(roots) > 1 else path.parts[1:-1]
-        split = next((name for name in folders if name.lower() in SPLITS), "")
-        label = next((name for name in folders if name != split), "")
+        folders = path.parts[first:-1]
+        split_folder = next((name for name in folders if name in sides), "")
+        split, rest_of_name = side_in_name(split_folder)
+        label = next((name for name in folders if name != split_folder), rest_of_name)
         slide_id = slide_id_of(file.name)
         if namesakes[spelling_key(slide_id)] > 1:
             slide_id = "-".join([*folders, slide_id])
@@ -211,10 +219,18 @@ def sheet_of_folders(roots: Sequence[Path], files: Sequence[Path]) -> Sheet:
     return Sheet(roots[0], cells)
 
 
+def sides_of_folders(names: set[str]) -> dict[str, str]:
+    """The split of each folder that has one. A name with further words needs a counterpart."""
+    parsed = {name: side_in_name(name) for name in names}
+    has_both = is_a_split({side for side, _ in parsed.values()})
+    return {name: side for name, (side, rest) in parsed.items() if side and (has_both or not rest)}
+
+
 def _check_roots_are_classes(paths: Iterable[Path]) -> None:
     """Refuse roots that share subfolder names, as either level could then be the classes."""
     pairs = {path.parts[:2] for path in paths if len(path.parts) > 2}
-    inner = [name for root, name in pairs if not {root.lower(), name.lower()} & SPLITS.keys()]
+    sides = sides_of_folders(set(chain(*pairs)))
+    inner = [name for root, name in pairs if root not in sides and name not in sides]
     if shared := sorted(name for name, count in Counter(inner).items() if count > 1):
         raise PgcidlError(
             f"The input folders, and those inside them such as {shared[0]}, could each be the "

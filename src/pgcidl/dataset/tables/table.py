@@ -9,19 +9,27 @@ from typing import Any
 import pandas as pd
 
 from pgcidl._errors import PgcidlError
-from pgcidl._names import CENSORED_MARK, MISSING_MARKS, id_key, is_missing, some_of, spelling_key
+from pgcidl._names import CENSORED_MARK, MISSING_MARKS, id_key, some_of, spelling_key
 from pgcidl._notices import Notices
 from pgcidl.dataset.tables.columns import (
     EXTRA,
-    LIKE_SPLIT,
     OPTIONS,
     SPELLINGS,
     ColumnSpec,
     has_column,
 )
-from pgcidl.dataset.tables.rows import SPLITS, Row, parse_row
+from pgcidl.dataset.tables.numbers import NumberCheck
+from pgcidl.dataset.tables.rows import Row, parse_row, parse_split
 from pgcidl.dataset.tables.sheet import Sheet
+from pgcidl.dataset.tables.sides import (
+    SIDE_IN,
+    with_found_split,
+    with_named_splits,
+    with_val_tested,
+)
 from pgcidl.dataset.tables.values import CENSORED, FREE_TEXT, with_plain_values
+
+_CellsById = dict[str, dict[str, Any]]  # the filled cells of each slide or patient, by its id's key
 
 
 @dataclass(frozen=True)
@@ -36,7 +44,7 @@ class Table:
 def make_table(
     sheets: Sequence[Sheet], spec: ColumnSpec, notices: Notices, *, need_labels: bool
 ) -> Table:
-    """Check the sheets and join them: by slide or, where one lists no slides, by patient.
+    """Check the sheets and join them: by slide or, where a row names no slide, by patient.
 
     A row that cannot be used is logged as a fault in `notices`, so that all are reported at once.
     """
@@ -44,23 +52,39 @@ def make_table(
         sheets = [s if "label" in s.names else s.without(["label"]) for s in sheets]
     _check_columns(sheets, spec, need_labels, notices)
     _announce_stand_ins(sheets, spec, notices)
-    sheets = _with_found_split(sheets, notices)
+    sheets = with_found_split(sheets, notices)
+    default_split = ""
+    if not (spec.is_for_model or spec.has_given_splits):
+        sheets, default_split = with_named_splits(sheets, notices)
     sheets = [with_plain_values(sheet, spec, notices) for sheet in sheets]
     spellings = _spellings(sheets, spec, notices)
-    slides: dict[str, dict[str, Any]] = {}  # the filled cells of each, by its id's key
-    for sheet in sorted(sheets, key=lambda sheet: "slide_id" not in sheet.cells):
-        _join(slides, _parse_rows(sheet, spellings, notices), sheet, notices)
+    parsed = {sheet: _parse_rows(sheet, spellings, notices) for sheet in sheets}
+    slides: _CellsById = {}
+    for sheet, (by_slide, _) in parsed.items():
+        _join(slides, by_slide, sheet, notices)
+    for sheet, (_, by_patient) in parsed.items():
+        _join(slides, _for_slides(slides, by_patient, sheet, notices), sheet, notices)
     # The order of the extra columns is part of a run's digest, so it must not follow the sheets'.
     columns = list({**SPELLINGS, **spec.chosen, "line": None})
-    rows = [Row.of({c: cells[c] for c in columns if c in cells}) for cells in slides.values()]
-    if any(sheet.is_split_file for sheet in sheets):
-        unlisted = [row.slide_id for row in rows if not (row.split or row.fold)]
+    rows = [_row_of({"split": default_split} | cells, columns) for cells in slides.values()]
+    has_sides = any(row.sides for row in rows)
+    if has_sides and not spec.is_for_model:
+        rows = with_val_tested(rows, notices)
+    if any(sheet.is_split_file for sheet in sheets) or (has_sides and not spec.is_for_model):
+        unlisted = [row.slide_id for row in rows if not row.is_placed]
         notices.about("no_split", unlisted, "Slides that are in no split are left out")
-        rows = [row for row in rows if row.split or row.fold]
+        rows = [row for row in rows if row.is_placed]
+    NumberCheck(spec, notices, is_strict=need_labels or not spec.is_for_model).labels(rows)
     if spec.event:
         rows = [_with_outcome(row, spec.event) for row in rows]
     path = next((sheet.path for sheet in sheets if "path" in sheet.cells), sheets[0].path)
     return Table(path, tuple(rows), _columns_in(sheets).intersection(SPELLINGS))
+
+
+def _row_of(cells: dict[str, Any], columns: list[str]) -> Row:
+    row = Row.of({column: cells[column] for column in columns if column in cells})
+    sides = {name[1:]: side for name, side in cells.items() if name.startswith(SIDE_IN)}
+    return row.with_sides(sides) if sides else row
 
 
 def _columns_in(sheets: Sequence[Sheet]) -> frozenset[str]:
@@ -135,37 +159,6 @@ def _announce_stand_ins(sheets: Sequence[Sheet], spec: ColumnSpec, notices: Noti
                 )
 
 
-def _with_found_split(sheets: Sequence[Sheet], notices: Notices) -> list[Sheet]:
-    """Take the one column that says train and test as the split, unless the tables have one.
-
-    A cohort's official split may have any name, and its test slides must not be trained on.
-    """
-    unnamed = [name for name in _columns_in(sheets) if name.startswith(LIKE_SPLIT)]
-    found = []
-    for sheet in sheets:
-        for name in sheet.cells.columns[sheet.cells.columns.isin(unnamed)]:
-            words = {text.lower() for text in sheet.cells[name] if text and not is_missing(text)}
-            if len({SPLITS[word] for word in words & SPLITS.keys()}) > 1:
-                found.append((sheet, name, words))
-    if found and not _columns_in(sheets) & {"split", "fold"}:
-        names = some_of(repr(name.removeprefix(LIKE_SPLIT)) for _, name, _ in found)
-        source, name, words = found[0]
-        if len(found) == 1 and words <= SPLITS.keys():
-            notices.note(
-                "found_split",
-                f"The column {names} is taken as the split. To make new folds, remove it.",
-            )
-            renamed = replace(source, cells=source.cells.rename(columns={name: "split"}))
-            sheets = [renamed if sheet is source else sheet for sheet in sheets]
-        else:
-            notices.note(
-                "unused_split",
-                f"The split in {names} is not used, so its test slides may be trained on. Name one "
-                "column with --split-column, and keep only train, val and test in it.",
-            )
-    return [sheet.without(unnamed) for sheet in sheets]
-
-
 def _spellings(
     sheets: Sequence[Sheet], spec: ColumnSpec, notices: Notices
 ) -> dict[str, dict[str, str]]:
@@ -200,52 +193,88 @@ def _commonest_spellings(values: "pd.Series[str]", notices: Notices) -> dict[str
 
 def _parse_rows(
     sheet: Sheet, spellings: dict[str, dict[str, str]], notices: Notices
-) -> dict[str, Row]:
-    """Parse a sheet into one row for each slide, or for each patient if it lists no slides."""
-    rows: dict[str, Row] = {}
-    repeated = []
+) -> tuple[_CellsById, _CellsById]:
+    """Parse a sheet into the cells of each slide, and of each patient whose row names no slide.
+
+    Several rows for one of them fill each other's empty cells, as in REDCap's and the GDC's tables.
+    """
+    by_slide: _CellsById = {}
+    by_patient: _CellsById = {}
+    first_lines: dict[tuple[str, str], int] = {}  # on which an id has a value in a column
+    repeated: dict[str, None] = {}
     faults = []
     columns = list(sheet.cells.columns)
+    side_columns = [name for name in columns if name.startswith(SIDE_IN)]
     for line, *values in sheet.cells.itertuples(name=None):
-        cells = dict(zip(columns, values, strict=True))
-        spelt = {name: spellings[name][cells[name]] for name in spellings if name in cells}
+        texts = dict(zip(columns, values, strict=True))
+        spelt = {name: spellings[name][texts[name]] for name in spellings if name in texts}
+        sides = {name: parse_split(texts.pop(name)) for name in side_columns}
         try:
-            row = parse_row(line, cells | spelt)
+            row = parse_row(line, texts | spelt)
         except PgcidlError as fault:
             faults.append(f"line {line}: {fault}")
             continue
         name = row.slide_id or row.patient_id
-        earlier = rows.setdefault(id_key(name), row)
-        if replace(earlier, slide_id=row.slide_id) != row:
+        known = by_slide if row.slide_id else by_patient
+        key = id_key(name)
+        cells = known.setdefault(key, {})
+        given = row.cells() | {column: side for column, side in sides.items() if side}
+        for column in given:
+            first_lines.setdefault((key, column), line)
+        if differing := _fill(cells, given, ignored=("slide_id", "line")):
+            column = differing[0]
+            remedy = ", or give each slide its own slide_id" if row.slide_id else ""
             faults.append(
-                f"{name} is on lines {earlier.line} and {row.line} with different values. Keep one "
-                "row, or give each slide its own slide_id."
+                f"{name} is on lines {first_lines[key, column]} and {line} with different values "
+                f"of {sheet.names.get(column, _title(column))}: {cells[column]!r} and "
+                f"{given[column]!r}. Keep one row{remedy}."
             )
-        elif earlier is not row:
-            repeated.append(name)
+        elif cells["line"] != line:
+            repeated[name] = None
     sheet.log_faults(faults, notices)
     notices.about("repeated_rows", repeated, "Repeated rows count once")
-    return rows
+    return by_slide, by_patient
 
 
-def _join(
-    slides: dict[str, dict[str, Any]], rows: dict[str, Row], sheet: Sheet, notices: Notices
-) -> None:
+def _fill(cells: dict[str, Any], given: dict[str, Any], ignored: Sequence[str]) -> list[str]:
+    """Fill the empty `cells` from those `given`, and return the columns in which they differ."""
+    differing = [name for name, value in given.items() if cells.setdefault(name, value) != value]
+    return [name for name in differing if name not in ignored]
+
+
+def _title(column: str) -> str:
+    if column.startswith(SIDE_IN):
+        return f"side in fold {column.removeprefix(SIDE_IN)}"
+    return column.removeprefix(EXTRA)
+
+
+def _for_slides(
+    slides: _CellsById, by_patient: _CellsById, sheet: Sheet, notices: Notices
+) -> _CellsById:
+    """The patients' cells, for each of their slides."""
+    patients = {key: id_key(cells.get("patient_id", "")) for key, cells in slides.items()}
+    found = {key: by_patient[patient] for key, patient in patients.items() if patient in by_patient}
+    names = [cells["patient_id"] for cells in by_patient.values()]
+    if "slide_id" in sheet.cells:
+        text = "Patients' rows without a slide_id count for all their slides, if they have any"
+        notices.about("patient_rows", names, text)
+    elif not found:
+        notices.fault(
+            f"No patient of {sheet.path.name} has a slide in the other tables: it has ids like "
+            f"{some_of(names[:2])}. Give them a patient_id column with the same ids, or choose "
+            "this table's with --patient-column."
+        )
+    return found
+
+
+def _join(slides: _CellsById, rows: _CellsById, sheet: Sheet, notices: Notices) -> None:
     """Add a sheet's rows to `slides`: they fill empty cells, and must agree with filled ones."""
-    if "slide_id" not in sheet.cells:
-        patients = {key: id_key(cells.get("patient_id", "")) for key, cells in slides.items()}
-        rows = {key: rows[patient] for key, patient in patients.items() if patient in rows}
-        if not rows:
-            notices.fault(
-                f"No patient of {sheet.path.name} has a slide in the other tables. Give them a "
-                "patient_id column, with the same ids."
-            )
-    for key, row in rows.items():
+    for key, given in rows.items():
         cells = slides.setdefault(key, {})
-        for column, value in row.cells().items():
-            earlier = cells.setdefault(column, value)
-            if earlier != value and column not in ("slide_id", "path", "line"):
-                notices.fault(
-                    f"{sheet.path.name} gives {cells['slide_id']} the {column.lstrip(EXTRA)} "
-                    f"{value!r}, and another table {earlier!r}. Keep one of the two."
-                )
+        for column in _fill(cells, given, ignored=("slide_id", "path", "line")):
+            is_same_table = "slide_id" in sheet.cells and "slide_id" not in given
+            other = "the slide's own row" if is_same_table else "another table"
+            notices.fault(
+                f"{sheet.path.name} gives {cells['slide_id']} the {_title(column)} "
+                f"{given[column]!r}, and {other} {cells[column]!r}. Keep one of the two."
+            )

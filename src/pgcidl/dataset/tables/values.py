@@ -10,9 +10,9 @@ import numpy as np
 import pandas as pd
 
 from pgcidl._console import log
-from pgcidl._names import is_missing, is_portal_mark, some_of, spelling_key
+from pgcidl._names import is_empty_mark, is_missing, some_of, spelling_key
 from pgcidl._notices import Notices
-from pgcidl.dataset.tables.columns import EXTRA, ColumnSpec, plain
+from pgcidl.dataset.tables.columns import DEATH_TIME, EXTRA, FOLLOW_UP_TIME, ColumnSpec, plain
 from pgcidl.dataset.tables.sheet import Sheet
 
 EVENT = "1"
@@ -32,6 +32,7 @@ _OUTCOMES = {
     **dict.fromkeys(("progressed", "progression", "recurredprogressed"), EVENT),
     **dict.fromkeys(("alive", "living", "censored", "noevent", "diseasefree"), CENSORED),
 }
+_FULL_WIDTH = str.maketrans("０１２３４５６７８９．，＋－", "0123456789.,+-")
 _NUMBER_BY_DECIMAL_MARK = {
     mark: re.compile(
         rf"[+-]?(?=[{mark}]?[0-9])"
@@ -48,25 +49,81 @@ def with_plain_values(sheet: Sheet, spec: ColumnSpec, notices: Notices) -> Sheet
     A cell that cannot be read is logged as a fault, with its line.
     """
     cells = sheet.cells.copy()
-    for column in FREE_TEXT:
-        if marks := [text for text in dict.fromkeys(cells.get(column, [])) if is_portal_mark(text)]:
-            name = spec.chosen.get(column, column)
-            notices.note(
-                "read_as_empty", f"In {name}, {some_of(map(repr, marks))} is read as an empty cell."
-            )
-            cells[column] = cells[column].mask(cells[column].isin(marks), "")
     columns = [column for column in spec.chosen if column.startswith(EXTRA)]
     if spec.are_numbers and not spec.targets:
-        columns.insert(0, "label")
+        columns.append("label")  # after the events, which say where each time is
+    for column in ("slide_id", *FREE_TEXT):
+        if column in cells and column not in columns:
+            marks = _marks_in(column, list(cells[column]), spec, notices)
+            cells[column] = cells[column].mask(cells[column].isin(marks), "")
     faults = []
     for column in columns:
-        if column in cells:
-            parsed, causes = _parse_column(column, list(cells[column]), spec, notices)
-            faults += [f"line {n}: {causes[t]}" for n, t in cells[column].items() if t in causes]
-            values = [parsed.get(text, "") for text in cells[column]]
-            cells[column] = pd.Series(values, cells.index, object)
+        if column not in cells:
+            continue
+        if column == "label" and EXTRA + spec.event in cells:
+            cells[column] = _with_second_times(replace(sheet, cells=cells), spec, notices)
+        parsed, causes = _parse_column(column, list(cells[column]), spec, notices)
+        faults += [f"line {n}: {causes[t]}" for n, t in cells[column].items() if t in causes]
+        values = [parsed.get(text, "") for text in cells[column]]
+        cells[column] = pd.Series(values, cells.index, object)
     sheet.log_faults(faults, notices)
-    return replace(sheet, cells=cells)
+    ids = [column for column in ("slide_id", "patient_id") if column in cells]
+    had_id = sheet.cells[ids].ne("").any(axis=1)
+    has_id = cells[ids].ne("").any(axis=1)
+    return replace(sheet, cells=cells[has_id | ~had_id]).without([DEATH_TIME, FOLLOW_UP_TIME])
+
+
+def _marks_in(column: str, texts: list[str], spec: ColumnSpec, notices: Notices) -> list[str]:
+    """The texts of a column that mean no value, which are announced."""
+    name = spec.chosen.get(column, column)
+    is_label = column == "label" or column.removeprefix(EXTRA) in spec.targets
+    is_class = is_label and not spec.are_numbers
+    is_free_text = not column.startswith(EXTRA) and (is_class or not is_label)
+    is_mark = is_empty_mark if is_free_text else is_missing
+    meant = set(map(spelling_key, spec.classes)) if is_class else set()
+    if "+" in texts:
+        meant.add("-")
+    marks = [t for t in dict.fromkeys(texts) if is_mark(t) and spelling_key(t) not in meant]
+    if not marks:
+        return []
+    text = f"In {name}, {some_of(map(repr, marks))} is read as an empty cell."
+    if is_class and not spec.is_for_model and any(map(str.isalpha, marks)):
+        text += " If it is a class, list all classes with --classes."
+    if is_free_text or is_class:
+        notices.note("read_as_empty", text)
+    else:
+        log.info(text)
+    return marks
+
+
+def is_void_time(text: str) -> bool:
+    """Whether this may stand for no time: nothing, a mark, zero, a negative number or nines."""
+    return is_missing(text) or bool(re.fullmatch(r"(0?|-[0-9]+|99+)([.,]0*)?", text))
+
+
+def _with_second_times(sheet: Sheet, spec: ColumnSpec, notices: Notices) -> "pd.Series[str]":
+    """The times, with one outcome's taken from its own column, if the table has one."""
+    cells = sheet.cells
+    times = cells["label"]
+    events = cells[EXTRA + spec.event]
+    column = FOLLOW_UP_TIME if FOLLOW_UP_TIME in cells else DEATH_TIME
+    if column not in cells:
+        return times
+    if column == FOLLOW_UP_TIME:
+        who = "censored patients"
+        is_taken = (events == CENSORED) & times.map(is_void_time)
+    else:
+        who = "patients with an event"
+        is_taken = (events == EVENT) & ~cells[column].map(is_missing) & cells[column].ne("")
+        if not cells[column][events == CENSORED].map(is_void_time).all():
+            return times  # some died without the event, so the event is not death
+    if is_taken.any():
+        notices.note(
+            "second_time_column",
+            f"For {who}, the time is taken from {sheet.names[column]}, and not from "
+            f"{sheet.names['label']}.",
+        )
+    return times.mask(is_taken, cells[column])
 
 
 def _parse_column(
@@ -74,10 +131,8 @@ def _parse_column(
 ) -> tuple[dict[str, str], dict[str, str]]:
     """The plain form of each text that has a value, and the cause for each that cannot be read."""
     name = spec.chosen.get(column, column)
-    texts = [text for text in dict.fromkeys(texts) if text]
-    if marks := [repr(text) for text in texts if is_missing(text)]:
-        log.info(f"In {name}, {some_of(marks)} is read as an empty cell.")
-    texts = [text for text in texts if not is_missing(text)]
+    marks = {"", *_marks_in(column, texts, spec, notices)}
+    texts = [text for text in dict.fromkeys(texts) if text not in marks]
     parse = _parser_for(column, texts, spec, notices)
     parsed = {}
     causes = {}
@@ -122,7 +177,7 @@ def _is_numeric_covariate(name: str, texts: list[str], notices: Notices) -> bool
 
 def _readings(text: str) -> dict[str, float]:
     """The text's value under each decimal mark that fits it. None fits if it is not a number."""
-    text = re.sub(r"\s", " ", text).replace("−", "-")
+    text = re.sub(r"\s", " ", text).replace("−", "-").translate(_FULL_WIDTH)
     values = {
         mark: float(re.sub(f"[^-+0-9eE{mark}]", "", text).replace(mark, "."))
         for mark, pattern in _NUMBER_BY_DECIMAL_MARK.items()
