@@ -33,10 +33,10 @@ SLIDE_SUFFIXES = READABLE_SUFFIXES + UNSUPPORTED_SUFFIXES
 CONTACT_SHEET_MARK = "pgcidl contact sheet"
 # As people type "no value". Any of these might also name a class.
 MISSING_MARKS = ("na", "n/a", "nan", "null", "?", "unknown", "missing")
-# What programs write for no value. Some count in one spelling only: "none" and "null" are findings.
+# What programs write for no value. Some count in one spelling only: "null" and "Na" are findings.
 _EMPTY_MARKS = re.compile(
     r"""
-    (?-i: NA | None | NULL | NaT | \\N )                        # R, Python, SQL
+    (?-i: NA | NULL | NaT | \\N )                               # R, pandas, SQL
     | n/a | [+-]?nan | np\.nan | NA_[a-z]+_ | [<(\[] (na|null) [>)\]]
     | \.[a-z_]?                                                 # Stata, SAS, SPSS
     | \# [¡¿]? [^\W\d] [\w/ .'-]* [!?]                          # a spreadsheet's errors
@@ -115,7 +115,7 @@ def is_empty_mark(text: str) -> bool:
 
 def is_missing(text: str) -> bool:
     """Whether this marks a missing value. In a column of classes, it might name one instead."""
-    return spelling_key(text) in (*MISSING_MARKS, "-") or is_empty_mark(text)
+    return spelling_key(text) in (*MISSING_MARKS, "-") or text == "None" or is_empty_mark(text)
 
 
 def natural_order(name: str) -> tuple[int, str]:

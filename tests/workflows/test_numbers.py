@@ -65,7 +65,7 @@ def test_the_slides_add_to_a_weak_covariate_and_not_to_the_cause(
 
 @pytest.mark.parametrize("target", [SURVIVAL, SIZE])
 def test_a_folds_test_patients_change_none_of_its_files(fit, outcomes, tmp_path, target):
-    changed = {"months": 1, "died": 1, "size": 9999, "age": 5, "stage": "IV"}
+    changed = {"months": 1, "died": 1, "size": 1234, "age": 5, "stage": "IV"}
     rows = [row | changed if row["fold"] == 0 else row for row in outcomes.rows]
     first, second = (
         fit(tmp_path / name, own, **target, covariates="age,stage").out

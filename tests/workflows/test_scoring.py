@@ -225,9 +225,13 @@ def with_copies(copy, copied):
     [lambda bag: bag[::-1], lambda bag: bag.astype(np.float16)],
     ids=["reordered", "float16"],
 )
-def test_a_copy_of_a_training_slide_is_refused_as_a_test_slide(tmp_path, copy):
-    with pytest.raises(PgcidlError, match=r"two sides of a split.*s000 = s030"):
-        train_on_bags(tmp_path, *with_copies(copy, 2))
+def test_a_copy_of_a_training_slide_leads_the_headline(tmp_path, copy):
+    out = train_on_bags(tmp_path, *with_copies(copy, 2)).out
+    notice = notices_of(out)["near_copies"]
+    assert notice["severity"] == "grave"
+    assert tuple(notice["slides"]) == ("s000 = s030", "s001 = s031")
+    assert "the scores are too good" in lead_of(out)
+    assert "No patient was on two sides" not in (out / "methods.txt").read_text()
 
 
 def test_a_rescan_of_a_training_slide_is_named_and_the_split_is_not_called_clean(tmp_path):

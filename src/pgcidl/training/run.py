@@ -13,6 +13,7 @@ from pgcidl.compute.executors import Workload
 from pgcidl.compute.runtime import Runtime
 from pgcidl.dataset.check import too_large
 from pgcidl.dataset.cohort import Cohort
+from pgcidl.dataset.given_splits import has_given_folds
 from pgcidl.dataset.splits import Splits, checked_split
 from pgcidl.dataset.tables.columns import columns_of
 from pgcidl.features.bags import precision_of
@@ -115,7 +116,7 @@ class TrainRun:
             outlined_bags=outlined_bags,
             damped_sites=self.damped_sites,
             split_by=settings.split.split_by,
-            has_given_splits=bool(settings.split.splits),
+            has_given_splits=has_given_folds(self.cohort),
             knows_patients=all(slide.row.patient_id for slide in self.cohort.usable),
             divided_patients=self.splits.divided,
             has_inner_folds=self.cross_validates and not (tuning or has_given_val),

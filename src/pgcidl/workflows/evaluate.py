@@ -63,7 +63,7 @@ def _evaluate(settings: EvaluateSettings) -> FinishedRun:
     notices = Notices()
     run = FinishedRun.open(as_path(settings.folder))
     columns = {name: value for name, value in run.model.columns.items() if name != "covariates"}
-    spec = ColumnSpec.for_model(settings, run.target.labels.family, columns)
+    spec = ColumnSpec.for_model(settings, run.target.labels.family, columns, run.target.outputs)
     are_tiles = settings.table.tile_folders
     table = read_table(settings.labels, spec, notices, need_labels=True, are_tiles=are_tiles)
     notices.stop_on_faults()

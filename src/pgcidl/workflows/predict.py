@@ -154,7 +154,8 @@ def _recorded_settings(settings: PredictSettings, card: ModelCard) -> dict[str, 
 def _slides_to_predict(
     settings: PredictSettings, card: ModelCard, notices: Notices, targets: tuple[str, ...]
 ) -> Cohort:
-    spec = ColumnSpec.for_model(settings, card.target.labels.family, card.columns)
+    target = card.target
+    spec = ColumnSpec.for_model(settings, target.labels.family, card.columns, target.outputs)
     spec = replace(spec, other_targets=targets)
     if settings.maps == "errors" and spec.event:
         raise PgcidlError(NO_ERRORS_IN_SURVIVAL)

@@ -17,6 +17,7 @@ from pgcidl.compute.executors import Workload
 from pgcidl.compute.runtime import Runtime
 from pgcidl.dataset.check import encode
 from pgcidl.dataset.cohort import Cohort
+from pgcidl.dataset.given_splits import has_given_folds
 from pgcidl.features.space import FeatureSpace
 from pgcidl.inference.cohort import (
     ResultWriter,
@@ -90,7 +91,8 @@ class _Started:
         model = runner.model
         encoder = replace(model.encoder, own_module=space.own_module)
         is_fine = wants_fine_maps(model, settings.tiles.fine)
-        writer = ResultWriter(Predictor(model), run, settings.maps, bool(settings.split.splits))
+        by_fold = has_given_folds(self.entry.cohort)
+        writer = ResultWriter(Predictor(model), run, settings.maps, by_fold)
         return predict_and_finish(
             writer,
             extractors(encoder, space.extractor, is_fine, runtime),

@@ -117,7 +117,7 @@ MARKS = [
         "Fehler:502",
         "Err :502",
     ),
-    *(".", ".a", ".Z", "._", "NA", "<NA>", "None", "NaN", "nan", "NaT", "NULL", "\\N", "n/a"),
+    *(".", ".a", ".Z", "._", "NA", "<NA>", "NaN", "nan", "NaT", "NULL", "\\N", "n/a"),
     *("'--", "Not Reported"),
 ]
 
@@ -133,6 +133,11 @@ def test_a_programs_mark_for_no_value_is_empty_in_every_column(file, mark):
     assert read_rows(path, label_column=["label", "KRAS"])[0] == Row("a")
 
 
+def test_none_is_a_class_but_no_patient_site_or_number(file):
+    path = file("a.csv", "slide_id,label,patient,site,age\na,None,None,None,None\nb,x,p,n,50\n")
+    assert read_rows(path, covariates="age")[0] == Row("a", "None")
+
+
 def test_a_workbooks_error_cells_are_empty(tmp_path):
     book = openpyxl.Workbook()
     for row in (["slide_id", "label"], ["a", "#DIV/0!"], ["b", "#NULL!"], ["c", 1]):
@@ -143,7 +148,7 @@ def test_a_workbooks_error_cells_are_empty(tmp_path):
 
 
 def test_findings_and_ids_that_resemble_marks_are_kept(tmp_path):
-    kept = ["none", "null", "Na", "Nat", "#1", "#A", "Case:502", "-", ".5", "N0"]
+    kept = ["None", "null", "Na", "Nat", "#1", "#A", "Case:502", "-", ".5", "N0"]
     assert labels_of(tmp_path, "label", kept) == kept
 
 

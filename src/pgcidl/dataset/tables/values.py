@@ -84,6 +84,8 @@ def _marks_in(column: str, texts: list[str], spec: ColumnSpec, notices: Notices)
     if "+" in texts:
         meant.add("-")
     marks = [t for t in dict.fromkeys(texts) if is_mark(t) and spelling_key(t) not in meant]
+    if column in ("slide_id", "patient_id", "site") and "None" in texts:  # as Python writes it
+        marks.append("None")
     if not marks:
         return []
     text = f"In {name}, {some_of(map(repr, marks))} is read as an empty cell."
