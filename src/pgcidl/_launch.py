@@ -1,7 +1,14 @@
 """This process's place in its job: its rank under torchrun, and its share of the CPU cores."""
 
+import math
 import os
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
+
+_CONTROL_GROUPS = Path("/sys/fs/cgroup")
+_OWN_GROUPS = Path("/proc/self/cgroup")
 
 
 @dataclass(frozen=True)
@@ -30,14 +37,50 @@ def worker_count(workers: int | None) -> int:
     """`workers`, or else this process's share of the CPU cores that the job may use."""
     if workers is not None:
         return workers
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return max(1, (cores or 1) // ranks().local_world_size)
+    cores = min([_visible_cores(), *_quotas()])
+    return max(1, cores // ranks().local_world_size)
+
+
+def control_groups(controller: str) -> Iterator[Path]:
+    """The folders of this process's control groups and their parents, in Linux's two layouts."""
+    lines = _OWN_GROUPS.read_text().splitlines() if _OWN_GROUPS.is_file() else []
+    for line in lines:
+        _, controllers, path = line.split(":", 2)
+        if not controllers:
+            roots = {_CONTROL_GROUPS}
+        elif controller in controllers.split(","):  # those that are joined may have one folder
+            roots = {_CONTROL_GROUPS / controllers, _CONTROL_GROUPS / controller}
+        else:
+            continue
+        group = Path(path.lstrip("/"))
+        yield from (root / folder for root in roots for folder in (group, *group.parents))
+
+
+def _visible_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def _quotas() -> Iterator[int]:
+    """The cores' worth of time that a container allows, though it shows all of the host's cores."""
+    for group in control_groups("cpu"):
+        for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+            with suppress(OSError, ValueError):  # no such file, or "max"
+                text = " ".join((group / name).read_text() for name in names)
+                quota, period = map(int, text.split())
+                if quota > 0:
+                    yield math.ceil(quota / period)
 
 
 def let_idle_threads_sleep() -> None:
     """Stop OpenMP's and OpenBLAS's idle threads from spinning, which starves any other process.
 
-    The libraries read this once, so call it before PyTorch and NumPy are imported.
+    Their number is also held to a container's quota. The libraries read all this once, so call it
+    before PyTorch and NumPy are imported.
     """
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")  # the least: 2⁴ cycles
+    quota = min(_quotas(), default=math.inf)
+    if quota < _visible_cores():
+        os.environ.setdefault("OMP_NUM_THREADS", str(quota))

@@ -20,7 +20,7 @@ def test_the_default_budget_is_half_of_the_free_memory_or_of_a_jobs_limit(
     for name, text in (limits | ({"own": groups} if groups else {})).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    monkeypatch.setattr(memory, "_CONTROL_GROUPS", tmp_path)
-    monkeypatch.setattr(memory, "_OWN_GROUPS", tmp_path / "own")
+    monkeypatch.setattr("pgcidl._launch._CONTROL_GROUPS", tmp_path)
+    monkeypatch.setattr("pgcidl._launch._OWN_GROUPS", tmp_path / "own")
     monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=8000))
     assert memory.default_budget() == wanted

@@ -18,15 +18,15 @@ import numpy as np
 import psutil
 from numpy.typing import NDArray
 
-Mapped = Callable[[], NDArray[Any] | None]  # maps an array from its file, unless that is lost
+from pgcidl._launch import control_groups
+
+Stored = Callable[[], NDArray[Any] | None]  # gets an array from its file, unless that is lost
 
 # A mapping holds its file open, and one step may take hundreds of small bags.
 WORTH_MAPPING_BYTES = 2**20
 _SHARE_OF_MACHINE = 0.5
 _SHARE_FOR_BAGS = 0.25  # fitting needs the rest, and the system caches the other bags if it can
 _MALLOC_MB = {-1: 256, -2: 64, -3: 32}  # M_TRIM_THRESHOLD, M_TOP_PAD and M_MMAP_THRESHOLD
-_CONTROL_GROUPS = Path("/sys/fs/cgroup")
-_OWN_GROUPS = Path("/proc/self/cgroup")
 
 
 class Scratch:
@@ -38,7 +38,7 @@ class Scratch:
         self._owner = os.getpid()
         self._lock = threading.Lock()
 
-    def copy(self, array: NDArray[Any]) -> Mapped | None:
+    def copy(self, array: NDArray[Any]) -> Stored | None:
         """Write the array, if there is room. A fork would write over the others' arrays."""
         with self._lock:
             if os.getpid() != self._owner or (self._file and self._file.closed):
@@ -50,7 +50,7 @@ class Scratch:
                     self._file.raw.close()  # type: ignore[attr-defined]
                 return None
 
-    def _appended(self, array: NDArray[Any]) -> Mapped | None:
+    def _appended(self, array: NDArray[Any]) -> Stored | None:
         if self._file is None:
             self._file = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
             weakref.finalize(self, self._file.close)
@@ -60,7 +60,7 @@ class Scratch:
         offset = self._file.seek(end + -end % mmap.PAGESIZE)  # the start of the next page
         self._file.write(array.data)
         self._file.flush()
-        return functools.partial(map_array, self._file, offset, array.dtype, array.shape)
+        return functools.partial(_map_array, self._file, offset, array.dtype, array.shape)
 
 
 class Memory:
@@ -109,18 +109,13 @@ def default_budget() -> float:
 
 
 def _group_limits() -> Iterator[int]:
-    """The limits of this process's control groups and their parents, in Linux's two layouts."""
-    lines = _OWN_GROUPS.read_text().splitlines() if _OWN_GROUPS.is_file() else []
-    for line in lines:
-        _, controller, path = line.split(":", 2)
-        group = Path(path.lstrip("/"))
-        name = "memory.limit_in_bytes" if controller else "memory.max"
-        for folder in (group, *group.parents):
+    for group in control_groups("memory"):
+        for name in ("memory.max", "memory.limit_in_bytes"):
             with suppress(OSError, ValueError):  # no such file, or "max"
-                yield int((_CONTROL_GROUPS / controller / folder / name).read_text())
+                yield int((group / name).read_text())
 
 
-def map_array(
+def _map_array(
     file: IO[bytes], offset: int, dtype: np.dtype[Any], shape: tuple[int, ...]
 ) -> NDArray[Any] | None:
     """An array in a file, which costs far less than reading it, and outlives the file's closing."""
