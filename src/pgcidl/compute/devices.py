@@ -54,22 +54,35 @@ def devices_named(name: str) -> list[torch.device]:
 
 def _cuda_fault(name: str) -> str:
     """Why this build of PyTorch cannot use the GPUs that it sees, and the remedy."""
-    remedy = "or install a build of PyTorch for an older CUDA, from pytorch.org."
+    remedy = "or install a build of PyTorch for {} CUDA, from pytorch.org."
     if not torch.cuda.is_available():
-        return f"The NVIDIA driver does not run CUDA {torch.version.cuda}. Update it, {remedy}"
-    built = re.findall(r"sm_(\d+)", " ".join(torch.cuda.get_arch_list()))
-    oldest = min(map(int, built), default=0)
+        cause = f"The NVIDIA driver does not run CUDA {torch.version.cuda}."
+        return f"{cause} Update it, {remedy.format('an older')}"
+    code = " ".join(torch.cuda.get_arch_list())
+    binaries = [int(number) for number in re.findall(r"sm_(\d+)", code)]
+    portable = [int(number) for number in re.findall(r"compute_(\d+)", code)]
+    if not binaries:  # a build for AMD's GPUs
+        return ""
     wanted = name.partition(":")[2]
     for index in range(torch.cuda.device_count()):
         if wanted not in ("", str(index)):
             continue
         major, minor = torch.cuda.get_device_capability(index)
-        if 10 * major + minor < oldest:
-            return (
-                f"GPU {index} (sm_{major}{minor}) is too old for this PyTorch. Choose another, "
-                f"{remedy}"
-            )
+        gpu = 10 * major + minor
+        # A binary runs within its generation, and the driver compiles portable code for later ones.
+        has_binary = any(10 * major <= built <= gpu for built in binaries)
+        if has_binary or any(built <= gpu for built in portable):
+            continue
+        age, build = ("old", "an older") if gpu < min(binaries) else ("new", "a newer")
+        cause = f"GPU {index} (sm_{gpu}) is too {age} for this PyTorch."
+        return f"{cause} Choose another, {remedy.format(build)}"
     return ""
+
+
+def use_in_this_thread(device: torch.device) -> None:
+    """Make a GPU the current one. A new thread has GPU 0, and would take memory on it."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -29,12 +29,13 @@ from pgcidl.compute.devices import (
     is_out_of_memory,
     log_fallback,
     torch_threads,
+    use_in_this_thread,
 )
 from pgcidl.compute.memory import reuse_freed_memory
 from pgcidl.encoders.cell_code import CellCode
 from pgcidl.encoders.cells import CellLayout, TileCells, tile_cells
 from pgcidl.encoders.cpu_kernels import for_inference, is_plain_linear, missing_instructions
-from pgcidl.encoders.encoder import Encoder, exact_convolutions
+from pgcidl.encoders.encoder import Encoder, exact_float32
 from pgcidl.slides.pyramid import Pixels
 from pgcidl.slides.stream import Tiles, batch_reader
 from pgcidl.slides.synthetic import draw_slide
@@ -44,6 +45,7 @@ T = TypeVar("T")
 
 _PACKED_LAYERS = "Packed oneDNN layers"
 MIN_COSINE = 0.995  # with float32's features, for a lower precision to be used
+FAILED_TRIAL = 0.0  # the cosine of a trial that met an error
 _TRIAL_TILES = 12
 _TRIAL_UM = 96
 _MAX_CPU_BATCHES = 16  # at once; with more, the GIL and the activations' memory become limits
@@ -229,15 +231,17 @@ class Pipeline:
     def _idle_replica(self) -> Iterator[Replica]:
         replica, stream = self._idle.get()
         try:
-            with torch.cuda.stream(stream) if stream else nullcontext():
-                yield replica
+            use_in_this_thread(replica.device)
+            if stream:  # for good: going back to the thread's first stream would start GPU 0
+                torch.cuda.set_stream(stream)
+            yield replica
         finally:
             self._idle.put((replica, stream))
 
     @contextmanager
     def _threads(self) -> Iterator[ThreadPoolExecutor]:
         pool = ThreadPoolExecutor(self.pool_size)
-        with torch_threads(self._threads_each), exact_convolutions():
+        with torch_threads(self._threads_each), exact_float32():
             try:
                 yield pool
             finally:
@@ -249,9 +253,9 @@ def fidelity(encoder: Encoder, device: torch.device, precision: str) -> float:
     tiles = _drawn_tiles(encoder.tile_px)
     try:
         lower = torch.from_numpy(Replica(encoder, device, precision)(tiles))
-    except RuntimeError as error:  # a layer that lacks this precision
+    except RuntimeError as error:  # a layer that lacks this precision, or a fault of the device
         log_fallback(precision, error)
-        return 0.0
+        return FAILED_TRIAL
     full = encoder.encode(np.array_split(tiles, _TRIAL_TILES // 4)).cpu()
     return float(torch.cosine_similarity(lower, full).nan_to_num().mean())
 

@@ -26,6 +26,7 @@ from pgcidl.compute.devices import (
     devices_named,
     fastest_precision,
     torch_threads,
+    use_in_this_thread,
 )
 from pgcidl.compute.executors import (
     Executor,
@@ -44,6 +45,7 @@ from pgcidl.compute.memory import (
 )
 from pgcidl.compute.threads import Read, in_step
 from pgcidl.compute.worker import Worker
+from pgcidl.encoders.encoder import exact_float32
 from pgcidl.settings import ComputeSettings, ExtractSettings, PredictSettings, StudySettings
 
 T = TypeVar("T")
@@ -122,12 +124,16 @@ class Runtime:
     ) -> Generator[tuple[int, Future[R]], None, None]:
         """Run jobs here that share their passes over some data, as many at once as memory holds."""
         at_once = min(self.memory.room_for(job_bytes), _JOBS_IN_STEP)
-        use_one_thread = functools.partial(torch.set_num_threads, 1)
+
+        def start_thread() -> None:
+            torch.set_num_threads(1)
+            use_in_this_thread(self.device)
+
         with torch_threads(1):
             for first in range(0, len(jobs), at_once):
                 together = jobs[first : first + at_once]
                 workers = _without_idle_cores(len(together), self.workers)
-                with closing(in_step(together, load, workers, use_one_thread)) as ended:
+                with closing(in_step(together, load, workers, start_thread)) as ended:
                     for index, outcome in ended:
                         yield first + index, outcome
 
@@ -157,7 +163,7 @@ class Runtime:
 
 @contextmanager
 def running_on(settings: ComputeSettings, shared: Sequence[Path] = ()) -> Iterator[Runtime]:
-    """Set up a command's runtime, and afterwards restore PyTorch's threads and random state.
+    """Set up a command's runtime, and afterwards restore PyTorch's settings and random state.
 
     `shared` has the paths that a cluster's nodes must be able to see.
     """
@@ -178,6 +184,7 @@ def running_on(settings: ComputeSettings, shared: Sequence[Path] = ()) -> Iterat
     budget = default_budget() if settings.memory_gb is None else settings.memory_gb * 1e9
     memory = Memory(budget, Scratch(cache.folder))
     with torch_threads(threads), torch.random.fork_rng(devices=[]), ExitStack() as held:
+        held.enter_context(exact_float32())
         if devices[0].type == "cuda":  # or PyTorch would also start GPU 0
             held.enter_context(torch.cuda.device(devices[0]))
         if is_first_rank:

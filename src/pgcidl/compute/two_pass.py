@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from pgcidl.encoders.cells import cell_layout, cell_vectors, tile_cells
-from pgcidl.encoders.encoder import Encoder, exact_convolutions
+from pgcidl.encoders.encoder import Encoder, exact_float32
 
 Batches = Iterable[NDArray[np.uint8]]
 Generators = Sequence[np.random.Generator]
@@ -81,7 +81,7 @@ def _rows_for_coding(encoder: Encoder, pixels: Tensor) -> Tensor:
     layout = cell_layout(encoder)
     assert layout
     normalised = encoder.normalised(pixels)
-    with exact_convolutions():
+    with exact_float32():
         return tile_cells(encoder.network, layout, pixels, normalised).as_rows()
 
 
@@ -103,6 +103,7 @@ def first_pass(encoder: Encoder, batches: Batches, coords: NDArray[np.int64], vi
     return features
 
 
+@exact_float32()
 def second_pass(
     encoder: Encoder, batches: Batches, coords: NDArray[np.int64], view: View, gradients: Tensor
 ) -> None:

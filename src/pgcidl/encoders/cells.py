@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from pgcidl._units import TilePx
-from pgcidl.encoders.encoder import Encoder, exact_convolutions
+from pgcidl.encoders.encoder import Encoder, exact_float32
 from pgcidl.encoders.tokens import StageMeans, TokenReader, token_readers
 
 _SMALLEST_CELL_PX = 8  # as the encoder sees it
@@ -78,7 +78,7 @@ def cell_vectors(encoder: Encoder, pixels: Tensor) -> Tensor:
     """
     layout = cell_layout(encoder)
     assert layout
-    with exact_convolutions():
+    with exact_float32():
         vectors, grids = _tokens(encoder.network, layout, encoder.normalised(pixels))
     cells = torch.cat([_on_cells(grid.to(pixels.dtype), layout.side) for grid in grids], 1)
     if layout.read is None:  # the vector is the mean already
@@ -114,7 +114,7 @@ def _tried(encoder: Encoder, read: TokenReader) -> CellLayout | None:
     """The layout, if this reader gives a square of tokens and the network's own vector."""
     shape = 2, 3, encoder.tile_px, encoder.tile_px  # broadcasting could hide a fault with one tile
     tiles = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(encoder.mean)
-    with exact_convolutions(), torch.autocast(encoder.device.type, enabled=False):
+    with exact_float32(), torch.autocast(encoder.device.type, enabled=False):
         wanted = encoder.network(tiles)
         try:
             vectors, grid = read(encoder.network, tiles)

@@ -2,8 +2,8 @@
 
 import hashlib
 import textwrap
-from collections.abc import Iterable
-from contextlib import AbstractContextManager
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from pgcidl._errors import PgcidlError
 from pgcidl._units import TilePx
-from pgcidl.encoders.spec import EncoderIdentity, EncoderSpec
+from pgcidl.encoders.spec import MAX_WIDTH, EncoderIdentity, EncoderSpec
 
 # The pixels in a batch: enough to keep the device busy.
 _BATCH_PIXELS = {"cpu": 32 * 96**2, "mps": 128 * 96**2, "cuda": 256 * 96**2}
@@ -24,9 +24,40 @@ _LOAD_ERRORS = RuntimeError, AssertionError, KeyError, TypeError, ValueError, Sa
 _CAUSE_CHARACTERS = 200  # of each line of a library's message
 
 
-def exact_convolutions() -> AbstractContextManager[Any]:
-    """Turn off cuDNN's default rounding to TF32, which can move a tile to another group."""
-    return torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False)
+@contextmanager
+def exact_float32() -> Iterator[None]:
+    """Keep float32 from being rounded to TF32 or bfloat16, and then restore the caller's settings.
+
+    cuDNN rounds by default, which can move a tile to another group. All threads share these
+    settings, so only those that differ are touched, and a nested use touches none.
+    """
+    backends: Any = torch.backends
+    has_levels = hasattr(backends, "fp32_precision")  # from PyTorch 2.9
+    with ExitStack() as restoring:
+
+        def hold(owner: Any, name: str, value: object) -> None:
+            if getattr(owner, name) != value:
+                restoring.callback(setattr, owner, name, getattr(owner, name))
+                setattr(owner, name, value)
+
+        hold(backends.cudnn, "enabled", True)
+        hold(backends.cudnn, "benchmark", False)
+        hold(backends.cudnn, "deterministic", True)
+        products = [backends.cuda.matmul, backends.mkldnn.matmul] if has_levels else []
+        with suppress(RuntimeError):  # the older setting cannot be read beside the newer ones
+            if (older := torch.get_float32_matmul_precision()) != "highest":
+                for level in products:
+                    restoring.callback(setattr, level, "fp32_precision", level.fp32_precision)
+                restoring.callback(torch.set_float32_matmul_precision, older)
+                torch.set_float32_matmul_precision("highest")
+        if has_levels:
+            # From the top, so that a level that only inherits its value goes on inheriting.
+            convolutions = backends.cudnn, backends.cudnn.conv, backends.mkldnn.conv
+            for level in (backends, *convolutions, *products):
+                hold(level, "fp32_precision", "ieee")
+        else:
+            hold(backends.cudnn, "allow_tf32", False)
+        yield
 
 
 class Encoder(nn.Module):
@@ -49,6 +80,11 @@ class Encoder(nn.Module):
                 f"{found}. Wrap it in a module that pools its output, and give that as `encoder`."
             )
         self.width = vectors.shape[1]
+        if self.width > MAX_WIDTH:
+            raise PgcidlError(
+                f"{spec.name} gives {self.width:,} values for each tile, and the limit is "
+                f"{MAX_WIDTH:,}. Wrap it in a module that pools them, and give that as `encoder`."
+            )
 
     @property
     def description(self) -> dict[str, Any] | None:
@@ -79,7 +115,7 @@ class Encoder(nn.Module):
         return (pixels - self.mean) / self.std
 
     def embed(self, pixels: Tensor) -> Tensor:
-        with exact_convolutions():
+        with exact_float32():
             return self.network(self.normalised(pixels))
 
     def train(self, mode: bool = True) -> "Encoder":

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from torch import nn
 
 Rgb = tuple[float, float, float]
+MAX_WIDTH = 8192  # values for a tile. Models hold square matrices of this side.
 TUNED = "+tuned"  # ends the name of an encoder that a run has trained
 LOCAL = "local:"  # begins the name of a user's folder
 MODULE = "module:"  # begins the name of a user's Python module
