@@ -1,3 +1,4 @@
+import shutil
 from collections import Counter
 from types import SimpleNamespace
 
@@ -52,7 +53,10 @@ def test_bags_within_the_budget_are_read_once_and_the_rest_give_the_same_result(
 
     wanted, read_once = run("all")
     assert read_once == 20
-    assert run("some", memory_gb=10 * BAG_BYTES / 1e9) == (wanted, 20)  # kept, copied or mapped
+    assert run("some", memory_gb=10 * BAG_BYTES / 1e9) == (
+        wanted,
+        20,
+    )  # kept, or read as plain rows
     assert run("none", memory_gb=0) == (wanted, 0)
 
 
@@ -76,7 +80,7 @@ def test_a_compressed_bag_is_read_again_if_it_cannot_be_copied(
     assert [path.name for path in tmp_path.iterdir()] == ["bags"]
 
 
-def test_a_file_that_was_replaced_is_not_mapped_by_its_old_layout(bags):
+def test_a_file_that_was_replaced_is_not_read_by_its_old_layout(bags):
     memory = Memory(BAG_BYTES / 2)
     file = BagFile.checked(bags / "s19.h5", None, memory)
     np.testing.assert_array_equal(file.read(memory).features, file.read().features)
@@ -86,7 +90,7 @@ def test_a_file_that_was_replaced_is_not_mapped_by_its_old_layout(bags):
 
 
 @pytest.mark.parametrize(("mode", "locking"), [("r", None), ("r", True), ("r+", None)])
-def test_a_file_that_the_caller_holds_open_is_read_and_mapped(bags, mode, locking):
+def test_a_file_that_the_caller_holds_open_is_read(bags, mode, locking):
     memory = Memory(BAG_BYTES / 2)
     with h5py.File(bags / "s19.h5", mode, locking=locking) as held:
         file = BagFile.checked(bags / "s19.h5", None, memory)
@@ -121,3 +125,34 @@ def test_inspect_takes_our_own_files_by_their_headers_and_predict_does_not(
         file["features"][0, 0] = np.nan
     failed = pgcidl.predict(trained, bags, tmp_path / "out", device="cpu", maps="none").failed
     assert "not finite" in failed["s16"]
+
+
+def test_a_bag_in_use_outlives_a_copy_over_its_file(bags, monkeypatch):
+    monkeypatch.setattr("pgcidl.compute.memory.WORTH_MAPPING_BYTES", 0)
+    memory = Memory(BAG_BYTES / 2)
+    file = BagFile.checked(bags / "s19.h5", None, memory)
+    wanted = file.read().features
+    in_use = file.read(memory).features
+    shutil.copyfile(bags / "s17.h5", file.path)
+    np.testing.assert_array_equal(in_use, wanted)
+    with pytest.raises(SlideError, match=r"s19\.h5 was replaced"):
+        file.read(memory)
+
+
+@pytest.mark.parametrize("budget", [0, BAG_BYTES / 2])
+@pytest.mark.parametrize("cause", ["removed", "replaced"])
+def test_a_file_that_is_gone_or_half_written_has_changed(bags, budget, cause):
+    memory = Memory(budget)
+    file = BagFile.checked(bags / "s19.h5", None, memory)
+    file.path.write_bytes(file.path.read_bytes()[:3000])
+    if cause == "removed":
+        file.path.unlink()
+    with pytest.raises(SlideError, match=rf"s19\.h5 was {cause} while") as caught:
+        file.read(memory)
+    assert caught.value.status == "changed"
+
+
+@pytest.mark.parametrize("name", ["a.h5", "a.pt"])
+def test_a_file_that_is_not_there_is_not_called_cut_off(tmp_path, name):
+    with pytest.raises(SlideError, match="No such file"):
+        BagFile.checked(tmp_path / name, None)

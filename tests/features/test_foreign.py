@@ -8,7 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
-from other_tools import MPP, SIDE_PX, WRITERS, clam, save_tensor, stamp, write_h5
+from other_tools import MPP, SIDE_PX, WRITERS, clam, save_tensor, stamp, trident, write_h5
 
 from pgcidl._errors import SlideError
 from pgcidl.features.bags import BagFile
@@ -48,6 +48,49 @@ def test_stamps_older_generations(tmp_path):
     assert BagFile.checked(unknown, 0.25).read().coords is None
 
 
+@pytest.mark.parametrize("is_from_jpeg", [False, True])
+def test_stamp_1_stores_either_x_or_y_first(tmp_path, is_from_jpeg):
+    cells = np.array([(x, y) for y in range(2) for x in range(y, 7)][:12])
+    stored = cells[:, ::-1] if is_from_jpeg else cells
+    datasets = {"feats": FEATURES, "coords": stored * 224, "augmented": np.zeros(12, bool)}
+    bag = BagFile.checked(write_h5(tmp_path / "a.h5", datasets), 0.25).read()
+    np.testing.assert_array_equal(bag.coords, cells * 1024)
+
+
+@pytest.mark.parametrize("is_zip", [True, False])
+@pytest.mark.parametrize(
+    "array", [FEATURES, FEATURES.astype("f2"), FEATURES.astype(">f8"), np.asfortranarray(FEATURES)]
+)
+def test_a_numpy_array_in_a_tensor_file_is_read(tmp_path, array, is_zip):
+    allowed = torch.serialization.get_safe_globals()
+    torch.save(array, tmp_path / "a.pt", _use_new_zipfile_serialization=is_zip)
+    bag = BagFile.checked(tmp_path / "a.pt", None).read()
+    np.testing.assert_array_equal(bag.features, FEATURES)
+    assert set(torch.serialization.get_safe_globals()) == set(allowed)
+
+
+def test_tridents_array_gets_its_positions_from_the_patches_file(tmp_path):
+    path = save_tensor(trident(tmp_path, "a", FEATURES, CORNERS).with_suffix(".pt"), FEATURES)
+    file = BagFile.checked(path, None)
+    assert (file.tool, file.header.geometry.side_px) == ("trident", SIDE_PX)
+    np.testing.assert_array_equal(file.read().coords, CORNERS)
+
+
+def test_arrays_and_tensors_may_be_mixed(tmp_path):
+    content = {"features": torch.tensor(FEATURES), "coords": CORNERS, "mpp": np.float64(0.5)}
+    bag = BagFile.checked(save_tensor(tmp_path / "a.pt", content), None).read()
+    np.testing.assert_array_equal(bag.coords, CORNERS)
+
+
+@pytest.mark.parametrize(
+    ("array", "message"),
+    [(FEATURES[:0], "an empty bag"), (FEATURES.astype(object), "no tensor of features")],
+)
+def test_an_unfit_array_is_named(tmp_path, array, message):
+    with pytest.raises(SlideError, match=message):
+        BagFile.checked(save_tensor(tmp_path / "a.pt", array), None)
+
+
 def test_micrometres_do_not_pass_for_pixels(tmp_path):
     file = BagFile.checked(stamp(tmp_path, "a", FEATURES, CELLS * SIDE_PX), None)
     assert file.header.geometry.in_microns
@@ -60,6 +103,10 @@ def test_micrometres_do_not_pass_for_pixels(tmp_path):
         ({"features": FEATURES * np.nan}, "not finite"),
         ({"features": FEATURES.astype(float) * 1e300}, "not finite"),
         ({"features": FEATURES, "coords": CORNERS[1:]}, r"12 tiles, but coords of shape \(11, 2\)"),
+        ({"features": FEATURES[:3], "coords": [(0, 0), (9e7, 0), (32, 0)]}, r"\(90000000, 0\)"),
+        ({"features": FEATURES[:3], "coords": [(0, 0), (0, -5e6), (32, 0)]}, r"\(0, -5000000\)"),
+        ({"features": FEATURES, "coords": [*CORNERS[1:], (10**6, 10**6)]}, r"\(1000000, 1000000"),
+        ({"features": np.ones((4, 40_000), "f2")}, "40,000 values for each of 4.*transposed"),
         ({"features": FEATURES[:0]}, "an empty bag"),
         ({"features": FEATURES[0]}, "a row of numbers for each tile"),
         ({"coords": CORNERS}, "no dataset named features"),
@@ -87,8 +134,9 @@ def test_a_pickle_never_runs(tmp_path):
         def __reduce__(self):
             return os.mkdir, (str(tmp_path / "ran"),)
 
-    with pytest.raises(SlideError, match="could run code"):
-        BagFile.checked(save_tensor(tmp_path / "a.pt", MakesAFolder()), None)
+    for content in (MakesAFolder(), np.array([MakesAFolder()]), [FEATURES, MakesAFolder()]):
+        with pytest.raises(SlideError, match="could run code"):
+            BagFile.checked(save_tensor(tmp_path / "a.pt", content), None)
     np.savez(tmp_path / "b.index.npz", np.array([MakesAFolder()]))
     with pytest.raises(SlideError, match="not a feature file"):
         BagFile.checked(save_tensor(tmp_path / "b.pt", torch.tensor(FEATURES)), None)

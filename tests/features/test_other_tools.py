@@ -118,3 +118,19 @@ def test_a_changed_index_is_not_mixed_into_a_finished_run(run_on, train, tmp_pat
     np.savez(tmp_path / "bags" / "s00.index.npz", CORNERS[::-1] + 16)
     with pytest.raises(PgcidlError, match="other slides, labels or weights"):
         train(out, tmp_path / "bags", encoder=None)
+
+
+@pytest.mark.parametrize("write", WRITERS)
+def test_a_tile_just_outside_its_slide_is_named(tmp_path, write):
+    for name, last in {"overhangs": (310, 0), "outside": (0, 256), "far": (0, 400)}.items():
+        write(tmp_path / "bags", name, features_of(0), np.vstack([CORNERS[:-1], last]))
+        write_slide(tmp_path / "slides" / f"{name}.tiff", scene(), MPP)
+    found = pgcidl.inspect([tmp_path / "bags", tmp_path / "slides"])
+    assert [s["slide_id"] for s in found["slides"] if s["status"] != "ok"] == ["far"]
+    (warning,) = [problem for problem in found["problems"] if "outside their slide" in problem]
+    assert "(1): outside" in warning
+
+
+def test_a_tile_outside_the_size_that_its_file_states_is_named(tmp_path):
+    trident(tmp_path, "a", features_of(0), CORNERS[:, ::-1])
+    assert "outside their slide (1): a" in " ".join(pgcidl.inspect(tmp_path)["problems"])

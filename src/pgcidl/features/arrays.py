@@ -1,6 +1,8 @@
 """Checks on the arrays in any feature file, made before their memory is asked for."""
 
+import errno
 import math
+import os
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -14,12 +16,15 @@ from numpy.typing import NDArray
 from scipy.spatial import KDTree
 
 from pgcidl._errors import SlideError, out_of_memory
-from pgcidl._units import MAX_TILES
+from pgcidl._units import MAX_TILES, Geometry
+from pgcidl.encoders.spec import MAX_WIDTH
 
 MAX_VALUES = 2_000_000_000
 ALIGNMENT = 64  # bytes, as in PyTorch. A matrix product rounds differently at other addresses.
 MAX_VALUE = 1e12
 _MAX_COORDINATE = 1e8
+_MAX_SPAN = 4e6  # pixels: 20 cm at the finest scale
+_LEAST_FILLED = 0.01  # of a grid that is larger than a slide's may be
 _SPACING_SAMPLE = 1000
 
 
@@ -28,8 +33,13 @@ def reporting_damage(path: Path) -> Iterator[None]:
     """Turn any failure in reading this file into a `SlideError`."""
     try:
         yield
+    except OSError as error:
+        if error.errno in (None, errno.EINVAL):  # a parser's own, or a seek past a cut
+            raise damaged(path) from error
+        cause = f"{path.name} cannot be read ({os.strerror(error.errno)})."
+        raise SlideError("unreadable", f"{cause} Check its path and permissions.") from error
     except (
-        *(OSError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error),  # of the bytes
+        *(EOFError, RuntimeError, zipfile.BadZipFile, zlib.error),  # of the bytes
         *(LookupError, TypeError, ValueError, AttributeError, OverflowError),  # of the layout
     ) as error:
         raise damaged(path) from error
@@ -78,7 +88,13 @@ def features_in(path: Path, stored: Any) -> NDArray[np.float32]:
             path, f"should hold a row of numbers for each tile, not {stored.dtype} {shape}"
         )
     check_shape(path, shape)
-    features = _aligned(shape)
+    if shape[1] > MAX_WIDTH:
+        raise SlideError(
+            "too_large",
+            f"{path.name} has {shape[1]:,} values for each of {shape[0]:,} tiles, and the limit "
+            f"is {MAX_WIDTH:,}. If its tiles are the columns, save it transposed.",
+        )
+    features = aligned(shape, np.dtype(np.float32))
     if isinstance(stored, h5py.Dataset) and stored.dtype == np.float32:
         stored.read_direct(features.reshape(stored.shape))
     else:
@@ -92,9 +108,10 @@ def features_in(path: Path, stored: Any) -> NDArray[np.float32]:
     return features
 
 
-def _aligned(shape: tuple[int, ...]) -> NDArray[np.float32]:
-    room = np.empty(4 * math.prod(shape) + ALIGNMENT, np.uint8)
-    return np.ndarray(shape, np.float32, room.data, -room.ctypes.data % ALIGNMENT)
+def aligned(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """An empty array at an address that PyTorch would have chosen."""
+    room = np.empty(dtype.itemsize * math.prod(shape) + ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, room.data, -room.ctypes.data % ALIGNMENT)
 
 
 def points_in(path: Path, stored: Any, tiles: int) -> NDArray[np.float64]:
@@ -102,9 +119,23 @@ def points_in(path: Path, stored: Any, tiles: int) -> NDArray[np.float64]:
     if stored.shape not in ((tiles, 2), (1, tiles, 2)) or stored.dtype.kind not in "fiu":
         raise _unfit(path, f"has features of {tiles} tiles, but coords of shape {stored.shape}")
     points = np.array(stored[()], np.float64).reshape(tiles, 2)
-    if not (np.abs(points) < _MAX_COORDINATE).all():
+    if not np.isfinite(points).all():
         raise _unfit(path, "has coords that lie on no slide")
+    if np.abs(points).max() >= _MAX_COORDINATE or np.ptp(points, axis=0).max() > _MAX_SPAN:
+        raise _stray(path, points)
     return points
+
+
+def check_grid(path: Path, geometry: Geometry, coords: NDArray[np.int64]) -> None:
+    """Refuse a few tiles that span a huge grid, which a map would have to lay out in full."""
+    if math.prod(geometry.grid_shape) > max(MAX_TILES, len(coords) / _LEAST_FILLED):
+        raise _stray(path, coords)
+
+
+def _stray(path: Path, points: NDArray[Any]) -> SlideError:
+    distances = np.abs(points - np.quantile(points, 0.5, axis=0, method="lower"))
+    x, y = points[distances.max(1).argmax()]
+    return _unfit(path, f"has coords that lie on no slide, such as ({x:.9g}, {y:.9g})")
 
 
 def spacing(points: NDArray[np.float64]) -> float | None:

@@ -1,9 +1,10 @@
-"""One slide's features, whichever tool stored them: checked once, then kept, mapped or reread."""
+"""One slide's features, whichever tool stored them: checked once, then kept, copied or reread."""
 
 import hashlib
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,15 +15,16 @@ from numpy.typing import NDArray
 from pgcidl._errors import SlideError
 from pgcidl._names import is_tensor_file
 from pgcidl._units import OTHER_TOOLS_TILING
-from pgcidl.compute.memory import Mapped, Memory, map_array
+from pgcidl.compute.cache import changed
+from pgcidl.compute.memory import Memory, Stored
 from pgcidl.encoders.spec import EncoderIdentity
-from pgcidl.features.arrays import dataset, opened, reporting_damage
+from pgcidl.features.arrays import aligned, check_grid, dataset, opened
 from pgcidl.features.file import FeatureHeader, is_own, read_bag, read_header
 from pgcidl.features.foreign import FEATURE_KEYS, Foreign, Placed, place_tiles, read_foreign
 from pgcidl.models.training_set import BagSummary, sampled_moments
 
 _OWN = "features"
-_BLOCK_BYTES = 500  # about what it takes to remember where a bag is mapped from
+_BLOCK_BYTES = 500  # about what it takes to remember where a bag is stored
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,8 @@ class BagFile:
     """A checked feature file, ours or another tool's.
 
     `fingerprint` is its slide's hash, or where that is unknown a hash of its features. `mpp` is
-    the scale that another tool's positions are converted by.
+    the scale that another tool's positions are converted by. `last_corner` has their largest x
+    and y.
     """
 
     path: Path
@@ -59,6 +62,8 @@ class BagFile:
     tool: str = _OWN
     mpp: float | None = None
     is_moved: bool = False
+    last_corner: tuple[int, int] = (0, 0)
+    has_tiles_outside: bool = False
     state: tuple[int, ...] = field(default=(), compare=False)  # of the file, when it was checked
 
     @classmethod
@@ -93,9 +98,18 @@ class BagFile:
             source=str(path.absolute()),
             tiles_sha256=hashlib.sha256(placed.coords.tobytes()).hexdigest() if placed else "",
         )
-        is_moved = bool(placed and placed.is_moved)
         fingerprint = hashlib.sha256(np.ascontiguousarray(bag.features).data).hexdigest()
-        found = cls(path, header, fingerprint, bag.tool, mpp, is_moved, state)
+        found = cls(path, header, fingerprint, bag.tool, mpp, state=state)
+        if placed:
+            check_grid(path, placed.geometry, placed.coords)
+            right, bottom = placed.coords.max(0).tolist()
+            is_outside = bag.extent and (right >= bag.extent[0] or bottom >= bag.extent[1])
+            found = replace(
+                found,
+                is_moved=placed.is_moved,
+                last_corner=(right, bottom),
+                has_tiles_outside=bool(is_outside),
+            )
         if memory:
             found._keep(memory, BagArrays.of(bag, placed))
         return found
@@ -110,7 +124,7 @@ class BagFile:
         return known or self._keep(memory, self.read(memory))
 
     def _keep(self, memory: Memory, arrays: BagArrays) -> Statistics:
-        """Keep the statistics, and the whole bag or else its positions and where to map it from."""
+        """Keep the statistics, and the whole bag or else its positions and where to get it from."""
         features = arrays.features
         found = Statistics(BagSummary.of(features), sampled_moments(features))
         key = self.path, self.mpp
@@ -122,7 +136,10 @@ class BagFile:
             return found
         size += _BLOCK_BYTES
         if memory.used_bytes + size <= memory.budget_bytes:
-            plain = _plain_rows(self.path)
+            try:
+                plain = _plain_rows(self.path)
+            finally:
+                self._check_unchanged()
             if not plain and memory.scratch:  # chunked and compressed files are decoded once
                 plain = memory.scratch.copy(features)
             if plain:
@@ -136,7 +153,12 @@ class BagFile:
             features = features if isinstance(features, np.ndarray) else features()
             if features is not None:
                 return BagArrays(features, *positions)
-        self._check_unchanged()
+        try:
+            return self._from_file()
+        finally:  # afterwards, as the file may change while it is read
+            self._check_unchanged()
+
+    def _from_file(self) -> BagArrays:
         if self.is_own:
             features, coords = read_bag(self.path)
             if geometry := self.header.geometry:
@@ -155,9 +177,10 @@ class BagFile:
     def _check_unchanged(self) -> None:
         if _state(self.path) == self.state:
             return
-        if BagFile.checked(self.path, self.mpp)._content != self._content:
-            cause = f"{self.path.name} was replaced while the command ran."
-            raise SlideError("changed", f"{cause} Run it again once the files are final.")
+        with suppress(SlideError):  # it is gone, or half written
+            if BagFile.checked(self.path, self.mpp)._content == self._content:
+                return
+        raise changed(self.path)
 
 
 def precision_of(files: Iterable[BagFile]) -> str:
@@ -165,28 +188,39 @@ def precision_of(files: Iterable[BagFile]) -> str:
     return " and ".join(sorted({file.header.precision for file in files}))
 
 
-def _plain_rows(path: Path) -> Mapped | None:
+def _plain_rows(path: Path) -> Stored | None:
     """Where the file has its features as plain rows. Chunked, compressed and `.pt` files do not."""
     if is_tensor_file(path.name):
         return None
+    state = _state(path)
     with opened(path) as file:
         stored = dataset(file, next(key for key in FEATURE_KEYS if key in file))
         offset = stored.id.get_offset()
         dtype = stored.dtype
         if offset is None or dtype not in (np.float16, np.float32) or offset % dtype.itemsize:
             return None
-        return partial(_mapped, path, _state(path), offset, dtype, stored.shape[-2:])
+        return partial(_read_rows, path, state, offset, dtype, stored.shape[-2:])
 
 
-def _mapped(path: Path, state: tuple[int, ...], *place: Any) -> NDArray[Any] | None:
-    """The array at this `place` in the file, unless that has left its `state`."""
-    with reporting_damage(path), path.open("rb") as file:
-        # The state is read after opening, so that it is this file's.
-        return map_array(file, *place) if _state(path) == state else None
+def _read_rows(
+    path: Path, state: tuple[int, ...], offset: int, dtype: np.dtype[Any], shape: tuple[int, ...]
+) -> NDArray[Any] | None:
+    """The array at this offset, unless the file has left its `state`.
+
+    It is not mapped, because copying another file over a mapped one kills the process.
+    """
+    rows = aligned(shape, dtype)
+    with suppress(OSError), path.open("rb") as file:
+        file.seek(offset)
+        if file.readinto(rows.data) == rows.nbytes and _state(path) == state:
+            return rows
+    return None
 
 
 def _state(path: Path) -> tuple[int, ...]:
-    """A value that changes when a file is replaced or written, or when the cache notes a use."""
-    with reporting_damage(path):
+    """A value that changes if a file is written, replaced or removed, or the cache notes a use."""
+    try:
         stat = path.stat()
-    return stat.st_ino, stat.st_size, stat.st_mtime_ns
+    except OSError:
+        return ()
+    return stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns

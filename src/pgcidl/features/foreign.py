@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import pickle
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ from pgcidl._errors import SlideError
 from pgcidl._names import is_tensor_file
 from pgcidl._units import Geometry, SlidePx
 from pgcidl.features import arrays
+from pgcidl.features.tensor_files import as_array, load_tensor_file
 
 Features = NDArray[np.float32]
 Points = NDArray[np.float64]
@@ -69,7 +69,7 @@ def read_foreign(path: Path) -> Foreign:
         coords = arrays.dataset(file, "coords") if "coords" in file else None
         points = None if coords is None else arrays.points_in(path, coords, len(features))
         if key == "feats":
-            return _stamp(path, file.attrs, features, points)
+            return _stamp(path, file, features, points)
         if coords is None:
             return Foreign("hdf5", features)
         if "patch_size_level0" in coords.attrs or "encoder" in file[key].attrs:
@@ -126,7 +126,8 @@ def _trident(stated: Any, tiling: Any, features: Features, points: Points | None
     return replace(found, made_with=f"{_text(stated['encoder'])} (TRIDENT, {size} px at {zoom}×)")
 
 
-def _stamp(path: Path, stated: Any, features: Features, points: Points | None) -> Foreign:
+def _stamp(path: Path, file: Any, features: Features, points: Points | None) -> Foreign:
+    stated = file.attrs
     tile_um = _number(stated.get("tile_size_um"))
     if tile_um is None and _text(stated.get("unit")) == "um":
         tile_um = _number(stated.get("tile_size"))
@@ -134,12 +135,23 @@ def _stamp(path: Path, stated: Any, features: Features, points: Points | None) -
         if round(_number(stated.get("tile_size")) or arrays.spacing(points) or 0) == _OLD_STAMP_PX:
             tile_um = _old_stamp_um(path)
             points = points * tile_um / _OLD_STAMP_PX
+            if "augmented" in file or _text(stated.get("extractor")).startswith("STAMP-extract"):
+                points = _x_before_y(points)
         else:
             points = None  # in a unit that nothing states
     name = UNNAMED
     if "extractor" in stated or tile_um:
         name = f"{_text(stated.get('extractor'))} (STAMP, {_text(tile_um)} µm)"
     return Foreign("stamp", features, points, name, tile_um, tile_um, in_microns=True)
+
+
+def _x_before_y(points: Points) -> Points:
+    """STAMP 1 stores (y, x) for a slide that it read from its JPEG cache, and does not say so.
+
+    It always goes through a slide row by row, so y is the value that never falls.
+    """
+    first_falls, second_falls = ((steps < 0).any() for steps in np.diff(points.T))
+    return points[:, ::-1] if second_falls and not first_falls else points
 
 
 def _old_stamp_um(path: Path) -> float:
@@ -152,15 +164,21 @@ def _old_stamp_um(path: Path) -> float:
 
 
 def _from_tensor(path: Path) -> Foreign:
-    """CLAM's bare tensor, or Slideflow's with its index and configuration beside it."""
-    content = _load_tensors(path)
+    """CLAM's bare tensor, or TRIDENT's or Slideflow's with the files that give its positions."""
+    content = load_tensor_file(path)
     with arrays.reporting_damage(path):
         named = content if isinstance(content, dict) else {"features": content}
         tensor = next((named[key] for key in FEATURE_KEYS if key in named), None)
-        features = arrays.features_in(path, _as_array(path, tensor))
+        features = arrays.features_in(path, as_array(path, tensor))
         if "coords" in named:
-            points = arrays.points_in(path, _as_array(path, named["coords"]), len(features))
+            points = arrays.points_in(path, as_array(path, named["coords"]), len(features))
             return Foreign("tensor", features, points)
+        patches = path.absolute().parent.parent / "patches" / f"{path.stem}_patches.h5"
+        if patches.is_file():
+            with arrays.opened(patches) as file:
+                coords = arrays.dataset(file, "coords")
+                points = arrays.points_in(path, coords, len(features))
+                return _trident({}, coords.attrs, features, points)
         found = Foreign("tensor", features)
         for suffix in (".index.npz", ".index.npy"):
             index = path.with_name(path.stem + suffix)
@@ -169,33 +187,6 @@ def _from_tensor(path: Path) -> Foreign:
                 found = Foreign("slideflow", features, points, centres=True)
     config = path.with_name("bags_config.json")
     return _with_slideflow_config(found, config) if config.is_file() else found
-
-
-def _load_tensors(path: Path) -> Any:
-    import torch
-
-    try:
-        arrays.check_shape(path, (1, path.stat().st_size // 8))  # at least this many values
-        return torch.load(path, map_location="cpu", weights_only=True)
-    except SlideError:
-        raise
-    except pickle.UnpicklingError as error:
-        raise SlideError(
-            "unsupported",
-            f"{path.name} holds more than plain tensors, and opening it could run code. Give "
-            "the .h5 file instead, or save the features as one tensor.",
-        ) from error
-    except Exception as error:  # on a damaged file, unpickling can fail in any way
-        raise arrays.damaged(path) from error
-
-
-def _as_array(path: Path, tensor: Any) -> NDArray[Any]:
-    import torch
-
-    if not isinstance(tensor, torch.Tensor) or tensor.is_complex():
-        raise SlideError("unsupported", f"{path.name} holds no tensor of features. Leave it out.")
-    arrays.check_shape(path, tuple(tensor.shape))
-    return (tensor.detach().float() if tensor.is_floating_point() else tensor).numpy()
 
 
 def _load_index(path: Path) -> NDArray[Any]:
