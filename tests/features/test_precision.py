@@ -3,6 +3,7 @@ import pytest
 from support import json_of
 
 import pgcidl
+from pgcidl.compute.pipeline import Replica
 from pgcidl.features.file import read_bag, read_header
 
 
@@ -42,3 +43,15 @@ def test_a_model_predicts_in_the_precision_that_it_learnt_from(train, trained, c
     for run, wanted in ((lower, "bfloat16"), (trained, "float32")):
         out = pgcidl.predict(run, cohort.test_slides[0], tmp_path / wanted, maps="none").out
         assert json_of(out / "run.json")["features"]["precision"] == wanted
+
+
+def test_an_error_in_the_trial_is_not_remembered(extract):
+    def fail(*_):
+        raise RuntimeError("CUDA error: the device is busy")
+
+    call = Replica.__call__
+    answers = iter([fail])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Replica, "__call__", lambda *given: next(answers, call)(*given))
+        assert read_header(extract("first")).precision == "float32"
+    assert read_header(extract("second")).precision == "bfloat16"

@@ -1,6 +1,7 @@
 import dataclasses
 import logging
 import re
+import shutil
 import statistics
 
 import numpy as np
@@ -206,3 +207,52 @@ def test_the_colour_scale_is_the_validation_slides_and_does_not_encode_them_agai
 def test_settings_that_cannot_apply_are_refused(train, tmp_path, settings, message):
     with pytest.raises(PgcidlError, match=message):
         train(tmp_path, **settings)
+
+
+@pytest.mark.parametrize("recipe", ["warm", "paper"])
+def test_backward_passes_are_as_exact_as_forward_ones(train, tmp_path, monkeypatch, recipe):
+    cudnn = torch.backends.cudnn
+    backward = torch.Tensor.backward
+    settings = set()
+
+    def noting(*arguments):
+        may_round = cudnn.conv.fp32_precision != "ieee" if hasattr(cudnn, "conv") else None
+        settings.add((cudnn.allow_tf32 if may_round is None else may_round, cudnn.deterministic))
+        backward(*arguments)
+
+    monkeypatch.setattr(torch.Tensor, "backward", noting)
+    train(tmp_path, end_to_end=True, model="abmil", recipe=recipe, epochs=1)
+    assert settings == {(False, True)}
+    assert not cudnn.deterministic
+
+
+@pytest.mark.parametrize("kept_bytes", [None, 500])
+def test_a_fold_without_its_whole_encoder_is_trained_again(train, tmp_path, kept_bytes):
+    def run():
+        return train(tmp_path, end_to_end=True, model="mean", epochs=1)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("pgcidl.runs.card.ModelCard.write", lambda *_: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            run()
+    path = tmp_path / "model" / "encoder-0.safetensors"
+    whole = path.read_bytes()
+    path.unlink()
+    if kept_bytes:
+        path.write_bytes(whole[:kept_bytes])
+    assert not run().failed
+    assert path.read_bytes() == whole
+
+
+def test_a_slide_that_is_replaced_during_training_stops_it(train, cohort, tmp_path, monkeypatch):
+    slides = shutil.copytree(cohort.slides, tmp_path / "slides")
+    update = EncoderTrainer._update
+
+    def replacing(*arguments):
+        shutil.copyfile(slides / "s17.tiff", slides / "s00.tiff")
+        update(*arguments)
+
+    monkeypatch.setattr(EncoderTrainer, "_update", replacing)
+    with pytest.raises(PgcidlError, match=r"s00\.tiff was replaced"):
+        train(tmp_path / "run", slides, end_to_end=True, model="mean", epochs=1)
+    assert not (tmp_path / "run" / "model").exists()

@@ -5,7 +5,7 @@ import os
 import re
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 
 from pgcidl import formats
 from pgcidl._atomic import PARTIAL_FILES, write_text
-from pgcidl._errors import PgcidlError
+from pgcidl._errors import PgcidlError, SlideError
 from pgcidl.slides.opening import files_of
 
 _KEY = "[0-9a-f]" * 64
@@ -39,20 +39,24 @@ class Cache:
 
         if sum(file.stat().st_size for file in files) < _WORTH_REMEMBERING_BYTES:
             return read()
-        return self.remembered(formats.file_state_key(files), read, re.compile(_KEY).fullmatch)
+        state = formats.file_state_key(files)
 
-    def remembered(
-        self, key: str, work: Callable[[], str], is_whole: Callable[[str], object] = bool
-    ) -> str:
-        """The result of `work`, which runs only if nothing is stored under `key`."""
+        def is_true(text: str) -> bool:
+            return bool(re.fullmatch(_KEY, text)) and formats.file_state_key(files) == state
+
+        return self.remembered(state, read, is_true)
+
+    def remembered(self, key: str, work: Callable[[], str], is_true: Callable[[str], bool]) -> str:
+        """The result of `work`, which is stored under `key` for next time if it `is_true`."""
         memo = self.folder / "hashes" / key
         with suppress(OSError, UnicodeError):
             text = memo.read_text()
-            if is_whole(text):
+            if is_true(text):
                 return text
         text = work()
         with suppress(OSError):  # a cache that cannot be written only costs the time
-            write_text(memo, text)
+            if is_true(text):
+                write_text(memo, text)
         return text
 
     def feature_path(self, key: str) -> Path:
@@ -114,6 +118,41 @@ class Cache:
                     f"Another pgcidl command is using {self.root}. Prune it once that has ended."
                 ) from None
             marker.unlink(missing_ok=True)
+
+
+def states_of(*paths: Path | None) -> dict[Path, str]:
+    """A value for each slide or file, which changes if any file of it is written or replaced."""
+    return {path: _state_of(path) for path in paths if path}
+
+
+@contextmanager
+def unchanged(states: Mapping[Path, str]) -> Iterator[None]:
+    """Fail the block if a file has left its state by the end. That also explains other errors."""
+    try:
+        yield
+    except Exception:
+        _check_states(states)
+        raise
+    _check_states(states)
+
+
+def changed(path: Path) -> SlideError:
+    cause = "was replaced" if path.exists() else "was removed"
+    remedy = "Run it again once the files are final."
+    return SlideError("changed", f"{path.name} {cause} while the command ran. {remedy}")
+
+
+def _check_states(states: Mapping[Path, str]) -> None:
+    for path, state in states.items():
+        if _state_of(path) != state:
+            raise changed(path)
+
+
+def _state_of(path: Path) -> str:
+    try:
+        return formats.file_state_key(files_of(path))
+    except (OSError, SlideError):  # its reader will say why
+        return ""
 
 
 def _file_hash(path: Path) -> str:

@@ -17,6 +17,7 @@ from pgcidl._errors import PgcidlError, SlideError, out_of_memory
 from pgcidl._names import MAX_ID_BYTES, safe_name, some_of
 from pgcidl._notices import Notice, Notices
 from pgcidl._units import NEWEST_FILTERS, OTHER_TOOLS_TILING, Microns, Tiling
+from pgcidl.compute.cache import states_of, unchanged
 from pgcidl.compute.memory import Memory
 from pgcidl.dataset.cohort import Cohort, Facts, SlideInput
 from pgcidl.features.bags import BagFile
@@ -44,21 +45,25 @@ def examine(
             _check_id(slide.slide_id)
             if slide.is_feature_file:
                 return _with_features(slide, memory)
-            if slide.is_tile_folder:
-                tileset = tile_folder(slide.path, tiling)
-                mpp = slide.row.mpp or slide.fallback_mpp
-                side_px = tileset.side_px
-                slide = replace(slide, facts=Facts("tiles", side_px, side_px, mpp, len(tileset)))
-                _check_tile_size(slide.path, mpp and side_px * mpp, tiling.tile_um)
-            else:
-                with SlideReader(slide.path) as reader:
-                    facts = Facts(reader.format, reader.width_px, reader.height_px)
-                    slide = replace(slide, facts=facts)  # these stay if the next step fails
-                    mpp = _mpp_of(reader, slide)
-                    slide = replace(slide, facts=replace(facts, mpp=mpp))
-                    tileset = tile_slide(reader, mpp, tiling, slide.mask)
-            if tiling.stain:
-                tileset = replace(tileset, stain=stain_of(tileset.tiles, tiling.stain))
+            states = states_of(slide.path, slide.mask)
+            with unchanged(states):
+                if slide.is_tile_folder:
+                    tileset = tile_folder(slide.path, tiling)
+                    mpp = slide.row.mpp or slide.fallback_mpp
+                    side_px = tileset.side_px
+                    facts = Facts("tiles", side_px, side_px, mpp, len(tileset))
+                    slide = replace(slide, facts=facts)
+                    _check_tile_size(slide.path, mpp and side_px * mpp, tiling.tile_um)
+                else:
+                    with SlideReader(slide.path) as reader:
+                        facts = Facts(reader.format, reader.width_px, reader.height_px)
+                        slide = replace(slide, facts=facts)  # these stay if the next step fails
+                        mpp = _mpp_of(reader, slide)
+                        slide = replace(slide, facts=replace(facts, mpp=mpp))
+                        tileset = tile_slide(reader, mpp, tiling, slide.mask)
+                if tiling.stain:
+                    tileset = replace(tileset, stain=stain_of(tileset.tiles, tiling.stain))
+            tileset = replace(tileset, states=states)
             return replace(slide, tileset=tileset, facts=replace(slide.facts, tiles=len(tileset)))
         except SlideError as error:
             return slide.failed(error, shown=notices.shown)
@@ -132,7 +137,10 @@ def _placed_on(backdrop: Path, slide: SlideInput, memory: Memory | None) -> BagF
         )
     geometry = replace(geometry, width_px=reader.width_px, height_px=reader.height_px)
     header = replace(bag.header, geometry=geometry, bounds_origin=reader.bounds_origin)
-    return replace(bag, header=replace(header, source=str(backdrop.absolute())))
+    header = replace(header, source=str(backdrop.absolute()))
+    right, bottom = bag.last_corner
+    has_tiles_outside = right >= reader.width_px or bottom >= reader.height_px
+    return replace(bag, header=header, has_tiles_outside=has_tiles_outside)
 
 
 def _warn(slides: Sequence[SlideInput], tiling: Tiling, notices: Notices) -> None:
@@ -169,6 +177,12 @@ def _notices(slide: SlideInput, tiling: Tiling) -> Iterator[Notice]:
         yield Notice(
             "moved_positions",
             "Feature files with negative positions, which are moved to start at 0",
+        )
+    if slide.features and slide.features.has_tiles_outside:
+        yield Notice(
+            "tiles_outside",
+            "Feature files with tiles that lie outside their slide",
+            "Check that each belongs to its slide, has x before y, and has the right scale.",
         )
     tiles = slide.features.header if slide.features else slide.tileset
     if not (tiles and tiles.geometry):

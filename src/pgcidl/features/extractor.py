@@ -13,9 +13,10 @@ from PIL import Image
 from pgcidl import formats
 from pgcidl._console import Advance, log, progress, quietly
 from pgcidl._errors import SlideError
+from pgcidl.compute.cache import unchanged
 from pgcidl.compute.devices import FULL
 from pgcidl.compute.executors import HEAVY, succeeded
-from pgcidl.compute.pipeline import MIN_COSINE, Encoded, fidelity
+from pgcidl.compute.pipeline import FAILED_TRIAL, MIN_COSINE, Encoded, fidelity
 from pgcidl.compute.runtime import Runtime
 from pgcidl.compute.worker import EncodeSlides
 from pgcidl.encoders.cells import CellLayout, cell_layout
@@ -57,10 +58,10 @@ class Extractor:
 
     def cached(self, slide: TileSet) -> Path | None:
         """The slide's file in the cache, if that has all that is wanted of it."""
-        path = self._path(slide)
         try:
+            path = self._path(slide, self._content_hash(slide))
             header = read_header(path)
-        except SlideError:  # absent or damaged: either way it is made again
+        except SlideError:  # it is absent or damaged, or else encoding will report a changed slide
             return None
         if not header.cells and self.layout_for(slide):
             return None
@@ -102,7 +103,8 @@ class Extractor:
         """
         tiles = slide.tiles
         if isinstance(outcome, SlideError):
-            tiles = undamaged(tiles, slide.damaged)
+            with unchanged(slide.states):
+                tiles = undamaged(tiles, slide.damaged)
             (outcome,) = self.encode([tiles], runtime, layout=self.layout_for(slide))
         encoded = succeeded(outcome)
         parts = [encoded.features]
@@ -165,14 +167,20 @@ class Extractor:
         device = runtime.encoding_device
         version = str(torch.__version__)
         key = formats.fidelity_key(asdict(self.identity), encoder.tile_px, lower, device, version)
-        cosine = float(self._cache.remembered(key, measure))
+        # An error in the trial may pass, so it is not remembered.
+        unmeasured = "", str(FAILED_TRIAL)
+        cosine = float(self._cache.remembered(key, measure, lambda text: text not in unmeasured))
         if cosine >= MIN_COSINE:
             return lower
         log.info(f"In {lower}, {name} has a cosine of {cosine:.3f} with {FULL}, so that is used.")
         return FULL
 
-    def _path(self, slide: TileSet) -> Path:
-        content = self._cache.content_hash(slide.path)
+    def _content_hash(self, slide: TileSet) -> str:
+        """The hash of the bytes that its tiles were chosen from, and so far have been read from."""
+        with unchanged(slide.states):
+            return self._cache.content_hash(slide.path)
+
+    def _path(self, slide: TileSet, content: str) -> Path:
         tiling = asdict(slide.tiling)
         variant = self.precision + self._stamp
         key = formats.features_key(content, tiling, slide.sha256, asdict(self.identity), variant)
@@ -183,10 +191,10 @@ class Extractor:
         thumbnail = None
         bounds_origin = (0, 0)
         if tiles.placed:
-            with SlideReader(slide.path) as reader:
+            with unchanged(slide.states), SlideReader(slide.path) as reader:
                 thumbnail = Image.fromarray(reader.thumbnail(THUMBNAIL_PX))
                 bounds_origin = reader.bounds_origin
-        content = self._cache.content_hash(slide.path)
+        content = self._content_hash(slide)
         header = FeatureHeader(
             encoder=self.identity,
             precision=self.precision,
@@ -202,7 +210,7 @@ class Extractor:
             stain=slide.stain,
             cells=cells.shape if cells else None,
         )
-        path = self._path(slide)
+        path = self._path(slide, content)
         write_feature_file(path, header, features, tiles.coords, thumbnail, cells)
         return path
 

@@ -117,8 +117,14 @@ class ModelFolder:
     def has_fold(self, fold_index: int) -> bool:
         """Whether all its files are there and whole."""
         try:
-            self.classifier(fold_index), self.profile(fold_index)
+            self.classifier(fold_index)
+            self.profile(fold_index)
             self._held_out([fold_index])
+            if "covariates" in self.card.columns:
+                self.covariates(fold_index)
+            if self.card.end_to_end:
+                with _reading(self._file("encoder", fold_index)):
+                    pass
         except (PgcidlError, OSError):
             return False
         return True

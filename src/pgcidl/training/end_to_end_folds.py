@@ -12,6 +12,7 @@ from pgcidl import formats
 from pgcidl._console import Advance, progress
 from pgcidl._errors import PgcidlError
 from pgcidl._notices import Notices
+from pgcidl.compute.cache import unchanged
 from pgcidl.compute.executors import HEAVY
 from pgcidl.compute.runtime import Runtime
 from pgcidl.dataset.check import encode
@@ -65,8 +66,13 @@ class EndToEndFoldRunner(FoldRunner):
         key = formats.checkpoint_key(fold_index, fold.train, fold.val)
         folder = self.model.path.parent / CHECKPOINTS / key
         encoder = copy.deepcopy(self.pretrained).to(runtime.device)
+        seen = cohort.only(fold.train + fold.val).slides
+        states: dict[Path, str] = {}
+        for slide in seen:
+            states |= slide.tileset.states if slide.tileset else {}
         try:
-            result = self._encoder_trainer(fold_index, encoder, runtime, folder).fit()
+            with unchanged(states):
+                result = self._encoder_trainer(fold_index, encoder, runtime, folder).fit()
         except NotFiniteError as error:
             raise PgcidlError(
                 f"{error.cause} The last good checkpoint is kept in {folder}. Start again with "
@@ -75,7 +81,6 @@ class EndToEndFoldRunner(FoldRunner):
             ) from error
         has_learnt = _encoder_learnt(result.history)
         if has_learnt:
-            seen = cohort.only(fold.train + fold.val).slides
             encoder.spec = encoder.spec.tuned_on(slide.fingerprint(runtime.cache) for slide in seen)
         self.model.save_encoder(fold_index, encoder)
 
@@ -83,6 +88,9 @@ class EndToEndFoldRunner(FoldRunner):
             slides = cohort.only(slide_ids)
             if slides.slides:
                 slides = encode(slides, Extractor(encoder, runtime), runtime)
+            for slide in slides.slides:
+                if slide.error:  # the fold cannot be calibrated without it
+                    raise slide.error
             return one_by_one(self.loader(slides.features, runtime))
 
         def moments_of(slide_id: str) -> Values:
