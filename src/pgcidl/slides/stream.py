@@ -71,6 +71,8 @@ class TileFolder:
 
     def read(self, index: int, side_px: SlidePx, tile_px: TilePx, icc: bool = False) -> Pixels:
         """Read one image at `tile_px`. A small one is padded with white, to keep its scale."""
+        if index >= len(self):
+            raise damaged(self._name, "some of its images are gone")
         try:
             with open_image(self._files[index]) as image:
                 longest = max(side_px, *image.size)

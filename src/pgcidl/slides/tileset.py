@@ -1,6 +1,6 @@
 """The tiles chosen from one slide, as a grid with named boolean layers."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -51,6 +51,7 @@ class TileSet:
     stain: StainMap | None = None
     bounds_origin: Point = (0, 0)
     reading: str = ""
+    states: dict[Path, str] = field(default_factory=dict)  # of the slide and mask, before tiling
 
     def __len__(self) -> int:
         return self.count("kept")
