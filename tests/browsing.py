@@ -1,5 +1,6 @@
 """A running viewer, and headless Chromium."""
 
+import io
 import json
 import os
 import shutil
@@ -9,8 +10,10 @@ from http.client import HTTPConnection
 from types import SimpleNamespace
 from urllib.parse import urlsplit
 
+import numpy as np
 import pytest
 from axe_playwright_python.sync_playwright import Axe
+from PIL import Image
 from playwright.sync_api import sync_playwright
 
 from pgcidl.settings import ViewSettings
@@ -18,6 +21,12 @@ from pgcidl.viewer.server import Viewer
 
 LAPTOP = {"width": 1366, "height": 768}
 _QUIET = ("--disable-gpu", "--disable-quic", "--disable-component-update", "--disable-sync")
+TABLET = {"width": 768, "height": 1024}
+SEEN = """() => [...document.querySelectorAll(".tissue")].map((element) => {
+    const { viewport } = OpenSeadragon.getViewer(element);
+    const { x, y, width } = viewport.viewportToImageRectangle(viewport.getBounds(true));
+    return [x, y, width];
+})"""
 AT_REST = """() => location.hash && [...document.querySelectorAll(".tissue")].every((element) => {
     const { world, viewport } = OpenSeadragon.getViewer(element);
     return world.getItemAt(0)?.getFullyLoaded() && !world.needsDraw()
@@ -68,10 +77,12 @@ def chromium():
 @contextmanager
 def opened(browser, link, **options):
     """The page must log no error, and ask for nothing beyond its own link."""
-    page, faults, own = browser.new_page(viewport=LAPTOP, **options), [], link.partition("#")[0]
+    page = browser.new_page(**{"viewport": LAPTOP} | options)
+    faults = []
+    allowed = link.partition("#")[0], "data:"
     page.on("pageerror", faults.append)
     page.on("console", lambda message: message.type == "error" and faults.append(message.text))
-    page.on("request", lambda r: r.url.startswith((own, "data:")) or faults.append(r.url))
+    page.on("request", lambda r: r.url.startswith(allowed) or faults.append(r.url))
     page.goto(link)
     try:
         yield page
@@ -88,6 +99,26 @@ def settle(page, pause_ms=250):
             return page.wait_for_timeout(pause_ms)
         page.wait_for_timeout(20)
     raise TimeoutError("the viewer never came to rest")
+
+
+def on_screen(page, x, y, pane=0):
+    left, top, width = page.evaluate(SEEN)[pane]
+    box = page.locator(".pane").nth(pane).bounding_box()
+    return box["x"] + (x - left) * box["width"] / width, box["y"] + (y - top) * box["width"] / width
+
+
+def screenshot(page, style=None, **options):
+    return np.asarray(Image.open(io.BytesIO(page.screenshot(style=style, **options))), int)[..., :3]
+
+
+def colour_at(page, x, y):
+    left, top = on_screen(page, x, y)
+    return screenshot(page, clip={"x": left, "y": top, "width": 2, "height": 2})[0, 0]
+
+
+def sign_in(page, reader):
+    page.locator("#reader").fill(reader)
+    page.locator("#reader").blur()
 
 
 def inaccessible(page):

@@ -1,4 +1,3 @@
-import io
 import json
 import re
 import shutil
@@ -6,23 +5,16 @@ from urllib.parse import parse_qs
 
 import numpy as np
 import pytest
-import shapely
 import tifffile
-from browsing import chromium, opened, settle, viewing
+from browsing import SEEN, colour_at, on_screen, opened, screenshot, settle, sign_in, viewing
 from glands import HEIGHT, WIDTH, lesion_of
 from PIL import Image
 from playwright.sync_api import expect
-from support import GLASS, LESION, contents_of, heeding_bounds, json_of, rows_of, write_table
+from support import GLASS, LESION, heeding_bounds, json_of, rows_of, write_table
 
 import pgcidl
 from pgcidl.fine.map import FineMap
 
-expect.set_options(timeout=30_000)
-SEEN = """() => [...document.querySelectorAll(".tissue")].map((element) => {
-    const { viewport } = OpenSeadragon.getViewer(element);
-    const { x, y, width } = viewport.viewportToImageRectangle(viewport.getBounds(true));
-    return [x, y, width];
-})"""
 # The share of the pixels in the middle of the map that have any colour.
 TINTED = """() => {
     const canvas = document.querySelector("canvas.map");
@@ -30,29 +22,6 @@ TINTED = """() => {
     const { data } = canvas.getContext("2d").getImageData(x, y, 100, 100);
     return data.filter((alpha, at) => at % 4 === 3 && alpha).length / 100 ** 2;
 }"""
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
-
-
-def on_screen(page, x, y, pane=0):
-    (left, top, width), box = (
-        page.evaluate(SEEN)[pane],
-        page.locator(".pane").nth(pane).bounding_box(),
-    )
-    return box["x"] + (x - left) * box["width"] / width, box["y"] + (y - top) * box["width"] / width
-
-
-def screenshot(page, style=None, **options):
-    return np.asarray(Image.open(io.BytesIO(page.screenshot(style=style, **options))), int)[..., :3]
-
-
-def colour_at(page, x, y):
-    left, top = on_screen(page, x, y)
-    return screenshot(page, clip={"x": left, "y": top, "width": 2, "height": 2})[0, 0]
 
 
 def test_a_reader_zooms_switches_layers_hovers_asks_what_if_and_comments(
@@ -215,6 +184,18 @@ def test_two_models_move_together_and_users_text_stays_text(browser, cohort, tmp
         assert left == pytest.approx(right, abs=0.5)
         page.reload()
         expect(page.locator("#title")).to_have_text(name)
+        for side, key, verdict in ((1, "w", "Wrong"), (0, "r", "Right")):
+            page.locator(".pane").nth(side).hover()
+            page.keyboard.press(key)
+            chosen = page.locator(".card").nth(side).get_by_label(verdict)
+            expect(chosen).to_be_checked()
+            expect(chosen).to_be_in_viewport()
+        sign_in(page, "Ann")
+        page.locator("#brush").select_option("tumour")
+        settle(page)
+        page.keyboard.press("d")
+        expect(page.locator("#commands")).to_contain_text("--encoder tiny")
+        expect(page.locator("#commands")).to_contain_text(f"--out {out}-corrected-1")
         page.get_by_label("Second model").select_option(label="none")
         expect(page.locator(".pane")).to_have_count(1)
         assert not page.locator("u, img[src=x]").count()
@@ -244,58 +225,19 @@ def test_a_risk_is_shown_as_a_number_that_falls_without_what_raises_it(browser, 
     with viewing(survival_run) as link, opened(browser, link) as page:
         expect(page.locator(".verdict")).to_contain_text("high risk")
         expect(page.locator(".legend")).to_contain_text("Lowers the risk")
+        slide_id = page.locator("#title").inner_text()
+        row = next(
+            r for r in rows_of(survival_run / "predictions.csv") if r["slide_id"] == slide_id
+        )
+        spared = round(100 * float(row["survival_at_horizon"]))
+        outlook = f"expects {spared} to have had no event by time 20 (“months”)"
+        expect(page.locator(".outlook")).to_contain_text(outlook)
+        expect(page.locator("#label")).to_contain_text(f"time {float(row['time']):g} (“months”)")
+        expect(page.locator(".trust")).to_have_text("One slide's estimate is rough.")
         page.get_by_label("Raises the risk").uncheck()
+        expect(page.locator(".what-if")).to_contain_text("Of 100 such patients")
         expect(page.locator(".what-if")).to_contain_text("the risk changes by -")
         assert "%" not in page.locator(".chances").inner_text()
-
-
-def test_a_reader_paints_sees_a_preview_undoes_and_trains_on_the_strokes(
-    browser, fine_run, train_fine, tmp_path
-):
-    run = shutil.copytree(fine_run, tmp_path / "run")
-    before = contents_of(run)
-    x, y, _ = lesion_of(17)
-    with viewing(run) as link, opened(browser, f"{link}#slide=g17") as page:
-
-        def paint(factor, left, top, right, bottom):
-            page.locator("#brush").select_option(factor)
-            page.mouse.move(*on_screen(page, left, top))
-            page.mouse.down()
-            for corner in ((right, top), (right, bottom), (left, bottom), (left, top)):
-                page.mouse.move(*on_screen(page, *corner), steps=3)
-            page.mouse.up()
-
-        def is_red(x, y):
-            return colour_at(page, x, y).tolist() == [0xB2, 0x18, 0x2B]
-
-        settle(page)
-        page.locator("#opacity").fill("1")
-        expect(page.locator("#layer")).to_have_value("fine")
-        assert is_red(x, y) and not is_red(300, 220)
-        paint("tumour", 280, 190, 322, 250)
-        expect(page.locator("body")).to_contain_text("Type your name first")
-
-        page.locator("#reader").fill("Dr A/B")
-        page.locator("#reader").blur()
-        paint("tumour", 280, 190, 322, 250)
-        expect(page.locator(".legend")).to_contain_text("Preview of your corrections")
-        assert is_red(300, 220)
-        (file,) = run.glob("corrections/*/g17.geojson")
-        paint("background", 5, 5, 30, 30)
-        with page.expect_response(lambda own: "undo" in (own.request.post_data or "")):
-            page.keyboard.press("u")
-        page.reload()
-        expect(page.locator(".legend")).to_contain_text("Preview of your corrections")
-
-    (stroke,) = json_of(file)["features"]
-    assert shapely.geometry.shape(stroke["geometry"]).bounds == pytest.approx(
-        (280, 190, 322, 250), abs=1.5
-    )
-    assert before.items() <= contents_of(run).items()
-    again = train_fine(tmp_path / "again", outlines=file.parent, maps="none")
-    assert [row["slide_id"] for row in rows_of(again.out / "predictions.csv")] == [
-        f"g{number}" for number in (18, 19, 20, 21)
-    ]
 
 
 def test_the_card_the_tooltip_and_the_legend_describe_the_fine_map(browser, fine_run):

@@ -5,14 +5,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from pgcidl.formats import CORRECTIONS
-from pgcidl.outlines.marks import DrawnMarks
-from pgcidl.outlines.shapes import polygon
 
 _MARK = "pgcidl_corrections"
 _CLASSES = {"tumour": "Tumor", "microenvironment": "Microenvironment", "background": "Other tissue"}
+
+# Rounded, so that a stroke is read back equal, whatever origin it was stored from.
+_Position = Annotated[float, Field(gt=-1e8, lt=1e8), AfterValidator(lambda px: round(px, 3))]
 
 
 @dataclass(frozen=True)
@@ -20,24 +21,21 @@ class Stroke:
     """A painted region. `ring` is x, y, x, y and so on, in level-0 pixels."""
 
     factor: Literal["tumour", "microenvironment", "background"]
-    ring: Annotated[
-        list[Annotated[float, Field(gt=-1e8, lt=1e8)]], Field(min_length=6, max_length=100_000)
-    ]
+    ring: Annotated[list[_Position], Field(min_length=6, max_length=100_000)]
 
     @property
     def points(self) -> list[tuple[float, float]]:
         return list(zip(self.ring[::2], self.ring[1::2], strict=False))
+
+    @property
+    def factor_index(self) -> int:
+        return list(_CLASSES).index(self.factor)
 
 
 def is_corrections(path: Path) -> bool:
     """Whether a file came from the viewer, so that its slide is no longer held out."""
     with path.open("rb") as file:
         return _MARK.encode() in file.read(256)
-
-
-def marks_of(strokes: Sequence[Stroke]) -> DrawnMarks:
-    areas = [(polygon(stroke.points), list(_CLASSES).index(stroke.factor)) for stroke in strokes]
-    return DrawnMarks([(area, factor) for area, factor in areas if not area.is_empty])
 
 
 def write_strokes(path: Path, strokes: Sequence[Stroke], origin: tuple[int, int]) -> None:

@@ -64,6 +64,7 @@ class Finder:
     """Finds slides and feature files where they were, or in the `folders` that the user gives."""
 
     def __init__(self, folders: Sequence[Path], cache: Cache) -> None:
+        self.folders = folders
         self.cache = cache
         self._given: dict[tuple[str, bool], list[Path]] = defaultdict(list)
         files = find_files(folders, Notices()) if folders else []

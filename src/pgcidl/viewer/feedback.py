@@ -1,23 +1,21 @@
 """What readers record: verdicts on the maps, and strokes that correct them."""
 
 import dataclasses
+import shutil
 import uuid
-from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
+from urllib.parse import unquote
 
-import numpy as np
-from numpy.typing import NDArray
 from pydantic import Field
 
 from pgcidl._csv import csv_text
 from pgcidl._errors import PgcidlError
 from pgcidl._names import safe_name, spelling_key
 from pgcidl.formats import REVIEW
-from pgcidl.outlines.corrections import Stroke, marks_of, read_strokes, write_strokes
-from pgcidl.outlines.marks import UNMARKED
+from pgcidl.outlines.corrections import Stroke, read_strokes, write_strokes
 from pgcidl.results.slide import SlideResult
 from pgcidl.viewer.catalogue import ViewedRun
 
@@ -25,19 +23,19 @@ REVIEWS_FILE = "reviews.csv"
 _REVIEWS_FOLDER = "reviews"
 _STROKES_FOLDER = "corrections"
 _COLUMNS = ("slide_id", "model", "label", "prediction", "reader", "verdict", "comment", "time")
-_POINTS = 4  # along a tile's side
-_FITTED_TILES = 5000  # at most, of the painted tiles and of the others, which hold the map in place
-_PENALTY = 0.1
-_PAINT_WEIGHT = 3  # of all painted tiles together, against all the others
+_MAX_NAME_BYTES = 255  # of a folder's name
 
-Reader = Annotated[str, Field(max_length=100)]
 Verdict = Literal["right", "wrong", ""]
 Comment = Annotated[str, Field(max_length=10_000)]
 
 
+class ReaderNameError(PgcidlError):
+    """Nothing can be saved under this name. The page keeps the work for the next one."""
+
+
 @dataclass(frozen=True)
 class Review:
-    reader: Reader
+    reader: str
     verdict: Verdict
     comment: Comment
     slide_id: str
@@ -48,25 +46,54 @@ class Review:
 class ReviewChange:
     """What a reader has changed. The rest stays as it is stored, whatever another tab has saved."""
 
-    reader: Reader
+    reader: str
     verdict: Verdict | None = None
     comment: Comment | None = None
 
 
 @dataclass(frozen=True)
 class StrokeChange:
-    """A stroke to `add`, or the last one to `undo`. With neither, the strokes are only read."""
+    """A stroke to `add` or to `remove`. With neither, the strokes are only read."""
 
-    reader: Reader
+    reader: str
     add: Stroke | None = None
-    undo: bool = False
+    remove: Stroke | None = None
+
+
+def folder_name(reader: str) -> str:
+    """The name of a reader's folder, which is the same in any letter case. It checks the name."""
+    name = safe_name(spelling_key(reader))
+    if not name:
+        raise ReaderNameError("Type your name first: work is kept by reader.")
+    size = max(len(name.encode()), len(reader.encode()))
+    if size > _MAX_NAME_BYTES:
+        raise ReaderNameError(
+            f"This name takes {size:,} bytes, and the limit is {_MAX_NAME_BYTES}, because it "
+            "names a folder. Type a shorter one."
+        )
+    return name
+
+
+def reviews_by(reader: str, reviews: list[Review]) -> dict[str, Review]:
+    """A reader's review of each slide, in whichever letter case they typed their name.
+
+    Earlier releases could store a review for each spelling. All of those stay, and the one that
+    the reader edits is that of the exact spelling, or else the latest.
+    """
+    key = spelling_key(reader)
+    found = [review for review in reviews if key and spelling_key(review.reader) == key]
+    found.sort(key=lambda review: (review.reader == reader, review.time))
+    return {review.slide_id: review for review in found}
 
 
 def save_review(run: ViewedRun, slide_id: str, change: ReviewChange) -> None:
     """Save a review as a new file, so that no save can overwrite another."""
-    by_reader = {r.reader: r for r in current_reviews(run) if r.slide_id == slide_id}
-    earlier = by_reader.get(change.reader, Review(change.reader, "", "", slide_id, ""))
-    changed = {name: value for name, value in vars(change).items() if value is not None}
+    folder_name(change.reader)
+    by_slide = reviews_by(change.reader, current_reviews(run))
+    spelling = next((review.reader for review in by_slide.values()), change.reader)
+    earlier = by_slide.get(slide_id, Review(spelling, "", "", slide_id, ""))
+    fields: dict[str, Any] = {"verdict": change.verdict, "comment": change.comment}
+    changed = {name: value for name, value in fields.items() if value is not None}
     now = datetime.now(UTC)
     review = dataclasses.replace(earlier, **changed, time=f"{now:%FT%TZ}")
     name = f"{now:%Y%m%d-%H%M%S-%f}-{uuid.uuid4().hex[:8]}.json"
@@ -104,61 +131,65 @@ def review_table(runs: list[ViewedRun]) -> str:
     return csv_text(_COLUMNS, rows)
 
 
-def strokes_path(folder: Path, reader: str, slide_id: str) -> Path:
-    """The file of a reader's strokes. Each reader has a folder, which `--outlines` takes."""
-    name = spelling_key(reader)
-    if not name:
-        raise PgcidlError("Type your name first: corrections are kept by reader.")
-    return folder / _STROKES_FOLDER / safe_name(name) / f"{safe_name(slide_id)}.geojson"
+def painted_slides(viewed: Path) -> set[str]:
+    """The ids of the slides that any reader has painted."""
+    return {unquote(path.stem) for path in (viewed / _STROKES_FOLDER).glob("[!.]*/*.geojson")}
 
 
-def change_strokes(path: Path, slide: SlideResult, change: StrokeChange) -> list[Stroke]:
-    """Apply a change to the stored strokes, and return them."""
-    strokes = read_strokes(path, slide.bounds_origin) if path.is_file() else []
-    if change.add or change.undo:
-        strokes = [*strokes, change.add] if change.add else strokes[:-1]
+@dataclass(frozen=True)
+class Corrections:
+    """One reader's strokes, in the `folder` that `--outlines` takes.
+
+    `learnt` is the same reader's folder in an earlier run, if this run was trained from it. Its
+    strokes are carried along, so that each round of training has those of all rounds.
+    """
+
+    folder: Path
+    learnt: Path | None
+
+    @classmethod
+    def of(cls, reader: str, viewed: Path, run: ViewedRun) -> "Corrections":
+        name = folder_name(reader)
+        outlines = Path(run.origins.options.get("outlines", ""))
+        is_readers = outlines.parts[-2:] == (_STROKES_FOLDER, name) and outlines.is_dir()
+        return cls(viewed / _STROKES_FOLDER / name, outlines if is_readers else None)
+
+    @property
+    def _current(self) -> Path:
+        return self.learnt if self.learnt and not self.folder.is_dir() else self.folder
+
+    def slide_ids(self) -> list[str]:
+        return [unquote(path.stem) for path in self._current.glob("*.geojson")]
+
+    def strokes(self, slide: SlideResult) -> list[Stroke]:
+        return _strokes_in(self._current, slide)
+
+    def learnt_strokes(self, slide: SlideResult) -> list[Stroke]:
+        return _strokes_in(self.learnt, slide) if self.learnt else []
+
+    def change(self, slide: SlideResult, change: StrokeChange) -> None:
+        """Store a change. The page may send it twice, if the first answer was lost."""
+        strokes = self.strokes(slide)
+        if change.add and change.add not in strokes[-1:]:
+            strokes.append(change.add)
+        elif change.remove in strokes:
+            del strokes[max(at for at, stroke in enumerate(strokes) if stroke == change.remove)]
+        else:
+            return
+        if self._current != self.folder:
+            whole = shutil.copytree(self._current, self.folder.with_name(f".{uuid.uuid4().hex}"))
+            Path(whole).rename(self.folder)
+        path = _strokes_file(self.folder, slide)
         if strokes:
             write_strokes(path, strokes, slide.bounds_origin)
         else:
-            path.unlink(missing_ok=True)  # so that the slide does not count as corrected
-    return strokes
+            path.unlink()  # so that the slide does not count as corrected
 
 
-def preview(
-    slide: SlideResult, features: NDArray[np.floating], strokes: Sequence[Stroke]
-) -> NDArray[np.int64]:
-    """Each tile's factor after the strokes: as painted, and changed on tiles that look alike.
-
-    A ridge regression learns the change on the painted tiles, and no change on the others.
-    """
-    assert slide.tile_factors is not None
-    steps = (np.arange(_POINTS) + 0.5) * slide.map_geometry.side_px / _POINTS
-    x = slide.coords[:, :1, None] + steps
-    y = slide.coords[:, 1:, None] + steps[:, None]
-    marks = marks_of(strokes).at(x, y)  # (tiles, points, points)
-    is_painted = (marks != UNMARKED).any((1, 2))
-    if not is_painted.any():
-        return slide.tile_factors
-    shares = (marks[..., None] == np.arange(3)).mean((1, 2))  # (tiles, factors)
-    current = np.eye(3)[slide.tile_factors]
-    painted = _thinned(np.flatnonzero(is_painted))
-    others = _thinned(np.flatnonzero(~is_painted))
-    covered = shares[painted].sum(1)
-    painted_weights = _PAINT_WEIGHT * covered / covered.sum()
-    weights = np.r_[painted_weights, np.ones(len(others)) / max(1, len(others))]
-    painted_changes = shares[painted] / covered[:, None] - current[painted]
-    changes = np.r_[painted_changes, np.zeros((len(others), 3))]
-    fitted = features[np.r_[painted, others]]
-    mean = fitted.mean(0, float)
-    spread = fitted.std(0, float).clip(1e-9)
-    inputs = (fitted - mean) / spread
-    weighted = inputs.T * weights
-    slopes = np.linalg.solve(weighted @ inputs + _PENALTY * np.eye(len(mean)), weighted @ changes)
-    slopes /= spread[:, None]
-    mean_change = weights @ changes / weights.sum()
-    after = current + features @ slopes.astype(np.float32) - mean @ slopes + mean_change
-    return np.where(shares.sum(1) >= 0.5, shares.argmax(1), after.argmax(1))
+def _strokes_file(folder: Path, slide: SlideResult) -> Path:
+    return folder / f"{safe_name(slide.slide_id)}.geojson"
 
 
-def _thinned(rows: NDArray[np.intp]) -> NDArray[np.intp]:
-    return rows[:: 1 + len(rows) // _FITTED_TILES]
+def _strokes_in(folder: Path, slide: SlideResult) -> list[Stroke]:
+    path = _strokes_file(folder, slide)
+    return read_strokes(path, slide.bounds_origin) if path.is_file() else []

@@ -4,6 +4,9 @@ import os
 import secrets
 import signal
 import socket
+import zlib
+from contextlib import suppress
+from pathlib import Path
 
 import uvicorn
 from starlette.datastructures import Headers, MutableHeaders
@@ -16,12 +19,12 @@ from pgcidl._options import as_path, as_paths, command
 from pgcidl.compute.cache import Cache
 from pgcidl.settings import ViewSettings
 from pgcidl.viewer.catalogue import Finder, open_runs
-from pgcidl.viewer.images import SlideImages
 from pgcidl.viewer.routes import Routes
 from pgcidl.viewer.what_if import WhatIf
 
 _LOOPBACK = "127.0.0.1"
 _HOSTS = (_LOOPBACK, "localhost")  # on any port, because an SSH tunnel may change it
+_USUAL_PORTS = range(20_000, 30_000)  # below those that systems hand out
 _MAX_BODY_BYTES = 40_000_000  # the row numbers of the largest slide
 _HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src 'self' data:; base-uri 'none'; "
@@ -40,7 +43,7 @@ class Viewer:
         runs = open_runs(folder)
         finder = Finder(as_paths(settings.slides), Cache(settings.cache))
         what_if = WhatIf(finder, as_path(settings.run) if settings.run else None)
-        routes = Routes(folder, runs, SlideImages(runs, finder), what_if)
+        routes = Routes(folder, runs, finder, what_if)
         token = secrets.token_urlsafe(24)
         config = uvicorn.Config(
             _guarded(routes.app(f"/{token}"), token),
@@ -52,12 +55,7 @@ class Viewer:
             proxy_headers=False,
         )
         self._server = uvicorn.Server(config)
-        try:
-            self._socket = socket.create_server((_LOOPBACK, settings.port))
-        except OSError as error:
-            raise PgcidlError(
-                f"Port {settings.port} cannot be used ({error.strerror}). Choose another --port."
-            ) from error
+        self._socket = _listening(settings.port, folder)
         self.port = self._socket.getsockname()[1]
         self.link = f"http://{_LOOPBACK}:{self.port}/{token}/"
 
@@ -81,6 +79,23 @@ def view(settings: ViewSettings) -> None:
         log.info(f"On your own computer, first run: ssh -N -L {tunnel}")
     print(viewer.link, flush=True)
     viewer.serve()
+
+
+def _listening(port: int, folder: Path) -> socket.socket:
+    """A socket on this port, or else on the folder's usual one, or else on any.
+
+    A browser keeps unsaved work by port, so it finds that again when the viewer is started anew.
+    """
+    if not port:
+        usual = _USUAL_PORTS[zlib.crc32(os.fsencode(folder.resolve())) % len(_USUAL_PORTS)]
+        with suppress(OSError):
+            return socket.create_server((_LOOPBACK, usual))
+    try:
+        return socket.create_server((_LOOPBACK, port))
+    except OSError as error:
+        raise PgcidlError(
+            f"Port {port} cannot be used ({error.strerror}). Choose another --port."
+        ) from error
 
 
 def _guarded(app: ASGIApp, token: str) -> ASGIApp:

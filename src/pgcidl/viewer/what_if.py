@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from pgcidl._console import quietly
 from pgcidl._errors import PgcidlError
@@ -18,6 +17,7 @@ from pgcidl.encoders.encoder import load_pretrained
 from pgcidl.features.bags import BagArrays, BagFile
 from pgcidl.inference.predictor import LoadedBag, Predictor
 from pgcidl.models.maps import Masks
+from pgcidl.results.answers import Answer
 from pgcidl.runs.model import ModelFolder
 from pgcidl.slides.stream import Tiles
 from pgcidl.viewer.catalogue import Finder, ViewedRun
@@ -36,7 +36,7 @@ class WhatIf:
         self._lock = threading.Lock()
         self._loaded = functools.lru_cache(_LOADED_SLIDES)(self._load)
 
-    def answer(self, run: ViewedRun, slide_id: str, without: list[int]) -> dict[str, object]:
+    def answer(self, run: ViewedRun, slide_id: str, without: list[int]) -> Answer:
         """The answer without these rows of the slide's `tiles.csv`, counted from 0."""
         with self._lock:
             bag, rows = self._loaded(run, slide_id)
@@ -44,15 +44,7 @@ class WhatIf:
             kept[0, [rows[row] for row in without]] = False
             if not kept.any():
                 raise PgcidlError("No tile is left, so there is no prediction.")
-            answer = bag.calibrator.answer(bag.logits_from(kept)[0])
-            values = dict(zip(run.record.target.outputs, answer.values, strict=True))
-            return {"probabilities": values, "prediction": answer.text}
-
-    def features(self, run: ViewedRun, slide_id: str) -> NDArray[np.float32]:
-        """The slide's features, as the first of its folds sees them."""
-        with self._lock:
-            bag, rows = self._loaded(run, slide_id)
-            return bag.ensemble.bags[0].stored[rows.start : rows.stop].numpy()
+            return bag.calibrator.answer(bag.logits_from(kept)[0])
 
     def _load(self, run: ViewedRun, slide_id: str) -> tuple[LoadedBag, range]:
         """The slide's bag, which may be its patient's, and the rows of its tiles in that."""

@@ -1,22 +1,26 @@
 // One model's answer for the slide, its reasons, and its answer without some tiles.
 import { rowsWithin } from "./overlay.js";
 import { attachReview } from "./review.js";
+import { run } from "./run.js";
 import { ask, element, fromTemplate, signed, swatch } from "./support.js";
 
 const SLOW_MS = 3000;
+const RISK_SCALE = "A risk of 0 is the median training patient's, and each 1 is a standard deviation among them.";
 const percent = (share) => `${(100 * share).toFixed(1)}%`;
 const number = (value) => (Math.abs(value) < 1000 ? value.toPrecision(3) : value.toFixed(0));
 const tableRow = (tag, ...cells) => element("tr", {}, ...cells.map((cell) => element(tag, {}, cell)));
 
 export class Card extends EventTarget {
-  #run; #path; #map; #pane; #prediction;
-  #regions = [];
+  #map;
+  #pane;
+  #prediction;
   #asked = 0;
 
-  /** `slide` and `model` are numbers. It sends "change" when a factor is switched. */
-  constructor(run, slide, model, map, pane) {
+  /** `slide` and `model` are numbers, and `signal` aborts when it goes. It sends "change" when a factor is switched. */
+  constructor(slide, model, map, pane, signal) {
     super();
-    [this.#run, this.#path, this.#map, this.#pane] = [run, `slides/${slide}/models/${model}`, map, pane];
+    this.#map = map;
+    this.#pane = pane;
     this.root = fromTemplate("card");
     const { label, caveat, answers } = run.models[model];
     if (run.models.length > 1) this.#part("model").textContent = label;
@@ -26,14 +30,18 @@ export class Card extends EventTarget {
     }
     const { prediction, flags } = answers[slide];
     this.#prediction = prediction;
-    const notes = flags.map((flag) => (flag === "uncertain" ? `uncertain: ${map.couldBe.join(" or ")}` : flag));
+    const notes = flags.filter((flag) => flag !== "seen in training");
     if (map.bag > 1) notes.push(`from its patient's ${map.bag} slides together`);
     this.#part("verdict").append("Predicted ", element("b", {}, prediction), " ", element("small", { className: "flag" }, notes.join("; ")));
+    if (map.seen) this.#part("seen").append(element("b", {}, "Seen in training. "), map.seen);
+    if (map.outlook) this.#part("outlook").append(map.outlook, element("small", {}, RISK_SCALE));
+    this.#part("trust").textContent = map.trust;
+    this.#part("trust").classList.toggle("problem", map.isUnreliable);
     this.#part("caveat").textContent = caveat;
     this.#showChances();
     if (map.factors) this.#showFactors();
     if (map.tiles) this.#showExamples(slide);
-    attachReview(this.root.querySelector("form"), `${this.#path}/review`, model, run.slides[slide].id);
+    attachReview(this.root.querySelector("form"), slide, model, signal);
   }
 
   get switchedOff() {
@@ -44,29 +52,40 @@ export class Card extends EventTarget {
     for (const box of this.root.querySelectorAll(".factors input")) box.checked = true;
   }
 
-  async leaveOut(regions = this.#regions) {
+  async leaveOut(regions) {
     if (!this.#map.tiles) return;
-    const rows = rowsWithin(this.#map.tiles, this.switchedOff, (this.#regions = regions));
-    const [status, asked] = [this.#part("what-if"), ++this.#asked];
+    const rows = rowsWithin(this.#map.tiles, this.switchedOff, regions);
+    const status = this.#part("what-if");
+    const asked = ++this.#asked;
     this.#pane.setLeftOut(rows, regions);
     this.#showChances();
-    status.textContent = rows.length ? "Running the model again…" : regions.length ? "No tile lies in that region." : "";
-    if (!rows.length) return;
+    if (!rows.length) {
+      status.textContent = regions.length ? "No tile lies in that region." : "";
+      return;
+    }
+    status.textContent = "Running the model again…";
     const slow = setTimeout(() => {
       if (asked === this.#asked) status.append(" If the slide's features are gone, making them again can take minutes.");
     }, SLOW_MS);
-    const answer = await ask(`${this.#path}/what-if`, rows);
+    const answer = await ask(`${this.#map.path}/what-if`, rows);
     clearTimeout(slow);
     if (asked !== this.#asked) return;
-    if (answer.problem) return status.replaceChildren(answer.problem);
-    const [output] = this.#run.classes;
+    if (answer.problem) {
+      status.textContent = answer.problem;
+      return;
+    }
     const count = `${rows.length.toLocaleString("en")} of ${this.#map.tiles.x.length.toLocaleString("en")} tiles`;
-    const { numberName } = this.#run;
-    const [words, result] = numberName
-      ? [`the ${numberName} changes by`, signed(answer.probabilities[output] - this.#map.probabilities[output])]
-      : [`it ${answer.prediction === this.#prediction ? "still " : ""}predicts`, answer.prediction];
-    status.replaceChildren(`Without ${count}, ${words} `, element("b", {}, result), ".");
+    status.replaceChildren(`Without ${count}, `, ...this.#changeTo(answer), ".", answer.outlook ? ` ${answer.outlook}` : "");
     this.#showChances(answer.probabilities);
+  }
+
+  #changeTo({ prediction, probabilities }) {
+    if (run.numberName) {
+      const [output] = run.classes;
+      const change = probabilities[output] - this.#map.probabilities[output];
+      return [`the ${run.numberName} changes by `, element("b", {}, signed(change))];
+    }
+    return [prediction === this.#prediction ? "it still predicts " : "it predicts ", element("b", {}, prediction)];
   }
 
   #part(name) {
@@ -75,7 +94,7 @@ export class Card extends EventTarget {
 
   #showChances(without) {
     const columns = [this.#map.probabilities, ...(without ? [without] : [])];
-    const { numberName, classes } = this.#run;
+    const { numberName, classes } = run;
     const shown = numberName ? number : percent;
     this.#part("chances").replaceChildren(
       tableRow("th", numberName ? "Answer" : "Probability", "All tiles", ...(without ? ["Without them"] : [])),
@@ -84,7 +103,7 @@ export class Card extends EventTarget {
   }
 
   #showFactors() {
-    const rows = this.#run.factors.map(({ key, name, colour }, index) => {
+    const rows = run.factors.map(({ key, name, colour }, index) => {
       const { tiles, area_mm2: area, weight } = this.#map.factors[key];
       const box = element("input", { type: "checkbox", value: index, checked: true, disabled: !tiles || !this.#map.tiles });
       box.onchange = () => this.dispatchEvent(new Event("change"));

@@ -2,6 +2,9 @@
 
 export const LEFT_OUT = "#000";
 
+/** The red of a colour such as #b2182b, by which the factors' pixels are told apart. */
+export const redOf = (colour) => parseInt(colour.slice(1, 3), 16);
+
 /** The canvas's cleared context, and the view in its own pixels. */
 function prepared(canvas, view) {
   const [width, height] = [canvas.clientWidth, canvas.clientHeight].map((n) => Math.round(n * devicePixelRatio));
@@ -20,7 +23,8 @@ export function drawMap(canvas, screenView, tiles, layer, { opacity, leftOut, ba
   if (!layer || !canvas.width || !canvas.height) return;
   context.globalAlpha = layer.contours ? 1 : opacity;
   if (layer.picture?.naturalWidth) {
-    const [{ naturalWidth, naturalHeight }, cell] = [layer.picture, layer.cell * view.scale];
+    const { naturalWidth, naturalHeight } = layer.picture;
+    const cell = layer.cell * view.scale;
     context.imageSmoothingEnabled = !layer.contours;
     context.drawImage(layer.picture, -view.x * view.scale, -view.y * view.scale, naturalWidth * cell, naturalHeight * cell);
   } else if (!layer.picture) drawTiles(context, view, tiles, layer.groups);
@@ -29,7 +33,7 @@ export function drawMap(canvas, screenView, tiles, layer, { opacity, leftOut, ba
   if (bare !== undefined) drawTiles(context, view, tiles, [["#000", [bare]]]);
   Object.assign(context, { globalAlpha: 0.6, globalCompositeOperation: "source-over" });
   drawTiles(context, view, tiles, [[LEFT_OUT, leftOut]]);
-  for (const own of unused) drawTiles(context, view, own, [[own.colour, own.x.keys()]]);
+  for (const group of unused) drawTiles(context, view, group, [[group.colour, group.x.keys()]]);
 }
 
 /**
@@ -40,18 +44,22 @@ export function drawMap(canvas, screenView, tiles, layer, { opacity, leftOut, ba
 function toContours(context, { contours: colours, isHatched }, opacity) {
   const { width, height } = context.canvas;
   const picture = context.getImageData(0, 0, width, height);
-  const [bytes, areas] = [picture.data, new Uint32Array(picture.data.buffer).slice()];
-  const reds = colours.map((colour) => parseInt(colour.slice(1, 3), 16));
-  const [across, dash] = [Math.round(2 * devicePixelRatio), 5 * devicePixelRatio];
+  const bytes = picture.data;
+  const areas = new Uint32Array(bytes.buffer).slice();
+  const reds = colours.map(redOf);
+  const across = Math.round(2 * devicePixelRatio);
+  const dash = 5 * devicePixelRatio;
   const tints = [2, 2, 3].map((power) => 255 * opacity ** power);
   for (let y = 0, at = 0; y < height; y++) {
     for (let x = 0; x < width; x++, at++) {
-      const own = areas[at];
-      if (!own) continue;
+      const here = areas[at];
+      if (!here) continue;
       const factor = reds.indexOf(bytes[4 * at]);
-      const [left, right] = [x < across ? own : areas[at - across], x + across >= width ? own : areas[at + across]];
-      const [above, below] = [areas[at - across * width] ?? own, areas[at + across * width] ?? own];
-      const isEdge = factor === 2 ? !(left && right && above && below) : left !== own || right !== own || above !== own || below !== own;
+      const left = x < across ? here : areas[at - across];
+      const right = x + across >= width ? here : areas[at + across];
+      const above = areas[at - across * width] ?? here;
+      const below = areas[at + across * width] ?? here;
+      const isEdge = factor === 2 ? !(left && right && above && below) : left !== here || right !== here || above !== here || below !== here;
       const isGap = Math.floor((x + y) / dash) % 2;
       if (!isEdge) bytes[4 * at + 3] = isHatched && isGap ? 0 : (tints[factor] ?? 0);
       else if (factor === 1 && isGap) bytes.fill(255, 4 * at, 4 * at + 3);
@@ -98,12 +106,20 @@ function pathOf(ring) {
 
 export const rectangle = (left, top, right, bottom) => [left, top, right, top, right, bottom, left, bottom];
 
+/** The width and height of a ring. */
+export function extentOf(ring) {
+  return [0, 1].map((axis) => {
+    const values = ring.filter((_, at) => at % 2 === axis);
+    return Math.max(...values) - Math.min(...values);
+  });
+}
+
 /** A stroke that goes around something is that shape. One that only crosses is a rectangle's diagonal. */
 export function regionOf(stroke) {
-  const [xs, ys] = [0, 1].map((axis) => stroke.filter((_, at) => at % 2 === axis));
-  const span = (values) => Math.max(...values) - Math.min(...values);
-  const gap = Math.hypot(xs.at(-1) - xs[0], ys.at(-1) - ys[0]);
-  return gap > 0.9 * Math.hypot(span(xs), span(ys)) ? rectangle(xs[0], ys[0], xs.at(-1), ys.at(-1)) : stroke;
+  const [startX, startY] = stroke;
+  const [endX, endY] = stroke.slice(-2);
+  const gap = Math.hypot(endX - startX, endY - startY);
+  return gap > 0.9 * Math.hypot(...extentOf(stroke)) ? rectangle(startX, startY, endX, endY) : stroke;
 }
 
 /** The rows of the tiles that have one of these factors, or their centre in one of these regions. */

@@ -1,24 +1,32 @@
 // One zoomable picture of the slide, with one model's map on it.
-import { layerOf } from "./layers.js";
-import { LEFT_OUT, drawMap, drawRings, rectangle, regionOf } from "./overlay.js";
+import { factorAt, layerOf } from "./layers.js";
+import { LEFT_OUT, drawMap, drawRings, extentOf, rectangle, regionOf } from "./overlay.js";
+import { run } from "./run.js";
 import { ask, element, fromTemplate, signed, swatch } from "./support.js";
 
 const TILES_ACROSS = 5; // after flying to one
+const LEAST_STROKE_PX = 3; // on the screen: anything smaller was a click
+const OUTLINE = "#ffe600";
 
 export class Pane extends EventTarget {
-  #viewer; #image; #map; #layer; #stroke; #chosen; #factors;
+  #viewer;
+  #image;
+  #map;
+  #layer;
+  #stroke; // the one that is being drawn
+  #chosen; // the tile that was flown to, which the map leaves bare
   #leftOut = new Set();
   #regions = [];
   #strokes = [];
-  #outlined = true;
-  #opacity = 0;
+  #look = { opacity: 0, hasOutline: true, hasMarks: true };
   #hovers = 0;
+  #shown = 0;
 
   /** Events: "grab" when the reader takes hold of it, "move", "resize", "lost" if a picture fails, and "region" with the drawn ring. */
-  constructor(parent, factors) {
+  constructor(parent) {
     super();
-    this.#factors = factors;
-    parent.append((this.root = fromTemplate("pane")));
+    this.root = fromTemplate("pane");
+    parent.append(this.root);
     this.#viewer = OpenSeadragon({
       element: this.#part("tissue"),
       drawer: "canvas",
@@ -32,7 +40,7 @@ export class Pane extends EventTarget {
     });
     this.#viewer.addHandler("update-viewport", () => this.#draw());
     this.#viewer.addHandler("viewport-change", () => {
-      this.#part("hover").hidden = true;
+      this.#endHover();
       this.dispatchEvent(new Event("move"));
     });
     this.#viewer.addHandler("canvas-key", (event) => {
@@ -43,26 +51,36 @@ export class Pane extends EventTarget {
     this.#viewer.canvas.ariaLabel = "The slide";
     this.#viewer.canvas.role = "img";
     for (const type of ["pointerdown", "wheel", "focusin"]) {
-      this.root.addEventListener(type, () => this.dispatchEvent(new Event("grab")), { capture: true, passive: true });
+      this.root.addEventListener(type, () => this.#grabbed(), { capture: true, passive: true });
     }
     this.root.addEventListener("pointermove", (event) => this.#hover(event));
-    this.root.addEventListener("pointerleave", () => {
-      this.#hovers++; // so that a cell's late answer shows nothing
-      this.#part("hover").hidden = true;
-    });
-    const [[closer, further, whole], { viewport }] = [this.#part("zoom").children, this.#viewer];
+    this.root.addEventListener("pointerleave", () => this.#endHover());
+    const { viewport } = this.#viewer;
+    const [closer, further, whole] = this.#part("zoom").children;
     closer.onclick = () => viewport.zoomBy(2).applyConstraints();
     further.onclick = () => viewport.zoomBy(0.5).applyConstraints();
     whole.onclick = () => viewport.goHome();
     this.#listenForStrokes(this.#part("marks"));
   }
 
-  /** `image` or `map` is undefined if there is none. `place` is as `this.place`. */
-  async show(slide, image, map, model, place) {
-    [this.#image, this.#map, this.#layer, this.#chosen] = [];
-    this.#part("model").textContent = model;
+  /** Show nothing. A stroke that is being drawn ends here, while it is still this slide's. */
+  clear() {
+    this.#endStroke();
+    this.#endHover();
+    this.#shown++;
+    this.#image = undefined;
+    this.#map = undefined;
+    this.#layer = undefined;
+    this.#chosen = undefined;
+    this.#part("model").textContent = "";
     this.#viewer.close();
-    this.#draw();
+    this.setLeftOut([], []);
+  }
+
+  /** After `clear`. `image` is undefined if there is none, and `place` is as `this.place`. */
+  async show(slide, image, map, title, place) {
+    const shown = this.#shown;
+    this.#part("model").textContent = title;
     if (!image) return;
     const { width, height, tileSize, tileOverlap } = image;
     const maxLevel = Math.max(0, Math.ceil(Math.log2(Math.max(width, height) / tileSize)));
@@ -71,7 +89,9 @@ export class Pane extends EventTarget {
       this.#viewer.addOnceHandler("open", resolve);
       this.#viewer.open({ width, height, tileSize, tileOverlap, minLevel: 0, maxLevel, getTileUrl });
     });
-    [this.#image, this.#map] = [image, map];
+    if (shown !== this.#shown) return;
+    this.#image = image;
+    this.#map = map;
     if (place) this.goTo(place, true);
   }
 
@@ -80,23 +100,37 @@ export class Pane extends EventTarget {
     this.root.remove();
   }
 
-  /** `painting` has the reader's strokes, and the preview that they give. */
-  setLayer(key, painting) {
-    this.#layer = this.#map?.tiles && layerOf(this.#map, key, this.#factors, painting?.factors);
-    this.#layer?.picture?.addEventListener("load", () => this.#draw());
-    this.#strokes = painting?.strokes ?? [];
+  /** `preview` is as in `Painting`. */
+  setLayer(key, preview) {
+    this.#layer = this.#map?.tiles && layerOf(this.#map, key, preview);
+    this.#layer?.picture?.addEventListener("load", () => this.#draw(), { once: true });
+    this.#endHover();
+    this.#chosen = undefined;
     this.#draw();
   }
 
-  setLook(opacity, outlined) {
-    this.#opacity = opacity;
-    this.#part("legend").hidden = !opacity;
-    this.#outlined = outlined;
+  /** The map's `opacity`, and whether it `hasOutline` as given and `hasMarks` as the reader drew them. */
+  setLook(look) {
+    this.#look = look;
+    this.#part("legend").hidden = !look.opacity;
     this.#draw();
+  }
+
+  setStrokes(strokes) {
+    this.#strokes = strokes;
+    this.#drawMarks();
   }
 
   setLeftOut(rows, regions) {
-    [this.#leftOut, this.#regions] = [new Set(rows), regions];
+    this.#leftOut = new Set(rows);
+    this.#regions = regions;
+    this.#draw();
+  }
+
+  /** Draw the map over the tile that was flown to again. */
+  cover() {
+    if (!this.#chosen) return;
+    this.#chosen = undefined;
     this.#draw();
   }
 
@@ -118,6 +152,7 @@ export class Pane extends EventTarget {
   move(factor, across = 0, down = 0) {
     const { viewport } = this.#viewer;
     const step = new OpenSeadragon.Point(across, down).times(viewport.getBounds().width / 8);
+    this.cover();
     viewport.zoomBy(factor).panBy(step).applyConstraints();
   }
 
@@ -135,10 +170,17 @@ export class Pane extends EventTarget {
   }
 
   flyTo(row) {
+    if (!this.#image) return;
     const { side, x, y } = this.#map.tiles;
     this.#chosen = { row, ring: rectangle(x[row], y[row], x[row] + side, y[row] + side) };
     this.dispatchEvent(new Event("grab"));
     this.goTo({ x: x[row] + side / 2, y: y[row] + side / 2, width: TILES_ACROSS * side }, false);
+    this.#draw();
+  }
+
+  #grabbed() {
+    this.cover();
+    this.dispatchEvent(new Event("grab"));
   }
 
   #part(name) {
@@ -152,29 +194,49 @@ export class Pane extends EventTarget {
   }
 
   #slidePoint({ clientX, clientY }) {
-    const [{ left, top }, { x, y, scale }] = [this.root.getBoundingClientRect(), this.#view];
+    const { left, top } = this.root.getBoundingClientRect();
+    const { x, y, scale } = this.#view;
     return [x + (clientX - left) / scale, y + (clientY - top) / scale];
   }
 
+  get #outline() {
+    return (this.#look.hasOutline && this.#map?.outline) || [];
+  }
+
   #draw() {
-    const [view, layer] = [this.#view, this.#layer];
-    const look = { opacity: this.#opacity, leftOut: this.#leftOut, bare: this.#chosen?.row, unused: this.#map?.unused ?? [] };
-    drawMap(this.#part("map"), view, this.#map?.tiles, this.#opacity && layer, look);
+    const layer = this.#layer;
+    const { opacity } = this.#look;
+    const unused = this.#map?.unused ?? [];
+    const look = { opacity, leftOut: this.#leftOut, bare: this.#chosen?.row, unused };
+    drawMap(this.#part("map"), this.#view, this.#map?.tiles, opacity && layer, look);
     // Red cannot be told from eosin, so the tissue loses its colour as the map comes up.
-    this.#part("tissue").style.filter = layer ? `grayscale(${2 * this.#opacity})` : "";
-    const outline = (this.#outlined && this.#map?.outline) || [];
-    const marks = this.#image ? [...this.#regions, this.#chosen?.ring, this.#stroke && regionOf(this.#stroke)] : [];
-    const painted = this.#factors.map(({ key, colour }) => [colour, this.#strokes.filter(({ factor }) => factor === key).map(({ ring }) => ring)]);
-    drawRings(this.#part("marks"), view, [["#ffe600", outline], ...(this.#image ? painted : []), ["#fff", marks.filter(Boolean)]]);
-    const extras = [[outline.length, "#ffe600", "Given outline"], [layer && this.#leftOut.size, LEFT_OUT, "Left out"]];
-    extras.push(...look.unused.map(({ colour, name }) => [layer, colour, name]));
-    const entries = extras.filter(([shown]) => shown).map(([, colour, name]) => element("div", {}, swatch(colour), name));
-    this.#part("legend").replaceChildren(...(layer?.legend ?? []), ...entries);
-    this.#drawScaleBar(view.scale);
+    this.#part("tissue").style.filter = layer ? `grayscale(${2 * opacity})` : "";
+    this.#drawMarks();
+    const entries = [];
+    if (this.#outline.length) entries.push({ colour: OUTLINE, name: "Given outline" });
+    if (layer && this.#leftOut.size) entries.push({ colour: LEFT_OUT, name: "Left out" });
+    if (layer) entries.push(...unused);
+    const lines = entries.map(({ colour, name }) => element("div", {}, swatch(colour), name));
+    this.#part("legend").replaceChildren(...(layer?.legend ?? []), ...lines);
+    this.#drawScaleBar(this.#view.scale);
+  }
+
+  #drawMarks() {
+    const lines = [[OUTLINE, this.#outline]];
+    if (this.#image && this.#look.hasMarks) {
+      for (const { key, colour } of run.factors) {
+        lines.push([colour, this.#strokes.filter(({ factor }) => factor === key).map(({ ring }) => ring)]);
+      }
+      lines.push(["#fff", this.#regions]);
+      if (this.#chosen) lines.push(["#fff", [this.#chosen.ring]]);
+    }
+    if (this.#stroke) lines.push(["#fff", [regionOf(this.#stroke)]]);
+    drawRings(this.#part("marks"), this.#view, lines);
   }
 
   #drawScaleBar(scale) {
-    const [bar, mpp] = [this.#part("scale"), this.#image?.mpp];
+    const bar = this.#part("scale");
+    const mpp = this.#image?.mpp;
     bar.hidden = !mpp;
     if (!mpp) return;
     const room = (150 * mpp) / scale;
@@ -188,7 +250,8 @@ export class Pane extends EventTarget {
     const box = this.#part("hover");
     const asked = ++this.#hovers;
     const point = this.#slidePoint(event);
-    const found = event.buttons || !this.#layer ? undefined : this.#layer.picture ? await this.#cellAt(point) : this.#tileAt(point);
+    let found;
+    if (this.#layer && !event.buttons) found = this.#layer.picture ? await this.#cellAt(point) : this.#tileAt(point);
     if (asked !== this.#hovers) return;
     box.hidden = !found;
     if (box.hidden) return;
@@ -198,6 +261,11 @@ export class Pane extends EventTarget {
     const { left, top, width, height } = this.root.getBoundingClientRect();
     box.style.left = `${Math.min(event.clientX - left + 14, width - box.offsetWidth)}px`;
     box.style.top = `${Math.min(event.clientY - top + 14, height - box.offsetHeight)}px`;
+  }
+
+  #endHover() {
+    this.#hovers++; // so that a cell's late answer shows nothing
+    this.#part("hover").hidden = true;
   }
 
   #tileAt([x, y]) {
@@ -210,32 +278,44 @@ export class Pane extends EventTarget {
       const column = tiles[`contribution_${name}`];
       if (column?.some(Boolean)) lines.push(`Contribution to ${name}: ${signed(column[row])}`);
     }
-    return { factor: this.#factors[tiles.factor?.[row]], lines };
+    return { factor: run.factors[(this.#layer.preview?.tiles ?? tiles.factor)?.[row]], lines };
   }
 
   async #cellAt(point) {
     const { path, fine, tiles } = this.#map;
     const [column, row] = point.map((px) => Math.floor(px / fine.cell));
     const isOnSlide = Math.min(...point) >= 0 && point[0] < this.#image.width && point[1] < this.#image.height;
-    const { factor, score } = !isOnSlide ? {} : await ask(`${path}/cells/${column}/${row}`);
+    if (!isOnSlide) return undefined;
+    const previewed = this.#layer.preview && factorAt(this.#layer.picture, column, row);
+    const { factor, score } = await ask(`${path}/cells/${column}/${row}`);
     if (typeof score !== "number") return undefined;
-    return { factor: tiles.factor && this.#factors[factor], lines: [`Heatmap: ${signed(score)}`] };
+    return { factor: previewed ?? (tiles.factor && run.factors[factor]), lines: [`Heatmap: ${signed(score)}`] };
   }
 
   #listenForStrokes(canvas) {
     canvas.onpointerdown = (event) => {
+      if (!this.#image || event.button) return;
       canvas.setPointerCapture(event.pointerId);
       this.#stroke = this.#slidePoint(event);
     };
     canvas.onpointermove = (event) => {
       if (!this.#stroke) return;
       this.#stroke.push(...this.#slidePoint(event));
-      this.#draw();
+      this.#drawMarks();
     };
-    canvas.onlostpointercapture = () => {
-      const stroke = this.#stroke;
-      this.#stroke = undefined;
-      if (stroke.length > 2) this.dispatchEvent(new CustomEvent("region", { detail: regionOf(stroke) }));
+    canvas.onlostpointercapture = () => this.#endStroke();
+    canvas.onwheel = (event) => {
+      event.preventDefault();
+      this.#viewer.canvas.dispatchEvent(new WheelEvent("wheel", event)); // which lies underneath
     };
+  }
+
+  #endStroke() {
+    const stroke = this.#stroke;
+    if (!stroke) return;
+    this.#stroke = undefined;
+    this.#drawMarks();
+    const isClick = Math.hypot(...extentOf(stroke)) * this.#view.scale < LEAST_STROKE_PX;
+    if (!isClick) this.dispatchEvent(new CustomEvent("region", { detail: regionOf(stroke) }));
   }
 }

@@ -1,82 +1,45 @@
-// A reader's verdict on a map. It is saved as it changes, and kept here until that has worked.
-import { ask, element } from "./support.js";
+// A reader's verdict on a map. The form shows what is stored, with any change that is on its way.
+import { reader } from "./reader.js";
+import { run } from "./run.js";
+import { causeOf, keep, progress, saveAll, savingEvents, unsavedOn } from "./saving.js";
+import { element } from "./support.js";
 
-const YEAR_S = 365 * 86400;
-const drafts = new Set(); // each has a `path`, its `reader` if known yet, and the `fields` that changed
-let saving = Promise.resolve(); // one save at a time, so that the last is the newest
-let problem = "";
-export let reviews = []; // by model
-export const reviewEvents = new EventTarget();
-
-// A cookie, because other storage is lost when the port changes.
-const nameBox = document.getElementById("reader");
-let reader = (nameBox.value = decodeURIComponent(/(?:^|; )pgcidl-reader=([^;]*)/.exec(document.cookie)?.[1] ?? ""));
-nameBox.addEventListener("change", () => {
-  reader = nameBox.value.trim();
-  document.cookie = `pgcidl-reader=${encodeURIComponent(reader)}; path=/; max-age=${YEAR_S}; samesite=strict`;
-  for (const draft of drafts) draft.reader ||= reader;
-  reviewEvents.dispatchEvent(new Event("change"));
-  saveAll();
-});
-addEventListener("beforeunload", (event) => drafts.size && event.preventDefault());
-addEventListener("focus", () => (saving = saving.then(loadReviews))); // another tab may have saved
-
-function received(answer) {
-  if (!answer.problem) reviews = answer;
-  reviewEvents.dispatchEvent(new Event("change"));
-}
-
-/** Returns a notice, if there is one. */
-export async function loadReviews() {
-  const [answer, damaged] = await Promise.all([ask("reviews"), ask("reviews/damaged")]);
-  received(answer);
-  return answer.problem ?? (damaged.length ? `These files in reviews/ are damaged, and are passed over: ${damaged.join(", ")}.` : "");
-}
-
-/** Resolves to whether nothing is left unsaved. */
-export function saveAll() {
-  return (saving = saving.then(async () => {
-    for (const draft of [...drafts].filter((own) => own.reader)) {
-      const { fields } = draft;
-      const answer = await ask(draft.path, { reader: draft.reader, ...fields });
-      problem = answer.problem ?? "";
-      if (!problem && draft.fields === fields) drafts.delete(draft);
-      received(answer);
-    }
-    return !drafts.size;
-  }));
-}
-
-export function attachReview(form, path, model, slideId) {
+/** `slide` and `model` are numbers. The form follows what is saved until `signal` aborts. */
+export function attachReview(form, slide, model, signal) {
   const { verdict, comment } = form.elements;
-  const ownDraft = () => [...drafts].find((draft) => draft.path === path && draft.reader === reader);
+  const subject = { kind: "review", slide: run.slides[slide].id, model: run.models[model].label };
+  const drafts = () => unsavedOn("review", subject.slide).filter((change) => change.model === subject.model);
   let editor; // who last changed this form
 
   function fill() {
-    const all = (reviews[model] ?? []).filter((review) => review.slide_id === slideId);
-    const own = { verdict: "", comment: "", ...all.find((review) => reader && review.reader === reader), ...ownDraft()?.fields };
-    verdict.value = own.verdict;
-    if (comment.value !== own.comment) comment.value = own.comment;
-    const line = (review) => [review.reader || "Unnamed", review.verdict, review.comment].filter(Boolean).join(": ");
-    const others = all.filter((review) => !reader || review.reader !== reader);
-    form.querySelector("ul").replaceChildren(...others.map((review) => element("li", {}, line(review))));
-    const cause = reader ? problem : "Type your name, at the top left.";
-    const textContent = ownDraft() ? cause && `Not saved. ${cause}` : editor === reader ? "Saved." : "";
-    Object.assign(form.querySelector("output"), { textContent, className: ownDraft() ? "problem" : "" });
+    const reviews = (progress.reviews[model] ?? []).filter((review) => review.slide_id === subject.slide);
+    const stored = reviews.find((review) => review.isMine);
+    const shown = Object.assign({ verdict: "", comment: "" }, stored, ...drafts().map((draft) => draft.body));
+    // Not by `verdict.value`, with which browsers never choose the button whose value is empty.
+    for (const button of verdict) button.checked = button.value === shown.verdict;
+    if (comment.value !== shown.comment) comment.value = shown.comment;
+    form.querySelector("ul").replaceChildren(...reviews.filter((review) => !review.isMine).map(lineOf));
+    const output = form.querySelector("output");
+    const cause = causeOf(drafts());
+    output.className = cause && "problem";
+    if (drafts().length) output.textContent = cause && `Not saved. ${cause}`;
+    else output.textContent = stored || editor === reader ? "Saved." : "";
   }
 
-  const refill = () => (form.isConnected ? fill() : reviewEvents.removeEventListener("change", refill));
-  queueMicrotask(() => reviewEvents.addEventListener("change", refill));
   form.oninput = ({ target }) => {
-    const draft = ownDraft() ?? { path, reader };
-    drafts.add(Object.assign(draft, { fields: { ...draft.fields, [target.name]: target.value } }));
+    const draft = drafts().at(-1);
     editor = reader;
-    fill();
+    keep({ ...subject, body: { ...draft?.body, [target.name]: target.value } }, draft);
   };
   form.onchange = saveAll;
   form.onsubmit = (event) => {
     event.preventDefault();
     saveAll();
   };
+  savingEvents.addEventListener("change", fill, { signal });
   fill();
+}
+
+function lineOf({ reader, verdict, comment }) {
+  return element("li", {}, [reader || "Unnamed", verdict, comment].filter(Boolean).join(": "));
 }
