@@ -150,6 +150,22 @@ class Settings:
         options = {name: v for name, v in self.options().items() if declared[name].option.recorded}
         return json.loads(json.dumps(options | resolved))
 
+    def portable(self) -> dict[str, Any]:
+        """The options that are set, as JSON and with absolute paths. A module is left out."""
+
+        def absolute(path: Any) -> Any:
+            if isinstance(path, str | Path):
+                return str(as_path(path).absolute() if as_path(path).exists() else path)
+            return list(map(absolute, path)) if isinstance(path, Sequence) else None
+
+        options = {}
+        for name, value in self.options().items():
+            declared = self.declarations()[name]
+            value = absolute(value) if declared.takes(Path) else value
+            if value not in (None, declared.default):
+                options[name] = value
+        return json.loads(json.dumps(options))
+
 
 S = TypeVar("S", bound=Settings)
 

@@ -18,7 +18,7 @@ from pgcidl.evaluation.checks import CHECKS
 from pgcidl.evaluation.classification import ClassScores
 from pgcidl.evaluation.scores import Metric
 from pgcidl.viewer.catalogue import open_runs
-from pgcidl.viewer.routes import overview
+from pgcidl.viewer.content import overview
 from pgcidl.workflows.qupath import qupath
 
 

@@ -7,7 +7,7 @@ import json
 import os
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -168,22 +168,28 @@ class SlideOrigin:
 
 @dataclass(frozen=True)
 class Origins:
-    """The model's path, relative to the output folder and then absolute, and each slide's."""
+    """The model's path, relative to the output folder and then absolute, and each slide's.
+
+    `options` are those of `train`, from which the viewer gives the command that trains again.
+    """
 
     model: list[str]
     slides: dict[str, SlideOrigin]
+    options: dict[str, Any] = field(default_factory=dict)
 
 
 def size_of(slide: Path) -> int:
     return sum(file.stat().st_size for file in files_of(slide))
 
 
-def write_origins(out: Path, model: Path, slides: dict[str, SlideOrigin]) -> None:
+def write_origins(
+    out: Path, model: Path, slides: dict[str, SlideOrigin], options: dict[str, Any]
+) -> None:
     model = model.resolve()
     places = [str(model)]
     if model.drive == out.resolve().drive:
         places.insert(0, os.path.relpath(model, out.resolve()))
-    ORIGINS.write(out / _ORIGINS_FILE, dataclasses.asdict(Origins(places, slides)))
+    ORIGINS.write(out / _ORIGINS_FILE, dataclasses.asdict(Origins(places, slides, options)))
 
 
 def read_origins(out: Path) -> Origins:

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from typing import Any
 
 from pgcidl._errors import PgcidlError
 from pgcidl._notices import DIVIDED_PATIENTS, NO_PATIENTS, Notice, Notices
@@ -38,6 +39,7 @@ def predict_and_finish(
     is_fine: bool,
     training: TrainingDone | None = None,
     include_seen: bool = False,
+    options: dict[str, Any] | None = None,
 ) -> FinishedRun:
     """Predict each slide by the folds that it is given to, and write all the run's outputs."""
     predictor = writer.predictor
@@ -64,7 +66,7 @@ def predict_and_finish(
         )
         for slide in encoded.predicted.slides
     }
-    write_origins(run.folder, model.path, origins)
+    write_origins(run.folder, model.path, origins, options or {})
     tables.write_inputs(run.folder, cohort, run.splits)
     covariates = set(model.card.columns.get("covariates", ()))
     filled = {name for slide in encoded.predicted.slides for name, _ in slide.row.extra}

@@ -102,6 +102,7 @@ class _Started:
             self.entry.notices,
             is_fine=is_fine,
             training=runner.training.done(len(runner.outlines), runtime),
+            options=settings.portable(),
         )
 
 
