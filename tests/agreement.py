@@ -51,17 +51,21 @@ def console_of(folder):
 def text_of(page):
     """What a browser shows of some HTML, on one line."""
     body = page.partition("<body>")[2] or page
+    body = re.sub("</?code>", "", body)
     return _one_line(html.unescape(re.sub(r"<[^>]*>", " ", body)))
 
 
 def lead_of(folder):
     """The report's first statement."""
-    found = re.search(r'<p class="answer">(.*?)</p>', (folder / "report.html").read_text(), re.S)
+    found = re.search(
+        r'<p class="answer[^"]*">(.*?)</p>', (folder / "report.html").read_text(), re.S
+    )
     return text_of(found[1]) if found else ""
 
 
 def _one_line(text):
-    return " ".join(text.split())
+    """Without backticks too, since a page sets a command as code."""
+    return " ".join(text.replace("`", "").split())
 
 
 def _table(path):
@@ -436,8 +440,13 @@ def _check_summary(folder, console, table, rows, done):
             assert row["within_sites"] == metrics["within_sites"][main]["value"]
         if score["ci"] and np.ptp(score["ci"]):
             stated = "{:.3f} ({:.3f}, {:.3f})".format(score["value"], *score["ci"])
-            assert stated.replace("-", "−") in console
-            assert stated.replace("-", "−") in report
+            for text in (console, report):
+                assert (stated.replace("-", "−") in text) == (metrics["n_patients"] >= 10)
+        if row.get("rarest_class"):
+            counts = dict(zip(metrics["classes"], np.sum(metrics["confusion"], 1), strict=True))
+            assert row["n_rarest"] == counts[row["rarest_class"]] == min(counts.values())
+            for text in (console, report):
+                assert f"{row['n_rarest']} labelled {row['rarest_class']}" in text
         for warning in run["warnings"] + metrics["warnings"]:
             assert _one_line(warning) in report
         grave_by_run.append(set(_notices(run, metrics)[1]))

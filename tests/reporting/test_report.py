@@ -22,6 +22,7 @@ def test_the_report_is_one_file_with_every_part(trained):
     for part in (
         "ROC curves",
         "Labels against predictions",
+        "Is the heatmap the real reason?",
         "not for diagnosis",
     ):
         assert part in page

@@ -8,7 +8,7 @@ from support import answer_of, json_of, rows_of
 
 import pgcidl
 from pgcidl._names import listed
-from pgcidl.reporting.story import slide_trust
+from pgcidl.reporting.story import interval_text, slide_trust
 from pgcidl.results.slide import UNLIKE
 
 
@@ -25,6 +25,12 @@ from pgcidl.results.slide import UNLIKE
 def test_no_answer_is_called_certain(could_be, chance, is_unlike, wanted):
     answer = answer_of(could_be, a=chance, b=1 - chance)
     assert wanted in slide_trust(answer, [UNLIKE] if is_unlike else [])
+
+
+def test_only_few_patients_are_too_few_for_an_interval():
+    assert interval_text([0.5, 1], 9) == interval_text([1, 1], 9) == "too few for an interval"
+    assert interval_text([0.5, 1], 10) == "0.500 to 1.000"
+    assert interval_text([1, 1], 500) == "no spread, no interval"
 
 
 def test_lists_read_as_sentences():

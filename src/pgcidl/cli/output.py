@@ -20,7 +20,6 @@ if TYPE_CHECKING:  # each function imports what it needs, so that `--help` is qu
 
 SOME_FAILED = 1
 NOTHING_DONE = 2
-_MOST_ANSWERS = 20
 _COLUMNS = ("slide_id", "status", "format", "mpp", "width", "height", "tiles", "label")
 
 
@@ -69,17 +68,10 @@ def _print_result(result: Result) -> None:
 
 
 def _print_answers(story: Story) -> None:
-    from pgcidl.reporting.story import slide_trust
-    from pgcidl.runs.slides import SlideRecords
-    from pgcidl.runs.tables import read_predictions
-
-    names = [row.slide_id for row in read_predictions(story.run) if row.answer]
-    slides = map(SlideRecords(story.run).read, names[:_MOST_ANSWERS])
-    _print_columns(
-        [[s.slide_id, s.answer.describe(), slide_trust(s.answer, s.notices)] for s in slides]
-    )
-    if len(names) > _MOST_ANSWERS:
-        print(f"The other {len(names) - _MOST_ANSWERS:,} are in predictions.csv.")
+    answers, more = story.first_answers()
+    _print_columns(answers)
+    if more:
+        print(f"The other {more:,} are in predictions.csv.")
 
 
 def _print_scores(story: Story) -> None:
@@ -112,15 +104,15 @@ def _print_targets(result: Result) -> None:
     if any(row["n"] for row in summary["targets"]):
         table = summary_table(summary)
         _print_columns([table.header, *table.cells])
-    else:
-        for column, story in stories.items():
+    for column, story in stories.items():
+        if story.has_only_answers:
             print(f"{column}:")
             _print_answers(story)
     _print_path_and_failures(result, "Targets and slides that failed")
 
 
 def _print_comparison(result: Result) -> None:
-    from pgcidl.comparison.tables import readable_tables
+    from pgcidl.comparison.tables import scores_table
     from pgcidl.reporting.story import Story, shared_warning
 
     models = (result.metrics or {})["models"]
@@ -128,10 +120,8 @@ def _print_comparison(result: Result) -> None:
     stories = [Story.open(result.out / folder) for folder in folders]
     if warning := shared_warning(stories):
         print(warning)
-    target = stories[0].run.target
-    scores = readable_tables(models, target)[0]
-    rows = scores.header, *scores.cells
-    _print_columns([[row[0], *row[len(target.scores.compared) :]] for row in rows])
+    table = scores_table(models, stories[0].run.target.scores)
+    _print_columns([table.header, *table.cells])
     _print_path_and_failures(result, "Models and slides that failed")
 
 

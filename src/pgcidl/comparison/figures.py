@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from matplotlib import colormaps
@@ -27,6 +27,7 @@ from pgcidl.evaluation.comparing import Anova
 from pgcidl.evaluation.intervals import Indices, Values
 from pgcidl.fine.raster import tile_raster
 from pgcidl.reporting import style
+from pgcidl.reporting.story import has_interval
 from pgcidl.reporting.style import data_url, factor_colours, factor_legends
 from pgcidl.results.slide import SlideResult
 from pgcidl.targets.base import Target
@@ -41,10 +42,17 @@ _COLUMNS = 5
 _LINES = "-", "--", ":", "-."
 _MARKERS = "osD^vP"
 _SIDE = 4.8
-_LEGEND_ROWS = 21
+_LEGEND_ROWS = 4  # before another column is begun, if there is room
 _ROC_COLUMNS = 3
 _PANEL = 2.7
 _THUMBNAIL_PX = 450
+
+
+class SavedFigure(NamedTuple):
+    """The PNG as a data URL, and the figure's width."""
+
+    url: str
+    inches: float
 
 
 def look(number: int, **changes: str) -> dict[str, Any]:
@@ -73,13 +81,14 @@ def wrapped(label: str) -> str:
     return label if len(label) < 26 else label.replace(":", ":\n", 1).replace("@", "\n@")
 
 
-def save_figure(figure: Figure, out: Path, name: str) -> str:
-    """Save as PNG, SVG and PDF, and return the PNG as a URL. Call it within `figure_style`."""
+def save_figure(figure: Figure, out: Path, name: str) -> SavedFigure:
+    """Save as PNG, SVG and PDF. Call it within `figure_style`."""
     for suffix, metadata in _UNDATED.items():
         with atomic_path(out / FIGURES_FOLDER / f"{name}.{suffix}") as partial:
             figure.savefig(partial, format=suffix, dpi=_DPI, metadata=metadata)
         figure.set_layout_engine("none")  # the first file has fixed it
-    return data_url("png", (out / FIGURES_FOLDER / f"{name}.png").read_bytes())
+    png = (out / FIGURES_FOLDER / f"{name}.png").read_bytes()
+    return SavedFigure(data_url("png", png), figure.get_figwidth())
 
 
 def roc_figure(models: Sequence[ModelRun], target: Target) -> Figure:
@@ -114,7 +123,7 @@ def cost_figure(models: Sequence[ModelRun], target: Target) -> Figure:
             cost = getattr(model, key)
             score = model.main_score
             style = look(number)
-            if score["ci"]:
+            if score["ci"] and has_interval(score["ci"], model.story.metrics["n_patients"]):
                 axes.plot([cost, cost], score["ci"], color=style["color"], alpha=0.3, linewidth=1)
             axes.plot(cost, score["value"] or 0, markersize=7 if number else 13, **style)
         # The usual labels of a logarithmic axis are formulas, which users' text must not be.
@@ -136,17 +145,19 @@ def _with_legend(
     models: Sequence[ModelRun], target: Target, rows: int, columns: int, **hidden: str
 ) -> Figure:
     labels = [f"{model.label} ({model.main_score['value']:.3f})" for model in models]
-    legend_columns = math.ceil(len(labels) / _LEGEND_ROWS)
-    legend_width = legend_columns * (0.9 + 0.075 * max(map(len, labels)))
-    figure = Figure(figsize=(columns * _SIDE + legend_width, rows * _SIDE), layout="constrained")
+    entry_width = 0.8 + 0.085 * max(map(len, labels))
+    width = max(columns * _SIDE, entry_width)
+    legend_columns = min(int(width / entry_width), math.ceil(len(labels) / _LEGEND_ROWS))
+    legend_height = 0.4 + 0.22 * math.ceil(len(labels) / legend_columns)
+    figure = Figure(figsize=(width, rows * _SIDE + legend_height), layout="constrained")
     handles = [Line2D([], [], **look(number, **hidden)) for number in range(len(models))]
     figure.legend(
         handles,
         labels,
         title=f"Model ({target.scores.main_title})",
-        loc="outside right center",
+        loc="outside lower left",
         ncols=legend_columns,
-        fontsize=9,
+        alignment="left",
     )
     return figure
 
@@ -191,7 +202,7 @@ def _class_look(index: int) -> dict[str, Any]:
 def _titled(figure: Figure, title: str, classes: Sequence[str]) -> Figure:
     figure.suptitle(title, fontweight="bold")
     handles = [Line2D([], [], **_class_look(index)) for index in range(len(classes))]
-    figure.legend(handles, classes, loc="outside lower center", ncols=min(len(classes), 5))
+    figure.legend(handles, classes, loc="outside lower left", ncols=min(len(classes), 5))
     return figure
 
 
@@ -240,7 +251,7 @@ def map_figure(
     shrink = min(1, 3 / figure.get_figheight())
     figure.colorbar(image, ax=panels, shrink=shrink, label="Rank of the tile's score")
     if entries:
-        figure.legend(handles=entries, loc="outside lower center", ncols=len(entries))
+        figure.legend(handles=entries, loc="outside lower left", ncols=len(entries))
     figure.suptitle(f"{first.slide_id}, labelled {label}", fontweight="bold")
     return figure
 

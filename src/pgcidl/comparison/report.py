@@ -28,6 +28,7 @@ from pgcidl.evaluation.annotations import Annotations
 from pgcidl.evaluation.comparing import MIN_SLIDES, one_way_anova, principal_plane
 from pgcidl.evaluation.scores import Scores, numbered
 from pgcidl.formats import COMPARISON
+from pgcidl.reporting.links import link_runs
 from pgcidl.reporting.methods import methods_paragraph
 from pgcidl.reporting.story import shared_notices, shared_warning
 from pgcidl.reporting.style import figure_style, rendered
@@ -72,15 +73,17 @@ def write_comparison(
             _map_figures(models, slides, target, outlines),
             _vector_figures(models, slides, target, etas, notices),
         ):
-            figures.append({"caption": caption, "url": save_figure(figure, out, name)})
+            figures.append((save_figure(figure, out, name), caption))
     compared = differences(models, target.scores)
     for row in rows:
         row |= compared.get(row["label"], {}) | {"eta_squared": etas.get(row["label"])}
-    write_tables(out, rows, target)
+    tables = readable_tables(rows, target.scores, any(model.story.has_maps for model in models))
+    write_tables(out, rows, tables)
     shared, by_model = shared_notices({model.label: model.story for model in models}, notices)
     page = rendered(
         "comparison.html.j2",
-        tables=readable_tables(rows, target),
+        tables=tables,
+        folders=link_runs(out, {model.label: model.spec.out for model in models}),
         name=out.resolve().name,
         headline=_headline(rows, target.scores),
         warning=shared_warning(model.story for model in models),
@@ -99,16 +102,18 @@ def write_comparison(
     return COMPARISON.read(path, dict[str, Any])
 
 
-def _headline(rows: Sequence[Row], scores: Scores) -> tuple[str, str] | None:
+def _headline(rows: Sequence[Row], scores: Scores) -> tuple[str, str]:
     main = scores.main
     scored = [row for row in rows if row[main] is not None]
     if not scored:
-        return None
+        return "", ""
     top = max(round(row[main], 3) for row in scored)
     reference = scored[0]["label"]
     best = [row["label"] for row in scored if round(row[main], 3) == top]
     verb = "has" if len(best) == 1 else "share"
     answer = f"{listed(best)} {verb} the highest {scores.main_title}, {top:.3f}."
+    if len(scored) == 1:
+        return f"{reference} has {scores.main_title} {top:.3f}.", "No other model has a score."
     clear = [row["label"] for row in scored if row[f"{main}_verdict"] in ("higher", "lower")]
     if not clear:
         return answer, f"No model differs from {reference} by more than chance could explain."

@@ -70,7 +70,7 @@ def model_rows(
         metrics = run.story.metrics if run else {}
         row: Row = {"model": spec.name} | dict.fromkeys(scores.compared)
         row |= {"encoder": spec.encoder, "end_to_end": spec.is_end_to_end}
-        row |= {name: metrics.get(name) for name in ("level", "n")}
+        row |= {name: metrics.get(name) for name in ("level", "n", "n_patients")}
         for name in dict.fromkeys([*scores.compared, *scores.metrics, *_OF_MAPS]):
             row |= estimate_cells(name, metrics.get(name))
             row |= {f"{name}_{key}": None for key in _DIFFERENCE if name in scores.compared}

@@ -9,13 +9,23 @@ from matplotlib.figure import Figure
 from pgcidl._atomic import write_text
 from pgcidl._csv import write_csv
 from pgcidl._errors import PgcidlError
+from pgcidl._names import counted
 from pgcidl._notices import DIVIDED_PATIENTS, Notice
 from pgcidl.comparison.figures import save_figure
-from pgcidl.comparison.tables import Row, Table, estimate_cells, estimate_text, p_text
+from pgcidl.comparison.tables import (
+    Row,
+    Table,
+    estimate_cells,
+    estimate_text,
+    intervals_note,
+    p_text,
+    shown_interval,
+)
 from pgcidl.evaluation.chance import LEVEL
 from pgcidl.evaluation.intervals import Estimate
 from pgcidl.evaluation.scores import Scores
 from pgcidl.formats import TARGETS, Record
+from pgcidl.reporting.links import link_runs
 from pgcidl.reporting.methods import methods_paragraph
 from pgcidl.reporting.story import Story, shared_notices, shared_warning
 from pgcidl.reporting.style import figure_style, rendered
@@ -58,7 +68,9 @@ def write_summary(
     rows = []
     for column in columns:
         metrics = stories[column].metrics if column in stories else {}
-        row = {"target": column, "n": metrics.get("n")}
+        row = {"target": column, "n": metrics.get("n"), "n_patients": metrics.get("n_patients")}
+        if not first.run.target.is_number:
+            row |= _rarest_class(metrics)
         for name in names:
             row |= estimate_cells(name, estimates.get(column, {}).get(name))
         row |= {"p": tested.get(column), "fdr": rates.get(column)}
@@ -75,6 +87,15 @@ def write_summary(
     _write_report(out, summary, stories, notices)
     TARGETS.write(out / TARGETS_FILE, summary)
     return TARGETS.read(out / TARGETS_FILE, dict[str, Any])
+
+
+def _rarest_class(metrics: Record) -> Row:
+    """The class with the fewest scored slides or patients, which limits what a score can show."""
+    if not metrics.get("n"):
+        return {"rarest_class": None, "n_rarest": None}
+    counts = dict(zip(metrics["classes"], map(sum, metrics["confusion"]), strict=True))
+    rarest = min(counts, key=counts.__getitem__)
+    return {"rarest_class": rarest, "n_rarest": counts[rarest]}
 
 
 def _estimates(story: Story) -> dict[str, Estimate]:
@@ -96,23 +117,33 @@ def summary_table(summary: Mapping[str, Any]) -> Table:
         names["within_sites"] = "Within sites"
     if "added" in rows[0]:
         names |= {"covariates_alone": "Covariates alone", "added": "The slides add"}
+    counts = [f"{summary['level'].title()}s"]
+    if "n_rarest" in rows[0]:
+        counts.append("Rarest class")
     return Table(
         "Scores",
-        ["Target", f"{summary['level'].title()}s", *names.values(), "p", "False discovery rate"],
+        ["Target", *names.values(), *counts, "p", "False discovery rate"],
         [
             [
                 row["target"],
-                "failed" if row["status"] != OK else str(row["n"]),
                 *(estimate_text(row, name) for name in names),
+                *_count_cells(row),
                 *(p_text(row[name]) for name in ("p", "fdr")),
             ]
             for row in rows
         ],
-        "The ranges are 95% intervals from resampling the patients. p tests whether a score is "
+        f"{intervals_note(rows)} p tests whether a score is "
         "better than chance, and allows for cross-validation. The false discovery rate is "
         "Benjamini and Hochberg's: the share of false finds to expect if this target and all "
         "stronger ones count as found.",
     )
+
+
+def _count_cells(row: Row) -> list[str]:
+    cells = [str(row["n"]) if row["status"] == OK else "failed"]
+    if "n_rarest" in row:
+        cells.append(f"{row['n_rarest']} labelled {row['rarest_class']}" if row["n"] else "")
+    return cells
 
 
 def _write_report(
@@ -122,7 +153,7 @@ def _write_report(
     scores = first.run.target.scores
     scored = [row for row in summary["targets"] if row[scores.main] is not None]
     with figure_style():
-        forest = save_figure(_forest(scored, scores), out, "forest") if scored else ""
+        forest = save_figure(_forest(scored, scores), out, "forest") if scored else None
     shared, by_target = shared_notices(stories, notices)
     page = rendered(
         "targets.html.j2",
@@ -130,8 +161,10 @@ def _write_report(
         run=first.run,
         rows=summary["targets"],
         table=summary_table(summary),
-        scored=scored,
-        found=[row["target"] for row in scored if _is_found(row)],
+        headline=_headline(scored, stories),
+        unscored={name: story for name, story in stories.items() if story.has_only_answers},
+        folders=link_runs(out, {name: target_folder(out, name) for name in stories}),
+        has_maps=any(story.has_maps for story in stories.values()),
         level=LEVEL,
         meaning=scores.metrics[scores.main].meaning,
         methods=methods_paragraph(first),
@@ -144,6 +177,27 @@ def _write_report(
     write_text(out / REPORT_FILE, page)
 
 
+def _headline(scored: Sequence[Row], stories: Mapping[str, Story]) -> tuple[str, str]:
+    if all(story.has_only_answers for story in stories.values()):
+        return (
+            f"The answers for {counted(len(stories), 'target')} are below.",
+            "No slide has a label that can be scored. `pgcidl evaluate` adds scores from a table.",
+        )
+    if not scored:
+        return "No target has a score.", "Each target's own report says why."
+    found = [row["target"] for row in scored if _is_found(row)]
+    result = (
+        f"{len(found)} of {len(scored)} {'is' if len(found) == 1 else 'are'} predicted better than "
+        f"chance, at a false discovery rate of {LEVEL:.0%}"
+    )
+    if not found:
+        return f"{result}.", "That does not rule out a weak link, which more patients might show."
+    return (
+        f"{result}: {', '.join(found)}.",
+        "One in twenty such findings may still be chance. Confirm them on other patients.",
+    )
+
+
 def _is_found(row: Row) -> bool:
     return row["fdr"] is not None and row["fdr"] < LEVEL
 
@@ -151,17 +205,19 @@ def _is_found(row: Row) -> bool:
 def _forest(rows: Sequence[Row], scores: Scores) -> Figure:
     name = scores.main
     rows = sorted(rows, key=lambda row: row[name])
-    figure = Figure(figsize=(7, 1.3 + 0.3 * len(rows)), layout="constrained")
+    labels = [f"{row['target']} (n = {row['n']})" for row in rows]
+    width = 3.4 + 0.08 * max(map(len, labels))
+    figure = Figure(figsize=(width, 1.3 + 0.3 * len(rows)), layout="constrained")
     axes = figure.add_subplot()
     axes.axvline(scores.chance, color="0.6", linestyle=":")
     for place, row in enumerate(rows):
-        if row[f"{name}_low"] is not None:
-            axes.plot([row[f"{name}_low"], row[f"{name}_high"]], [place] * 2, color="C0")
+        if ci := shown_interval(row, name):
+            axes.plot(ci, [place] * 2, color="C0")
         axes.plot(
             row[name], place, "o", color="C0", markerfacecolor="C0" if _is_found(row) else "w"
         )
-    axes.set_yticks(range(len(rows)), [f"{row['target']} (n = {row['n']})" for row in rows])
+    axes.set_yticks(range(len(rows)), labels)
     axes.set(ylim=(-0.7, len(rows) - 0.3), xlabel=f"{scores.main_title}, with its 95% interval")
     if any(row["divided_patients"] for row in rows):
-        axes.set_title(DIVIDED_PATIENTS.sentence, fontsize=10)
+        figure.suptitle(DIVIDED_PATIENTS.sentence, fontsize=10, wrap=True)
     return figure

@@ -7,7 +7,6 @@ from typing import Any, cast
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from pgcidl.evaluation.classification import confidence_bins, roc_curve
@@ -19,7 +18,12 @@ from pgcidl.runs.run import Epoch
 
 _MOST_IN_A_LEGEND = 10
 _MAX_VECTOR_POINTS = 2000
-_SQUARE_INCHES = 4.6, 4.4
+_SQUARE_INCHES = 4.6, 4.4  # a wider chart's letters are too small on a phone
+_LEARNING_TITLES = {
+    "train_loss": "Training loss",
+    "val_loss": "Validation loss",
+    "val_accuracy": "Validation accuracy",
+}
 
 
 class NotebookFigure(Figure):
@@ -81,30 +85,31 @@ def removal_chart(curves: Mapping[str, Any], is_number: bool) -> str:
     return svg_url(axes)
 
 
-@figure_style()
-def learning_chart(history: Mapping[str, Sequence[Epoch]]) -> str:
-    titles = {
-        "train_loss": "Training loss",
-        "val_loss": "Validation loss",
-        "val_accuracy": "Validation accuracy",
+def learning_titles(history: Mapping[str, Sequence[Epoch]]) -> dict[str, str]:
+    """The title of each measure that some epoch has."""
+    epochs = [epoch for fold in history.values() for epoch in fold]
+    return {
+        measure: title
+        for measure, title in _LEARNING_TITLES.items()
+        if any(getattr(epoch, measure) is not None for epoch in epochs)
     }
-    if all(epoch.val_accuracy is None for epochs in history.values() for epoch in epochs):
-        del titles["val_accuracy"]
-    figure = Figure(figsize=(11, 3.3), layout="constrained")
-    for position, (key, title) in enumerate(titles.items(), 1):
-        axes = figure.add_subplot(1, len(titles), position, title=title, xlabel="Epoch")
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-        for colour, epochs in enumerate(history.values()):
-            points = [(n, e) for n, e in enumerate(epochs, 1) if getattr(e, key) is not None]
-            numbers = [number for number, _ in points]
-            values = [getattr(epoch, key) for _, epoch in points]
-            kept = [at for at, (_, epoch) in enumerate(points) if epoch.kept][-1:]
-            axes.plot(numbers, values, color=f"C{colour}", marker="o", markevery=kept)
-            if tuned := [n for n, epoch in enumerate(epochs, 1) if epoch.end_to_end]:
-                axes.axvspan(tuned[0] - 0.5, tuned[-1] + 0.5, color="0.92", zorder=0)
-    if len(history) > 1:
-        entries = [Line2D([], [], color=f"C{n}", label=f"Fold {k}") for n, k in enumerate(history)]
-        figure.legend(handles=entries, loc="outside right center")
+
+
+@figure_style()
+def learning_chart(history: Mapping[str, Sequence[Epoch]], measure: str) -> str:
+    figure = Figure(figsize=(3.8, 3.3), layout="constrained")
+    axes = figure.add_subplot(title=_LEARNING_TITLES[measure], xlabel="Epoch")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    for fold, epochs in history.items():
+        points = [(n, e) for n, e in enumerate(epochs, 1) if getattr(e, measure) is not None]
+        numbers = [number for number, _ in points]
+        values = [getattr(epoch, measure) for _, epoch in points]
+        kept = [at for at, (_, epoch) in enumerate(points) if epoch.kept][-1:]
+        axes.plot(numbers, values, marker="o", markevery=kept, label=f"Fold {fold}")
+        if tuned := [n for n, epoch in enumerate(epochs, 1) if epoch.end_to_end]:
+            axes.axvspan(tuned[0] - 0.5, tuned[-1] + 0.5, color="0.92", zorder=0)
+    if measure == "train_loss" and 1 < len(history) <= _MOST_IN_A_LEGEND:
+        axes.legend(loc="upper right", ncols=2, columnspacing=1, handlelength=1)
     return svg_url(axes)
 
 
@@ -148,7 +153,7 @@ def survival_chart(outcomes: Values, risks: Values, time_name: str) -> str:
 @figure_style()
 def survival_figure(outcomes: Values, risks: Values, time_name: str) -> Figure:
     """Kaplan-Meier curves of the two risk groups, above their numbers at risk."""
-    figure = NotebookFigure(figsize=(5.8, 4.8), layout="constrained")
+    figure = NotebookFigure(figsize=(4.8, 4.8), layout="constrained")
     axes, table = figure.subplots(2, sharex=True, height_ratios=(6, 1))
     last = outcomes[:, 0].max()
     is_high = risks[:, 0] > 0

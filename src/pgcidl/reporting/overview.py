@@ -121,15 +121,11 @@ def _factor_legends(slide: SlideResult, target: Target) -> dict[str, str]:
         style.factor_legends(target), style.factor_colours(target), amounts, factors, strict=True
     )
     return {
-        f"{name}: {_percent(amount / sum(amounts))} of the tissue, "
-        f"{_percent(factor.weight)} of the decision": colour
+        f"{name}: {style.percent(amount / sum(amounts))} of the tissue, "
+        f"{style.percent(factor.weight)} of the decision": colour
         for name, colour, amount, factor in entries
         if amount
     } or {"No tissue": "white"}
-
-
-def _percent(share: float) -> str:
-    return "<1%" if 0 < share < 0.005 else f"{share:.0%}"
 
 
 def heatmap_scale(slide: SlideResult) -> tuple[str, tuple[float, float]]:

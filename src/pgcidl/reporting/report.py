@@ -3,11 +3,8 @@
 The template that is named after the target's family extends `report.html.j2`.
 """
 
-import base64
-import hashlib
 from collections.abc import Sequence
 from dataclasses import replace
-from importlib.resources import files
 
 from pgcidl._atomic import write_text
 from pgcidl._names import counted
@@ -16,6 +13,7 @@ from pgcidl.encoders.spec import TUNED
 from pgcidl.evaluation.intervals import RESAMPLES
 from pgcidl.evaluation.maps import PIXEL_TITLES
 from pgcidl.reporting import charts
+from pgcidl.reporting.links import link_summary
 from pgcidl.reporting.methods import flow_lines, methods_paragraph
 from pgcidl.reporting.slide_entries import errors_by, gallery, slide_entries
 from pgcidl.reporting.story import Story, slide_trust
@@ -38,7 +36,6 @@ def write_report(story: Story, predictions: Sequence[Prediction], records: Slide
     run = story.run
     target = run.target
     entries = slide_entries(target, records, predictions)
-    script = files("pgcidl.reporting").joinpath("slide_table.js").read_text()
     truth, values = target.scores.arrays(story.scoring.scored(predictions))
     legends = zip(factor_legends(target), factor_colours(target), strict=True)
     page = rendered(
@@ -63,8 +60,7 @@ def write_report(story: Story, predictions: Sequence[Prediction], records: Slide
         entries=entries,
         gallery=gallery(target, records, entries),
         factors=dict(zip(target.factors, legends, strict=True)),
-        script=script,
-        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        summary=link_summary(run.folder),
     )
     write_text(run.folder / REPORT_FILE, page)
 

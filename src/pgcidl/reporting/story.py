@@ -14,12 +14,15 @@ from pgcidl.evaluation.scores import Scoring
 from pgcidl.formats import Record, as_record
 from pgcidl.results.answers import Answer, ClassAnswer, Prediction
 from pgcidl.runs.card import Tested
+from pgcidl.runs.layout import OVERVIEW_FILE, SLIDES_FOLDER
 from pgcidl.runs.run import FinishedRun
+from pgcidl.runs.slides import SlideRecords
 from pgcidl.runs.tables import read_predictions
 
-_FEWEST_FOR_INTERVAL = 10  # patients; resampling fewer gives an interval that is too narrow
+FEWEST_FOR_INTERVAL = 10  # patients; resampling fewer gives an interval that is too narrow
 _FEW_PATIENTS = 50
 _MOST_CLASSES_LISTED = 4
+_MOST_ANSWERS = 20
 _CONFIDENT = 0.85
 _SPLIT_BY = {
     "patient": "folds",
@@ -50,6 +53,26 @@ class Story:
 
     def scored_rows(self) -> list[Prediction]:
         return self.scoring.scored(read_predictions(self.run))
+
+    def first_answers(self) -> tuple[list[list[str]], int]:
+        """The first slides' ids, answers and lines on trust, and the count of the others."""
+        names = [row.slide_id for row in read_predictions(self.run) if row.answer]
+        slides = map(SlideRecords(self.run).read, names[:_MOST_ANSWERS])
+        rows = [[s.slide_id, s.answer.describe(), slide_trust(s.answer, s.notices)] for s in slides]
+        return rows, len(names) - len(rows)
+
+    @property
+    def has_only_answers(self) -> bool:
+        """Whether it predicted slides, and had no labels to score them by."""
+        return not self.run.training and not self.metrics["n"]
+
+    @property
+    def has_maps(self) -> bool:
+        return any((self.run.folder / SLIDES_FOLDER).glob(f"*/{OVERVIEW_FILE}"))
+
+    @property
+    def warning(self) -> str:
+        return grave_warning(self.notices)
 
     @cached_property
     def notices(self) -> list[Notice]:
@@ -86,9 +109,9 @@ class Story:
     @property
     def headline(self) -> tuple[str, str]:
         """The result and how far to trust it. If it cannot be relied on, that comes first."""
-        if warning := grave_warning(self.notices):
+        if self.warning:
             earlier = "" if self.run.training else tested_sentence(self.run.model.tested)
-            return warning, f"{self._result()} {earlier}".strip()
+            return self.warning, f"{self._result()} {earlier}".strip()
         return self._result(), self._trust()
 
     @property
@@ -227,20 +250,24 @@ def shared_notices(
     return shared, {name: [n for n in s.notices if n not in shared] for name, s in stories.items()}
 
 
-def interval_text(ci: Sequence[float] | None, patients: int = _FEWEST_FOR_INTERVAL) -> str:
+def has_interval(ci: Sequence[float] | None, patients: int) -> bool:
+    """Whether an interval is shown, in any table, figure or sentence."""
+    return ci is not None and ci[0] < ci[1] and patients >= FEWEST_FOR_INTERVAL
+
+
+def interval_text(ci: Sequence[float] | None, patients: int) -> str:
+    """The interval, or why there is none."""
     if not ci:
         return ""
-    return f"{ci[0]:.3f} to {ci[1]:.3f}" if _is_sound(ci, patients) else "too few for an interval"
-
-
-def _is_sound(ci: Sequence[float], patients: int) -> bool:
-    return ci[0] < ci[1] and patients >= _FEWEST_FOR_INTERVAL
+    if has_interval(ci, patients):
+        return f"{ci[0]:.3f} to {ci[1]:.3f}"
+    return "too few for an interval" if patients < FEWEST_FOR_INTERVAL else "no spread, no interval"
 
 
 def _value_text(
     value: float, ci: Sequence[float] | None, patients: int, title: str = "95% interval "
 ) -> str:
-    if ci and _is_sound(ci, patients):
+    if ci and has_interval(ci, patients):
         return f"{value:.2f} ({title}{ci[0]:.2f} to {ci[1]:.2f})"
     return f"{value:.2f}"
 

@@ -1,6 +1,7 @@
 """What all pages and figures share: templates, colours, names, and Matplotlib's settings."""
 
 import base64
+import hashlib
 import io
 import math
 import re
@@ -8,19 +9,21 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import date
+from importlib.resources import files
 from typing import Any
 
 import jinja2
 import matplotlib
 import numpy as np
 import shapely
+from markupsafe import Markup, escape
 from numpy.typing import NDArray
 from PIL import Image
 from shapely.geometry.base import BaseGeometry
 
-from pgcidl._names import counted
+from pgcidl._names import counted, listed
 from pgcidl._units import Geometry
-from pgcidl.reporting.story import interval_text
+from pgcidl.reporting.story import FEWEST_FOR_INTERVAL, has_interval, interval_text
 from pgcidl.targets.base import Target
 
 # Red, blue and green as in the paper, and far apart in lightness for colour-blind readers.
@@ -29,6 +32,10 @@ _NEUTRAL_COLOUR = "#e0e0e0"
 MAP_OPACITY = 0.7
 OUTLINE_COLOUR = "#ffe600"
 OUTLINE_LEGEND = "Given outline"
+# What a message asks the reader to type. Other backticks may be part of a user's own names.
+_TYPED = re.compile(
+    r"`((?:pgcidl|inspect|hf|ray) [^`]+|encoder|coords)`|(?<= )(--[a-z][a-z-]+)(?=[ .,:;]|$)"
+)
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("pgcidl.reporting", "."),
     autoescape=True,
@@ -57,6 +64,10 @@ def factor_colours(target: Target) -> tuple[str, str, str]:
 def area_text(area_mm2: float) -> str:
     digits = 3 if area_mm2 < 1 else 1
     return f"{area_mm2:.{digits}f} mm²"
+
+
+def percent(share: float) -> str:
+    return "<1%" if 0 < share < 0.005 else f"{share:.0%}"
 
 
 @contextmanager
@@ -97,7 +108,31 @@ def outline_rings(outline: BaseGeometry) -> list[NDArray[np.float64]]:
     return [np.asarray(ring.coords) for ring in shapely.get_rings(shapely.get_parts(outline))]
 
 
-_TEMPLATES.globals.update(interval_text=interval_text, count=counted)
+def _prose(message: object) -> Markup:
+    """A message as HTML, with its commands and flags as code."""
+    return Markup(_TYPED.sub(r"<code>\1\2</code>", str(escape(message))))
+
+
+def _script(name: str) -> Markup:
+    return Markup(files("pgcidl.reporting").joinpath(name).read_text(encoding="utf-8"))
+
+
+def _script_hash(name: str) -> str:
+    """The digest by which a page's security policy lets this script run, and no other."""
+    return base64.b64encode(hashlib.sha256(_script(name).encode()).digest()).decode()
+
+
+_TEMPLATES.filters["prose"] = _prose
+_TEMPLATES.globals.update(
+    count=counted,
+    listed=listed,
+    percent=percent,
+    fewest_for_interval=FEWEST_FOR_INTERVAL,
+    has_interval=has_interval,
+    interval_text=interval_text,
+    script=_script,
+    script_hash=_script_hash,
+)
 
 
 def rendered(template: str, **values: Any) -> str:
