@@ -84,7 +84,7 @@ def test_end_to_end_each_fold_sees_its_own_encoders_features(cross_validated, sl
 def test_without_maps_no_model_runs_twice(train, tmp_path, monkeypatch, model, has_curves):
     run, runs, forward = train(tmp_path / "run", model=model), [], Classifier.forward
     assert (run.metrics["faithfulness"]["value"] is not None) == has_curves
-    assert ("Is the heatmap the real reason?" in run.report.read_text()) == has_curves
+    assert "Is the heatmap the real reason?" not in run.report.read_text()
     monkeypatch.setattr(Classifier, "forward", lambda *a: runs.append(a) or forward(*a))
     source = SlideRecords(FinishedRun.open(run.out))["s17"].source
     pgcidl.predict(run.out, source, tmp_path / "out", maps="none", device="cpu")
