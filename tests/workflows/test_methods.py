@@ -29,7 +29,7 @@ def test_a_given_mask_is_named_in_place_of_the_filters(trained, cohort, tmp_path
     Image.fromarray(np.full((64, 80), 255, np.uint8)).save(tmp_path / "masks/s16.png")
     options = {"masks": tmp_path / "masks", "maps": "none"}
     out = pgcidl.predict(trained, cohort.test_slides[0], tmp_path / "out", **options).out
-    assert "The tissue of 1 slide was given as a mask" in methods_of(out)
+    assert "Masks chose or excluded the tissue of 1 slide" in methods_of(out)
     assert "were left out" not in methods_of(out)
 
 

@@ -109,7 +109,7 @@ def too_few(predicted: Predicted, metrics: Record) -> Iterator[Notice]:
     yield from scores.notices(predicted.scoring.scored(predicted.rows))
     if metrics["n_patients"] < _FEW_PATIENTS:
         patients = counted(metrics["n_patients"], "patient")
-        text = f"The metrics rest on only {patients}, so their intervals may be too narrow."
+        text = f"The metrics rest on only {patients}, so they are less sure than they look."
         yield Notice("few_patients", text)
 
 

@@ -85,7 +85,7 @@ def _tiles(run: FinishedRun, flow: Record) -> Iterator[str]:
         f"{features.tile_px} px."
     )
     if features.masked:
-        yield f"The tissue of {counted(features.masked, 'slide')} was given as a mask."
+        yield f"Masks chose or excluded the tissue of {counted(features.masked, 'slide')}."
     for count in sorted(set(features.filters.values()), reverse=True):
         marks = [_FILTERS.get(name, name) for name, n in features.filters.items() if n == count]
         where = f" on {counted(count, 'slide')}" if count < features.slides else ""
