@@ -1,6 +1,7 @@
 """Opening what a release stored, and comparing today's answers with its own."""
 
 import json
+import re
 import shlex
 import shutil
 import tarfile
@@ -30,6 +31,8 @@ def unpack(archive, folder, monkeypatch):
 
 def run_again(folder, *flags, out=None, status=0):
     line = json_of(Path("commands.json"))["made"][folder]
+    for flag in {"--models", "--maps"} & {given.partition("=")[0] for given in flags}:
+        line = re.sub(rf" {flag}[ =]\S+", "", line)
     with pytest.raises(SystemExit, match=f"^{status}$"):
         main([*line.split(), f"--out={out or folder}", "--workers=1", "--cache=cache", *flags])
 

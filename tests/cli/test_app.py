@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -108,7 +109,9 @@ def test_flags_win_over_the_settings_file(command):
 )
 def test_a_users_mistake_gets_a_message_and_status_2(command, extra, toml, message):
     Path("a.toml").write_text(toml)
-    status, out, err = command(f"{TRAIN} {extra}")
+    flag = extra.split()[0]
+    usual = TRAIN if flag == "--labels" else re.sub(rf" {flag} \S+", "", TRAIN)
+    status, out, err = command(f"{usual} {extra}")
     assert (status, out) == (2, "")
     assert message in err
     assert not Path("run").exists()

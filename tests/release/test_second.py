@@ -41,11 +41,12 @@ def _stored(tmp_path, monkeypatch):
 
 
 def inputs_of(folder):
-    """Its inputs, without which training slides were borrowed: those are now whole sites."""
+    """Its inputs, without which training slides were borrowed and the share of tissue folds."""
     rows = rows_of(Path(folder, "inputs.csv"))
-    return [
-        row | {"used_for": set(row["used_for"].replace("val", "train").split())} for row in rows
-    ]
+    for row in rows:
+        row["used_for"] = set(row["used_for"].replace("val", "train").split())
+        del row["folds_share"]
+    return rows
 
 
 def test_the_archive_is_the_original():

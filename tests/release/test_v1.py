@@ -244,6 +244,8 @@ def test_a_file_from_a_newer_release_is_refused_by_name(file, command, capsys):
     as_from_a_newer_release(path)
     folder = path.parts[0]
     made = json_of(Path("commands.json"))["made"][folder] + " --out={} --cache=cache"
+    if "--models" in command:
+        made = re.sub(r" --models[ =]\S+", "", made)
     with pytest.raises(SystemExit, match=r"^2$"):
         main(command.replace(TRAIN, made).format(folder).split())
     wanted = rf"{path} has format 9, and this pgcidl reads up to \d\. Upgrade pgcidl\."

@@ -9,7 +9,7 @@ from support import SIDE, scene
 
 import pgcidl
 
-FILTERS = "Tiles with pen marks or tissue folds were left out."  # that for blur skips these tiles
+FILTERS = "Tiles with pen marks were left out."
 
 
 def methods_of(out):

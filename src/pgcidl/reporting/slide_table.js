@@ -100,9 +100,17 @@ table.addEventListener("click", ({ target }) => {
     copyPanels(slide);
   }
 });
-filters.addEventListener("input", filter);
-// After Back, a browser fills the fields in again, late and without an event of their own.
-addEventListener("pageshow", () => setTimeout(filter));
+filters.addEventListener("input", () => {
+  filter();
+  history.replaceState([search.value, flag.value], "");
+});
+// After Back, a browser fills the fields in again: late, and not always with their last values.
+addEventListener("pageshow", () =>
+  setTimeout(() => {
+    if (history.state) [search.value, flag.value] = history.state;
+    filter();
+  }),
+);
 showAll.addEventListener("click", () => {
   limit = Infinity;
   filter();

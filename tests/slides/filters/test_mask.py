@@ -43,7 +43,7 @@ def outline(folder, *corners):
 @pytest.mark.parametrize("kind", ["outline", "ones.png", "noisy.jpg", "transparent.png"])
 def test_a_mask_replaces_the_detector_and_the_search_for_ink(tmp_path, kind):
     image = np.pad(scene(), ((0, 28), (0, 28), (0, 0)), "edge")  # the grid stops short of the edge
-    image[64:96, 100:300] = 30, 130, 70
+    image[64:96, 30:310] = 30, 130, 70
     inside = np.zeros((71, 87), np.uint8)
     inside[:48, 48:72] = 1
     masks = {
@@ -109,7 +109,7 @@ def test_a_qupath_outline_counts_from_the_scanned_bounds(tmp_path):
 @pytest.mark.parametrize("name", ["Ignore*", "Exclusion", "_2"])
 def test_exclusions_alone_are_taken_from_what_the_usual_filters_keep(tmp_path, name, filters):
     image = scene().copy()
-    image[64:96, 100:300] = 30, 130, 70
+    image[64:96, 30:310] = 30, 130, 70
     path = write_slide(tmp_path / "a.tiff", image)
     tiling = replace(TILING, filters=filters)
     box = shapely.box(0, 4.5 * SIDE, 3 * SIDE, 8 * SIDE).__geo_interface__
