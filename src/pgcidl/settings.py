@@ -62,6 +62,10 @@ MaskValues = Annotated[
     Names | None,
     Option("1=tumour,...", "Which of a mask's values are tumour, microenvironment or background."),
 ]
+By = Annotated[
+    Names | None,
+    _unrecorded("COLUMN", "Also score each value, or band of numbers, of a column.", repeats=True),
+]
 Shard = Annotated[str | None, Option("I/N", "Take only part I of N of the slides.")]
 Device = Annotated[str, _unrecorded("NAME", "Where to compute: auto, cpu, cuda, cuda:N or mps.")]
 Workers = Annotated[Count | None, _unrecorded("N", "Threads. Default: the cores this job may use.")]
@@ -328,6 +332,13 @@ class TrainSettings(StudySettings):
         _unrecorded("DIR", "Outlines or masks of any training slides, to learn from."),
     ] = None
     mask_values: MaskValues = None
+    by: By = None
+    repeats: Annotated[
+        Count, _unrecorded("N", "Cross-validate N times with other folds, for the score's spread.")
+    ] = 1
+    learning_curve: Annotated[
+        bool, _unrecorded("", "Also give the score against the number of training patients.")
+    ] = False
     dry_run: Annotated[bool, _unrecorded("", "Only work out the splits and the cost.")] = False
 
 
@@ -370,6 +381,7 @@ class PredictSettings(Settings):
     sensitivity: Sensitivity = None
     fine: Annotated[bool, Option("", "Maps finer than a tile.")] = False
     shard: Shard = None
+    by: By = None
     scoring: ScoreSettings = ScoreSettings()
     outcome: OutcomeSettings = OutcomeSettings()
     table: TableSettings = TableSettings()
@@ -384,6 +396,10 @@ class EvaluateSettings(Settings):
     folder: Folder
     labels: Annotated[Paths, _unrecorded("TABLE", _LABELS, repeats=True)]
     _: KW_ONLY
+    out: Annotated[
+        PathLike | None, _unrecorded("DIR", "Write there, and leave the run as it is.")
+    ] = None
+    by: By = None
     scoring: ScoreSettings = ScoreSettings()
     annotation: OutlineSettings = OutlineSettings()
     outcome: OutcomeSettings = OutcomeSettings()
