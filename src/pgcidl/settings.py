@@ -184,7 +184,11 @@ class SplitSettings(Settings):
     ] = "patient"
     splits: Annotated[
         Paths | None,
-        _unrecorded("PATH", "Split files, one for each fold, or their folder.", repeats=True),
+        _unrecorded(
+            "PATH",
+            "An earlier run; or split files, one for each fold, or their folder.",
+            repeats=True,
+        ),
     ] = None
     allow_patient_overlap: Annotated[
         bool, _unrecorded("", "Accept given splits that divide a patient. The outputs say so.")

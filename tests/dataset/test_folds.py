@@ -131,13 +131,65 @@ def test_a_single_fold_by_site_tests_on_the_smallest_part():
     assert fold.test == ("000", "001", "002", "003")
 
 
-def test_a_seed_gives_the_folds_that_it_gave_in_the_first_release():
-    folds = folds_of(table(16, patient_id=lambda i: f"p{i * i // 20}"), 3, seed=7)
-    assert [([*map(int, fold.val)], [*map(int, fold.test)]) for fold in folds] == [
-        ([5, 6, 15], [0, 1, 2, 3, 4]),
-        ([0, 1, 2, 3, 4], [5, 6, 10, 13, 14, 15]),
-        ([0, 1, 2, 3, 4], [7, 8, 9, 11, 12]),
-    ]
+def fold_of(folds):
+    return {slide: fold.name for fold in folds for slide in fold.test}
+
+
+def moved(before, after):
+    before, after = fold_of(before), fold_of(after)
+    return sum(after[slide] != fold for slide, fold in before.items())
+
+
+def assert_even(rows, folds):
+    """Each fold's number of patients with a label is within two of an even share."""
+    for label in {row.label for row in rows}:
+        having = [row for row in rows if row.label == label]
+        counts = [len({r.patient for r in having if r.slide_id in f.test}) for f in folds]
+        assert np.abs(counts - np.mean(counts)).max() <= 2
+
+
+@pytest.mark.parametrize("shares", [(0.5, 0.5), (0.9, 0.1), (0.4, 0.3, 0.2, 0.1)])
+@pytest.mark.parametrize("seed", range(4))
+def test_a_corrected_label_and_new_patients_move_few_others(shares, seed):
+    labels = np.random.default_rng(seed).choice(len(shares), 200, p=shares)
+    rows = table(200, label=lambda i: str(labels[i]))
+    before = folds_of(rows[:150], seed=seed)
+    assert_even(rows[:150], before)
+    corrected = dataclasses.replace(rows[0], label=str((labels[0] + 1) % len(shares)))
+    assert moved(before, folds_of([corrected, *rows[1:150]], seed=seed)) <= 5
+    assert moved(before, folds_of(rows, seed=seed)) <= 25
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_patients_with_several_labels_are_spread_evenly(seed):
+    rng = np.random.default_rng(seed)
+    rows = table(
+        240, label=lambda _: rng.choice([*"abcd"]), patient_id=lambda _: f"p{rng.integers(110)}"
+    )
+    assert_even(rows, folds_of(rows))
+
+
+def test_a_half_filled_fold_column_is_completed():
+    rows = table(
+        120,
+        patient_id=lambda i: f"p{i % 100}",
+        fold=lambda i: str(min(i // 4, 3)) if i < 30 else "",
+    )
+    notices = Notices()
+    folds = make_folds(rows, 5, 0, notices)
+    found = fold_of(folds)
+    assert len(found) == 120
+    assert all(found[row.slide_id] == row.fold for row in rows[:30])
+    assert all(found[f"{i:03d}"] == found[f"{i + 100}"] for i in range(20))
+    assert_even(rows, folds)
+    assert len(next(n for n in notices if n.code == "dealt_in").slides) == 90
+
+
+def test_new_slides_follow_their_site_where_the_given_folds_keep_sites_whole():
+    rows = table(90, site=lambda i: str(i % 9), fold=lambda i: str(i % 3) * (i % 9 < 6 and i < 50))
+    found = fold_of(folds_of(rows))
+    assert len({(row.site, found[row.slide_id]) for row in rows}) == 9
+    assert Counter(found.values()) == dict.fromkeys("012", 30)
 
 
 def test_validation_borrows_whole_sites_and_other_ones_in_each_fold():

@@ -9,6 +9,7 @@ from pgcidl._errors import PgcidlError
 from pgcidl._notices import Notices
 from pgcidl._options import as_list, as_path
 from pgcidl.comparison.target_summary import listed_targets
+from pgcidl.dataset.assignments import completed
 from pgcidl.dataset.cohort import Cohort
 from pgcidl.dataset.folds import Fold, make_folds
 from pgcidl.dataset.select import training_cohort
@@ -112,6 +113,7 @@ def on_shared_folds(
     checked: Cohort,
     settings: TrainSettings,
     earlier: Sequence[Run],
+    notices: Notices,
 ) -> dict[str, TargetSpec]:
     """Give each spec its slides of the `checked` cohort, and folds that stratify all targets.
 
@@ -119,27 +121,29 @@ def on_shared_folds(
     """
     rows = [slide.row for slide in checked.usable]
     by_site = settings.split.split_by != "patient"
-    sides: dict[str, Sides] = {}
-    if by_site or not any(row.split or row.fold or row.sides for row in rows):
-        strata = _strata(specs, settings)
+    strata_of = _strata(specs, settings)
+
+    def strata(some: Sequence[Row]) -> list[Sequence[str]]:
+        return [strata_of.get(row.slide_id, ()) for row in some]
+
+    seed = settings.split.seed
+    rows = completed(rows, seed, strata, notices)
+    if (by_site and not any(row.sides for row in rows)) or not any(row.is_placed for row in rows):
         folds = make_folds(
-            rows,
-            settings.fold_count,
-            settings.split.seed,
-            Notices(shown=False),
-            settings.split.split_by,
-            lambda some: [strata.get(row.slide_id, ()) for row in some],
+            rows, settings.fold_count, seed, Notices(shown=False), settings.split.split_by, strata
         )
         group_of = {row.slide_id: row.site if by_site else row.patient for row in rows}
         of_group: dict[str | None, Sides] = {}
         for splits in (folds, *(run.splits for run in earlier)):
             of_group |= {group_of.get(name): found for name, found in _sides(splits).items()}
-        sides = {name: of_group[group] for name, group in group_of.items()}
+        rows = [replace(row, sides=of_group[group_of[row.slide_id]]) for row in rows]
+    row_of = {row.slide_id: row for row in rows}
 
     def placed(spec: TargetSpec) -> TargetSpec:
         slides = []
         for slide in spec.cohort.slides:
-            row = replace(slide.row, sides=slide.row.sides or sides.get(slide.slide_id, ()))
+            shared = row_of.get(slide.slide_id, slide.row)
+            row = replace(slide.row, split=shared.split, fold=shared.fold, sides=shared.sides)
             slides.append(replace(checked.by_id[slide.slide_id], row=row))
         return replace(spec, cohort=spec.cohort.updated(slides))
 

@@ -2,20 +2,18 @@
 
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Literal
-
-import numpy as np
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 
 from pgcidl._errors import PgcidlError
 from pgcidl._names import listed, natural_order, some_of
 from pgcidl._notices import NO_PATIENTS, Notices
+from pgcidl.dataset.assignments import BORROWED, check_assignments, completed, keeps_sites_whole
+from pgcidl.dataset.dealing import Strata, at_two_sites, deal_in, deal_patients, group_by, without
 from pgcidl.dataset.tables.rows import Row
 from pgcidl.models.training_set import FEWEST_SITES
 from pgcidl.settings import SplitBy
 
-Strata = Callable[[Sequence[Row]], Sequence[Sequence[str]]]  # the groups that each row is in
 _PARTS = 5  # a validation set, and the test set of a single split, is one part in this many
 _ENOUGH_SLIDES = 50  # for a validation set of whole sites that is smaller than such a part
 
@@ -49,13 +47,15 @@ def make_folds(
     Without `strata` the labels are classes, which each fold is checked to have.
     """
     check_assignments(rows, allow_overlap=allow_overlap)
-    rows = sorted(rows, key=lambda row: row.slide_id)
     dealer = _Dealer(seed, strata or (lambda rows: [[row.label] for row in rows]))
+    rows = completed(rows, seed, dealer.strata, notices)
     test = [row for row in rows if row.split == "test"]
     rest = [row for row in rows if row.split != "test"]
     if not any(row.patient_id for row in rows):
         notices.add(NO_PATIENTS)
     if any(row.sides for row in rows):
+        if split_by != "patient" and not keeps_sites_whole(rows):
+            raise PgcidlError("The given folds do not keep each site whole. Leave out --split-by.")
         plan = _by_sides(rows, dealer)
     elif split_by != "patient":
         plan = _by_site(rows, folds if split_by == "site" else None, dealer)
@@ -64,7 +64,7 @@ def make_folds(
     elif any(row.split for row in rows):
         plan = [dealer.fold("0", rows, test, [row for row in rest if row.split == "val"])]
     elif folds == 1:
-        plan = [dealer.fold("0", rows, dealer.set_aside(rows))]
+        plan = [dealer.fold("0", rows, dealer.set_aside(rows, "test"))]
     else:
         plan = _cross_validation(rows, folds, dealer)
         if not strata:
@@ -99,50 +99,17 @@ def is_cross_validated(folds: Sequence[Fold]) -> bool:
     return any(not tested.isdisjoint(fold.train + fold.val) for fold in folds)
 
 
-def check_assignments(rows: Sequence[Row], *, allow_overlap: bool = False) -> None:
-    """Refuse a split or fold column that has gaps, and given splits that divide a patient."""
-    outside_test = [row for row in rows if row.split != "test"]
-    has_folds = any(row.fold for row in outside_test)
-    column = "fold" if has_folds else "split"
-    wanted = outside_test if has_folds else rows
-    gaps = [row.slide_id for row in wanted if not getattr(row, column) and not row.sides]
-    if 0 < len(gaps) < len(wanted):
-        raise PgcidlError(
-            f"The {column} column is empty for {some_of(gaps)}. Fill it in, or delete those rows."
-        )
-    if not allow_overlap and (divided := divided_patients(rows)):
-        raise PgcidlError(
-            "Some patients are on two sides of the split, which would flatter the metrics: "
-            f"{some_of(f'{name} ({where})' for name, where in divided.items())}. Keep each "
-            "patient's slides together or, to repeat a paper's splits, add --allow-patient-overlap."
-        )
-
-
-def divided_patients(rows: Sequence[Row]) -> dict[str, str]:
-    """The patients whom the given splits divide, each with the sides in words."""
-    has_folds = any(row.fold for row in rows if row.split != "test")
-    sides = defaultdict(set)
-    for row in rows:
-        by_column = f"fold {row.fold}" if has_folds and row.split != "test" else row.split
-        for fold, side in row.sides or [("", by_column)]:
-            sides[row.patient_id, fold].add(side)
-    divided: dict[str, str] = {}
-    for (name, fold), found in sides.items():
-        if name and len(found) > 1:
-            where = f" in fold {fold}" if fold else ""
-            divided.setdefault(name, " and ".join(sorted(found)) + where)
-    return divided
-
-
 def _by_sides(rows: list[Row], dealer: "_Dealer") -> list[Fold]:
     sides: dict[str, dict[str, list[Row]]] = defaultdict(lambda: defaultdict(list))
     for row in rows:
         for name, side in row.sides:
             sides[name][side].append(row)
-    return [
-        dealer.fold(name, parts["train"] + parts["val"], parts["test"], parts["val"])
-        for name, parts in sorted(sides.items(), key=lambda item: natural_order(item[0]))
-    ]
+    folds = []
+    for name, parts in sorted(sides.items(), key=lambda item: natural_order(item[0])):
+        val = parts["val"] + parts[BORROWED]
+        fold = dealer.fold(name, parts["train"] + val, parts["test"], val)
+        folds.append(replace(fold, val_is_borrowed=True) if parts[BORROWED] else fold)
+    return folds
 
 
 def _by_fold_column(rest: list[Row], test: list[Row], dealer: "_Dealer") -> list[Fold]:
@@ -165,30 +132,30 @@ def _by_site(rows: list[Row], folds: int | None, dealer: "_Dealer") -> list[Fold
             f"--split-by needs each slide's site, and has none for {some_of(unknown)}. Fill in a "
             "site column."
         )
-    if moved := _at_two_sites(rows):
+    if moved := at_two_sites(rows):
         raise PgcidlError(
             f"Folds by site would divide patients with slides from two sites: {some_of(moved)}. "
             "Give each patient one site."
         )
-    sites = _group_by(sorted(rows, key=lambda row: row.site), "site")
+    sites = group_by(sorted(rows, key=lambda row: row.site), "site")
     if len(sites) < 2:
         raise PgcidlError(f"All slides are from {rows[0].site}, so leave out --split-by.")
     if folds is None:
         return [dealer.fold(part[0].site, rows, part) for part in sites]
-    parts = dealer.partition(sites, min(_PARTS if folds == 1 else folds, len(sites)))
+    parts = dealer.deal_sites(sites, min(_PARTS if folds == 1 else folds, len(sites)))
     tests = [min(parts, key=len)] if folds == 1 else parts
     return [dealer.fold(str(index), rows, part) for index, part in enumerate(tests)]
 
 
 def _cross_validation(rows: list[Row], folds: int, dealer: "_Dealer") -> list[Fold]:
     """Make folds for cross-validation, stratified and grouped by patient."""
-    patients = _group_by(rows, "patient")
+    patients = group_by(rows, "patient")
     if len(patients) < folds:
         raise PgcidlError(
             f"{len(patients)} patients cannot be divided into {folds} folds. "
             "Lower --folds, or add slides."
         )
-    parts = dealer.partition(patients, folds)
+    parts = deal_patients(patients, dealer.by_slide(rows), folds, str(dealer.seed))
     return [dealer.fold(str(index), rows, part) for index, part in enumerate(parts)]
 
 
@@ -204,20 +171,20 @@ class _Dealer:
         self, name: str, rows: list[Row], test: list[Row], given_val: Sequence[Row] = ()
     ) -> Fold:
         """Make one fold. Without `given_val`, some training slides are set aside for validation."""
-        rest = _without(rows, test)
-        val = list(given_val) or self._set_aside_sites(rest) or self.set_aside(rest)
+        rest = without(rows, test)
+        val = list(given_val) or self._set_aside_sites(rest) or self.set_aside(rest, name)
         is_borrowed = bool(val) and not given_val
-        return Fold(name, _ids(_without(rest, val)), _ids(val), _ids(test), is_borrowed)
+        return Fold(name, _ids(without(rest, val)), _ids(val), _ids(test), is_borrowed)
 
     def _set_aside_sites(self, rows: list[Row]) -> list[Row]:
         """Choose whole sites that hold some, and at most half, of every stratum, if there are any.
 
         The folds take the possible choices in turn, so that no one hospital calibrates them all.
         """
-        sites = _group_by(rows, "site")
-        if len(sites) < FEWEST_SITES or not all(row.site for row in rows) or _at_two_sites(rows):
+        sites = group_by(rows, "site")
+        if len(sites) < FEWEST_SITES or not all(row.site for row in rows) or at_two_sites(rows):
             return []
-        strata = self._by_slide(rows)
+        strata = self.by_slide(rows)
         totals = _count(rows, strata)
 
         def serves(part: list[Row]) -> bool:
@@ -225,59 +192,30 @@ class _Dealer:
             is_large = len(part) >= min(len(rows) // _PARTS, _ENOUGH_SLIDES)
             return is_large and all(0 < counts[name] <= totals[name] / 2 for name in totals)
 
-        choices = list(filter(serves, self.partition(sites, min(_PARTS, len(sites)))))
+        choices = list(filter(serves, self.deal_sites(sites, min(_PARTS, len(sites)))))
         return choices[next(self._turns) % len(choices)] if choices else []
 
-    def set_aside(self, rows: list[Row]) -> list[Row]:
+    def set_aside(self, rows: list[Row], purpose: str) -> list[Row]:
         """Choose a fifth of the patients, covering the most strata while leaving some of each."""
         if not rows:
             return []
-        patients = _group_by(rows, "patient")
-        strata = self._by_slide(rows)
+        patients = group_by(rows, "patient")
+        strata = self.by_slide(rows)
 
         def covered(part: list[Row]) -> int:
             return len(_count(part, strata))
 
-        parts = self.partition(patients, min(_PARTS, len(patients)))
-        harmless = [part for part in parts if covered(_without(rows, part)) == covered(rows)]
+        key = f"{self.seed} {purpose}"  # each fold draws its own
+        parts = deal_patients(patients, strata, min(_PARTS, len(patients)), key)
+        harmless = [part for part in parts if covered(without(rows, part)) == covered(rows)]
         return max(harmless, key=covered, default=[])
 
-    def partition(self, groups: list[list[Row]], count: int) -> list[list[Row]]:
-        """Divide whole groups of rows into `count` stratified parts.
+    def deal_sites(self, sites: list[list[Row]], count: int) -> list[list[Row]]:
+        strata = self.by_slide([row for site in sites for row in site])
+        return deal_in(sites, [[] for _ in range(count)], strata, str(self.seed), unit="site")
 
-        Largest first, each group goes to the part that has the least of its strata.
-        scikit-learn's StratifiedGroupKFold refuses small cohorts, and may leave a part empty.
-        """
-        rows = [row for group in groups for row in group]
-        strata = self._by_slide(rows)
-        totals = _count(rows, strata)
-        names = sorted(totals)
-        order = np.random.default_rng(self.seed).permutation(len(groups))
-        parts: list[list[Row]] = [[] for _ in range(count)]
-        shares = np.zeros((count, len(names)))
-        for slides in sorted((groups[index] for index in order), key=len, reverse=True):
-            counts = _count(slides, strata)
-            share = np.array([counts[name] / totals[name] for name in names])
-            overlap = (shares @ share).round(12)
-            _, _, target = min((overlap[at], len(parts[at]), at) for at in range(count))
-            parts[target] += slides
-            shares[target] += share
-        return parts
-
-    def _by_slide(self, rows: list[Row]) -> dict[str, Sequence[str]]:
+    def by_slide(self, rows: list[Row]) -> dict[str, Sequence[str]]:
         return dict(zip((row.slide_id for row in rows), self.strata(rows), strict=True))
-
-
-def _group_by(rows: list[Row], attribute: Literal["patient", "site"]) -> list[list[Row]]:
-    groups = defaultdict(list)
-    for row in rows:
-        groups[getattr(row, attribute)].append(row)
-    return list(groups.values())
-
-
-def _at_two_sites(rows: list[Row]) -> list[str]:
-    patients = _group_by(rows, "patient")
-    return [slides[0].patient_id for slides in patients if len({row.site for row in slides}) > 1]
 
 
 def _count(rows: list[Row], strata: dict[str, Sequence[str]]) -> Counter[str]:
@@ -288,13 +226,8 @@ def _ids(rows: list[Row]) -> tuple[str, ...]:
     return tuple(sorted(row.slide_id for row in rows))
 
 
-def _without(rows: list[Row], removed: list[Row]) -> list[Row]:
-    ids = {row.slide_id for row in removed}
-    return [row for row in rows if row.slide_id not in ids]
-
-
 def _warn_of_rare_classes(rows: list[Row], folds: int, notices: Notices) -> None:
-    patients = _group_by(rows, "patient")
+    patients = group_by(rows, "patient")
     counts = Counter(label for slides in patients for label in {row.label for row in slides})
     if rare := [f"{label} ({count})" for label, count in sorted(counts.items()) if count < folds]:
         notices.note(

@@ -1,17 +1,21 @@
-"""`--splits`: a paper's own split files, which give each slide its side in each fold."""
+"""`--splits`: a paper's split files or an earlier run, which give slides their sides."""
 
 import re
 from collections import defaultdict
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
+from pgcidl import formats
 from pgcidl._console import log
 from pgcidl._errors import PgcidlError
 from pgcidl._names import id_key, is_empty_mark, some_of, without_suffix
 from pgcidl._notices import Notices
 from pgcidl._options import as_paths
+from pgcidl.dataset.assignments import BORROWED
 from pgcidl.dataset.cohort import Cohort
+from pgcidl.dataset.folds import Fold
 from pgcidl.dataset.tables.rows import parse_split, side_in_name
 from pgcidl.dataset.tables.sheet import Sheet, read_sheet
 from pgcidl.dataset.tables.sides import fold_columns, with_val_tested
@@ -115,6 +119,57 @@ def with_given_splits(cohort: Cohort, folds: dict[str, list[Sheet]], notices: No
     notices.about("no_split", unlisted, "Slides that are in no split are left out")
     placed = [row.with_sides(sides[row.slide_id]) for row in rows if row.slide_id in sides]
     return cohort.with_rows(with_val_tested(placed, notices)).only(sides)
+
+
+def folds_of_run(paths: Paths) -> list[tuple[Fold, ...]]:
+    """The folds of the run that `--splits` names, or of each of its models or targets."""
+    found = {}
+    for folder in as_paths(paths):
+        records = [*folder.glob("run.json"), *sorted(folder.glob("targets/*/run.json"))]
+        if records and len(as_paths(paths)) > 1:
+            raise PgcidlError(f"{folder} is a run, which gives all folds. Give it alone.")
+        if (folder / "comparison.json").is_file():
+            records = sorted(folder.glob("*/run.json"))
+        for path in records:
+            content = formats.RUN.read(path, dict[str, Any])
+            with formats.blaming(path):
+                folds = tuple(formats.as_record(fold, Fold) for fold in content["splits"])
+            if folds:
+                found[folds] = None
+        if records and not found:
+            raise PgcidlError(f"{folder} has no folds. Give --splits the folder of a training run.")
+    return list(found)
+
+
+def with_folds_of_run(cohort: Cohort, runs: list[tuple[Fold, ...]], notices: Notices) -> Cohort:
+    """Give the slides of an earlier run their sides in it. The others are dealt in later.
+
+    Its targets share their test slides, but not those that they set aside for validation.
+    """
+    sides: dict[str, dict[str, str]] = defaultdict(dict)  # by slide, then by fold
+    names = {}
+    for fold in chain(*runs):
+        borrowed = BORROWED if len(runs) == 1 else "train"
+        val = borrowed if fold.val_is_borrowed else "val"
+        for side, slide_ids in (("train", fold.train), (val, fold.val), ("test", fold.test)):
+            for slide_id in slide_ids:
+                sides[id_key(slide_id)][fold.name] = side
+                names[id_key(slide_id)] = slide_id
+    rows = [slide.row for slide in cohort.slides]
+    present = {id_key(row.slide_id) for row in rows}
+    if present.isdisjoint(sides):
+        raise PgcidlError(
+            "The run in --splits has none of these slides. It has ids like "
+            f"{some_of(names.values(), 2)}, and the inputs {some_of(cohort.by_id, 2)}."
+        )
+    gone = [name for key, name in names.items() if key not in present]
+    notices.about("split_without_slide", gone, "Slides of the run in --splits are not here")
+    test_split = next((found for found in sides.values() if {*found.values()} == {"test"}), {})
+    placed = []
+    for row in rows:
+        unknown = test_split if row.split == "test" else {}
+        placed.append(row.with_sides(sides.get(id_key(row.slide_id), unknown)))
+    return cohort.with_rows(placed)
 
 
 def has_given_folds(cohort: Cohort) -> bool:

@@ -11,10 +11,17 @@ from pgcidl._errors import PgcidlError
 from pgcidl._names import CENSORED_MARK, some_of
 from pgcidl._notices import Notices
 from pgcidl._options import as_names, as_path, as_paths
+from pgcidl.dataset.assignments import check_assignments
 from pgcidl.dataset.cohort import Cohort
 from pgcidl.dataset.discover import discover
-from pgcidl.dataset.folds import check_assignments
-from pgcidl.dataset.given_splits import has_given_folds, labels_of, read_splits, with_given_splits
+from pgcidl.dataset.given_splits import (
+    folds_of_run,
+    has_given_folds,
+    labels_of,
+    read_splits,
+    with_folds_of_run,
+    with_given_splits,
+)
 from pgcidl.dataset.tables.columns import ColumnSpec
 from pgcidl.dataset.tables.rows import is_a_split
 from pgcidl.dataset.tables.sheet import sides_of_folders
@@ -31,9 +38,10 @@ def discover_study(settings: StudySettings, notices: Notices) -> Cohort:
     """Discover the slides of `train` or `compare`, with any folds that `--splits` gives them."""
     check_target_options(settings)
     given = settings.split.splits
-    if given and settings.split.split_by != "patient":
+    runs = folds_of_run(given) if given else []
+    if given and settings.split.split_by not in (("patient", "site") if runs else ("patient",)):
         raise PgcidlError("--splits and --split-by each make the folds. Leave one out.")
-    sheets = read_splits(given) if given else {}
+    sheets = read_splits(given) if given and not runs else {}
     target = settings.target
     spec = ColumnSpec.of(settings.table, settings.outcome, target.covariates)
     classes = (*(as_names(target.classes) or ()), target.normal_class or "")
@@ -47,6 +55,8 @@ def discover_study(settings: StudySettings, notices: Notices) -> Cohort:
     )
     if settings.fit.end_to_end and cohort.are_features:
         raise PgcidlError("--end-to-end needs pixels. Give the slides, not their feature files.")
+    if runs:
+        return with_folds_of_run(cohort, runs, notices)
     if sheets:
         return with_given_splits(cohort, sheets, notices)
     if settings.split.split_by == "patient":
@@ -118,7 +128,7 @@ def training_cohort(cohort: Cohort, settings: StudySettings, notices: Notices) -
     with notices.noting_fault():
         check_assignments(rows, allow_overlap=settings.split.allow_patient_overlap)
     if settings.split.folds and any(row.is_placed for row in rows):
-        text = "--folds is not used, because the table has its own split or fold column."
+        text = "--folds is not used, because the table or --splits gives the folds."
         notices.note("folds_unused", text)
     return cohort
 

@@ -12,8 +12,9 @@ from pgcidl._errors import PgcidlError
 from pgcidl._names import some_of
 from pgcidl._notices import DIVIDED_PATIENTS, Notice, Notices
 from pgcidl.compute.cache import Cache
+from pgcidl.dataset.assignments import divided_patients
 from pgcidl.dataset.cohort import Cohort
-from pgcidl.dataset.folds import Fold, divided_patients, make_folds, title_of
+from pgcidl.dataset.folds import Fold, make_folds, title_of
 from pgcidl.dataset.leaks import check_copies
 from pgcidl.dataset.tables.rows import Row
 from pgcidl.evaluation.chance import LEVEL

@@ -60,7 +60,8 @@ def prepare(training: TrainRun, run: Run, runtime: Runtime, notices: Notices) ->
     splits = training.splits
     if cohort.failures != training.cohort.failures:
         splits = split(cohort, settings, notices)
-    training = replace(training, cohort=cohort, splits=splits)
+    training = replace(training, cohort=cohort, splits=splits).keeping(run.splits)
+    splits = training.splits
     _check_for_copies(training, runtime, notices)
     if run.splits != splits.folds:  # it is new, or a slide failed in only one of two attempts
         shutil.rmtree(run.folder / SLIDES_FOLDER, ignore_errors=True)

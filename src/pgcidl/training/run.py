@@ -13,6 +13,7 @@ from pgcidl.compute.executors import Workload
 from pgcidl.compute.runtime import Runtime
 from pgcidl.dataset.check import too_large
 from pgcidl.dataset.cohort import Cohort
+from pgcidl.dataset.folds import Fold
 from pgcidl.dataset.given_splits import has_given_folds
 from pgcidl.dataset.splits import Splits, checked_split
 from pgcidl.dataset.tables.columns import columns_of
@@ -73,6 +74,16 @@ class TrainRun:
             job_bytes=self.fitting_bytes,
             is_heavy=self.settings.fit.end_to_end,
         )
+
+    def keeping(self, folds: tuple[Fold, ...]) -> "TrainRun":
+        """The run on stored folds, if they are of its slides. Releases deal slides differently."""
+
+        def slides(some: tuple[Fold, ...]) -> set[str]:
+            return {name for fold in some for name in fold.train + fold.val + fold.test}
+
+        if slides(folds) != slides(self.splits.folds):
+            return self
+        return replace(self, splits=replace(self.splits, folds=folds))
 
     def goes_in_step(self, runtime: Runtime) -> bool:
         """Whether the folds share their passes over the bags."""

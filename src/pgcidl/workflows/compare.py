@@ -87,8 +87,16 @@ def compare(settings: CompareSettings) -> Result:
         plain = cohort.updated(replace(s, tileset=None, features=None) for s in cohort.slides)
         start_or_resume(Request(out, "compare", shared, target, plain), runtime)
         cohorts = _encode_all(specs, _sharing_failures(checked), spaces, runtime)
+        stored = filter(None, map(Run.read, sorted(out.glob("*/"))))
+        folds = next((run.splits for run in stored if run.splits), ())
         entries = {
-            s.label: Entry(s.settings, spaces[s.encoder], cohorts[s.encoder], Notices(notices))
+            s.label: Entry(
+                s.settings,
+                spaces[s.encoder],
+                cohorts[s.encoder],
+                Notices(notices),
+                shared_folds=folds,
+            )
             for s in specs
         }
         failed = train_several("model", entries, runtime, together=False)

@@ -8,10 +8,10 @@ from pgcidl._errors import PgcidlError
 from pgcidl._launch import worker_count
 from pgcidl._notices import Notices, gravest_first
 from pgcidl._options import as_path, command
+from pgcidl.dataset.assignments import check_assignments
 from pgcidl.dataset.check import check_space, examine, tiling_for, warn_of_damage
 from pgcidl.dataset.cohort import SlideInput
 from pgcidl.dataset.discover import discover
-from pgcidl.dataset.folds import check_assignments
 from pgcidl.dataset.select import at_level, training_cohort
 from pgcidl.dataset.splits import split
 from pgcidl.dataset.tables.columns import ColumnSpec

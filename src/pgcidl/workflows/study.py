@@ -17,6 +17,7 @@ from pgcidl.compute.executors import Workload
 from pgcidl.compute.runtime import Runtime
 from pgcidl.dataset.check import encode
 from pgcidl.dataset.cohort import Cohort
+from pgcidl.dataset.folds import Fold
 from pgcidl.dataset.given_splits import has_given_folds
 from pgcidl.features.space import FeatureSpace
 from pgcidl.inference.cohort import (
@@ -46,11 +47,13 @@ class Entry:
     cohort: Cohort
     notices: Notices
     is_one_of_several: bool = False  # targets
+    shared_folds: tuple[Fold, ...] = ()  # those of the models that its comparison already has
 
     def plan(self, runtime: Runtime) -> TrainRun:
         training = plan_run(self.settings, self.space, self.cohort, runtime.cache, self.notices)
         if self.settings.outlines:
             check_outlines(training, self.notices)
+        training = training.keeping(self.shared_folds)
         return replace(training, is_one_of_several=self.is_one_of_several)
 
 

@@ -89,9 +89,10 @@ def _train_targets(
         lock_folder(out, runtime)
         needed = needed_first(cohort, settings.fit.end_to_end)
         cohort = cohort.updated(encode(needed, space.extractor, runtime).slides)
+    specs = on_shared_folds(specs, cohort, settings, earlier, notices)
     entries = {
         column: Entry(spec.settings, space, spec.cohort, Notices([*notices, *spec.notices]), True)
-        for column, spec in on_shared_folds(specs, cohort, settings, earlier).items()
+        for column, spec in specs.items()
     }
     if settings.dry_run:
         log.info("The plan is for the first target. Each other takes as long, but for encoding.")
