@@ -6,16 +6,16 @@ from support import messages
 
 from pgcidl.evaluation import checks
 from pgcidl.evaluation.scores import Scoring
-from pgcidl.evaluation.summary import LabelSource, Predicted, summarise
+from pgcidl.evaluation.summary import LabelSource, Predicted, summarise, summarise_groups
 
 
 def predicted(rows):
-    without_map = SimpleNamespace(factors=None, removal_curves=None)
+    without_map = {"factors": None, "removal_curves": None}
     return Predicted(
         scoring=Scoring(TARGET.scores),
         source=LabelSource(),
         rows=rows,
-        slides={row.slide_id: without_map for row in rows},
+        slides={row.slide_id: SimpleNamespace(answer=row.answer, **without_map) for row in rows},
         inputs=[{"status": row.status, "tiles": "1"} for row in rows],
         by_fold=(),
         covariates={},
@@ -43,3 +43,14 @@ def test_a_small_case_worked_by_hand():
 def test_without_labels_every_metric_is_null():
     summary = summarise(predicted(ROWS[-1:]))
     assert (summary["n"], summary["accuracy"]) == (0, {"value": None, "ci": None})
+
+
+def test_a_group_has_the_entries_of_its_slides_scored_alone():
+    members = {"first": ["a", "b"], "unscored": ["d", "e"], "": ["c", "f"]}
+    found = summarise_groups(predicted(ROWS), {"arm": members})
+    (block,) = found["groups"]["arm"].values()
+    assert block.pop("too_small") == "only 1 patient"
+    assert block.items() <= summarise(predicted(ROWS[:2])).items()
+    assert {"confusion", "auc", "operating_points", "calibration_slope"} <= block.keys()
+    test = found["group_tests"]["arm"]
+    assert (test["p"], test["tested"], test["n_missing"]) == (None, [], 1)

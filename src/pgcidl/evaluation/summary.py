@@ -10,9 +10,12 @@ from typing import Any, Literal
 import numpy as np
 
 from pgcidl._names import natural_order
+from pgcidl.evaluation.calibration_line import calibration_line
 from pgcidl.evaluation.chance import p_against_chance, reconcile
 from pgcidl.evaluation.intervals import Values, estimate, estimate_gap, estimate_ratio
+from pgcidl.evaluation.operating import chosen_points, positive_index
 from pgcidl.evaluation.scores import Scores, Scoring, numbered
+from pgcidl.evaluation.subgroups import Groups, divide, group_test, samples_of, why_too_small
 from pgcidl.models.maps import REMOVED
 from pgcidl.results.answers import OK, Prediction, grouped
 from pgcidl.results.slide import Factor, SlideResult
@@ -77,17 +80,11 @@ def summarise(predicted: Predicted) -> dict[str, Any]:
     for fold_rows in grouped(predicted.by_fold, "fold").values():
         tested_apart += scoring.scored(fold_rows)
     folds = _metrics_by("fold", tested_apart or rows, scores)
-    whole = _metrics(rows, scores)
-    p = _p_against_chance(rows, scoring)
-    whole[scores.main], p = reconcile(whole[scores.main], p, scores.chance)
     return {
         "level": scoring.level,
         "table": predicted.source.name,
         "include_seen": scoring.include_seen,
-        **whole,
-        "p_against_chance": p,
-        "within_sites": _within_sites(rows, scores),
-        **scores.details(rows, scoring.cross_validated),
+        **_all_scores(predicted, rows),
         "folds": folds,
         "across_folds": _across(folds, scores) if len(folds) > 1 else None,
         "sites": _metrics_by("site", rows, scores),
@@ -100,6 +97,52 @@ def summarise(predicted: Predicted) -> dict[str, Any]:
         "faithfulness": _faithfulness(predicted),
         "slides_with_tumour": _slides_with_tumour(predicted),
     }
+
+
+def summarise_groups(predicted: Predicted, groups: Groups) -> dict[str, Any]:
+    """The scores of each column's groups, and the test of whether their main scores differ."""
+    scores = predicted.scoring.scores
+    by_column = {}
+    tests = {}
+    for column, members in groups.items():
+        division = divide(members, predicted.rows, predicted.scoring)
+        blocks = {}
+        tested = {}
+        for name, sample in samples_of(division.rows, scores).items():
+            block = _all_scores(predicted, division.rows[name])
+            block["too_small"] = why_too_small(sample, scores)
+            blocks[name] = block
+            if not (block["too_small"] or block["undefined"]):
+                tested[name] = sample
+        test = group_test(list(tested.values()), scores)
+        by_column[column] = blocks
+        tests[column] = {
+            "metric": scores.main,
+            "p": test.p if test else None,
+            "difference": test.difference if test else None,
+            "tested": list(tested) if test else [],
+            "n_missing": division.n_missing,
+            "n_mixed": division.n_mixed,
+        }
+    return {"groups": by_column, "group_tests": tests}
+
+
+def _all_scores(predicted: Predicted, rows: list[Prediction]) -> dict[str, Any]:
+    """The entries that the whole cohort and each of its groups have alike."""
+    scoring = predicted.scoring
+    scores = scoring.scores
+    found = _metrics(rows, scores)
+    p = _p_against_chance(rows, scoring)
+    found[scores.main], found["p_against_chance"] = reconcile(found[scores.main], p, scores.chance)
+    found["within_sites"] = _within_sites(rows, scores)
+    found |= scores.details(rows, scoring.cross_validated)
+    if not rows:
+        return found
+    positive = positive_index(scores, predicted.normal_class)
+    if positive is not None:
+        name = found["classes"][positive]
+        found["operating_points"] = chosen_points(rows, predicted.slides, name)
+    return found | calibration_line(rows, scoring, positive)
 
 
 def _metrics(rows: list[Prediction], scores: Scores) -> dict[str, Any]:

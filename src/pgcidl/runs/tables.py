@@ -1,6 +1,7 @@
-"""An output folder's tables: its predictions, inputs, measurements, covariates and warnings."""
+"""An output folder's tables: its predictions, inputs, measurements, and all that is scored."""
 
 import json
+import math
 from collections import defaultdict
 from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -15,6 +16,8 @@ from pgcidl._notices import Notice
 from pgcidl.dataset.cohort import Cohort, SlideInput
 from pgcidl.dataset.folds import Fold
 from pgcidl.evaluation.intervals import Values
+from pgcidl.evaluation.operating import operating_table, positive_index
+from pgcidl.evaluation.subgroups import Groups
 from pgcidl.fine.measurements import Counts, Measurements
 from pgcidl.formats import EVALUATED
 from pgcidl.results.answers import OK, Prediction, grouped
@@ -201,6 +204,41 @@ def read_covariates(run: Run) -> dict[str, Values]:
 
 def _covariate_columns(run: Run) -> list[str]:
     return [f"{source}_{output}" for source in _COVARIATE_SOURCES for output in run.target.outputs]
+
+
+def write_groups(folder: Path, groups: Groups) -> None:
+    """Store each slide's group in each column of `--by`, in the order of the groups."""
+    rows = []
+    for column, members in groups.items():
+        for name, slide_ids in members.items():
+            rows += [(slide_id, column, name) for slide_id in slide_ids]
+    _write_if_any(folder / layout.GROUPS_FILE, ("slide_id", "column", "group"), rows)
+
+
+def stored_groups(folder: Path) -> Groups:
+    path = folder / layout.GROUPS_FILE
+    groups: dict[str, dict[str, list[str]]] = {}
+    with as_written(path):
+        for row in read_csv(path) if path.is_file() else ():
+            members = groups.setdefault(row["column"], {})
+            members.setdefault(row["group"], []).append(row["slide_id"])
+    return groups
+
+
+def write_operating_points(run: Run, scored: Sequence[Prediction]) -> None:
+    """Write the rates at every threshold, if there are two classes and any row is scored."""
+    path = run.folder / layout.OPERATING_POINTS_FILE
+    positive = positive_index(run.target.scores, run.target.normal_class)
+    if positive is None or not scored:
+        path.unlink(missing_ok=True)
+        return
+    truth, probabilities = run.target.scores.arrays(scored)
+    table = operating_table(truth == positive, probabilities[:, positive])
+    rows = []
+    for values in zip(*(column.tolist() for column in table.values()), strict=True):
+        cells = [None if math.isnan(value) else value for value in values]
+        rows.append([*cells, run.target.outputs[positive]])
+    write_csv(path, [*table, "positive_class"], rows)
 
 
 def write_measurements(

@@ -10,6 +10,7 @@ from pgcidl._notices import DIVIDED_PATIENTS, NO_PATIENTS, Notice, Notices
 from pgcidl.compute.runtime import Runtime
 from pgcidl.dataset.check import warn_of_damage
 from pgcidl.dataset.cohort import Cohort
+from pgcidl.evaluation.subgroups import Groups
 from pgcidl.features.bags import precision_of
 from pgcidl.inference.cohort import (
     EncodedCohort,
@@ -37,6 +38,7 @@ def predict_and_finish(
     notices: Notices,
     *,
     is_fine: bool,
+    groups: Groups,
     training: TrainingDone | None = None,
     include_seen: bool = False,
     options: dict[str, Any] | None = None,
@@ -74,7 +76,7 @@ def predict_and_finish(
         tables.write_covariates(run, from_covariates(predictor, encoded, records))
     rows = _rows(run, encoded, records, runtime)
     write_tables(run, rows, records)
-    score_and_report(run, rows, records, own_table(run), run.scoring, shown=notices)
+    score_and_report(run, rows, records, own_table(run), run.scoring, shown=notices, groups=groups)
     if not cohort.usable:
         raise PgcidlError(f"No slide could be predicted. {cohort.slides[0].error}")
     return save_finished(run, cohort, runtime.cache)

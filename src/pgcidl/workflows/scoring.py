@@ -11,12 +11,14 @@ from pgcidl import formats
 from pgcidl._atomic import write_text
 from pgcidl._console import log
 from pgcidl._csv import read_csv
+from pgcidl._names import listed
 from pgcidl._notices import Notice, Notices, gravest_first
 from pgcidl.compute.threads import with_progress
-from pgcidl.evaluation.annotations import Annotations, score_maps
+from pgcidl.evaluation.annotations import MAP_SCORES, Annotations, score_maps
 from pgcidl.evaluation.checks import CHECKS
 from pgcidl.evaluation.scores import Scoring
-from pgcidl.evaluation.summary import LabelSource, Predicted, summarise
+from pgcidl.evaluation.subgroups import Groups
+from pgcidl.evaluation.summary import LabelSource, Predicted, summarise, summarise_groups
 from pgcidl.reporting.methods import methods_text
 from pgcidl.reporting.overview import write_overview
 from pgcidl.reporting.report import write_model_card, write_report
@@ -56,9 +58,56 @@ def score_and_report(
     *,
     map_scores: Mapping[str, Any] | None = None,
     shown: Sequence[Notice] = (),
+    groups: Groups | None = None,
 ) -> None:
-    """Write the metrics and the pages. `shown` has the command's notices so far."""
-    predicted = Predicted(
+    """Write the metrics and the pages.
+
+    `shown` has the command's notices so far. Without `groups`, the folder's stored ones are scored.
+    """
+    if groups is None:
+        groups = tables.stored_groups(run.folder)
+    predicted = _predicted(run, rows, records, source, scoring)
+    metrics = summarise(predicted) | summarise_groups(predicted, groups) | dict(map_scores or {})
+    found = gravest_first(notice for check in CHECKS for notice in check(predicted, metrics))
+    for notice in found:
+        if notice not in shown:
+            log.warning(str(notice))
+    found = gravest_first([*found, *(notice for notice in shown if notice not in run.notices)])
+    metrics |= {"notices": found, "warnings": list(map(str, found))}
+    tables.write_operating_points(run, scoring.scored(rows))
+    _write_results(run, metrics, rows, records, groups)
+
+
+def regroup(run: FinishedRun, groups: Groups) -> None:
+    """Score any new groups of a finished run. All else stays, also what `evaluate` has changed."""
+    if not groups or groups == tables.stored_groups(run.folder):
+        log.info(f"{run.folder} already holds this run, finished. Nothing was changed.")
+        return
+    log.info(f"{run.folder} already holds this run. It is scored by {listed(list(groups))}.")
+    metrics = run.metrics()
+    rows = tables.read_predictions(run)
+    records = SlideRecords(run)
+    scoring = Story(run, metrics).scoring
+    source = own_table(run)
+    if "groups" in metrics:
+        metrics |= summarise_groups(_predicted(run, rows, records, source, scoring), groups)
+        _write_results(run, metrics, rows, records, groups)
+        return
+    # An earlier release scored it, and today's pages need more.
+    if (run.folder / layout.LATER_LABELS_FILE).is_file():
+        source = replace(source, name=layout.LATER_LABELS_FILE)
+    map_scores = {name: value for name, value in metrics.items() if name in MAP_SCORES}
+    score_and_report(run, rows, records, source, scoring, map_scores=map_scores, groups=groups)
+
+
+def _predicted(
+    run: FinishedRun,
+    rows: Sequence[Prediction],
+    records: SlideRecords,
+    source: LabelSource,
+    scoring: Scoring,
+) -> Predicted:
+    return Predicted(
         scoring=scoring,
         source=source,
         rows=rows,
@@ -72,13 +121,15 @@ def score_and_report(
         false_alarms=run.model.false_alarms,
         map_follows_answer=run.model.map_follows_answer,
     )
-    metrics = summarise(predicted) | dict(map_scores or {})
-    found = gravest_first(notice for check in CHECKS for notice in check(predicted, metrics))
-    for notice in found:
-        if notice not in shown:
-            log.warning(str(notice))
-    found = gravest_first([*found, *(notice for notice in shown if notice not in run.notices)])
-    metrics |= {"notices": found, "warnings": list(map(str, found))}
+
+
+def _write_results(
+    run: FinishedRun,
+    metrics: Mapping[str, Any],
+    rows: Sequence[Prediction],
+    records: SlideRecords,
+    groups: Groups,
+) -> None:
     formats.METRICS.write(run.folder / layout.METRICS_FILE, metrics)
     story = Story(run, run.metrics())
     tables.write_warnings(run.folder, story.notices)
@@ -91,6 +142,8 @@ def score_and_report(
             formats.MODEL.write(model / TESTED_FILE, formats.entries(story.tested))
         else:
             (model / TESTED_FILE).unlink(missing_ok=True)
+    # Last, so that an interrupted command does not find its groups already scored.
+    tables.write_groups(run.folder, groups)
 
 
 def _by_fold(
