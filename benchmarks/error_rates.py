@@ -15,8 +15,9 @@ from unittest import mock
 import numpy as np
 from scipy.stats import false_discovery_control
 
-from pgcidl.evaluation import comparing, survival
+from pgcidl.evaluation import comparing, subgroups, survival
 from pgcidl.evaluation.calibration import Calibration, LabelledLogits
+from pgcidl.evaluation.calibration_line import SLOPE, linear_line, logistic_line
 from pgcidl.evaluation.chance import LEVEL, p_against_chance, reconcile
 from pgcidl.evaluation.classification import ClassScores, macro_auc
 from pgcidl.evaluation.intervals import estimate, exact_if_perfect, widen_near_perfect
@@ -259,6 +260,57 @@ def anova(design: Design, rng: np.random.Generator) -> Outcome:
     return Outcome(comparing.one_way_anova(line, cohort.truth, cohort.patients).p < LEVEL)
 
 
+def between_groups(
+    design: Design,
+    rng: np.random.Generator,
+    shares: tuple[float, ...] = (0.5, 0.5),
+    by: str = "patient",
+    is_unequal: bool = False,
+) -> Outcome:
+    """Groups that are drawn `by` patient or slide, or that follow the label or the site.
+
+    If they are unequal, the first group's features are noise. Without a test there is no outcome.
+    """
+    cohort = draw(design, rng)
+    groups = rng.choice(len(shares), len(cohort.truth), p=shares)
+    if by == "label":  # a high label is three times as common in the second group
+        groups = (rng.random(len(groups)) < 0.25 + 0.5 * (cohort.residuals[:, -1] > 0)).astype(int)
+    if by != "slide":
+        groups = cohort.sites if by == "site" else groups[cohort.patients]
+    if is_unequal:
+        noise = draw(replace(design, effect=0), rng).features
+        cohort.features[groups == 0] = rng.permutation(noise)[: (groups == 0).sum()]
+    values = predict(design, cohort, rng)[0].astype(float)
+    samples = []
+    for group in np.unique(groups):
+        rows = groups == group
+        sample = subgroups.Sample(cohort.truth[rows], values[rows], cohort.patients[rows])
+        if not subgroups.why_too_small(sample, design.scores):
+            samples.append(sample)
+    test = subgroups.group_test(samples, design.scores)
+    if test is None:
+        return Outcome()
+    return Outcome(found=test.p < LEVEL) if is_unequal else Outcome(missed=test.p < LEVEL)
+
+
+def calibration_slope(design: Design, rng: np.random.Generator) -> Outcome:
+    def slope(cohort: Cohort, values: np.ndarray) -> dict:
+        shared = cohort.patients, design.cross_validated
+        if design.score == "pearson_r":
+            return linear_line(cohort.truth, values[:, 0], *shared)[SLOPE]
+        logits = (values[:, 1] - values[:, 0]) / design.patients
+        return logistic_line(cohort.truth == 1, logits, *shared)[SLOPE]
+
+    cohort = draw(design, rng)
+    values, models = predict(design, cohort, rng)
+    ci = slope(cohort, values)["ci"]
+    new = population(design)
+    by_model = new.features @ np.array(models)
+    rows = np.arange(len(new.truth))
+    true = slope(new, by_model[rows % len(models), rows])["value"] if design.effect else 0
+    return Outcome(ci[0] > 0, not ci[0] <= true <= ci[1]) if ci else Outcome()
+
+
 def conformal_sets(design: Design, rng: np.random.Generator) -> Outcome:
     weights = learn(draw(design, rng)) / design.patients
     known = draw(design, rng)
@@ -312,8 +364,40 @@ def checks() -> Iterator[tuple[str, Callable, Design, int, int]]:
         yield "Site test", site_test, design, 1000, 50
     for design in (BALANCED, FEW, MIXED):
         yield "ANOVA", anova, design, 1000, 100
+    yield from group_checks()
+    for design in (BALANCED, THREE_SLIDES, RARE, NUMBER, BALANCED.in_folds(), NUMBER.in_folds()):
+        yield "Calibration slope's interval", calibration_slope, design, 300, 300
     for design in (THREE, FEW):
         yield "90% conformal sets", conformal_sets, design, 100, 100
+
+
+def group_checks() -> Iterator[tuple[str, Callable, Design, int, int]]:
+    """With an effect, equal groups have the same true score, and it is above chance."""
+    rare = replace(RARE, name="12 v 188", patients=200)
+    uneven = replace(FEW, name="20 v 20, 1 to 23 slides", patients=40, effect=1.5)
+    mixed = replace(uneven, name="40 patients, 1 to 23 slides, mixed labels", is_mixed=True)
+    large = replace(BALANCED, name="300 v 300", patients=600)
+    by_site = replace(BALANCED, name="100 v 100, 3 sites", patients=200, sites=3)
+    folded = [design.in_folds() for design in (BALANCED, NUMBER, SURVIVAL)]
+    variants = [
+        ("2 groups", {}, (BALANCED, large, rare, uneven, THREE, NUMBER, SURVIVAL, *folded)),
+        ("groups of 15% and 85%", {"shares": (0.15, 0.85)}, (BALANCED, rare, NUMBER, SURVIVAL)),
+        ("6 groups", {"shares": (1 / 6,) * 6}, (BALANCED, large, NUMBER)),
+        ("patients in both groups", {"by": "slide"}, (THREE_SLIDES, uneven, mixed)),
+        ("unequal prevalence", {"by": "label"}, (BALANCED, BALANCED.in_folds())),
+        ("sites", {"by": "site"}, (by_site.in_folds(),)),
+    ]
+    for name, options, designs in variants:
+        for design in designs:
+            trial = functools.partial(between_groups, **options)
+            yield f"Group test, {name}", trial, design, 1000, 1000
+    unequal = functools.partial(between_groups, is_unequal=True)
+    for design in (BALANCED, THREE_SLIDES, NUMBER, SURVIVAL):
+        for patients in (design.patients, 3 * design.patients):
+            sized = replace(
+                design, name=f"{design.name}, as {patients} patients", patients=patients
+            )
+            yield "Group test, one group at chance", unequal, sized, 0, 200
 
 
 def row(*cells: object) -> None:

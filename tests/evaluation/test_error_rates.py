@@ -32,6 +32,9 @@ def test_the_test_against_chance_keeps_its_level_and_has_power(design):
         (sim.screen, sim.BALANCED.in_folds(), 50),
         (sim.site_test, replace(sim.FEW, sites=3), 100),
         (sim.anova, sim.FEW, 200),
+        (sim.between_groups, sim.NUMBER.in_folds(), 200),
+        (sim.between_groups, sim.SURVIVAL.in_folds(), 200),
+        (sim.calibration_slope, sim.BALANCED.in_folds(), 100),
     ],
 )
 def test_other_tests_keep_their_level(trial, design, studies):

@@ -32,7 +32,7 @@ def test_other_labels_change_all_that_has_a_label_or_a_score(trained, cohort, tm
     pictures = {f"slides/s{number}/overview.png" for number in range(16, 20)}
     tables = {"predictions.csv", "predictions_before_evaluate.csv", "warnings.csv"}
     pages = {"metrics.json", "report.html", "methods.txt", "model/README.md", "model/tested.json"}
-    assert set(changed) == tables | pages | pictures
+    assert set(changed) == tables | pages | pictures | {"operating_points.csv"}
 
 
 def test_a_table_for_other_slides_loses_nothing(trained, cohort, tmp_path):

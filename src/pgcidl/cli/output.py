@@ -75,6 +75,7 @@ def _print_answers(story: Story) -> None:
 
 
 def _print_scores(story: Story) -> None:
+    from pgcidl.reporting import operating, subgroups
     from pgcidl.reporting.story import interval_text
 
     metrics = story.metrics
@@ -89,6 +90,8 @@ def _print_scores(story: Story) -> None:
     if training and training.has_given_splits and across and across["sd"] is not None:
         spread = f"{across['mean']:.3f} ± {across['sd']:.3f}"
         print(f"{scores.main_title} over {across['n']} folds: {spread} (mean ± SD)")
+    for line in (*operating.console_lines(story), *subgroups.console_lines(story)):
+        print(line)
 
 
 def _print_targets(result: Result) -> None:

@@ -152,7 +152,16 @@ class Calibration:
     @property
     def threshold(self) -> float | None:
         """The threshold for the sensitivity, as a calibrated probability of the positive class."""
-        if self.point.sensitivity is None or self.least_margin is None:
+        return self._least_probability if self.point.sensitivity is not None else None
+
+    @property
+    def prediction_threshold(self) -> float | None:
+        """The threshold that decides the prediction, if the operating point has moved it."""
+        return self._least_probability if self.point.moves_answer else None
+
+    @cached_property
+    def _least_probability(self) -> float | None:
+        if self.least_margin is None:
             return None
         return float(self.probabilities(np.array([0, self.least_margin]))[1])
 

@@ -7,6 +7,7 @@ from pgcidl._notices import LEAKS
 from pgcidl.encoders.registry import PRESETS
 from pgcidl.evaluation.intervals import RESAMPLES
 from pgcidl.formats import Record
+from pgcidl.reporting import operating, subgroups
 from pgcidl.reporting.story import Story
 from pgcidl.runs.run import FinishedRun, TrainingDone, Tuning
 
@@ -53,6 +54,8 @@ def methods_paragraph(story: Story) -> str:
         *(_training(story, run.training) if run.training else [_applying(run)]),
         *_calibration(run),
         *(_scoring(story) if story.metrics["n"] else ()),
+        *operating.methods(story),
+        *subgroups.methods(story),
         *_map_scoring(story.metrics),
         *(notice.sentence for notice in story.notices if notice.severity != "note"),
         f"The software was pgcidl {run.versions['pgcidl']} with PyTorch {run.versions['torch']}.",

@@ -12,7 +12,7 @@ from pgcidl.encoders.registry import PRESETS
 from pgcidl.encoders.spec import TUNED
 from pgcidl.evaluation.intervals import RESAMPLES
 from pgcidl.evaluation.maps import PIXEL_TITLES
-from pgcidl.reporting import charts
+from pgcidl.reporting import charts, operating, subgroups
 from pgcidl.reporting.links import link_summary
 from pgcidl.reporting.methods import flow_lines, methods_paragraph
 from pgcidl.reporting.slide_entries import errors_by, gallery, slide_entries
@@ -47,6 +47,8 @@ def write_report(story: Story, predictions: Sequence[Prediction], records: Slide
         truth=truth,
         values=values,
         charts=charts,
+        operating=operating,
+        subgroups=subgroups,
         pixel_titles=PIXEL_TITLES,
         resamples=RESAMPLES,
         methods=methods_paragraph(story),

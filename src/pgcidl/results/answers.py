@@ -77,6 +77,7 @@ class ClassAnswer(Answer):
     uncertain: bool | None = None
     threshold: float | None = None
     threshold_call: str | None = None
+    prediction_threshold: float | None = None  # of two classes, if it is not 0.5
 
     @classmethod
     def of(

@@ -102,8 +102,6 @@ def start_or_resume(
         ).saved()
     if run.digests.inputs != inputs:
         raise PgcidlError(f"{out} holds a run on other slides, labels or weights. {_REMEDY}")
-    if isinstance(run, FinishedRun):
-        log.info(f"{out} already holds this run, finished. Nothing was changed.")
     return run
 
 

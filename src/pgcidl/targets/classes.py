@@ -182,6 +182,7 @@ class ClassCalibrator(Calibrator):
             logits=dict(zip(classes, logits.tolist(), strict=True)),
             temperature=calibration.temperature,
             threshold=calibration.threshold,
+            prediction_threshold=calibration.prediction_threshold if len(classes) == 2 else None,
         )
 
     def values(self, logits: Values) -> Values:

@@ -6,6 +6,7 @@ import numpy as np
 import shapely
 
 from pgcidl._console import saying_each_once
+from pgcidl._csv import read_csv
 from pgcidl._errors import PgcidlError
 from pgcidl._names import some_of, spelling_key
 from pgcidl._notices import Notices
@@ -14,6 +15,7 @@ from pgcidl.comparison.target_summary import listed_targets, trained_targets, wr
 from pgcidl.comparison.targets import chosen_targets
 from pgcidl.compute.memory import reuse_freed_memory
 from pgcidl.dataset.discover import read_table
+from pgcidl.dataset.groups import read_groups
 from pgcidl.dataset.tables.columns import ColumnSpec
 from pgcidl.dataset.tables.table import Table
 from pgcidl.evaluation.annotations import MAP_SCORES, Annotations
@@ -21,7 +23,7 @@ from pgcidl.evaluation.summary import LabelSource
 from pgcidl.reporting.overview import write_overview
 from pgcidl.results.answers import Prediction, with_relatives_seen
 from pgcidl.runs import tables
-from pgcidl.runs.layout import LATER_LABELS_FILE, OVERVIEW_FILE, target_folder
+from pgcidl.runs.layout import INPUTS_FILE, LATER_LABELS_FILE, OVERVIEW_FILE, target_folder
 from pgcidl.runs.run import FinishedRun
 from pgcidl.runs.slides import SlideRecords, read_outline
 from pgcidl.settings import EvaluateSettings
@@ -67,6 +69,8 @@ def _evaluate(settings: EvaluateSettings) -> FinishedRun:
     are_tiles = settings.table.tile_folders
     table = read_table(settings.labels, spec, notices, need_labels=True, are_tiles=are_tiles)
     notices.stop_on_faults()
+    slide_ids = [row["slide_id"] for row in read_csv(run.folder / INPUTS_FILE)]
+    groups = read_groups(settings, spec, slide_ids) or tables.stored_groups(run.folder)
     first = tables.read_first_predictions(run)
     rows = _with_cells_of(table, first, run)
     source = _source(table, run, first, rows)
@@ -86,7 +90,9 @@ def _evaluate(settings: EvaluateSettings) -> FinishedRun:
         _redraw_relabelled(run, records, last, rows)
         tables.keep_first_predictions(run)
         write_tables(run, rows, records)
-    score_and_report(run, rows, records, source, scoring, map_scores=map_scores, shown=notices)
+    score_and_report(
+        run, rows, records, source, scoring, map_scores=map_scores, shown=notices, groups=groups
+    )
     return run
 
 

@@ -19,6 +19,7 @@ from pgcidl.compute.runtime import on_first_rank, running_on
 from pgcidl.dataset.check import check, check_stored_cells
 from pgcidl.dataset.cohort import Cohort
 from pgcidl.dataset.discover import discover
+from pgcidl.dataset.groups import read_groups
 from pgcidl.dataset.select import shard_of, share_labels
 from pgcidl.dataset.tables.columns import ColumnSpec
 from pgcidl.inference.cohort import ResultWriter, extractors, within_tile_limit
@@ -33,6 +34,7 @@ from pgcidl.settings import PredictSettings
 from pgcidl.targets.survival import NO_ERRORS_IN_SURVIVAL
 from pgcidl.workflows.finishing import predict_and_finish
 from pgcidl.workflows.results import Result
+from pgcidl.workflows.scoring import regroup
 
 
 @command(PredictSettings)
@@ -94,6 +96,8 @@ def predict_with(
     cohort = _slides_to_predict(settings, card, notices, targets)
     if not cohort.slides:
         return Result(out=out)
+    spec = ColumnSpec.for_model(settings, card.target.labels.family, card.columns)
+    groups = read_groups(settings, spec, [slide.slide_id for slide in cohort.discovered])
     check_same_slides(out.parent.parent, siblings, cohort)
     shared = [*as_paths(settings.inputs), as_path(settings.run)]
     with running_on(model.matching(settings.compute), shared) as runtime:
@@ -112,7 +116,9 @@ def predict_with(
         run = start_or_resume(
             Request(out, "predict", recorded, card.target, cohort, weights), runtime
         )
-        if not isinstance(run, FinishedRun):
+        if isinstance(run, FinishedRun):
+            regroup(run, groups)
+        else:
             run = predict_and_finish(
                 ResultWriter(predictor, run, settings.maps),
                 extractors(encoder, space.extractor, is_fine, runtime),
@@ -121,6 +127,7 @@ def predict_with(
                 runtime,
                 notices,
                 is_fine=is_fine,
+                groups=groups,
                 include_seen=settings.scoring.include_seen,
             )
         return Result.of(run)

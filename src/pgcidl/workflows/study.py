@@ -3,7 +3,7 @@
 import traceback
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -19,6 +19,7 @@ from pgcidl.dataset.check import encode
 from pgcidl.dataset.cohort import Cohort
 from pgcidl.dataset.folds import Fold
 from pgcidl.dataset.given_splits import has_given_folds
+from pgcidl.evaluation.subgroups import Groups
 from pgcidl.features.space import FeatureSpace
 from pgcidl.inference.cohort import (
     ResultWriter,
@@ -34,6 +35,7 @@ from pgcidl.training.folds import FoldRunner
 from pgcidl.training.outlines import check_outlines
 from pgcidl.training.run import TrainRun, plan_run, recorded_settings
 from pgcidl.workflows.finishing import predict_and_finish
+from pgcidl.workflows.scoring import regroup
 
 R = TypeVar("R")
 
@@ -48,6 +50,7 @@ class Entry:
     notices: Notices
     is_one_of_several: bool = False  # targets
     shared_folds: tuple[Fold, ...] = ()  # those of the models that its comparison already has
+    groups: Groups = field(default_factory=dict)
 
     def plan(self, runtime: Runtime) -> TrainRun:
         training = plan_run(self.settings, self.space, self.cohort, runtime.cache, self.notices)
@@ -78,7 +81,10 @@ class _Started:
             space.identity.weights_sha256,
         )
         retry = partial(encode, extractor=space.extractor, runtime=runtime)
-        return cls(entry, training, start_or_resume(request, runtime, retry, is_locked))
+        run = start_or_resume(request, runtime, retry, is_locked)
+        if isinstance(run, FinishedRun):
+            regroup(run, entry.groups)
+        return cls(entry, training, run)
 
     def prepared(self, runtime: Runtime) -> FoldRunner:
         return self.runner or prepare(self.training, self.run, runtime, self.entry.notices)
@@ -104,6 +110,7 @@ class _Started:
             runtime,
             self.entry.notices,
             is_fine=is_fine,
+            groups=self.entry.groups,
             training=runner.training.done(len(runner.outlines), runtime),
             options=settings.portable(),
         )

@@ -17,7 +17,10 @@ from pgcidl.comparison.targets import (
 from pgcidl.compute.runtime import Runtime, on_first_rank, running_on
 from pgcidl.dataset.check import check, choose_space, encode
 from pgcidl.dataset.cohort import Cohort
+from pgcidl.dataset.groups import read_groups
 from pgcidl.dataset.select import at_level, discover_study, training_cohort, with_outlines
+from pgcidl.dataset.tables.columns import ColumnSpec
+from pgcidl.evaluation.subgroups import Groups
 from pgcidl.features.space import FeatureSpace
 from pgcidl.inference.fine import check_cells, check_fine
 from pgcidl.runs.resume import check_out_folder, lock_folder, refuse_retired_run
@@ -60,20 +63,22 @@ def train_with(settings: TrainSettings, notices: Notices) -> Result:
     settings = with_defaults(settings)
     with running_on(settings.compute, as_paths(settings.inputs)) as runtime:
         cohort = discover_study(settings, notices)
+        spec = ColumnSpec.of(settings.table, settings.outcome)
+        groups = read_groups(settings, spec, [slide.slide_id for slide in cohort.discovered])
         settings = at_level(settings, cohort)
         cohort = with_outlines(cohort, settings)
         if len(as_list(settings.table.label_column)) > 1:
-            return _train_targets(cohort, settings, runtime, notices)
+            return _train_targets(cohort, settings, groups, runtime, notices)
         cohort = training_cohort(cohort, settings, notices)
         cohort, space = _checked(cohort, settings, [as_path(settings.out)], runtime, notices)
-        entry = Entry(settings, space, cohort, notices)
+        entry = Entry(settings, space, cohort, notices, groups=groups)
         if settings.dry_run:
             return _dry_run(entry, runtime)
         return Result.of(train_one(entry, runtime))
 
 
 def _train_targets(
-    cohort: Cohort, settings: TrainSettings, runtime: Runtime, notices: Notices
+    cohort: Cohort, settings: TrainSettings, groups: Groups, runtime: Runtime, notices: Notices
 ) -> Result:
     """Check and encode the slides once, and then train a whole run for each label column."""
     out = as_path(settings.out)
@@ -91,7 +96,14 @@ def _train_targets(
         cohort = cohort.updated(encode(needed, space.extractor, runtime).slides)
     specs = on_shared_folds(specs, cohort, settings, earlier, notices)
     entries = {
-        column: Entry(spec.settings, space, spec.cohort, Notices([*notices, *spec.notices]), True)
+        column: Entry(
+            spec.settings,
+            space,
+            spec.cohort,
+            Notices([*notices, *spec.notices]),
+            is_one_of_several=True,
+            groups=groups,
+        )
         for column, spec in specs.items()
     }
     if settings.dry_run:

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from pgcidl._console import log
+from pgcidl._errors import PgcidlError
 from pgcidl._names import is_empty_mark, is_missing, some_of, spelling_key
 from pgcidl._notices import Notices
 from pgcidl.dataset.tables.columns import DEATH_TIME, EXTRA, FOLLOW_UP_TIME, ColumnSpec, plain
@@ -175,6 +176,18 @@ def _is_numeric_covariate(name: str, texts: list[str], notices: Notices) -> bool
         )
     log.info(f"The covariate {name} is read as categories: {some_of(sorted(texts))}.")
     return False
+
+
+def numbers_among(name: str, texts: list[str]) -> dict[str, float]:
+    """The value of each text in a column that is a number."""
+    mark = _decimal_mark(texts)
+    numbers = {}
+    for text in filter(_readings, texts):
+        try:
+            numbers[text] = float(_parse_number(text, mark))
+        except ValueError as cause:
+            raise PgcidlError(f"In {name}, {text!r} {cause}.") from None
+    return numbers
 
 
 def _readings(text: str) -> dict[str, float]:
