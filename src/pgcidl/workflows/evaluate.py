@@ -23,6 +23,7 @@ from pgcidl.evaluation.summary import LabelSource
 from pgcidl.reporting.overview import write_overview
 from pgcidl.results.answers import Prediction, with_relatives_seen
 from pgcidl.runs import tables
+from pgcidl.runs.copies import copy_of_results
 from pgcidl.runs.layout import INPUTS_FILE, LATER_LABELS_FILE, OVERVIEW_FILE, target_folder
 from pgcidl.runs.run import FinishedRun
 from pgcidl.runs.slides import SlideRecords, read_outline
@@ -36,7 +37,7 @@ def evaluate(settings: EvaluateSettings) -> Result:
     """Score the output of `train` or `predict` against a table, and its maps against outlines.
 
     The folder's tables, metrics and pages are written anew, and say whose labels they have. No
-    model is run.
+    model is run. With `out`, a copy of the results is scored there, and the folder stays as it is.
 
     Returns
     -------
@@ -48,6 +49,16 @@ def evaluate(settings: EvaluateSettings) -> Result:
     >>> pgcidl.evaluate("trained", "labels.csv", level="slide").metrics["classes"]
     ['normal', 'tumour']
     """
+    folder = as_path(settings.folder)
+    if settings.out is None:
+        return _in_place(settings)
+    out = as_path(settings.out)
+    with copy_of_results(folder, out) as copy:
+        result = _in_place(settings.changed(folder=copy))
+    return Result.in_folder(out, result.metrics or {}, result.failed)
+
+
+def _in_place(settings: EvaluateSettings) -> Result:
     folder = as_path(settings.folder)
     columns = trained_targets(folder)
     if not columns:
