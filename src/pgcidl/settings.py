@@ -9,10 +9,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Literal, Protocol, runtime_checkable
+from typing import Annotated, Any, Literal, Protocol, Self, runtime_checkable
 
 from pydantic import Field
 
+from pgcidl._errors import PgcidlError
 from pgcidl._options import Option, Settings
 from pgcidl._units import MAX_MPP, MIN_MPP, StainMethod
 
@@ -361,7 +362,24 @@ class CompareSettings(StudySettings):
     encoder: Annotated[
         EncoderChoice | Sequence[EncoderChoice] | None, _unrecorded("NAME", _ENCODER, repeats=True)
     ] = None
+    runs: Annotated[
+        Paths | None,
+        _unrecorded(
+            "A B",
+            "Train nothing: pair finished runs or predictions on the slides that they share. They "
+            "take the place of the inputs, and the first is the reference.",
+            repeats=True,
+        ),
+    ] = None
     annotation: OutlineSettings = OutlineSettings()
+
+    @classmethod
+    def of(cls, **options: Any) -> Self:
+        if options.get("runs"):
+            options = {"labels": None, **options, "inputs": options.get("inputs") or ()}
+        elif not options.get("inputs"):
+            raise PgcidlError("compare needs slides or feature files, or else --runs.")
+        return super().of(**options)
 
 
 @dataclass(frozen=True)

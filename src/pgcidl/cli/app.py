@@ -175,7 +175,7 @@ def _parameters(command: str, settings: type[Settings]) -> Iterator[inspect.Para
 
     declared = settings.declarations()
     for declaration in declared.values():
-        yield parameter(declaration.name, *_flag(declaration))
+        yield parameter(declaration.name, *_flag(declaration, "runs" not in declared))
     if command == "inspect":
         text = "Print JSON in place of a table."
         yield parameter("as_json", bool, typer.Option(False, "--json", help=text))
@@ -184,7 +184,7 @@ def _parameters(command: str, settings: type[Settings]) -> Iterator[inspect.Para
         yield parameter("config", Path | None, typer.Option(None, metavar="FILE", help=text))
 
 
-def _flag(declared: Declaration) -> tuple[Any, Any]:
+def _flag(declared: Declaration, needs_arguments: bool) -> tuple[Any, Any]:
     """An option's type and description for Typer. A flag that is not given has the value None."""
     option = declared.option
     kind: Any = next((kind for kind in (bool, int, float) if declared.takes(kind)), str)
@@ -193,7 +193,8 @@ def _flag(declared: Declaration) -> tuple[Any, Any]:
     elif kind is not bool and not option.argument:  # so that a second value is noticed
         kind = list[kind]
     if option.argument:
-        return kind, typer.Argument(..., metavar=option.metavar, help=declared.help)
+        default = ... if needs_arguments else None
+        return kind, typer.Argument(default, metavar=option.metavar, help=declared.help)
     is_required = declared.default is dataclasses.MISSING and not declared.takes(type(None))
     return kind | None, typer.Option(
         ... if is_required else None,

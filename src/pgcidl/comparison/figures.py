@@ -30,12 +30,12 @@ from pgcidl.reporting import style
 from pgcidl.reporting.story import has_interval
 from pgcidl.reporting.style import data_url, factor_colours, factor_legends
 from pgcidl.results.slide import SlideResult
+from pgcidl.runs.layout import FIGURES_FOLDER
 from pgcidl.targets.base import Target
 
 if TYPE_CHECKING:  # it imports PyTorch, which `evaluate` must not wait for
-    from pgcidl.comparison.rows import ModelRun
+    from pgcidl.comparison.rows import ModelRun, ScoredRun
 
-FIGURES_FOLDER = "figures"
 _UNDATED: dict[str, Any] = {"png": {}, "svg": {"Date": None}, "pdf": {"CreationDate": None}}
 _DPI = 150
 _COLUMNS = 5
@@ -91,7 +91,7 @@ def save_figure(figure: Figure, out: Path, name: str) -> SavedFigure:
     return SavedFigure(data_url("png", png), figure.get_figwidth())
 
 
-def roc_figure(models: Sequence[ModelRun], target: Target) -> Figure:
+def roc_figure(models: Sequence[ScoredRun], target: Target) -> Figure:
     """ROC curves, with a panel for each class against the rest, or one for two classes."""
     classes = target.outputs
     shown = classes[1:] if len(classes) == 2 else classes
@@ -142,7 +142,7 @@ def _short(value: float) -> str:
 
 
 def _with_legend(
-    models: Sequence[ModelRun], target: Target, rows: int, columns: int, **hidden: str
+    models: Sequence[ScoredRun], target: Target, rows: int, columns: int, **hidden: str
 ) -> Figure:
     labels = [f"{model.label} ({model.main_score['value']:.3f})" for model in models]
     entry_width = 0.8 + 0.085 * max(map(len, labels))

@@ -13,7 +13,6 @@ from pgcidl._console import log
 from pgcidl._names import listed
 from pgcidl._notices import Notices
 from pgcidl.comparison.figures import (
-    FIGURES_FOLDER,
     anova_figure,
     cost_figure,
     map_figure,
@@ -62,7 +61,7 @@ def write_comparison(
         return earlier
     path.unlink(missing_ok=True)
     for pattern in _OWN_FIGURES:
-        for stale in (out / FIGURES_FOLDER).glob(pattern):
+        for stale in (out / layout.FIGURES_FOLDER).glob(pattern):
             stale.unlink()
     slides = _common_slides(models)
     etas: dict[str, float] = {}
@@ -85,7 +84,7 @@ def write_comparison(
         tables=tables,
         folders=link_runs(out, {model.label: model.spec.out for model in models}),
         name=out.resolve().name,
-        headline=_headline(rows, target.scores),
+        headline=headline(rows, target.scores),
         warning=shared_warning(model.story for model in models),
         meaning=target.scores.metrics[target.scores.main].meaning,
         methods=_methods(models),
@@ -102,7 +101,7 @@ def write_comparison(
     return COMPARISON.read(path, dict[str, Any])
 
 
-def _headline(rows: Sequence[Row], scores: Scores) -> tuple[str, str]:
+def headline(rows: Sequence[Row], scores: Scores) -> tuple[str, str]:
     main = scores.main
     scored = [row for row in rows if row[main] is not None]
     if not scored:

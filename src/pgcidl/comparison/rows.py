@@ -12,6 +12,7 @@ from pgcidl.evaluation.chance import LEVEL
 from pgcidl.evaluation.comparing import Difference, holm, paired_difference
 from pgcidl.evaluation.intervals import Estimate
 from pgcidl.evaluation.scores import Scores, numbered
+from pgcidl.formats import Record
 from pgcidl.reporting.story import Story
 from pgcidl.results.answers import OK, Prediction
 from pgcidl.runs.model import ModelFolder
@@ -22,23 +23,26 @@ _DIFFERENCE = ("difference", "difference_low", "difference_high", "p", "verdict"
 
 
 @dataclass(frozen=True)
-class ModelRun:
-    """One model's finished run. `scored` has its scored rows."""
+class ScoredRun:
+    """A finished run under the name that it is compared by. `scored` has its scored rows."""
 
-    spec: ModelSpec
+    label: str
     story: Story
     scored: Sequence[Prediction]
-    parameters: int
-    seconds_per_epoch: float
-    epochs: float
-
-    @property
-    def label(self) -> str:
-        return self.spec.label
 
     @property
     def main_score(self) -> Estimate:
         return self.story.metrics[self.story.run.target.scores.main]
+
+
+@dataclass(frozen=True)
+class ModelRun(ScoredRun):
+    """The run of one of a comparison's own models, with what it cost."""
+
+    spec: ModelSpec
+    parameters: int
+    seconds_per_epoch: float
+    epochs: float
 
     @classmethod
     def read(cls, spec: ModelSpec) -> "ModelRun":
@@ -50,9 +54,10 @@ class ModelRun:
         with torch.device("meta"):
             head = ModelFolder.open(spec.out).card.untrained_classifier()
         return cls(
-            spec,
+            spec.label,
             story,
             story.scored_rows(),
+            spec,
             parameters=sum(parameter.numel() for parameter in head.parameters()),
             seconds_per_epoch=statistics.median(epoch.seconds or 0 for epoch in epochs),
             epochs=len(epochs) / len(history),
@@ -70,22 +75,28 @@ def model_rows(
         metrics = run.story.metrics if run else {}
         row: Row = {"model": spec.name} | dict.fromkeys(scores.compared)
         row |= {"encoder": spec.encoder, "end_to_end": spec.is_end_to_end}
-        row |= {name: metrics.get(name) for name in ("level", "n", "n_patients")}
-        for name in dict.fromkeys([*scores.compared, *scores.metrics, *_OF_MAPS]):
-            row |= estimate_cells(name, metrics.get(name))
-            row |= {f"{name}_{key}": None for key in _DIFFERENCE if name in scores.compared}
-        if within := metrics.get("within_sites"):
-            row |= estimate_cells("within_sites", within[scores.main])
+        row |= score_cells(metrics, scores, _OF_MAPS)
         if covariates := metrics.get("covariates"):
             row |= estimate_cells("added", covariates["added"])
-        if divided := metrics.get("n_divided_patients"):
-            row["divided_patients"] = divided
         for name in ("parameters", "seconds_per_epoch", "epochs"):
             row[name] = getattr(run, name, None)
         row |= {"label": spec.label, "folder": spec.out.name, "status": OK if run else "failed"}
         rows.append(row | {"message": failed.get(spec.label, "")})
     columns = max(rows, key=len)  # a model that failed lacks some
     return [{name: row.get(name) for name in columns} for row in rows]
+
+
+def score_cells(metrics: Record, scores: Scores, further: Sequence[str] = ()) -> Row:
+    """A row's counts and scores, with empty cells for its differences."""
+    row = {name: metrics.get(name) for name in ("level", "n", "n_patients")}
+    for name in dict.fromkeys([*scores.compared, *scores.metrics, *further]):
+        row |= estimate_cells(name, metrics.get(name))
+        row |= {f"{name}_{key}": None for key in _DIFFERENCE if name in scores.compared}
+    if within := metrics.get("within_sites"):
+        row |= estimate_cells("within_sites", within[scores.main])
+    if divided := metrics.get("n_divided_patients"):
+        row["divided_patients"] = divided
+    return row
 
 
 def are_same_runs(rows: Sequence[Row], stored: Sequence[Row]) -> bool:
@@ -98,7 +109,7 @@ def are_same_runs(rows: Sequence[Row], stored: Sequence[Row]) -> bool:
     )
 
 
-def differences(runs: Sequence[ModelRun], scores: Scores) -> dict[str, Row]:
+def differences(runs: Sequence[ScoredRun], scores: Scores) -> dict[str, Row]:
     """Each model's cells for its differences from the first, by its label."""
     reference, *others = runs
     cells: dict[str, Row] = {run.label: {} for run in runs}
@@ -116,7 +127,7 @@ def differences(runs: Sequence[ModelRun], scores: Scores) -> dict[str, Row]:
 
 
 def _difference(
-    name: str, reference: ModelRun, other: ModelRun, scores: Scores
+    name: str, reference: ScoredRun, other: ScoredRun, scores: Scores
 ) -> Difference | None:
     """The paired difference in one metric, on the slides that both models scored."""
     metric = scores.metrics[name]
@@ -125,5 +136,5 @@ def _difference(
     truth, first = scores.arrays(ours, metric.of_calls)
     _, second = scores.arrays([theirs[row.slide_id] for row in ours], metric.of_calls)
     patients = numbered(ours, "patient")
-    cross_validated = reference.story.scoring.cross_validated
+    cross_validated = any(run.story.scoring.cross_validated for run in (reference, other))
     return paired_difference(metric.statistic, truth, first, second, patients, cross_validated)

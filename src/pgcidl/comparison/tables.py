@@ -73,7 +73,7 @@ def scores_table(rows: Sequence[Row], scores: Scores, names: Sequence[str] = ())
         f"test that allows for any cross-validation, with Holm's correction for {compared}; from "
         f"{LEVEL} up, a difference is within noise. Only p is corrected."
     )
-    if done[0].get("divided_patients"):
+    if any(row.get("divided_patients") for row in done):
         note += f" {DIVIDED_PATIENTS.sentence}"
     cells = [
         [

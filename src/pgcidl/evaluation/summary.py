@@ -127,15 +127,20 @@ def summarise_groups(predicted: Predicted, groups: Groups) -> dict[str, Any]:
     return {"groups": by_column, "group_tests": tests}
 
 
-def _all_scores(predicted: Predicted, rows: list[Prediction]) -> dict[str, Any]:
-    """The entries that the whole cohort and each of its groups have alike."""
-    scoring = predicted.scoring
+def main_scores(rows: list[Prediction], scoring: Scoring) -> dict[str, Any]:
+    """The metrics of some scored rows, their test against chance, and the score within sites."""
     scores = scoring.scores
     found = _metrics(rows, scores)
     p = _p_against_chance(rows, scoring)
     found[scores.main], found["p_against_chance"] = reconcile(found[scores.main], p, scores.chance)
-    found["within_sites"] = _within_sites(rows, scores)
-    found |= scores.details(rows, scoring.cross_validated)
+    return found | {"within_sites": _within_sites(rows, scores)}
+
+
+def _all_scores(predicted: Predicted, rows: list[Prediction]) -> dict[str, Any]:
+    """The entries that the whole cohort and each of its groups have alike."""
+    scoring = predicted.scoring
+    scores = scoring.scores
+    found = main_scores(rows, scoring) | scores.details(rows, scoring.cross_validated)
     if not rows:
         return found
     positive = positive_index(scores, predicted.normal_class)

@@ -6,8 +6,10 @@ from pathlib import Path
 
 from pgcidl._console import log, saying_each_once
 from pgcidl._errors import PgcidlError
+from pgcidl._names import listed
 from pgcidl._notices import Notices
 from pgcidl._options import as_list, as_path, as_paths, command
+from pgcidl.comparison.paired import write_paired
 from pgcidl.comparison.report import write_comparison
 from pgcidl.comparison.specs import ModelSpec, on_encoders, parse_specs
 from pgcidl.compute.runtime import Runtime, on_first_rank, running_on
@@ -39,7 +41,8 @@ _OWN_TO_A_MODEL = "annotation", "fit", "tuning", "tiles"  # groups of settings
 def compare(settings: CompareSettings) -> Result:
     """Train several models on the same splits; write a run for each, and tables and figures.
 
-    The same call again resumes `out`. Models and encoders may be added to it.
+    The same call again resumes `out`. Models and encoders may be added to it. With `runs`, nothing
+    is trained: finished runs or predictions are paired on the slides that they share.
 
     Returns
     -------
@@ -54,6 +57,8 @@ def compare(settings: CompareSettings) -> Result:
     ['mean', 'max']
     """
     out = as_path(settings.out)
+    if settings.runs:
+        return _compare_runs(settings)
     notices = Notices()
     if len(as_list(settings.table.label_column)) > 1:
         raise PgcidlError("compare takes one --label-column. For several, use train.")
@@ -105,6 +110,22 @@ def compare(settings: CompareSettings) -> Result:
                 _score_alike(FinishedRun.open(spec.out), outlines)
         record = write_comparison(out, specs, failed, target, outlines, notices)
     return Result.in_folder(out, record, failed | next(iter(cohorts.values())).failures)
+
+
+def _compare_runs(settings: CompareSettings) -> Result:
+    """A flag takes one value, so the command line gives all but the first run as inputs."""
+    declared = settings.declarations()
+    unused = [
+        declared[name].flag
+        for name, value in settings.options().items()
+        if value and value != declared[name].default
+        if name not in ("runs", "inputs", "out", "level") and declared[name].group != "compute"
+    ]
+    if unused:
+        raise PgcidlError(f"--runs trains nothing and reads no table. Leave out {listed(unused)}.")
+    out = as_path(settings.out)
+    folders = as_paths(settings.runs or ()) + as_paths(settings.inputs)
+    return Result.in_folder(out, write_paired(folders, out, settings.split.level), {})
 
 
 def _with_earlier_folds(settings: CompareSettings) -> CompareSettings:
