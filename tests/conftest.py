@@ -47,16 +47,7 @@ def _seeded():
 def _blank_charts(request, monkeypatch):
     """Charts take a third of a small run. The shared runs below still draw theirs."""
     if request.path.parent.name != "reporting":
-        for chart in [
-            "learning",
-            "reliability",
-            "removal",
-            "roc",
-            "horizon",
-            "scatter",
-            "survival",
-        ]:
-            monkeypatch.setattr(f"pgcidl.reporting.charts.{chart}_chart", lambda *_: "data:,")
+        monkeypatch.setattr("pgcidl.reporting.charts.svg_of", lambda _: b"<svg/>")
 
 
 @pytest.fixture

@@ -1,10 +1,11 @@
-"""The report's charts, as SVG in data URLs. The templates call them."""
+"""The report's charts, and the data of those that it also saves. The templates call them."""
 
 import io
 from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
 import numpy as np
+import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
@@ -35,41 +36,48 @@ class NotebookFigure(Figure):
         return png.getvalue()
 
 
-@figure_style()
-def roc_chart(truth: Indices, probabilities: Values, aucs: Mapping[str, Estimate]) -> str:
-    return svg_url(roc_figure(truth, probabilities, aucs).axes[0])
-
-
-@figure_style()
-def roc_figure(truth: Indices, probabilities: Values, aucs: Mapping[str, Estimate]) -> Figure:
+def roc_data(truth: Indices, probabilities: Values, aucs: Mapping[str, Estimate]) -> pd.DataFrame:
     """An ROC curve for each class against the rest. `aucs` is in the order of the classes."""
+    curves = []
+    for index, (name, auc) in enumerate(aucs.items()):
+        if auc["value"] is not None:
+            false, true = roc_curve(truth == index, probabilities[:, index])
+            curves.append(
+                pd.DataFrame({"class": name, "specificity": 1 - false, "sensitivity": true})
+            )
+    return pd.concat(curves) if curves else pd.DataFrame({"class": []})
+
+
+@figure_style()
+def roc_figure(data: pd.DataFrame, aucs: Mapping[str, Estimate]) -> Figure:
     axes = square_axes("1 − specificity", "Sensitivity", diagonal=True)
     lines = []
     labels = []
-    for index, (name, auc) in enumerate(aucs.items()):
-        if auc["value"] is not None:
-            curve = roc_curve(truth == index, probabilities[:, index])
-            lines += axes.plot(*curve, linewidth=2, alpha=0.85)
-            labels.append(f"{name} (AUC {auc['value']:.3f})")
+    for name, curve in data.groupby("class", sort=False):
+        lines += axes.plot(1 - curve["specificity"], curve["sensitivity"], linewidth=2, alpha=0.85)
+        labels.append(f"{name} (AUC {aucs[str(name)]['value']:.3f})")
     if len(lines) <= _MOST_IN_A_LEGEND:
         axes.legend(lines, labels, loc="lower right")
     return cast(Figure, axes.figure)
 
 
-@figure_style()
-def reliability_chart(truth: Indices, probabilities: Values) -> str:
+def reliability_data(truth: Indices, probabilities: Values) -> pd.DataFrame:
+    """For each bin of the top probability, its mean, the share of right answers, and the count."""
     confidence = probabilities.max(1)
-    right = probabilities.argmax(1) == truth
+    answers = pd.DataFrame(
+        {"probability": confidence, "share_right": probabilities.argmax(1) == truth}
+    )
+    bins = answers.groupby(confidence_bins(confidence))
+    return bins.mean().assign(n=bins.size())
+
+
+@figure_style()
+def reliability_figure(data: pd.DataFrame) -> Figure:
     axes = square_axes("Probability of the predicted class", "Share right", diagonal=True)
-    bins = confidence_bins(confidence)
-    for number in np.unique(bins):
-        inside = bins == number
-        point = float(confidence[inside].mean()), float(right[inside].mean())
-        axes.plot(*point, "o", color="C0")
-        axes.annotate(
-            str(inside.sum()), point, xytext=(0, 6), textcoords="offset points", ha="center"
-        )
-    return svg_url(axes)
+    axes.plot(data["probability"], data["share_right"], "o", color="C0")
+    for x, y, count in data.itertuples(index=False):
+        axes.annotate(str(count), (x, y), xytext=(0, 6), textcoords="offset points", ha="center")
+    return cast(Figure, axes.figure)
 
 
 @figure_style()
@@ -124,15 +132,19 @@ def square_axes(xlabel: str, ylabel: str, *, diagonal: bool) -> Axes:
     return axes
 
 
+@figure_style()
+def svg_of(figure: Figure) -> bytes:
+    figure.savefig(svg := io.BytesIO(), format="svg", metadata={"Date": None})
+    return svg.getvalue()
+
+
 def svg_url(axes: Axes) -> str:
     """The whole figure that these axes are part of."""
-    cast(Figure, axes.figure).savefig(svg := io.BytesIO(), format="svg", metadata={"Date": None})
-    return data_url("svg+xml", svg.getvalue())
+    return data_url("svg+xml", svg_of(cast(Figure, axes.figure)))
 
 
-@figure_style()
-def scatter_chart(truth: Values, values: Values, name: str) -> str:
-    return svg_url(scatter_figure(truth, values, name).axes[0])
+def scatter_data(truth: Values, values: Values) -> pd.DataFrame:
+    return pd.DataFrame({"label": truth, "prediction": values[:, 0]})
 
 
 @figure_style()
@@ -145,9 +157,29 @@ def scatter_figure(truth: Values, values: Values, name: str) -> Figure:
     return cast(Figure, axes.figure)
 
 
-@figure_style()
-def survival_chart(outcomes: Values, risks: Values, time_name: str) -> str:
-    return svg_url(survival_figure(outcomes, risks, time_name).axes[0])
+def survival_data(outcomes: Values, risks: Values) -> pd.DataFrame:
+    """The Kaplan-Meier curve of each risk group, at each time of an event or a censoring."""
+    curves = []
+    for name, group in _risk_groups(outcomes, risks).items():
+        if len(group):
+            times, time_of = np.unique(group[:, 0], return_inverse=True)
+            leaving = np.bincount(time_of)
+            events = np.bincount(time_of, group[:, 1]).astype(int)
+            curve = {
+                "group": name,
+                "time": times,
+                "at_risk": leaving[::-1].cumsum()[::-1],
+                "events": events,
+                "censored": leaving - events,
+                "survival": kaplan_meier(group).at(times),
+            }
+            curves.append(pd.DataFrame(curve))
+    return pd.concat(curves)
+
+
+def _risk_groups(outcomes: Values, risks: Values) -> dict[str, Values]:
+    is_high = risks[:, 0] > 0
+    return {"High risk": outcomes[is_high], "Low risk": outcomes[~is_high]}
 
 
 @figure_style()
@@ -156,9 +188,8 @@ def survival_figure(outcomes: Values, risks: Values, time_name: str) -> Figure:
     figure = NotebookFigure(figsize=(4.8, 4.8), layout="constrained")
     axes, table = figure.subplots(2, sharex=True, height_ratios=(6, 1))
     last = outcomes[:, 0].max()
-    is_high = risks[:, 0] > 0
     ticks = [t for t in MaxNLocator(6, steps=[1, 2, 5, 10]).tick_values(0, last) if 0 <= t <= last]
-    groups = {"High risk": outcomes[is_high], "Low risk": outcomes[~is_high]}
+    groups = _risk_groups(outcomes, risks)
     for row, ((name, group), colour) in enumerate(
         zip(groups.items(), FACTOR_COLOURS, strict=False)
     ):
@@ -179,15 +210,22 @@ def survival_figure(outcomes: Values, risks: Values, time_name: str) -> Figure:
     return figure
 
 
+def horizon_data(groups: Sequence[Mapping[str, Any]]) -> pd.DataFrame:
+    """Each group's predicted and observed survival at the horizon, if that has an interval."""
+    rows = [
+        (group["predicted"], group["observed"]["value"], *group["observed"]["ci"])
+        for group in groups
+        if group["observed"]["ci"]
+    ]
+    return pd.DataFrame(rows, columns=["predicted", "observed", "low", "high"])
+
+
 @figure_style()
-def horizon_chart(groups: Sequence[Mapping[str, Any]]) -> str:
+def horizon_figure(data: pd.DataFrame) -> Figure:
     axes = square_axes("Predicted chance of no event", "Observed share", diagonal=True)
-    for group in groups:
-        if not group["observed"]["ci"]:
-            continue
-        axes.plot([group["predicted"]] * 2, group["observed"]["ci"], color="C0", linewidth=1)
-        axes.plot(group["predicted"], group["observed"]["value"], "o", color="C0")
-    return svg_url(axes)
+    axes.vlines(data["predicted"], data["low"], data["high"], color="C0", linewidth=1)
+    axes.plot(data["predicted"], data["observed"], "o", color="C0")
+    return cast(Figure, axes.figure)
 
 
 def main_chart(story: Story) -> Figure:
@@ -198,4 +236,5 @@ def main_chart(story: Story) -> Figure:
         return survival_figure(truth, values, run.label_column or "Time")
     if run.target.is_number:
         return scatter_figure(truth, values, run.label_column or "label")
-    return roc_figure(truth, values, story.metrics["auc_by_class"])
+    aucs = story.metrics["auc_by_class"]
+    return roc_figure(roc_data(truth, values, aucs), aucs)

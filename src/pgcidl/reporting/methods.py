@@ -40,7 +40,10 @@ def flow_lines(flow: Record) -> list[tuple[str, int]]:
     }
     return [
         ("slides given", flow["given"]),
-        *((f"excluded: {_reason(status)}", count) for status, count in flow["excluded"].items()),
+        *(
+            (f"excluded: {reason_text(status)}", count)
+            for status, count in flow["excluded"].items()
+        ),
         ("analysed", flow["analysed"]),
         *((what, count) for what, count in parts.items() if count),
     ]
@@ -63,7 +66,7 @@ def methods_paragraph(story: Story) -> str:
     return " ".join(filter(None, sentences))
 
 
-def _reason(status: str) -> str:
+def reason_text(status: str) -> str:
     return _REASONS.get(status, status.replace("_", " "))
 
 
@@ -71,7 +74,7 @@ def _slides(flow: Record) -> str:
     count = flow["given"] - flow["analysed"]
     excluded = "none was excluded"
     if count:
-        reasons = "; ".join(f"{_reason(status)}: {n}" for status, n in flow["excluded"].items())
+        reasons = "; ".join(f"{reason_text(status)}: {n}" for status, n in flow["excluded"].items())
         excluded = f"{count} {'was' if count == 1 else 'were'} excluded ({reasons})"
     given = counted(flow["given"], "slide")
     return f"Of {given}, {excluded}, leaving {flow['analysed']} for analysis with pgcidl."

@@ -12,7 +12,7 @@ from pgcidl.evaluation.calibration_line import IN_THE_LARGE, INTERCEPT, SLOPE
 from pgcidl.evaluation.intervals import Estimate, Indices, Values
 from pgcidl.evaluation.operating import at_thresholds
 from pgcidl.formats import Record
-from pgcidl.reporting.charts import NotebookFigure, svg_url
+from pgcidl.reporting.charts import NotebookFigure
 from pgcidl.reporting.story import Story, interval_text
 from pgcidl.reporting.style import figure_style
 
@@ -177,8 +177,3 @@ def _threshold_axes(positive_class: str, ylabel: str) -> tuple[Figure, Axes]:
     axes = figure.add_axes((0.17, 0.12, 0.8, 0.79))  # fixed margins halve the drawing
     axes.set(xlim=(0, 1), xlabel=f"Threshold on the probability of {positive_class}", ylabel=ylabel)
     return figure, axes
-
-
-@figure_style()
-def chart(figure: Figure) -> str:
-    return svg_url(figure.axes[0])

@@ -24,6 +24,7 @@ from pgcidl.reporting.style import (
     markdown_text,
     rendered,
 )
+from pgcidl.reporting.submission import SavedCharts, write_flow_and_checklist
 from pgcidl.results.answers import OK, Prediction
 from pgcidl.runs.card import ModelCard
 from pgcidl.runs.layout import MODEL_FOLDER, REPORT_FILE
@@ -38,6 +39,7 @@ def write_report(story: Story, predictions: Sequence[Prediction], records: Slide
     entries = slide_entries(target, records, predictions)
     truth, values = target.scores.arrays(story.scoring.scored(predictions))
     legends = zip(factor_legends(target), factor_colours(target), strict=True)
+    saved = SavedCharts(run.folder)
     page = rendered(
         f"{target.labels.family}.html.j2",
         story=story,
@@ -47,6 +49,7 @@ def write_report(story: Story, predictions: Sequence[Prediction], records: Slide
         truth=truth,
         values=values,
         charts=charts,
+        saved=saved,
         operating=operating,
         subgroups=subgroups,
         pixel_titles=PIXEL_TITLES,
@@ -64,6 +67,8 @@ def write_report(story: Story, predictions: Sequence[Prediction], records: Slide
         factors=dict(zip(target.factors, legends, strict=True)),
         summary=link_summary(run.folder),
     )
+    saved.remove_stale()
+    write_flow_and_checklist(story, predictions)
     write_text(run.folder / REPORT_FILE, page)
 
 

@@ -9,7 +9,7 @@ from pgcidl._names import counted, listed
 from pgcidl.evaluation.chance import LEVEL
 from pgcidl.evaluation.subgroups import FEWEST_OF_A_KIND, FEWEST_PATIENTS, VARIANCE_MARGIN
 from pgcidl.formats import Record
-from pgcidl.reporting.charts import NotebookFigure, svg_url
+from pgcidl.reporting.charts import NotebookFigure
 from pgcidl.reporting.story import Story, interval_text
 from pgcidl.reporting.style import figure_style
 
@@ -110,6 +110,7 @@ def forest_data(story: Story, column: str) -> pd.DataFrame:
         counts = block["n"], block["n_patients"]
         rows.append([name, *counts, block[main]["value"], *(interval or (None, None))])
     table = pd.DataFrame(rows, columns=["group", "n", "n_patients", "value", "low", "high"])
+    table.insert(0, "column", column)
     return table.astype(dict.fromkeys(("value", "low", "high"), float))
 
 
@@ -138,8 +139,3 @@ def forest_figure(story: Story, column: str) -> Figure:
 
 def _short(name: str) -> str:
     return name if len(name) <= _LONGEST_NAME else f"{name[: _LONGEST_NAME - 1]}…"
-
-
-@figure_style()
-def forest_chart(story: Story, column: str) -> str:
-    return svg_url(forest_figure(story, column).axes[0])

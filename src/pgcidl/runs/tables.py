@@ -164,8 +164,9 @@ def write_inputs(folder: Path, cohort: Cohort, folds: Sequence[Fold]) -> None:
         lost = slide.left_out
         shares = [lost[name].share if name in lost else "" for name in REASONS]
         known = slide.slide_id, str(slide.path), slide.row.label
-        rows.append((*known, status, message, use, *tiles, *shares))
-    write_csv(folder / layout.INPUTS_FILE, [*_INPUTS, *(f"{n}_share" for n in REASONS)], rows)
+        rows.append((*known, status, message, use, *tiles, *shares, slide.row.patient_id))
+    columns = [*_INPUTS, *(f"{reason}_share" for reason in REASONS), "patient_id"]
+    write_csv(folder / layout.INPUTS_FILE, columns, rows)
 
 
 def _unused(slide: SlideInput, has_sides: bool) -> tuple[str, str]:
