@@ -76,6 +76,7 @@ SLIDE = Format(2, {1: _migrations.slide_with_scale_and_one_area})  # slide.json
 METRICS = Format(2, {1: _migrations.metrics_with_notices})
 ORIGINS = Format(1)
 EVALUATED = Format(1)  # outline.json, and earlier releases' evaluated.json
+REFITS = Format(1)  # refits/refits.json
 COMPARISON = Format(1)
 TARGETS = Format(1)  # targets.json
 REVIEW = Format(1)

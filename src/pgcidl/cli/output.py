@@ -76,6 +76,7 @@ def _print_answers(story: Story) -> None:
 
 def _print_scores(story: Story) -> None:
     from pgcidl.reporting import operating, subgroups
+    from pgcidl.reporting.stability import StabilityStory
     from pgcidl.reporting.story import interval_text
 
     metrics = story.metrics
@@ -90,12 +91,15 @@ def _print_scores(story: Story) -> None:
     if training and training.has_given_splits and across and across["sd"] is not None:
         spread = f"{across['mean']:.3f} ± {across['sd']:.3f}"
         print(f"{scores.main_title} over {across['n']} folds: {spread} (mean ± SD)")
-    for line in (*operating.console_lines(story), *subgroups.console_lines(story)):
+    lines = *operating.console_lines(story), *subgroups.console_lines(story)
+    for line in (*lines, *StabilityStory(story).lines()):
         print(line)
 
 
 def _print_targets(result: Result) -> None:
     from pgcidl.comparison.target_summary import summary_table, trained_targets
+    from pgcidl.reporting import subgroups
+    from pgcidl.reporting.stability import StabilityStory
     from pgcidl.reporting.story import Story, shared_warning
     from pgcidl.runs.layout import target_folder
 
@@ -108,6 +112,8 @@ def _print_targets(result: Result) -> None:
         table = summary_table(summary)
         _print_columns([table.header, *table.cells])
     for column, story in stories.items():
+        for line in (*subgroups.console_lines(story), *StabilityStory(story).refit_lines()):
+            print(f"{column}: {line}")
         if story.has_only_answers:
             print(f"{column}:")
             _print_answers(story)

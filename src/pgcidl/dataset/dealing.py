@@ -77,11 +77,12 @@ def deal_in(
 ) -> list[Group]:
     """Add whole groups to the parts, which are to be as large as their `weights`, or else equal.
 
-    Largest first, each group goes to the part that has the least of its strata.
+    Each group goes to the part that has the least of its strata. The large ones go first, but
+    only roughly, so that another key gives other parts.
     scikit-learn's StratifiedGroupKFold refuses small cohorts, and may leave a part empty.
     """
     dealt = [list(part) for part in parts]
-    order = sorted(groups, key=lambda g: (-len(g), _draws(getattr(g[0], unit), key, 1)[0]))
+    order = sorted(groups, key=lambda g: -len(g) * (1 + _draws(getattr(g[0], unit), key, 1)[0]))
     counts = _members([*parts, *order], strata)
     shares = counts / counts.sum(0)
     held = shares[: len(parts)]

@@ -33,6 +33,7 @@ def paired_difference(
     second: Values,
     patients: Indices,
     cross_validated: bool,
+    permutations: int = PERMUTATIONS,
 ) -> Difference | None:
     """Compare two models by one metric, or return None where it is undefined."""
     gap = estimate_gap(metric, truth, first, second, patients)
@@ -44,13 +45,18 @@ def paired_difference(
     if metric is macro_auc:  # swapped scores must share a scale, and ranks keep each one's AUC
         first = pd.DataFrame(first).rank().to_numpy()
         second = pd.DataFrame(second).rank().to_numpy()
-    return Difference(
-        value, ci, _p_value(metric, truth, first, second, patients, value / inflation)
-    )
+    p = _p_value(metric, truth, first, second, patients, value / inflation, permutations)
+    return Difference(value, ci, p)
 
 
 def _p_value(
-    metric: Statistic, truth: Indices, first: Values, second: Values, patients: Indices, seen: float
+    metric: Statistic,
+    truth: Indices,
+    first: Values,
+    second: Values,
+    patients: Indices,
+    seen: float,
+    permutations: int,
 ) -> float:
     """A paired permutation test, which swaps each patient's two answers at random.
 
@@ -60,12 +66,12 @@ def _p_value(
     twice = np.concatenate([truth, truth])
     rng = np.random.default_rng(0)
     as_large = 0
-    for _ in range(PERMUTATIONS // _AT_ONCE):
+    for _ in range(permutations // _AT_ONCE):
         swapped = rng.integers(2, size=(_AT_ONCE, patients.max() + 1)).T[patients]
         taken = np.vstack([swapped, 1 - swapped], dtype=np.float64).T
         gaps = metric(taken, twice, both) - metric(1 - taken, twice, both)
         as_large += int((np.abs(gaps) >= abs(seen) - _TIE).sum())
-    return (as_large + 1) / (PERMUTATIONS + 1)
+    return (as_large + 1) / (permutations + 1)
 
 
 def holm(p_values: Sequence[float]) -> list[float]:

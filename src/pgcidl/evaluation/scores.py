@@ -71,17 +71,21 @@ class Scores(ABC):
         """The truths (N,) and the calibrated values (N, outputs), as a statistic takes them."""
         return np.array([row.truth for row in rows]), np.array([row.values for row in rows])
 
-    def estimate(self, rows: Sequence[Prediction]) -> dict[str, Estimate]:
+    def estimate(
+        self, rows: Sequence[Prediction], names: Sequence[str] = ()
+    ) -> dict[str, Estimate]:
+        """The metrics of these `names`, or else all."""
+        metrics = {name: self.metrics[name] for name in names or self.metrics}
         patients = numbered(rows, "patient")
         found: dict[str, Estimate] = {}
-        for of_calls in {metric.of_calls for metric in self.metrics.values()}:
-            alike = {n: m.statistic for n, m in self.metrics.items() if m.of_calls == of_calls}
+        for of_calls in {metric.of_calls for metric in metrics.values()}:
+            alike = {n: m.statistic for n, m in metrics.items() if m.of_calls == of_calls}
             found |= estimate(alike, *self.arrays(rows, of_calls), patients)
-        for name, metric in self.metrics.items():
+        for name, metric in metrics.items():
             if metric.is_share:
                 exact = exact_if_perfect(found[name], self.trials(name, rows))
                 found[name] = widen_near_perfect(exact, len(set(patients)))
-        return {name: found[name] for name in self.metrics}
+        return {name: found[name] for name in metrics}
 
     def trials(self, name: str, rows: Sequence[Prediction]) -> int:
         """The number of independent trials that a perfect score in this metric rests on."""

@@ -200,9 +200,13 @@ class Traits:
 
 
 class Training(Protocol):
-    """What a model's `fit` is given. If `balanced`, all classes are to count equally."""
+    """What a model's `fit` is given. If `balanced`, all classes are to count equally.
+
+    Unless it `wants_map`, only the model's logits will be used.
+    """
 
     balanced: bool
+    wants_map: bool
     rng: np.random.Generator
 
     @property

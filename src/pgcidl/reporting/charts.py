@@ -228,6 +228,28 @@ def horizon_figure(data: pd.DataFrame) -> Figure:
     return cast(Figure, axes.figure)
 
 
+def curve_data(curve: Mapping[str, Any]) -> pd.DataFrame:
+    """The main score with its interval, for each number of training patients."""
+    rows = []
+    for point in curve["points"]:
+        score = point[curve["metric"]]
+        rows.append((point["training_patients"], score["value"], *(score["ci"] or (None, None))))
+    table = pd.DataFrame(rows, columns=["training_patients", "value", "low", "high"])
+    return table.astype(dict.fromkeys(("value", "low", "high"), float))
+
+
+@figure_style()
+def curve_figure(data: pd.DataFrame, title: str) -> Figure:
+    figure = Figure(figsize=(4.6, 3.2), layout="constrained")
+    axes = figure.add_subplot(xlabel="Training patients", ylabel=title)
+    patients = data["training_patients"]
+    axes.plot(patients, data["value"], "o-", color="C0")
+    axes.vlines(patients, data["low"], data["high"], color="C0", linewidth=1)
+    axes.set_xticks(patients)
+    axes.set_xlim(left=0)
+    return figure
+
+
 def main_chart(story: Story) -> Figure:
     """The one chart that shows how well a run did."""
     run = story.run

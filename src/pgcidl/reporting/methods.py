@@ -8,6 +8,7 @@ from pgcidl.encoders.registry import PRESETS
 from pgcidl.evaluation.intervals import RESAMPLES
 from pgcidl.formats import Record
 from pgcidl.reporting import operating, subgroups
+from pgcidl.reporting.stability import StabilityStory
 from pgcidl.reporting.story import Story
 from pgcidl.runs.run import FinishedRun, TrainingDone, Tuning
 
@@ -59,6 +60,7 @@ def methods_paragraph(story: Story) -> str:
         *(_scoring(story) if story.metrics["n"] else ()),
         *operating.methods(story),
         *subgroups.methods(story),
+        *StabilityStory(story).methods(),
         *_map_scoring(story.metrics),
         *(notice.sentence for notice in story.notices if notice.severity != "note"),
         f"The software was pgcidl {run.versions['pgcidl']} with PyTorch {run.versions['torch']}.",

@@ -16,6 +16,7 @@ from pgcidl.reporting import charts, operating, subgroups
 from pgcidl.reporting.links import link_summary
 from pgcidl.reporting.methods import flow_lines, methods_paragraph
 from pgcidl.reporting.slide_entries import errors_by, gallery, slide_entries
+from pgcidl.reporting.stability import StabilityStory
 from pgcidl.reporting.story import Story, slide_trust
 from pgcidl.reporting.style import (
     area_text,
@@ -52,6 +53,7 @@ def write_report(story: Story, predictions: Sequence[Prediction], records: Slide
         saved=saved,
         operating=operating,
         subgroups=subgroups,
+        stability=StabilityStory(story),
         pixel_titles=PIXEL_TITLES,
         resamples=RESAMPLES,
         methods=methods_paragraph(story),

@@ -177,7 +177,9 @@ class ModelFolder:
 
     def calibration(self, fold_indices: Sequence[int]) -> Calibrator:
         """The calibration for a slide that these folds predict together."""
-        folds = self._held_out(fold_indices)
+        return self.calibration_of(self._held_out(fold_indices))
+
+    def calibration_of(self, folds: Sequence[HeldOutLogits]) -> Calibrator:
         together = [slide for fold in folds for slide in fold.out_of_fold]
         slides = folds[0].validation if len(folds) == 1 else together
         shares = [fold.frequencies for fold in folds if fold.frequencies]

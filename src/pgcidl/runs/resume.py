@@ -66,15 +66,17 @@ def start_or_resume(
     runtime: Runtime,
     retry: Callable[[Cohort], Cohort] = lambda failed: failed,
     is_locked: bool = False,
+    adds: bool = False,
 ) -> Run:
     """Lock the folder, and return its earlier run if that has results to keep, or else a new one.
 
-    `retry` tries again the slides that failed in a finished run.
+    `retry` tries again the slides that failed in a finished run. If the command `adds` files, it
+    writes to a finished one too.
     """
     out = request.out
     earlier = Run.read(out)
     failed = read_failures(out) if isinstance(earlier, FinishedRun) else {}
-    if not is_locked and (failed or not isinstance(earlier, FinishedRun)):
+    if not is_locked and (adds or failed or not isinstance(earlier, FinishedRun)):
         lock_folder(out, runtime)
     check_out_folder(out, request.command, request.settings)
 

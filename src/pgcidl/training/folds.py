@@ -36,6 +36,7 @@ class FoldRunner:
     model: ModelFolder
     outlines: Mapping[str, Outline] = field(default_factory=dict)  # by bag
     _summaries: dict[str, BagSummary] = field(default_factory=dict)  # which the folds share
+    wants_map = True
 
     def fit(
         self, runtime: Runtime, fold_index: int, advance: Advance, shared: BagReader | None = None
@@ -100,6 +101,7 @@ class FoldRunner:
                 self._summaries,
                 balanced=self.training.settings.target.class_weighting,
                 shared=shared,
+                wants_map=self.wants_map,
             )
             history = first.fit()
             final = first
@@ -127,14 +129,8 @@ class FoldRunner:
         origin = self.training.splits.origins[name]
         return replace(bag, origin=origin, outline=self.outlines.get(name))
 
-    def store(
-        self,
-        fold_index: int,
-        result: FoldResult,
-        reader: _Reader,
-        moments_of: Callable[[str], Values],
-    ) -> list[Epoch]:
-        """Save a fold. `reader` and `moments_of` give slides as this fold's encoder sees them."""
+    def held_out(self, fold_index: int, result: FoldResult, reader: _Reader) -> HeldOutLogits:
+        """What calibrates a fold, from its training and validation slides alone."""
         splits = self.training.splits
         fold = splits.folds[fold_index]
         for_loss = splits.for_loss(fold)
@@ -150,20 +146,35 @@ class FoldRunner:
             counts = len(truths) * np.array(splits.target.objective.frequencies(truths))
             frequencies = shrunk_shares(counts).tolist()
         source = _source(splits, fold, result)
-        test = _calibrating_test_slides(splits, fold, source)
-        tested, limit = self._tested_and_score_limit(fold, test, result, reader)
-        test_source = CalibrationSource("test slides", _has_new_sites(splits, test, learnt))
-        logits = HeldOutLogits(
+        return HeldOutLogits(
             validation=result.inner or result.validation,
-            out_of_fold=tested or _not_held_out_earlier(splits, fold_index, result),
+            out_of_fold=_not_held_out_earlier(splits, fold_index, result),
             frequencies=frequencies,
             training=splits.target.objective.training_logits(truths, logits_of_learnt),
-            score_limit=limit,
+            score_limit=None,
             validation_source=source,
-            out_of_fold_source=test_source if tested else source,
+            out_of_fold_source=source,
         )
+
+    def store(
+        self,
+        fold_index: int,
+        result: FoldResult,
+        reader: _Reader,
+        moments_of: Callable[[str], Values],
+    ) -> list[Epoch]:
+        """Save a fold. `reader` and `moments_of` give slides as this fold's encoder sees them."""
+        splits = self.training.splits
+        fold = splits.folds[fold_index]
+        test = _calibrating_test_slides(splits, fold, _source(splits, fold, result))
+        tested, limit = self._tested_and_score_limit(fold, test, result, reader)
+        logits = replace(self.held_out(fold_index, result, reader), score_limit=limit)
+        if tested:
+            are_new = _has_new_sites(splits, test, fold.train + fold.val)
+            source = CalibrationSource("test slides", are_new)
+            logits = replace(logits, out_of_fold=tested, out_of_fold_source=source)
         if columns := self.model.card.columns.get("covariates"):
-            fitted = self._covariates(columns, fold, for_loss, result.validation)
+            fitted = self._covariates(columns, fold, splits.for_loss(fold), result.validation)
             self.model.save_covariates(fold_index, fitted)
         shaping, limiting = _for_profile(splits, fold)
         profile = fit_profile([*map(moments_of, shaping)], [*map(moments_of, limiting)])

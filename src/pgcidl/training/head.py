@@ -46,6 +46,7 @@ class HeadTrainer:
     summaries: dict[str, BagSummary] = field(default_factory=dict)
     balanced: bool = False
     shared: BagReader | None = None
+    wants_map: bool = True
 
     def __post_init__(self) -> None:
         self.read = self.shared or one_by_one(self.load)

@@ -17,14 +17,16 @@ from pgcidl.compute.threads import with_progress
 from pgcidl.evaluation.annotations import MAP_SCORES, Annotations, score_maps
 from pgcidl.evaluation.checks import CHECKS
 from pgcidl.evaluation.scores import Scoring
+from pgcidl.evaluation.stability import Stability
 from pgcidl.evaluation.subgroups import Groups
 from pgcidl.evaluation.summary import LabelSource, Predicted, summarise, summarise_groups
+from pgcidl.formats import Record
 from pgcidl.reporting.methods import methods_text
 from pgcidl.reporting.overview import write_overview
 from pgcidl.reporting.report import write_model_card, write_report
 from pgcidl.reporting.story import Story
 from pgcidl.results.answers import Prediction
-from pgcidl.runs import layout, tables
+from pgcidl.runs import layout, refits, tables
 from pgcidl.runs.card import TESTED_FILE
 from pgcidl.runs.run import FinishedRun
 from pgcidl.runs.slides import SlideRecords, read_outline, write_outline
@@ -74,14 +76,17 @@ def score_and_report(
             log.warning(str(notice))
     found = gravest_first([*found, *(notice for notice in shown if notice not in run.notices)])
     metrics |= {"notices": found, "warnings": list(map(str, found))}
+    stability = Stability(scoring, rows, metrics[scoring.scores.main])
+    metrics["mean_features"] = stability.of_mean_features(refits.read_mean_features(run))
     tables.write_operating_points(run, scoring.scored(rows))
-    _write_results(run, metrics, rows, records, groups)
+    report(run, with_refits(run, rows, metrics), rows, records, groups)
 
 
-def regroup(run: FinishedRun, groups: Groups) -> None:
+def regroup(run: FinishedRun, groups: Groups, *, adds_refits: bool = False) -> None:
     """Score any new groups of a finished run. All else stays, also what `evaluate` has changed."""
     if not groups or groups == tables.stored_groups(run.folder):
-        log.info(f"{run.folder} already holds this run, finished. Nothing was changed.")
+        outcome = "Its predictions stay as they are." if adds_refits else "Nothing was changed."
+        log.info(f"{run.folder} already holds this run, finished. {outcome}")
         return
     log.info(f"{run.folder} already holds this run. It is scored by {listed(list(groups))}.")
     metrics = run.metrics()
@@ -91,7 +96,7 @@ def regroup(run: FinishedRun, groups: Groups) -> None:
     source = own_table(run)
     if "groups" in metrics:
         metrics |= summarise_groups(_predicted(run, rows, records, source, scoring), groups)
-        _write_results(run, metrics, rows, records, groups)
+        report(run, metrics, rows, records, groups)
         return
     # An earlier release scored it, and today's pages need more.
     if (run.folder / layout.LATER_LABELS_FILE).is_file():
@@ -123,14 +128,29 @@ def _predicted(
     )
 
 
-def _write_results(
+def with_refits(run: FinishedRun, rows: Sequence[Prediction], metrics: Record) -> Record:
+    """The metrics with those of the run's repeats and learning curve, by the same labels."""
+    scoring = Story(run, metrics).scoring
+    stability = Stability(scoring, rows, metrics[scoring.scores.main])
+    stored = refits.Refits.read(run.folder)
+    answers = stored.answers(run)
+    return {
+        **metrics,
+        "repeats": stability.of_repeats(stored.repeats, answers),
+        "learning_curve": stability.of_subsets(stored.subsets, answers),
+    }
+
+
+def report(
     run: FinishedRun,
-    metrics: Mapping[str, Any],
+    metrics: Record,
     rows: Sequence[Prediction],
     records: SlideRecords,
     groups: Groups,
 ) -> None:
+    """Write the metrics, and all that tells of them."""
     formats.METRICS.write(run.folder / layout.METRICS_FILE, metrics)
+    refits.write_score_tables(run.folder, metrics, run.target.scores.main)
     story = Story(run, run.metrics())
     tables.write_warnings(run.folder, story.notices)
     write_text(run.folder / layout.METHODS_FILE, methods_text(story))

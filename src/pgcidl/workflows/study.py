@@ -27,14 +27,19 @@ from pgcidl.inference.cohort import (
 )
 from pgcidl.inference.fine import wants_fine_maps
 from pgcidl.inference.predictor import Predictor
+from pgcidl.runs.layout import MEAN_FEATURES_FILE
+from pgcidl.runs.refits import discard_refits, write_answers
 from pgcidl.runs.resume import Request, start_or_resume
 from pgcidl.runs.run import FinishedRun, Run
 from pgcidl.settings import TrainSettings
 from pgcidl.training.fit import fit, fit_in_step, pending_jobs, prepare
 from pgcidl.training.folds import FoldRunner
+from pgcidl.training.mean_features import mean_feature_answers
 from pgcidl.training.outlines import check_outlines
+from pgcidl.training.refits import check_refit_splits
 from pgcidl.training.run import TrainRun, plan_run, recorded_settings
 from pgcidl.workflows.finishing import predict_and_finish
+from pgcidl.workflows.refitting import add_refits, lacks_refits
 from pgcidl.workflows.scoring import regroup
 
 R = TypeVar("R")
@@ -57,6 +62,7 @@ class Entry:
         if self.settings.outlines:
             check_outlines(training, self.notices)
         training = training.keeping(self.shared_folds)
+        check_refit_splits(training)
         return replace(training, is_one_of_several=self.is_one_of_several)
 
 
@@ -81,22 +87,34 @@ class _Started:
             space.identity.weights_sha256,
         )
         retry = partial(encode, extractor=space.extractor, runtime=runtime)
-        run = start_or_resume(request, runtime, retry, is_locked)
+        adds = lacks_refits(request.out, entry.settings)
+        run = start_or_resume(request, runtime, retry, is_locked, adds or bool(entry.groups))
         if isinstance(run, FinishedRun):
-            regroup(run, entry.groups)
+            regroup(run, entry.groups, adds_refits=adds)
         return cls(entry, training, run)
 
     def prepared(self, runtime: Runtime) -> FoldRunner:
         return self.runner or prepare(self.training, self.run, runtime, self.entry.notices)
 
     def complete(self, runtime: Runtime) -> FinishedRun:
+        """Finish the run first, so that nothing that is added to it can put it at risk."""
+        run = self.run
+        training = self.training
+        if not isinstance(run, FinishedRun):
+            runner = self.prepared(runtime)
+            run = self._finished(runner, runtime)
+            training = runner.training
+        add_refits(run, training, runtime)
+        return run
+
+    def _finished(self, runner: FoldRunner, runtime: Runtime) -> FinishedRun:
         """Fit each fold, and predict its test slides with the model as it was stored."""
-        if isinstance(self.run, FinishedRun):
-            return self.run
         settings = self.entry.settings
         space = self.entry.space
-        runner = self.prepared(runtime)
         run = fit(runner, runtime, self.entry.notices)
+        discard_refits(run.folder)  # any are from before a failed slide was mended
+        if answers := mean_feature_answers(runner.training, runtime):
+            write_answers(run.folder / MEAN_FEATURES_FILE, answers, run.target)
         model = runner.model
         encoder = replace(model.encoder, own_module=space.own_module)
         is_fine = wants_fine_maps(model, settings.tiles.fine)

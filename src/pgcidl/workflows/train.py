@@ -28,6 +28,7 @@ from pgcidl.settings import TrainSettings
 from pgcidl.targets.registry import kind_of
 from pgcidl.training.dry_run import dry_run
 from pgcidl.training.recipes import with_defaults
+from pgcidl.training.refits import check_refit_options
 from pgcidl.training.run import needed_first, recorded_settings
 from pgcidl.workflows.results import Result
 from pgcidl.workflows.study import Entry, train_one, train_several
@@ -61,6 +62,7 @@ def train_with(settings: TrainSettings, notices: Notices) -> Result:
     """`train`, starting from some notices."""
     refuse_retired_run(settings)
     settings = with_defaults(settings)
+    check_refit_options(settings)
     with running_on(settings.compute, as_paths(settings.inputs)) as runtime:
         cohort = discover_study(settings, notices)
         spec = ColumnSpec.of(settings.table, settings.outcome)

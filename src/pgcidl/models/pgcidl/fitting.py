@@ -95,17 +95,19 @@ class Fitting:
             torch.cat([part.evidence.biases for part in parts], 2),
             self._cohort.folds,
         )
-        mapping = Mapping(
-            self.training.bags, self._cohort, task, scores, self._smooths, self._tiles
-        )
-        settings, rows, offsets = mapping.fit(torch.cat([part.sharpness for part in parts]))
-        state = settings._asdict() | {
+        state = {
             "weight": scores.rows[0, WHOLE],
             "bias": scores.biases[0, WHOLE],
-            "microenvironment": rows,
-            "microenvironment_offsets": offsets,
+            "sharpness": torch.cat([part.sharpness for part in parts]),
             "smooths": torch.tensor(self._smooths),
         }
+        if self.training.wants_map:
+            mapping = Mapping(
+                self.training.bags, self._cohort, task, scores, self._smooths, self._tiles
+            )
+            settings, rows, offsets = mapping.fit(state["sharpness"])
+            state |= settings._asdict()
+            state |= {"microenvironment": rows, "microenvironment_offsets": offsets}
         pooled = torch.cat([part.pooled for part in parts], 1)
         return state, task.by_class(lesion_logits(pooled, Layout.of(task)))
 

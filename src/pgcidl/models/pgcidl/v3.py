@@ -90,7 +90,7 @@ class PgcidlV3(SlideModel):
     @torch.no_grad()
     def fit(self, training: Training) -> Tensor:
         state, out_of_fold = Fitting(training, self.task, self.options).fit()
-        self.load_state_dict(state)
+        self.load_state_dict(self.state_dict() | state)
         return out_of_fold
 
     @staticmethod
