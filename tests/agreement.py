@@ -32,6 +32,8 @@ def assert_outputs_agree(folder, console=None):
     console = console or console_of(folder)
     if (folder / "targets.json").is_file():
         _check_targets(folder, console)
+    elif (folder / "comparison.json").is_file() and not (folder / "run.json").is_file():
+        _check_paired(folder, console)
     elif (folder / "comparison.json").is_file():
         _check_comparison(folder, console)
     else:
@@ -410,6 +412,17 @@ def _check_targets(folder, console):
     rates = [row["fdr"] for row, _ in done if row["fdr"] is not None]
     for found in re.findall(r"(\d+) of \d+ \w+ predicted better", lead_of(folder)):
         assert int(found) == sum(rate < 0.05 for rate in rates)
+
+
+def _check_paired(folder, console):
+    """The rows are of the shared slides, so they need not be those of the runs' own metrics."""
+    rows = json_of(folder / "comparison.json")["models"]
+    assert len({(row["level"], row["n"]) for row in rows}) == 1
+    pages = console, (folder / "report.html").read_text(), (folder / "comparison.md").read_text()
+    for row, cells in zip(rows, _table(folder / "comparison.csv"), strict=True):
+        main = next(name for name in ("auc", "c_index", "pearson_r") if name in row)
+        assert float(cells[main]) == row[main]
+        assert all(f"{abs(row[main]):.3f}" in page for page in pages)
 
 
 def _check_comparison(folder, console):

@@ -64,7 +64,8 @@ def test_the_documented_study(tmp_path, monkeypatch, capsys):
         r"south +test +10 +9 .*20 slides with 960 tiles", capsys.readouterr().out, re.S
     )
     assert not (tmp_path / "run").exists()
-    run_documented("study.md", "--out", "--maps=none")
+    run_documented("study.md", "study.toml --out", "--maps=none")
+    run_documented("study.md", "--out validation", "--maps=none")
     run, metrics = tmp_path / "run", json_of(tmp_path / "run" / "metrics.json")
     assert (metrics["level"], metrics["n"], metrics["classes"]) == ("patient", 18, list(GRADES))
     assert list(metrics["sites"]) == list(metrics["folds"]) == ["north", "south"]

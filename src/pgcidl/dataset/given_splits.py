@@ -123,7 +123,7 @@ def with_given_splits(cohort: Cohort, folds: dict[str, list[Sheet]], notices: No
 
 def folds_of_run(paths: Paths) -> list[tuple[Fold, ...]]:
     """The folds of the run that `--splits` names, or of each of its models or targets."""
-    found = {}
+    found: dict[tuple[Fold, ...], None] = {}
     for folder in as_paths(paths):
         records = [*folder.glob("run.json"), *sorted(folder.glob("targets/*/run.json"))]
         if records and len(as_paths(paths)) > 1:
