@@ -36,7 +36,8 @@ VALUES = {
     **dict.fromkeys(("split_column", "time_column", "event_column", "censored_column"), "007"),
     **dict.fromkeys(("regression", "worst_slide", "allow_patient_overlap", "fine"), True),
     **{"horizon": 12.5, "covariates": "a,b", "mask_values": "1=tumour"},
-    **dict.fromkeys(("splits", "outlines"), "/some/where"),
+    **dict.fromkeys(("splits", "outlines", "runs"), "/some/where"),
+    **{"by": "age", "repeats": 2, "learning_curve": True},
     **{"encoder_stages": 2, "steps": 7, "error_rate": 0.25, "memory_gb": 0.5},
 }
 REQUIRED = {
@@ -128,8 +129,11 @@ def results_of(out):
     return tables, contents_of(out / "model"), contents_of(out / "slides")
 
 
+ADDED = "by", "repeats", "learning_curve"  # to a finished run, as tests/workflows checks
+
+
 # A dry run has no result, and tests/compute compares a cluster's with one machine's.
-@pytest.mark.parametrize("name", sorted(TRAINING.keys() - {"out", "dry_run", "ray"}))
+@pytest.mark.parametrize("name", sorted(TRAINING.keys() - {"out", "dry_run", "ray", *ADDED}))
 def test_a_finished_folder_refuses_a_changed_option_unless_it_changes_no_result(
     name, study, tmp_path
 ):

@@ -41,11 +41,12 @@ def _stored(tmp_path, monkeypatch):
 
 
 def inputs_of(folder):
-    """Its inputs, without which training slides were borrowed and the share of tissue folds."""
+    """Its inputs, without which training slides were borrowed, and the columns that differ."""
     rows = rows_of(Path(folder, "inputs.csv"))
     for row in rows:
         row["used_for"] = set(row["used_for"].replace("val", "train").split())
         del row["folds_share"]
+        row.pop("patient_id", None)
     return rows
 
 

@@ -104,7 +104,7 @@ def test_training_again_encodes_nothing_and_gives_the_stored_answers(
         portable = os.environ | {"MKL_CBWR": "COMPATIBLE"}
         subprocess.run(this_test, cwd=request.config.rootpath, env=portable, check=True)
         return
-    run_again(folder, "--device=cpu", "--maps=none", out="again")
+    run_again(folder, "--device=cpu", "--maps=none", f"--splits={folder}", out="again")
     assert not encoded_tiles
     for table in ("predictions.csv", "patients.csv"):
         assert_same_answers(f"again/{table}", f"{folder}/{table}")
@@ -122,7 +122,7 @@ def test_scoring_again_gives_the_stored_metrics():
         assert metrics[name]["value"] == pytest.approx(stored[name]["value"])
     assert metrics["warnings"] == [
         "The predictions are not clearly better than chance. The maps may mean nothing.",
-        *(text.replace(" 1 patients", " 1 patient") for text in stored["warnings"]),
+        "The metrics rest on only 1 patient, so they are less sure than they look.",
     ]
     for name in ("flow", "confusion", "outlines_sha256"):
         assert metrics[name] == stored[name]

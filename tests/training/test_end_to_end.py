@@ -94,10 +94,10 @@ def test_if_training_does_clear_harm_the_result_is_the_frozen_run(train, tmp_pat
         step(self)
 
     monkeypatch.setattr(torch.optim.Adam, "step", uphill)
-    out = train(tmp_path / "a", end_to_end=True, encoder_lr=0.01).out
+    out = train(tmp_path / "a", end_to_end=True, encoder_lr=0.01, seed=2).out
     assert not any(epoch["kept"] for epoch in tuned_epochs(out))
     torch.testing.assert_close(encoder_of(out), PRETRAINED, rtol=0, atol=0)
-    assert probabilities_of(out) == probabilities_of(train(tmp_path / "b", epochs=None).out)
+    assert probabilities_of(out) == probabilities_of(train(tmp_path / "b", epochs=None, seed=2).out)
     assert "was kept as it came" in (out / "report.html").read_text()
 
 

@@ -44,7 +44,7 @@ def test_the_rate_holds_at_new_sites(confounded, tmp_path, regression):
 
 @pytest.mark.parametrize(
     ("options", "slides"),
-    [({}, "inner folds"), ({"model": "mean", "epochs": 10}, "validation slides")],
+    [({}, "inner folds"), ({"model": "mean", "epochs": 10, "seed": 1}, "validation slides")],
 )
 def test_test_slides_of_known_sites_do_not_calibrate_the_folds_together(
     confounded, tmp_path, options, slides

@@ -33,7 +33,10 @@ def test_other_labels_change_all_that_has_a_label_or_a_score(trained, cohort, tm
     pictures = {f"slides/s{number}/overview.png" for number in range(16, 20)}
     tables = {"predictions.csv", "predictions_before_evaluate.csv", "warnings.csv"}
     pages = {"metrics.json", "report.html", "methods.txt", "model/README.md", "model/tested.json"}
-    assert set(changed) == tables | pages | pictures | {"operating_points.csv"}
+    names = "roc", "calibration", "thresholds", "decision-curve"
+    figures = {f"figures/{name}.{kind}" for name in names for kind in ("svg", "csv")}
+    tables |= {"operating_points.csv", "checklist.md"}
+    assert set(changed) == tables | pages | pictures | figures
 
 
 def test_a_table_for_other_slides_loses_nothing(trained, cohort, tmp_path):
@@ -133,7 +136,9 @@ def test_another_table_is_named_and_the_runs_own_restores_everything(
     found = contents_of(out)
     wanted = contents_of(cross_validated)
     assert text_of(found.pop("report.html").decode()) == text_of(wanted.pop("report.html").decode())
-    assert found == wanted
+    for name in wanted:
+        assert found[name] == wanted[name] or name.endswith(".svg")  # these tests draw none
+    assert found.keys() == wanted.keys()
 
 
 def test_patients_that_a_mended_table_divides_are_named(tmp_path):

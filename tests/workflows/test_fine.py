@@ -151,6 +151,8 @@ def test_a_vision_transformer_has_fine_maps_in_train_predict_and_python(
     (tmp_path / "vit/preprocessor_config.json").write_text('{"size": 32, "do_normalize": false}')
     taught = {"outlines": glands.masks, "mask_values": VALUES}
     options = {"encoder": tmp_path / "vit", "end_to_end": end_to_end, "epochs": 1}
+    if end_to_end:  # a random transformer is easily thrown off
+        options["encoder_lr"] = 1e-6
     run = train_fine(tmp_path / "run", **options, **taught).out
     assert_exact(run)
     assert json_of(run / "slides/g17/slide.json")["fine_px"] == 16

@@ -18,11 +18,6 @@ KRAS = {"label_column": "KRAS"}  # noise, so that every fit has another score
 SURVIVAL = {"time_column": "months", "event_column": "died"}
 
 
-@pytest.fixture(autouse=True)
-def _no_chart(monkeypatch):
-    monkeypatch.setattr("pgcidl.reporting.report.curve_chart", lambda *_: "data:,")
-
-
 @pytest.fixture
 def rows(outcomes):
     """Forty patients in three folds and four sites. Some have two slides."""
@@ -184,7 +179,8 @@ def test_they_are_added_to_a_finished_run_and_an_interruption_loses_nothing(
     assert len(fitted) == 2 * count
     after = contents_of(out)
     changed = {name for name in before if after[name] != before[name]}
-    assert changed == {"metrics.json", "methods.txt", "report.html", "model/README.md"}
+    pages = {"methods.txt", "report.html", "checklist.md", "model/README.md"}
+    assert changed == {"metrics.json", *pages}
     for name in ("repeats.csv", "learning_curve.csv", "metrics.json"):
         assert after[name] == (at_once / name).read_bytes()
     for options in (both, KRAS | {"repeats": 2}, KRAS):

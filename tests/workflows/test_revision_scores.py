@@ -28,6 +28,8 @@ def test_groups_are_added_to_a_finished_run_and_outlast_evaluate(fit, outcomes, 
     assert changed == {
         "metrics.json",
         "groups.csv",
+        "checklist.md",
+        *(f"figures/groups-{number}.{kind}" for number in (1, 2) for kind in ("svg", "csv")),
         "report.html",
         "methods.txt",
         "model/README.md",

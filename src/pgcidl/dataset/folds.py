@@ -208,7 +208,12 @@ class _Dealer:
         key = f"{self.seed} {purpose}"  # each fold draws its own
         parts = deal_patients(patients, strata, min(_PARTS, len(patients)), key)
         harmless = [part for part in parts if covered(without(rows, part)) == covered(rows)]
-        return max(harmless, key=covered, default=[])
+
+        def merit(part: list[Row]) -> tuple[int, int]:
+            """Size counts only among tiny parts, so that the choice seldom changes."""
+            return covered(part), min(len(group_by(part, "patient")), _PARTS)
+
+        return max(harmless, key=merit, default=[])
 
     def deal_sites(self, sites: list[list[Row]], count: int) -> list[list[Row]]:
         strata = self.by_slide([row for site in sites for row in site])
