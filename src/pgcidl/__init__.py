@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from pgcidl.models.registry import create_model, list_models
     from pgcidl.workflows.compare import compare
     from pgcidl.workflows.evaluate import evaluate
+    from pgcidl.workflows.explore import explore
     from pgcidl.workflows.extract import extract
     from pgcidl.workflows.inspect import inspect
     from pgcidl.workflows.load import load
@@ -24,6 +25,7 @@ __all__ = [
     "compare",
     "create_model",
     "evaluate",
+    "explore",
     "extract",
     "inspect",
     "list_models",

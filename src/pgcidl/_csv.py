@@ -1,9 +1,11 @@
 """Our own CSV files, in which a user's text can never become a spreadsheet formula."""
 
+import csv
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
@@ -26,11 +28,18 @@ def write_csv(path: Path, columns: Sequence[str], rows: Iterable[Sequence[object
     write_text(path, csv_text(columns, rows))
 
 
-def read_csv(path: Path) -> list[dict[str, str]]:
-    """The rows of a file from `write_csv`, with each text as it was given."""
+def read_csv(path: Path, *, is_edited: bool = False) -> list[dict[str, str]]:
+    """The rows of a file from `write_csv`, with each text as it was given.
+
+    If it `is_edited`, a spreadsheet may have saved it with another separator.
+    """
     with as_written(path):
         # Given a header, pandas would accept a first row that has too many cells.
-        names, *rows = pd.read_csv(path, dtype=str, na_filter=False, header=None).to_numpy()
+        options: Any = (
+            {"sep": None, "engine": "python", "encoding": "utf-8-sig"} if is_edited else {}
+        )
+        table = pd.read_csv(path, dtype=str, na_filter=False, header=None, **options)
+        names, *rows = table.fillna("").to_numpy()
     return [dict(zip(names, map(_as_given, row), strict=True)) for row in rows]
 
 
@@ -39,7 +48,7 @@ def as_written(path: Path) -> Iterator[None]:
     """Blame a fault in reading this file, or in using its cells, on a change to the file."""
     try:
         yield
-    except (LookupError, TypeError, ValueError, OverflowError) as error:
+    except (LookupError, TypeError, ValueError, OverflowError, EOFError, csv.Error) as error:
         raise PgcidlError(
             f"{path} is not as pgcidl wrote it ({str(error).strip()}). "
             "Restore it, or predict again."

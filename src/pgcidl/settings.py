@@ -445,6 +445,21 @@ class ExtractSettings(Settings):
 
 
 @dataclass(frozen=True)
+class ExploreSettings(Settings):
+    """Find a cohort's tissue types, outliers and copies, without any label."""
+
+    inputs: Inputs
+    out: Out
+    _: KW_ONLY
+    labels: Labels = None
+    encoder: Encoder = None
+    table: TableSettings = TableSettings()
+    slides: SlideSettings = SlideSettings()
+    tiles: TileSettings = TileSettings()
+    compute: ComputeSettings = ComputeSettings()
+
+
+@dataclass(frozen=True)
 class InspectSettings(Settings):
     """Say what would be used, and list the problems, before any long work."""
 
@@ -525,6 +540,7 @@ COMMANDS: dict[str, type[Settings]] = {
     "demo": DemoSettings,
     "inspect": InspectSettings,
     "extract": ExtractSettings,
+    "explore": ExploreSettings,
     "train": TrainSettings,
     "predict": PredictSettings,
     "evaluate": EvaluateSettings,

@@ -45,6 +45,9 @@ def show(command: str, outcome: Any, as_json: bool) -> int:
             for table in outcome:
                 _print_columns([list(row) for row in table])
                 print()
+        case "explore":
+            print(*outcome.findings, sep="\n")
+            _print_path_and_failures(outcome, "Slides that failed")
         case "compare":
             _print_comparison(outcome)
         case _ if outcome:

@@ -26,6 +26,7 @@ Stored = Callable[[], NDArray[Any] | None]  # gets an array from its file, unles
 WORTH_MAPPING_BYTES = 2**20
 _SHARE_OF_MACHINE = 0.5
 _SHARE_FOR_BAGS = 0.25  # fitting needs the rest, and the system caches the other bags if it can
+_SHARE_WITH_SAMPLES = 0.35  # a few tiles of each of those others save reading them once more
 _MALLOC_MB = {-1: 256, -2: 64, -3: 32}  # M_TRIM_THRESHOLD, M_TOP_PAD and M_MMAP_THRESHOLD
 
 
@@ -73,6 +74,7 @@ class Memory:
     def __init__(self, budget_bytes: float, scratch: Scratch | None = None) -> None:
         self.budget_bytes = budget_bytes
         self.bytes_for_bags = _SHARE_FOR_BAGS * budget_bytes
+        self.bytes_for_samples = _SHARE_WITH_SAMPLES * budget_bytes
         self.used_bytes = 0
         self.scratch = scratch
         self._values: dict[Hashable, Any] = {}

@@ -18,6 +18,7 @@ from pgcidl.dataset.tables.rows import Row
 from pgcidl.dataset.tables.sheet import Sheet, read_header, read_sheet, sheet_of_folders
 from pgcidl.dataset.tables.table import Table, make_table
 from pgcidl.settings import (
+    ExploreSettings,
     ExtractSettings,
     InspectSettings,
     Paths,
@@ -29,7 +30,7 @@ from pgcidl.slides.formats.dicom import one_path_per_slide
 
 
 def discover(
-    settings: StudySettings | PredictSettings | ExtractSettings | InspectSettings,
+    settings: StudySettings | PredictSettings | ExtractSettings | ExploreSettings | InspectSettings,
     spec: ColumnSpec,
     notices: Notices,
     *,

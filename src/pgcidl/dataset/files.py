@@ -157,7 +157,8 @@ def _search(
 
 
 def _is_output(folder: Path, files: list[str]) -> bool:
-    return "run.json" in files and any((folder / "slides").glob("*/thumbnail.jpg"))
+    is_run = "run.json" in files or "explore.json" in files
+    return is_run and any((folder / "slides").glob("*/thumbnail.jpg"))
 
 
 def _ends(name: str, suffixes: tuple[str, ...]) -> bool:

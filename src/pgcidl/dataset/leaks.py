@@ -101,7 +101,7 @@ def near_copies(summaries: Mapping[str, BagSummary]) -> NearCopies:
     scale = np.divide(1, spreads, out=np.zeros_like(spreads), where=np.ptp(means, axis=0) > 0)
     squares = np.array([bag.sums[1] @ scale**2 / bag.tiles for bag in bags])
     variances = squares - means**2 @ scale**2
-    neighbours, distances = _nearest((means - means.mean(0)) * scale)
+    neighbours, distances = nearest((means - means.mean(0)) * scale)
     limits = _rescan_limits(distances)
     certain = []
     suspected = []
@@ -115,7 +115,7 @@ def near_copies(summaries: Mapping[str, BagSummary]) -> NearCopies:
     return NearCopies(_groups(certain), _groups(suspected))
 
 
-def _nearest(points: NDArray[np.float64]) -> tuple[NDArray[np.intp], NDArray[np.float32]]:
+def nearest(points: NDArray[np.float64]) -> tuple[NDArray[np.intp], NDArray[np.float32]]:
     """Each point's nearest neighbours and their distances, from the nearest: two of (N, k)."""
     count, width = points.shape
     if width > _SEARCH_WIDTH:  # a random projection keeps each distance to within about a tenth

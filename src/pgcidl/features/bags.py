@@ -19,9 +19,9 @@ from pgcidl.compute.cache import changed
 from pgcidl.compute.memory import Memory, Stored
 from pgcidl.encoders.spec import EncoderIdentity
 from pgcidl.features.arrays import aligned, check_grid, dataset, opened
-from pgcidl.features.file import FeatureHeader, is_own, read_bag, read_header
+from pgcidl.features.file import FeatureHeader, is_own, read_bag, read_coords, read_header
 from pgcidl.features.foreign import FEATURE_KEYS, Foreign, Placed, place_tiles, read_foreign
-from pgcidl.models.training_set import BagSummary, sampled_moments
+from pgcidl.models.training_set import BagSummary, sampled_moments, sampled_rows
 
 _OWN = "features"
 _BLOCK_BYTES = 500  # about what it takes to remember where a bag is stored
@@ -123,6 +123,20 @@ class BagFile:
         known: Statistics | None = memory.get((Statistics, self.path, self.mpp))
         return known or self._keep(memory, self.read(memory))
 
+    def sample(self, memory: Memory) -> NDArray[np.float16]:
+        """The features of the tiles at `sampled_rows`."""
+        kept: NDArray[np.float16] | None = memory.get((_sample, self.path, self.mpp))
+        return _sample(self.read(memory).features) if kept is None else kept
+
+    def positions(self, memory: Memory) -> NDArray[np.int64]:
+        """The corners of the tiles of a file that has a geometry."""
+        kept = memory.get((self.path, self.mpp))
+        coords: NDArray[np.int64] | None = kept[1] if kept else None
+        if coords is None:
+            coords = read_coords(self.path) if self.is_own else self.read().coords
+        assert coords is not None
+        return coords
+
     def _keep(self, memory: Memory, arrays: BagArrays) -> Statistics:
         """Keep the statistics, and the whole bag or else its positions and where to get it from."""
         features = arrays.features
@@ -134,6 +148,8 @@ class BagFile:
         whole = size + features.nbytes
         if memory.offer(key, (features, *positions), whole, memory.bytes_for_bags):
             return found
+        sample = _sample(features)
+        memory.offer((_sample, *key), sample, sample.nbytes, memory.bytes_for_samples)
         size += _BLOCK_BYTES
         if memory.used_bytes + size <= memory.budget_bytes:
             try:
@@ -181,6 +197,11 @@ class BagFile:
             if BagFile.checked(self.path, self.mpp)._content == self._content:
                 return
         raise changed(self.path)
+
+
+def _sample(features: NDArray[Any]) -> NDArray[np.float16]:
+    limit = np.finfo(np.float16).max
+    return np.asarray(features[sampled_rows(len(features))].clip(-limit, limit), np.float16)
 
 
 def precision_of(files: Iterable[BagFile]) -> str:

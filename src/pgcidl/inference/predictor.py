@@ -16,6 +16,7 @@ from pgcidl.evaluation.intervals import Values
 from pgcidl.features.bags import BagArrays
 from pgcidl.features.file import FeatureHeader
 from pgcidl.features.loading import on_device
+from pgcidl.features.tissue_types import TissueTypes
 from pgcidl.fine.map import FineMap
 from pgcidl.fine.measurements import Measurements
 from pgcidl.fine.raster import CellRaster
@@ -26,7 +27,7 @@ from pgcidl.models.classifier import Ensemble, Explanation, FactorMap, mean_cell
 from pgcidl.models.maps import Masks, removal_curves
 from pgcidl.models.training_set import sampled_moments
 from pgcidl.results.answers import Answer
-from pgcidl.results.slide import HIGHEST, LOWEST, Example, Factor, SlideResult
+from pgcidl.results.slide import HIGHEST, LOWEST, Example, Factor, SlideResult, TypeSums
 from pgcidl.runs.model import ModelFolder
 from pgcidl.targets.base import Calibrator, Target
 
@@ -97,6 +98,7 @@ class Predictor:
         folds = range(model.card.members)
         self.model = model
         self.classifiers = [model.classifier(fold).requires_grad_(False) for fold in folds]
+        self.tissue_types = model.tissue_types()
         self._caveats = caveats
         self._profiles = [model.profile(fold) for fold in folds]
         self._score_limit = model.score_limit()
@@ -189,6 +191,8 @@ class Predictor:
             )
             if for_maps:
                 result = replace(result, table=_tile_table(tiles, shown, target, slide))
+            if for_maps and self.tissue_types:
+                result = _with_types(result, self.tissue_types, tiles, slide)
             yield result
 
     def _doubts(self, slide: SlideFeatures) -> Iterator[Notice]:
@@ -298,6 +302,23 @@ def _tile_table(
     columns["agreement"] = found and found.agreement
     columns |= {f"score_{name}": tiles.scores[:, n] for n, name in enumerate(target.outputs)}
     return pd.DataFrame(columns)
+
+
+def _with_types(
+    result: SlideResult, types: TissueTypes, tiles: Explanation, slide: SlideFeatures
+) -> SlideResult:
+    typed = types.of(next(iter(slide.arrays.values())).features)
+    members = np.eye(types.count)[typed.types - 1]
+    added = None
+    if tiles.contributions is not None:
+        by_output = (tiles.contributions.T @ members).tolist()
+        added = dict(zip(result.answer.logits, by_output, strict=True))
+    return replace(
+        result,
+        table=result.table.assign(tissue_type=typed.types),
+        tissue_types=TypeSums(members.sum(0).astype(int).tolist(), added),
+        tile_vectors=typed.vectors,
+    )
 
 
 def _examples(tiles: Explanation, shown: int, target: Target) -> tuple[Example, ...]:

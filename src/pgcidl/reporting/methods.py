@@ -62,6 +62,7 @@ def methods_paragraph(story: Story) -> str:
         *subgroups.methods(story),
         *StabilityStory(story).methods(),
         *_map_scoring(story.metrics),
+        *_tissue_types(story.metrics),
         *(notice.sentence for notice in story.notices if notice.severity != "note"),
         f"The software was pgcidl {run.versions['pgcidl']} with PyTorch {run.versions['torch']}.",
     ]
@@ -238,3 +239,13 @@ def _map_scoring(metrics: Record) -> Iterator[str]:
     if "dice" in metrics:
         outlined = counted(metrics["n_with_lesion"], "slide")
         yield f"Maps were compared with given outlines, by Dice's overlap of area on {outlined}."
+
+
+def _tissue_types(metrics: Record) -> Iterator[str]:
+    if found := metrics.get("tissue_types"):
+        yield (
+            f"The training slides' tiles were clustered into {len(found['share'])} tissue types by "
+            "k-means, without labels, and with less weight for what differed between patients."
+        )
+        if found["part"]:
+            yield "A type's part of the decision was its share of the variance of the answers."

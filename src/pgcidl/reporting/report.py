@@ -26,6 +26,7 @@ from pgcidl.reporting.style import (
     rendered,
 )
 from pgcidl.reporting.submission import SavedCharts, write_flow_and_checklist
+from pgcidl.reporting.tissue_types import type_entries
 from pgcidl.results.answers import OK, Prediction
 from pgcidl.runs.card import ModelCard
 from pgcidl.runs.layout import MODEL_FOLDER, REPORT_FILE
@@ -51,6 +52,7 @@ def write_report(story: Story, predictions: Sequence[Prediction], records: Slide
         values=values,
         charts=charts,
         saved=saved,
+        types=type_entries(run.folder),
         operating=operating,
         subgroups=subgroups,
         stability=StabilityStory(story),

@@ -5,11 +5,12 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image
 
 from pgcidl._atomic import write_bytes
 from pgcidl._errors import SlideError
-from pgcidl._units import SlidePx, TilePx
+from pgcidl._units import Geometry, SlidePx, TilePx
 from pgcidl.compute.cache import Cache
 from pgcidl.compute.runtime import Runtime
 from pgcidl.dataset.cohort import SlideInput
@@ -23,6 +24,7 @@ from pgcidl.results.slide import SlideResult
 from pgcidl.runs.layout import EXAMPLES_FILE, THUMBNAIL_FILE, TILES_FILE, slide_folder
 from pgcidl.runs.run import Run
 from pgcidl.runs.slides import write_record, write_tiles
+from pgcidl.runs.tissue_types import write_vectors
 from pgcidl.settings import MapChoice
 from pgcidl.slides.pyramid import Pixels
 from pgcidl.slides.reader import THUMBNAIL_PX, SlideReader
@@ -48,7 +50,9 @@ def write_slide(
             result.fine.write(folder, factor_colours(run.target))
         _write_examples(folder, result, slide, file, runtime)
         if result.geometry:
-            write_bytes(folder / THUMBNAIL_FILE, thumbnail_jpeg(result, slide, file))
+            write_bytes(folder / THUMBNAIL_FILE, thumbnail_jpeg(slide, file, result.coords))
+            if result.tile_vectors is not None:
+                write_vectors(folder, result.tile_vectors)
             write_overview(folder, result, run.target, label)
             write_factor_regions(folder, result, run.target)
     write_record(folder, result)  # last, because it marks the slide as done
@@ -58,17 +62,38 @@ def _write_examples(
     folder: Path, result: SlideResult, slide: SlideInput, file: BagFile, runtime: Runtime
 ) -> None:
     with suppress(SlideError):  # a slide that is only drawn must not fail the prediction
-        if tiles := _tiles_to_show(pixels_of(slide, runtime.cache, "all"), file, result):
-            examples = tiles[np.array([example.tile for example in result.examples])]
-            strip = _without_padding(runtime.worker.read([examples]).pixels, examples, result)
-            write_bytes(folder / EXAMPLES_FILE, _jpeg(Image.fromarray(np.hstack(list(strip)))))
+        if pixels := pixels_of(slide, runtime.cache, "all"):
+            rows = np.array([example.tile for example in result.examples])
+            coords = result.coords if result.geometry else None
+            if pictures := pictures_of(pixels, file, rows, runtime, coords):
+                write_bytes(folder / EXAMPLES_FILE, jpeg_of(Image.fromarray(np.hstack(pictures))))
 
 
-def _without_padding(pixels: Pixels, tiles: Tiles, result: SlideResult) -> Pixels:
+def pictures_of(
+    pixels: Path,
+    file: BagFile,
+    rows: NDArray[np.int64],
+    runtime: Runtime,
+    coords: NDArray[np.int64] | None = None,
+) -> list[Pixels]:
+    """The pixels of these tiles of a feature file. There are none if their places are unknown."""
+    geometry = file.header.geometry
+    if geometry and not geometry.in_microns:
+        if coords is None:
+            coords = file.positions(runtime.memory)
+        side_px = geometry.side_px
+        tiles = Tiles(pixels, side_px, TilePx(min(side_px, EXAMPLE_PX)), True, coords)[rows]
+        return list(_without_padding(runtime.worker.read([tiles]).pixels, tiles, geometry))
+    if not file.is_own:
+        return []
+    side_px = SlidePx(TileFolder(pixels).side_px())
+    tiles = Tiles(pixels, side_px, EXAMPLE_PX, False, read_coords(file.path))[rows]
+    return list(runtime.worker.read([tiles]).pixels)
+
+
+def _without_padding(pixels: Pixels, tiles: Tiles, geometry: Geometry) -> Pixels:
     """Whiten what lies beyond the slide's edge. The encoder saw mirrored tissue there."""
-    if not (tiles.placed and result.geometry):
-        return pixels
-    extent = np.array([result.geometry.width_px, result.geometry.height_px])
+    extent = np.array([geometry.width_px, geometry.height_px])
     ends = np.rint((extent - tiles.coords) * tiles.tile_px / tiles.side_px).astype(int)
     pixels = pixels.copy()
     for tile, (right, bottom) in zip(pixels, ends.tolist(), strict=True):
@@ -91,25 +116,16 @@ def pixels_of(slide: SlideInput, cache: Cache, maps: MapChoice) -> Path | None:
     return None
 
 
-def _tiles_to_show(pixels: Path | None, file: BagFile, result: SlideResult) -> Tiles | None:
-    if pixels and result.geometry and not result.in_microns:
-        side_px = result.geometry.side_px
-        return Tiles(pixels, side_px, TilePx(min(side_px, EXAMPLE_PX)), True, result.coords)
-    if pixels and file.is_own:
-        side_px = SlidePx(TileFolder(pixels).side_px())
-        return Tiles(pixels, side_px, EXAMPLE_PX, False, read_coords(file.path))
-    return None
-
-
-def thumbnail_jpeg(result: SlideResult, slide: SlideInput, file: BagFile) -> bytes:
+def thumbnail_jpeg(slide: SlideInput, file: BagFile, coords: NDArray[np.int64]) -> bytes:
     if file.is_own:
         return read_thumbnail(file.path)
     if slide.backdrop is None:
-        return _jpeg(silhouette(result.map_geometry, result.coords, THUMBNAIL_PX).convert("L"))
+        assert file.header.geometry
+        return jpeg_of(silhouette(file.header.geometry, coords, THUMBNAIL_PX).convert("L"))
     with SlideReader(slide.backdrop) as reader:
-        return _jpeg(Image.fromarray(reader.thumbnail(THUMBNAIL_PX)))
+        return jpeg_of(Image.fromarray(reader.thumbnail(THUMBNAIL_PX)))
 
 
-def _jpeg(image: Image.Image) -> bytes:
+def jpeg_of(image: Image.Image) -> bytes:
     image.save(content := io.BytesIO(), "JPEG", quality=90)
     return content.getvalue()

@@ -29,6 +29,10 @@ from pgcidl.targets.base import Target
 # Red, blue and green as in the paper, and far apart in lightness for colour-blind readers.
 FACTOR_COLOURS = ("#b2182b", "#4393c3", "#b8e186")
 _NEUTRAL_COLOUR = "#e0e0e0"
+TYPE_COLOURS = (
+    *("#1f77b4", "#ff7f0e", "#2ca02c", "#d62728", "#9467bd", "#8c564b"),
+    *("#f7b6d2", "#303030", "#dbdb3d", "#17becf", "#aec7e8", "#98df8a"),
+)
 MAP_OPACITY = 0.7
 OUTLINE_COLOUR = "#ffe600"
 OUTLINE_LEGEND = "Given outline"
@@ -68,6 +72,10 @@ def area_text(area_mm2: float) -> str:
 
 def percent(share: float) -> str:
     return "<1%" if 0 < share < 0.005 else f"{share:.0%}"
+
+
+def _signed_percent(share: float) -> str:
+    return f"{round(100 * share)}%".replace("-", "−")
 
 
 @contextmanager
@@ -123,6 +131,7 @@ def _script_hash(name: str) -> str:
 
 
 _TEMPLATES.filters["prose"] = _prose
+_TEMPLATES.filters["signed_percent"] = _signed_percent
 _TEMPLATES.globals.update(
     count=counted,
     listed=listed,

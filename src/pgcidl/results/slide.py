@@ -52,6 +52,14 @@ class Example:
     tile: int
 
 
+@dataclass(frozen=True)
+class TypeSums:
+    """For each tissue type, the count of a slide's `tiles`, and by output their contributions."""
+
+    tiles: list[int]
+    contributions: dict[str, list[float]] | None
+
+
 @dataclass(frozen=True, kw_only=True)
 class SlideResult:
     """All that a model says of one slide. docs/outputs.md explains the fields.
@@ -59,7 +67,8 @@ class SlideResult:
     `bag` has the slides that were predicted together, and `models` counts the folds that did so.
     `by_fold` has each one's own answer, where folds are scored apart.
     `caveats` are the notices on this answer that its other fields do not imply. `table` has the
-    columns of `tiles.csv`. It and the `fine` map are empty in a record that was read without them.
+    columns of `tiles.csv`. It, the `tile_vectors` of the tissue types and the `fine` map are
+    empty in a record that was read without them.
     """
 
     __pydantic_config__ = ConfigDict(arbitrary_types_allowed=True)
@@ -100,6 +109,8 @@ class SlideResult:
     left_out: dict[str, LeftOut] = field(default_factory=dict)
     fine_px: float | None = None
     fine_score_name: str | None = None
+    tissue_types: TypeSums | None = None
+    tile_vectors: SkipValidation[NDArray[np.float32] | None] = field(default=None, compare=False)
     fine: SkipValidation[FineMap | None] = field(default=None, compare=False)
     table: pd.DataFrame = field(default_factory=lambda: _NO_TABLE, compare=False)
 

@@ -40,6 +40,13 @@ THUMBNAIL_FILE = "thumbnail.jpg"
 OVERVIEW_FILE = "overview.png"
 EXAMPLES_FILE = "examples.jpg"
 REGIONS_FILE = "factors.geojson"
+EXPLORE_FILE = "explore.json"
+TYPES_FOLDER = "tissue-types"
+TYPE_NAMES_FILE = "tissue_type_names.csv"
+TYPE_SHARES_FILE = "tissue_types.csv"
+TYPE_CONTRIBUTIONS_FILE = "tissue_type_contributions.csv"
+TYPE_MAP_FILE = "tissue-types.png"
+VECTORS_FILE = "tile-vectors.npy"
 
 
 def slide_folder(out: Path, slide_id: str) -> Path:

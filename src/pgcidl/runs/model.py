@@ -17,6 +17,7 @@ from pgcidl.encoders.encoder import Encoder
 from pgcidl.evaluation.calibration import CalibrationSource, HeldOut, LabelledLogits, OperatingPoint
 from pgcidl.evaluation.profile import Profile
 from pgcidl.features.space import FeatureSpace, StoredEncoder, write_encoder
+from pgcidl.features.tissue_types import TissueTypes
 from pgcidl.formats import MODEL
 from pgcidl.models.abilities import FollowsAnswer
 from pgcidl.models.classifier import Classifier
@@ -29,6 +30,8 @@ from pgcidl.settings import ComputeSettings
 from pgcidl.targets.base import Calibrator
 
 _FORMAT_KEY = "pgcidl_format"
+
+_TYPES_FILE = "tissue-types.safetensors"
 
 
 @dataclass(frozen=True)
@@ -92,6 +95,18 @@ class ModelFolder:
         _save(self._file("profile", fold_index), arrays)
         MODEL.write(self._file("calibration", fold_index), asdict(logits))
         _save(self._file("head", fold_index), head.state_dict())  # last: it marks the fold as done
+
+    def save_tissue_types(self, types: TissueTypes) -> None:
+        arrays = {name: torch.from_numpy(values) for name, values in vars(types).items()}
+        _save(self.path / _TYPES_FILE, arrays)
+
+    def tissue_types(self) -> TissueTypes | None:
+        """The types of its training slides, if it was trained with maps on frozen features."""
+        path = self.path / _TYPES_FILE
+        if not path.is_file():
+            return None
+        with _reading(path) as tensors:
+            return TissueTypes(**{name: tensor.numpy() for name, tensor in tensors.items()})
 
     def tested(self) -> Tested | None:
         """Its held-out score, which a model of the first release does not have."""

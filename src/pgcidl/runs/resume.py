@@ -81,7 +81,7 @@ def start_or_resume(
     check_out_folder(out, request.command, request.settings)
 
     def digest(by_bytes: bool) -> str:
-        return _inputs_digest(request.cohort, runtime.cache, request.weights, by_bytes)
+        return inputs_digest(request.cohort, runtime.cache, request.weights, by_bytes)
 
     run = run_with_results(out)
     if run:
@@ -115,7 +115,7 @@ def save_finished(run: FinishedRun, cohort: Cohort, cache: Cache) -> FinishedRun
 
 def _others_digest(cohort: Cohort, failed: Collection[str], cache: Cache, made: Digests) -> str:
     others = cohort.only(cohort.by_id.keys() - failed)
-    return _inputs_digest(others, cache, "", made.hashes_feature_files)
+    return inputs_digest(others, cache, "", made.hashes_feature_files)
 
 
 def _taking_in(retried: Cohort, run: Run) -> Run | None:
@@ -161,7 +161,7 @@ def check_out_folder(out: Path, command: str, settings: dict[str, Any]) -> None:
         )
 
 
-def _inputs_digest(cohort: Cohort, cache: Cache, weights: str | list[str], by_bytes: bool) -> str:
+def inputs_digest(cohort: Cohort, cache: Cache, weights: str | list[str], by_bytes: bool) -> str:
     """A digest that is the same for the same slides, tiles, rows and weights, wherever they lie.
 
     A feature file is known by its fingerprint and header, or else `by_bytes`, which reads it again.

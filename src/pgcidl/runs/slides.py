@@ -32,7 +32,7 @@ from pgcidl.slides.opening import files_of
 # The models compute in float32, which has seven digits. Rounding to them moves a column's sum by
 # at most 5e-7 of the sum of its sizes, however many tiles there are.
 _FLOAT = "{:.7}"
-_NOT_FLOATS = {"x": "int64", "y": "int64", "size": "int64", "factor": "object"}
+_NOT_FLOATS = dict.fromkeys(("x", "y", "size", "tissue_type"), "int64") | {"factor": "object"}
 _ORIGINS_FILE = "origins.json"
 
 
@@ -84,7 +84,7 @@ class SlideRecords(dict[str, SlideResult]):
 def write_record(folder: Path, slide: SlideResult) -> None:
     """Write `slide.json`, in which the answer's entries stand beside the others."""
     content = formats.entries(slide)
-    del content["table"], content["fine"], content["answer"]
+    del content["table"], content["fine"], content["tile_vectors"], content["answer"]
     if not slide.by_fold:
         del content["by_fold"]
     content = {"format": formats.SLIDE.version} | formats.entries(slide.answer) | content
@@ -183,12 +183,11 @@ def size_of(slide: Path) -> int:
 
 
 def write_origins(
-    out: Path, model: Path, slides: dict[str, SlideOrigin], options: dict[str, Any]
+    out: Path, model: Path | None, slides: dict[str, SlideOrigin], options: dict[str, Any]
 ) -> None:
-    model = model.resolve()
-    places = [str(model)]
-    if model.drive == out.resolve().drive:
-        places.insert(0, os.path.relpath(model, out.resolve()))
+    places = [str(model.resolve())] if model else []
+    if model and model.resolve().drive == out.resolve().drive:
+        places.insert(0, os.path.relpath(model.resolve(), out.resolve()))
     ORIGINS.write(out / _ORIGINS_FILE, dataclasses.asdict(Origins(places, slides, options)))
 
 

@@ -10,6 +10,7 @@ from pgcidl._notices import DIVIDED_PATIENTS, NO_PATIENTS, Notice, Notices
 from pgcidl.compute.runtime import Runtime
 from pgcidl.dataset.check import warn_of_damage
 from pgcidl.dataset.cohort import Cohort
+from pgcidl.dataset.tile_sample import TileSample
 from pgcidl.evaluation.subgroups import Groups
 from pgcidl.features.bags import precision_of
 from pgcidl.inference.cohort import (
@@ -21,11 +22,13 @@ from pgcidl.inference.cohort import (
 )
 from pgcidl.inference.predictor import Predictor
 from pgcidl.reporting.slide_files import pixels_of
+from pgcidl.reporting.type_gallery import write_gallery
 from pgcidl.results.answers import SEEN_SLIDE, Prediction, with_relatives_seen
 from pgcidl.runs import tables
 from pgcidl.runs.resume import save_finished
 from pgcidl.runs.run import FeaturesUsed, FinishedRun, ModelUsed, TrainingDone
 from pgcidl.runs.slides import SlideOrigin, SlideRecords, write_origins
+from pgcidl.runs.tissue_types import start_names
 from pgcidl.workflows.scoring import own_table, score_and_report, write_tables
 
 
@@ -74,6 +77,10 @@ def predict_and_finish(
     filled = {name for slide in encoded.predicted.slides for name, _ in slide.row.extra}
     if covariates and (training or filled >= covariates):
         tables.write_covariates(run, from_covariates(predictor, encoded, records))
+    if predictor.tissue_types and writer.maps != "none" and encoded.predicted.slides:
+        sample = TileSample.of(encoded.predicted.slides, runtime.memory)
+        write_gallery(run.folder, predictor.tissue_types, sample, runtime)
+        start_names(run.folder, like=model.path.parent)
     rows = _rows(run, encoded, records, runtime)
     write_tables(run, rows, records)
     score_and_report(run, rows, records, own_table(run), run.scoring, shown=notices, groups=groups)

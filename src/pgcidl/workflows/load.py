@@ -252,7 +252,7 @@ class Model:
         ((slide, files),) = bag
         if not (is_drawn and result.geometry and files[0].is_own):
             return result, None
-        return result, Image.open(io.BytesIO(thumbnail_jpeg(result, slide, files[0])))
+        return result, Image.open(io.BytesIO(thumbnail_jpeg(slide, files[0], result.coords)))
 
     def _of_array(
         self, given: ArrayLike, coords: ArrayLike | None, mpp: float | None, runtime: Runtime

@@ -15,6 +15,7 @@ from pgcidl._csv import read_csv
 from pgcidl._errors import PgcidlError
 from pgcidl.reporting.story import Story
 from pgcidl.runs import layout
+from pgcidl.runs.explored import Explored
 from pgcidl.runs.run import FinishedRun
 from pgcidl.runs.tables import read_failures
 
@@ -94,6 +95,31 @@ class Result:
         lines.append(f"The results are in {self.report or self.out}.")
         page = "".join(f"<p>{html.escape(line)}</p>" for line in lines)
         return page + (self.predictions.to_html(max_rows=10, index=False) if self._runs() else "")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Exploration(Result):
+    """The outcome of `explore`."""
+
+    @property
+    def shares(self) -> pd.DataFrame:
+        """`tissue_types.csv` as a DataFrame."""
+        table = pd.DataFrame(read_csv(self.out / layout.TYPE_SHARES_FILE))
+        numbers = table.columns.difference(list(_TEXT))
+        return table.assign(**{column: _typed(table[column]) for column in numbers})
+
+    @property
+    def findings(self) -> list[str]:
+        """The sentences with which the report starts."""
+        from pgcidl.reporting.tissue_types import findings
+
+        explored = Explored.read(self.out)
+        return findings(explored) if explored else []
+
+    def _repr_html_(self) -> str:
+        lines = *self.findings, f"The results are in {self.report}."
+        page = "".join(f"<p>{html.escape(line)}</p>" for line in lines)
+        return page + self.shares.round(2).to_html(max_rows=10, index=False)
 
 
 def _typed(cells: pd.Series[str]) -> pd.Series:

@@ -20,6 +20,7 @@ from pgcidl.evaluation.scores import Scoring
 from pgcidl.evaluation.stability import Stability
 from pgcidl.evaluation.subgroups import Groups
 from pgcidl.evaluation.summary import LabelSource, Predicted, summarise, summarise_groups
+from pgcidl.evaluation.tissue_types import summarise_types
 from pgcidl.formats import Record
 from pgcidl.reporting.methods import methods_text
 from pgcidl.reporting.overview import write_overview
@@ -30,6 +31,7 @@ from pgcidl.runs import layout, refits, tables
 from pgcidl.runs.card import TESTED_FILE
 from pgcidl.runs.run import FinishedRun
 from pgcidl.runs.slides import SlideRecords, read_outline, write_outline
+from pgcidl.runs.tissue_types import read_names, write_type_tables
 
 
 def own_table(run: FinishedRun) -> LabelSource:
@@ -43,6 +45,7 @@ def own_table(run: FinishedRun) -> LabelSource:
 def write_tables(run: FinishedRun, rows: Sequence[Prediction], records: SlideRecords) -> None:
     """Write each table that has the slides' labels, patients or sites."""
     tables.write_measurements(run, rows, records)
+    write_type_tables(run.folder, rows, records)
     if by_fold := _by_fold(run, rows, records):
         tables.write_slide_rows(run.folder / layout.FOLD_PREDICTIONS_FILE, by_fold, run.target)
     tables.write_predictions(run, rows)
@@ -78,6 +81,7 @@ def score_and_report(
     metrics |= {"notices": found, "warnings": list(map(str, found))}
     stability = Stability(scoring, rows, metrics[scoring.scores.main])
     metrics["mean_features"] = stability.of_mean_features(refits.read_mean_features(run))
+    metrics["tissue_types"] = summarise_types(rows, records, scoring, run.target.labels.strata)
     tables.write_operating_points(run, scoring.scored(rows))
     report(run, with_refits(run, rows, metrics), rows, records, groups)
 
@@ -86,6 +90,8 @@ def regroup(run: FinishedRun, groups: Groups, *, adds_refits: bool = False) -> N
     """Score any new groups of a finished run. All else stays, also what `evaluate` has changed."""
     if not groups or groups == tables.stored_groups(run.folder):
         outcome = "Its predictions stay as they are." if adds_refits else "Nothing was changed."
+        if show_type_names(run):
+            outcome = "Its report now has the names of the tissue types."
         log.info(f"{run.folder} already holds this run, finished. {outcome}")
         return
     log.info(f"{run.folder} already holds this run. It is scored by {listed(list(groups))}.")
@@ -103,6 +109,17 @@ def regroup(run: FinishedRun, groups: Groups, *, adds_refits: bool = False) -> N
         source = replace(source, name=layout.LATER_LABELS_FILE)
     map_scores = {name: value for name, value in metrics.items() if name in MAP_SCORES}
     score_and_report(run, rows, records, source, scoring, map_scores=map_scores, groups=groups)
+
+
+def show_type_names(run: FinishedRun) -> bool:
+    """Write the report anew if the tissue types have been named since, and say whether it did."""
+    metrics = run.metrics()
+    types = metrics.get("tissue_types")
+    if not types or types["name"] == read_names(run.folder):
+        return False
+    rows = tables.read_predictions(run)
+    report(run, metrics, rows, SlideRecords(run), tables.stored_groups(run.folder))
+    return True
 
 
 def _predicted(
@@ -149,6 +166,8 @@ def report(
     groups: Groups,
 ) -> None:
     """Write the metrics, and all that tells of them."""
+    if types := metrics.get("tissue_types"):
+        metrics = {**metrics, "tissue_types": types | {"name": read_names(run.folder)}}
     formats.METRICS.write(run.folder / layout.METRICS_FILE, metrics)
     refits.write_score_tables(run.folder, metrics, run.target.scores.main)
     story = Story(run, run.metrics())

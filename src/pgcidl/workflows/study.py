@@ -19,6 +19,7 @@ from pgcidl.dataset.check import encode
 from pgcidl.dataset.cohort import Cohort
 from pgcidl.dataset.folds import Fold
 from pgcidl.dataset.given_splits import has_given_folds
+from pgcidl.dataset.tile_sample import TileSample
 from pgcidl.evaluation.subgroups import Groups
 from pgcidl.features.space import FeatureSpace
 from pgcidl.inference.cohort import (
@@ -116,6 +117,11 @@ class _Started:
         if answers := mean_feature_answers(runner.training, runtime):
             write_answers(run.folder / MEAN_FEATURES_FILE, answers, run.target)
         model = runner.model
+        if settings.maps != "none" and not settings.fit.end_to_end:
+            learnt = {name for fold in run.splits for name in fold.train + fold.val}
+            sample = TileSample.of(runner.training.cohort.only(learnt).usable, runtime.memory)
+            if types := sample.tissue_types():
+                model.save_tissue_types(types)
         encoder = replace(model.encoder, own_module=space.own_module)
         is_fine = wants_fine_maps(model, settings.tiles.fine)
         by_fold = has_given_folds(self.entry.cohort)
