@@ -1,5 +1,7 @@
 """Errors that the user can mend. Each message names the thing, the cause and the remedy."""
 
+OS_REMEDY = "Check the path, its permissions and the free space, then run it again."
+
 
 class PgcidlError(Exception):
     """Bad input or usage: the job cannot be done as asked."""

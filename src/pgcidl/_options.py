@@ -1,10 +1,11 @@
 """How an option is declared, and how a Python function gets its signature from the declarations."""
 
 import dataclasses
-import difflib
 import functools
 import inspect
 import json
+import os
+import sys
 import textwrap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -14,11 +15,28 @@ from typing import Any, ClassVar, Self, TypeVar, get_args
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
+from pgcidl._calls import by_name, refuse_unknown, reporting_bad_paths, shown
 from pgcidl._errors import PgcidlError
 
 R = TypeVar("R")
 
 _adapter: Any = functools.cache(TypeAdapter)
+
+
+class Frame:
+    """A pandas DataFrame in the place of a table's file. `place` is its number in a list.
+
+    It has a `path` as a file in the working folder would, which names it in messages.
+    """
+
+    NAME = "DataFrame"
+
+    def __init__(self, table: Any, place: int | None = None) -> None:
+        self.table = table
+        self.path = Path(f"{self.NAME} {place}" if place else self.NAME)
+
+    def __str__(self) -> str:
+        return self.path.name
 
 
 @dataclass(frozen=True)
@@ -110,12 +128,15 @@ class Settings:
     def of(cls, **options: Any) -> Self:
         """The settings that have these options, each checked against its type."""
         declared = cls.declarations()
-        _refuse_unknown(list(options), list(declared))
+        refuse_unknown(options, list(declared))
         nested: dict[str, Any] = {}
+        for name, declaration in declared.items():
+            if declaration.default is dataclasses.MISSING and declaration.takes(type(None)):
+                options.setdefault(name, None)
         for name, value in options.items():
             group = declared[name].group
             place = nested.setdefault(group, {}) if group else nested
-            place[name] = value
+            place[name] = _as_builtin(_as_frames(value) if declared[name].takes(Frame) else value)
         try:
             return _adapter(cls).validate_python(nested)
         except ValidationError as error:
@@ -154,6 +175,8 @@ class Settings:
         """The options that are set, as JSON and with absolute paths. A module is left out."""
 
         def absolute(path: Any) -> Any:
+            if isinstance(path, Frame):
+                return Frame.NAME
             if isinstance(path, str | Path):
                 return str(as_path(path).absolute() if as_path(path).exists() else path)
             return list(map(absolute, path)) if isinstance(path, Sequence) else None
@@ -184,7 +207,9 @@ def command(settings: type[S]) -> Callable[[Callable[[S], R]], Callable[..., R]]
 
         @functools.wraps(workflow)
         def call(*args: Any, **kwargs: Any) -> R:
-            return workflow(settings.of(**signature.bind_partial(*args).arguments, **kwargs))
+            given = settings.of(**by_name(workflow.__name__, signature, args, kwargs))
+            with reporting_bad_paths():
+                return workflow(given)
 
         call.__signature__ = signature  # type: ignore[attr-defined]
         call.__annotations__ = {p.name: p.annotation for p in parameters} | {"return": returns}
@@ -195,7 +220,7 @@ def command(settings: type[S]) -> Callable[[Callable[[S], R]], Callable[..., R]]
 
 
 def _texts(value: object, option: Option) -> list[str]:
-    if isinstance(value, str | Path | int | float):
+    if isinstance(value, str | Path | Frame | int | float):
         return [str(value)]
     if isinstance(value, Mapping):
         texts = [f"{key}={item}" for key, item in value.items()]
@@ -214,26 +239,48 @@ def _with_parameters(text: str, declared: dict[str, Declaration]) -> str:
     return f"{summary}\n\n" + "\n".join(lines) + returns + rest
 
 
-def _refuse_unknown(given: list[str], names: list[str]) -> None:
-    faults = []
-    for name in given:
-        if name in names:
-            continue
-        close = difflib.get_close_matches(name, names, n=1)
-        remedy = f"Did you mean {close[0]}?" if close else f"Choose from: {', '.join(names)}."
-        faults.append(f"There is no setting named {name!r}. {remedy}")
-    if faults:
-        raise PgcidlError("\n".join(faults))
+def _as_frames(tables: Any) -> Any:
+    """Some tables, with a `Frame` for each pandas object among them."""
+    pandas = sys.modules.get("pandas")  # a caller who has none need not wait for it
+    kinds = (pandas.DataFrame, pandas.Series) if pandas else ()
+    if isinstance(tables, kinds):
+        return Frame(tables)
+    if not isinstance(tables, list | tuple):
+        return tables
+    return [
+        Frame(table, place) if isinstance(table, kinds) else table
+        for place, table in enumerate(tables, 1)
+    ]
+
+
+def _as_builtin(value: Any) -> Any:
+    """NumPy's numbers as Python's, and an array, a column or a generator as a list."""
+    if hasattr(value, "tolist") and getattr(value, "ndim", None) in (0, 1):
+        return value.tolist()
+    if isinstance(value, os.PathLike) and not isinstance(value, Path):
+        return os.fspath(value)
+    return list(value) if isinstance(value, Iterator) else value
 
 
 def _describe(error: ValidationError, declared: dict[str, Declaration]) -> str:
     faults: dict[str, str] = {}
     for fault in error.errors():
         name = next(str(part) for part in fault["loc"] if part in declared)
-        wrong = f"--{name.replace('_', '-')} cannot be {fault['input']!r}. {fault['msg']}."
+        remedy = _remedy(declared[name]) or fault["msg"]
+        wrong = f"--{name.replace('_', '-')} cannot be {shown(fault['input'])}. {remedy}."
         missing = f"The setting {name} is required."
         faults.setdefault(name, missing if fault["type"] == "missing" else wrong)
     return "\n".join(faults.values())
+
+
+def _remedy(declared: Declaration) -> str:
+    """What an option of paths takes. Pydantic would name only the first of its types."""
+    if declared.takes(Frame):
+        return "Give a table's path or a pandas DataFrame, or a list of them"
+    if not declared.takes(Path):
+        return ""
+    one = "a name, a path or a module" if declared.name == "encoder" else "a path"
+    return f"Give {one}, or a list of them" if declared.option.repeats else f"Give {one}"
 
 
 def as_path(path: Path | str) -> Path:
@@ -242,6 +289,11 @@ def as_path(path: Path | str) -> Path:
 
 def as_paths(paths: Path | str | Sequence[Path | str]) -> list[Path]:
     return [as_path(path) for path in ([paths] if isinstance(paths, Path | str) else paths)]
+
+
+def as_tables(tables: Path | str | Frame | Sequence[Path | str | Frame]) -> list[Path | Frame]:
+    listed = [tables] if isinstance(tables, Path | str | Frame) else tables
+    return [table if isinstance(table, Frame) else as_path(table) for table in listed]
 
 
 def as_list(names: str | Sequence[str] | None) -> list[str]:

@@ -14,7 +14,7 @@ from typing import Annotated, Any, Literal, Protocol, Self, runtime_checkable
 from pydantic import Field
 
 from pgcidl._errors import PgcidlError
-from pgcidl._options import Option, Settings
+from pgcidl._options import Frame, Option, Settings
 from pgcidl._units import MAX_MPP, MIN_MPP, StainMethod
 
 
@@ -27,6 +27,7 @@ class Module(Protocol):
 
 PathLike = Path | str
 Paths = PathLike | Sequence[PathLike]
+Tables = PathLike | Frame | Sequence[PathLike | Frame]
 Names = str | Sequence[str]
 EncoderChoice = PathLike | Module
 Count = Annotated[int, Field(ge=1, strict=True)]
@@ -44,7 +45,10 @@ _ENCODER = (
     "A preset such as uni, timm:NAME, hf:OWNER/NAME, a folder of weights, or a run; in Python "
     "also a module. Default: convnext-tiny-mid."
 )
-_LABELS = "CSV or Excel tables with slide_id and label, split files, or folders of class folders."
+_LABELS = (
+    "CSV or Excel tables with slide_id and label, split files, or folders of class folders; in "
+    "Python also DataFrames."
+)
 _RUNS_LEVEL = "Whether to score each slide or each patient. Default: as the run did."
 
 # Options that several commands take by themselves.
@@ -53,7 +57,7 @@ Inputs = Annotated[
 ]
 Folder = Annotated[PathLike, _argument("DIR", "The output folder of train or predict.")]
 Out = Annotated[PathLike, _unrecorded("DIR", "The folder to write to.")]
-Labels = Annotated[Paths | None, _unrecorded("TABLE", _LABELS, repeats=True)]
+Labels = Annotated[Tables | None, _unrecorded("TABLE", _LABELS, repeats=True)]
 Encoder = Annotated[EncoderChoice | None, Option("NAME", _ENCODER)]
 Maps = Annotated[MapChoice, Option("WHICH", "Which slides get pictures: all, errors or none.")]
 Sensitivity = Annotated[
@@ -293,7 +297,7 @@ class StudySettings(Settings):
 
     inputs: Inputs
     labels: Annotated[
-        Paths | None,
+        Tables | None,
         _unrecorded(
             "TABLE", f"{_LABELS} Without any, a slide's folder is its class.", repeats=True
         ),
@@ -375,11 +379,12 @@ class CompareSettings(StudySettings):
 
     @classmethod
     def of(cls, **options: Any) -> Self:
-        if options.get("runs"):
-            options = {"labels": None, **options, "inputs": options.get("inputs") or ()}
-        elif not options.get("inputs"):
+        if options.get("inputs") is None:
+            options["inputs"] = ()
+        settings = super().of(**options)
+        if not (settings.inputs or settings.runs):
             raise PgcidlError("compare needs slides or feature files, or else --runs.")
-        return super().of(**options)
+        return settings
 
 
 @dataclass(frozen=True)
@@ -416,7 +421,7 @@ class EvaluateSettings(Settings):
     """Score predictions against a table, and maps against outlines; refresh the report."""
 
     folder: Folder
-    labels: Annotated[Paths, _unrecorded("TABLE", _LABELS, repeats=True)]
+    labels: Annotated[Tables, _unrecorded("TABLE", _LABELS, repeats=True)]
     _: KW_ONLY
     out: Annotated[
         PathLike | None, _unrecorded("DIR", "Write there, and leave the run as it is.")

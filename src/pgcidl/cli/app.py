@@ -21,7 +21,7 @@ import typer
 from typer.core import TyperCommand, TyperGroup
 
 from pgcidl._console import log
-from pgcidl._errors import FirstRankError, PgcidlError
+from pgcidl._errors import OS_REMEDY, FirstRankError, PgcidlError
 from pgcidl._launch import ranks
 from pgcidl._names import listed
 from pgcidl._options import Declaration, Settings
@@ -231,7 +231,7 @@ def main(arguments: list[str] | None = None) -> None:
     except (PgcidlError, OSError) as error:
         remedy = ""
         if isinstance(error, OSError):
-            remedy = ". Check the path, its permissions and the free space, then run it again."
+            remedy = f". {OS_REMEDY}"
         print(f"error: {error}{remedy}", file=sys.stderr)
         sys.exit(output.NOTHING_DONE)
     finally:

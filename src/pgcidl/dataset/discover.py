@@ -8,10 +8,11 @@ from pgcidl._console import log
 from pgcidl._errors import PgcidlError, SlideError
 from pgcidl._names import is_contact_sheet, is_feature_file, slide_id_of, spelling_key
 from pgcidl._notices import Notices
-from pgcidl._options import as_path, as_paths
+from pgcidl._options import Frame, as_path, as_paths, as_tables
 from pgcidl.dataset.cohort import Cohort, SlideInput
 from pgcidl.dataset.files import find_files
 from pgcidl.dataset.tables.columns import ColumnSpec
+from pgcidl.dataset.tables.frames import holds_numbers, with_leading_zeros
 from pgcidl.dataset.tables.matching import by_name, match_files, two_files
 from pgcidl.dataset.tables.numbers import NumberCheck
 from pgcidl.dataset.tables.rows import Row
@@ -21,9 +22,9 @@ from pgcidl.settings import (
     ExploreSettings,
     ExtractSettings,
     InspectSettings,
-    Paths,
     PredictSettings,
     StudySettings,
+    Tables,
 )
 from pgcidl.slides.filters.mask import find_masks
 from pgcidl.slides.formats.dicom import one_path_per_slide
@@ -50,6 +51,8 @@ def discover(
             "Tile images have no positions for --masks to choose from. Give one option."
         )
     roots = as_paths(settings.inputs)
+    if not roots:
+        raise PgcidlError("The list of inputs is empty. Give slides or feature files.")
     # The command's own output and its masks are no inputs.
     folders = [settings.options().get(name) for name in ("out", "masks", "outlines")]
     found = _find(roots, notices, are_tiles, [as_path(folder) for folder in folders if folder])
@@ -62,6 +65,7 @@ def discover(
             notices,
             need_labels=need_labels,
             known=files,
+            slide_ids=[slide_id_of(file.name) for file in files],
             are_tiles=are_tiles,
         )
     elif need_labels:
@@ -86,26 +90,49 @@ def discover(
 
 
 def read_table(
-    labels: Paths,
+    labels: Tables,
     spec: ColumnSpec,
     notices: Notices,
     *,
     need_labels: bool,
     known: Sequence[Path] = (),
+    slide_ids: Sequence[str] = (),
     are_tiles: bool = False,
 ) -> Table:
-    """Join tables, split files and folders of class folders. `known` has files already found."""
-    paths = as_paths(labels)
+    """Join tables, split files and folders of class folders.
+
+    `known` has the files that are already found, and `slide_ids` the slides that are meant.
+    """
+    if not labels:
+        raise PgcidlError("--labels is empty. Give a table with slide_id and label.")
+    paths = as_tables(labels)
     if spec.remembered:
         spec = spec.for_header([name for path in paths for name in read_header(path, spec)])
     sheets = []
     for path in paths:
-        if path.is_dir():
+        if isinstance(path, Path) and path.is_dir():
             inside = [file for file in known if path.absolute() in file.absolute().parents]
             sheets.append(sheet_of_folders([path], inside or _find([path], notices, are_tiles)))
         else:
             sheets.append(read_sheet(path, spec.chosen))
+    sheets = [
+        _with_ids_as_known(source, sheet, sheets, slide_ids) if isinstance(source, Frame) else sheet
+        for source, sheet in zip(paths, sheets, strict=True)
+    ]
     return make_table(sheets, spec, notices, need_labels=need_labels)
+
+
+def _with_ids_as_known(
+    frame: Frame, sheet: Sheet, sheets: Sequence[Sheet], slide_ids: Sequence[str]
+) -> Sheet:
+    """Spell the ids that are numbers in a DataFrame as the slides and the other tables do."""
+    patients = [name for other in sheets for name in other.cells.get("patient_id", ())]
+    known = {"slide_id": slide_ids, "patient_id": [name for name in patients if name[:1] == "0"]}
+    cells = sheet.cells.copy()
+    for column, ids in known.items():
+        if column in sheet.names and holds_numbers(frame, sheet.names[column]):
+            cells.loc[:, column] = with_leading_zeros(frame, cells[column], ids)
+    return replace(sheet, cells=cells)
 
 
 def _find(

@@ -57,7 +57,9 @@ def read_groups(
     )
     notices = Notices(shown=False)
     are_tiles = settings.table.tile_folders
-    table = read_table(settings.labels, spec, notices, need_labels=False, are_tiles=are_tiles)
+    table = read_table(
+        settings.labels, spec, notices, need_labels=False, slide_ids=slide_ids, are_tiles=are_tiles
+    )
     notices.stop_on_faults()
     for notice in notices:
         if notice.code == "merged_spellings":

@@ -1,8 +1,10 @@
 """The registry of models, and building one by its name."""
 
 from collections.abc import Mapping
+from numbers import Integral
 from typing import Any
 
+from pgcidl._calls import checks_call, shown
 from pgcidl._errors import PgcidlError
 from pgcidl.models.baselines.abmil import Abmil, GatedAbmil
 from pgcidl.models.baselines.acmil import AcmilGated, AcmilMultiHead
@@ -54,6 +56,7 @@ _FOR_NUMBERS = ("pgcidl-v2", "pgcidl-v3")
 ALIASES = {"pgcidl": "pgcidl-v3"}
 
 
+@checks_call
 def list_models() -> list[str]:
     """List the names that `create_model` and `--model` accept.
 
@@ -71,6 +74,7 @@ def list_models() -> list[str]:
     return [*ALIASES, *MODELS]
 
 
+@checks_call
 def create_model(
     name: str, in_features: int, classes: int, *, options: Mapping[str, object] | None = None
 ) -> SlideModel:
@@ -106,9 +110,17 @@ def create_model(
     >>> output.logits.shape, output.scores.shape
     (torch.Size([2]), torch.Size([100, 2]))
     """
+    for what, count in (("in_features", in_features), ("classes", classes)):
+        if not isinstance(count, Integral) or isinstance(count, bool):
+            raise PgcidlError(f"{what} cannot be {shown(count)}. Give a whole number.")
+    if not isinstance(name, str):
+        raise PgcidlError(f"name cannot be {shown(name)}. Give one from list_models().")
+    options = {} if options is None else options
+    if not (isinstance(options, Mapping) and all(isinstance(key, str) for key in options)):
+        raise PgcidlError(f"options cannot be {shown(options)}. Give a dict of values by name.")
     if in_features < 1 or classes < 2:
         raise PgcidlError("A model needs at least one feature and two classes.")
-    return build_model(full_name(name), Task(in_features, classes), options or {})
+    return build_model(full_name(name), Task(int(in_features), int(classes)), options)
 
 
 def build_model(name: str, task: Task, options: Mapping[str, object]) -> SlideModel:

@@ -14,7 +14,7 @@ import numpy as np
 from scipy.special import log_softmax, softmax
 
 from pgcidl._errors import PgcidlError
-from pgcidl._names import MISSING_MARKS, is_missing, some_of, spelling_key
+from pgcidl._names import MISSING_MARKS, id_key, is_missing, some_of, spelling_key
 from pgcidl._notices import Notice, Notices
 from pgcidl._options import as_names
 from pgcidl.evaluation.calibration import Calibration, HeldOut, LabelledLogits, OperatingPoint
@@ -75,7 +75,10 @@ class Classes(Labels):
         return self.classes.index(label) if label in self.classes else None
 
     def spelling(self, label: str) -> str:
-        return _as_class(label, self.classes)
+        # Whether a whole number is written as 1 or as 1.0 depends on a table's gaps.
+        same_number = (name for name in self.classes if id_key(name) == id_key(label))
+        spelt = _as_class(label, self.classes)
+        return spelt if spelt in self.classes else next(same_number, label)
 
     @classmethod
     def is_wanted(cls, label: str, settings: TargetSettings) -> bool:

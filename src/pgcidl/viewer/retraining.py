@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from pgcidl._names import some_of
-from pgcidl._options import as_paths
+from pgcidl._options import Frame, as_list, as_paths
 from pgcidl.encoders.registry import PRESETS
 from pgcidl.models import registry
 from pgcidl.models.abilities import MapsTissue
@@ -54,7 +54,10 @@ def training_again(
         options["inputs"] = slides or options["inputs"]
         if not slides:
             notes.append(f"The slides have moved from {some_of(gone)}: give their new place.")
-    if gone := _missing(run.origins.options.get("labels", ())):
+    tables = as_list(run.origins.options.get("labels"))
+    if Frame.NAME in tables:
+        notes.append(f"Save the labels as CSV, and put that file in the place of {Frame.NAME}.")
+    if gone := _missing([table for table in tables if table != Frame.NAME]):
         notes.append(f"The labels have moved from {some_of(gone)}: give their new place.")
     if options.get("outlines") and not corrections.learnt:
         notes.append(
@@ -72,7 +75,7 @@ def training_again(
     options["model_options"] = {k: v for k, v in model_options.items() if v is not None}
     out = _new_folder(viewed)
     options |= {"outlines": corrections.folder.resolve(), "out": out, "maps": "all"}
-    settings = TrainSettings.of(**{"labels": None} | options)
+    settings = TrainSettings.of(**options)
     commands = ["pgcidl", "train", *settings.as_flags()], ["pgcidl", "view", str(out)]
     quoted = subprocess.list2cmdline if sys.platform == "win32" else shlex.join
     return {"commands": [quoted(words) for words in commands], "notes": notes}

@@ -78,9 +78,11 @@ def _evaluate(settings: EvaluateSettings) -> FinishedRun:
     columns = {name: value for name, value in run.model.columns.items() if name != "covariates"}
     spec = ColumnSpec.for_model(settings, run.target.labels.family, columns, run.target.outputs)
     are_tiles = settings.table.tile_folders
-    table = read_table(settings.labels, spec, notices, need_labels=True, are_tiles=are_tiles)
-    notices.stop_on_faults()
     slide_ids = [row["slide_id"] for row in read_csv(run.folder / INPUTS_FILE)]
+    table = read_table(
+        settings.labels, spec, notices, need_labels=True, slide_ids=slide_ids, are_tiles=are_tiles
+    )
+    notices.stop_on_faults()
     groups = read_groups(settings, spec, slide_ids) or tables.stored_groups(run.folder)
     first = tables.read_first_predictions(run)
     rows = _with_cells_of(table, first, run)

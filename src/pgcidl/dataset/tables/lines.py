@@ -72,10 +72,10 @@ def _check_file(path: Path) -> None:
 
 def _check_size(path: Path, size: int) -> None:
     if size > MAX_BYTES:
-        raise _too_large(path, f"{MAX_BYTES // 10**6} MB for a table")
+        raise too_large(path, f"{MAX_BYTES // 10**6} MB for a table")
 
 
-def _too_large(path: Path, limit: str) -> PgcidlError:
+def too_large(path: Path, limit: str) -> PgcidlError:
     return PgcidlError(
         f"{path.name} is over the limit of {limit}. Keep only the columns that pgcidl uses."
     )
@@ -154,7 +154,7 @@ def _visible_worksheets(path: Path) -> dict[str, Lines]:
 
     with zipfile.ZipFile(path) as archive, path.open("rb") as file, warnings.catch_warnings():
         if sum(part.file_size for part in archive.infolist()) > MAX_XML_BYTES:
-            raise _too_large(path, f"{MAX_XML_BYTES // 10**6} MB once unpacked")
+            raise too_large(path, f"{MAX_XML_BYTES // 10**6} MB once unpacked")
         warnings.simplefilter("ignore")  # about styles and rules that it would lose on saving
         book = openpyxl.load_workbook(file, read_only=True, data_only=True)
         return {
@@ -174,7 +174,7 @@ def _worksheet_lines(path: Path, sheet: Any, archive: zipfile.ZipFile) -> Lines:
     for number, row in enumerate(sheet.iter_rows(), 1):
         count += max(1, len(row))
         if count > MAX_CELLS:
-            raise _too_large(path, f"{MAX_CELLS:,} cells")
+            raise too_large(path, f"{MAX_CELLS:,} cells")
         cells = [_cell_text(cell) for cell in row]
         if any(cells):
             rows[number] = cells

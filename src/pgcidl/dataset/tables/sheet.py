@@ -13,6 +13,7 @@ from pgcidl._console import log
 from pgcidl._errors import PgcidlError
 from pgcidl._names import slide_id_of, some_of, spelling_key
 from pgcidl._notices import Notices
+from pgcidl._options import Frame
 from pgcidl.dataset.tables.columns import (
     HEADER_WITHIN,
     LIKE_SPLIT,
@@ -25,6 +26,7 @@ from pgcidl.dataset.tables.columns import (
     is_split_header,
     plain,
 )
+from pgcidl.dataset.tables.frames import frame_lines
 from pgcidl.dataset.tables.lines import LineStream, is_workbook, read_lines, read_text
 from pgcidl.dataset.tables.rows import SPLITS, is_a_split, side_in_name
 
@@ -52,20 +54,25 @@ class Sheet:
             notices.fault(f"{self.path.name} cannot be used:{listed}")
 
 
-def read_header(path: Path, spec: ColumnSpec) -> list[str]:
+def read_header(source: Path | Frame, spec: ColumnSpec) -> list[str]:
     """A table's header, whether or not it has the columns that a model remembers."""
-    if path.is_dir() or path.suffix.lower() == ".json":
+    if isinstance(source, Path) and (source.is_dir() or source.suffix.lower() == ".json"):
         return []
     choices = [{**spec.remembered, **spec.chosen}, spec.chosen]
-    early = dict(islice(read_lines(path, choices), HEADER_WITHIN))
+    early = dict(islice(_lines_of(source, choices), HEADER_WITHIN))
     return early.get(find_header(early, choices)[1], [])
 
 
-def read_sheet(path: Path, chosen: Chosen) -> Sheet:
-    """Read a CSV file, workbook or split file, skipping titles, empty rows and repeated headers."""
+def _lines_of(source: Path | Frame, choices: Sequence[Chosen]) -> LineStream:
+    return frame_lines(source) if isinstance(source, Frame) else read_lines(source, choices)
+
+
+def read_sheet(source: Path | Frame, chosen: Chosen) -> Sheet:
+    """Read a table or a split file, skipping titles, empty rows and repeated headers."""
+    path = source.path if isinstance(source, Frame) else source
     if path.suffix.lower() == ".json":
         return Sheet(path, _read_stamp_folds(path), is_split_file=True)
-    lines = read_lines(path, [chosen])
+    lines = _lines_of(source, [chosen])
     early = dict(islice(lines, HEADER_WITHIN))
     score, start = find_header(early, [chosen])
     if not score:
