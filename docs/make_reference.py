@@ -7,8 +7,9 @@ import inspect
 from pathlib import Path
 
 import pgcidl
+from pgcidl.results.arrays import MapArrays
 from pgcidl.settings import COMMANDS
-from pgcidl.workflows.load import Model, SlideAnswer
+from pgcidl.workflows.load import BagAnswer, Model, SlideAnswer
 from pgcidl.workflows.results import Result
 
 PAGE = Path(__file__).with_name("reference.md")
@@ -16,6 +17,7 @@ MARK = (
     "<!-- `python docs/make_reference.py` writes all below this line. "
     "Edit only what is above it. -->\n"
 )
+ARRAYS = "map", "fine_map", "to_anndata"
 OPTIONS = "## Commands\n\nIn Python, an option has `_` for `-`, and a flag is `True`.\n"
 
 
@@ -43,9 +45,12 @@ def reference() -> str:
         "model(...)": Model.__call__,
         "model.vectors": Model.vectors,
         "The answer": SlideAnswer,
-        "answer.plot": SlideAnswer.plot,
+        **{f"answer.{n}": getattr(SlideAnswer, n) for n in ("plot", *ARRAYS)},
+        "A patient's answer": BagAnswer,
+        "A map as arrays": MapArrays,
         "The result": Result,
         **{f"result.{n}": getattr(Result, n) for n in ("predictions", "measurements", "plot")},
+        **{f"result.{n}": getattr(Result, n) for n in ARRAYS},
     }
     python = (documented(name, thing) for name, thing in things.items())
     by_hand, _ = PAGE.read_text(encoding="utf-8").split(MARK)

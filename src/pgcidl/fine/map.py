@@ -27,7 +27,7 @@ class FineMap:
     """Each cell's factor and heatmap score (H, W), and its contributions (outputs, H, W).
 
     `weights` (3,) are the factors' shares of the decision, where the cells give their own. A map
-    that is read back has neither those nor `contributions`, which nothing here needs again.
+    that is read back lacks those, and has its `contributions` only if they are asked for.
     """
 
     factors: Labels
@@ -44,19 +44,23 @@ class FineMap:
         _write_planes(folder / _CONTRIBUTIONS_FILE, self.contributions)
 
     @classmethod
-    def read(cls, folder: Path) -> Self:
+    def read(cls, folder: Path, with_contributions: bool = False) -> Self:
         try:
             with open_image(folder / FACTORS_FILE) as picture:
                 factors = np.asarray(picture)
             scores = tifffile.imread(folder / _SCORES_FILE)
             if factors.shape != scores.shape or factors.max() > OTHER:
                 raise ValueError("the factors do not fit the scores")
+            contributions = None
+            if with_contributions:
+                planes = tifffile.imread(folder / _CONTRIBUTIONS_FILE)
+                contributions = planes.reshape(-1, *scores.shape)
         except (*IMAGE_ERRORS, RuntimeError) as error:
             raise PgcidlError(
                 f"The fine map in {folder} is not as pgcidl wrote it ({error}). Restore it, or "
                 "predict again."
             ) from error
-        return cls(factors, scores)
+        return cls(factors, scores, contributions)
 
 
 def _write_planes(path: Path, planes: Plane | None) -> None:

@@ -66,12 +66,21 @@ class SlideRecords(dict[str, SlideResult]):
     def has_map(self, slide_id: str) -> bool:
         return bool(self[slide_id].geometry) and (self.folder(slide_id) / TILES_FILE).is_file()
 
-    def with_map(self, slide_id: str) -> SlideResult:
+    def with_tiles(self, slide_id: str) -> SlideResult:
+        """As `with_map`, but the tiles need no positions."""
+        slide = self[slide_id]
+        path = self.folder(slide_id) / TILES_FILE
+        if slide.geometry or not path.is_file():
+            return self.with_map(slide_id, with_contributions=True)
+        with as_written(path):
+            return replace(slide, table=read_tiles(path, slide.tiles, has_positions=False))
+
+    def with_map(self, slide_id: str, with_contributions: bool = False) -> SlideResult:
         """The record with its table of tiles, and any fine map."""
         if not self.has_map(slide_id):
             raise PgcidlError(f"{slide_id} has no map. Predict again with --maps all.")
         slide = self[slide_id]
-        fine = FineMap.read(self.folder(slide_id)) if slide.fine_px else None
+        fine = FineMap.read(self.folder(slide_id), with_contributions) if slide.fine_px else None
         path = self.folder(slide_id) / TILES_FILE
         with as_written(path):
             slide = replace(slide, table=read_tiles(path, slide.tiles), fine=fine)
@@ -119,9 +128,11 @@ def write_tiles(path: Path, table: pd.DataFrame) -> None:
     write_text(path, text.getvalue())
 
 
-def read_tiles(path: Path, tiles: int) -> pd.DataFrame:
-    """Read the table of this many tiles with positions. Call it within `as_written`."""
-    kinds: Any = defaultdict(lambda: "float64", _NOT_FLOATS)
+def read_tiles(path: Path, tiles: int, has_positions: bool = True) -> pd.DataFrame:
+    """Read the table of this many tiles. Call it within `as_written`."""
+    kinds: Any = defaultdict(
+        lambda: "float64", _NOT_FLOATS if has_positions else {"factor": "object"}
+    )
     table = pd.read_csv(path, dtype=kinds)
     # If all rows have a cell too many, pandas takes their first cells as the index.
     if not table.index.equals(pd.RangeIndex(tiles)):

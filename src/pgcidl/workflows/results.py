@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import html
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -9,15 +10,22 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote
 
+import numpy as np
 import pandas as pd
 
+from pgcidl._calls import checks_call, shown
 from pgcidl._csv import read_csv
-from pgcidl._errors import PgcidlError
+from pgcidl._errors import PgcidlError, SlideError
+from pgcidl._names import some_of
+from pgcidl.features.bags import BagFile
 from pgcidl.reporting.story import Story
+from pgcidl.results.arrays import MapArrays, as_anndata, fine_arrays, tile_arrays
+from pgcidl.results.slide import SlideResult
 from pgcidl.runs import layout
 from pgcidl.runs.explored import Explored
 from pgcidl.runs.run import FinishedRun
-from pgcidl.runs.tables import read_failures
+from pgcidl.runs.slides import SlideRecords, read_origins
+from pgcidl.runs.tables import read_failures, read_predictions
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -59,6 +67,7 @@ class Result:
         """`measurements.csv` as a DataFrame."""
         return self._table(layout.MEASUREMENTS_FILE)
 
+    @checks_call
     def plot(self) -> Figure:
         """Draw the ROC curves, the survival curves, or the predictions against the labels."""
         from pgcidl.reporting.charts import main_chart
@@ -66,6 +75,34 @@ class Result:
         if self._runs() != [self.out] or not (self.metrics or {}).get("n"):
             raise PgcidlError("Only one model's scored predictions can be drawn. See the report.")
         return main_chart(Story.open(self.out))
+
+    @checks_call
+    def map(self, slide_id: str, *, run: str | None = None) -> MapArrays:
+        """A slide's map of tiles as arrays. `run` chooses among several models or targets."""
+        return tile_arrays(_mapped(self._run(run), slide_id))
+
+    @checks_call
+    def fine_map(self, slide_id: str, *, run: str | None = None) -> MapArrays:
+        """A slide's fine map as arrays. `run` chooses among several models or targets."""
+        return fine_arrays(_mapped(self._run(run), slide_id))
+
+    @checks_call
+    def to_anndata(self, slide_id: str, *, run: str | None = None) -> Any:
+        """A slide's tiles as AnnData, as from an answer. Its feature file must still be there."""
+        finished = self._run(run)
+        slide = _mapped(finished, slide_id)
+        return as_anndata([slide], [_features(finished, slide)])
+
+    def _run(self, name: str | None) -> FinishedRun:
+        """The folder's own run or, of several, the one with this value in the column `run`."""
+        runs = {unquote(folder.name): folder for folder in self._runs()}
+        if not runs:
+            raise PgcidlError(f"{self.out} has no predictions, and so no maps.")
+        if name is None and len(runs) == 1:
+            (name,) = runs
+        if not isinstance(name, str) or name not in runs:
+            raise PgcidlError(f"run cannot be {shown(name)}. Choose from: {', '.join(runs)}.")
+        return FinishedRun.open(runs[name])
 
     def _runs(self) -> list[Path]:
         name = layout.PREDICTIONS_FILE
@@ -120,6 +157,39 @@ class Exploration(Result):
         lines = *self.findings, f"The results are in {self.report}."
         page = "".join(f"<p>{html.escape(line)}</p>" for line in lines)
         return page + self.shares.round(2).to_html(max_rows=10, index=False)
+
+
+def _mapped(run: FinishedRun, slide_id: str) -> SlideResult:
+    """A slide's record with its tiles and maps, or the cause that it has none."""
+    rows = {row.slide_id: row for row in read_predictions(run)}
+    if not isinstance(slide_id, str):
+        raise PgcidlError(f"slide_id cannot be {shown(slide_id)}. Give one slide's id, as text.")
+    if slide_id not in rows:
+        close = difflib.get_close_matches(slide_id, rows, n=1)
+        remedy = f"Did you mean {close[0]}?" if close else f"Choose from: {some_of(rows)}."
+        raise PgcidlError(f"{run.folder} has no prediction for {slide_id!r}. {remedy}")
+    if not rows[slide_id].answer:
+        raise PgcidlError(f"{slide_id} failed, so it has no map. {rows[slide_id].message}")
+    return SlideRecords(run).with_tiles(slide_id)
+
+
+def _features(run: FinishedRun, slide: SlideResult) -> np.ndarray:
+    """A slide's features from where the run read them. Of trained encoders, the first fold's."""
+    origin = read_origins(run.folder).slides[slide.slide_id]
+    path = Path(next(iter(origin.features.values())))
+    with suppress(OSError, SlideError):
+        file = BagFile.checked(path, origin.mpp)
+        bag = file.read()
+        is_same_encoder = file.header.encoder.name == run.features.encoder
+        has_same_tiles = len(bag.features) == slide.tiles
+        if slide.geometry:
+            has_same_tiles = bag.coords is not None and np.array_equal(bag.coords, slide.coords)
+        if is_same_encoder and has_same_tiles:
+            return bag.features
+    raise PgcidlError(
+        f"The features of {slide.slide_id} are no longer in {path}. Put them back, or give the "
+        "slide to the model from pgcidl.load and call to_anndata() on its answer."
+    )
 
 
 def _typed(cells: pd.Series[str]) -> pd.Series:
