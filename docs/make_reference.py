@@ -9,8 +9,9 @@ from pathlib import Path
 import pgcidl
 from pgcidl.results.arrays import MapArrays
 from pgcidl.settings import COMMANDS
-from pgcidl.workflows.load import BagAnswer, Model, SlideAnswer
+from pgcidl.workflows.load import Model
 from pgcidl.workflows.results import Result
+from pgcidl.workflows.slide_answers import BagAnswer, SlideAnswer
 
 PAGE = Path(__file__).with_name("reference.md")
 MARK = (
@@ -29,6 +30,8 @@ def command(name: str) -> str:
     for declaration in declared.values():
         option = declaration.option
         usage = option.metavar if option.argument else f"{declaration.flag} {option.metavar}"
+        if option.is_python_only:
+            usage = f"{declaration.name}="
         lines.append(f"| `{usage.strip()}` | {declaration.help} |")
     return "\n".join(lines).rstrip() + "\n"
 

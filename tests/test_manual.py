@@ -69,7 +69,7 @@ def test_every_command_in_the_manual_gives_its_workflow_the_values_as_typed():
     for name, *words in (shlex.split(line, comments=True) for line in lines):
         given = commands[name].make_context(name, list(words)).params
         for option, declared in COMMANDS[name].declarations().items():
-            if isinstance(given[option], list | tuple) and len(given[option]) > 1:
+            if isinstance(given.get(option), list | tuple) and len(given[option]) > 1:
                 assert declared.option.repeats, option
 
 

@@ -55,6 +55,8 @@ FUNCTIONS = [name for name in pgcidl.__all__ if name != "PgcidlError"]
 def test_flags_and_toml_reach_the_function_under_its_own_names(command, tmp_path, monkeypatch):
     parameters = inspect.signature(getattr(pgcidl, command)).parameters
     names = parameters.keys() - {"inputs", "run", "out", "labels", "model_options"}
+    if command == "predict":
+        names.remove("model")  # a module, which no flag can give
     values, calls = {name: VALUES[name] for name in names}, []
     module = importlib.import_module(f"pgcidl.workflows.{command}")
     monkeypatch.setattr(module, command, lambda **given: calls.append(given))

@@ -10,6 +10,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 FEATURE_SUFFIX = ".h5"
+EMBEDDINGS_FOLDER = "slide_features_"  # TRIDENT ends it with the slide encoder's name
 FEATURE_SUFFIXES = (FEATURE_SUFFIX, ".hdf5", ".pt", ".pth")
 DICOM_SUFFIX = ".dcm"
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp")

@@ -45,7 +45,8 @@ class Option:
 
     `metavar` names its value in `--help`. `flag` replaces the flag made from its name, and an
     `argument` has no flag. An option that is `recorded` can change the results, so it is stored
-    in `run.json` and must be the same when a run is resumed.
+    in `run.json` and must be the same when a run is resumed. One that `is_python_only` takes an
+    object, so the command line does not have it.
     """
 
     metavar: str
@@ -54,6 +55,7 @@ class Option:
     argument: bool = False
     repeats: bool = False
     recorded: bool = True
+    is_python_only: bool = False
 
 
 @dataclass(frozen=True)

@@ -127,12 +127,24 @@ def as_record(content: Record, kind: type[T]) -> T:
     return _adapter(kind).validate_python(content)
 
 
+def storable(tensors: Mapping[str, "Tensor"]) -> dict[str, "Tensor"]:
+    """The tensors as safetensors takes them. It refuses shared memory, as tied layers have."""
+    plain = {}
+    storages = set()
+    for name, tensor in tensors.items():
+        tensor = tensor.cpu().contiguous()
+        storage = tensor.untyped_storage().data_ptr()
+        plain[name] = tensor.clone() if storage in storages else tensor
+        storages.add(storage)
+    return plain
+
+
 def write_tensors(path: Path, tensors: Mapping[str, "Tensor"], record: Any, stored: Format) -> None:
     """Write tensors with a versioned JSON record, in one safetensors file."""
     from safetensors.torch import save_file
 
     text = stored.dumps(entries(record))
-    plain = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
+    plain = storable(tensors)
     with atomic_path(path) as partial:
         try:
             save_file(plain, partial, metadata={_TENSOR_RECORD: text})

@@ -5,7 +5,7 @@ command's flags, its keys in a TOML file, its Python signature and the settings 
 come from that class.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from pathlib import Path
@@ -30,6 +30,11 @@ Paths = PathLike | Sequence[PathLike]
 Tables = PathLike | Frame | Sequence[PathLike | Frame]
 Names = str | Sequence[str]
 EncoderChoice = PathLike | Module
+# A module, or a function or class of (width, outputs) that makes one.
+OwnModule = Callable[..., Any]
+# In this order, so that a name that carries its module is not copied as plain text.
+ModelChoice = Annotated[OwnModule | str, Field(union_mode="left_to_right")]
+NamedModels = Mapping[str, ModelChoice]
 Count = Annotated[int, Field(ge=1, strict=True)]
 Share = Annotated[float, Field(gt=0, lt=1)]
 Rate = Annotated[float, Field(gt=0, le=1)]
@@ -324,7 +329,10 @@ class StudySettings(Settings):
 class TrainSettings(StudySettings):
     """Train on labelled slides; write the model, held-out metrics, maps and a report."""
 
-    model: Annotated[str, Option("NAME", "pgcidl, or another from `pgcidl list`.")] = "pgcidl"
+    model: Annotated[
+        ModelChoice,
+        Option("NAME", "pgcidl, or another from `pgcidl list`; in Python also your own module."),
+    ] = "pgcidl"
     model_options: Annotated[
         Mapping[str, object] | None,
         Option(
@@ -350,17 +358,24 @@ class TrainSettings(StudySettings):
     ] = False
     dry_run: Annotated[bool, _unrecorded("", "Only work out the splits and the cost.")] = False
 
+    @property
+    def model_name(self) -> str:
+        """The model, once the defaults are filled in and have named any module."""
+        assert isinstance(self.model, str)
+        return self.model
+
 
 @dataclass(frozen=True, kw_only=True)
 class CompareSettings(StudySettings):
     """Train several models on the same splits; write a run for each, and tables and figures."""
 
     models: Annotated[
-        Names,
+        ModelChoice | NamedModels | Sequence[ModelChoice | NamedModels],
         _unrecorded(
             "A,B",
             "Models, variants such as clam-sb:subtyping=on, or groups: all, baselines, "
-            "end-to-end-baselines, ablation-steps, ablation-effects. The first is the reference.",
+            "end-to-end-baselines, ablation-steps, ablation-effects. The first is the reference. "
+            "In Python also your own modules, or a dict of them by name.",
         ),
     ] = "all"
     encoder: Annotated[
@@ -400,6 +415,10 @@ class PredictSettings(Settings):
     encoder: Annotated[
         EncoderChoice | None,
         Option("DIR", "A folder with the run's encoder weights; in Python, also the run's module."),
+    ] = None
+    model: Annotated[
+        OwnModule | None,
+        _unrecorded("", "In Python: the run's module, if it was your own.", is_python_only=True),
     ] = None
     error_rate: Annotated[
         Share | None,

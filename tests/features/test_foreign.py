@@ -108,7 +108,7 @@ def test_micrometres_do_not_pass_for_pixels(tmp_path):
         ({"features": FEATURES, "coords": [*CORNERS[1:], (10**6, 10**6)]}, r"\(1000000, 1000000"),
         ({"features": np.ones((4, 40_000), "f2")}, "40,000 values for each of 4.*transposed"),
         ({"features": FEATURES[:0]}, "an empty bag"),
-        ({"features": FEATURES[0]}, "a row of numbers for each tile"),
+        ({"features": np.stack([FEATURES] * 2)}, "a row of numbers for each tile"),
         ({"coords": CORNERS}, "no dataset named features"),
         ({"features": h5py.ExternalLink("other.h5", "features")}, "not a feature file"),
     ],

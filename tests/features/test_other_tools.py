@@ -80,7 +80,7 @@ def test_features_of_the_same_width_from_elsewhere_are_refused(run_on, cohort, t
     out = pgcidl.predict(run, new, tmp_path / "out", maps="none").out
     refused = dict.fromkeys(("encoder", "scale", "tool", "narrow"), "other_features")
     assert statuses(out) == refused | {"same": "ok", "unnamed": "ok"}
-    assert "cannot be checked" in json_of(out / "run.json")["warnings"][0]
+    assert "cannot be checked" in " ".join(json_of(out / "run.json")["warnings"])
     with pytest.raises(PgcidlError, match="trained on another tool's features"):
         pgcidl.predict(run, cohort.test_slides, tmp_path / "other")
 

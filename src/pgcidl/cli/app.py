@@ -149,8 +149,12 @@ def _imported(name: str) -> ModuleType:
     return sys.modules[name]
 
 
+def _with_flags(settings: type[Settings]) -> dict[str, Declaration]:
+    return {name: d for name, d in settings.declarations().items() if not d.option.is_python_only}
+
+
 def _add_command(name: str, settings: type[Settings]) -> None:
-    declared = settings.declarations()
+    declared = _with_flags(settings)
 
     def run(as_json: bool = False, config: Path | None = None, **flags: Any) -> None:
         module = "viewer.server" if name == "view" else f"workflows.{name}"
@@ -173,7 +177,7 @@ def _parameters(command: str, settings: type[Settings]) -> Iterator[inspect.Para
             name, inspect.Parameter.KEYWORD_ONLY, default=info, annotation=kind
         )
 
-    declared = settings.declarations()
+    declared = _with_flags(settings)
     for declaration in declared.values():
         yield parameter(declaration.name, *_flag(declaration, "runs" not in declared))
     if command == "inspect":

@@ -67,6 +67,8 @@ def _print_result(result: Result) -> None:
             _print_answers(story)
         if story.metrics["n"]:
             _print_scores(story)
+        if story.run.model.why_no_map:
+            print(story.run.model.why_no_map)
     return _print_path_and_failures(result, "Slides that failed")
 
 

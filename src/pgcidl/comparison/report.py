@@ -160,8 +160,10 @@ def _map_figures(
     outlines: Annotations | None,
 ) -> Iterator[Drawn]:
     """Draw each stratum's first slide by name, so that none is picked for how it looks."""
-
-    records = {model.label: SlideRecords(model.story.run) for model in models}
+    mapped = [model for model in models if not model.story.run.model.why_no_map]
+    if not mapped:
+        return
+    records = {model.label: SlideRecords(model.story.run) for model in mapped}
 
     def is_drawn(row: Prediction) -> bool:
         folders = [slides.folder(row.slide_id) for slides in records.values()]
@@ -170,7 +172,7 @@ def _map_figures(
     drawn = list(filter(is_drawn, slides))
     strata = target.labels.strata([row.label for row in drawn]) if drawn else []
     names = sorted(set(strata)) if target.is_number else [c for c in target.outputs if c in strata]
-    first = models[0].label
+    first = mapped[0].label
     for number, stratum in enumerate(names[:_MAX_MAPS], 1):
         row = drawn[strata.index(stratum)]
         maps = {label: stored.with_map(row.slide_id) for label, stored in records.items()}

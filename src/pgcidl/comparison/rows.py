@@ -51,8 +51,10 @@ class ModelRun(ScoredRun):
         epochs = [
             e for fold in history.values() for e in fold if e.end_to_end == spec.is_end_to_end
         ]
-        with torch.device("meta"):
-            head = ModelFolder.open(spec.out).card.untrained_classifier()
+        model = spec.settings.model
+        # A user's module is run when it is built, so it needs real weights.
+        with torch.device("cpu" if callable(model) else "meta"):
+            head = ModelFolder.open(spec.out).given(model).card.untrained_classifier()
         return cls(
             spec.label,
             story,

@@ -1,16 +1,24 @@
 """What `--models` names: models, their variants, and groups of them."""
 
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from pgcidl._console import log
 from pgcidl._errors import PgcidlError
 from pgcidl._names import safe_name
 from pgcidl._options import as_path
 from pgcidl.models import registry
-from pgcidl.settings import CompareSettings, EndToEndSettings, StudySettings, TrainSettings
+from pgcidl.models.own import PREFIX, OwnModel
+from pgcidl.settings import (
+    CompareSettings,
+    EndToEndSettings,
+    ModelChoice,
+    StudySettings,
+    TrainSettings,
+)
 from pgcidl.targets.registry import kind_of
 from pgcidl.training.recipes import refuse_encoder_options, with_defaults
 
@@ -57,12 +65,16 @@ class ModelSpec:
 
 def parse_specs(settings: CompareSettings) -> list[ModelSpec]:
     """Read `--models`, whose entries are `MODEL[:KEY=VALUE|:end-to-end|:frozen]...[@ENCODER]`."""
-    models = settings.models if isinstance(settings.models, str) else ",".join(settings.models)
-    texts = filter(None, map(str.strip, _COMMA_BETWEEN_MODELS.split(models)))
-    specs = [
-        _spec(model, parts, encoder, settings)
-        for (model, *parts), encoder in _expanded(texts, kind_of(settings).is_number)
-    ]
+    specs: list[ModelSpec] = []
+    for key, choice in _entries(settings.models):
+        if callable(choice):
+            name = key or _free_name(OwnModel.of(choice).removeprefix(PREFIX), specs)
+            specs.append(_spec(name, OwnModel.of(choice, name), [], "", settings))
+            continue
+        texts = filter(None, map(str.strip, _COMMA_BETWEEN_MODELS.split(choice)))
+        for (model, *parts), encoder in _expanded(texts, kind_of(settings).is_number):
+            specs.append(_spec(key or ":".join([model, *parts]), model, parts, encoder, settings))
+    _refuse_namesakes(specs)
     if not specs:
         raise PgcidlError("--models is empty. Name models, such as pgcidl,abmil, or give all.")
     if not any(spec.is_end_to_end for spec in specs):
@@ -72,8 +84,33 @@ def parse_specs(settings: CompareSettings) -> list[ModelSpec]:
     return [spec if spec.is_end_to_end else spec.changed(slides_per_step=None) for spec in specs]
 
 
-def _spec(model: str, parts: list[str], encoder: str, shared: CompareSettings) -> ModelSpec:
-    name = ":".join([model, *parts])
+def _entries(models: Any) -> list[tuple[str, ModelChoice]]:
+    """Each entry with its key in a dict, or with "" if it has none."""
+    if isinstance(models, str) or callable(models):
+        return [("", models)]
+    if isinstance(models, Mapping):
+        return list(models.items())
+    return [entry for item in models for entry in _entries(item)]
+
+
+def _free_name(name: str, specs: Sequence[ModelSpec]) -> str:
+    """A module's name, with a number if an earlier model has it."""
+    taken = {spec.name.casefold() for spec in specs}
+    names = [name, *(f"{name}-{number}" for number in range(2, len(specs) + 2))]
+    return next(free for free in names if free.casefold() not in taken)
+
+
+def _refuse_namesakes(specs: Sequence[ModelSpec]) -> None:
+    first: dict[tuple[str, str], ModelSpec] = {}
+    for spec in specs:
+        earlier = first.setdefault((spec.name, spec.encoder), spec)
+        if earlier is not spec and (earlier != spec or callable(spec.settings.model)):
+            raise PgcidlError(f"Two models are named {spec.name}. Give each a name, in a dict.")
+
+
+def _spec(
+    name: str, model: str, parts: list[str], encoder: str, shared: CompareSettings
+) -> ModelSpec:
     values = {option: shared.options()[option] for option in StudySettings.declarations()}
     options = {}
     for part in parts:

@@ -20,6 +20,8 @@ from pgcidl._units import NEWEST_FILTERS, OTHER_TOOLS_TILING, Microns, Tiling
 from pgcidl.compute.cache import states_of, unchanged
 from pgcidl.compute.memory import Memory
 from pgcidl.dataset.cohort import Cohort, Facts, SlideInput
+from pgcidl.dataset.embeddings import refuse_mixed, with_embeddings
+from pgcidl.encoders.spec import EMBEDDINGS
 from pgcidl.features.bags import BagFile
 from pgcidl.features.foreign import UNNAMED
 from pgcidl.features.space import FeatureSpace, choose_encoder, choose_tiling
@@ -33,7 +35,12 @@ _SIZE_TOLERANCE = 0.1  # of a tile image on the glass
 
 
 def examine(
-    cohort: Cohort, tiling: Tiling, workers: int, notices: Notices, memory: Memory | None = None
+    cohort: Cohort,
+    tiling: Tiling,
+    workers: int,
+    notices: Notices,
+    memory: Memory | None = None,
+    wants_embeddings: bool | None = None,
 ) -> Cohort:
     """Give each input that is not examined yet its tiles or its features, or else an error.
 
@@ -76,7 +83,7 @@ def examine(
         for slide in pool.map(examined, pending):
             done.append(slide)
             advance(1)
-    cohort = cohort.updated(done)
+    cohort = with_embeddings(cohort.updated(done), wants_embeddings, notices)
     _warn(cohort.usable, tiling, notices)
     return cohort
 
@@ -184,6 +191,8 @@ def _notices(slide: SlideInput, tiling: Tiling) -> Iterator[Notice]:
             "Feature files with tiles that lie outside their slide",
             "Check that each belongs to its slide, has x before y, and has the right scale.",
         )
+    if slide.features and slide.features.header.encoder.is_embedding:
+        return
     tiles = slide.features.header if slide.features else slide.tileset
     if not (tiles and tiles.geometry):
         yield Notice("no_map", "Inputs without tile positions get a prediction but no map")
@@ -215,6 +224,7 @@ def choose_space(
             log.warning(spec.scale_note)
         return cohort, FeatureSpace.load(spec, tiling_for(cohort, spec.tiling, settings), runtime)
     cohort = examine(cohort, OTHER_TOOLS_TILING, runtime.workers, notices, runtime.memory)
+    refuse_mixed(cohort)
     space = FeatureSpace.commonest(file.header for file in cohort.features.values())
     if not space:
         raise PgcidlError(f"No feature file can be used. {cohort.slides[0].error}")
@@ -250,8 +260,9 @@ def tiling_for(cohort: Cohort, default: Tiling, settings: TileSettings) -> Tilin
 
 def check(cohort: Cohort, space: FeatureSpace, runtime: Runtime, notices: Notices) -> Cohort:
     """Examine the inputs. Feature files from other weights, tiles or slides fail."""
-    log.info(f"Features of {space}; computing on {runtime}.")
-    cohort = examine(cohort, space.tiling, runtime.workers, notices, runtime.memory)
+    is_embedding = space.identity.is_embedding
+    log.info(f"{space.announced}; computing on {runtime}.")
+    cohort = examine(cohort, space.tiling, runtime.workers, notices, runtime.memory, is_embedding)
     cohort = check_space(cohort, space, notices)
     runtime.hash_ahead([slide.path for slide in cohort.usable])
 
@@ -275,7 +286,11 @@ def check_space(cohort: Cohort, wanted: FeatureSpace, notices: Notices) -> Cohor
             return None
         found = FeatureSpace(slide.features.header.encoder, slide.features.header.tiling)
         alike = found.tiling == wanted.tiling and found.identity.width == wanted.identity.width
-        if alike and UNNAMED in (found.identity.name, wanted.identity.name):
+        names = [space.identity.name.removeprefix(EMBEDDINGS) for space in (found, wanted)]
+        if found.identity.is_embedding != wanted.identity.is_embedding:
+            cause = f"{slide.path.name} has {found.kind}, but this model takes {wanted.kind}."
+            return SlideError("other_features", f"{cause} Give files of {wanted}.")
+        if alike and UNNAMED in names:
             unchecked.append(slide.slide_id)
         elif found != wanted:
             cause = f"{slide.path.name} has features of {found}, but this model takes {wanted}."

@@ -157,7 +157,7 @@ def _choose_kind(
             "left out; to use them, name their folder alone.",
         )
         return slides, []
-    log.info("The feature files are the input, and their maps are drawn over the slides.")
+    log.info("The feature files are the input, and any maps are drawn over the slides.")
     return bags, slides
 
 

@@ -3,7 +3,6 @@
 import functools
 import json
 import os
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -12,6 +11,7 @@ from pgcidl._console import log
 from pgcidl._errors import PgcidlError
 from pgcidl._images import CONVERT
 from pgcidl._names import (
+    EMBEDDINGS_FOLDER,
     FEATURE_SUFFIXES,
     IMAGE_SUFFIXES,
     READABLE_SUFFIXES,
@@ -58,7 +58,7 @@ def find_files(
         if tile_folders:
             paths = [folder for folder, names in folders if _any_ends(names, TILE_SUFFIXES)]
         else:
-            paths = _slides_and_bags(given, folders) if is_folder else [given]
+            paths = _slides_and_bags(given, folders, notices) if is_folder else [given]
             unread += _unread(folders)
         for path in paths:
             # A link keeps its own name, which may be the one that the table uses.
@@ -102,17 +102,19 @@ def _is_spatial_data(path: Path) -> bool:
     return has_elements or "spatialdata_attrs" in attributes
 
 
-def _slides_and_bags(root: Path, folders: list[tuple[Path, list[str]]]) -> list[Path]:
+def _slides_and_bags(
+    root: Path, folders: list[tuple[Path, list[str]]], notices: Notices
+) -> list[Path]:
     """Pick the slides and feature files, without the previews and .pt copies of feature files."""
     paths: list[Path] = []
     for folder, names in folders:
         endings: tuple[str, ...] = SLIDE_SUFFIXES
         if _any_ends(names, (".vms", ".vmu")):  # their pixels are JPEG files
             endings = tuple(set(endings) - set(IMAGE_SUFFIXES))
-        # CLAM and TRIDENT keep only coordinates, or one vector for each slide, in these folders.
-        if folder == root or not re.match(r"patches\Z|slide_features_", folder.name):
+        if folder == root or folder.name != "patches":  # CLAM and TRIDENT keep only coords there
             endings += FEATURE_SUFFIXES
         paths += [folder / n for n in names if _ends(n, endings) or is_dicom(folder / n)]
+    paths = _without_spare_embeddings(root, paths, notices)
     bags = {slide_id_of(path.name) for path in paths if is_feature_file(path.name)}
     hdf5 = {slide_id_of(path.name) for path in paths if _ends(path.name, (".h5",))}
     return [
@@ -121,6 +123,25 @@ def _slides_and_bags(root: Path, folders: list[tuple[Path, list[str]]]) -> list[
         if not (_ends(path.name, IMAGE_SUFFIXES) and without_suffix(path.name) in bags)
         and not (_ends(path.name, (".pt",)) and slide_id_of(path.name) in hdf5)
     ]
+
+
+def _without_spare_embeddings(root: Path, paths: list[Path], notices: Notices) -> list[Path]:
+    """Leave out the slide embeddings in a TRIDENT job, unless all else there is pictures."""
+    embeddings = {
+        path
+        for path in paths
+        if path.parent != root and path.parent.name.startswith(EMBEDDINGS_FOLDER)
+    }
+    others = [path for path in paths if path not in embeddings]
+    if not embeddings or all(_ends(path.name, IMAGE_SUFFIXES) for path in others):
+        return paths
+    folders = some_of(sorted({str(path.parent.relative_to(root)) for path in embeddings}))
+    notices.note(
+        "embeddings_left_out",
+        f"The input has tile features or slides, so the slide embeddings in {folders} are left "
+        "out. To use them, name their folder alone.",
+    )
+    return others
 
 
 def _unread(folders: list[tuple[Path, list[str]]]) -> list[str]:

@@ -17,6 +17,7 @@ MAX_WIDTH = 8192  # values for a tile. Models hold square matrices of this side.
 TUNED = "+tuned"  # ends the name of an encoder that a run has trained
 LOCAL = "local:"  # begins the name of a user's folder
 MODULE = "module:"  # begins the name of a user's Python module
+EMBEDDINGS = "slide embeddings of "  # begins the name of features with one vector for a slide
 IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 Build = Callable[[TilePx], "nn.Module"]
 Pretrained = Callable[[TilePx, Path | None], "nn.Module"]
@@ -79,7 +80,12 @@ class EncoderIdentity:
     def is_other_tools(self) -> bool:
         return not self.weights_sha256
 
+    @property
+    def is_embedding(self) -> bool:
+        return self.name.startswith(EMBEDDINGS)
+
     def __str__(self) -> str:
         if self.is_other_tools:
-            return f"{self.name} with {self.width} values a tile"
+            unit = "slide" if self.is_embedding else "tile"
+            return f"{self.name} with {self.width} values a {unit}"
         return f"{self.name} (weights {self.weights_sha256[:8]})"

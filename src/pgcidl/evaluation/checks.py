@@ -58,7 +58,8 @@ def at_chance(predicted: Predicted, metrics: Record) -> Iterator[Notice]:
     scores = predicted.scoring.scores
     if metrics[scores.main]["value"] is not None and (metrics["p_against_chance"] or 0) >= LEVEL:
         text = "The predictions are not clearly better than chance."
-        yield Notice("at_chance", text, "The maps may mean nothing.", "grave", about_model=True)
+        remedy = "The maps may mean nothing." if predicted.has_map else ""
+        yield Notice("at_chance", text, remedy, "grave", about_model=True)
 
 
 def between_sites(predicted: Predicted, metrics: Record) -> Iterator[Notice]:

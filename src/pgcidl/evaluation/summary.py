@@ -56,6 +56,7 @@ class Predicted:
     normal_class: str | None
     false_alarms: float | None
     map_follows_answer: bool
+    has_map: bool = True
 
     @cached_property
     def learnt(self) -> set[str]:

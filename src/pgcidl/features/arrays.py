@@ -79,8 +79,10 @@ def check_shape(path: Path, shape: tuple[int, ...]) -> None:
 
 
 def features_in(path: Path, stored: Any) -> NDArray[np.float32]:
-    """Read stored features as a finite (N, D) array with N ≥ 1."""
+    """Read stored features as a finite (N, D) array with N ≥ 1. A bare vector is one row."""
     shape = stored.shape[1:] if stored.shape[:1] == (1,) and stored.ndim == 3 else stored.shape
+    if len(shape) == 1:
+        shape = 1, *shape
     if not math.prod(shape):
         raise _unfit(path, "is an empty bag")
     if len(shape) != 2 or stored.dtype.kind not in "fiu":

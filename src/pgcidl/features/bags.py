@@ -17,7 +17,7 @@ from pgcidl._names import is_tensor_file
 from pgcidl._units import OTHER_TOOLS_TILING
 from pgcidl.compute.cache import changed
 from pgcidl.compute.memory import Memory, Stored
-from pgcidl.encoders.spec import EncoderIdentity
+from pgcidl.encoders.spec import EMBEDDINGS, EncoderIdentity
 from pgcidl.features.arrays import aligned, check_grid, dataset, opened
 from pgcidl.features.file import FeatureHeader, is_own, read_bag, read_coords, read_header
 from pgcidl.features.foreign import FEATURE_KEYS, Foreign, Placed, place_tiles, read_foreign
@@ -64,6 +64,7 @@ class BagFile:
     is_moved: bool = False
     last_corner: tuple[int, int] = (0, 0)
     has_tiles_outside: bool = False
+    may_be_embedding: bool = False  # it has one row and no position, and is taken for a tile
     state: tuple[int, ...] = field(default=(), compare=False)  # of the file, when it was checked
 
     @classmethod
@@ -100,6 +101,8 @@ class BagFile:
         )
         fingerprint = hashlib.sha256(np.ascontiguousarray(bag.features).data).hexdigest()
         found = cls(path, header, fingerprint, bag.tool, mpp, state=state)
+        if tiles == 1 and bag.points is None and not header.encoder.is_embedding:
+            found = replace(found, may_be_embedding=True)
         if placed:
             check_grid(path, placed.geometry, placed.coords)
             right, bottom = placed.coords.max(0).tolist()
@@ -117,6 +120,10 @@ class BagFile:
     @property
     def is_own(self) -> bool:
         return self.tool == _OWN
+
+    def as_embedding(self) -> "BagFile":
+        encoder = replace(self.header.encoder, name=EMBEDDINGS + self.header.encoder.name)
+        return replace(self, header=replace(self.header, encoder=encoder), may_be_embedding=False)
 
     def statistics(self, memory: Memory) -> Statistics:
         """The statistics. If the file must be read for them, its arrays are offered to `memory`."""
@@ -194,7 +201,8 @@ class BagFile:
         if _state(self.path) == self.state:
             return
         with suppress(SlideError):  # it is gone, or half written
-            if BagFile.checked(self.path, self.mpp)._content == self._content:
+            now = BagFile.checked(self.path, self.mpp)
+            if self._content in (now._content, now.as_embedding()._content):
                 return
         raise changed(self.path)
 
@@ -220,7 +228,7 @@ def _plain_rows(path: Path) -> Stored | None:
         dtype = stored.dtype
         if offset is None or dtype not in (np.float16, np.float32) or offset % dtype.itemsize:
             return None
-        return partial(_read_rows, path, state, offset, dtype, stored.shape[-2:])
+        return partial(_read_rows, path, state, offset, dtype, (1, *stored.shape)[-2:])
 
 
 def _read_rows(

@@ -10,8 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pgcidl._errors import SlideError
-from pgcidl._names import is_tensor_file
+from pgcidl._names import EMBEDDINGS_FOLDER, is_tensor_file
 from pgcidl._units import Geometry, SlidePx
+from pgcidl.encoders.spec import EMBEDDINGS
 from pgcidl.features import arrays
 from pgcidl.features.tensor_files import as_array, load_tensor_file
 
@@ -67,6 +68,8 @@ def read_foreign(path: Path) -> Foreign:
             )
         features = arrays.features_in(path, arrays.dataset(file, key))
         coords = arrays.dataset(file, "coords") if "coords" in file else None
+        if _is_embedding(path, file[key], coords):
+            return _embedding(path, features, file.attrs, {} if coords is None else coords.attrs)
         points = None if coords is None else arrays.points_in(path, coords, len(features))
         if key == "feats":
             return _stamp(path, file, features, points)
@@ -101,6 +104,28 @@ def place_tiles(bag: Foreign, mpp: float | None) -> Placed | None:
     return Placed(geometry, coords, cells, bool(before.any()))
 
 
+def _is_embedding(path: Path, stored: Any, coords: Any) -> bool:
+    """Whether it is surely one vector for the slide. TRIDENT stores all tiles' coords beside it."""
+    if stored.ndim == 1:
+        return True
+    has_many_tiles = coords is not None and coords.size > 2
+    is_filed_so = path.absolute().parent.name.startswith(EMBEDDINGS_FOLDER)
+    return stored.shape[-2] == 1 and (has_many_tiles or is_filed_so)
+
+
+def _embedding(path: Path, features: Features, stated: Any, tiling: Any) -> Foreign:
+    """TRIDENT names the slide encoder only in the folder that it wrote to."""
+    folder = path.absolute().parent.name
+    tool = "tensor" if is_tensor_file(path.name) else "hdf5"
+    name = _text(stated["encoder"]) if "encoder" in stated else UNNAMED
+    if folder.startswith(EMBEDDINGS_FOLDER):
+        name = folder.removeprefix(EMBEDDINGS_FOLDER)
+        if "patch_size" in tiling:
+            tool = "trident"
+            name = _trident_name(name, tiling)
+    return Foreign(tool, features, made_with=EMBEDDINGS + name)
+
+
 def _clam_side(path: Path, attributes: Any) -> float | None:
     """A tile's side in level-0 pixels. CLAM may keep it in the `patches` folder nearby."""
     if "patch_size" in attributes and "downsample" in attributes:
@@ -121,9 +146,13 @@ def _trident(stated: Any, tiling: Any, features: Features, points: Points | None
         found = replace(found, extent=(int(tiling["level0_width"]), int(tiling["level0_height"])))
     if "encoder" not in stated:
         return found
+    return replace(found, made_with=_trident_name(_text(stated["encoder"]), tiling))
+
+
+def _trident_name(encoder: str, tiling: Any) -> str:
     size = _text(tiling.get("patch_size"))
     zoom = _text(tiling.get("target_magnification"))
-    return replace(found, made_with=f"{_text(stated['encoder'])} (TRIDENT, {size} px at {zoom}×)")
+    return f"{encoder} (TRIDENT, {size} px at {zoom}×)"
 
 
 def _stamp(path: Path, file: Any, features: Features, points: Points | None) -> Foreign:
@@ -169,10 +198,13 @@ def _from_tensor(path: Path) -> Foreign:
     with arrays.reporting_damage(path):
         named = content if isinstance(content, dict) else {"features": content}
         tensor = next((named[key] for key in FEATURE_KEYS if key in named), None)
-        features = arrays.features_in(path, as_array(path, tensor))
-        if "coords" in named:
-            points = arrays.points_in(path, as_array(path, named["coords"]), len(features))
-            return Foreign("tensor", features, points)
+        stored = as_array(path, tensor)
+        features = arrays.features_in(path, stored)
+        corners = as_array(path, named["coords"]) if "coords" in named else None
+        if _is_embedding(path, stored, corners):
+            return _embedding(path, features, {}, {})
+        if corners is not None:
+            return Foreign("tensor", features, arrays.points_in(path, corners, len(features)))
         patches = path.absolute().parent.parent / "patches" / f"{path.stem}_patches.h5"
         if patches.is_file():
             with arrays.opened(patches) as file:

@@ -52,6 +52,14 @@ class FeatureSpace:
         return f"{self.identity}{tiles}"
 
     @property
+    def announced(self) -> str:
+        return f"Using {self}" if self.identity.is_embedding else f"Features of {self}"
+
+    @property
+    def kind(self) -> str:
+        return "one embedding for a slide" if self.identity.is_embedding else "tile features"
+
+    @property
     def own_module(self) -> EncoderSpec | None:
         """The encoder, if it is a user's Python module."""
         spec = self.extractor.encoder.spec if self.extractor else None

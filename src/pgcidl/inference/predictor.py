@@ -33,6 +33,8 @@ from pgcidl.targets.base import Calibrator, Target
 
 ByFold = Mapping[int, BagArrays]  # a slide's features for each fold that predicts it
 
+_EMBEDDINGS_HAVE_NO_MAP = "There is no map, because the model takes one embedding for each slide."
+_NO_SCORES = "There is no map, because the module gives no score for each tile."
 _EXTREMES = 4
 _TYPICAL = 0.5, 0.25, 0.75
 _NO_POSITIONS = Notice(
@@ -104,6 +106,13 @@ class Predictor:
         self._score_limit = model.score_limit()
         self._calibrators: dict[tuple[int, ...], Calibrator] = {}
 
+    @property
+    def why_no_map(self) -> str:
+        """The sentence that says why this model has no map, or "" if it has one."""
+        if self.model.card.encoder.is_embedding:
+            return _EMBEDDINGS_HAVE_NO_MAP
+        return "" if self.classifiers[0].head.traits.has_map else _NO_SCORES
+
     def calibrator(self, folds: tuple[int, ...]) -> Calibrator:
         if folds not in self._calibrators:
             self._calibrators[folds] = self.model.calibration(folds)
@@ -141,7 +150,7 @@ class Predictor:
         score_name = traits.score_name.format(label=target.number_name or target.outputs[shown])
         unit = traits.even_score(len(whole.scores))
         curves = None
-        if for_maps or traits.scores_tiles_alone:
+        if not self.why_no_map and (for_maps or traits.scores_tiles_alone):
             curves = removal_curves(
                 whole.scores[:, shown],
                 lambda kept: calibrator.values(bag.logits_from(kept))[:, shown],
@@ -189,7 +198,9 @@ class Predictor:
                 fine_px=cells.raster.cell_px if cells else None,
                 fine_score_name=fine_score_name,
             )
-            if for_maps:
+            if self.why_no_map:
+                result = result.without_map()
+            elif for_maps:
                 result = replace(result, table=_tile_table(tiles, shown, target, slide))
             if for_maps and self.tissue_types:
                 result = _with_types(result, self.tissue_types, tiles, slide)
@@ -200,7 +211,7 @@ class Predictor:
             yield _ENCODER_SAW
         heads = [self.classifiers[fold].head for fold in slide.arrays]
         smooths = any(isinstance(head, Spatial) and head.uses_positions() for head in heads)
-        if smooths and not slide.header.geometry:
+        if smooths and not (slide.header.geometry or self.why_no_map):
             yield _NO_POSITIONS
 
     def _decoded(self, slide: SlideFeatures, codes: Mapping[int, CellCode]) -> Cells:

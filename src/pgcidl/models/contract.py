@@ -181,6 +181,8 @@ class Traits:
 
     citation: str = ""  # in short, for the methods text
     fitting: str = ""  # for the methods: how a model without a recipe finds its weights
+    map_fitting: str = ""  # a further sentence, for a run that has maps
+    has_map: bool = True  # or else its scores are all 0
     score_name: str = "Evidence for {label}"
     score_kind: ScoreKind = "evidence"
     map_caveat: str = ""  # what the report tells a reader before the maps

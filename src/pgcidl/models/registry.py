@@ -21,6 +21,7 @@ from pgcidl.models.baselines.s4mil import S4Mil
 from pgcidl.models.baselines.transmil import Transmil
 from pgcidl.models.contract import SlideModel, Task
 from pgcidl.models.options import parse_options
+from pgcidl.models.own import PREFIX, OwnSlideModel
 from pgcidl.models.pgcidl.number import PgcidlNumber
 from pgcidl.models.pgcidl.paper import PaperPgcidl
 from pgcidl.models.pgcidl.v3 import PgcidlV3
@@ -159,6 +160,8 @@ def full_name(name: str) -> str:
 
 
 def _class_of(name: str, is_number: bool) -> type[SlideModel]:
+    if name.startswith(PREFIX):
+        return OwnSlideModel
     if name not in RETIRED:
         name = full_name(name)
     if is_number and name in _FOR_NUMBERS:

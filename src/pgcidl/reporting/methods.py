@@ -56,6 +56,7 @@ def methods_paragraph(story: Story) -> str:
         _slides(story.metrics["flow"]),
         *_tiles(run, story.metrics["flow"]),
         *(_training(story, run.training) if run.training else [_applying(run)]),
+        run.model.why_no_map,
         *_calibration(run),
         *(_scoring(story) if story.metrics["n"] else ()),
         *operating.methods(story),
@@ -85,6 +86,9 @@ def _slides(flow: Record) -> str:
 
 def _tiles(run: FinishedRun, flow: Record) -> Iterator[str]:
     features = run.features
+    if features.are_embeddings:
+        yield f"Another tool gave one vector for each slide ({features.encoder})."
+        return
     if not features.tile_px:
         yield f"Another tool gave the features of {flow['tiles']:,} tiles ({features.encoder})."
         return
@@ -123,8 +127,9 @@ def _training(story: Story, training: TrainingDone) -> Iterator[str]:
     level = run.model.level
     citation = f" ({training.citation})" if training.citation else ""
     column = f"; column {run.label_column}" if run.label_column else ""
+    kind = "model" if run.features.are_embeddings else "multiple-instance model"
     yield (
-        f"The multiple-instance model {run.model.name}{citation} learnt one label a {level} "
+        f"The {kind} {run.model.name}{citation} learnt one label a {level} "
         f"({run.target}{column}), with seed {training.seed}."
     )
     if level == "patient":

@@ -44,7 +44,8 @@ def write_slide(
     """Write the folder. `file` has the slide's features, and with them its thumbnail."""
     folder = slide_folder(run.folder, slide.slide_id)
     label = run.target.labels.spelling(slide.row.label)
-    if maps == "all" or (maps == "errors" and label and result.answer.is_wrong(label)):
+    is_wanted = maps == "all" or (maps == "errors" and label and result.answer.is_wrong(label))
+    if is_wanted and not result.table.empty:
         write_tiles(folder / TILES_FILE, result.table)
         if result.fine:
             result.fine.write(folder, factor_colours(run.target))

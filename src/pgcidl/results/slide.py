@@ -1,6 +1,6 @@
 """One slide's result: the record that is stored as `slide.json` and `tiles.csv`."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -113,6 +113,12 @@ class SlideResult:
     tile_vectors: SkipValidation[NDArray[np.float32] | None] = field(default=None, compare=False)
     fine: SkipValidation[FineMap | None] = field(default=None, compare=False)
     table: pd.DataFrame = field(default_factory=lambda: _NO_TABLE, compare=False)
+
+    def without_map(self) -> "SlideResult":
+        """The answer alone, for a model that says nothing of any tile."""
+        return replace(
+            self, tile_size=None, bias=None, factors=None, examples=(), measurements=None
+        )
 
     @property
     def is_unlike(self) -> bool | None:

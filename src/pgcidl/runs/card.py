@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
@@ -27,6 +27,7 @@ if TYPE_CHECKING:  # it imports PyTorch, which `evaluate` must not wait for
 
 CARD_FILE = "model.json"
 TESTED_FILE = "tested.json"
+_TRIAL_TILES = 101  # in the bag that tries a user's module. No other axis is likely to be as long.
 _ROUNDS = 5000  # ids are short, so trying all of them must at least be slow
 
 
@@ -113,8 +114,22 @@ class ModelCard:
         MODEL.write(folder / CARD_FILE, content | stored_values(self.target))
 
     def untrained_classifier(self) -> Classifier:
-        from pgcidl.models.classifier import Classifier
-        from pgcidl.models.registry import build_model
+        return untrained_classifier(self.model, self.options, self.target, self.encoder, self.level)
 
-        task = self.target.objective.task(self.encoder.width)
-        return Classifier(build_model(self.model, task, self.options))
+
+def untrained_classifier(
+    model: str,
+    options: Mapping[str, object],
+    target: Target,
+    encoder: EncoderIdentity,
+    level: Level,
+) -> Classifier:
+    from pgcidl.models.classifier import Classifier
+    from pgcidl.models.own import PREFIX, OwnSlideModel
+    from pgcidl.models.registry import build_model, model_options
+
+    task = target.objective.task(encoder.width)
+    if not model.startswith(PREFIX):
+        return Classifier(build_model(model, task, options))
+    tiles = 1 if encoder.is_embedding and level == "slide" else _TRIAL_TILES
+    return Classifier(OwnSlideModel(task, model_options(model, options), model, tiles))

@@ -18,15 +18,16 @@ from pgcidl.evaluation.calibration import CalibrationSource, HeldOut, LabelledLo
 from pgcidl.evaluation.profile import Profile
 from pgcidl.features.space import FeatureSpace, StoredEncoder, write_encoder
 from pgcidl.features.tissue_types import TissueTypes
-from pgcidl.formats import MODEL
+from pgcidl.formats import MODEL, storable
 from pgcidl.models.abilities import FollowsAnswer
 from pgcidl.models.classifier import Classifier
 from pgcidl.models.contract import SlideModel
 from pgcidl.models.covariates import CovariateModel
+from pgcidl.models.own import OwnModel, OwnSlideModel
 from pgcidl.models.registry import model_class
 from pgcidl.runs.card import CARD_FILE, TESTED_FILE, ModelCard, Tested
 from pgcidl.runs.layout import MODEL_FOLDER, refuse_several_targets
-from pgcidl.settings import ComputeSettings
+from pgcidl.settings import ComputeSettings, ModelChoice
 from pgcidl.targets.base import Calibrator
 
 _FORMAT_KEY = "pgcidl_format"
@@ -71,6 +72,14 @@ class ModelFolder:
             "command was interrupted, run it again to finish."
         )
 
+    def given(self, model: ModelChoice | None) -> "ModelFolder":
+        """The folder with the user's module, of which it holds only the weights."""
+        if not callable(model):
+            return self
+        if self.kind is not OwnSlideModel:
+            raise PgcidlError(f"The model is {self.card.model}, not a module. Leave `model` out.")
+        return replace(self, card=replace(self.card, model=OwnModel.of(model, self.card.model)))
+
     @property
     def kind(self) -> type[SlideModel]:
         return model_class(self.card.model, self.card.target.is_number)
@@ -94,6 +103,8 @@ class ModelFolder:
         arrays = {name: torch.from_numpy(v) for name, v in vars(profile).items()} if profile else {}
         _save(self._file("profile", fold_index), arrays)
         MODEL.write(self._file("calibration", fold_index), asdict(logits))
+        if isinstance(head.head, OwnSlideModel):
+            head.head.note_trial()
         _save(self._file("head", fold_index), head.state_dict())  # last: it marks the fold as done
 
     def save_tissue_types(self, types: TissueTypes) -> None:
@@ -171,6 +182,8 @@ class ModelFolder:
     def classifier(self, fold_index: int) -> Classifier:
         classifier = self.card.untrained_classifier()
         with _reading(self._file("head", fold_index)) as tensors:
+            if isinstance(classifier.head, OwnSlideModel):
+                classifier.head.check_weights(tensors, "head.")
             classifier.load_state_dict(tensors)
         return classifier.eval()
 
@@ -215,8 +228,7 @@ class ModelFolder:
 
 
 def _save(path: Path, weights: Mapping[str, torch.Tensor]) -> None:
-    tensors = {name: tensor.cpu().contiguous() for name, tensor in weights.items()}
-    write_bytes(path, save(tensors, metadata={_FORMAT_KEY: str(MODEL.version)}))
+    write_bytes(path, save(storable(weights), metadata={_FORMAT_KEY: str(MODEL.version)}))
 
 
 @contextmanager

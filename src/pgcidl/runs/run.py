@@ -13,6 +13,7 @@ from pgcidl._errors import PgcidlError
 from pgcidl._notices import Notice
 from pgcidl._units import StainMethod
 from pgcidl.dataset.folds import Fold, is_cross_validated
+from pgcidl.encoders.spec import EMBEDDINGS
 from pgcidl.evaluation.calibration import CalibrationSource
 from pgcidl.evaluation.scores import Scoring
 from pgcidl.runs.card import Fingerprints, Tested
@@ -79,13 +80,17 @@ class FeaturesUsed:
     masked: int
     has_edge_tiles: bool
 
+    @property
+    def are_embeddings(self) -> bool:
+        return self.encoder.startswith(EMBEDDINGS)
+
 
 @dataclass(frozen=True, kw_only=True)
 class ModelUsed:
     """The model that gave a run's answers. Only `predict` records `trained_on` and `tested`.
 
     `false_alarms` is the share of normal slides that may be called lesions. `columns` is as in
-    the model's card.
+    the model's card. `why_no_map` is a sentence, if the model gives no map at all.
     """
 
     name: str
@@ -101,6 +106,7 @@ class ModelUsed:
     columns: dict[str, Any]
     trained_on: Fingerprints = field(default_factory=Fingerprints)
     tested: Tested | None = None
+    why_no_map: str = ""
 
 
 @dataclass(frozen=True)

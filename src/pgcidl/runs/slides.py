@@ -26,7 +26,7 @@ from pgcidl.formats import ORIGINS
 from pgcidl.results.answers import Answer
 from pgcidl.results.slide import SlideResult
 from pgcidl.runs.layout import OUTLINE_FILE, SLIDE_FILE, TILES_FILE, slide_folder
-from pgcidl.runs.run import Run
+from pgcidl.runs.run import FinishedRun, Run
 from pgcidl.slides.opening import files_of
 
 # The models compute in float32, which has seven digits. Rounding to them moves a column's sum by
@@ -77,6 +77,8 @@ class SlideRecords(dict[str, SlideResult]):
 
     def with_map(self, slide_id: str, with_contributions: bool = False) -> SlideResult:
         """The record with its table of tiles, and any fine map."""
+        if isinstance(self._run, FinishedRun) and self._run.model.why_no_map:
+            raise PgcidlError(self._run.model.why_no_map)
         if not self.has_map(slide_id):
             raise PgcidlError(f"{slide_id} has no map. Predict again with --maps all.")
         slide = self[slide_id]

@@ -248,7 +248,7 @@ def write_measurements(
     """Write a row for each slide and for each known patient. A failed slide's cells are empty."""
     results = [records[row.slide_id] for row in predictions if row.answer]
     measured = {slide.slide_id: slide.measurements for slide in results if slide.measurements}
-    if results and not measured:  # the first release measured nothing
+    if results and not measured:  # there is no map, or the first release made it
         return
     has_factors = any(slide.factors for slide in results)
 

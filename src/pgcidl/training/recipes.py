@@ -16,6 +16,7 @@ from pgcidl.encoders.encoder import Encoder
 from pgcidl.models import registry
 from pgcidl.models.abilities import MapsTissue
 from pgcidl.models.contract import OptimiserFactory, Progress, SlideModel
+from pgcidl.models.own import OwnModel
 from pgcidl.settings import EndToEndSettings, TrainSettings
 from pgcidl.targets.registry import kind_of
 from pgcidl.targets.survival import NO_ERRORS_IN_SURVIVAL
@@ -75,7 +76,8 @@ class EndToEndRecipe:
 
 def with_defaults(settings: TrainSettings) -> TrainSettings:
     """Fill in the model's full name, its options, the epochs and the recipe, and check them."""
-    model = registry.full_name(settings.model)
+    choice = settings.model
+    model = OwnModel.of(choice) if callable(choice) else registry.full_name(choice)
     is_number = kind_of(settings).is_number
     if settings.maps == "errors" and settings.outcome.time_column:
         raise PgcidlError(NO_ERRORS_IN_SURVIVAL)
@@ -83,7 +85,7 @@ def with_defaults(settings: TrainSettings) -> TrainSettings:
         raise PgcidlError("--outlines needs classes as labels.")
     if settings.outlines and settings.tuning.recipe == "paper":
         raise PgcidlError("The paper's recipe cannot learn from --outlines. Use --recipe warm.")
-    if settings.outlines and not issubclass(registry.MODELS[model], MapsTissue):
+    if settings.outlines and not issubclass(registry.model_class(model), MapsTissue):
         raise PgcidlError(f"{model} cannot learn from --outlines. Use --model pgcidl.")
     options = asdict(registry.model_options(model, settings.model_options or {}, is_number))
     settings = replace(settings, model=model, model_options=options)
@@ -109,7 +111,7 @@ def _options(settings: TrainSettings) -> dict[str, Any]:
 
 
 def model_class(settings: TrainSettings) -> type[SlideModel]:
-    return registry.model_class(settings.model, kind_of(settings).is_number)
+    return registry.model_class(settings.model_name, kind_of(settings).is_number)
 
 
 def refuse_encoder_options(settings: EndToEndSettings) -> None:

@@ -4,6 +4,8 @@ from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any
 
+import torch
+
 from pgcidl._console import log
 from pgcidl._launch import worker_count
 from pgcidl._notices import Notices
@@ -21,9 +23,11 @@ from pgcidl.features.bags import precision_of
 from pgcidl.features.space import FeatureSpace
 from pgcidl.models.abilities import Solves
 from pgcidl.models.contract import Recipe
-from pgcidl.runs.card import Fingerprints, ModelCard
+from pgcidl.models.own import OwnModel
+from pgcidl.runs.card import Fingerprints, ModelCard, untrained_classifier
 from pgcidl.runs.run import TrainingDone, Tuning
 from pgcidl.settings import StudySettings, TrainSettings
+from pgcidl.targets.base import Target
 from pgcidl.training.recipes import end_to_end_recipe, model_class
 
 
@@ -42,6 +46,9 @@ class TrainRun:
         """The recipe on frozen features, if the model has one. End to end, it is the warm start."""
         settings = self.settings
         recipe = model_class(settings).recipe
+        if recipe and isinstance(settings.model, OwnModel):
+            options: Any = settings.model_options
+            recipe = replace(recipe, learning_rate=options["learning_rate"])
         if recipe is None or settings.fit.end_to_end:
             return recipe
         if settings.fit.slides_per_step:
@@ -105,7 +112,7 @@ class TrainRun:
         """The record of how it was trained."""
         settings = self.settings
         traits = model_class(settings).traits
-        fitting = traits.fitting
+        fitting = traits.fitting + ("" if self.space.identity.is_embedding else traits.map_fitting)
         if self.recipe:
             fitting = (
                 f"On fixed features it was optimised by {self.recipe.optimiser_name}, at a "
@@ -141,7 +148,7 @@ class TrainRun:
         slides = [slide.fingerprint(cache) for slide in learnt]
         patients = [slide.row.patient_id for slide in learnt]
         return ModelCard(
-            model=settings.model,
+            model=settings.model_name,
             options=dict(settings.model_options or {}),
             target=self.splits.target,
             encoder=self.space.identity,
@@ -163,10 +170,11 @@ def plan_run(
 ) -> TrainRun:
     """Split a checked cohort, and stop on any fault that has been found."""
     for bag in cohort.bags(settings.split.level):
-        if fault := too_large(bag, settings.model, model_class(settings).traits.max_tiles):
+        if fault := too_large(bag, settings.model_name, model_class(settings).traits.max_tiles):
             notices.fault(fault.message)
     splits = checked_split(cohort, settings, cache, notices)
     splits.target.check_sensitivity(settings.sensitivity)
+    check_own_model(settings, space, splits.target)
     training = TrainRun(settings, space, cohort, splits)
     if training.damped_sites:
         log.info(
@@ -184,9 +192,21 @@ def plan_run(
     return training
 
 
+def check_own_model(settings: TrainSettings, space: FeatureSpace, target: Target) -> None:
+    """Build a user's module once, which tries it, so that a fault shows before any long work."""
+    if isinstance(settings.model, OwnModel):
+        with torch.random.fork_rng(devices=[]):
+            untrained_classifier(settings.model, {}, target, space.identity, settings.split.level)
+
+
 def recorded_settings(settings: StudySettings, space: FeatureSpace | None) -> dict[str, Any]:
     """The settings as `run.json` has them, with the values that were left open resolved."""
+    model = settings.options().get("model")
+    of_module = {}
+    if space and isinstance(model, OwnModel):
+        of_module["module"] = model.digest(space.identity.width)
     return settings.recorded(
+        **of_module,
         classes=as_names(settings.target.classes),
         folds=settings.fold_count,
         precision=settings.compute.precision or "auto",

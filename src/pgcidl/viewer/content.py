@@ -113,6 +113,7 @@ def reasons(run: ViewedRun, slide_id: str) -> dict[str, Any]:
         "seen": _SEEN.get(row.seen, ""),
         "isUnsure": slide.answer.is_unsure,
         "bag": len(slide.bag),
+        "whyNoMap": run.record.model.why_no_map,
         "scoreClass": slide.score_class,
         "scoreName": slide.score_name,
         "isEvidence": slide.scores_are_evidence,

@@ -83,14 +83,20 @@ class SlideImages:
         runs = [run for run in self._runs if slide_id in run.origins.slides]
         if not runs:
             raise PgcidlError(self._runs[0].row(slide_id).message)
+        runs.sort(key=lambda run: bool(run.record.model.why_no_map))
         folder = slide_folder(runs[0].folder, slide_id)
         geometry = runs[0].slides[slide_id].geometry
+        origin = runs[0].origins.slides[slide_id]
+        if runs[0].record.model.why_no_map:  # so there is nothing that the slide must line up with
+            reader = SlideReader(self._finder.slide(slide_id, origin))
+            return SlideImage(
+                reader.width_px, reader.height_px, runs[0].slides[slide_id].mpp, reader
+            )
         if geometry is None:
             raise PgcidlError("This slide's tiles have no positions, so there is nothing to draw.")
         if geometry.in_microns:
             return _stand_in(folder, geometry, "Predict again with the slide beside its features.")
         try:
-            origin = runs[0].origins.slides[slide_id]
             reader = SlideReader(self._finder.slide(slide_id, origin))
             size = reader.width_px, reader.height_px
             if origin.path and size != (geometry.width_px, geometry.height_px):

@@ -25,7 +25,7 @@ from pgcidl.runs.run import FinishedRun, Run
 from pgcidl.runs.slides import SlideRecords
 from pgcidl.runs.tables import read_first_predictions, read_predictions
 from pgcidl.settings import CompareSettings, Module
-from pgcidl.training.run import needed_first, recorded_settings
+from pgcidl.training.run import check_own_model, needed_first, recorded_settings
 from pgcidl.workflows.results import Result
 from pgcidl.workflows.scoring import own_table, score_and_report, score_outlines, write_tables
 from pgcidl.workflows.study import Entry, train_several
@@ -88,6 +88,8 @@ def compare(settings: CompareSettings) -> Result:
             with notices.noting_fault():
                 outlines.lesions(dict.fromkeys(cohort.by_id), notices)
         target = checked_split(cohort, settings, runtime.cache, notices).target
+        for spec in specs:
+            check_own_model(spec.settings, spaces[spec.encoder], target)
         # The folder is for these slides, whatever the encoders and their tiles.
         plain = cohort.updated(replace(s, tileset=None, features=None) for s in cohort.slides)
         start_or_resume(Request(out, "compare", shared, target, plain), runtime)

@@ -127,14 +127,15 @@ def _model_used(predictor: Predictor, encoded: EncodedCohort, is_applied: bool) 
     false_alarms = point.false_alarms if point.moves_answer else card.options.get("false_alarms")
     has_normal = card.target.normal_class is not None
     used = ModelUsed(
-        name=card.model,
+        name=str(card.model),
         level=card.level,
         end_to_end=card.end_to_end,
         error_rate=card.error_rate,
         sensitivity=card.sensitivity,
         false_alarms=false_alarms if has_normal else None,
         calibration=model.calibration_source({tuple(files) for files in encoded.files.values()}),
-        map_caveat=predictor.classifiers[0].head.traits.map_caveat,
+        map_caveat="" if predictor.why_no_map else predictor.classifiers[0].head.traits.map_caveat,
+        why_no_map=predictor.why_no_map,
         map_follows_answer=point.moves_answer and has_normal,
         has_fine_maps=encoded.has_fine_maps,
         columns=card.columns,

@@ -53,7 +53,7 @@ def inspect(settings: InspectSettings) -> dict[str, Any]:
         log.info(f"Tiles of {tiling}.")
     cohort = examine(cohort, tiling, worker_count(settings.workers), notices)
     if space := FeatureSpace.commonest(file.header for file in cohort.features.values()):
-        log.info(f"Features of {space}.")
+        log.info(f"{space.announced}.")
         cohort = check_space(cohort, space, notices)
     warn_of_damage(cohort, notices)
     if any(row.label for row in rows) and not notices.faults:

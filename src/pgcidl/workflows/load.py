@@ -1,11 +1,10 @@
-"""`pgcidl.load`: a trained model that answers in memory, and its answer for one slide."""
+"""`pgcidl.load`: a trained model that answers in memory."""
 
-import base64
 import html
 import io
 import shutil
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from numbers import Real
@@ -15,15 +14,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from matplotlib.figure import Figure
 from numpy.typing import ArrayLike, NDArray
 from PIL import Image
 
 from pgcidl._calls import checks_call, shown
 from pgcidl._console import log, progress
 from pgcidl._errors import PgcidlError, SlideError
-from pgcidl._names import listed
-from pgcidl._notices import Notices, gravest_first
+from pgcidl._notices import Notices
 from pgcidl._options import as_path
 from pgcidl._units import MAX_MPP, MIN_MPP
 from pgcidl.compute.devices import check_device_name
@@ -38,173 +35,35 @@ from pgcidl.features.bags import BagArrays
 from pgcidl.features.extractor import Extractor
 from pgcidl.features.file import FeatureHeader
 from pgcidl.features.foreign import Foreign, place_tiles
-from pgcidl.fine.raster import silhouette
 from pgcidl.inference.cohort import encode_for, extractors, results, within_tile_limit
 from pgcidl.inference.fine import wants_fine_maps
 from pgcidl.inference.predictor import Predictor, SlideFeatures
-from pgcidl.reporting.charts import NotebookFigure
-from pgcidl.reporting.overview import overview_png
 from pgcidl.reporting.slide_files import thumbnail_jpeg
-from pgcidl.reporting.story import grave_warning, slide_trust, tested_sentence
-from pgcidl.results.arrays import MapArrays, as_anndata, fine_arrays, tile_arrays
+from pgcidl.reporting.story import grave_warning, tested_sentence
 from pgcidl.results.slide import SlideResult
 from pgcidl.runs.model import ModelFolder
 from pgcidl.settings import (
     ComputeSettings,
     EncoderChoice,
     InspectSettings,
+    OwnModule,
     PathLike,
     Paths,
     PredictSettings,
 )
-from pgcidl.slides.reader import THUMBNAIL_PX
-from pgcidl.targets.base import Target
+from pgcidl.workflows.slide_answers import BagAnswer, SlideAnswer
 
-_DPI = 130
 _ARRAY_ID = "Slide"
 
 
-class SlideAnswer:
-    """What a model says of one slide.
-
-    Attributes
-    ----------
-    prediction
-        The predicted class, or the same as `value`.
-    probabilities
-        Each class's calibrated probability. None for survival and numbers.
-    value
-        The predicted number, or the risk. None for classes.
-    details
-        The answer's other columns of `predictions.csv`, such as an interval.
-    warnings
-        What `predict` would warn of for this slide, the gravest first.
-    tiles
-        A DataFrame with the columns of `tiles.csv`.
-    vector
-        The slide's vector, from which the model decided. Several folds give their mean.
-    """
-
-    def __init__(
-        self,
-        result: SlideResult,
-        target: Target,
-        thumbnail: Image.Image | None = None,
-        features: NDArray[Any] | None = None,
-    ) -> None:
-        answer = result.answer
-        self._result = result
-        self._target = target
-        self._thumbnail = thumbnail
-        self._features = features
-        self.prediction: str | float = answer.prediction
-        self.value: float | None = answer.values[0] if target.is_number else None
-        by_class = dict(zip(target.outputs, answer.values, strict=True))
-        self.probabilities: dict[str, float] | None = None if target.is_number else by_class
-        self.details: dict[str, Any] = {
-            n: v for n, v in target.labels.cells("", answer).items() if n not in ("time", "event")
-        }
-        self.details["unlike_training"] = result.is_unlike
-        self.warnings: list[str] = list(map(str, result.notices))
-        self.tiles: pd.DataFrame = result.table.copy()
-        self.vector: NDArray[np.float64] = np.reshape(result.vector, (result.models, -1)).mean(0)
-
-    @checks_call
-    def map(self) -> MapArrays:
-        """The map of tiles as arrays."""
-        return tile_arrays(self._result)
-
-    @checks_call
-    def fine_map(self) -> MapArrays:
-        """The fine map as arrays, from a model that was trained with `fine`."""
-        return fine_arrays(self._result)
-
-    @checks_call
-    def to_anndata(self) -> Any:
-        """The tiles as AnnData, which needs the extra `anndata`.
-
-        `X` has their features, `obs` the columns of `tiles.csv` and `slide_id`, and
-        `obsm["spatial"]` their centres (x, y), if they have positions.
-        """
-        return _as_anndata([self])
-
-    @checks_call
-    def plot(self) -> Figure:
-        """Draw the slide, its map and its heatmap as a Matplotlib figure."""
-        pixels = np.asarray(Image.open(io.BytesIO(self._png())))
-        figure = NotebookFigure((pixels.shape[1] / _DPI, len(pixels) / _DPI), _DPI)
-        figure.add_axes((0, 0, 1, 1), frame_on=False, xticks=[], yticks=[]).imshow(pixels)
-        return figure
-
-    def _png(self) -> bytes:
-        geometry = self._result.geometry
-        if not geometry:
-            raise PgcidlError("These tiles have no positions, so there is no map. Give `coords`.")
-        thumbnail = self._thumbnail or silhouette(geometry, self._result.coords, THUMBNAIL_PX)
-        return overview_png(thumbnail, self._result, self._target, "")
-
-    def __repr__(self) -> str:
-        return f"{self._result.slide_id}: predicted {self._result.answer.describe()}"
-
-    def _repr_html_(self) -> str:
-        trust = slide_trust(self._result.answer, self._result.notices)
-        page = f"<p><b>{html.escape(repr(self))}</b><br>{html.escape(trust)}</p>"
-        if self._result.geometry:
-            png = base64.b64encode(self._png()).decode()
-            page += f'<img src="data:image/png;base64,{png}" alt="The slide and its maps">'
-        return page
-
-
-class BagAnswer:
-    """What a model says of a patient's slides together.
-
-    Attributes
-    ----------
-    prediction, probabilities, value, details, vector
-        As for one slide.
-    slides
-        By each slide's id, the same answer with that slide's tiles and maps.
-    warnings
-        Those of all the slides.
-    tiles
-        All slides' tiles, with a column `slide_id`.
-    """
-
-    def __init__(self, slides: Sequence[SlideAnswer]) -> None:
-        first = slides[0]
-        self.slides = {slide._result.slide_id: slide for slide in slides}
-        self.prediction = first.prediction
-        self.probabilities = first.probabilities
-        self.value = first.value
-        self.vector = first.vector
-        most_unlike = max(slides, key=lambda slide: slide._result.unlikeness or 0)
-        self.details = dict(most_unlike.details)
-        notices = gravest_first(notice for slide in slides for notice in slide._result.notices)
-        self.warnings = list(dict.fromkeys(map(str, notices)))
-        tables = [slide.tiles.assign(slide_id=name) for name, slide in self.slides.items()]
-        self.tiles = pd.concat(tables, ignore_index=True)
-
-    @checks_call
-    def to_anndata(self) -> Any:
-        """All slides' tiles as one AnnData."""
-        return _as_anndata(list(self.slides.values()))
-
-    def __repr__(self) -> str:
-        first = next(iter(self.slides.values()))
-        return f"{listed(list(self.slides))}: predicted {first._result.answer.describe()}"
-
-    def _repr_html_(self) -> str:
-        pages = "".join(slide._repr_html_() for slide in self.slides.values())
-        return f"<p>One answer for {html.escape(listed(list(self.slides)))} together.</p>{pages}"
-
-
-def _as_anndata(answers: Sequence[SlideAnswer]) -> Any:
-    features = [answer._features for answer in answers if answer._features is not None]
-    return as_anndata([answer._result for answer in answers], features)
-
-
 @checks_call
-def load(run: PathLike, *, device: str = "auto", encoder: EncoderChoice | None = None) -> "Model":
+def load(
+    run: PathLike,
+    *,
+    device: str = "auto",
+    encoder: EncoderChoice | None = None,
+    model: OwnModule | None = None,
+) -> "Model":
     """Load a trained model, to call it on slides, feature files or arrays. It leaves no file.
 
     Parameters
@@ -215,6 +74,8 @@ def load(run: PathLike, *, device: str = "auto", encoder: EncoderChoice | None =
         Where to compute: auto, cpu, cuda, cuda:N or mps.
     encoder
         A folder with the encoder's weights, for a machine without a network; or the run's module.
+    model
+        For a run of your own slide model: its module, or the function or class that makes it.
 
     Examples
     --------
@@ -222,9 +83,12 @@ def load(run: PathLike, *, device: str = "auto", encoder: EncoderChoice | None =
     >>> sorted(answer.probabilities), list(answer.tiles)[:4]
     (['normal', 'tumour'], ['x', 'y', 'size', 'factor'])
     """
-    given = PredictSettings.of(run=run, inputs=(), out="", device=device, encoder=encoder)
+    given = PredictSettings.of(
+        run=run, inputs=(), out="", device=device, encoder=encoder, model=model
+    )
     check_device_name(given.compute.device)  # to refuse a wrong one now, and not at the first slide
-    return Model(ModelFolder.open(as_path(given.run)), given.compute.device, given.encoder)
+    stored = ModelFolder.open(as_path(given.run)).given(given.model)
+    return Model(stored, given.compute.device, given.encoder)
 
 
 class Model:
@@ -257,6 +121,7 @@ class Model:
         slide
             The path of a slide or a feature file, or an array with a row of features for each tile.
             A list of paths or of arrays is one bag, as for `predict` with `level="patient"`.
+            A model of slide embeddings takes one vector.
         coords
             For an array: each tile's top-left corner (x, y), in the slide's level-0 pixels. For a
             list of arrays, a list of those.
@@ -363,7 +228,7 @@ class Model:
             if is_drawn and result.geometry and files[0].is_own:
                 thumbnail = Image.open(io.BytesIO(thumbnail_jpeg(slide, files[0], result.coords)))
             features = np.array(files[0].read(runtime.memory).features) if is_drawn else None
-            answers.append(SlideAnswer(result, model.card.target, thumbnail, features))
+            answers.append(self._answer(result, thumbnail, features))
         return answers
 
     def _of_arrays(
@@ -373,9 +238,15 @@ class Model:
         slides = [self._of_array(name, *pair, mpp, runtime) for name, pair in given.items()]
         found = self._predictor.predict(slides, runtime.device)
         return [
-            SlideAnswer(result, self._folder.card.target, None, slide.arrays[0].features)
+            self._answer(result, None, slide.arrays[0].features)
             for slide, result in zip(slides, found, strict=True)
         ]
+
+    def _answer(
+        self, result: SlideResult, thumbnail: Image.Image | None, features: NDArray[Any] | None
+    ) -> SlideAnswer:
+        target = self._folder.card.target
+        return SlideAnswer(result, target, thumbnail, features, self._predictor.why_no_map)
 
     def _of_array(
         self, slide_id: str, given: Any, coords: Any, mpp: float | None, runtime: Runtime
@@ -383,7 +254,18 @@ class Model:
         card = self._folder.card
         identity = self._encoder.space_for(True, runtime).identity
         name = Path(slide_id.replace(_ARRAY_ID, "The array"))
-        features = arrays.features_in(name, _as_array("slide", given))
+        values = _as_array("slide", given)
+        features = arrays.features_in(name, values)
+        if identity.is_embedding and features.shape != (1, identity.width):
+            raise PgcidlError(
+                f"The array has shape {values.shape}, and the model takes {identity}. Give one "
+                "such vector."
+            )
+        if values.ndim == 1 and not identity.is_embedding:
+            raise PgcidlError(
+                "The array is one vector, as a slide embedding is, and the model takes tile "
+                "features. Give a row of numbers for each tile."
+            )
         if features.shape[1] != identity.width:
             raise PgcidlError(
                 f"{name} has {features.shape[1]} values a tile, and the model takes "

@@ -135,7 +135,7 @@ def predict_with(
 
 def _open_model(settings: PredictSettings) -> ModelFolder:
     """The stored model, with the level, error rate and sensitivity that are asked for."""
-    model = ModelFolder.open(as_path(settings.run))
+    model = ModelFolder.open(as_path(settings.run)).given(settings.model)
     card = replace(
         model.card,
         level=settings.scoring.level or model.card.level,

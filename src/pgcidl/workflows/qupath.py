@@ -27,6 +27,8 @@ _SCRIPT = "import_pgcidl.groovy"
 def qupath(settings: QupathSettings) -> Result:
     """Write a run's maps as GeoJSON, with a script that adds them to a QuPath project."""
     run = FinishedRun.open(as_path(settings.folder))
+    if run.model.why_no_map:
+        raise PgcidlError(run.model.why_no_map)
     out = as_path(settings.out)
     rows = read_predictions(run)
     identity = digest(run.digests.inputs, run.settings)

@@ -94,4 +94,6 @@ def _as_trained(run: FinishedRun, training: TrainRun, runtime: Runtime) -> FoldR
         splits=replace(splits, folds=run.splits),
     )
     outlines = read_outlines(training, runtime) if training.settings.outlines else {}
-    return FoldRunner(training, ModelFolder.open(run.folder), outlines)
+    return FoldRunner(
+        training, ModelFolder.open(run.folder).given(training.settings.model), outlines
+    )

@@ -142,6 +142,7 @@ def _predicted(
         normal_class=run.target.normal_class,
         false_alarms=run.model.false_alarms,
         map_follows_answer=run.model.map_follows_answer,
+        has_map=not run.model.why_no_map,
     )
 
 

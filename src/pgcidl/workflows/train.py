@@ -124,7 +124,7 @@ def _checked(
 ) -> tuple[Cohort, FeatureSpace]:
     """Choose the features of some runs, and check their folders before their slides."""
     if settings.tiles.fine:
-        check_fine(cohort, settings.model, kind_of(settings).is_number)
+        check_fine(cohort, settings.model_name, kind_of(settings).is_number)
     cohort, space = choose_space(cohort, settings.encoder, settings.tiles, runtime, notices)
     if settings.tiles.fine and space.extractor:
         check_cells(space.extractor.encoder)

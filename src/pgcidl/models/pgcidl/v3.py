@@ -60,7 +60,8 @@ class PgcidlV3(SlideModel):
     options: PgcidlOptions
     traits = Traits(
         citation=CITATION,
-        fitting="Its penalty, threshold and map were set by inner folds of the training slides.",
+        fitting="Its penalty and threshold were set by inner folds of the training slides.",
+        map_fitting=" So was its map.",
         score_name="Log-odds of {label}",
         map_caveat=_TUMOUR_CAVEAT,
         scores_tiles_alone=True,

@@ -41,6 +41,7 @@ export class Card extends EventTarget {
     this.#showChances();
     if (map.factors) this.#showFactors();
     if (map.tiles) this.#showExamples(slide);
+    if (map.whyNoMap) this.root.querySelector("form h3").textContent = "Is this answer right?";
     attachReview(this.root.querySelector("form"), slide, model, signal);
   }
 
@@ -97,7 +98,7 @@ export class Card extends EventTarget {
     const { numberName, classes } = run;
     const shown = numberName ? number : percent;
     this.#part("chances").replaceChildren(
-      tableRow("th", numberName ? "Answer" : "Probability", "All tiles", ...(without ? ["Without them"] : [])),
+      tableRow("th", numberName ? "Answer" : "Probability", this.#map.whyNoMap ? "" : "All tiles", ...(without ? ["Without them"] : [])),
       ...classes.map((name) => tableRow("td", numberName ?? name, ...columns.map((column) => shown(column[name])))),
     );
   }

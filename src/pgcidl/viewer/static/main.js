@@ -45,7 +45,8 @@ async function open(number, place) {
   $("origin").textContent = [patient && `Patient ${patient}`, site && `Site ${site}`].filter(Boolean).join(" · ");
   $("label").textContent = truth;
   const drawn = maps.filter((map) => map.tiles);
-  const noMap = !image.problem && !drawn.length && "This slide has no map. Predict it with --maps all.";
+  const whyNoMap = maps.find((map) => map.whyNoMap)?.whyNoMap;
+  const noMap = whyNoMap ?? (!image.problem && !drawn.length && "This slide has no map. Predict it with --maps all.");
   notify(earlyKey, image.problem ?? image.notice, noMap, damage);
   $("outlines").parentNode.hidden = !maps.some((map) => map.outline?.length);
   $("draw").disabled = !drawn.length;
