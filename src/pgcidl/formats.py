@@ -92,7 +92,7 @@ _TILING = "tile_um", "tile_px", "keep_ink", "stain"
 _ENCODER = "name", "weights_sha256", "width", "mean", "std"
 _GEOMETRY = "width_px", "height_px", "mpp", "side_px", "in_microns"
 # Names that came after the first release. Each enters a key only where it is set.
-_LATER = "extra", "sides", "fine", "has_partial_tiles", "keep_blur", "keep_folds", "icc"
+_LATER = "extra", "sides", "fine", "has_partial_tiles", "keep_blur", "keep_folds", "icc", "region"
 _ROW = "slide_id", "label", "patient_id", "site", "path", "mpp", "split", "fold", "line"
 _HEADER = (
     *("encoder", "precision", "tiling", "geometry", "tiles", "slide_sha256", "source"),
@@ -102,6 +102,7 @@ _NESTED = {
     "encoder": ("EncoderIdentity", _ENCODER),
     "tiling": ("Tiling", _TILING),
     "geometry": ("Geometry", _GEOMETRY),
+    "region": ("Region", ("name", "wkt")),
     "stain": ("StainMap", ("method", "matrix", "offset")),
 }
 

@@ -123,6 +123,10 @@ class SlideSettings(Settings):
         PathLike | None,
         _unrecorded("DIR", "Your own tissue masks or outlines, one for each slide."),
     ] = None
+    regions: Annotated[
+        PathLike | None,
+        _unrecorded("DIR", "Outlines of cores or levels. Each named one is a case of its own."),
+    ] = None
     slide_mpp: Annotated[
         Annotated[float, Field(ge=MIN_MPP, le=MAX_MPP)] | None,
         Option("MPP", "µm/px for slides that state none, or an impossible one."),

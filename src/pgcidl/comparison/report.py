@@ -29,6 +29,7 @@ from pgcidl.evaluation.scores import Scores, numbered
 from pgcidl.formats import COMPARISON
 from pgcidl.reporting.links import link_runs
 from pgcidl.reporting.methods import methods_paragraph
+from pgcidl.reporting.overview import as_pictured
 from pgcidl.reporting.story import shared_notices, shared_warning
 from pgcidl.reporting.style import figure_style, rendered
 from pgcidl.results.answers import Prediction
@@ -177,7 +178,8 @@ def _map_figures(
         row = drawn[strata.index(stratum)]
         maps = {label: stored.with_map(row.slide_id) for label, stored in records.items()}
         outline = outlines and outlines.lesion_of(maps[first])
-        picture = records[first].folder(row.slide_id) / layout.THUMBNAIL_FILE
+        picture, outline = as_pictured(records[first].folder(row.slide_id), maps[first], outline)
+        maps = {label: slide.cropped() for label, slide in maps.items()}
         caption = (
             f"The first {stratum} slide by name, with each model's prediction. Heatmaps show "
             "ranks, so every slide has bright tiles, a normal one too."

@@ -39,13 +39,19 @@ def divided_patients(rows: Sequence[Row]) -> dict[str, str]:
             by_column = row.fold and f"fold {row.fold}"
         for fold, side in row.sides or [("", by_column)]:
             if side:
-                sides[row.patient_id, fold].add("train" if side == BORROWED else side)
+                sides[_whose(row), fold].add("train" if side == BORROWED else side)
     divided: dict[str, str] = {}
     for (name, fold), found in sides.items():
         if name and len(found) > 1:
             where = f" in fold {fold}" if fold else ""
             divided.setdefault(name, " and ".join(sorted(found)) + where)
     return divided
+
+
+def _whose(row: Row) -> str:
+    if row.whole and not row.patient_id:
+        return f"the regions of {row.whole}, which have no patient_id"
+    return row.patient_id
 
 
 def _has_folds(row: Row) -> bool:

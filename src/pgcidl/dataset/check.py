@@ -21,10 +21,12 @@ from pgcidl.compute.cache import states_of, unchanged
 from pgcidl.compute.memory import Memory
 from pgcidl.dataset.cohort import Cohort, Facts, SlideInput
 from pgcidl.dataset.embeddings import refuse_mixed, with_embeddings
+from pgcidl.dataset.regions import divided, warn_of_regions
 from pgcidl.encoders.spec import EMBEDDINGS
-from pgcidl.features.bags import BagFile
+from pgcidl.features.bags import BagFile, rows_at
 from pgcidl.features.foreign import UNNAMED
 from pgcidl.features.space import FeatureSpace, choose_encoder, choose_tiling
+from pgcidl.outlines.regions import shares_tissue
 from pgcidl.settings import EncoderChoice, TileSettings
 from pgcidl.slides.reader import SlideReader, resolve_mpp
 from pgcidl.slides.stream import TileFolder, stain_of
@@ -49,7 +51,6 @@ def examine(
 
     def examined(slide: SlideInput) -> SlideInput:
         try:
-            _check_id(slide.slide_id)
             if slide.is_feature_file:
                 return _with_features(slide, memory)
             states = states_of(slide.path, slide.mask)
@@ -77,21 +78,32 @@ def examine(
         except MemoryError:
             return slide.failed(out_of_memory(slide.path.name), shown=notices.shown)
 
+    cohort = cohort.failing(_too_long, shown=notices.shown)
     pending = [slide for slide in cohort.usable if not (slide.tileset or slide.features)]
+    by_path = defaultdict(list)  # a slide is opened once for all its regions
+    for slide in pending:
+        by_path[slide.path].append(slide)
     done = []
-    with progress("Checking slides", len(pending)) as advance, ThreadPoolExecutor(workers) as pool:
-        for slide in pool.map(examined, pending):
-            done.append(slide)
+    overlapping = []
+    with progress("Checking slides", len(by_path)) as advance, ThreadPoolExecutor(workers) as pool:
+        for slide in pool.map(examined, (first for first, *_ in by_path.values())):
+            parts = [slide]
+            if slide.region_name:
+                parts, pairs = divided(slide, by_path[slide.path], notices.shown)
+                overlapping += pairs
+            done += parts
             advance(1)
     cohort = with_embeddings(cohort.updated(done), wants_embeddings, notices)
     _warn(cohort.usable, tiling, notices)
+    warn_of_regions(done, overlapping, notices)
     return cohort
 
 
-def _check_id(slide_id: str) -> None:
-    if len(os.fsencode(safe_name(slide_id))) > MAX_ID_BYTES:
-        cause = f"The id {slide_id[:40]}… is too long to name a file."
-        raise SlideError("long_id", f"{cause} Shorten it to {MAX_ID_BYTES} bytes.")
+def _too_long(slide: SlideInput) -> SlideError | None:
+    if len(os.fsencode(safe_name(slide.slide_id))) <= MAX_ID_BYTES:
+        return None
+    cause = f"The id {slide.slide_id[:40]}… is too long to name a file."
+    return SlideError("long_id", f"{cause} Shorten it to {MAX_ID_BYTES} bytes.")
 
 
 def _mpp_of(reader: SlideReader, slide: SlideInput) -> float:
@@ -116,6 +128,11 @@ def _with_features(slide: SlideInput, memory: Memory | None) -> SlideInput:
     geometry = bag.header.geometry
     if geometry and not geometry.in_microns:
         facts = replace(facts, width=geometry.width_px, height=geometry.height_px, mpp=geometry.mpp)
+    if region := bag.header.region:  # it is from `extract --regions`
+        whole = slide.slide_id.removesuffix(f"/{region.name}")
+        if whole == slide.slide_id:  # the file was renamed
+            whole = Path(bag.header.source).name
+        slide = replace(slide, row=replace(slide.row, whole=whole))
     return replace(slide, features=bag, facts=facts)
 
 
@@ -264,7 +281,7 @@ def check(cohort: Cohort, space: FeatureSpace, runtime: Runtime, notices: Notice
     log.info(f"{space.announced}; computing on {runtime}.")
     cohort = examine(cohort, space.tiling, runtime.workers, notices, runtime.memory, is_embedding)
     cohort = check_space(cohort, space, notices)
-    runtime.hash_ahead([slide.path for slide in cohort.usable])
+    runtime.hash_ahead(list(dict.fromkeys(slide.path for slide in cohort.usable)))
 
     def is_stale(slide: SlideInput) -> SlideError | None:
         made_from = slide.features and slide.features.header.slide_sha256
@@ -329,13 +346,30 @@ def encode(cohort: Cohort, extractor: Extractor | None, runtime: Runtime) -> Coh
     """Give each usable slide this extractor's features, from the cache where it has them."""
     if extractor is None or cohort.are_features:
         return cohort
-    files = extractor.files([slide.tileset for slide in cohort.usable if slide.tileset], runtime)
-    return cohort.updated(
-        replace(slide, error=file)
-        if isinstance(file, SlideError)
-        else replace(slide, features=file)
-        for slide, file in zip(cohort.usable, files, strict=True)
+    # Whole slides are encoded, so that the cache serves any regions of them.
+    wholes = {s.path: s.tileset.whole or s.tileset for s in cohort.usable if s.tileset}
+    files = dict(zip(wholes, extractor.files([*wholes.values()], runtime), strict=True))
+    return cohort.updated(_encoded(slide, files[slide.path], extractor) for slide in cohort.usable)
+
+
+def _encoded(slide: SlideInput, file: BagFile | SlideError, extractor: Extractor) -> SlideInput:
+    """The input with its slide's features, or with its region's part of them."""
+    if isinstance(file, SlideError):
+        return replace(slide, error=file)
+    if not (slide.tileset and slide.region):
+        return replace(slide, features=file)
+    coords = file.read_coords()
+    rows = rows_at(coords, slide.tileset.coords)
+    if not len(rows):
+        cause = f"All tiles of {slide.slide_id} are damaged."
+        return slide.failed(SlideError("corrupt", f"{cause} Copy or scan the slide again."))
+    part = file.part(slide.region, rows, coords)
+    header = replace(
+        part.header,
+        damaged_tiles=slide.tileset.damaged + len(slide.tileset) - len(rows),
+        encoder_saw_slide=shares_tissue(part.fingerprint, extractor.encoder.spec.trained_on),
     )
+    return replace(slide, features=replace(part, header=header))
 
 
 def warn_of_damage(cohort: Cohort, notices: Notices) -> None:

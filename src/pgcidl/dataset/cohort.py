@@ -8,11 +8,12 @@ from pathlib import Path
 
 from pgcidl._console import log
 from pgcidl._errors import SlideError
-from pgcidl._names import is_feature_file
+from pgcidl._names import is_feature_file, patient_key
 from pgcidl.compute.cache import Cache
 from pgcidl.dataset.tables.rows import Row
 from pgcidl.features.bags import BagFile
 from pgcidl.features.file import FeatureHeader
+from pgcidl.outlines.regions import Region
 from pgcidl.results.answers import OK
 from pgcidl.settings import Level
 from pgcidl.slides.tileset import LeftOut, TileSet
@@ -35,7 +36,8 @@ class SlideInput:
 
     Checking adds a `tileset` to pixels and `features` to a feature file, or else an `error`.
     Encoding adds `features` to pixels. `backdrop` is the slide to draw a feature file's map over,
-    and `fallback_mpp` is `--slide-mpp`. `outline` is its file in `--outlines`.
+    and `fallback_mpp` is `--slide-mpp`. `outline` is its file in `--outlines`. A region has its
+    slide's `path`, and its `region_name` in the slide's `regions_file`.
     """
 
     path: Path
@@ -45,6 +47,8 @@ class SlideInput:
     mask: Path | None = None
     backdrop: Path | None = None
     outline: Path | None = None
+    regions_file: Path | None = None
+    region_name: str = ""
     facts: Facts = Facts()
     tileset: TileSet | None = None
     features: BagFile | None = None
@@ -53,6 +57,17 @@ class SlideInput:
     @property
     def slide_id(self) -> str:
         return self.row.slide_id
+
+    @property
+    def key(self) -> tuple[Path, str]:
+        """What tells it from the other inputs, even before their ids are known to differ."""
+        return self.path, self.region_name
+
+    @property
+    def region(self) -> Region | None:
+        if self.tileset:
+            return self.tileset.region
+        return self.features.header.region if self.features else None
 
     @property
     def is_feature_file(self) -> bool:
@@ -94,7 +109,10 @@ class SlideInput:
 
     def fingerprint(self, cache: Cache) -> str:
         """A hash that is the same for a slide, its copies and its feature files."""
-        return self.features.fingerprint if self.features else cache.content_hash(self.path)
+        if self.features:
+            return self.features.fingerprint
+        content = cache.content_hash(self.path)
+        return self.region.fingerprint(content) if self.region else content
 
     def failed(self, error: SlideError, *, shown: bool = True) -> "SlideInput":
         if shown:
@@ -134,9 +152,9 @@ class Cohort:
         return replace(self, slides=tuple(s for s in self.slides if s.slide_id in wanted))
 
     def updated(self, slides: Iterable[SlideInput]) -> "Cohort":
-        """The cohort with these slides in place of those that have the same paths."""
-        new = {slide.path: slide for slide in slides}
-        return replace(self, slides=tuple(new.get(slide.path, slide) for slide in self.slides))
+        """The cohort with these slides in place of those that have the same keys."""
+        new = {slide.key: slide for slide in slides}
+        return replace(self, slides=tuple(new.get(slide.key, slide) for slide in self.slides))
 
     def with_rows(self, rows: Iterable[Row]) -> "Cohort":
         """The cohort with these rows in place of the same slides' own, also as they were found."""
@@ -158,7 +176,8 @@ class Cohort:
         """The usable slides that a model sees together: each one alone, or a patient's."""
         bags = defaultdict(list)
         for slide in self.usable:
-            bags[slide.row.patient if level == "patient" else slide.slide_id].append(slide)
+            patient_id = slide.row.patient_id if level == "patient" else ""
+            bags[patient_key(patient_id, slide.slide_id)].append(slide)
         return [sorted(bag, key=lambda slide: slide.slide_id) for bag in bags.values()]
 
     def bag_sizes(self, level: Level) -> list[int]:

@@ -11,6 +11,7 @@ from pgcidl._notices import Notices
 from pgcidl._options import Frame, as_path, as_paths, as_tables
 from pgcidl.dataset.cohort import Cohort, SlideInput
 from pgcidl.dataset.files import find_files
+from pgcidl.dataset.regions import RegionRows, apart_from_regions, as_regions
 from pgcidl.dataset.tables.columns import ColumnSpec
 from pgcidl.dataset.tables.frames import holds_numbers, with_leading_zeros
 from pgcidl.dataset.tables.matching import by_name, match_files, two_files
@@ -50,6 +51,11 @@ def discover(
         raise PgcidlError(
             "Tile images have no positions for --masks to choose from. Give one option."
         )
+    regions = settings.slides.regions
+    if regions and are_tiles:
+        raise PgcidlError(
+            "Tile images have no positions for --regions to choose from. Give one option."
+        )
     roots = as_paths(settings.inputs)
     if not roots:
         raise PgcidlError("The list of inputs is empty. Give slides or feature files.")
@@ -76,16 +82,24 @@ def discover(
         spec = replace(spec, named={})
         sheets = split_labels or [sheet_of_folders(roots, files)]
         table = make_table(sheets, spec, notices, need_labels=True)
+    region_rows: RegionRows = {}
+    if table and regions:
+        table, region_rows = apart_from_regions(table, files)
+    elif table:  # `extract --regions` wrote a file for each
+        table = table.for_regions(slide_id_of(path.name) for path in files)
     slides = [
         SlideInput(path, row, are_tiles, settings.slides.slide_mpp)
         for path, row in match_files(files, table, notices)
     ]
-    if table:
-        NumberCheck(spec, notices, is_strict=need_labels).covariates([s.row for s in slides])
     if backdrops:
         slides = _with_backdrops(slides, backdrops, table, notices)
     if masks:
         slides = _with_masks(slides, as_path(masks), notices)
+    if regions:
+        slides = as_regions(slides, as_path(regions), region_rows, notices)
+    if table:
+        rows = [slide.row for slide in slides if not slide.error]
+        NumberCheck(spec, notices, is_strict=need_labels).covariates(rows)
     return Cohort(tuple(slides), tuple(slides))
 
 

@@ -93,7 +93,11 @@ def with_given_splits(cohort: Cohort, folds: dict[str, list[Sheet]], notices: No
     for row in rows:
         if row.patient_id:
             by_patient[id_key(row.patient_id)].append(row.slide_id)
-    known = by_patient | {id_key(row.slide_id): [row.slide_id] for row in rows}
+    by_whole = defaultdict(list)
+    for row in rows:
+        if row.whole:
+            by_whole[id_key(row.whole)].append(row.slide_id)
+    known = by_patient | by_whole | {id_key(row.slide_id): [row.slide_id] for row in rows}
     sides: dict[str, dict[str, str]] = defaultdict(dict)  # by slide, then by fold
     unknown: dict[str, None] = {}
     for fold, sheets in folds.items():

@@ -64,7 +64,7 @@ def read_groups(
     for notice in notices:
         if notice.code == "merged_spellings":
             log.info(str(notice))
-    by_id = {spelling_key(row.slide_id): row for row in table.rows}
+    by_id = {spelling_key(row.slide_id): row for row in table.for_regions(slide_ids).rows}
     rows = {slide_id: _row_of(slide_id, by_id) for slide_id in slide_ids}
     return {column: _members(column, rows) for column in columns}
 

@@ -1,7 +1,7 @@
 """A slide's cells in a few bytes each, from which any linear model's fine map can be drawn."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -43,6 +43,14 @@ class CellCode:
     amounts: NDArray[np.int8]
     directions: NDArray[np.float32]
     paleness: NDArray[np.uint8]
+
+    def of_tiles(self, rows: NDArray[np.intp]) -> "CellCode":
+        """The code of some tiles. If they are of several blocks, each becomes a block by itself."""
+        blocks = rows // self.shape.block_tiles
+        step = len(rows) if blocks.min() == blocks.max() else 1
+        shape = replace(self.shape, block_tiles=step)
+        directions = self.directions[blocks[::step]]
+        return CellCode(shape, self.amounts[rows], directions, self.paleness[rows])
 
     def evidence(
         self, features: NDArray[np.floating], rows: NDArray[np.float32]

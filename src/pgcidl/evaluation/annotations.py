@@ -33,6 +33,7 @@ from pgcidl.outlines.marks import (
     MASK_SUFFIXES,
     DrawnMarks,
     Marks,
+    MarksWithin,
     Meanings,
     is_mask,
     meaning_of,
@@ -111,8 +112,9 @@ class Annotations:
         try:
             path = self.files([slide.slide_id])[slide.slide_id]
             if is_mask(path):
-                return read_mask(path, slide.map_geometry, self.meanings).tumour
-            return self.lesions({slide.slide_id: slide}, Notices(shown=False)).get(slide.slide_id)
+                return _in_region(read_mask(path, slide.map_geometry, self.meanings).tumour, slide)
+            lesion = self.lesions({slide.slide_id: slide}, Notices(shown=False)).get(slide.slide_id)
+            return lesion and _in_region(lesion, slide)
         except PgcidlError:  # this slide has no file, or no tumour in it
             return None
 
@@ -163,6 +165,7 @@ def score_maps(
         path = files.get(row.slide_id)
         mask = read_mask(path, geometry, annotations.meanings) if path and is_mask(path) else None
         lesion = mask.tumour if mask else drawn.get(row.slide_id) or shapely.Polygon()
+        lesion = _in_region(lesion, slide)
         agrees = (row.label == normal_class) == lesion.is_empty
         overlap = pixels = None
         if agrees or mask:
@@ -175,6 +178,7 @@ def score_maps(
             )
         if slide.fine and slide.fine_px:
             marks = mask or annotations.drawn_marks(path, slide, lesion)
+            marks = MarksWithin(marks, slide.region.area) if slide.region else marks
             found = slide.fine.factors, slide.fine.scores, slide.fine_px
             pixels = measure_pixels(row.patient, *found, marks, rest_is_other=not mask)
         return _Compared(row.slide_id, lesion, overlap, pixels)
@@ -206,6 +210,11 @@ def _note_disagreement(left_out: Sequence[_Compared], notices: Notices) -> None:
         [slide.slide_id for slide in left_out if not slide.lesion.is_empty],
         f"Slides that are labelled normal but have a tumour outline {fate}",
     )
+
+
+def _in_region(lesion: BaseGeometry, slide: SlideResult) -> BaseGeometry:
+    """A region's part of its slide's lesion. One that only touches its outline is not in it."""
+    return lesion.intersection(slide.region.area).buffer(0) if slide.region else lesion
 
 
 def _on_the_slide(outline: BaseGeometry, slide_id: str, slide: Geometry) -> BaseGeometry:

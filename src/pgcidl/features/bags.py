@@ -1,6 +1,7 @@
 """One slide's features, whichever tool stored them: checked once, then kept, copied or reread."""
 
 import hashlib
+import io
 import math
 from collections.abc import Iterable
 from contextlib import suppress
@@ -11,17 +12,31 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 
 from pgcidl._errors import SlideError
 from pgcidl._names import is_tensor_file
 from pgcidl._units import OTHER_TOOLS_TILING
 from pgcidl.compute.cache import changed
 from pgcidl.compute.memory import Memory, Stored
+from pgcidl.encoders.cell_code import CellCode
 from pgcidl.encoders.spec import EMBEDDINGS, EncoderIdentity
 from pgcidl.features.arrays import aligned, check_grid, dataset, opened
-from pgcidl.features.file import FeatureHeader, is_own, read_bag, read_coords, read_header
+from pgcidl.features.file import (
+    FeatureHeader,
+    copy_feature_file,
+    is_own,
+    read_bag,
+    read_cells,
+    read_coords,
+    read_header,
+    read_thumbnail,
+    write_feature_file,
+)
 from pgcidl.features.foreign import FEATURE_KEYS, Foreign, Placed, place_tiles, read_foreign
+from pgcidl.formats import entries
 from pgcidl.models.training_set import BagSummary, sampled_moments, sampled_rows
+from pgcidl.outlines.regions import Region, slide_of
 
 _OWN = "features"
 _BLOCK_BYTES = 500  # about what it takes to remember where a bag is stored
@@ -38,6 +53,15 @@ class BagArrays:
     @classmethod
     def of(cls, bag: Foreign, placed: Placed | None) -> "BagArrays":
         return cls(bag.features, placed.coords, placed.cells) if placed else cls(bag.features)
+
+    def of_tiles(self, rows: NDArray[np.intp]) -> "BagArrays":
+        assert self.coords is not None and self.cells is not None
+        return BagArrays(self.features[rows], self.coords[rows], self.cells[rows])
+
+
+def rows_at(coords: NDArray[np.int64], corners: NDArray[np.int64]) -> NDArray[np.intp]:
+    """The rows of `coords` (N, 2) that are among the `corners` (M, 2)."""
+    return np.flatnonzero(np.isin(coords @ (1, 2**32), corners @ (1, 2**32)))
 
 
 class Statistics(NamedTuple):
@@ -71,7 +95,9 @@ class BagFile:
     def own(cls, path: Path) -> "BagFile":
         state = _state(path)
         header = read_header(path)
-        return cls(path, header, header.slide_sha256, state=state)
+        content = header.slide_sha256
+        fingerprint = header.region.fingerprint(content) if header.region else content
+        return cls(path, header, fingerprint, state=state)
 
     @classmethod
     def checked(cls, path: Path, mpp: float | None, memory: Memory | None = None) -> "BagFile":
@@ -181,6 +207,33 @@ class BagFile:
         finally:  # afterwards, as the file may change while it is read
             self._check_unchanged()
 
+    def read_coords(self) -> NDArray[np.int64]:
+        """The positions in one of our own files."""
+        return read_coords(self.path)
+
+    def read_cells(self) -> CellCode:
+        return read_cells(self.path)
+
+    def copy(self, path: Path, header: FeatureHeader) -> None:
+        """Write one of our own files under another header."""
+        copy_feature_file(self.path, path, header)
+
+    def part(
+        self, region: Region, rows: NDArray[np.intp], coords: NDArray[np.int64]
+    ) -> "RegionFile":
+        """A region's bag, of some `rows` of this file's tiles, which lie at `coords`."""
+        header = replace(
+            self.header,
+            region=region,
+            tiles=len(rows),
+            tiles_sha256=hashlib.sha256(coords[rows].tobytes()).hexdigest(),
+            damaged_tiles=0,  # the file does not say where they, or those left out, lay
+            left_out={},
+        )
+        fingerprint = region.fingerprint(slide_of(self.fingerprint))
+        changes = {"header": header, "fingerprint": fingerprint}
+        return RegionFile(**entries(self) | changes, whole=self, rows=rows)
+
     def _from_file(self) -> BagArrays:
         if self.is_own:
             features, coords = read_bag(self.path)
@@ -205,6 +258,51 @@ class BagFile:
             if self._content in (now._content, now.as_embedding()._content):
                 return
         raise changed(self.path)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RegionFile(BagFile):
+    """Some `rows` of the `whole` slide's feature file, which stand for a file of their own."""
+
+    whole: BagFile = field(compare=False)
+    rows: NDArray[np.intp] = field(compare=False)
+
+    def statistics(self, memory: Memory) -> Statistics:
+        key = Statistics, *self._key
+        found: Statistics | None = memory.get(key)
+        if not found:
+            features = self.read(memory).features
+            found = Statistics(BagSummary.of(features), sampled_moments(features))
+            memory.offer(key, found, 2 * found.moments.nbytes, math.inf)
+        return found
+
+    def read(self, memory: Memory | None = None) -> BagArrays:
+        if memory:
+            self.whole.statistics(memory)  # which keeps the slide's bag for its other regions
+        return self.whole.read(memory).of_tiles(self.rows)
+
+    def read_coords(self) -> NDArray[np.int64]:
+        return self.whole.read_coords()[self.rows]
+
+    def sample(self, memory: Memory) -> NDArray[np.float16]:
+        return _sample(self.read(memory).features)
+
+    def positions(self, memory: Memory) -> NDArray[np.int64]:
+        return self.whole.positions(memory)[self.rows]
+
+    def read_cells(self) -> CellCode:
+        return self.whole.read_cells().of_tiles(self.rows)
+
+    def copy(self, path: Path, header: FeatureHeader) -> None:
+        cells = self.read_cells() if header.cells else None
+        header = replace(header, cells=cells.shape if cells else None)
+        thumbnail = Image.open(io.BytesIO(read_thumbnail(self.path)))
+        features = self.read().features.astype(np.float32, copy=False)
+        write_feature_file(path, header, features, self.read_coords(), thumbnail, cells)
+
+    @property
+    def _key(self) -> tuple[object, ...]:
+        return self.path, self.mpp, self.header.tiles_sha256
 
 
 def _sample(features: NDArray[Any]) -> NDArray[np.float16]:

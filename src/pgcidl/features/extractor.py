@@ -24,6 +24,7 @@ from pgcidl.encoders.encoder import Encoder
 from pgcidl.encoders.spec import TUNED
 from pgcidl.features.bags import BagFile
 from pgcidl.features.file import FeatureHeader, read_header, write_feature_file
+from pgcidl.outlines.regions import shares_tissue
 from pgcidl.slides.reader import THUMBNAIL_PX, SlideReader
 from pgcidl.slides.stream import Tiles, undamaged
 from pgcidl.slides.tileset import TileSet
@@ -204,7 +205,7 @@ class Extractor:
             slide_sha256=content,
             source=str(slide.path.absolute()),
             bounds_origin=bounds_origin,
-            encoder_saw_slide=content in self.encoder.spec.trained_on,
+            encoder_saw_slide=shares_tissue(content, self.encoder.spec.trained_on),
             tiles_sha256=slide.sha256,
             damaged_tiles=slide.damaged + len(slide) - len(tiles),
             stain=slide.stain,

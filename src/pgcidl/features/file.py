@@ -20,6 +20,7 @@ from pgcidl.encoders.cell_code import CellCode, CodeShape
 from pgcidl.encoders.spec import EncoderIdentity
 from pgcidl.features import arrays
 from pgcidl.formats import FEATURES
+from pgcidl.outlines.regions import Region
 from pgcidl.slides.colour import StainMap
 from pgcidl.slides.tileset import LeftOut
 
@@ -32,7 +33,8 @@ class FeatureHeader:
     """How the features were made, and from what. `source` is the slide's path at the time.
 
     Tiles without positions have no `geometry`. `tiles_sha256` covers which tiles were chosen.
-    A file with `cells` also holds their code, for fine maps.
+    A file with `cells` also holds their code, for fine maps. One with a `region` has only
+    that part of its slide.
     """
 
     encoder: EncoderIdentity
@@ -49,6 +51,7 @@ class FeatureHeader:
     stain: StainMap | None = None
     left_out: dict[str, LeftOut] = field(default_factory=dict, compare=False)
     cells: CodeShape | None = None
+    region: Region | None = None
 
 
 def write_feature_file(

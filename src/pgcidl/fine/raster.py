@@ -4,9 +4,11 @@ import math
 from functools import cached_property
 
 import numpy as np
+import shapely
 from numpy.typing import ArrayLike, NDArray
 from PIL import Image
 from scipy import ndimage
+from shapely.geometry.base import BaseGeometry
 
 from pgcidl._units import Geometry
 
@@ -27,6 +29,14 @@ class CellRaster:
         self._columns, self._rows = (coords // geometry.side_px).T
         self.analysed = self.assembled(np.ones((len(coords), side, side), np.float32)) > 0
         self._coverage: dict[float, Plane] = {}
+
+    def cut_to(self, outline: BaseGeometry) -> None:
+        """Leave out the cells whose centres lie outside an outline, unless none would be left."""
+        rows, columns = np.nonzero(self.analysed)
+        centres = (columns + 0.5) * self.cell_px, (rows + 0.5) * self.cell_px
+        inside = shapely.contains_xy(outline, *centres)
+        if inside.any():
+            self.analysed[rows, columns] = inside
 
     def assembled(self, cells: Plane) -> Plane:
         """Lay each tile's cells (N, n, n) side by side. Those beyond the slide's edge are cut."""

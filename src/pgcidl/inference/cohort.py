@@ -4,7 +4,6 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cache, partial
-from pathlib import Path
 
 import numpy as np
 
@@ -19,7 +18,6 @@ from pgcidl.dataset.cohort import Cohort, SlideInput
 from pgcidl.evaluation.intervals import Values
 from pgcidl.features.bags import BagFile
 from pgcidl.features.extractor import Extractor
-from pgcidl.features.file import read_cells
 from pgcidl.features.space import FeatureSpace, StoredEncoder
 from pgcidl.inference.fine import within_cell_limit
 from pgcidl.inference.predictor import Predictor, SlideFeatures
@@ -67,11 +65,11 @@ def extractors(
 
 def within_tile_limit(cohort: Cohort, model: ModelFolder) -> Cohort:
     """Fail the slides of each bag that has more tiles than the model takes."""
-    faults: dict[Path, SlideError | None] = {}
+    faults: dict[str, SlideError | None] = {}
     for bag in cohort.bags(model.card.level):
         fault = too_large(bag, model.card.model, model.kind.traits.max_tiles)
-        faults |= {slide.path: fault for slide in bag}
-    return cohort.failing(lambda slide: faults[slide.path])
+        faults |= {slide.slide_id: fault for slide in bag}
+    return cohort.failing(lambda slide: faults[slide.slide_id])
 
 
 def encode_for(
@@ -153,7 +151,7 @@ def results(
 def _read(slide: SlideInput, files: Files, is_fine: bool, runtime: Runtime) -> SlideFeatures:
     """Folds with a frozen encoder share one file, which is read once."""
     arrays = {file: file.read(runtime.memory) for file in set(files.values())}
-    codes = {file: read_cells(file.path) for file in arrays if is_fine}
+    codes = {file: file.read_cells() for file in arrays if is_fine}
     return SlideFeatures(
         slide.slide_id,
         slide.own_header(next(iter(files.values()))),

@@ -100,7 +100,7 @@ class Predictor:
         folds = range(model.card.members)
         self.model = model
         self.classifiers = [model.classifier(fold).requires_grad_(False) for fold in folds]
-        self.tissue_types = model.tissue_types()
+        self.tissue_types = None if self.why_no_map else model.tissue_types()
         self._caveats = caveats
         self._profiles = [model.profile(fold) for fold in folds]
         self._score_limit = model.score_limit()
@@ -226,6 +226,8 @@ class Predictor:
         geometry = slide.header.geometry
         assert geometry and geometry.mpp and slide.coords is not None
         raster = CellRaster(geometry, slide.coords, codes[first].shape.side)
+        if slide.header.region:
+            raster.cut_to(slide.header.region.area)
         cell_um = raster.cell_px * geometry.mpp
         return Cells(raster, reduce(np.add, planes), codes[first].paleness, joint, cell_um)
 
@@ -263,6 +265,7 @@ def _provenance(header: FeatureHeader) -> dict[str, Any]:
         "damaged_tiles": header.damaged_tiles,
         "stain": header.stain,
         "left_out": header.left_out,
+        "region": header.region,
     }
 
 

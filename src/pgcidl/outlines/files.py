@@ -19,7 +19,7 @@ from shapely.errors import GEOSException
 from shapely.geometry.base import BaseGeometry
 
 from pgcidl._errors import PgcidlError
-from pgcidl._names import some_of, spelling_key, without_suffix
+from pgcidl._names import safe_name, some_of, spelling_key, without_suffix
 from pgcidl.outlines.shapes import (
     UNCLASSIFIED,
     Shape,
@@ -51,11 +51,19 @@ def find_by_slide(
     option: str,
     noun: str,
     other_than: Container[Path] = (),
+    with_regions: bool = True,
 ) -> dict[str, Path]:
-    """Find each slide's file, named as the slide with or without its extension or `_mask`."""
+    """Find each slide's file, named as the slide with or without its extension or `_mask`.
+
+    `with_regions`, an id such as `slide/core` that has no file of its own gets that of `slide`.
+    """
     if not folder.is_dir():
         raise PgcidlError(f"{folder} is not a folder. Give {option} a folder of {noun}s.")
-    wanted = {spelling_key(slide_id): slide_id for slide_id in slide_ids}
+    slide_ids = list(slide_ids)
+    wholes = {name: name.partition("/")[0] if with_regions else name for name in slide_ids}
+    wanted = {spelling_key(whole): whole for whole in wholes.values()}
+    for slide_id in slide_ids:
+        wanted |= dict.fromkeys(map(spelling_key, (slide_id, safe_name(slide_id))), slide_id)
     found: dict[str, Path] = {}
     for path in sorted(folder.rglob("[!.]*")):
         name = spelling_key(without_suffix(path.stem))
@@ -66,11 +74,13 @@ def find_by_slide(
             raise PgcidlError(f"{other} and {path} both {noun} {slide_id}. Keep one of them.")
         found[slide_id] = path
     if not found:
+        names = some_of(dict.fromkeys(wholes.values()), 3)
         raise PgcidlError(
-            f"{folder} has no {noun} of any of the slides ({some_of(wanted.values(), 3)}). Name "
+            f"{folder} has no {noun} of any of the slides ({names}). Name "
             f"each file after its slide, with one of {', '.join(suffixes)}."
         )
-    return found
+    of_wholes = {name: found[whole] for name, whole in wholes.items() if whole in found}
+    return of_wholes | {name: path for name, path in found.items() if name in wholes}
 
 
 def read_shapes(
@@ -129,10 +139,16 @@ def _parse_xml(content: bytes) -> Element:
 
 def _read_geojson(content: bytes, bounds_origin: tuple[int, int]) -> list[Shape]:
     """Read QuPath's GeoJSON, which counts pixels from `bounds_origin`."""
-    return [
-        Shape(_class_name(feature), translate(_geojson_area(feature["geometry"]), *bounds_origin))
-        for feature in _features(_parse_json(content))
-    ]
+    shapes = []
+    for feature in _features(_parse_json(content)):
+        properties = feature.get("properties") or {}
+        area = translate(_geojson_area(feature["geometry"]), *bounds_origin)
+        name = "" if properties.get("name") is None else str(properties["name"])
+        # Every release writes isMissing for each core, while the type's key and word have changed.
+        is_core = "isMissing" in properties or properties.get("objectType") == "tmaCore"
+        is_missing = properties.get("isMissing") is True
+        shapes.append(Shape(_class_name(feature), area, name, is_core, is_missing))
+    return shapes
 
 
 def _features(content: Any) -> Iterator[dict[str, Any]]:
@@ -183,7 +199,8 @@ def _asap_shape(annotation: Element) -> Shape:
     points = sorted(annotation.iter("Coordinate"), key=lambda point: int(point.attrib["Order"]))
     has_area = annotation.attrib["Type"] in ("Polygon", "Spline", "Rectangle")
     vertices = _vertices(points) if has_area else []
-    return Shape(UNCLASSIFIED if group in ("None", "") else group, polygon(vertices))
+    class_name = UNCLASSIFIED if group in ("None", "") else group
+    return Shape(class_name, polygon(vertices), annotation.get("Name", ""))
 
 
 def _imagescope_shapes(layer: Element) -> Iterator[Shape]:
@@ -194,7 +211,8 @@ def _imagescope_shapes(layer: Element) -> Iterator[Shape]:
     for region in regions:
         if region.get("NegativeROA") != "1":
             name = layer.get("Name") or region.get("Text") or _attribute(region) or fallback
-            yield Shape(name, _imagescope_area(region).difference(holes))
+            title = region.get("Text") or layer.get("Name", "")
+            yield Shape(name, _imagescope_area(region).difference(holes), title)
 
 
 def _attribute(owner: Element) -> str:
@@ -248,10 +266,10 @@ def _read_ndpa(content: bytes, path: Path, slide: Path) -> list[Shape]:
         ) from error
     shapes = []
     for state in _parse_xml(content).iter("ndpviewstate"):
-        name = state.findtext("title", "").strip() or UNCLASSIFIED
+        name = state.findtext("title", "").strip()
         for drawn in state.iter("annotation"):
             area = shapely.transform(_ndpa_area(drawn), lambda xy: (xy - centre) * scale + middle)
-            shapes.append(Shape(name, area))
+            shapes.append(Shape(name or UNCLASSIFIED, area, name))
     return shapes
 
 

@@ -118,6 +118,18 @@ class DrawnMarks(Marks):
         return found.reshape(y.shape)
 
 
+@dataclass(frozen=True)
+class MarksWithin(Marks):
+    """The part of a slide's `marks` that lies inside an `outline`."""
+
+    marks: Marks
+    outline: BaseGeometry
+
+    def at(self, x: NDArray[np.float64], y: NDArray[np.float64]) -> Factors:
+        inside = DrawnMarks([(self.outline, 0)]).at(x, y) == 0
+        return np.where(inside, self.marks.at(x, y), np.int8(UNMARKED))
+
+
 def is_mask(path: Path) -> bool:
     return path.suffix.lower() in MASK_SUFFIXES
 

@@ -26,10 +26,16 @@ class TangledOutlineError(PgcidlError):
 
 @dataclass(frozen=True)
 class Shape:
-    """One drawn object, in level-0 pixels. `area` is empty for a point or a line."""
+    """One drawn object, in level-0 pixels. `area` is empty for a point or a line.
+
+    `name` is the object's own, if it has one. A core of a microarray may be marked as missing.
+    """
 
     class_name: str
     area: BaseGeometry
+    name: str = ""
+    is_core: bool = False
+    is_missing: bool = False
 
 
 def polygon(vertices: Sequence[Sequence[float]]) -> BaseGeometry:

@@ -24,6 +24,7 @@ _REASONS = {
     "no_scale": "no stated scale",
     "bad_scale": "an impossible scale",
     "no_tissue": "no tissue",
+    "bad_regions": "unusable outlines of its regions",
 }
 _FILTERS = {"ink": "pen marks", "blur": "blur", "folds": "tissue folds"}
 
@@ -89,6 +90,11 @@ def _tiles(run: FinishedRun, flow: Record) -> Iterator[str]:
     if features.are_embeddings:
         yield f"Another tool gave one vector for each slide ({features.encoder})."
         return
+    if features.regions:
+        yield (
+            f"Each outlined region of a slide ({features.regions:,} in all) was a case of its own, "
+            "and counts here as a slide."
+        )
     if not features.tile_px:
         yield f"Another tool gave the features of {flow['tiles']:,} tiles ({features.encoder})."
         return

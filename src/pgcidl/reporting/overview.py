@@ -10,6 +10,7 @@ import matplotlib
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from PIL import Image
+from shapely.affinity import translate
 from shapely.geometry.base import BaseGeometry
 
 from pgcidl._atomic import write_bytes
@@ -20,7 +21,7 @@ from pgcidl.reporting.contours import contoured, draw_left_out, draw_outline
 from pgcidl.reporting.panel_row import PANEL_PX, PanelRow
 from pgcidl.reporting.story import grave_warning
 from pgcidl.results.slide import SlideResult
-from pgcidl.runs.layout import OVERVIEW_FILE, THUMBNAIL_FILE
+from pgcidl.runs.layout import OVERVIEW_FILE, THUMBNAIL_FILE, WINDOW_FILE
 from pgcidl.targets.base import Target
 
 _TALLEST = 1.35  # a panel, in widths
@@ -36,8 +37,20 @@ def write_overview(
     outline: BaseGeometry | None = None,
 ) -> None:
     """Draw the picture over the thumbnail in a slide's folder."""
-    with Image.open(folder / THUMBNAIL_FILE, formats=["JPEG"]) as stored:
-        write_bytes(folder / OVERVIEW_FILE, overview_png(stored, slide, target, label, outline))
+    path, outline = as_pictured(folder, slide, outline)
+    with Image.open(path, formats=["JPEG"]) as stored:
+        png = overview_png(stored, slide.cropped(), target, label, outline)
+    write_bytes(folder / OVERVIEW_FILE, png)
+
+
+def as_pictured(
+    folder: Path, slide: SlideResult, outline: BaseGeometry | None
+) -> tuple[Path, BaseGeometry | None]:
+    """The picture to draw `slide.cropped()` over, and an outline in its place on that."""
+    if not slide.region:
+        return folder / THUMBNAIL_FILE, outline
+    left, top, _, _ = slide.region.window(slide.map_geometry)
+    return folder / WINDOW_FILE, outline and translate(outline, -left, -top)
 
 
 def overview_png(
@@ -54,7 +67,7 @@ def overview_png(
     thumbnail = picture.resize(size, Image.Resampling.HAMMING).convert("RGB")
     labels, scores = _rasters(slide, size)
     colours, limits = heatmap_scale(slide)
-    panels = {f"Slide, {slide.tiles:,} tiles": thumbnail}
+    panels = {f"{'Region' if slide.region else 'Slide'}, {slide.tiles:,} tiles": thumbnail}
     if slide.factors:
         together = f" of {slide.models} models together" if slide.models > 1 else ""
         title = f"{'Fine map' if slide.fine else 'Map'}{together}"

@@ -15,13 +15,13 @@ from pgcidl.compute.cache import Cache
 from pgcidl.compute.runtime import Runtime
 from pgcidl.dataset.cohort import SlideInput
 from pgcidl.features.bags import BagFile
-from pgcidl.features.file import read_coords, read_thumbnail
-from pgcidl.fine.raster import silhouette
+from pgcidl.features.file import read_thumbnail
+from pgcidl.fine.raster import picture_size, silhouette
 from pgcidl.reporting.overview import write_overview
 from pgcidl.reporting.regions import write_factor_regions
 from pgcidl.reporting.style import factor_colours
 from pgcidl.results.slide import SlideResult
-from pgcidl.runs.layout import EXAMPLES_FILE, THUMBNAIL_FILE, TILES_FILE, slide_folder
+from pgcidl.runs.layout import EXAMPLES_FILE, THUMBNAIL_FILE, TILES_FILE, WINDOW_FILE, slide_folder
 from pgcidl.runs.run import Run
 from pgcidl.runs.slides import write_record, write_tiles
 from pgcidl.runs.tissue_types import write_vectors
@@ -54,9 +54,27 @@ def write_slide(
             write_bytes(folder / THUMBNAIL_FILE, thumbnail_jpeg(slide, file, result.coords))
             if result.tile_vectors is not None:
                 write_vectors(folder, result.tile_vectors)
+            if result.region:
+                _write_window(folder, result, pixels_of(slide, runtime.cache, maps))
             write_overview(folder, result, run.target, label)
             write_factor_regions(folder, result, run.target)
     write_record(folder, result)  # last, because it marks the slide as done
+
+
+def _write_window(folder: Path, result: SlideResult, pixels: Path | None) -> None:
+    """Write a region's picture: from the slide, or without that from the slide's thumbnail."""
+    assert result.region
+    geometry = result.map_geometry
+    left, top, right, bottom = window = result.region.window(geometry)
+    size = picture_size(result.cropped().map_geometry, THUMBNAIL_PX)
+    with Image.open(folder / THUMBNAIL_FILE, formats=["JPEG"]) as thumbnail:
+        shares = np.divide(window, (geometry.width_px, geometry.height_px) * 2)
+        picture = thumbnail.resize(size, box=tuple(shares * (thumbnail.size * 2)))
+    if pixels:
+        with suppress(SlideError), SlideReader(pixels) as reader:
+            sharp, _ = reader.read_reduced((right - left, bottom - top), size, corner=(left, top))
+            picture = Image.fromarray(sharp)
+    write_bytes(folder / WINDOW_FILE, jpeg_of(picture))
 
 
 def _write_examples(
@@ -88,7 +106,7 @@ def pictures_of(
     if not file.is_own:
         return []
     side_px = SlidePx(TileFolder(pixels).side_px())
-    tiles = Tiles(pixels, side_px, EXAMPLE_PX, False, read_coords(file.path))[rows]
+    tiles = Tiles(pixels, side_px, EXAMPLE_PX, False, file.read_coords())[rows]
     return list(runtime.worker.read([tiles]).pixels)
 
 

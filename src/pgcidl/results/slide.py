@@ -14,6 +14,7 @@ from pgcidl._units import Geometry, SlidePx
 from pgcidl.fine.map import FineMap
 from pgcidl.fine.measurements import Measurements
 from pgcidl.models.maps import RemovalCurves
+from pgcidl.outlines.regions import Region
 from pgcidl.results.answers import Answer
 from pgcidl.slides.colour import StainMap
 from pgcidl.slides.tileset import LeftOut
@@ -107,6 +108,7 @@ class SlideResult:
     by_fold: dict[int, Answer] | None = None
     measurements: Measurements | None = None
     left_out: dict[str, LeftOut] = field(default_factory=dict)
+    region: Region | None = None
     fine_px: float | None = None
     fine_score_name: str | None = None
     tissue_types: TypeSums | None = None
@@ -149,6 +151,26 @@ class SlideResult:
         if self.geometry is None:
             raise PgcidlError(f"{self.slide_id} has no positions, so it has no map.")
         return self.geometry
+
+    def cropped(self) -> "SlideResult":
+        """The result for a picture. A region's is as if its window were the whole slide."""
+        if not self.region:
+            return self
+        left, top, right, bottom = self.region.window(self.map_geometry)
+        fine = self.fine
+        if fine and self.fine_px:
+            near = np.rint(np.divide((top, left), self.fine_px)).astype(int)
+            far = near + np.ceil(np.divide((bottom - top, right - left), self.fine_px)).astype(int)
+            cells = tuple(map(slice, near, far))
+            fine = FineMap(fine.factors[cells], fine.scores[cells])
+        return replace(
+            self,
+            width=SlidePx(right - left),
+            height=SlidePx(bottom - top),
+            table=self.table.assign(x=self.table["x"] - left, y=self.table["y"] - top),
+            fine=fine,
+            left_out={},
+        )
 
     @cached_property
     def coords(self) -> NDArray[np.int64]:

@@ -6,7 +6,8 @@ import hashlib
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
+from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +18,7 @@ from pgcidl._notices import Notice
 from pgcidl._units import Tiling
 from pgcidl.encoders.spec import EncoderIdentity
 from pgcidl.formats import MODEL, entries
+from pgcidl.outlines.regions import shares_tissue, slide_of
 from pgcidl.results.answers import SEEN_PATIENT, SEEN_SLIDE
 from pgcidl.settings import Level
 from pgcidl.targets.base import Target
@@ -50,11 +52,21 @@ class Fingerprints:
         return cls(salt, ordered, tuple(patients))
 
     def overlap(self, slide: str, patient_id: str) -> str:
-        """Say what the model has seen: `SEEN_SLIDE`, `SEEN_PATIENT`, or nothing."""
-        if slide in self.slides:
+        """Say what the model has seen: `SEEN_SLIDE`, `SEEN_PATIENT`, or nothing.
+
+        Another region of a training slide is of the same patient, unless their ids say otherwise.
+        """
+        same_slide = self._by_slide.get(slide_of(slide), [])
+        if shares_tissue(slide, same_slide):
             return SEEN_SLIDE
+        if same_slide and not (self.patients and patient_id):
+            return SEEN_PATIENT
         known = self.patients and patient_id and _hidden(patient_id, self.salt) in self.patients
         return SEEN_PATIENT if known else ""
+
+    @cached_property
+    def _by_slide(self) -> dict[str, list[str]]:
+        return {slide: list(found) for slide, found in groupby(sorted(self.slides), slide_of)}
 
 
 @lru_cache(2**16)  # several targets of one cohort have the same patients

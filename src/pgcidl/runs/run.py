@@ -79,6 +79,7 @@ class FeaturesUsed:
     filters: dict[str, int]
     masked: int
     has_edge_tiles: bool
+    regions: int = 0  # how many of the `slides` are regions
 
     @property
     def are_embeddings(self) -> bool:

@@ -98,6 +98,8 @@ def write_record(folder: Path, slide: SlideResult) -> None:
     del content["table"], content["fine"], content["tile_vectors"], content["answer"]
     if not slide.by_fold:
         del content["by_fold"]
+    if not slide.region:
+        del content["region"]
     content = {"format": formats.SLIDE.version} | formats.entries(slide.answer) | content
     # An entry a line. Python's `indent` is ten times as slow, and gives each number a line.
     encode = json.JSONEncoder(allow_nan=False, default=formats.entries).encode

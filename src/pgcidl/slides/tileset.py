@@ -1,14 +1,16 @@
 """The tiles chosen from one slide, as a grid with named boolean layers."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
+import shapely
 from numpy.typing import NDArray
 
 from pgcidl._notices import Notice
 from pgcidl._units import Geometry, SlidePx, Tiling
 from pgcidl.formats import tiles_digest
+from pgcidl.outlines.regions import Region
 from pgcidl.slides.colour import StainMap
 from pgcidl.slides.pyramid import Mask, Point
 from pgcidl.slides.stream import Tiles
@@ -40,6 +42,7 @@ class TileSet:
     The layer "kept" marks the tiles that are used, and each filter that ran adds its own layer.
     `bits` packs them at one bit a tile, so that a whole cohort fits in memory. `notices` are the
     filters' warnings, as (what, remedy). A tile folder has no `geometry`, and its grid is one row.
+    The tiles of a `region` are some of those of its `whole` slide, on the same grid.
     """
 
     path: Path
@@ -52,6 +55,23 @@ class TileSet:
     bounds_origin: Point = (0, 0)
     reading: str = ""
     states: dict[Path, str] = field(default_factory=dict)  # of the slide and mask, before tiling
+    region: Region | None = None
+    whole: "TileSet | None" = None
+
+    def within(self, region: Region, corners: NDArray[np.int64]) -> "TileSet":
+        """The region's part: the kept tiles at `corners`, and what the filters found inside it."""
+        assert self.geometry
+        rows, columns = self.geometry.grid_shape
+        across, down = ((np.arange(count) + 0.5) * self.side_px for count in (columns, rows))
+        inside = np.packbits(shapely.contains_xy(region.area, across[None], down[:, None]))
+        bits = {
+            name: (np.frombuffer(layer, np.uint8) & inside).tobytes()
+            for name, layer in self.bits.items()
+        }
+        kept = np.zeros((rows, columns), bool)
+        kept[corners[:, 1] // self.side_px, corners[:, 0] // self.side_px] = True
+        bits["kept"] = np.packbits(kept).tobytes()
+        return replace(self, bits=bits, region=region, whole=self)
 
     def __len__(self) -> int:
         return self.count("kept")

@@ -20,7 +20,6 @@ from pgcidl.dataset.folds import Fold
 from pgcidl.encoders.encoder import Encoder
 from pgcidl.evaluation.intervals import Values
 from pgcidl.features.extractor import Extractor
-from pgcidl.features.file import read_coords
 from pgcidl.features.loading import BagReader, one_by_one
 from pgcidl.models.classifier import Classifier
 from pgcidl.models.training_set import moments, sampled_moments, sampled_rows
@@ -111,7 +110,7 @@ class EndToEndFoldRunner(FoldRunner):
         tiles = {slide.slide_id: slide.tileset.tiles for slide in cohort.usable if slide.tileset}
         for slide_id, file in cohort.features.items():
             if file.header.damaged_tiles:
-                tiles[slide_id] = replace(tiles[slide_id], coords=read_coords(file.path))
+                tiles[slide_id] = replace(tiles[slide_id], coords=file.read_coords())
         return tiles
 
     def _encoder_trainer(

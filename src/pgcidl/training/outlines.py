@@ -18,7 +18,6 @@ from pgcidl.compute.runtime import Runtime
 from pgcidl.dataset.cohort import SlideInput
 from pgcidl.encoders.cells import cells_a_side
 from pgcidl.encoders.encoder import Encoder
-from pgcidl.features.file import read_cells, read_coords
 from pgcidl.models.bag import Outline
 from pgcidl.models.maps import FACTORS
 from pgcidl.outlines.corrections import is_corrections
@@ -154,7 +153,7 @@ def read_marked_tiles(training: TrainRun, encoder: Encoder) -> dict[str, MarkedT
         if not (slide.tileset and slide.features):
             continue
         marks = _TileMarks.read(slide, training)
-        coords = read_coords(slide.features.path)  # without the damaged tiles
+        coords = slide.features.read_coords()  # without the damaged tiles
         tile_shares = marks.shares(coords)
         rows = _spread_over_factors(tile_shares, _MARKED_TILES, np.random.default_rng(0))
         shares = torch.from_numpy(tile_shares[rows])[:, None, None]
@@ -204,7 +203,7 @@ def _outline(slide: SlideInput, marks: _TileMarks, count: int, runtime: Runtime)
     vectors = torch.from_numpy(arrays.features[rows]).float()
     shares = torch.from_numpy(tile_shares[rows])
     if has_cells and arrays.coords is not None and len(rows):
-        cells = torch.from_numpy(read_cells(slide.features.path).vectors(arrays.features, rows))
+        cells = torch.from_numpy(slide.features.read_cells().vectors(arrays.features, rows))
         smooth = functional.avg_pool2d(
             cells, _CONTEXT_CELLS, 1, _CONTEXT_CELLS // 2, count_include_pad=False
         )

@@ -128,6 +128,7 @@ def reasons(run: ViewedRun, slide_id: str) -> dict[str, Any]:
         ],
         "unused": _left_out_tiles(mapped) if mapped else [],
         "outline": read_outline(folder),
+        "window": slide.region and slide.region.window(slide.map_geometry),
         "fine": fine if mapped and mapped.fine else None,
         "canCorrect": bool(mapped and slide.factors and not target.is_number),
         "tiles": _mapped_tiles(mapped) if mapped else None,

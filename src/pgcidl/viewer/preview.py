@@ -17,7 +17,7 @@ from scipy import ndimage
 
 from pgcidl._errors import PgcidlError
 from pgcidl.encoders.cell_code import CellCode
-from pgcidl.features.bags import BagFile
+from pgcidl.features.bags import BagFile, rows_at
 from pgcidl.features.file import read_cells
 from pgcidl.fine.map import NOT_ANALYSED, Labels
 from pgcidl.outlines.corrections import Stroke
@@ -80,9 +80,16 @@ def _features_of(
     if path is None:
         raise PgcidlError(f"To spread it, {stored} is needed: give --slides or --cache its folder.")
     bag = BagFile.checked(path, origin.mpp).read()
+    rows = None
+    if slide.region and bag.coords is not None:  # the file may be the whole slide's
+        rows = rows_at(bag.coords, slide.coords)
+        bag = bag.of_tiles(rows)
     if bag.coords is None or not np.array_equal(bag.coords, slide.coords):
         raise PgcidlError(f"{path} no longer has this map's tiles.")
-    return bag.features, read_cells(path) if slide.fine else None
+    if not slide.fine:
+        return bag.features, None
+    code = read_cells(path)
+    return bag.features, code if rows is None else code.of_tiles(rows)
 
 
 @dataclass(eq=False)

@@ -14,7 +14,7 @@ from pgcidl.compute.devices import FULL, fastest_precision
 from pgcidl.compute.executors import succeeded
 from pgcidl.compute.pipeline import Pipeline
 from pgcidl.encoders.encoder import load_pretrained
-from pgcidl.features.bags import BagArrays, BagFile
+from pgcidl.features.bags import BagArrays, BagFile, rows_at
 from pgcidl.inference.predictor import LoadedBag, Predictor
 from pgcidl.models.maps import Masks
 from pgcidl.results.answers import Answer
@@ -93,7 +93,10 @@ class WhatIf:
         """Read a slide's features or, if their file is gone, encode its tiles again."""
         origin = run.origins.slides[slide_id]
         if path := self._finder.features(origin.features[fold]):
-            return BagFile.checked(path, origin.mpp).read()
+            bag = BagFile.checked(path, origin.mpp).read()
+            if not run.slides[slide_id].region or bag.coords is None:
+                return bag
+            return bag.of_tiles(rows_at(bag.coords, run.slides.with_map(slide_id).coords))
         if model.card.encoder.is_other_tools:
             raise PgcidlError(
                 f"{origin.features[fold]} is gone. Start again with --slides and its folder."

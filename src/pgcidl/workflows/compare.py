@@ -189,9 +189,9 @@ def _encode_all(
 def _sharing_failures(cohorts: Cohorts) -> Cohorts:
     """A slide that fails for one encoder fails for all, so that their splits stay the same."""
     slides = [slide for cohort in reversed([*cohorts.values()]) for slide in cohort.slides]
-    errors = {slide.path: slide.error for slide in slides if slide.error}
+    errors = {slide.key: slide.error for slide in slides if slide.error}
     return {
-        name: cohort.failing(lambda slide: errors.get(slide.path), shown=False)
+        name: cohort.failing(lambda slide: errors.get(slide.key), shown=False)
         for name, cohort in cohorts.items()
     }
 

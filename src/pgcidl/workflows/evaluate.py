@@ -83,6 +83,7 @@ def _evaluate(settings: EvaluateSettings) -> FinishedRun:
         settings.labels, spec, notices, need_labels=True, slide_ids=slide_ids, are_tiles=are_tiles
     )
     notices.stop_on_faults()
+    table = table.for_regions(slide_ids)
     groups = read_groups(settings, spec, slide_ids) or tables.stored_groups(run.folder)
     first = tables.read_first_predictions(run)
     rows = _with_cells_of(table, first, run)

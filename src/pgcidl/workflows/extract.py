@@ -15,7 +15,7 @@ from pgcidl.dataset.cohort import SlideInput
 from pgcidl.dataset.discover import discover
 from pgcidl.dataset.select import shard_of
 from pgcidl.dataset.tables.columns import ColumnSpec
-from pgcidl.features.file import copy_feature_file, read_header
+from pgcidl.features.bags import BagFile
 from pgcidl.features.space import FeatureSpace
 from pgcidl.settings import ExtractSettings, OutcomeSettings
 from pgcidl.workflows.results import Result
@@ -25,6 +25,8 @@ from pgcidl.workflows.results import Result
 @on_first_rank
 def extract(settings: ExtractSettings) -> Result:
     """Write a feature file `<slide_id>.h5` for each slide, keeping those that `out` already has.
+
+    With `regions`, each region gets a file, such as `array%2FA-1.h5` for `array/A-1`.
 
     Returns
     -------
@@ -66,7 +68,9 @@ def extract(settings: ExtractSettings) -> Result:
             header = slide.own_header(file)
             if not _stores_cells(slide, space):  # `predict --fine` may have left some in the cache
                 header = replace(header, cells=None)
-            copy_feature_file(file.path, _path(out, slide_id), header)
+            if slide.tileset:
+                header = replace(header, tiles_sha256=slide.tileset.sha256)
+            file.copy(_path(out, slide_id), header)
     if not cohort.usable:
         raise PgcidlError(f"No slide could be extracted. {cohort.slides[0].error}")
     return Result(out=out, failed=cohort.failures)
@@ -91,8 +95,9 @@ def _is_done(
     wanted = space.identity, space.tiling, slide.fingerprint(runtime.cache), slide.tileset.sha256
     fault = "is not from this slide with these settings"
     with suppress(SlideError):
-        header = read_header(path)
-        found = header.encoder, header.tiling, header.slide_sha256, header.tiles_sha256
+        file = BagFile.own(path)
+        header = file.header
+        found = header.encoder, header.tiling, file.fingerprint, header.tiles_sha256
         if found == wanted and runtime.precision in ("auto", header.precision):
             if header.cells or not _stores_cells(slide, space):
                 return True

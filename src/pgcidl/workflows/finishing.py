@@ -113,6 +113,7 @@ def _features_used(predictor: Predictor, encoded: EncodedCohort) -> FeaturesUsed
         slides=len(slides),
         filters=Counter(name for slide in slides for name in slide.left_out),
         masked=sum(bool(slide.mask) for slide in slides),
+        regions=sum(bool(slide.region) for slide in slides),
         has_edge_tiles=any(
             f.header.geometry and f.header.geometry.has_partial_tiles for f in files
         ),

@@ -46,7 +46,7 @@ def qupath(settings: QupathSettings) -> Result:
     QUPATH_INDEX.write(out / _INDEX_FILE, {"run": identity, "slides": []})
     write_bytes(out / _SCRIPT, files("pgcidl.reporting").joinpath(_SCRIPT).read_bytes())
     origins = read_origins(run.folder).slides
-    index = []
+    index: dict[Path, dict[str, Any]] = {}  # a slide has one entry for all its regions
     with progress("Exporting", len(slides)) as advance:
         for slide_id in slides:
             stem = safe_name(slide_id)
@@ -57,10 +57,12 @@ def qupath(settings: QupathSettings) -> Result:
                 origin = slide.bounds_origin if settings.crop else (0, 0)
                 write_features(out / name, features(slide, run.target, origin))
             path = as_path(origins[slide.slide_id].path or slide.source)
-            entry = {"name": path.name, "path": str(path), "files": list(kinds)}
-            index.append(entry | {"scenes": _scenes(path)})
+            if path not in index:
+                entry = {"name": path.name, "path": str(path), "files": []}
+                index[path] = entry | {"scenes": _scenes(path)}
+            index[path]["files"] += kinds
             advance(1)
-    QUPATH_INDEX.write(out / _INDEX_FILE, {"run": identity, "slides": index})
+    QUPATH_INDEX.write(out / _INDEX_FILE, {"run": identity, "slides": list(index.values())})
     if without := [row.slide_id for row in rows if row.slide_id not in slides]:
         log.warning(f"Slides without a map are left out ({len(without)}): {some_of(without)}.")
     log.info(f"In QuPath, open your project and run {out / _SCRIPT}.")

@@ -36,7 +36,8 @@ class Row:
     """What the label table says about one slide. Text that it does not give is empty.
 
     `extra` has the name and text of each further column that is read and filled. `sides` has the
-    name of each fold that is fixed beforehand, with the slide's split in it.
+    name of each fold that is fixed beforehand, with the slide's split in it. `whole` is the id of
+    a region's slide.
     """
 
     slide_id: str
@@ -50,6 +51,7 @@ class Row:
     line: int = field(default=0, compare=False)  # in the table's file; 0 if the slide has no row
     extra: tuple[tuple[str, str], ...] = ()
     sides: tuple[tuple[str, str], ...] = ()
+    whole: str = ""
 
     @classmethod
     def of(cls, cells: dict[str, Any]) -> Self:
@@ -66,6 +68,10 @@ class Row:
     def cell(self, column: str) -> str:
         return next((text for name, text in self.extra if name == column), "")
 
+    def filled_from(self, other: "Row") -> Self:
+        """The row with the other's cells in place of its empty ones."""
+        return self.of(other.cells() | self.cells())
+
     def with_sides(self, sides: Mapping[str, str]) -> Self:
         """The row with its side in each given fold. If all test it, it is in the test split."""
         split = "test" if set(sides.values()) == {"test"} else ""
@@ -78,7 +84,8 @@ class Row:
 
     @property
     def patient(self) -> str:
-        return patient_key(self.patient_id, self.slide_id)
+        """What no split may divide: the patient or, if that is unknown, the whole slide."""
+        return patient_key(self.patient_id, self.whole or self.slide_id)
 
 
 def parse_row(line: int, cells: dict[str, str]) -> Row:

@@ -1,7 +1,7 @@
 """Checking and joining one sheet or several into the label table: one row for each slide."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -39,6 +39,20 @@ class Table:
     path: Path
     rows: tuple[Row, ...]
     columns: frozenset[str] = frozenset()  # those of ours that a sheet had, even with empty cells
+
+    def for_regions(self, slide_ids: Iterable[str]) -> "Table":
+        """The table in which a slide's row fills those of these ids that are its regions."""
+        rows = {spelling_key(row.slide_id): row for row in self.rows}
+        slide_ids = list(slide_ids)
+        spent = set()
+        for slide_id in slide_ids:
+            whole, _, name = slide_id.partition("/")
+            if name and (shared := rows.get(spelling_key(whole))):
+                row = rows.get(spelling_key(slide_id), Row(slide_id))
+                rows[spelling_key(slide_id)] = row.filled_from(replace(shared, path=""))
+                spent.add(spelling_key(whole))
+        spent -= set(map(spelling_key, slide_ids))
+        return replace(self, rows=tuple(row for key, row in rows.items() if key not in spent))
 
 
 def make_table(

@@ -93,6 +93,13 @@ export class Pane extends EventTarget {
     this.#image = image;
     this.#map = map;
     if (place) this.goTo(place, true);
+    else if (map?.window) this.#showWindow(map.window);
+  }
+
+  /** Fill the view with a region's part of the slide. */
+  #showWindow([left, top, right, bottom]) {
+    const { viewport } = this.#viewer;
+    viewport.fitBounds(viewport.imageToViewportRectangle(left, top, right - left, bottom - top), true);
   }
 
   destroy() {
