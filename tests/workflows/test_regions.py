@@ -17,6 +17,7 @@ from pgcidl.compute.cache import Cache
 from pgcidl.viewer.catalogue import Finder, ViewedRun
 from pgcidl.viewer.preview import Preview
 from pgcidl.viewer.what_if import WhatIf
+from pgcidl.workflows.qupath import qupath
 
 HEIGHT, WIDTH = 8 * SIDE, 10 * SIDE
 NAMES = [f"{row}-{column}" for row in "ABC" for column in range(1, 5)]
@@ -303,7 +304,7 @@ def test_each_region_is_scored_against_its_part_of_the_slides_outlines(predicted
 
 
 def test_qupath_gets_all_of_a_slides_regions(predicted, tmp_path):
-    out = pgcidl.qupath(predicted, tmp_path).out
+    out = qupath(predicted, out=tmp_path).out
     (entry,) = json_of(out / "pgcidl-slides.json")["slides"]
     assert entry["name"] == "tma.tiff" and len(entry["files"]) == 12
 

@@ -268,7 +268,7 @@ class RegionFile(BagFile):
     rows: NDArray[np.intp] = field(compare=False)
 
     def statistics(self, memory: Memory) -> Statistics:
-        key = Statistics, *self._key
+        key = Statistics, self.path, self.mpp, self.header.tiles_sha256
         found: Statistics | None = memory.get(key)
         if not found:
             features = self.read(memory).features
@@ -299,10 +299,6 @@ class RegionFile(BagFile):
         thumbnail = Image.open(io.BytesIO(read_thumbnail(self.path)))
         features = self.read().features.astype(np.float32, copy=False)
         write_feature_file(path, header, features, self.read_coords(), thumbnail, cells)
-
-    @property
-    def _key(self) -> tuple[object, ...]:
-        return self.path, self.mpp, self.header.tiles_sha256
 
 
 def _sample(features: NDArray[Any]) -> NDArray[np.float16]:

@@ -1,7 +1,8 @@
 """Many slides on one picture, each with its chosen tiles outlined."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -66,6 +67,7 @@ def _sheet(slides: Sequence[SlideInput]) -> Image.Image:
     sheet = Image.new("RGB", (columns * across + _GAP_PX, top + rows * down), "white")
     draw = ImageDraw.Draw(sheet)
     draw.text((_GAP_PX, _GAP_PX), _LEGEND, "black", font)
+    thumbnail_of = cache(_thumbnail)  # a slide's regions share one
     for number, slide in enumerate(slides):
         x = _GAP_PX + number % _COLUMNS * across
         y = top + number // _COLUMNS * down
@@ -80,19 +82,23 @@ def _sheet(slides: Sequence[SlideInput]) -> Image.Image:
             name = name[:-2] + "…"
         draw.text((x, y), name, "black", font)
         draw.text((x, y + _LINE_PX - 2), caption, "dimgrey", font)
-        if picture := _picture(slide):
+        if picture := _picture(slide, thumbnail_of):
             sheet.paste(picture, (x, y + 2 * _LINE_PX))
     return sheet
 
 
-def _picture(slide: SlideInput) -> Image.Image | None:
+def _thumbnail(path: Path) -> Image.Image:
+    with SlideReader(path) as reader:
+        return Image.fromarray(reader.thumbnail(PANEL_PX))
+
+
+def _picture(slide: SlideInput, thumbnail_of: Callable[[Path], Image.Image]) -> Image.Image | None:
     """The slide with its chosen tiles outlined, if it has pixels that can be read."""
     path = slide.backdrop if slide.is_feature_file else slide.path
     if slide.is_tile_folder or not path:
         return None
     try:
-        with SlideReader(path) as reader:
-            image = Image.fromarray(reader.thumbnail(PANEL_PX))
+        image = thumbnail_of(path)
     except SlideError:
         return None
     kept = np.zeros(image.size[::-1], bool)

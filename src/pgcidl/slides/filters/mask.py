@@ -27,7 +27,8 @@ _NOTICE = Notice(
 def find_masks(folder: Path, slides: Mapping[str, Path]) -> dict[str, Path]:
     """Find each slide's mask file, by slide id. The folder may hold the slides themselves too."""
     inputs = {path.resolve() for path in slides.values()}
-    return find_by_slide(folder, slides, (*SUFFIXES, *TILE_SUFFIXES), "--masks", "mask", inputs)
+    suffixes = (*SUFFIXES, *TILE_SUFFIXES)
+    return find_by_slide(folder, slides, suffixes, "--masks", "mask", inputs, with_regions=False)
 
 
 def keep_masked(overview: Overview) -> None:
