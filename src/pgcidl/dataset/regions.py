@@ -71,13 +71,14 @@ def as_regions(
         raise PgcidlError("These feature files are already of regions. Leave out --regions.")
     ids = [slide.slide_id for slide in slides]
     files = find_by_slide(folder, ids, SUFFIXES, "--regions", "outline", with_regions=False)
-    found = defaultdict(list)  # the ids for each notice
+    found: dict[str, list[str]] = defaultdict(list)  # the ids for each notice
     inputs = []
     for slide in slides:
         listed = dict(rows.get(spelling_key(slide.slide_id), {}))
         file = files.get(slide.slide_id)
+        if not (file or listed):
+            found["no_regions"].append(slide.slide_id)
         if slide.error or not (file or listed):
-            found["no_regions"] += [] if slide.error else [slide.slide_id]
             inputs.append(slide)
             continue
         try:
@@ -165,12 +166,12 @@ def divided(
     parts = []
     for case in cases:
         name = case.region_name
-        inside = rows.get(name, ())
+        inside = rows.get(name, np.empty(0, np.intp))
         case = replace(case, facts=replace(whole.facts, tiles=len(inside)))
         if not len(inside):
             cause = f"{case.slide_id} has no tile of tissue that is at least half inside it."
-            error = SlideError("no_tissue", f"{cause} Check it with `inspect --preview`.")
-            parts.append(case.failed(error, shown=shown))
+            empty = SlideError("no_tissue", f"{cause} Check it with `inspect --preview`.")
+            parts.append(case.failed(empty, shown=shown))
         elif whole.tileset:
             tileset = whole.tileset.within(regions[name], corners[inside])
             parts.append(replace(case, tileset=tileset))

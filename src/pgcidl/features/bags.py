@@ -231,7 +231,7 @@ class BagFile:
             left_out={},
         )
         fingerprint = region.fingerprint(slide_of(self.fingerprint))
-        changes = {"header": header, "fingerprint": fingerprint}
+        changes: dict[str, Any] = {"header": header, "fingerprint": fingerprint}
         return RegionFile(**entries(self) | changes, whole=self, rows=rows)
 
     def _from_file(self) -> BagArrays:

@@ -62,8 +62,8 @@ def find_by_slide(
     slide_ids = list(slide_ids)
     wholes = {name: name.partition("/")[0] if with_regions else name for name in slide_ids}
     wanted = {spelling_key(whole): whole for whole in wholes.values()}
-    for slide_id in slide_ids:
-        wanted |= dict.fromkeys(map(spelling_key, (slide_id, safe_name(slide_id))), slide_id)
+    for name in slide_ids:
+        wanted |= dict.fromkeys(map(spelling_key, (name, safe_name(name))), name)
     found: dict[str, Path] = {}
     for path in sorted(folder.rglob("[!.]*")):
         name = spelling_key(without_suffix(path.stem))
