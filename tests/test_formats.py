@@ -30,7 +30,7 @@ KEYS = [
     (ENCODER, lambda own: formats.features_key("", vars(TILING), "", own, ""), ()),
     (ENCODER, lambda own: formats.fidelity_key(own, 96, "", "", ""), ()),
     (GEOMETRY, lambda own: formats.tiles_digest(own, 1, b""), ()),
-    (Row("a"), lambda own: formats.input_key(own, "", "", None), ("path", "line")),
+    (Row("a"), lambda own: formats.input_key(own, "", "", None), ("path", "line", "whole")),
     (HEADER, of_header, ("source", "left_out", "cells")),  # the file's hash covers its cells
     (STAIN, lambda own: of_header({}, stain=own), ()),
 ]

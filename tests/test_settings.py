@@ -28,7 +28,7 @@ VALUES = {
     **dict.fromkeys(
         ("end_to_end", "dry_run", "include_seen", "icc", "keep_blur", "keep_folds"), True
     ),
-    **dict.fromkeys(("masks", "cache", "annotations", "preview"), "/some/where"),
+    **dict.fromkeys(("masks", "regions", "cache", "annotations", "preview"), "/some/where"),
     **dict.fromkeys(("classes", "tumour_classes", "models"), "a,b"),
     **dict.fromkeys(("normal_class", "model", "encoder", "device", "ray", "shard"), "word"),
     **{"stain": "macenko", "level": "patient", "split_by": "site", "maps": "none"},
@@ -146,7 +146,7 @@ def test_a_finished_folder_refuses_a_changed_option_unless_it_changes_no_result(
         pgcidl.train(**options)
     except pgcidl.PgcidlError as error:
         # So that no option escapes by a value that would be refused in any folder.
-        is_guarded = TRAINING[name].option.recorded or name in ("masks", "tile_folders")
+        is_guarded = TRAINING[name].option.recorded or name in ("masks", "regions", "tile_folders")
         assert is_guarded or "holds a run" in str(error)
     else:
         afresh = pgcidl.train(**options | {"out": tmp_path / "afresh"})

@@ -304,7 +304,7 @@ def test_each_region_is_scored_against_its_part_of_the_slides_outlines(predicted
 
 
 def test_qupath_gets_all_of_a_slides_regions(predicted, tmp_path):
-    out = qupath(predicted, out=tmp_path).out
+    out = qupath(folder=predicted, out=tmp_path).out
     (entry,) = json_of(out / "pgcidl-slides.json")["slides"]
     assert entry["name"] == "tma.tiff" and len(entry["files"]) == 12
 
