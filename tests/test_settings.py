@@ -43,6 +43,7 @@ VALUES = {
 REQUIRED = {
     "inspect": "in",
     "extract": "in --out out",
+    "explore": "in --out out",
     "train": "in --out out",
     "compare": "in --out out",
     "predict": "run in --out out",

@@ -46,11 +46,17 @@ from pgcidl.compute.memory import (
 from pgcidl.compute.threads import Read, in_step
 from pgcidl.compute.worker import Worker
 from pgcidl.encoders.encoder import exact_float32
-from pgcidl.settings import ComputeSettings, ExtractSettings, PredictSettings, StudySettings
+from pgcidl.settings import (
+    ComputeSettings,
+    ExploreSettings,
+    ExtractSettings,
+    PredictSettings,
+    StudySettings,
+)
 
 T = TypeVar("T")
 R = TypeVar("R")
-S = TypeVar("S", bound=StudySettings | PredictSettings | ExtractSettings)
+S = TypeVar("S", bound=StudySettings | PredictSettings | ExtractSettings | ExploreSettings)
 
 _SMALL_BAG = 5000  # tiles, up to which more threads gain little
 _TILES_AT_ONCE = 100_000  # in all processes together, which bounds their memory

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -74,7 +75,7 @@ def survey(
     )
 
 
-def _standardised(values: NDArray[np.floating]) -> NDArray[np.floating]:
+def _standardised(values: NDArray[Any]) -> NDArray[Any]:
     centred = values - values.mean(0)
     centred /= np.where(np.ptp(values, axis=0) > 0, centred.std(0), np.inf)
     return centred

@@ -14,7 +14,6 @@ _TILES_FOR_A_TYPE = 20  # a small cohort gets fewer types
 _DIRECTIONS = 64
 _OVERSAMPLING = 16
 _POWER_STEPS = 2
-_DAMPING = 1.25
 _FEWEST_PATIENTS = 4  # with fewer, what tells them apart may well be their tissue
 _STARTS = 3
 _STEPS = 25
@@ -99,7 +98,7 @@ def _damping(points: Floats, patients: NDArray[np.int64]) -> NDArray[np.float64]
     np.add.at(means, patient_of, white / sizes[patient_of, None])
     within = white - means[patient_of]
     shares, turns = np.linalg.eigh(within.T @ within / (count - len(sizes)))
-    shrinking = (turns * shares.clip(_TINY, 1) ** _DAMPING) @ turns.T
+    shrinking = (turns * shares.clip(_TINY, 1)) @ turns.T
     return shrinking * spread / spread[:, None]
 
 

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -121,7 +121,7 @@ def _plane_figure(explored: Explored) -> Figure:
     sites = np.array([slide.site for slide in explored.slides.values()])
     points = np.array([explored.survey.plane[name] for name in explored.slides])
     largest = [site for site, _ in Counter(filter(None, sites)).most_common(_SITES_COLOURED)]
-    style = {"marker": "o", "linestyle": "", "markersize": 4, "mew": 0}
+    style: dict[str, Any] = {"marker": "o", "linestyle": "", "markersize": 4, "mew": 0}
     others = points[~np.isin(sites, largest)]
     lines = axes.plot(*others.T, color="0.75" if largest else "C0", **style)[: len(others)]
     labels = ["Others"][: len(others)]

@@ -20,6 +20,7 @@ from pgcidl.reporting.slide_files import EXAMPLE_PX, jpeg_of, pictures_of, pixel
 from pgcidl.reporting.style import TYPE_COLOURS
 from pgcidl.runs.layout import TYPE_MAP_FILE
 from pgcidl.runs.tissue_types import Gallery, gallery_picture, write_gallery_index
+from pgcidl.slides.pyramid import Pixels
 
 _GALLERY_TILES = 8
 _MAP_PX = 360
@@ -33,7 +34,7 @@ def write_gallery(folder: Path, types: TissueTypes, sample: TileSample, runtime:
     by_slide = defaultdict(list)
     for tile in sorted(tile for tiles in chosen for tile in tiles):
         by_slide[sample.slide_of[tile]].append(tile)
-    pictures = {}
+    pictures: dict[int, Pixels] = {}
     for index, tiles in by_slide.items():
         slide = sample.slides[index]
         assert slide.features

@@ -51,9 +51,9 @@ def read_names(folder: Path) -> list[str]:
         rows = read_csv(path, is_edited=True)
         given = [(row["type"].strip(), row["name"]) for row in rows if any(row.values())]
     except (PgcidlError, KeyError):
-        given = [("", "")]
+        given = []
     numbers = [number for number, _ in given]
-    if len(set(numbers)) < len(numbers) or not names.keys() >= set(numbers):
+    if not numbers or len(set(numbers)) < len(numbers) or not names.keys() >= set(numbers):
         raise PgcidlError(
             f"{path} must be a UTF-8 CSV file with the columns type and name, and at most one row "
             f"for each type from 1 to {len(names)}. Mend it, or delete it."

@@ -67,6 +67,23 @@ class Result:
         """`measurements.csv` as a DataFrame."""
         return self._table(layout.MEASUREMENTS_FILE)
 
+    @property
+    def tissue_types(self) -> pd.DataFrame:
+        """Each tissue type's name, share of the tiles, and part of the decision."""
+        found = (self.metrics or {}).get("tissue_types")
+        if not found:
+            raise PgcidlError(
+                f"{self.out} has no tissue types. One model has them if it was trained with maps, "
+                "on frozen features of tiles."
+            )
+        table = pd.DataFrame({"name": found["name"], "share": found["share"]})
+        for label, group in found["by_label"].items():
+            table[f"share_{label}"] = group["share"]
+        if found["part"]:
+            parts = [(part["value"], *(part["ci"] or (None, None))) for part in found["part"]]
+            table[["part", "part_low", "part_high"]] = np.array(parts, float)
+        return table.set_axis(pd.RangeIndex(1, len(table) + 1, name="type"))
+
     @checks_call
     def plot(self) -> Figure:
         """Draw the ROC curves, the survival curves, or the predictions against the labels."""
