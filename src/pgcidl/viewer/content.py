@@ -1,6 +1,7 @@
 """What the page is told of a folder, and of one model's answer for one slide."""
 
 import dataclasses
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +14,12 @@ from pgcidl.reporting.story import slide_trust
 from pgcidl.reporting.style import factor_colours, factor_legends
 from pgcidl.results.answers import OK, SEEN_PATIENT, SEEN_SLIDE, Answer, RiskAnswer
 from pgcidl.results.slide import SlideResult
+from pgcidl.runs.explored import Explored
 from pgcidl.runs.layout import slide_folder
 from pgcidl.runs.run import FinishedRun
 from pgcidl.runs.slides import read_outline
 from pgcidl.targets.survival import Outcome, Outcomes
-from pgcidl.viewer.catalogue import ViewedRun
+from pgcidl.viewer.catalogue import Viewed, ViewedExploration, ViewedRun
 
 _SEEN = {
     SEEN_SLIDE: "The model learnt from this slide, so its answer and its map are no test.",
@@ -25,25 +27,36 @@ _SEEN = {
 }
 
 
-def overview(folder: Path, runs: list[ViewedRun], slide_ids: list[str]) -> dict[str, Any]:
+def overview(folder: Path, runs: list[Viewed], slide_ids: list[str]) -> dict[str, Any]:
     """What the page is told of the whole folder."""
+    first = runs[0]
+    told = {
+        "name": folder.resolve().name,
+        "slides": [_slide_entry(runs, slide_id) for slide_id in slide_ids],
+    }
+    if isinstance(first, ViewedExploration):
+        return told | _of_exploration(first.explored, slide_ids)
+    return told | _of_models(folder, [run for run in runs if isinstance(run, ViewedRun)], slide_ids)
+
+
+def _slide_entry(runs: list[Viewed], slide_id: str) -> dict[str, Any]:
+    """A slide as the first run that has it knows it. Compared runs may have different slides."""
+    run = next(run for run in runs if slide_id in run.rows)
+    row = run.rows[slide_id]
+    file = ""
+    if origin := run.origins.slides.get(slide_id):
+        file = Path(origin.path or next(iter(origin.features.values()), "")).name
+    entry = {"id": slide_id, "patient": row.patient_id, "site": row.site, "file": file}
+    if not isinstance(run, ViewedRun):
+        return entry | {"label": row.label, "truth": row.label and f"Labelled {row.label}"}
+    label = run.record.target.labels.display_label(row.label)
+    return entry | {"label": label, "truth": _truth(run.record, row.label)}
+
+
+def _of_models(folder: Path, runs: list[ViewedRun], slide_ids: list[str]) -> dict[str, Any]:
     first = runs[0]
     target = first.record.target
     factors = zip(target.factors, factor_legends(target), factor_colours(target), strict=True)
-
-    def slide_entry(slide_id: str) -> dict[str, Any]:
-        row = first.row(slide_id)
-        file = ""
-        if origin := first.origins.slides.get(slide_id):
-            file = Path(origin.path or next(iter(origin.features.values()), "")).name
-        return {
-            "id": slide_id,
-            "label": target.labels.display_label(row.label),
-            "truth": _truth(first.record, row.label),
-            "patient": row.patient_id,
-            "site": row.site,
-            "file": file,
-        }
 
     def model_entry(run: ViewedRun) -> dict[str, Any]:
         rows = map(run.row, slide_ids)
@@ -51,14 +64,36 @@ def overview(folder: Path, runs: list[ViewedRun], slide_ids: list[str]) -> dict[
         return {"label": run.label, "caveat": run.record.model.map_caveat, "answers": answers}
 
     return {
-        "name": folder.resolve().name,
         "key": digest(str(folder.resolve()), first.record.digests.inputs),
         "note": " ".join(n.sentence for n in first.story.notices if n.severity != "note"),
+        "hasAnswers": True,
         "classes": target.outputs,
         "numberName": target.number_name or None,
         "factors": [{"key": key, "name": name, "colour": colour} for key, name, colour in factors],
-        "slides": list(map(slide_entry, slide_ids)),
         "models": list(map(model_entry, runs)),
+    }
+
+
+def _of_exploration(explored: Explored, slide_ids: list[str]) -> dict[str, Any]:
+    """An exploration stands in the place of one model, with flags but no predictions."""
+    survey = explored.survey
+    flagged = {
+        "failed": set(explored.failed),
+        "unlike the others": set(survey.outliers),
+        "has a copy": set(chain(*survey.copies)),
+        "perhaps scanned twice": set(chain(*survey.rescans)),
+    }
+    answers = [
+        {"prediction": "", "flags": [flag for flag, ids in flagged.items() if slide_id in ids]}
+        for slide_id in slide_ids
+    ]
+    return {
+        "key": explored.digest,
+        "note": "",
+        "hasAnswers": False,
+        "classes": [],
+        "factors": [],
+        "models": [{"label": "", "answers": answers}],
     }
 
 
@@ -92,8 +127,19 @@ def outlook(run: FinishedRun, answer: Answer) -> str:
     return f"Of 100 such patients, the model expects {spared} to have had no event by {time}."
 
 
-def reasons(run: ViewedRun, slide_id: str) -> dict[str, Any]:
-    """What the page is told of one model's answer and map for one slide."""
+def slide_map(viewed: Viewed, slide_id: str) -> dict[str, Any]:
+    """What the page is told of one slide's map and, if there is a model, of its answer."""
+    if isinstance(viewed, ViewedRun):
+        return _reasons(viewed, slide_id)
+    geometry = viewed.geometry(slide_id)
+    if geometry is None:
+        return {"tiles": None}
+    table = viewed.tiles(slide_id)
+    columns = {name: table[name].tolist() for name in ("x", "y")}
+    return {"tiles": {"side": geometry.side_px, "type": table["tissue_type"].tolist(), **columns}}
+
+
+def _reasons(run: ViewedRun, slide_id: str) -> dict[str, Any]:
     row = run.row(slide_id)
     if row.status != OK:
         raise PgcidlError(row.message)
@@ -138,7 +184,10 @@ def reasons(run: ViewedRun, slide_id: str) -> dict[str, Any]:
 def _mapped_tiles(slide: SlideResult) -> dict[str, Any]:
     x, y = slide.coords.T.tolist()
     factor = None if slide.tile_factors is None else slide.tile_factors.tolist()
-    return {"side": slide.tile_size, "x": x, "y": y, "factor": factor, **slide.measures}
+    tiles = {"side": slide.tile_size, "x": x, "y": y, "factor": factor, **slide.measures}
+    if "tissue_type" in slide.table:
+        tiles["type"] = slide.table["tissue_type"].tolist()
+    return tiles
 
 
 def _left_out_tiles(slide: SlideResult) -> list[dict[str, Any]]:

@@ -15,7 +15,7 @@ from pgcidl._units import Geometry
 from pgcidl.runs.layout import THUMBNAIL_FILE, slide_folder
 from pgcidl.slides.pyramid import Size
 from pgcidl.slides.reader import SlideReader
-from pgcidl.viewer.catalogue import Finder, ViewedRun
+from pgcidl.viewer.catalogue import Finder, Viewed, ViewedRun
 
 TILE_PX = 510
 OVERLAP_PX = 1  # with none, OpenSeadragon stretches each tile by a pixel to hide the seams
@@ -69,7 +69,7 @@ def _span(index: int, limit: int) -> tuple[int, int]:
 class SlideImages:
     """The slides by id. The last few stay open, and others close once no request reads them."""
 
-    def __init__(self, runs: list[ViewedRun], finder: Finder) -> None:
+    def __init__(self, runs: list[Viewed], finder: Finder) -> None:
         self._runs = runs
         self._finder = finder
         self._lock = threading.Lock()
@@ -82,20 +82,21 @@ class SlideImages:
     def _open(self, slide_id: str) -> SlideImage:
         runs = [run for run in self._runs if slide_id in run.origins.slides]
         if not runs:
-            raise PgcidlError(self._runs[0].row(slide_id).message)
-        runs.sort(key=lambda run: bool(run.record.model.why_no_map))
-        folder = slide_folder(runs[0].folder, slide_id)
-        geometry = runs[0].slides[slide_id].geometry
-        origin = runs[0].origins.slides[slide_id]
-        if runs[0].record.model.why_no_map:  # so there is nothing that the slide must line up with
+            having = next(run for run in self._runs if slide_id in run.rows)
+            raise PgcidlError(having.rows[slide_id].message)
+        run = min(runs, key=lambda run: not run.gives_maps)
+        folder = slide_folder(run.folder, slide_id)
+        geometry = run.geometry(slide_id)
+        origin = run.origins.slides[slide_id]
+        if isinstance(run, ViewedRun) and not run.gives_maps:  # so nothing must line up with it
             reader = SlideReader(self._finder.slide(slide_id, origin))
-            return SlideImage(
-                reader.width_px, reader.height_px, runs[0].slides[slide_id].mpp, reader
-            )
+            return SlideImage(reader.width_px, reader.height_px, run.slides[slide_id].mpp, reader)
         if geometry is None:
             raise PgcidlError("This slide's tiles have no positions, so there is nothing to draw.")
         if geometry.in_microns:
-            return _stand_in(folder, geometry, "Predict again with the slide beside its features.")
+            return _stand_in(
+                folder, geometry, "Run the command again with the slide beside its features."
+            )
         try:
             reader = SlideReader(self._finder.slide(slide_id, origin))
             size = reader.width_px, reader.height_px

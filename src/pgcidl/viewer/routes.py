@@ -7,6 +7,7 @@ import json
 import mimetypes
 import threading
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -30,16 +31,19 @@ from pgcidl.reporting.style import data_url, factor_colours
 from pgcidl.results.slide import SlideResult
 from pgcidl.runs.layout import slide_folder
 from pgcidl.viewer import content, feedback
-from pgcidl.viewer.catalogue import Finder, ViewedRun
+from pgcidl.viewer.catalogue import Finder, Viewed, ViewedRun
 from pgcidl.viewer.images import OVERLAP_PX, TILE_PX, SlideImages
 from pgcidl.viewer.preview import Preview
 from pgcidl.viewer.retraining import learns_from_outlines, training_again
+from pgcidl.viewer.similar import HELD_BYTES
+from pgcidl.viewer.tissue_types import NameChange, ViewedTypes
 from pgcidl.viewer.what_if import WhatIf
 
 _ROWS = TypeAdapter(list[NonNegativeInt])
 _STROKES = TypeAdapter(list[Stroke])
 _REVIEW_CHANGE = TypeAdapter(feedback.ReviewChange)
 _STROKE_CHANGE = TypeAdapter(feedback.StrokeChange)
+_NAME_CHANGE = TypeAdapter(NameChange)
 _MAX_SQUARE_PX = 2**15
 _OPEN_FINE_MAPS = 2
 
@@ -51,26 +55,35 @@ mimetypes.add_type("text/css", ".css")
 class Routes:
     """The endpoints for one viewed folder. A `LookupError` in any of them is a 404."""
 
-    def __init__(
-        self, folder: Path, runs: list[ViewedRun], finder: Finder, what_if: WhatIf
-    ) -> None:
+    def __init__(self, folder: Path, viewed: list[Viewed], finder: Finder, what_if: WhatIf) -> None:
         self._folder = folder
-        self._runs = runs
+        self._viewed = viewed
+        self._runs = [run for run in viewed if isinstance(run, ViewedRun)]  # none after `explore`
+        self._types = list(map(ViewedTypes, viewed))
+        self._reporting = threading.Lock()
         self._finder = finder
-        self._images = SlideImages(runs, finder)
+        self._images = SlideImages(viewed, finder)
+        # Opening a dozen slides for their tiles must neither close the shown one nor hold it up.
+        self._other_images = SlideImages(viewed, finder)
         self._what_if = what_if
-        self._ids = list(dict.fromkeys(slide_id for run in runs for slide_id in run.rows))
+        self._ids = list(dict.fromkeys(slide_id for run in viewed for slide_id in run.rows))
         self._saving = threading.Lock()
         # The pointer asks for cell after cell.
         self._fine_map = functools.lru_cache(_OPEN_FINE_MAPS)(self._read_fine_map)
         self._previewing = threading.Lock()
         self._preview = functools.lru_cache(1)(self._open_preview)
 
+    def load_ahead(self) -> None:
+        """Read the tiles' vectors, so that the first search need not."""
+        typed = [types for types in self._types if types.count]
+        for types in typed:
+            types.similar.load_ahead(HELD_BYTES // len(typed))
+
     def app(self, prefix: str) -> Starlette:
         slide = "/api/slides/{slide:int}"
         model = slide + "/models/{model:int}"
         gets: dict[str, Callable[..., Any]] = {
-            "/api/overview": lambda: content.overview(self._folder, self._runs, self._ids),
+            "/api/overview": lambda: content.overview(self._folder, self._viewed, self._ids),
             "/api/reviews": self._reviews,
             "/api/reviews/damaged": lambda: feedback.damaged_reviews(self._runs),
             # Without a byte order mark, Excel garbles accents.
@@ -79,7 +92,9 @@ class Routes:
             slide: self._image,
             slide + "/tiles/{halvings:int}/{column:int}/{row:int}": self._tile,
             slide + "/squares/{x:int}/{y:int}/{side:int}": self._square,
-            model: lambda slide, model: content.reasons(self._runs[model], self._ids[slide]),
+            model: self._map,
+            model + "/similar/{row:int}": self._similar,
+            model + "/pictures/{row:int}": self._tile_picture,
             model + "/fine/{layer}": self._fine_picture,
             model + "/cells/{column:int}/{row:int}": self._cell,
         }
@@ -89,6 +104,8 @@ class Routes:
             model + "/review": self._save_review,
             model + "/corrections": self._correct,
             model + "/preview": self._show_strokes,
+            model + "/types/{number:int}": self._name_type,
+            model + "/report": self._write_report,
         }
         routes = [
             *(Route(path, _endpoint(job)) for path, job in gets.items()),
@@ -112,6 +129,35 @@ class Routes:
             raise LookupError
         jpeg = image.jpeg((x, y), (side, side), (EXAMPLE_PX, EXAMPLE_PX))
         return Response(jpeg, media_type="image/jpeg")
+
+    def _map(self, slide: int, model: int) -> dict[str, Any]:
+        told = content.slide_map(self._viewed[model], self._ids[slide])
+        return told | {"types": self._types[model].legend()}
+
+    def _similar(self, slide: int, model: int, row: int) -> dict[str, Any]:
+        tiles, note = self._types[model].like(self._ids[slide], row)
+        numbered = [{"slide": self._ids.index(name), "row": at} for name, at in tiles]
+        return {"tiles": numbered, "note": note}
+
+    def _tile_picture(self, slide: int, model: int, row: int) -> Response:
+        """A row of `tiles.csv` as a JPEG, or no content if the slide's pixels are not at hand."""
+        with suppress(PgcidlError, OSError):
+            image = self._other_images[self._ids[slide]]
+            x, y, side = self._types[model].squares(self._ids[slide])[row].tolist()
+            if not image.notice:
+                jpeg = image.jpeg((max(0, x), max(0, y)), (side, side), (EXAMPLE_PX, EXAMPLE_PX))
+                return Response(jpeg, media_type="image/jpeg")
+        return Response(status_code=204)
+
+    def _name_type(self, slide: int, model: int, number: int, body: bytes) -> dict[str, Any] | None:
+        self._types[model].rename(number, _NAME_CHANGE.validate_json(body).name)
+        return self._types[model].legend()
+
+    def _write_report(self, slide: int, model: int, body: bytes) -> dict[str, Any]:
+        """A request of its own, because it takes seconds and the next name must not wait."""
+        with self._reporting:  # one for all runs, because Matplotlib's settings are global
+            self._viewed[model].show_type_names()
+        return {}
 
     def _without(self, slide: int, model: int, body: bytes) -> dict[str, Any]:
         rows = _ROWS.validate_json(body, strict=True)
@@ -204,7 +250,7 @@ class Routes:
             "reviews": reviews,
             "paintedByAny": list(feedback.painted_slides(self._folder)),
         }
-        if not reader:
+        if not (reader and self._runs):
             return answer
         run = min(self._runs, key=lambda run: not learns_from_outlines(run))
         corrections = feedback.Corrections.of(reader, self._folder, run)

@@ -4,6 +4,7 @@ import os
 import secrets
 import signal
 import socket
+import threading
 import zlib
 from contextlib import suppress
 from pathlib import Path
@@ -43,10 +44,10 @@ class Viewer:
         runs = open_runs(folder)
         finder = Finder(as_paths(settings.slides), Cache(settings.cache))
         what_if = WhatIf(finder, as_path(settings.run) if settings.run else None)
-        routes = Routes(folder, runs, finder, what_if)
+        self._routes = Routes(folder, runs, finder, what_if)
         token = secrets.token_urlsafe(24)
         config = uvicorn.Config(
-            _guarded(routes.app(f"/{token}"), token),
+            _guarded(self._routes.app(f"/{token}"), token),
             interface="asgi3",
             lifespan="off",
             ws="none",
@@ -60,6 +61,7 @@ class Viewer:
         self.link = f"http://{_LOOPBACK}:{self.port}/{token}/"
 
     def serve(self) -> None:
+        threading.Thread(target=self._routes.load_ahead, daemon=True).start()
         with self._socket:
             self._server.run([self._socket])
 

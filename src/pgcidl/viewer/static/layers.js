@@ -2,12 +2,14 @@
 import { redOf } from "./overlay.js";
 import { run } from "./run.js";
 import { element, signed, swatch } from "./support.js";
+import { typeLayer } from "./types.js";
 
 const DIVERGING = ["#2d004b", "#8073ac", "#f7f7f7", "#fd9e2e", "#7f3b08"];
 const RISING = ["#440154", "#3b528b", "#21918c", "#5ec962", "#fde725"];
 const STEPS = 33;
 export const FACTORS = "factors";
 export const FINE = "fine";
+export const TYPES = "types";
 const FINE_HEATMAP = "fine-heatmap";
 
 /** The layers that these models' maps offer, as a Map of each one's key to its name. */
@@ -19,16 +21,21 @@ export function layerNames(maps) {
   if (maps.some((map) => map.tiles.factor)) names.set(FACTORS, isFine ? "Map of tiles" : "Map");
   if (maps.some(differsByClass)) {
     for (const name of run.classes) names.set(`score_${name}`, `Heatmap: ${name}`);
-  } else if (maps.length) names.set("score", "Heatmap");
+  } else if (maps.some((map) => map.tiles.score)) names.set("score", "Heatmap");
+  if (maps.some(hasTypes)) names.set(TYPES, "Tissue types");
   return names;
 }
+
+export const hasTypes = (map) => Boolean(map?.types && map.tiles?.type);
 
 function differsByClass({ tiles }) {
   return run.classes.some((name) => tiles[`score_${name}`].some((value, row) => value !== tiles.score[row]));
 }
 
-/** A model without factors shows its heatmap in their place. `preview` is as in `Painting`. */
+/** A model without factors or types shows its heatmap in their place. `preview` is as in `Painting`. */
 export function layerOf(map, key, preview) {
+  if (key === TYPES && hasTypes(map)) return typeLayer(map);
+  if (!map.tiles.score) return undefined;
   const showsFactors = [FACTORS, FINE].includes(key) && map.tiles.factor;
   return showsFactors ? factorLayer(map, key === FINE && map.fine, preview) : heatmapLayer(map, key);
 }

@@ -1,14 +1,16 @@
 // The page's state: which slide, models, layer and place are shown, and the controls that change it.
 import { Card } from "./card.js";
 import { Drawing } from "./drawing.js";
-import { FACTORS, FINE, layerNames } from "./layers.js";
+import { FACTORS, FINE, TYPES, hasTypes, layerNames } from "./layers.js";
 import { readLink, writeLink } from "./link.js";
 import { Painting } from "./painting.js";
 import { Pane } from "./pane.js";
 import { pathOf, run } from "./run.js";
 import { saveAll } from "./saving.js";
+import { closeSimilar, showSimilar } from "./similar.js";
 import { SlideList } from "./slide_list.js";
 import { $, ask, element, notify } from "./support.js";
+import { namesSent } from "./types.js";
 
 const ARROWS = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, -1], ArrowDown: [0, 1] };
 const modelChoices = [...$("models").children];
@@ -29,6 +31,7 @@ const list = new SlideList(open); // last, or the link would undo an early click
 const chosenModels = () => modelChoices.filter((choice) => choice.value).map((choice) => Number(choice.value));
 const updateLink = () => writeLink(() => ({ slide, models: chosenModels(), layer, place: leader?.place }));
 
+/** Resolves to whether the slide is shown, and was not left before that. */
 async function open(number, place) {
   const signal = leave();
   const models = chosenModels();
@@ -36,35 +39,45 @@ async function open(number, place) {
   list.select(slide, models[0]);
   const { id, truth, patient, site } = run.slides[slide];
   $("title").textContent = `Opening ${id}…`;
+  const lostName = await namesSent(); // or the new legend might have an old name
   const paths = [`slides/${slide}`, ...models.map((model) => pathOf(slide, model))];
   const [image, ...maps] = await Promise.all(paths.map((path) => ask(path)));
-  if (signal.aborted) return;
+  if (signal.aborted) return false;
   maps.forEach((map, side) => (map.path = paths[side + 1]));
 
   $("title").textContent = id;
   $("origin").textContent = [patient && `Patient ${patient}`, site && `Site ${site}`].filter(Boolean).join(" · ");
   $("label").textContent = truth;
   const drawn = maps.filter((map) => map.tiles);
+  const cause = run.hasAnswers ? "This slide has no map. Predict it with --maps all." : maps[0].problem;
   const whyNoMap = maps.find((map) => map.whyNoMap)?.whyNoMap;
-  const noMap = whyNoMap ?? (!image.problem && !drawn.length && "This slide has no map. Predict it with --maps all.");
-  notify(earlyKey, image.problem ?? image.notice, noMap, damage);
+  const noMap = whyNoMap ?? (!image.problem && !drawn.length && cause);
+  notify(earlyKey, lostName, image.problem ?? image.notice, noMap, damage);
   $("outlines").parentNode.hidden = !maps.some((map) => map.outline?.length);
   $("draw").disabled = !drawn.length;
   $("brush").hidden = !maps[0].canCorrect;
+  for (const hint of document.querySelectorAll(".of-types")) hint.hidden = !maps.some(hasTypes);
   offerLayers(drawn);
   setPaneCount(models.length);
-  showCards(models, maps, signal);
+  if (run.hasAnswers) showCards(models, maps, signal);
   startDrawing(maps[0].canCorrect ? new Painting(slide, models[0], signal) : undefined, signal);
   const pixels = image.problem ? undefined : image;
   await Promise.all(panes.map((pane, side) => pane.show(slide, pixels, maps[side], titleOf(models[side]), place)));
-  if (signal.aborted) return;
+  if (signal.aborted) return false;
   showLayer();
   showLook();
+  return true;
+}
+
+/** Go to a tile of the model on this side. */
+async function visit(side, number, row) {
+  const isShown = number === slide && drawing;
+  if (isShown || (await open(number))) panes[side].flyTo(row);
 }
 
 /** Put the shown slide away, so that nothing meant for the next one goes to it. Returns the next's signal. */
 function leave() {
-  if (document.activeElement.closest("form")) document.activeElement.blur(); // which saves a comment
+  if (document.activeElement.closest("form, .legend")) document.activeElement.blur(); // which saves a comment or a name
   for (const pane of panes) pane.clear(); // which ends a stroke
   showing.abort();
   showing = new AbortController();
@@ -111,6 +124,9 @@ function newPane(side) {
     const { problem } = await ask("reviews/damaged");
     if (problem) notify(problem);
   });
+  pane.addEventListener("pick", ({ detail }) => {
+    showSimilar(slide, chosenModels()[side], detail, (number, row) => visit(side, number, row));
+  });
   pane.addEventListener("region", ({ detail }) => {
     const factor = $("brush").value;
     drawing.add({ factor, ring: detail });
@@ -135,7 +151,7 @@ function judge(side) {
 
 /** A field of the judged model's form, brought into view. There is none while a slide is being opened. */
 function formField(selector) {
-  if (!cards.length) earlyKey = "The slide was not shown yet, so your key gave no verdict or comment.";
+  if (run.hasAnswers && !cards.length) earlyKey = "The slide was not shown yet, so your key gave no verdict or comment.";
   const form = cards[judged]?.root.querySelector("form");
   form?.scrollIntoView({ block: "nearest" });
   return form?.querySelector(selector);
@@ -143,7 +159,7 @@ function formField(selector) {
 
 function offerLayers(maps) {
   const names = layerNames(maps);
-  const liked = [layer, FINE, FACTORS, `score_${maps[0]?.scoreClass}`, "score"];
+  const liked = [layer, FINE, FACTORS, `score_${maps[0]?.scoreClass}`, "score", TYPES];
   $("layer").replaceChildren(...[...names].map(([value, name]) => element("option", { value }, name)));
   $("layer").value = liked.find((key) => names.has(key));
   $("layer").disabled = !names.size;
@@ -211,12 +227,14 @@ function leaveOut(affected) {
 
 function escape() {
   if ($("panes").classList.contains("drawing")) setTool(false);
+  else if (!$("similar").hidden) closeSimilar();
   else list.clearSearch();
   for (const pane of panes) pane.cover();
 }
 
 async function followLink() {
   const link = readLink();
+  closeSimilar(); // its tiles may be another model's
   modelChoices[0].value = link.models[0] ?? 0;
   modelChoices[1].value = link.models[1] ?? "";
   layer = link.layer ?? layer;
@@ -235,6 +253,7 @@ const keys = {
   w: () => formField("[value=wrong]")?.click(),
   c: () => formField("textarea")?.focus(),
   t: () => leader?.readCentre(),
+  s: () => leader?.pickCentre(),
   d: () => leader?.drawBox(),
   "+": () => leader?.move(2),
   "=": () => leader?.move(2),
@@ -243,7 +262,7 @@ const keys = {
 };
 
 function actionOf({ key, target, ctrlKey, metaKey, altKey }) {
-  if (target.matches("textarea, #search, #reader")) {
+  if (target.matches("textarea, #search, #reader, .types input")) {
     if (key !== "Escape") return undefined;
     return () => {
       if (target.id === "search") list.clearSearch();
@@ -283,10 +302,14 @@ $("export").onclick = async (event) => {
   if (!(await saveAll())) notify("Some changes are not saved, and so are not in the export. Is your name filled in?");
   element("a", { href: $("export").href, download: "" }).click();
 };
-$("models").onchange = () => open(slide, leader?.place);
+$("models").onchange = () => {
+  closeSimilar();
+  open(slide, leader?.place);
+};
 $("models").hidden = run.models.length < 2;
 modelChoices[1].append(element("option", { value: "" }, "none"));
 for (const choice of modelChoices) choice.append(...run.models.map(({ label }, value) => element("option", { value }, label)));
+document.body.classList.toggle("explored", !run.hasAnswers);
 document.title = `pgcidl: ${run.name}`;
 document.querySelector("h1").textContent = document.title;
 $("note").textContent = run.note;

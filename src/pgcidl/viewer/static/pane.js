@@ -1,8 +1,9 @@
 // One zoomable picture of the slide, with one model's map on it.
-import { factorAt, layerOf } from "./layers.js";
+import { factorAt, hasTypes, layerOf } from "./layers.js";
 import { LEFT_OUT, drawMap, drawRings, extentOf, rectangle, regionOf } from "./overlay.js";
 import { run } from "./run.js";
 import { ask, element, fromTemplate, signed, swatch } from "./support.js";
+import { typeAt } from "./types.js";
 
 const TILES_ACROSS = 5; // after flying to one
 const LEAST_STROKE_PX = 3; // on the screen: anything smaller was a click
@@ -14,15 +15,19 @@ export class Pane extends EventTarget {
   #map;
   #layer;
   #stroke; // the one that is being drawn
-  #chosen; // the tile that was flown to, which the map leaves bare
+  #chosen; // the tile that was flown to or picked, which the map leaves bare
   #leftOut = new Set();
   #regions = [];
   #strokes = [];
   #look = { opacity: 0, hasOutline: true, hasMarks: true };
   #hovers = 0;
   #shown = 0;
+  #click; // the timer of one that may still become a double click
 
-  /** Events: "grab" when the reader takes hold of it, "move", "resize", "lost" if a picture fails, and "region" with the drawn ring. */
+  /**
+   * Events: "grab" when the reader takes hold of it, "move", "resize", "lost" if a picture fails,
+   * "region" with the drawn ring, and "pick" with the row of a tile whose like is wanted.
+   */
   constructor(parent) {
     super();
     this.root = fromTemplate("pane");
@@ -46,6 +51,12 @@ export class Pane extends EventTarget {
     this.#viewer.addHandler("canvas-key", (event) => {
       event.preventDefaultAction = event.originalEvent.key !== "0"; // others would turn the slide under its map
     });
+    this.#viewer.addHandler("canvas-click", ({ quick, originalEvent }) => {
+      if (!quick) return;
+      const point = this.#slidePoint(originalEvent);
+      this.#click = setTimeout(() => this.#pick(point), this.#viewer.dblClickTimeThreshold);
+    });
+    for (const type of ["canvas-press", "canvas-double-click"]) this.#viewer.addHandler(type, () => clearTimeout(this.#click));
     this.#viewer.addHandler("after-resize", () => this.dispatchEvent(new Event("resize")));
     this.#viewer.addHandler("tile-load-failed", () => this.dispatchEvent(new Event("lost")));
     this.#viewer.canvas.ariaLabel = "The slide";
@@ -67,6 +78,7 @@ export class Pane extends EventTarget {
   clear() {
     this.#endStroke();
     this.#endHover();
+    clearTimeout(this.#click);
     this.#shown++;
     this.#image = undefined;
     this.#map = undefined;
@@ -114,6 +126,7 @@ export class Pane extends EventTarget {
     this.#endHover();
     this.#chosen = undefined;
     this.#draw();
+    this.#showLegend();
   }
 
   /** The map's `opacity`, and whether it `hasOutline` as given and `hasMarks` as the reader drew them. */
@@ -121,6 +134,7 @@ export class Pane extends EventTarget {
     this.#look = look;
     this.#part("legend").hidden = !look.opacity;
     this.#draw();
+    this.#showLegend();
   }
 
   setStrokes(strokes) {
@@ -132,6 +146,7 @@ export class Pane extends EventTarget {
     this.#leftOut = new Set(rows);
     this.#regions = regions;
     this.#draw();
+    this.#showLegend();
   }
 
   /** Draw the map over the tile that was flown to again. */
@@ -168,21 +183,37 @@ export class Pane extends EventTarget {
     this.#hover({ clientX: left + width / 2, clientY: top + height / 2 });
   }
 
+  pickCentre() {
+    if (this.#image) this.#pick([this.place.x, this.place.y]);
+  }
+
   /** Draw the middle third of the view as a region. */
   drawBox() {
-    if (!this.#map?.tiles) return;
+    if (!this.#map?.tiles || !run.hasAnswers) return;
     const { x, y, width } = this.place;
     const detail = rectangle(x - width / 6, y - width / 6, x + width / 6, y + width / 6);
     this.dispatchEvent(new CustomEvent("region", { detail }));
   }
 
   flyTo(row) {
-    if (!this.#image) return;
+    if (!this.#image || !this.#map.tiles) return;
     const { side, x, y } = this.#map.tiles;
-    this.#chosen = { row, ring: rectangle(x[row], y[row], x[row] + side, y[row] + side) };
+    this.#choose(row);
     this.dispatchEvent(new Event("grab"));
     this.goTo({ x: x[row] + side / 2, y: y[row] + side / 2, width: TILES_ACROSS * side }, false);
+  }
+
+  #choose(row) {
+    const { side, x, y } = this.#map.tiles;
+    this.#chosen = { row, ring: rectangle(x[row], y[row], x[row] + side, y[row] + side) };
     this.#draw();
+  }
+
+  #pick(point) {
+    const row = hasTypes(this.#map) ? this.#rowAt(point) : -1;
+    if (row < 0) return;
+    this.#choose(row);
+    this.dispatchEvent(new CustomEvent("pick", { detail: row }));
   }
 
   #grabbed() {
@@ -219,13 +250,17 @@ export class Pane extends EventTarget {
     // Red cannot be told from eosin, so the tissue loses its colour as the map comes up.
     this.#part("tissue").style.filter = layer ? `grayscale(${2 * opacity})` : "";
     this.#drawMarks();
+    this.#drawScaleBar(this.#view.scale);
+  }
+
+  #showLegend() {
+    const layer = this.#layer;
     const entries = [];
     if (this.#outline.length) entries.push({ colour: OUTLINE, name: "Given outline" });
     if (layer && this.#leftOut.size) entries.push({ colour: LEFT_OUT, name: "Left out" });
-    if (layer) entries.push(...unused);
+    if (layer) entries.push(...(this.#map.unused ?? []));
     const lines = entries.map(({ colour, name }) => element("div", {}, swatch(colour), name));
     this.#part("legend").replaceChildren(...(layer?.legend ?? []), ...lines);
-    this.#drawScaleBar(this.#view.scale);
   }
 
   #drawMarks() {
@@ -258,12 +293,15 @@ export class Pane extends EventTarget {
     const asked = ++this.#hovers;
     const point = this.#slidePoint(event);
     let found;
-    if (this.#layer && !event.buttons) found = this.#layer.picture ? await this.#cellAt(point) : this.#tileAt(point);
+    const isOnLegend = event.target?.closest(".legend");
+    if (this.#layer && !event.buttons && !isOnLegend) found = this.#layer.picture ? await this.#cellAt(point) : this.#tileAt(point);
     if (asked !== this.#hovers) return;
     box.hidden = !found;
     if (box.hidden) return;
-    const { factor, lines } = found;
-    const heading = factor ? [element("b", {}, swatch(factor.colour), factor.name)] : [];
+    const kinds = [found.factor, typeAt(this.#map, this.#rowAt(point))];
+    if (this.#layer.showsTypes) kinds.reverse();
+    const heading = kinds.filter(Boolean).map(({ colour, name }) => element("b", {}, swatch(colour), name));
+    const { lines } = found;
     box.replaceChildren(...heading, ...lines.map((line) => element("div", {}, line)));
     const { left, top, width, height } = this.root.getBoundingClientRect();
     box.style.left = `${Math.min(event.clientX - left + 14, width - box.offsetWidth)}px`;
@@ -275,11 +313,18 @@ export class Pane extends EventTarget {
     this.#part("hover").hidden = true;
   }
 
-  #tileAt([x, y]) {
-    const { tiles, probabilities } = this.#map;
+  /** The row of the tile at a point, or -1. */
+  #rowAt([x, y]) {
+    const { tiles } = this.#map;
     const isUnder = (left, row) => x >= left && x < left + tiles.side && y >= tiles.y[row] && y < tiles.y[row] + tiles.side;
-    const row = tiles.x.findLastIndex(isUnder);
+    return tiles.x.findLastIndex(isUnder);
+  }
+
+  #tileAt(point) {
+    const { tiles, probabilities } = this.#map;
+    const row = this.#rowAt(point);
     if (row < 0) return undefined;
+    if (!tiles.score) return { lines: [] };
     const lines = [`Heatmap: ${signed((this.#layer.values ?? tiles.score)[row])}`];
     for (const name of Object.keys(probabilities)) {
       const column = tiles[`contribution_${name}`];
