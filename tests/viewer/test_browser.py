@@ -251,7 +251,8 @@ def test_the_card_the_tooltip_and_the_legend_describe_the_fine_map(browser, fine
         expect(page.locator(".legend")).to_contain_text("Tumour")
         page.mouse.move(*on_screen(page, 8 * column + 4, 8 * line + 4))
         score = float(f"{fine.scores[line, column]:.3g}")
-        expect(page.locator(".hover")).to_have_text(f"TumourHeatmap: {score:+g}")
+        told = rf"^TumourType \d+{re.escape(f'Heatmap: {score:+g}')}$"
+        expect(page.locator(".hover")).to_have_text(re.compile(told))
 
         # Beside the slide there is no cell to ask for, and the page must log no error.
         page.get_by_role("button", name="Zoom out").click()

@@ -91,11 +91,13 @@ def test_a_click_finds_similar_tiles_and_leads_to_them(browser, trained):
         expect(page.locator("#similar")).to_be_hidden()
 
         switch = page.get_by_role("checkbox", name="Tumour")
+        box = switch.bounding_box()
         page.mouse.click(*on_screen(page, 112, 112))
         found = ask(link, f"{slide_path(link, 's17')}/models/0/similar/{row}")["tiles"]
         ids = [ask(link, "overview")["slides"][tile["slide"]]["id"] for tile in found]
         expect(page.locator("#similar-tiles button")).to_have_text(ids)
         assert set(ids[:3]) <= {f"s{index:02d}" for index in range(1, 16, 2)} | {"s19"}
+        assert switch.bounding_box() == box
         switch.uncheck()
         expect(page.locator(".what-if")).to_contain_text("predicts")
 

@@ -22,7 +22,8 @@ export async function showSimilar(slide, model, row, visit) {
   $("similar-note").textContent = problem ?? note;
   $("similar-note").className = problem ? "problem" : "aside";
   $("similar-tiles").replaceChildren(...tiles.map(tileButton));
-  $("similar").scrollIntoView({ block: "nearest" });
+  const isDocked = getComputedStyle($("similar")).position === "sticky"; // then the card must stay where it is
+  if (!isDocked) $("similar").scrollIntoView({ block: "nearest" });
 }
 
 function buttonOf({ slide, row }, model, visit) {
