@@ -519,7 +519,9 @@ class DemoSettings(Settings):
 class ViewSettings(Settings):
     """Zoom into the slides and their maps in a browser, ask what if, and mark the maps."""
 
-    folder: Annotated[PathLike, _argument("DIR", "The output folder of train, predict or compare.")]
+    folder: Annotated[
+        PathLike, _argument("DIR", "The output of train, predict, compare or explore.")
+    ]
     slides: Annotated[
         Paths, Option("DIR", "Where the slides or features are now.", repeats=True)
     ] = ()
