@@ -60,7 +60,7 @@ def test_a_value_of_the_wrong_type_gets_a_short_message(calls, tmp_path, monkeyp
             for value in WRONG:
                 if value is TABLE and name == "labels":
                     continue
-                if isinstance(value, dict) and name == "model_options":  # 1 becomes a name
+                if isinstance(value, dict) and name in ("model_options", "models"):  # names
                     continue
                 with pytest.raises(PgcidlError) as caught:
                     function(**given | {name: value})

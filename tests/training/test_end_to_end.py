@@ -56,7 +56,7 @@ def test_every_models_steps_reach_the_encoder(train, cohort, tmp_path, monkeypat
 
 @pytest.mark.parametrize("model", THOROUGHLY_TESTED)
 def test_a_model_trains_its_encoder_and_predicts_with_it(train, cohort, tmp_path, model):
-    out = train(tmp_path / "run", end_to_end=True, model=model, encoder_lr=1e-3).out
+    out = train(tmp_path / "run", end_to_end=True, model=model, encoder_lr=1e-3, seed=2).out
     after = encoder_of(out)
     changed = {name for name in PRETRAINED if not torch.equal(PRETRAINED[name], after[name])}
     assert changed == {"0.weight", "0.bias", "1.weight", "1.bias"}

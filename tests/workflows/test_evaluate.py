@@ -19,6 +19,7 @@ def test_predictions_scored_later_get_the_metrics_that_training_gave(trained, co
     result = pgcidl.evaluate(tmp_path, cohort.labels)
     wanted = json_of(trained / "metrics.json") | {"table": "labels.csv", "flow": None}
     wanted["mean_features"] = None  # only training fits that model
+    wanted["tissue_types"] = None  # they need maps
     assert result.metrics | {"flow": None} == wanted
     assert (result.metrics["flow"]["given"], result.metrics["flow"]["scored"]) == (4, 4)
     assert "ROC curves" in result.report.read_text()

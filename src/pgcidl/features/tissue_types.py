@@ -63,9 +63,15 @@ class TissueTypes:
         return len(self.centres)
 
     def of(self, features: NDArray[Any]) -> Typed:
+        import torch  # NumPy's threads would fight over the cores of forked workers
+
+        axes = torch.from_numpy(self.axes)
         blocks = np.array_split(features, 1 + len(features) // _ROWS_AT_ONCE)
-        vectors = np.concatenate([(block - self.mean) @ self.axes for block in blocks])
-        nearest = (np.square(self.centres).sum(1) - 2 * vectors @ self.centres.T).argmin(1)
+        projected = torch.cat([torch.from_numpy(block).float() @ axes for block in blocks])
+        projected -= torch.from_numpy(self.mean) @ axes
+        products = (projected @ torch.from_numpy(self.centres).T).numpy()
+        nearest = (np.square(self.centres).sum(1) - 2 * products).argmin(1)
+        vectors = projected.numpy()
         distances = np.linalg.norm(vectors - self.centres[nearest], axis=1)
         return Typed(nearest + 1, distances, vectors)
 

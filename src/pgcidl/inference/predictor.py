@@ -322,15 +322,15 @@ def _with_types(
     result: SlideResult, types: TissueTypes, tiles: Explanation, slide: SlideFeatures
 ) -> SlideResult:
     typed = types.of(next(iter(slide.arrays.values())).features)
-    members = np.eye(types.count)[typed.types - 1]
+    numbers = typed.types - 1
     added = None
     if tiles.contributions is not None:
-        by_output = (tiles.contributions.T @ members).tolist()
+        by_output = [np.bincount(numbers, c, types.count).tolist() for c in tiles.contributions.T]
         added = dict(zip(result.answer.logits, by_output, strict=True))
     return replace(
         result,
         table=result.table.assign(tissue_type=typed.types),
-        tissue_types=TypeSums(members.sum(0).astype(int).tolist(), added),
+        tissue_types=TypeSums(np.bincount(numbers, minlength=types.count).tolist(), added),
         tile_vectors=typed.vectors,
     )
 
