@@ -110,3 +110,13 @@ def test_a_job_folder_gives_its_tiles_and_neither_model_takes_the_other_kind(run
 def test_a_plain_layer_is_a_model_of_embeddings(study, tmp_path):
     result = pgcidl.train(*study, tmp_path / "run", model=torch.nn.Linear, epochs=1, **QUICK)
     assert result.metrics["n"] == len(VECTORS)
+
+
+def test_a_model_of_tiles_takes_rows_without_positions_as_single_tiles(study, tmp_path):
+    for n, vector in enumerate(VECTORS):
+        write_h5(tmp_path / f"bags/s{n}.h5", {"features": np.tile(vector, (9, 1))})
+        write_h5(tmp_path / f"rows/s{n}.h5", {"features": vector[None]})
+    run = pgcidl.train(tmp_path / "bags", study[1], tmp_path / "run", maps="none", **QUICK).out
+    result = pgcidl.predict(run, tmp_path / "rows", tmp_path / "out", maps="none")
+    assert len(result.predictions) == len(VECTORS) and not result.failed
+    assert "taken for a single tile" in " ".join(json_of(result.out / "run.json")["warnings"])

@@ -343,3 +343,13 @@ def test_an_encoder_has_not_seen_the_held_out_cores(train, array, tmp_path):
     options = {"regions": array.regions, "end_to_end": True, "steps": 2, "epochs": None}
     out = train(tmp_path, array.slide, array.labels, **options).out
     assert column(out, "status") and "encoder_saw_slide" not in (out / "run.json").read_text()
+
+
+def test_each_region_is_explored_by_itself(array, tmp_path):
+    options = {"regions": array.regions, "labels": array.labels, "encoder": "tiny"}
+    shares = pgcidl.explore(array.slide, tmp_path, **options).shares
+    assert shares.slide_id.tolist() == [f"tma/{name}" for name in NAMES]
+    for number, name in enumerate(NAMES):
+        tiles = rows_of(tmp_path / "slides" / f"tma%2F{name}" / "tiles.csv")
+        corners = shapely.MultiPoint([(int(tile["x"]), int(tile["y"])) for tile in tiles])
+        assert len(tiles) == shares.tiles[number] and place(number).covers(corners)

@@ -7,7 +7,7 @@ from pgcidl._names import some_of
 from pgcidl._notices import Notices
 from pgcidl.dataset.cohort import Cohort
 
-_RARE = 0.05  # of a cohort's files: so many slides may have a single tile
+_RARE = 0.15  # of a cohort's files: so many slides may have a single tile
 _FEW_TILES = 4
 
 
@@ -30,7 +30,7 @@ def with_embeddings(cohort: Cohort, are_wanted: bool | None, notices: Notices) -
         )
     notices.about(
         "one_row",
-        list(unsure),
+        list(unsure) if len(unsure) > small else [],
         "Feature files with one row and no position are taken for a single tile",
         "If one is a slide embedding, leave it out.",
     )

@@ -38,7 +38,8 @@ OUTLINE_COLOUR = "#ffe600"
 OUTLINE_LEGEND = "Given outline"
 # What a message asks the reader to type. Other backticks may be part of a user's own names.
 _TYPED = re.compile(
-    r"`((?:pgcidl|inspect|hf|ray) [^`]+|encoder|coords)`|(?<= )(--[a-z][a-z-]+)(?=[ .,:;]|$)"
+    r"`((?:pgcidl|inspect|hf|ray) [^`]+|encoder|coords)`|"
+    r"(?<= )(--split-by site|--[a-z][a-z-]+)(?=[ .,:;]|$)"
 )
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("pgcidl.reporting", "."),
