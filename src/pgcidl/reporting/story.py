@@ -202,7 +202,10 @@ class Story:
         found = within[self.run.target.scores.main]
         if found["value"] is None:
             return "Within sites it is undefined, as no site has labels that differ."
-        value = _value_text(found["value"], found["ci"], self.metrics["n_patients"], "")
+        patients = self.metrics["n_patients"]
+        value = _value_text(found["value"], found["ci"], patients, "")
+        if not has_interval(found["ci"], patients):
+            return f"Within sites it is {value}, perhaps from very few comparisons."
         return f"Within sites it is {value}."
 
     def _trust(self) -> str:
