@@ -12,7 +12,7 @@ from pgcidl._names import counted, id_key, listed, some_of
 from pgcidl._notices import Notices
 from pgcidl.comparison.figures import roc_figure, save_figure
 from pgcidl.comparison.report import headline
-from pgcidl.comparison.rows import ScoredRun, differences, score_cells
+from pgcidl.comparison.rows import ScoredRun, differences, score_cells, with_same_columns
 from pgcidl.comparison.tables import scores_table, write_tables
 from pgcidl.evaluation.scores import Scoring
 from pgcidl.evaluation.summary import main_scores
@@ -45,7 +45,7 @@ def write_paired(folders: Sequence[Path], out: Path, level: Level) -> dict[str, 
         row = {"model": run.story.run.model.name, **score_cells(run.story.metrics, scores)}
         row |= compared[run.label] | {"label": run.label, "folder": folder, "status": OK}
         rows.append(row)
-    rows = [{name: row.get(name) for name in max(rows, key=len)} for row in rows]
+    rows = with_same_columns(rows)
     tables = [scores_table(rows, scores, scores.compared)]
     # First, so that an interrupted command finds the folder to be its own.
     COMPARISON.write(out / layout.COMPARISON_FILE, {"classes": target.outputs, "models": rows})
@@ -97,8 +97,7 @@ def _check_targets(stories: Mapping[str, Story]) -> None:
 
 def _check_out(out: Path) -> None:
     is_ours = (out / layout.COMPARISON_FILE).is_file() and not (out / layout.RUN_FILE).exists()
-    if out.is_file() or (not is_ours and any(out.glob("[!.]*"))):
-        raise PgcidlError(f"{out} already holds other files. Give --out a new or empty folder.")
+    layout.refuse_other_files(out, is_ours=is_ours)
 
 
 def _on_shared_slides(

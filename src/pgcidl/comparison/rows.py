@@ -84,7 +84,12 @@ def model_rows(
             row[name] = getattr(run, name, None)
         row |= {"label": spec.label, "folder": spec.out.name, "status": OK if run else "failed"}
         rows.append(row | {"message": failed.get(spec.label, "")})
-    columns = max(rows, key=len)  # a model that failed lacks some
+    return with_same_columns(rows)
+
+
+def with_same_columns(rows: Sequence[Row]) -> list[Row]:
+    """The rows with the columns of the longest. A model that failed lacks some."""
+    columns = max(rows, key=len)
     return [{name: row.get(name) for name in columns} for row in rows]
 
 

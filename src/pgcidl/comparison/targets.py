@@ -14,7 +14,13 @@ from pgcidl.dataset.cohort import Cohort
 from pgcidl.dataset.folds import Fold, make_folds
 from pgcidl.dataset.select import training_cohort
 from pgcidl.dataset.tables.rows import Row
-from pgcidl.runs.layout import INPUTS_FILE, TARGETS_FILE, TARGETS_FOLDER, target_folder
+from pgcidl.runs.layout import (
+    INPUTS_FILE,
+    TARGETS_FILE,
+    TARGETS_FOLDER,
+    refuse_other_files,
+    target_folder,
+)
 from pgcidl.runs.run import Command, FinishedRun, Run
 from pgcidl.settings import TableSettings, TrainSettings
 from pgcidl.targets.registry import kind_of
@@ -34,8 +40,7 @@ class TargetSpec:
 def earlier_runs(out: Path, command: Command) -> list[Run]:
     """The runs in a folder of several targets. Refuse a folder that holds anything else."""
     is_ours = (out / TARGETS_FILE).is_file() or (out / TARGETS_FOLDER).is_dir()
-    if out.is_file() or (not is_ours and any(out.glob("[!.]*"))):
-        raise PgcidlError(f"{out} already holds other files. Give --out a new or empty folder.")
+    refuse_other_files(out, is_ours=is_ours)
     folders = sorted((out / TARGETS_FOLDER).glob("*/"))
     runs = [run for run in map(Run.read, folders) if run]
     if other := {run.command for run in runs} - {command}:

@@ -26,6 +26,7 @@ from pgcidl.encoders.spec import EMBEDDINGS
 from pgcidl.features.bags import BagFile, rows_at
 from pgcidl.features.foreign import UNNAMED
 from pgcidl.features.space import FeatureSpace, choose_encoder, choose_tiling
+from pgcidl.models.training_set import BagSummary
 from pgcidl.outlines.regions import shares_tissue
 from pgcidl.settings import EncoderChoice, TileSettings
 from pgcidl.slides.reader import SlideReader, resolve_mpp
@@ -375,3 +376,14 @@ def _encoded(slide: SlideInput, file: BagFile | SlideError, extractor: Extractor
 def warn_of_damage(cohort: Cohort, notices: Notices) -> None:
     if damaged := [f"{s.slide_id} ({s.damaged_tiles})" for s in cohort.usable if s.damaged_tiles]:
         notices.note("damaged_tiles", f"Damaged tiles are skipped in {some_of(damaged)}.")
+
+
+def read_summaries(cohort: Cohort, memory: Memory) -> dict[str, BagSummary]:
+    """The summary of each slide that has features."""
+    files = cohort.features
+    summaries = {}
+    with progress("Reading features", len(files)) as advance:
+        for slide_id, file in files.items():
+            summaries[slide_id] = file.statistics(memory).summary
+            advance(1)
+    return summaries

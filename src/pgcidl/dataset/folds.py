@@ -93,6 +93,16 @@ def title_of(fold: Fold, folds: Sequence[Fold]) -> str:
     return f"Fold {fold.name}" if len(folds) > 1 else "The split"
 
 
+def learnt_slides(folds: Sequence[Fold]) -> set[str]:
+    """The slides that train or validate any fold."""
+    return {slide_id for fold in folds for slide_id in fold.train + fold.val}
+
+
+def used_slides(folds: Sequence[Fold]) -> set[str]:
+    """The slides on any side of any fold."""
+    return learnt_slides(folds) | {slide_id for fold in folds for slide_id in fold.test}
+
+
 def is_cross_validated(folds: Sequence[Fold]) -> bool:
     """Whether a slide that one fold tests trains another."""
     tested = {slide_id for fold in folds for slide_id in fold.test}

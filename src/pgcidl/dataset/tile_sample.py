@@ -29,14 +29,14 @@ class TileSample:
     def of(cls, slides: Sequence[SlideInput], memory: Memory) -> "TileSample":
         """As many tiles of each encoded slide, from all over it."""
         slides = sorted(slides, key=lambda slide: slide.slide_id)
-        slides = [slides[index] for index in _spread(len(slides), _MOST_SLIDES)]
+        slides = [slides[index] for index in sampled_rows(len(slides), _MOST_SLIDES)]
         features = []
         rows = []
         for slide in slides:
             assert slide.features
             sampled = slide.features.sample(memory)
             total = min(_MOST_TILES, _MOST_VALUES // sampled.shape[1])
-            taken = _spread(len(sampled), max(2, total // len(slides)))
+            taken = sampled_rows(len(sampled), max(2, total // len(slides)))
             features.append(sampled[taken])
             rows.append(sampled_rows(slide.features.header.tiles)[taken])
         slide_of = np.repeat(np.arange(len(slides)), [len(part) for part in rows])
@@ -52,7 +52,3 @@ class TileSample:
         if len(self.rows) == len(self.slides):
             return None
         return TissueTypes.fit(self.features, self.numbered("patient"))
-
-
-def _spread(count: int, most: int) -> NDArray[np.int64]:
-    return np.linspace(0, count - 1, min(count, most)).astype(np.int64)

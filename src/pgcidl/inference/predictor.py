@@ -29,6 +29,7 @@ from pgcidl.models.training_set import sampled_moments
 from pgcidl.results.answers import Answer
 from pgcidl.results.slide import HIGHEST, LOWEST, Example, Factor, SlideResult, TypeSums
 from pgcidl.runs.model import ModelFolder
+from pgcidl.runs.slides import position_columns
 from pgcidl.targets.base import Calibrator, Target
 
 ByFold = Mapping[int, BagArrays]  # a slide's features for each fold that predicts it
@@ -302,11 +303,7 @@ def _tile_table(
 ) -> pd.DataFrame:
     """The columns of `tiles.csv`. `shown` is the heatmap's output. What is unknown is None."""
     found = tiles.factor_map
-    coords = slide.coords
-    columns: dict[str, Any] = {
-        "x": None if coords is None else coords[:, 0],
-        "y": None if coords is None else coords[:, 1],
-        "size": slide.header.geometry and slide.header.geometry.side_px,
+    columns = position_columns(slide.coords, slide.header.geometry) | {
         "factor": found and np.take(target.factors, found.factors),
         "score": tiles.scores[:, shown],
     }

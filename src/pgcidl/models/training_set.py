@@ -54,8 +54,9 @@ class BagSummary:
         return cls(tiles, sum((part.sums for part in parts[1:]), parts[0].sums), norm)
 
 
-def sampled_rows(tiles: int) -> NDArray[np.int64]:
-    return np.linspace(0, tiles - 1, min(tiles, _SAMPLED_TILES)).astype(np.int64)
+def sampled_rows(count: int, most: int = _SAMPLED_TILES) -> NDArray[np.int64]:
+    """At most so many of `count` rows, spread evenly from the first to the last."""
+    return np.linspace(0, count - 1, min(count, most)).astype(np.int64)
 
 
 def moments(sample: NDArray[np.float32 | np.float16]) -> NDArray[np.float64]:

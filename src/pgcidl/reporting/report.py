@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from pgcidl._atomic import write_text
 from pgcidl._names import counted
+from pgcidl.dataset.folds import learnt_slides
 from pgcidl.encoders.registry import PRESETS
 from pgcidl.encoders.spec import TUNED
 from pgcidl.evaluation.intervals import RESAMPLES
@@ -83,7 +84,7 @@ def write_model_card(story: Story) -> None:
     if story.metrics["table"]:
         story = replace(story, metrics={**story.metrics, "table": "a later table"})
     preset = PRESETS.get(card.encoder.name.removesuffix(TUNED))
-    learnt = {name for fold in run.splits for name in fold.train + fold.val}
+    learnt = learnt_slides(run.splits)
     page = rendered(
         "model_card.md.j2",
         story=story,

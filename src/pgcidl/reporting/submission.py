@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 
 from pgcidl._atomic import write_bytes, write_text
 from pgcidl._csv import read_csv, write_csv
-from pgcidl._names import counted, patient_key
+from pgcidl._names import counted
 from pgcidl.reporting import charts
 from pgcidl.reporting.methods import reason_text
 from pgcidl.reporting.story import Story
@@ -97,7 +97,7 @@ def _flow_counts(story: Story, predictions: Sequence[Prediction]) -> list[Count]
         ids = [row["slide_id"] for row in rows]
         if len(ids) != slides or not all(map(patient_of.get, ids)):
             return None
-        return len({patient_key(patient_of[name], name) for name in ids})
+        return len({patient_of[name] for name in ids})
 
     counts: list[Count] = [("Given", flow["given"], patients(inputs, flow["given"]))]
     for status, count in flow["excluded"].items():

@@ -10,6 +10,7 @@ from PIL import Image
 
 from pgcidl._atomic import write_text
 from pgcidl._names import counted, some_of
+from pgcidl.models.training_set import sampled_rows
 from pgcidl.reporting import charts
 from pgcidl.reporting.style import (
     TYPE_COLOURS,
@@ -83,7 +84,6 @@ def write_explore_report(folder: Path, explored: Explored) -> None:
     ids = list(explored.slides)
     tiles = np.array([slide.tiles for slide in explored.slides.values()])
     shares = tiles / tiles.sum(1, keepdims=True)
-    spread = np.linspace(0, len(ids) - 1, min(len(ids), _MAPS_SHOWN)).astype(int)
     page = rendered(
         "explore.html.j2",
         name=folder.resolve().name,
@@ -93,7 +93,7 @@ def write_explore_report(folder: Path, explored: Explored) -> None:
         types=type_entries(folder),
         shares=shares.mean(0).tolist(),
         having=(shares >= _NOTABLE_SHARE).sum(0).tolist(),
-        maps=_maps(folder, [ids[index] for index in spread]),
+        maps=_maps(folder, [ids[index] for index in sampled_rows(len(ids), _MAPS_SHOWN)]),
         odd_maps=_maps(folder, list(explored.survey.outliers)[:_MAPS_SHOWN]),
         plane=charts.svg_url(_plane_figure(explored).axes[0]),
     )

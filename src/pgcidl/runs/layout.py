@@ -58,6 +58,12 @@ def target_folder(out: Path, column: str) -> Path:
     return out / TARGETS_FOLDER / safe_name(column)
 
 
+def refuse_other_files(out: Path, *, is_ours: bool) -> None:
+    """Refuse a file, or a folder with visible files that this command did not write."""
+    if out.is_file() or (not is_ours and any(out.glob("[!.]*"))):
+        raise PgcidlError(f"{out} already holds other files. Give --out a new or empty folder.")
+
+
 def refuse_several_targets(folder: Path) -> None:
     if (folder / TARGETS_FILE).is_file():
         raise PgcidlError(f"{folder} has several targets. Name one, in {folder / TARGETS_FOLDER}.")

@@ -18,9 +18,10 @@ from pgcidl._options import as_path
 from pgcidl.compute.cache import Cache
 from pgcidl.compute.runtime import Runtime
 from pgcidl.dataset.cohort import Cohort
+from pgcidl.dataset.folds import used_slides
 from pgcidl.encoders.registry import PRESETS
 from pgcidl.models.registry import RETIRED
-from pgcidl.runs.layout import BEFORE_RETRY, RUN_FILE, TARGETS_FOLDER
+from pgcidl.runs.layout import BEFORE_RETRY, RUN_FILE, TARGETS_FOLDER, refuse_other_files
 from pgcidl.runs.run import Command, Digests, FinishedRun, Run
 from pgcidl.runs.tables import read_failures
 from pgcidl.settings import TrainSettings
@@ -122,7 +123,7 @@ def _taking_in(retried: Cohort, run: Run) -> Run | None:
     """A finished run, reopened if a slide that failed in it is now usable. None starts anew."""
     if not retried.usable:
         return run
-    split = {name for fold in run.splits for name in fold.train + fold.val + fold.test}
+    split = used_slides(run.splits)
     if not run.splits or all(slide.slide_id in split for slide in retried.usable):
         return run.reopened().saved()
     # One more slide changes the folds, so all is trained again.
@@ -140,8 +141,7 @@ def check_out_folder(out: Path, command: str, settings: dict[str, Any]) -> None:
     """Refuse a folder that holds the user's files, or the results of other settings."""
     if out.exists() and not out.is_dir():
         raise PgcidlError(f"{out} is a file. Give --out a new or empty folder.")
-    if not (out / RUN_FILE).is_file() and any(out.glob("[!.]*")):
-        raise PgcidlError(f"{out} already holds other files. Give --out a new or empty folder.")
+    refuse_other_files(out, is_ours=(out / RUN_FILE).is_file())
     earlier = run_with_results(out)
     if earlier is None:
         return

@@ -14,12 +14,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import shapely
+from numpy.typing import NDArray
 from shapely.geometry.base import BaseGeometry
 
 from pgcidl import formats
 from pgcidl._atomic import write_text
 from pgcidl._csv import as_written
 from pgcidl._errors import PgcidlError
+from pgcidl._units import Geometry
 from pgcidl.features.bags import BagFile
 from pgcidl.fine.map import FineMap
 from pgcidl.formats import ORIGINS
@@ -105,6 +107,15 @@ def write_record(folder: Path, slide: SlideResult) -> None:
     encode = json.JSONEncoder(allow_nan=False, default=formats.entries).encode
     lines = ",\n".join(f'  "{name}": {encode(value)}' for name, value in content.items())
     write_text(folder / SLIDE_FILE, f"{{\n{lines}\n}}\n")
+
+
+def position_columns(coords: NDArray[np.int64] | None, geometry: Geometry | None) -> dict[str, Any]:
+    """The first columns of `tiles.csv`. What is unknown is None."""
+    return {
+        "x": None if coords is None else coords[:, 0],
+        "y": None if coords is None else coords[:, 1],
+        "size": geometry and geometry.side_px,
+    }
 
 
 def write_tiles(path: Path, table: pd.DataFrame) -> None:

@@ -12,7 +12,7 @@ from pgcidl._notices import Notices
 from pgcidl.compute.executors import succeeded
 from pgcidl.compute.runtime import Runtime
 from pgcidl.compute.threads import Read
-from pgcidl.dataset.check import encode
+from pgcidl.dataset.check import encode, read_summaries
 from pgcidl.dataset.leaks import check_near_copies
 from pgcidl.dataset.splits import split
 from pgcidl.encoders.spec import is_users_own
@@ -84,12 +84,7 @@ def prepare(training: TrainRun, run: Run, runtime: Runtime, notices: Notices) ->
 
 
 def _check_for_copies(training: TrainRun, runtime: Runtime, notices: Notices) -> None:
-    files = training.cohort.features
-    summaries = {}
-    with progress("Reading features", len(files)) as advance:
-        for slide_id, file in files.items():
-            summaries[slide_id] = file.statistics(runtime.memory).summary
-            advance(1)
+    summaries = read_summaries(training.cohort, runtime.memory)
     patients = {slide.slide_id: slide.row.patient for slide in training.cohort.slides}
     check_near_copies(summaries, patients, training.splits.folds, notices)
 

@@ -16,6 +16,7 @@ from pgcidl._notices import Notices
 from pgcidl._options import as_names
 from pgcidl.compute.runtime import Runtime
 from pgcidl.dataset.cohort import SlideInput
+from pgcidl.dataset.folds import learnt_slides
 from pgcidl.encoders.cells import cells_a_side
 from pgcidl.encoders.encoder import Encoder
 from pgcidl.models.bag import Outline
@@ -186,7 +187,7 @@ def draw_marked(
 
 def _outlined(training: TrainRun) -> list[SlideInput]:
     """The outlined slides that train some fold. The others' files are never opened."""
-    names = {name for fold in training.splits.folds for name in fold.train + fold.val}
+    names = learnt_slides(training.splits.folds)
     return [slide for slide in training.cohort.only(names).usable if slide.outline]
 
 

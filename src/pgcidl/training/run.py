@@ -15,7 +15,7 @@ from pgcidl.compute.executors import Workload
 from pgcidl.compute.runtime import Runtime
 from pgcidl.dataset.check import too_large
 from pgcidl.dataset.cohort import Cohort
-from pgcidl.dataset.folds import Fold
+from pgcidl.dataset.folds import Fold, learnt_slides, used_slides
 from pgcidl.dataset.given_splits import has_given_folds
 from pgcidl.dataset.splits import Splits, checked_split
 from pgcidl.dataset.tables.columns import columns_of
@@ -84,11 +84,7 @@ class TrainRun:
 
     def keeping(self, folds: tuple[Fold, ...]) -> "TrainRun":
         """The run on stored folds, if they are of its slides. Releases deal slides differently."""
-
-        def slides(some: tuple[Fold, ...]) -> set[str]:
-            return {name for fold in some for name in fold.train + fold.val + fold.test}
-
-        if slides(folds) != slides(self.splits.folds):
+        if used_slides(folds) != used_slides(self.splits.folds):
             return self
         return replace(self, splits=replace(self.splits, folds=folds))
 
@@ -144,7 +140,7 @@ class TrainRun:
     def card(self, cache: Cache) -> ModelCard:
         settings = self.settings
         folds = self.splits.folds
-        learnt = self.cohort.only({name for fold in folds for name in fold.train + fold.val}).slides
+        learnt = self.cohort.only(learnt_slides(folds)).slides
         slides = [slide.fingerprint(cache) for slide in learnt]
         patients = [slide.row.patient_id for slide in learnt]
         return ModelCard(

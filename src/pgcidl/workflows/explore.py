@@ -13,7 +13,7 @@ from pgcidl._errors import PgcidlError, SlideError
 from pgcidl._notices import Notices
 from pgcidl._options import as_path, as_paths, command
 from pgcidl.compute.runtime import Runtime, on_first_rank, running_on
-from pgcidl.dataset.check import check, choose_space, encode
+from pgcidl.dataset.check import check, choose_space, encode, read_summaries
 from pgcidl.dataset.cohort import Cohort, SlideInput
 from pgcidl.dataset.discover import discover
 from pgcidl.dataset.survey import survey
@@ -27,7 +27,7 @@ from pgcidl.reporting.type_gallery import write_gallery, write_type_map
 from pgcidl.runs import layout
 from pgcidl.runs.explored import Explored, ExploredSlide
 from pgcidl.runs.resume import inputs_digest, lock_folder
-from pgcidl.runs.slides import SlideOrigin, write_origins, write_tiles
+from pgcidl.runs.slides import SlideOrigin, position_columns, write_origins, write_tiles
 from pgcidl.runs.tissue_types import start_names, write_shares, write_vectors
 from pgcidl.settings import ExploreSettings, OutcomeSettings
 from pgcidl.workflows.results import Exploration
@@ -55,9 +55,7 @@ def explore(settings: ExploreSettings) -> Exploration:
     """
     out = as_path(settings.out)
     earlier = Explored.read(out)
-    is_ours = earlier or (out / _STARTED_FILE).is_file()
-    if out.is_file() or (not is_ours and any(out.glob("[!.]*"))):
-        raise PgcidlError(f"{out} already holds other files. Give --out a new or empty folder.")
+    layout.refuse_other_files(out, is_ours=bool(earlier) or (out / _STARTED_FILE).is_file())
     notices = Notices()
     cohort = discover(settings, ColumnSpec.of(settings.table, OutcomeSettings()), notices)
     with running_on(settings.compute, as_paths(settings.inputs)) as runtime:
@@ -84,11 +82,7 @@ def _explored(
     cohort = encode(cohort, space.extractor, runtime)
     if not cohort.usable:
         raise PgcidlError(f"No slide can be used. {cohort.slides[0].error}")
-    summaries = {}
-    with progress("Reading features", len(cohort.usable)) as advance:
-        for slide_id, file in cohort.features.items():
-            summaries[slide_id] = file.statistics(runtime.memory).summary
-            advance(1)
+    summaries = read_summaries(cohort, runtime.memory)
     sample = TileSample.of(cohort.usable, runtime.memory)
     types = sample.tissue_types()
     if types is None:
@@ -139,12 +133,7 @@ def _write_slide(
     arrays = slide.features.read(runtime.memory)
     coords = arrays.coords
     typed = types.of(arrays.features)
-    table = {
-        "x": None if coords is None else coords[:, 0],
-        "y": None if coords is None else coords[:, 1],
-        "size": geometry and geometry.side_px,
-        "tissue_type": typed.types,
-    }
+    table = position_columns(coords, geometry) | {"tissue_type": typed.types}
     write_tiles(folder / layout.TILES_FILE, pd.DataFrame(table))
     if geometry and coords is not None:
         write_vectors(folder, typed.vectors)

@@ -8,6 +8,7 @@ from pgcidl._errors import PgcidlError
 from pgcidl._notices import Notices
 from pgcidl.compute.runtime import Runtime
 from pgcidl.dataset.check import encode
+from pgcidl.dataset.folds import used_slides
 from pgcidl.dataset.splits import split
 from pgcidl.runs.model import ModelFolder
 from pgcidl.runs.refits import Refits, clear_reported, refit_table, unfinished_folder, write_answers
@@ -76,7 +77,7 @@ def add_refits(run: FinishedRun, training: TrainRun, runtime: Runtime) -> None:
 
 def _as_trained(run: FinishedRun, training: TrainRun, runtime: Runtime) -> FoldRunner:
     """A runner with the slides and the folds that the run recorded."""
-    used = {name for fold in run.splits for name in fold.train + fold.val + fold.test}
+    used = used_slides(run.splits)
     cohort = training.cohort.only(used)
     if len(cohort.features) < len(cohort.usable):
         cohort = encode(cohort, training.space.extractor, runtime)

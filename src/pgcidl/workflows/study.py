@@ -17,7 +17,7 @@ from pgcidl.compute.executors import Workload
 from pgcidl.compute.runtime import Runtime
 from pgcidl.dataset.check import encode
 from pgcidl.dataset.cohort import Cohort
-from pgcidl.dataset.folds import Fold
+from pgcidl.dataset.folds import Fold, learnt_slides
 from pgcidl.dataset.given_splits import has_given_folds
 from pgcidl.dataset.tile_sample import TileSample
 from pgcidl.evaluation.subgroups import Groups
@@ -118,7 +118,7 @@ class _Started:
             write_answers(run.folder / MEAN_FEATURES_FILE, answers, run.target)
         model = runner.model
         if settings.maps != "none" and not settings.fit.end_to_end:
-            learnt = {name for fold in run.splits for name in fold.train + fold.val}
+            learnt = learnt_slides(run.splits)
             sample = TileSample.of(runner.training.cohort.only(learnt).usable, runtime.memory)
             if types := sample.tissue_types():
                 model.save_tissue_types(types)
